@@ -1,0 +1,54 @@
+"""Reinforcement learning in which one run evolves a population's hyperparameters and networks.
+
+Every name here is resolved on first use, so importing the package costs nothing.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from agilerl.plugins import _paths
+
+if TYPE_CHECKING:
+    from agilerl.plugins._flags import get_extra_dependencies
+    from agilerl.training._api import evaluate, load, resume, train
+
+    HAS_BANDIT_DEPENDENCIES: bool
+    HAS_DEEPSPEED: bool
+    HAS_LIGER_KERNEL: bool
+    HAS_LLM_DEPENDENCIES: bool
+    HAS_MARL_DEPENDENCIES: bool
+    HAS_VLLM: bool
+    LLM_PACKAGES: list[str]
+
+__all__ = [
+    "HAS_BANDIT_DEPENDENCIES",
+    "HAS_DEEPSPEED",
+    "HAS_LIGER_KERNEL",
+    "HAS_LLM_DEPENDENCIES",
+    "HAS_MARL_DEPENDENCIES",
+    "HAS_VLLM",
+    "LLM_PACKAGES",
+    "evaluate",
+    "get_extra_dependencies",
+    "load",
+    "resume",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("train", "resume", "load", "evaluate"):
+        value = getattr(import_module("agilerl.training._api"), name)
+    elif name in __all__ or name == "__version__":
+        value = import_module("agilerl.plugins._flags").read(name)
+    else:
+        raise AttributeError(f"module 'agilerl' has no attribute {name!r}")
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+_paths.install()

@@ -1,0 +1,68 @@
+"""The errors that a user can mend, and the checks that word them."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+
+class UsageError(ValueError):
+    """Bad input. The message names the cause; the command line prints it and exits with 2."""
+
+
+class MissingPluginError(UsageError, ImportError):
+    """What was asked for lives in a distribution that is absent or broken."""
+
+
+def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """The known name that `name` is most likely a misspelling of."""
+    spellings = {candidate.lower(): candidate for candidate in known}
+    matches = difflib.get_close_matches(str(name).lower(), spellings, n=1, cutoff=cutoff)
+    return spellings[matches[0]] if matches else None
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> UsageError:
+    known = sorted(known)
+    match = nearest(str(name), known)
+    guess = f" Did you mean {match!r}?" if match else ""
+    return UsageError(f"Unknown {kind} {name!r}.{guess} Available: {', '.join(known) or 'none'}.")
+
+
+def refuse_unknown(kind: str, given: Iterable[str], known: Iterable[str]) -> None:
+    known = list(known)
+    for name in given:
+        if name not in known:
+            raise unknown(kind, name, known)
+
+
+def refuse_unbuilt(**options: object) -> None:
+    """Refuse established options that this release cannot honour."""
+    for name, value in options.items():
+        if value is not None and value is not False:
+            raise UsageError(f"`{name}` is not supported in this release. Leave it out.")
+
+
+def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    """`value` as a finite float within the bounds. Text such as "1e-3" counts as a number."""
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        result = float(value)
+    except (TypeError, ValueError, OverflowError):
+        raise UsageError(f"{name} must be a number, not {value!r}.") from None
+    if not math.isfinite(result):
+        raise UsageError(f"{name} must be finite, not {value!r}.")
+    if result < low:
+        raise UsageError(f"{name} must be at least {low:,}, not {value!r}.")
+    if result > high:
+        raise UsageError(f"{name} must be at most {high:,}, not {value!r}.")
+    return result
+
+
+def integer(name: str, value: Any, low: float = 1, high: float = math.inf) -> int:
+    """`value` as an int within the bounds. 1e6 and "1e6" count as whole numbers."""
+    result = number(name, value, low, high)
+    if not result.is_integer():
+        raise UsageError(f"{name} must be a whole number, not {value!r}.")
+    return int(value) if isinstance(value, numbers.Integral) else int(result)

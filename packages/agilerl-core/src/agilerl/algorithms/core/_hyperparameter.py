@@ -1,0 +1,122 @@
+"""A hyperparameter, declared once. Keywords, validation, manifests and mutation all read this."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, Generic, Self, TypeVar, overload
+
+import numpy as np
+
+from agilerl._errors import UsageError, integer, number, refuse_unknown
+from agilerl.algorithms.core.registry import Choice, RLParameter, _range_state, _restore_range
+
+T = TypeVar("T")
+_RANGE_KEYS = [field.name for field in dataclasses.fields(RLParameter)]
+_TRUTH = {"true": True, "false": False, "1": True, "0": False}
+
+
+class Hyperparameter(Generic[T]):
+    """A class attribute of an algorithm. Its type is that of `default`: bool, int or float.
+
+    `low` and `high` bound the valid values, `above` is a bound that is itself invalid, and `search`
+    is the range in which it evolves unless the user gives another.
+    """
+
+    def __init__(
+        self,
+        default: T,
+        help: str,
+        *,
+        low: float = -math.inf,
+        high: float = math.inf,
+        above: float | None = None,
+        search: RLParameter | Choice | None = None,
+    ) -> None:
+        self.default, self.help, self.search = default, help, search
+        self.low, self.high, self.above = low, high, above
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+        self.default = self.check(self.default)
+        self.search = self.search and self.check_range(self.search)
+
+    @overload
+    def __get__(self, agent: None, owner: type) -> Self: ...
+    @overload
+    def __get__(self, agent: object, owner: type) -> T: ...
+    def __get__(self, agent: Any, owner: type) -> Any:
+        return self if agent is None else agent._values[self.name]
+
+    def __set__(self, agent: Any, value: T) -> None:
+        agent._values[self.name] = self.check(value)
+
+    def check(self, value: Any) -> Any:
+        """`value` as this hyperparameter's type, if it is valid."""
+        if isinstance(self.default, bool):
+            if str(value).lower() not in _TRUTH:
+                raise UsageError(f"{self.name} must be true or false, not {value!r}.")
+            return _TRUTH[str(value).lower()]
+        if isinstance(self.default, list):
+            elements = np.broadcast_to(value, len(self.default)) if np.size(value) == 1 else value
+            return [number(self.name, element, self.low, self.high) for element in elements]
+        convert = integer if isinstance(self.default, int) else number
+        result = convert(self.name, value, self.low, self.high)
+        if self.above is not None and result <= self.above:
+            raise UsageError(f"{self.name} must be above {self.above:g}, not {value!r}.")
+        return result
+
+    def check_range(self, given: Any) -> RLParameter | Choice:
+        """A range of valid values, from a range object, a [min, max] pair or a mapping."""
+        if isinstance(given, list | tuple):
+            if len(given) != 2:
+                raise UsageError(
+                    f"A range for {self.name} is [min, max] or {{choices: [...]}}, not {given!r}."
+                )
+            given = {"min": given[0], "max": given[1]}
+        if isinstance(given, Mapping):
+            given = self._complete(given)
+        if isinstance(given, Choice):
+            return Choice([self.check(value) for value in given.values])
+        if isinstance(self.default, bool):
+            raise UsageError(f"{self.name} is true or false. Search it with choices, not a range.")
+        whole = isinstance(self.default, int)
+        given = dataclasses.replace(given, dtype=int if whole else given.dtype)
+        self.check(given.min)
+        self.check(given.max)
+        return given
+
+    def _complete(self, given: Mapping[str, Any]) -> RLParameter | Choice:
+        """What a mapping leaves out is as in the declared range."""
+        keys = ["choices"] if "choices" in given else _RANGE_KEYS
+        refuse_unknown(f"key in the range of {self.name}", given, keys)
+        if "choices" in given:
+            return _restore_range(given)
+        if not {"min", "max"} <= set(given):
+            raise UsageError(f"The range of {self.name} needs both min and max.")
+        declared = _range_state(self.search) if isinstance(self.search, RLParameter) else {}
+        high = number(f"The max of {self.name}", given["max"])
+        if declared.get("scale") != "horizon" or high >= 1:
+            declared.pop("scale", None)
+        try:
+            return _restore_range({**declared, **given})
+        except UsageError as error:
+            raise UsageError(f"{self.name}: {error}") from None
+
+    def is_range(self, given: Any) -> bool:
+        listed = isinstance(given, list | tuple) and not isinstance(self.default, list)
+        return listed or isinstance(given, Mapping | RLParameter | Choice)
+
+    def describe_valid(self) -> str:
+        if isinstance(self.default, bool):
+            return "true, false"
+        low = f"[{self.low:g}" if self.above is None else f"({self.above:g}"
+        return f"{low}, {self.high:g}{')' if math.isinf(self.high) else ']'}"
+
+
+def declared(algorithm: type) -> dict[str, Hyperparameter[Any]]:
+    return {
+        name: value
+        for base in reversed(algorithm.__mro__)
+        for name, value in vars(base).items()
+        if isinstance(value, Hyperparameter)
+    }

@@ -1,0 +1,179 @@
+"""What every member of a population has: an identity, hyperparameters and one explicit state."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from torch import nn
+
+from agilerl import _storage
+from agilerl._errors import UsageError, integer, refuse_unbuilt, refuse_unknown
+from agilerl.algorithms.core._hyperparameter import declared
+from agilerl.algorithms.core.registry import HyperparameterConfig, _range_state, _restore_range
+from agilerl.plugins._registry import registry
+from agilerl.protocols import Range, State
+
+_RECORDS = ("index", "mut", "lineage", "fitness", "scores", "steps", "training")
+
+
+def resolve_device(name: str | torch.device) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(name.lower() if isinstance(name, str) else name)
+    except (RuntimeError, TypeError):
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise UsageError(f"The device must be auto, cpu, cuda or cuda:N, not {name!r}.")
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise UsageError(f"The device {name} was asked for, but torch sees no such GPU.")
+    return device
+
+
+class EvolvableAlgorithm(ABC):
+    """Subclasses declare `Hyperparameter` attributes, and add their networks to the state."""
+
+    algo: ClassVar[str]
+    """The name under which a plugin registers the class. Saved agents refer to it."""
+
+    def __init__(
+        self,
+        *,
+        index: int = 0,
+        hp_config: Mapping[str, Any] | None = None,
+        device: str | torch.device = "cpu",
+        accelerator: None = None,
+        seed: int | None = None,
+        mut: str | None = None,
+        **hyperparameters: Any,
+    ) -> None:
+        refuse_unbuilt(accelerator=accelerator)
+        fields = declared(type(self))
+        refuse_unknown(f"{self.algo} hyperparameter", hyperparameters, fields)
+        self._values: dict[str, Any] = {}
+        for name, field in fields.items():
+            setattr(self, name, hyperparameters.get(name, field.default))
+        if hp_config is None:
+            hp_config = {name: field.search for name, field in fields.items() if field.search}
+        self.hp_config = hp_config  # type: ignore[assignment]
+        self.index, self.mut, self.device = index, mut, resolve_device(device)
+        seed = int(torch.randint(2**31, ())) if seed is None else integer("seed", seed, low=0)
+        self.rng = np.random.default_rng([seed, integer("index", index, low=0)])
+        self.lineage: dict[str, Any] = {"parent": None, "mutation": None}
+        self.fitness: list[float] = []
+        self.scores: list[float] = []
+        self.steps = [0]
+        self.training = True
+
+    @property
+    def hp_config(self) -> HyperparameterConfig:
+        return self._hp_config
+
+    @hp_config.setter
+    def hp_config(self, ranges: Mapping[str, Any]) -> None:
+        fields = declared(type(self))
+        refuse_unknown(f"{self.algo} hyperparameter", ranges, fields)
+        checked = {name: fields[name].check_range(value) for name, value in ranges.items()}
+        self._hp_config = HyperparameterConfig(**checked)
+
+    def hyperparameters(self) -> dict[str, Any]:
+        return copy.deepcopy(self._values)
+
+    def search_space(self) -> dict[str, Range]:
+        return dict(self.hp_config)
+
+    def set_training_mode(self, flag: bool) -> None:
+        """False stops exploration."""
+        self.training = flag
+
+    @abstractmethod
+    def act(self, observation: Any) -> Any:
+        """The greedy action for one observation, ready for the environment."""
+
+    @abstractmethod
+    def networks(self) -> dict[str, nn.Module]:
+        """The trained networks, without their targets."""
+
+    @abstractmethod
+    def is_finite(self) -> bool: ...
+
+    @abstractmethod
+    def _blank(self) -> Self:
+        """A new agent into which this one's state can be loaded."""
+
+    @classmethod
+    @abstractmethod
+    def _blank_for(cls, state: State, device: str | torch.device, **objects: Any) -> Self:
+        """The same for a saved state. `objects` are what could not be stored as data."""
+
+    def state_dict(self) -> State:
+        """A copy of everything that makes this agent what it is."""
+        return {
+            "algo": self.algo,
+            "hyperparameters": self.hyperparameters(),
+            "search": {name: _range_state(value) for name, value in self.hp_config.items()},
+            "rng": self.rng.bit_generator.state,
+            **{name: copy.copy(getattr(self, name)) for name in _RECORDS},
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self._check_kind(state)
+        for name, value in state["hyperparameters"].items():
+            setattr(self, name, value)
+        self.hp_config = {name: _restore_range(value) for name, value in state["search"].items()}
+        self.rng.bit_generator.state = state["rng"]
+        for name in _RECORDS:
+            setattr(self, name, copy.copy(state[name]))
+
+    def clone(self, index: int | None = None, wrap: bool = True) -> Self:
+        """A copy that shares nothing. Under a new index, it draws other random numbers."""
+        twin = self._blank()
+        twin.load_state_dict(self.state_dict())
+        if index is not None and index != self.index:
+            twin.index, twin.lineage = index, {"parent": self.index, "mutation": None}
+            twin.rng = np.random.default_rng([int(twin.rng.integers(2**63)), index])
+        return twin
+
+    def save_checkpoint(self, path: _storage.PathLike) -> None:
+        _storage.save(path, "agent", self.state_dict())
+
+    def load_checkpoint(self, path: _storage.PathLike) -> None:
+        self.load_state_dict(_storage.read(path, "agent"))
+
+    @classmethod
+    def load(
+        cls, path: _storage.PathLike, device: str | torch.device = "cpu", **objects: Any
+    ) -> Self:
+        """Read a saved agent. A network of your own is passed again, as `actor_network`."""
+        state = _storage.read(path, "agent")
+        kind = cls if hasattr(cls, "algo") else registry().load("algorithm", state["algo"])
+        kind._check_kind(state)
+        agent = kind._blank_for(state, device, **objects)
+        agent.load_state_dict(state)
+        return agent
+
+    @classmethod
+    def _check_kind(cls, state: State) -> None:
+        if state["algo"] != cls.algo:
+            raise UsageError(f"The saved agent is a {state['algo']}, not a {cls.algo}.")
+
+    @classmethod
+    def population(
+        cls,
+        size: int,
+        *arguments: Any,
+        wrapper_cls: Any = None,
+        wrapper_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> list[Self]:
+        """`size` agents with the constructor's arguments, each with weights of its own."""
+        refuse_unbuilt(wrapper_cls=wrapper_cls, wrapper_kwargs=wrapper_kwargs or None)
+        return [cls(*arguments, index=i, **options) for i in range(integer("size", size))]
+
+    def clean_up(self) -> None:
+        """Hand cached GPU memory back. An agent holds nothing else that needs releasing."""
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()

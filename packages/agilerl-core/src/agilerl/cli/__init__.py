@@ -1,0 +1,22 @@
+"""The `agilerl` command. It imports torch only when it must train or evaluate."""
+
+import sys
+
+import click
+
+from agilerl._errors import UsageError
+from agilerl.cli._commands import command
+
+
+def _main(arguments: list[str] | None = None) -> None:
+    """Exit with 2 for a user's mistake, 130 after Ctrl-C, and 143 after SIGTERM."""
+    try:
+        command.main(arguments, prog_name="agilerl", standalone_mode=False)
+    except UsageError as error:
+        click.echo(f"Error: {error}", err=True)
+        sys.exit(2)
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.Abort:
+        sys.exit(130)

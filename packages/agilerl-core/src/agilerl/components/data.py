@@ -1,0 +1,70 @@
+"""The form in which a hand-written loop gives transitions to a replay buffer."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from agilerl._errors import UsageError
+
+__all__ = ["Transition"]
+
+
+def _tensor(name: str, value: Any) -> Tensor:
+    """A copy of `value`, in single precision if it is floating."""
+    try:
+        data = (
+            value.detach().clone() if isinstance(value, Tensor) else torch.tensor(np.array(value))
+        )
+    except (TypeError, ValueError):
+        raise UsageError(f"`{name}` must be an array of numbers, not {value!r}.") from None
+    return data.float() if data.is_floating_point() else data
+
+
+class Transition(Mapping[str, Tensor]):
+    """One step of one or several environments, as a mapping of tensors.
+
+    `done` means that the episode terminated, so that `next_obs` has no value. An episode that was
+    only cut short is `truncated`.
+    """
+
+    def __init__(
+        self,
+        obs: Any,
+        action: Any,
+        next_obs: Any,
+        reward: Any,
+        done: Any,
+        truncated: Any = None,
+        *,
+        batch_size: Sequence[int] | None = None,
+    ) -> None:
+        given = {"obs": obs, "action": action, "next_obs": next_obs, "reward": reward, "done": done}
+        if truncated is not None:
+            given["truncated"] = truncated
+        self.batch_size = batch_size
+        self._names = tuple(given)
+        for name, value in given.items():
+            setattr(self, name, _tensor(name, value))
+
+    def unsqueeze(self, dim: int) -> "Transition":
+        """Give one environment's step a batch axis."""
+        fields = {name: value.unsqueeze(dim) for name, value in self.items()}
+        return Transition(**fields, batch_size=[1])
+
+    def to_tensordict(self) -> "Transition":
+        """The transition itself, which is already what `ReplayBuffer.add` takes."""
+        return self
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._names:
+            raise KeyError(name)
+        return getattr(self, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)

@@ -1,0 +1,124 @@
+"""A population's learning state as [members, n] tensors, and one update of all of it.
+
+No operation here reduces across members, so one member's NaN reaches no other.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from agilerl.engine._bucket import Bucket, Layout, stack
+from agilerl.engine._learner import Learner, Phase, adam, corrections, prepare
+
+Tensors = dict[str, Tensor]
+
+
+class Stack:
+    """`state` is what updates change, and `fixed` is what they only read."""
+
+    def __init__(self, learners: Sequence[Learner], bucket: Bucket) -> None:
+        self.learners, self.bucket = learners, bucket
+        device = learners[0].device
+        self.state = {key: layout.pack(members) for key, layout, members in self._parts()}
+        self.state["updates"] = torch.tensor([each.updates for each in learners], device=device)
+        for phase in learners[0].phases:
+            steps = [each.adam_steps[phase.name] for each in learners]
+            self.state[f"steps/{phase.name}"] = torch.tensor(steps, device=device)
+            self.state[f"loss/{phase.name}"] = torch.zeros(len(learners), device=device)
+
+        sizes = torch.tensor([[each.hyperparameters["batch_size"]] for each in learners])
+        self.fixed: dict[str, Any] = {
+            "hp": stack([each.numeric_hyperparameters() for each in learners], device),
+            "weights": ((torch.arange(bucket.batch_size) < sizes) / sizes).to(device),
+            "constants": {},
+            "trainable": {},
+        }
+        for name, layout in bucket.layouts.items():
+            modules = [each.networks[name] for each in learners]
+            self.fixed["constants"][name] = layout.constants(modules, device)
+            self.fixed["trainable"][name] = layout.pack(
+                [
+                    {k: torch.full_like(p, p.requires_grad) for k, p in module.named_parameters()}
+                    for module in modules
+                ]
+            )
+
+    def _parts(self) -> Iterator[tuple[str, Layout, list[Tensors]]]:
+        """Each flat tensor's key, and the members' own tensors that it stands for."""
+        layouts, learners = self.bucket.layouts, self.learners
+        for name, layout in layouts.items():
+            yield name, layout, [dict(each.networks[name].named_parameters()) for each in learners]
+        for slot in learners[0].moments:
+            for row, moment in enumerate(("mean", "square")):
+                members = [{k: v[row] for k, v in each.moments[slot].items()} for each in learners]
+                yield f"{moment}/{slot}", layouts[slot.partition("/")[2]], members
+
+    def write_back(self) -> list[dict[str, float]]:
+        """Return the state to the learners. Gives each one's mean loss by phase."""
+        for key, layout, members in self._parts():
+            layout.unpack(self.state[key], members)
+        losses: list[dict[str, float]] = [{} for _ in self.learners]
+        for i, learner in enumerate(self.learners):
+            learner.updates = int(self.state["updates"][i])
+            for name, before in learner.adam_steps.items():
+                learner.adam_steps[name] = after = int(self.state[f"steps/{name}"][i])
+                if after > before:
+                    losses[i][name] = float(self.state[f"loss/{name}"][i]) / (after - before)
+        return losses
+
+    def step(self, state: Tensors, fixed: Mapping[str, Any], batch: Tensors, on: Tensor) -> Tensors:
+        """A pure update. `batch` is [members, batch, ...]; members not `on` stay as they are."""
+        hp, state = fixed["hp"], dict(state)
+        state["updates"] = state["updates"] + on
+        for phase in self.learners[0].phases:
+            due = on & (state["updates"] % hp[phase.every] == 0) if phase.every else on
+            trained = {name: state[name] for name in phase.trains}
+            frozen = {name: state[name] for name in self.bucket.layouts if name not in trained}
+            differentiate = torch.vmap(torch.func.grad_and_value(self._loss_of(phase)))
+            gradients, loss = differentiate(
+                trained, frozen, fixed["constants"], batch, hp, fixed["weights"]
+            )
+            steps = state[f"steps/{phase.name}"] = state[f"steps/{phase.name}"] + due
+            state[f"loss/{phase.name}"] = state[f"loss/{phase.name}"] + torch.where(due, loss, 0)
+            rate, unbias = (c.float()[:, None] for c in corrections(hp[phase.lr], steps.double()))
+            new = {}
+            for name, gradient in gradients.items():
+                mean, square = (f"{moment}/{phase.name}/{name}" for moment in ("mean", "square"))
+                gradient = gradient * fixed["trainable"][name]
+                step, new[mean], new[square] = adam(
+                    gradient, state[mean], state[square], rate, unbias
+                )
+                new[name] = state[name] - step * fixed["trainable"][name]
+            for name in phase.targets:
+                target, online = state[f"{name}_target"], new.get(name, state[name])
+                new[f"{name}_target"] = target + hp["tau"][:, None] * (online - target)
+            state |= {k: torch.where(due[:, None], v, state[k]) for k, v in new.items()}
+        return state
+
+    def _loss_of(self, phase: Phase) -> Callable[..., Tensor]:
+        layouts, encode = self.bucket.layouts, self.learners[0].encode
+
+        def loss(
+            trained: Tensors,
+            frozen: Tensors,
+            constants: Mapping[str, Tensors],
+            batch: Tensors,
+            hp: Tensors,
+            weights: Tensor,
+        ) -> Tensor:
+            networks = {
+                name: functools.partial(
+                    layouts[name].padding, layouts[name].views(flat) | constants[name]
+                )
+                for name, flat in (trained | frozen).items()
+            }
+            by_sample = phase.loss(
+                SimpleNamespace(**networks), prepare(batch, encode), SimpleNamespace(**hp)
+            )
+            return (by_sample * weights).sum()
+
+        return loss

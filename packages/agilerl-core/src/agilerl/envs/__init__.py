@@ -1,0 +1,1 @@
+"""Making environments, encoding their spaces, and stepping them in one transition form."""

@@ -1,0 +1,73 @@
+"""From what a user names as the task to a factory of environments."""
+
+import pkgutil
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+
+from agilerl._errors import MissingPluginError, UsageError
+
+EnvFactory = Callable[[], gymnasium.Env[Any, Any]]
+
+
+def load_task(task: Any, environment: Mapping[str, Any]) -> EnvFactory:
+    """`task` is an id, a factory, or None when the manifest gives an `entrypoint`."""
+    config = environment.get("config") or {}
+    if entrypoint := environment.get("entrypoint"):
+        task = _resolve(entrypoint)
+    if not isinstance(task, str) and not callable(task):
+        raise UsageError(
+            "The task must be a Gymnasium id or a function that makes an environment, not "
+            f"{task!r}. A population needs several, so pass `lambda: make_my_env()`."
+        )
+    wrappers = [_wrapper(entry) for entry in environment.get("wrappers") or []]
+
+    def make() -> gymnasium.Env[Any, Any]:
+        try:
+            env = make_registered(task, **config) if isinstance(task, str) else task(**config)
+            for wrapper, options in wrappers:
+                env = wrapper(env, **options)
+        except TypeError as error:
+            if not config and not wrappers:
+                raise
+            raise UsageError(f"The environment's config or wrappers do not fit: {error}") from error
+        if not isinstance(env, gymnasium.Env):
+            raise UsageError(f"The task made a {type(env).__name__}, not a gymnasium.Env.")
+        return env
+
+    return make
+
+
+def make_registered(name: Any, /, **config: Any) -> gymnasium.Env[Any, Any]:
+    if ":" in name:
+        _resolve(name.partition(":")[0])
+    try:
+        return gymnasium.make(name, **config)
+    except gymnasium.error.DependencyNotInstalled as error:
+        advice = 'Run: pip install ".[box2d]"' if "box2d" in str(error).lower() else str(error)
+        raise MissingPluginError(f"{name} needs a package that is missing. {advice}") from None
+    except gymnasium.error.Error as error:
+        raise UsageError(f"Unknown task {name!r}. {error}") from None
+
+
+def _wrapper(entry: Any) -> tuple[Callable[..., Any], Mapping[str, Any]]:
+    """A wrapper is a path, or a mapping from one path to its options."""
+    if isinstance(entry, str):
+        return _resolve(entry), {}
+    if not isinstance(entry, Mapping) or len(entry) != 1:
+        raise UsageError(f"A wrapper is `module:Class` or `module:Class: options`, not {entry!r}.")
+    ((path, options),) = entry.items()
+    return _resolve(path), options or {}
+
+
+def _resolve(path: str) -> Any:
+    # A console script, unlike `python -m`, does not look in the working folder.
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UsageError(f"Cannot import {path!r}: {error}") from None

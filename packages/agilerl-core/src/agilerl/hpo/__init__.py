@@ -1,0 +1,6 @@
+"""Selection and mutation."""
+
+from agilerl.hpo.mutation import Mutations
+from agilerl.hpo.tournament import TournamentSelection
+
+__all__ = ["Mutations", "TournamentSelection"]

@@ -1,0 +1,116 @@
+"""From one generation's members to the next one's."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from agilerl._errors import UsageError, number
+from agilerl.modules._layers import activation_name
+from agilerl.plugins._registry import registry
+from agilerl.protocols import Algorithm, Mutation, MutationSettings, Selection
+
+NO_MUTATION = "no_mut"
+
+
+class Mutator:
+    """Draws one registered mutation by weight, applies it, and leaves its record on the member."""
+
+    def __init__(self, weights: Mapping[str, Any], settings: MutationSettings) -> None:
+        self.weights = {name: number(name, weight, low=0) for name, weight in weights.items()}
+        if not any(self.weights.values()):
+            raise UsageError("At least one mutation probability must be above 0.")
+        if not isinstance(settings.activations, list | tuple) or not settings.activations:
+            raise UsageError(f"Expected a list of activations, not {settings.activations!r}.")
+        self.settings = MutationSettings(
+            number("The share of new layers", settings.new_layer, 0, 1),
+            number("mutation_sd", settings.mutation_sd, low=0),
+            tuple(map(activation_name, settings.activations)),
+            number("hyperparameter_share", settings.hyperparameter_share, 0, 1),
+        )
+        self._kinds: dict[str, Mutation] = {
+            name: registry().load("mutation", name) for name in weights if name != NO_MUTATION
+        }
+
+    def mutate(self, agent: Algorithm, rng: np.random.Generator, always: bool = False) -> None:
+        """`always` leaves out the chance of no mutation, if anything else has a chance."""
+        names = [name for name, weight in self.weights.items() if weight]
+        names = [name for name in names if not (always and name == NO_MUTATION)] or names
+        weights = np.array([self.weights[name] for name in names])
+        name = names[rng.choice(len(names), p=weights / weights.sum())]
+        self._apply(name, agent, rng, self.settings)
+
+    def spread(self, members: Sequence[Algorithm], rng: np.random.Generator) -> None:
+        """Scatter a first generation. Its first member keeps the starting values.
+
+        The others' hyperparameters form a Latin hypercube, and each takes one step in architecture.
+        """
+        others = members[1:]
+        for name, values in members[0].search_space().items():
+            quantiles = (rng.permutation(len(others)) + rng.random(len(others))) / len(others)
+            for member, quantile in zip(others, quantiles, strict=True):
+                setattr(member, name, values.at(quantile))
+        if self.weights.get("arch_mut"):
+            for position, member in enumerate(others):
+                # The second member tries depth, so that the stack starts in a shape that will last.
+                share = (
+                    1.0 if position == 0 and self.settings.new_layer else self.settings.new_layer
+                )
+                settings = dataclasses.replace(self.settings, new_layer=share)
+                self._kinds["arch_mut"](member, rng, settings)
+
+    def _apply(
+        self, name: str, agent: Algorithm, rng: np.random.Generator, settings: MutationSettings
+    ) -> None:
+        agent.mut, record = "None", None
+        if name != NO_MUTATION:
+            change = self._kinds[name](agent, rng, settings)
+            record = {"kind": name, **({"skipped": True} if change is None else change)}
+            agent.mut = "None" if change is None else record.pop("label", name)
+        agent.lineage = {**agent.lineage, "mutation": record}
+
+
+def offspring(members: Sequence[Algorithm], parents: Sequence[int]) -> list[Any]:
+    """A copy of each parent. The first copy of a member keeps its index; others get new ones."""
+    newest = max(member.index for member in members)
+    children = []
+    for place, parent in enumerate(parents):
+        if parent in parents[:place]:
+            newest += 1
+            children.append(members[parent].clone(newest))
+        else:
+            children.append(members[parent].clone())
+            children[-1].lineage = {"parent": members[parent].index, "mutation": None}
+            children[-1].mut = None
+    return children
+
+
+@dataclasses.dataclass
+class Evolution:
+    """Its random draws depend on the seed and the generation alone, so it has no state to save."""
+
+    selection: Selection
+    mutator: Mutator
+    seed: int
+
+    def start(self, members: Sequence[Algorithm]) -> None:
+        if len(members) > 1:
+            self.mutator.spread(members, self._rng(0))
+
+    def __call__(self, members: list[Any], generation: int) -> list[Any]:
+        rng = self._rng(generation)
+        parents = [int(parent) for parent in self.selection.parents(members, rng)]
+        if len(parents) != len(members) or not all(0 <= p < len(members) for p in parents):
+            raise UsageError(
+                f"The selection rule must name one of the {len(members)} members for each of the "
+                f"{len(members)} places, but gave {parents}."
+            )
+        children = offspring(members, parents)
+        for place, child in enumerate(children):
+            if parents[place] in parents[:place]:
+                self.mutator.mutate(child, rng)
+        return children
+
+    def _rng(self, generation: int) -> np.random.Generator:
+        return np.random.default_rng([self.seed, *b"evolve", generation])

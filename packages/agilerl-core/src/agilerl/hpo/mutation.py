@@ -1,0 +1,66 @@
+"""Mutation of a whole population, for `train_off_policy` and hand-written loops."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from agilerl._errors import integer, number, refuse_unbuilt
+from agilerl.hpo._evolution import NO_MUTATION, Mutator
+from agilerl.protocols import Algorithm, MutationSettings
+
+__all__ = ["Mutations"]
+
+_Agent = TypeVar("_Agent", bound=Algorithm)
+
+
+class Mutations:
+    """Each member draws one kind of mutation by five relative weights.
+
+    `new_layer_prob` is the share of architecture mutations that change depth. Without `rand_seed`,
+    a member draws from its own generator. A member always stays on its own device, whatever
+    `device` says.
+    """
+
+    def __init__(
+        self,
+        no_mutation: float,
+        architecture: float,
+        new_layer_prob: float,
+        parameters: float,
+        activation: float,
+        rl_hp: float,
+        mutation_sd: float = 0.1,
+        activation_selection: Sequence[str] | None = None,
+        mutate_elite: bool = True,
+        rand_seed: int | None = None,
+        device: str | torch.device = "cpu",
+        accelerator: None = None,
+    ) -> None:
+        refuse_unbuilt(accelerator=accelerator)
+        weights = {
+            NO_MUTATION: number("no_mutation", no_mutation, low=0),
+            "arch_mut": number("architecture", architecture, low=0),
+            "params_mut": number("parameters", parameters, low=0),
+            "act_mut": number("activation", activation, low=0),
+            "rl_hp_mut": number("rl_hp", rl_hp, low=0),
+        }
+        if activation_selection is None:
+            activation_selection = MutationSettings.activations
+        settings = MutationSettings(new_layer_prob, mutation_sd, activation_selection)
+        self._mutator = Mutator(weights, settings)
+        self.mutate_elite = mutate_elite
+        seed = None if rand_seed is None else integer("rand_seed", rand_seed, low=0)
+        self._rng = None if seed is None else np.random.default_rng(seed)
+
+    def mutation(
+        self, population: Sequence[_Agent], pre_training_mut: bool = False
+    ) -> list[_Agent]:
+        """Mutate the members in place. Before training, "no mutation" is not among the choices."""
+        for place, member in enumerate(population):
+            if place == 0 and not self.mutate_elite:
+                member.mut = "None"
+            else:
+                self._mutator.mutate(member, self._rng or member.rng, always=pre_training_mut)
+        return list(population)

@@ -1,0 +1,1 @@
+"""Whole networks, assembled from evolvable modules."""

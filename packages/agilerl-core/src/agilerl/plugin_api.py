@@ -1,0 +1,34 @@
+"""All that a plugin needs from the core. The hook records import no torch; the rest is lazy."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from agilerl._errors import UsageError
+from agilerl.plugins._hooks import AlgorithmEntry, Entry, hookimpl
+
+if TYPE_CHECKING:
+    from agilerl.algorithms.core._hyperparameter import Hyperparameter
+    from agilerl.algorithms.core._off_policy import OffPolicyAlgorithm
+    from agilerl.engine._learner import Phase
+
+__all__ = [
+    "AlgorithmEntry",
+    "Entry",
+    "Hyperparameter",
+    "OffPolicyAlgorithm",
+    "Phase",
+    "UsageError",
+    "hookimpl",
+]
+
+_LAZY = {
+    "Hyperparameter": "agilerl.algorithms.core._hyperparameter",
+    "OffPolicyAlgorithm": "agilerl.algorithms.core._off_policy",
+    "Phase": "agilerl.engine._learner",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'agilerl.plugin_api' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)

@@ -1,0 +1,1 @@
+"""Hook specifications, discovery and capability flags. Nothing here imports torch."""

@@ -1,0 +1,30 @@
+"""All that the core knows of the project's other distributions: which extra offers which name."""
+
+from agilerl._errors import MissingPluginError
+
+_ALGORITHMS = {
+    "llm": "GRPO GSPO CISPO DPO SFT LLMPPO LLMREINFORCE ILQL BC_LM",
+    "marl": "MADDPG MATD3 IPPO MAPPO",
+    "bandits": "NeuralUCB NeuralTS",
+}
+_MODULES = {
+    "llm": "algorithms.grpo algorithms.gspo algorithms.cispo algorithms.dpo algorithms.sft "
+    "algorithms.ppo_llm algorithms.reinforce_llm algorithms.ilql algorithms.bc_lm llm_envs "
+    "utils.llm_utils training.train_llm",
+    "marl": "algorithms.maddpg algorithms.matd3 algorithms.ippo algorithms.mappo vector "
+    "components.multi_agent_replay_buffer training.train_multi_agent_off_policy "
+    "training.train_multi_agent_on_policy",
+    "bandits": "algorithms.neural_ucb_bandit algorithms.neural_ts_bandit training.train_bandits",
+}
+
+ALGORITHM_EXTRAS = {name: extra for extra, names in _ALGORITHMS.items() for name in names.split()}
+MODULE_EXTRAS = {
+    f"agilerl.{name}": extra for extra, names in _MODULES.items() for name in names.split()
+}
+
+
+def missing_extra(what: str, extra: str) -> MissingPluginError:
+    return MissingPluginError(
+        f"{what} needs the agilerl[{extra}] extra, which is not installed. From a checkout of "
+        f'agilerl that offers it, run: pip install ".[{extra}]"'
+    )

@@ -1,0 +1,66 @@
+"""The hooks that a plugin implements, and the light records that they return."""
+
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass
+
+import pluggy
+
+hookspec = pluggy.HookspecMarker("agilerl")
+hookimpl = pluggy.HookimplMarker("agilerl")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Something that a plugin offers. It is imported only when someone asks for it."""
+
+    name: str
+    target: str
+    """`module:attribute`, or a module alone."""
+    _: KW_ONLY
+    needs: tuple[str, ...] = ()
+    """Distributions that must be installed, beyond the plugin's own requirements."""
+    aliases: tuple[str, ...] = ()
+    summary: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AlgorithmEntry(Entry):
+    """An algorithm, with the kind of population that trains it and the kind of task it takes."""
+
+    population: str = "agilerl.training._off_policy:OffPolicyPopulation"
+    """`module:attribute` of a `Population` class. The default trains any `OffPolicyAlgorithm`."""
+    task_loader: str = "gymnasium"
+
+
+class Hooks:
+    """A plugin is a module with any of these functions, each marked with `hookimpl`."""
+
+    @hookspec
+    def agilerl_algorithms(self) -> Iterable[AlgorithmEntry]:
+        """Classes that meet the `Algorithm` protocol."""
+        raise NotImplementedError
+
+    @hookspec
+    def agilerl_mutations(self) -> Iterable[Entry]:
+        """`Mutation` functions. A manifest weights them by name under `mutation.probabilities`."""
+        raise NotImplementedError
+
+    @hookspec
+    def agilerl_selections(self) -> Iterable[Entry]:
+        """`Selection` classes, called without arguments."""
+        raise NotImplementedError
+
+    @hookspec
+    def agilerl_task_loaders(self) -> Iterable[Entry]:
+        """Functions from the user's task and the `environment` section to a population's task."""
+        raise NotImplementedError
+
+    @hookspec
+    def agilerl_reporters(self) -> Iterable[Entry]:
+        """`Reporter` classes, called with the options that the user gives them."""
+        raise NotImplementedError
+
+    @hookspec
+    def agilerl_import_paths(self) -> Iterable[Entry]:
+        """Modules that also answer to a name under `agilerl.`."""
+        raise NotImplementedError

@@ -1,0 +1,109 @@
+"""Finds the installed plugins, and imports what they offer when it is asked for."""
+
+import functools
+import pkgutil
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import importlib_metadata
+import pluggy
+
+from agilerl._errors import MissingPluginError, UsageError, unknown
+from agilerl.plugins._extras import ALGORITHM_EXTRAS, missing_extra
+from agilerl.plugins._flags import is_installed
+from agilerl.plugins._hooks import AlgorithmEntry, Entry, Hooks
+
+KINDS = [name.removeprefix("agilerl_")[:-1] for name in vars(Hooks) if name.startswith("agilerl_")]
+
+
+def canonical(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name).lower()
+
+
+@dataclass
+class Plugin:
+    name: str
+    distribution: str
+    version: str
+    offers: dict[str, list[Entry]] = field(default_factory=dict)
+    error: str | None = None
+
+
+class Registry:
+    def __init__(self, entry_points: Iterable[importlib_metadata.EntryPoint]) -> None:
+        self.plugins = [_load(point) for point in sorted(entry_points, key=lambda p: p.name)]
+
+    def entries(self, kind: str) -> list[tuple[Plugin, Entry]]:
+        return [(plugin, entry) for plugin in self.plugins for entry in plugin.offers.get(kind, [])]
+
+    def claims(self, kind: str, name: str) -> list[tuple[Plugin, Entry]]:
+        return [
+            (plugin, entry)
+            for plugin, entry in self.entries(kind)
+            if canonical(name) in map(canonical, (entry.name, *entry.aliases))
+        ]
+
+    def find(self, kind: str, name: str) -> Any:
+        """The one entry with this name, whatever its case, spaces and hyphens."""
+        claims = self.claims(kind, name)
+        if len(claims) > 1:
+            rivals = " and ".join(f"{plugin.distribution} ({plugin.name})" for plugin, _ in claims)
+            raise UsageError(f"The {kind} {name!r} is claimed by {rivals}. Uninstall one of them.")
+        if not claims:
+            raise self._absent(kind, name)
+        return claims[0][1]
+
+    def load(self, kind: str, name: str) -> Any:
+        entry = self.find(kind, name)
+        if missing := [need for need in entry.needs if not is_installed(need)]:
+            raise MissingPluginError(
+                f"The {kind} {entry.name!r} needs {', '.join(missing)}. "
+                f"Run: pip install {' '.join(missing)}"
+            )
+        try:
+            return pkgutil.resolve_name(entry.target)
+        except (ImportError, AttributeError) as error:
+            raise MissingPluginError(
+                f"The {kind} {entry.name!r} cannot be imported from {entry.target}: {error}"
+            ) from error
+
+    def _absent(self, kind: str, name: str) -> UsageError:
+        broken = {p.distribution: p.error for p in self.plugins if p.error}
+        failures = "".join(
+            f" The plugin {who} failed to load: {why}" for who, why in broken.items()
+        )
+        for known, extra in ALGORITHM_EXTRAS.items():
+            if kind == "algorithm" and canonical(known) == canonical(name):
+                if f"agilerl-{extra}" in broken:
+                    return MissingPluginError(f"{known} is unavailable.{failures}")
+                return missing_extra(known, extra)
+        error = unknown(kind, name, {entry.name for _, entry in self.entries(kind)})
+        return UsageError(f"{error}{failures}")
+
+
+def _load(point: importlib_metadata.EntryPoint) -> Plugin:
+    """Each plugin gets a manager of its own, so that its failure touches no other."""
+    dist = point.dist
+    plugin = Plugin(point.name, dist.name if dist else point.name, dist.version if dist else "")
+    manager = pluggy.PluginManager("agilerl")
+    manager.add_hookspecs(Hooks)
+    try:
+        manager.register(point.load(), point.name)
+        manager.check_pending()
+        for kind in KINDS:
+            entries = [e for result in getattr(manager.hook, f"agilerl_{kind}s")() for e in result]
+            expected = AlgorithmEntry if kind == "algorithm" else Entry
+            if not all(isinstance(entry, expected) for entry in entries):
+                raise TypeError(f"agilerl_{kind}s must return {expected.__name__} records")
+            if entries:
+                plugin.offers[kind] = entries
+    except Exception as error:
+        plugin.offers, plugin.error = {}, f"{type(error).__name__}: {error}"
+    return plugin
+
+
+@functools.cache
+def registry() -> Registry:
+    return Registry(importlib_metadata.entry_points(group="agilerl"))

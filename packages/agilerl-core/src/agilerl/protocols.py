@@ -1,0 +1,186 @@
+"""The interfaces that the generation loop knows. It knows nothing else.
+
+One generation is: select and mutate, train, evaluate, record, checkpoint. What a step, an episode
+or a score is belongs to the `Population`:
+
+| Population   | Members   | `train(steps)`                   | `evaluate`, one score for each |
+|--------------|-----------|----------------------------------|--------------------------------|
+| off-policy   | DQN, TD3  | transitions into a shared replay | episode                        |
+| on-policy    | PPO       | rollouts, then epochs            | episode                        |
+| multi-agent  | MADDPG    | joint transitions                | episode, summed over agents    |
+| bandit       | NeuralUCB | pulls                            | block of held-out rows         |
+| language     | GRPO      | dataset rows, on one base model  | batch of held-out prompts      |
+
+The core provides the first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, runtime_checkable
+
+if TYPE_CHECKING:
+    import os
+
+    from numpy.random import Generator
+    from torch import nn
+
+__all__ = [
+    "Algorithm",
+    "Mutation",
+    "MutationSettings",
+    "Population",
+    "Purpose",
+    "Range",
+    "Reporter",
+    "Selection",
+    "Setup",
+    "State",
+]
+
+State = dict[str, Any]
+"""Nested dicts and lists of JSON values, tensors and arrays: all that a checkpoint can hold."""
+
+Purpose = Literal["select", "confirm", "score"]
+"""Why members are evaluated: to rank them, to check a would-be champion, or for the final score."""
+
+
+@runtime_checkable
+class Range(Protocol):
+    """Where one hyperparameter is searched."""
+
+    def at(self, quantile: float) -> Any:
+        """The value that lies this far, from 0 to 1, through the range."""
+
+    def perturb(self, value: Any, rng: Generator) -> Any:
+        """A neighbour of `value`, different from it unless the range is a single point."""
+
+
+class Algorithm(Protocol):
+    """One member of a population. Its hyperparameters read and write as attributes."""
+
+    algo: str
+    index: int
+    fitness: list[float]
+    steps: list[int]
+    updates: int
+    rng: Generator
+    mut: str | None
+    """A word for the last mutation."""
+    lineage: dict[str, Any]
+    """`parent` and `mutation`: where this member came from, and the record of what changed."""
+
+    def act(self, observation: Any) -> Any:
+        """The greedy action for one observation, ready for the environment."""
+
+    def hyperparameters(self) -> dict[str, Any]: ...
+
+    def search_space(self) -> dict[str, Range]:
+        """The hyperparameters that may evolve."""
+
+    def networks(self) -> dict[str, nn.Module]:
+        """The trained networks. Targets and optimiser state follow their mutations."""
+
+    def is_finite(self) -> bool:
+        """False once training has diverged."""
+
+    def clone(self, index: int | None = None) -> Self: ...
+
+    def state_dict(self) -> State: ...
+
+    def load_state_dict(self, state: State) -> None: ...
+
+    def save_checkpoint(self, path: str | os.PathLike[str]) -> None: ...
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a run asks of a new population."""
+
+    algorithm: type[Any]
+    task: Any
+    """What the algorithm's task loader returned."""
+    agent_options: Mapping[str, Any]
+    """Keywords for each member's constructor."""
+    size: int
+    seed: int
+    manifest: Mapping[str, Any]
+    """The whole configuration, by section."""
+
+
+class Population(Protocol):
+    """Members, with what they share and the means to train and score them."""
+
+    members: list[Any]
+    """The loop replaces this list between generations."""
+    steps: int
+    evaluation_steps: int
+    updates: int
+
+    @classmethod
+    def create(cls, setup: Setup) -> Self:
+        """Build identical members but for their seeds. Bad input is refused here."""
+
+    @staticmethod
+    def assess(agent: Any, task: Any, episodes: int, seed: int, limit: int | None) -> list[float]:
+        """Score one agent outside any run, on episodes of at most `limit` steps."""
+
+    def resolved(self) -> dict[str, dict[str, Any]]:
+        """Manifest entries, by section, that fix whatever `create` chose for itself."""
+
+    def train(self, steps: int) -> list[dict[str, Any]]:
+        """Train for `steps` steps summed over the members, and return each one's metrics."""
+
+    def evaluate(
+        self, agents: Sequence[Any], episodes: int, purpose: Purpose, key: Sequence[int]
+    ) -> list[list[float]]:
+        """Each agent's scores. All meet the same episodes, which depend on `purpose` and `key`."""
+
+    def state_dict(self) -> State:
+        """Everything but the members, which the loop saves itself."""
+
+    def load_state_dict(self, state: State) -> None: ...
+
+    def close(self) -> None: ...
+
+
+@runtime_checkable
+class Selection(Protocol):
+    """Decides who goes on. It keeps no state, so a resumed run decides the same."""
+
+    def parents(self, members: Sequence[Algorithm], rng: Generator) -> list[int]:
+        """One position in `members` for each member of the next generation.
+
+        A member goes on unchanged for its first mention; each further one is a mutated copy.
+        """
+
+
+@dataclass(frozen=True)
+class MutationSettings:
+    """What users can say about how mutations act."""
+
+    new_layer: float = 0.2
+    """The share of architecture mutations that change depth."""
+    mutation_sd: float = 0.1
+    """Weight noise, relative to the spread of each weight matrix."""
+    activations: Sequence[str] = ("ReLU", "ELU", "GELU")
+    hyperparameter_share: float = 0.0
+    """The chance that each hyperparameter moves along with the one that is drawn."""
+
+
+class Mutation(Protocol):
+    """Changes one member in place."""
+
+    def __call__(
+        self, agent: Algorithm, rng: Generator, settings: MutationSettings
+    ) -> dict[str, Any] | None:
+        """Return a JSON record of what changed, or None if nothing could."""
+
+
+class Reporter(Protocol):
+    """Follows a run through the rows of its journal."""
+
+    def record(self, event: Mapping[str, Any]) -> None: ...
+
+    def close(self) -> None: ...

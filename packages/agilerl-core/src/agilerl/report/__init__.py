@@ -1,0 +1,1 @@
+"""Reporters. They see only the rows of the journal."""

@@ -1,0 +1,46 @@
+"""Logs a run to Weights & Biases."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import wandb
+
+
+class WandbReporter:
+    """`options` go to `wandb.init`."""
+
+    def __init__(self, api_key: str | None = None, **options: Any) -> None:
+        settings = options.pop("settings", None) or {}
+        if api_key is not None:
+            settings = {**dict(settings), "api_key": api_key}
+        self._options = {"project": "agilerl", "settings": settings, **options}
+        self._run: Any = None
+
+    def record(self, event: Mapping[str, Any]) -> None:
+        if event["event"] == "start":
+            name = f"{event['algorithm']}-{event['task']}"
+            options: dict[str, Any] = {"name": name, **self._options}
+            options["config"] = {**event["settings"], **options.get("config", {})}
+            self._run = wandb.init(**options)
+        elif event["event"] == "generation":
+            self._run.log(_metrics(event), step=event["steps"])
+        elif event["event"] == "result":
+            self._run.summary.update({key: event[key] for key in ("score", "solved")})
+
+    def close(self) -> None:
+        if self._run is not None:
+            self._run.finish()
+
+
+def _metrics(event: Mapping[str, Any]) -> dict[str, Any]:
+    healthy = [member for member in event["members"] if member["fitness"] is not None]
+    metrics = {key: event[key] for key in ("generation", "evaluation_steps", "updates")}
+    if healthy:
+        best = max(healthy, key=lambda member: member["fitness"])
+        metrics["fitness/mean"] = sum(member["fitness"] for member in healthy) / len(healthy)
+        metrics["fitness/best"] = best["fitness"]
+        metrics["best/parameters"] = best["parameters"]
+        metrics |= {f"best/{k}": v for k, v in (best["hyperparameters"] | best["metrics"]).items()}
+    if event["champion"]:
+        metrics["champion/score"] = event["champion"]["score"]
+    return metrics

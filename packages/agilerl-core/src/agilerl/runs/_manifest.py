@@ -1,0 +1,188 @@
+"""The sections of a manifest. Hyperparameters and networks are checked by their own classes."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+import pydantic
+from pydantic import BeforeValidator, Field
+
+from agilerl._errors import UsageError, integer, number, refuse_unknown
+from agilerl._storage import FORMAT, refuse_newer
+
+
+def _whole(low: int, high: float = 1e15) -> Any:
+    return BeforeValidator(lambda value: integer("it", value, low, high))
+
+
+def plain_key(key: object) -> str:
+    return re.sub(r"[\s-]+", "_", str(key).strip()).lower()
+
+
+def plain_keys(value: Any) -> Any:
+    """Keys in lower case with underscores, at every level. Empty entries are as if left out."""
+    if not isinstance(value, Mapping):
+        return value
+    return {key: plain_keys(child) for key, child in _plain_level(value).items()}
+
+
+def _plain_level(mapping: Mapping[Any, Any]) -> dict[str, Any]:
+    keys = [plain_key(key) for key in mapping]
+    if repeated := [key for key in keys if keys.count(key) > 1]:
+        raise UsageError(f"{repeated[0]!r} is given twice.")
+    return {k: v for k, v in zip(keys, mapping.values(), strict=True) if v is not None}
+
+
+def _numbers(value: Any) -> Any:
+    """PyYAML reads 1e-3 as text. An environment's options have no declared type to go by."""
+    if isinstance(value, Mapping):
+        return {key: _numbers(child) for key, child in value.items()}
+    if isinstance(value, list):
+        return [_numbers(child) for child in value]
+    exponent = isinstance(value, str) and re.fullmatch(r"[-+]?\d+\.?\d*[eE][-+]?\d+", value)
+    return float(value) if exponent else value
+
+
+Count = Annotated[int, _whole(1)]
+Natural = Annotated[int, _whole(0, 2**64)]
+Number = Annotated[float, BeforeValidator(lambda value: number("it", value))]
+Word = Annotated[str, BeforeValidator(lambda value: str(value).strip().lower())]
+Settings = Annotated[dict[str, Any], BeforeValidator(plain_keys)]
+
+
+class _Section(pydantic.BaseModel):
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            raise UsageError(f"Expected a mapping of settings, not {given!r}.")
+        given = _plain_level(given)
+        refuse_unknown("key", given, cls.model_fields)
+        return given
+
+
+class Environment(_Section):
+    name: Annotated[str, BeforeValidator(lambda value: str(value).strip())]
+    num_envs: Annotated[int, _whole(1, 65_536)] = 16
+    config: Annotated[dict[str, Any], BeforeValidator(_numbers)] = {}
+    entrypoint: str | None = None
+    wrappers: Annotated[list[Any], BeforeValidator(_numbers)] = []
+
+
+class Training(_Section):
+    steps: Count | None = None
+    max_steps: Count | None = None
+    evo_steps: Count | None = None
+    pop_size: Annotated[int, _whole(1, 4096)] = 8
+    target_score: Number | None = None
+    eval_steps: Count | None = None
+    eval_loop: Count | None = None
+    eval_episodes: Count | None = None
+    score_episodes: Count = 100
+    learning_delay: Natural = 0
+    eps_start: Number | None = None
+    eps_end: Number | None = None
+    eps_decay: Number | None = None
+    seed: Natural | None = None
+    selection: str = "tournament"
+    device: Word = "auto"
+    engine: Word = "auto"
+    threads: Annotated[int, _whole(1, 4096)] | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _one_of_each(self) -> Self:
+        for one, other in ALTERNATIVES:
+            if getattr(self, one) and getattr(self, other):
+                raise UsageError(f"Give {one} or {other}, not both.")
+        return self
+
+
+ALTERNATIVES = [("steps", "max_steps"), ("eval_episodes", "eval_loop")]
+
+
+class Mutation(_Section):
+    probabilities: Settings = {}
+    rl_hp_selection: Settings | None = None
+    hyperparameter_share: Number = 0.3
+    mutation_sd: Number = 0.1
+    activation_selection: list[str] = ["ReLU", "ELU", "GELU"]
+    rand_seed: Natural | None = None
+
+
+class Replay(_Section):
+    max_size: Count = 100_000
+
+
+class TournamentSettings(_Section):
+    tournament_size: Count = 2
+    elitism: bool = True
+
+
+class Manifest(_Section):
+    format: Count = FORMAT
+    algorithm: Settings
+    environment: Environment
+    training: Training = Field(default_factory=Training)
+    network: Settings = {}
+    mutation: Mutation = Field(default_factory=Mutation)
+    replay_buffer: Replay = Field(default_factory=Replay)
+    tournament_selection: TournamentSettings = Field(default_factory=TournamentSettings)
+    reporters: dict[str, dict[str, Any] | None] = {}
+    objects: dict[str, str] = {}
+    """What the run was given as Python objects, and needs again: keyword to description."""
+
+    @classmethod
+    def check(cls, given: Any, source: str) -> Self:
+        if isinstance(given, Mapping) and isinstance(given.get("format"), int):
+            refuse_newer(given["format"], source)
+        try:
+            return cls.model_validate(given)
+        except pydantic.ValidationError as failure:
+            error = failure.errors()[0]
+            where = ".".join(map(str, error["loc"]))
+            cause = str(error.get("ctx", {}).get("error", f"{error['msg']}."))
+            if error["type"] == "missing":
+                cause = "it is required."
+            message = f"{where} {cause[3:]}" if cause.startswith("it ") else f"{where}: {cause}"
+            raise UsageError(f"{source}: {message.lstrip(': ')}") from None
+
+    def data(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True)
+
+
+def override(manifest: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Apply changes by dotted path. A path without a dot names a hyperparameter."""
+    result = _plain_level(manifest)
+    for path, value in changes.items():
+        section, *keys = path.split(".") if "." in path else ("algorithm", path)
+        section, keys[0] = plain_key(section), plain_key(keys[0])
+        if section == "training" and keys[0].startswith("eps_"):
+            section = "algorithm"
+        level = result[section] = _plain_level(_mapping(result.get(section), section))
+        # An override also displaces whatever else would decide the same thing.
+        if section == "algorithm":
+            _without(result, ["mutation", "rl_hp_selection", keys[0]])
+            if keys[0].startswith("eps_"):
+                _without(result, ["training", keys[0]])
+        for pair in ALTERNATIVES:
+            if keys[0] in pair:
+                level.pop(pair[pair[0] == keys[0]], None)
+        for key in keys[:-1]:
+            level[key] = dict(_mapping(level.get(key), path))
+            level = level[key]
+        level[keys[-1]] = value
+    return result
+
+
+def _mapping(value: Any, where: str) -> Mapping[str, Any]:
+    if value is not None and not isinstance(value, Mapping):
+        raise UsageError(f"{where}: Expected a mapping of settings, not {value!r}.")
+    return value or {}
+
+
+def _without(level: dict[str, Any], path: list[str]) -> None:
+    if len(path) == 1:
+        level.pop(path[0], None)
+    elif isinstance(level.get(path[0]), Mapping):
+        level[path[0]] = _plain_level(level[path[0]])
+        _without(level[path[0]], path[1:])

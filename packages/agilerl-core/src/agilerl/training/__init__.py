@@ -1,0 +1,1 @@
+"""The generation loop, and the populations that it drives."""

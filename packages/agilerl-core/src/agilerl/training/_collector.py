@@ -1,0 +1,138 @@
+"""Plays the training environments on behalf of the members, and stores what happens."""
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+from agilerl.algorithms.core._off_policy import OffPolicyAlgorithm
+from agilerl.components.replay_buffer import ReplayBuffer
+from agilerl.engine._acting import Forward
+from agilerl.envs._lanes import Array, EnvLanes, Lanes, Step
+from agilerl.protocols import State
+
+
+class Recorder:
+    """Gathers steps, and gives them to the buffer together, each linked to its predecessor."""
+
+    def __init__(self, memory: ReplayBuffer, lanes: int) -> None:
+        self.memory = memory
+        self.tails = np.full(lanes, -1)
+        """The buffer's number for each lane's last transition, or -1 at an episode's start."""
+        self.pending = 0
+        self._steps: list[tuple[Array, ...]] = []
+
+    def add(self, step: Step) -> None:
+        numbers = self.memory.counter + self.pending + np.arange(len(step.lanes))
+        self._steps.append((self.tails[step.lanes], *step))
+        self.tails[step.lanes] = np.where(step.ended, -1, numbers)
+        self.pending += len(numbers)
+
+    def flush(self) -> None:
+        if not self.pending:
+            return
+        previous, *columns = map(np.concatenate, zip(*self._steps, strict=True))
+        step, first = Step(*columns), self.memory.counter
+        rows = {name: getattr(step, name) for name in ("obs", "action", "reward", "next_obs")}
+        rows["done"] = step.terminated
+        if not step.next_mask.all():
+            rows["next_action_mask"] = step.next_mask
+        tensors = {name: torch.from_numpy(v).to(self.memory.device) for name, v in rows.items()}
+        numbers = self.memory._append(tensors, previous)
+        recent = self.tails >= first
+        self.tails[recent] = numbers[self.tails[recent] - first]
+        self.pending, self._steps = 0, []
+
+
+class Collector:
+    """Lanes change hands as episodes end, so that every member gets exactly its quota of steps."""
+
+    def __init__(self, lanes: Lanes, memory: ReplayBuffer, rng: np.random.Generator) -> None:
+        self.lanes, self.rng = lanes, rng
+        self.recorder = Recorder(memory, lanes.count)
+        self.started = False
+        """False when the lanes need new episodes: at first, or after serving an evaluation."""
+        self._owners = np.zeros(lanes.count, np.int64)
+        self._returns = np.zeros(lanes.count)
+        self._memory: dict[str, Array] = {}
+
+    def begin(self, members: Sequence[OffPolicyAlgorithm], quotas: Array) -> None:
+        count = self.lanes.count
+        if not self.started:
+            self.lanes.start(range(count), self._seeds(count))
+            self._forget(np.arange(count))
+            self.started = True
+        self._members, self.remaining = members, quotas.copy()
+        self._goals = np.array([member.steps[-1] for member in members]) + quotas
+        values = [member.hyperparameters() for member in members]
+        self._values = {name: np.array([own[name] for own in values]) for name in values[0]}
+        self.finished: list[list[float]] = [[] for _ in members]
+        """The returns of the episodes that each member has finished in this generation."""
+        self._active = np.zeros(count, bool)
+        self._assign(np.arange(count))
+
+    def step(self, forward: Forward) -> int:
+        """Move every lane on, and return how many transitions count toward the quotas."""
+        lanes, owners = self.lanes, self._owners
+        self._hp.age = (self._goals - self.remaining)[owners] / lanes.count
+        output = forward(owners, lanes.obs)
+        actions = self._members[0].explore(output, lanes.mask, self._hp, self._memory, self.rng)
+        step = lanes.step(actions, self._active)
+        self.recorder.add(step)
+        self._returns[step.lanes] += step.reward
+        counted = owners[step.lanes[self._active[step.lanes]]]
+        self.remaining -= np.bincount(counted, minlength=len(self.remaining))
+
+        ended = step.lanes[step.ended]
+        if len(ended):
+            for lane in ended:
+                self.finished[owners[lane]].append(float(self._returns[lane]))
+            self._forget(ended)
+            lanes.renew(ended.tolist(), self._seeds(len(ended)))
+        if len(ended) or (self._held > self.remaining).any():
+            self._assign(ended)
+        return len(counted)
+
+    def _assign(self, free: Array) -> None:
+        """Give free lanes, and any that their owner cannot fill, to whoever is furthest behind."""
+        self._active[free] = False
+        held = np.bincount(self._owners[self._active], minlength=len(self.remaining))
+        for member in (held > self.remaining).nonzero()[0]:
+            own = (self._active & (self._owners == member)).nonzero()[0]
+            self._active[own[self.remaining[member] :]] = False
+            held[member] = self.remaining[member]
+        for lane in (~self._active).nonzero()[0]:
+            need = np.where(held < self.remaining, self.remaining / (held + 0.5), 0)
+            if not need.any():
+                break
+            self._owners[lane], self._active[lane] = need.argmax(), True
+            held[self._owners[lane]] += 1
+        self._held = held
+        self._hp = SimpleNamespace(**{k: v[self._owners] for k, v in self._values.items()})
+
+    def _forget(self, lanes: Array) -> None:
+        self._returns[lanes], self.recorder.tails[lanes] = 0, -1
+        for values in self._memory.values():
+            values[lanes] = 0
+
+    def _seeds(self, count: int) -> list[int]:
+        return self.rng.integers(2**31, size=count).tolist()
+
+    def state_dict(self) -> State:
+        assert isinstance(self.lanes, EnvLanes)
+        return {
+            "lanes": self.lanes.state_dict(),
+            "rng": self.rng.bit_generator.state,
+            "tails": self.recorder.tails.copy(),
+            "returns": self._returns.copy(),
+            "memory": {name: values.copy() for name, values in self._memory.items()},
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        assert isinstance(self.lanes, EnvLanes)
+        self.rng.bit_generator.state = state["rng"]
+        self.recorder.tails, self._returns = state["tails"].copy(), state["returns"].copy()
+        self._memory = {name: values.copy() for name, values in state["memory"].items()}
+        self._forget(np.array(self.lanes.load_state_dict(state["lanes"]), np.int64))
+        self.started = True

@@ -1,0 +1,176 @@
+"""The one generation loop. It knows only the protocols."""
+
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from agilerl._errors import UsageError
+from agilerl.protocols import Algorithm, Population, Reporter, State
+from agilerl.runs._journal import jsonable
+from agilerl.training._champion import Champion, challenge
+
+_log = logging.getLogger("agilerl")
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: int
+    """Training steps, summed over the population, as are `generation_steps`."""
+    generation_steps: int
+    episodes: int
+    """For each member in each generation."""
+    target: float | None
+    keep_champion: bool
+    threads: int
+
+
+@dataclass
+class Loop:
+    population: Population
+    evolve: Callable[[list[Any], int], list[Any]]
+    plan: Plan
+    reporters: Sequence[Reporter] = ()
+    generation: int = 0
+    seconds: float = 0.0
+    champion: Champion | None = None
+    fitnesses: list[list[float]] = field(default_factory=list)
+    """A row for each generation that this object has run."""
+
+    @property
+    def solved(self) -> bool:
+        return self.champion is not None and self.champion.meets(self.plan.target)
+
+    def run(self, checkpoint: Callable[[], None]) -> None:
+        population, plan = self.population, self.plan
+        started = time.perf_counter() - self.seconds
+        while population.steps < plan.steps and not self.solved:
+            if self.generation:
+                population.members = self.evolve(population.members, self.generation)
+            self.generation += 1
+            metrics = population.train(min(plan.generation_steps, plan.steps - population.steps))
+            fitness = self._evaluate()
+            if plan.keep_champion:
+                self.champion = challenge(
+                    self.champion, population, fitness, plan.target, self.generation
+                )
+            self.seconds = time.perf_counter() - started
+            self.report("generation", self._describe(metrics))
+            checkpoint()
+
+    def _evaluate(self) -> list[float]:
+        """A member that has diverged scores minus infinity, without playing."""
+        members = self.population.members
+        healthy = [i for i, member in enumerate(members) if member.is_finite()]
+        fitness = [-math.inf] * len(members)
+        agents, key = [members[i] for i in healthy], [self.generation]
+        scores = (
+            self.population.evaluate(agents, self.plan.episodes, "select", key) if agents else []
+        )
+        for i, own in zip(healthy, scores, strict=True):
+            fitness[i] = sum(own) / len(own) if all(map(math.isfinite, own)) else -math.inf
+        if max(fitness) == -math.inf:
+            cause = (
+                "got NaN or infinite rewards" if healthy else "diverged. Lower the learning rate"
+            )
+            raise UsageError(f"In generation {self.generation} every member {cause}.")
+        for member, value in zip(members, fitness, strict=True):
+            member.fitness.append(value)
+        self.fitnesses.append(fitness)
+        return fitness
+
+    def report(self, event: str, fields: Mapping[str, Any]) -> None:
+        row = jsonable({"event": event, **fields})
+        for reporter in self.reporters:
+            reporter.record(row)
+
+    def announce(self, task: str, settings: Mapping[str, Any]) -> None:
+        members = self.population.members
+        fields = {"algorithm": members[0].algo, "task": task, "population": len(members)}
+        searched = list(members[0].search_space())
+        self.report(
+            "start",
+            fields | {"budget": self.plan.steps, "searched": searched, "settings": settings},
+        )
+
+    def totals(self) -> dict[str, Any]:
+        counts = {k: getattr(self.population, k) for k in ("steps", "evaluation_steps", "updates")}
+        return counts | {"seconds": round(self.seconds, 3)}
+
+    def _describe(self, metrics: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        members = list(map(_describe_member, self.population.members, metrics))
+        champion = self.champion and {
+            "index": self.champion.agent.index,
+            "generation": self.champion.generation,
+            "score": self.champion.mean,
+            "episodes": len(self.champion.scores),
+        }
+        return {"generation": self.generation, **self.totals(), "champion": champion} | {
+            "members": members
+        }
+
+    def state_dict(self) -> State:
+        champion = self.champion and {
+            **vars(self.champion),
+            "agent": self.champion.agent.state_dict(),
+        }
+        return {
+            "generation": self.generation,
+            "seconds": self.seconds,
+            "champion": champion,
+            "members": [member.state_dict() for member in self.population.members],
+            "population": self.population.state_dict(),
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        def revive(saved: State) -> Any:
+            member = self.population.members[0].clone()
+            member.load_state_dict(saved)
+            return member
+
+        self.generation, self.seconds = state["generation"], state["seconds"]
+        if saved := state["champion"]:
+            self.champion = Champion(**{**saved, "agent": revive(saved["agent"])})
+        self.population.members = list(map(revive, state["members"]))
+        self.population.load_state_dict(state["population"])
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Fix torch's thread count, say each notice once, and close the reporters afterwards."""
+        said: set[str] = set()
+
+        def once(record: logging.LogRecord) -> bool:
+            repeated = record.levelno >= logging.WARNING and record.getMessage() in said
+            said.add(record.getMessage())
+            return not repeated
+
+        with contextlib.ExitStack() as undo:
+            for reporter in self.reporters:
+                undo.callback(reporter.close)
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            undo.callback(_log.removeFilter, once)
+            torch.set_num_threads(self.plan.threads)
+            _log.addFilter(once)
+            yield
+
+
+def _describe_member(member: Algorithm, metrics: Mapping[str, Any]) -> dict[str, Any]:
+    networks = member.networks()
+    return {
+        "index": member.index,
+        **member.lineage,
+        "mut": member.mut,
+        "fitness": member.fitness[-1],
+        "metrics": metrics,
+        "hyperparameters": member.hyperparameters(),
+        "parameters": sum(p.numel() for net in networks.values() for p in net.parameters()),
+        "architecture": {
+            name: {path: list(p.shape) for path, p in net.named_parameters() if p.ndim > 1}
+            for name, net in networks.items()
+        },
+    }

@@ -1,0 +1,152 @@
+"""Runs a loop in a run folder: checkpoints, interruption and the final score."""
+
+import contextlib
+import logging
+import signal
+import statistics
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from agilerl._errors import UsageError
+from agilerl.plugins._registry import registry
+from agilerl.protocols import Reporter
+from agilerl.report._console import ConsoleReporter
+from agilerl.runs._folder import RunFolder
+from agilerl.runs._manifest import Manifest
+from agilerl.training._assembly import assemble
+from agilerl.training._loop import Loop
+
+_log = logging.getLogger("agilerl")
+
+
+@dataclass(frozen=True)
+class Run:
+    """What `train` and `resume` return."""
+
+    best: Any = field(repr=False)
+    """The champion."""
+    score: float
+    """Its mean over episodes that took no part in choosing it."""
+    score_std: float
+    """The standard deviation of those episodes."""
+    solved: bool
+    steps: int
+    evaluation_steps: int
+    updates: int
+    generations: int
+    seconds: float
+    seed: int
+    out: Path
+    history: list[dict[str, Any]] = field(repr=False)
+    """The journal's row for each generation."""
+
+
+def start(manifest: Manifest, objects: Mapping[str, Any], out: Any, progress: bool) -> Run:
+    if out is not None:
+        RunFolder(out).refuse_if_taken()
+    loop, manifest = assemble(manifest, objects)
+    with contextlib.closing(loop.population):
+        reporters = _reporters(manifest)
+        label = f"{manifest.algorithm['name']} {manifest.environment.name}"
+        folder = RunFolder.claim(label) if out is None else RunFolder(out)
+        folder.write_manifest(manifest)
+        return _finish(loop, manifest, folder, reporters, progress)
+
+
+def proceed(
+    folder: RunFolder, manifest: Manifest, objects: Mapping[str, Any], progress: bool
+) -> Run:
+    state = folder.read_checkpoint()
+    loop, manifest = assemble(manifest, objects)
+    with contextlib.closing(loop.population):
+        reporters = _reporters(manifest)
+        if state:
+            loop.load_state_dict(state)
+        if loop.plan.steps < loop.population.steps:
+            raise UsageError(
+                f"The run has already taken {loop.population.steps:,} steps. `steps` is the new "
+                f"total, so it cannot be {loop.plan.steps:,}."
+            )
+        if loop.solved:
+            _log.warning("This run has met its target. To train it further, give a higher one.")
+        folder.write_manifest(manifest)
+        folder.journal.rewind(loop.generation)
+        return _finish(loop, manifest, folder, reporters, progress)
+
+
+def _reporters(manifest: Manifest) -> list[Reporter]:
+    return [
+        registry().load("reporter", name)(**options or {})
+        for name, options in manifest.reporters.items()
+    ]
+
+
+def _finish(
+    loop: Loop, manifest: Manifest, folder: RunFolder, reporters: list[Reporter], progress: bool
+) -> Run:
+    saved = None
+
+    def save_champion() -> None:
+        nonlocal saved
+        if loop.champion is not None and loop.champion is not saved:
+            loop.champion.agent.save_checkpoint(folder.best)
+            saved = loop.champion
+
+    def checkpoint() -> None:
+        save_champion()
+        folder.save_checkpoint(loop.generation, loop.state_dict())
+
+    loop.reporters = [folder.journal, *reporters, *([ConsoleReporter()] if progress else [])]
+    with _resumable(folder, manifest), loop.running():
+        save_champion()  # a crash may have left one that is newer than the checkpoint
+        loop.announce(manifest.environment.name, manifest.data())
+        loop.run(checkpoint)
+        if loop.champion is None:
+            raise UsageError("No member earned a finite score, so there is no champion.")
+        best, started = loop.champion.agent, time.perf_counter()
+        scores = loop.population.evaluate([best], manifest.training.score_episodes, "score", [])[0]
+        loop.seconds += time.perf_counter() - started
+        result = loop.totals() | {
+            "score": statistics.fmean(scores),
+            "score_std": spread(scores),
+            "solved": loop.solved,
+            "generations": loop.generation,
+            "seed": manifest.training.seed,
+        }
+        loop.report("result", result)
+    history = [event for event in folder.journal.events() if event["event"] == "generation"]
+    return Run(best=best, out=folder.path, history=history, **result)
+
+
+def spread(scores: list[float]) -> float:
+    mean = statistics.fmean(scores)
+    return statistics.fmean((score - mean) ** 2 for score in scores) ** 0.5
+
+
+@contextlib.contextmanager
+def _resumable(folder: RunFolder, manifest: Manifest) -> Iterator[None]:
+    """Stopping is safe at any moment, since every file is replaced atomically."""
+
+    def stop(number: int, frame: object) -> None:
+        raise SystemExit(128 + number)
+
+    ours = (
+        threading.current_thread() is threading.main_thread()
+        and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    )
+    if ours:
+        signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        again = "".join(f", {keyword}=..." for keyword in manifest.objects)
+        call = f"agilerl.resume({str(folder.path)!r}{again})"
+        _log.warning("Stopped. Go on with: %s", call if again else folder.resume_command)
+        raise
+    finally:
+        if ours:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)

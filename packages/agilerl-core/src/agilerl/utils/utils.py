@@ -1,0 +1,133 @@
+"""Building populations and vector environments."""
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import gymnasium
+import torch
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from torch import nn
+
+from agilerl._errors import UsageError, integer, nearest, refuse_unbuilt
+from agilerl.algorithms.core._hyperparameter import declared
+from agilerl.envs._spaces import channels_first
+from agilerl.envs._tasks import make_registered
+from agilerl.plugins._registry import registry
+from agilerl.protocols import Algorithm
+from agilerl.utils._progress import ProgressBar
+
+__all__ = [
+    "create_population",
+    "default_progress_bar",
+    "make_vect_envs",
+    "observation_space_channels_to_first",
+    "print_hyperparams",
+]
+
+_SPELLINGS = {"lambda": "lamb"}
+
+
+def create_population(
+    algo: str,
+    net_config: Mapping[str, Any] | None,
+    INIT_HP: Mapping[str, Any],
+    observation_space: gymnasium.Space[Any] | None = None,
+    action_space: gymnasium.Space[Any] | None = None,
+    hp_config: Mapping[str, Any] | None = None,
+    actor_network: nn.Module | None = None,
+    critic_network: nn.Module | None = None,
+    agent_wrapper: Any = None,
+    wrapper_kwargs: Mapping[str, Any] | None = None,
+    population_size: int = 1,
+    num_envs: int = 1,
+    device: str | torch.device = "cpu",
+    accelerator: None = None,
+    torch_compiler: str | None = None,
+    tokenizer: Any = None,
+    model_name: str | None = None,
+    lora_config: Any = None,
+    vllm_config: Any = None,
+    algo_kwargs: Mapping[str, Any] | None = None,
+) -> list[Any]:
+    """Agents of the named algorithm. `INIT_HP` holds hyperparameters by their names in capitals.
+
+    Its other keys are the script's own business. `algo_kwargs` go to each agent's constructor.
+    `num_envs` matters only to an algorithm that has it as a hyperparameter.
+    """
+    algorithm = registry().load("algorithm", algo)
+    refuse_unbuilt(agent_wrapper=agent_wrapper, wrapper_kwargs=wrapper_kwargs or None)
+    fields = declared(algorithm)
+    options: dict[str, Any] = {"num_envs": num_envs} if "num_envs" in fields else {}
+    for key, value in (INIT_HP or {}).items():
+        name = _SPELLINGS.get(str(key).lower(), str(key).lower())
+        if name in fields:
+            options[name] = value
+        elif match := _misspelling_of(name, list(fields)):
+            warnings.warn(f"INIT_HP[{key!r}] is not used. Did you mean {match!r}?", stacklevel=2)
+    parts = {
+        "observation_space": observation_space,
+        "action_space": action_space,
+        "net_config": net_config,
+        "hp_config": hp_config,
+        "actor_network": actor_network,
+        "critic_network": critic_network,
+        "accelerator": accelerator,
+        "torch_compiler": torch_compiler,
+        "tokenizer": tokenizer,
+        "model_name": model_name,
+        "lora_config": lora_config,
+        "vllm_config": vllm_config,
+    }
+    if (observation_space is None or action_space is None) and model_name is tokenizer is None:
+        raise UsageError(f"{algorithm.algo} needs observation_space and action_space.")
+    options |= {name: value for name, value in parts.items() if value is not None}
+    options |= {"device": device, **(algo_kwargs or {})}
+    return algorithm.population(integer("population_size", population_size), **options)
+
+
+def _misspelling_of(name: str, names: list[str]) -> str | None:
+    """A near spelling, or an abbreviation's long form: LEARNING_RATE for LR."""
+    initials = "".join(word[:1] for word in name.split("_"))
+    match = initials if initials in names else nearest(name, names, cutoff=0.8)
+    return match and match.upper()
+
+
+def make_vect_envs(
+    env_name: str | None = None,
+    num_envs: int = 1,
+    *,
+    make_env: Callable[..., gymnasium.Env[Any, Any]] | None = None,
+    should_async_vector: bool = False,
+    **env_kwargs: Any,
+) -> VectorEnv:
+    """A vector environment in this process, or in subprocesses with `should_async_vector`.
+
+    It resets within the step that ends an episode, so every step is a real transition. The
+    episode's last observation is then in `info["final_obs"]`.
+    """
+    if make_env is None and env_name is None:
+        raise UsageError("Give env_name or make_env.")
+    make = functools.partial(make_env or functools.partial(make_registered, env_name), **env_kwargs)
+    kind = AsyncVectorEnv if should_async_vector else SyncVectorEnv
+    return kind([make] * integer("num_envs", num_envs), autoreset_mode=AutoresetMode.SAME_STEP)
+
+
+def observation_space_channels_to_first(space: gymnasium.Space[Any]) -> gymnasium.Space[Any]:
+    """Image spaces from [H, W, C] to [C, H, W], also inside Dict and Tuple."""
+    return channels_first(space)
+
+
+def default_progress_bar(max_steps: int) -> ProgressBar:
+    """A bar with `update(n)`, `write(text)` and `close()`."""
+    return ProgressBar(max_steps)
+
+
+def print_hyperparams(pop: Sequence[Algorithm]) -> None:
+    """One line for each member, with its mean fitness over the last five evaluations."""
+    for member in pop:
+        recent = member.fitness[-5:]
+        fitness = f"{sum(recent) / len(recent):.2f}" if recent else "none yet"
+        values = ", ".join(f"{name}={value}" for name, value in member.hyperparameters().items())
+        print(f"Member {member.index}: fitness {fitness}; {values}")
