@@ -33,8 +33,7 @@ def _td_loss(networks: Any, batch: Any, hp: Any) -> Tensor:
 
 
 def _value_of(q: Tensor, action: Tensor) -> Tensor:
-    # `gather` would do, but its gradient is a scatter, which compiles to much slower code.
-    return torch.where(torch.arange(q.shape[-1], device=q.device) == action[:, None], q, 0).sum(-1)
+    return q.gather(-1, action.long()[:, None])[:, 0]
 
 
 class DQN(OffPolicyAlgorithm):

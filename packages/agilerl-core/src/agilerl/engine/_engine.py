@@ -11,8 +11,8 @@ from agilerl._errors import UsageError, unknown
 from agilerl.engine._acting import AllAtOnce, Forward, member_by_member
 from agilerl.engine._bucket import Bucket
 from agilerl.engine._learner import Learner
-from agilerl.engine._native import has_compiler
-from agilerl.engine._rounds import NativeRounds, ReplayedRounds, TracedRounds
+from agilerl.engine._native.library import compiler
+from agilerl.engine._rounds import NativeRounds, ReplayedRounds, Rounds, TracedRounds
 from agilerl.engine._stack import Stack, Tensors
 
 _log = logging.getLogger("agilerl")
@@ -20,8 +20,8 @@ _log = logging.getLogger("agilerl")
 PATHS = ("auto", "plain", "stacked", "compiled")
 LARGE_NETWORK = 50_000
 """Parameters from which a CPU is kept busy by one member, so that stacking gains nothing."""
-_WORTH_COMPILING = 50_000
-_WORTH_TRACING = 3_000
+_WORTH_COMPILING = 3_000
+"""Updates whose plain cost is that of tracing and compiling."""
 _ROUND = 128
 """Updates in a round, over all members: enough to hide the cost of handing it to a thread."""
 
@@ -39,9 +39,7 @@ def choose_path(wanted: str, learners: Sequence[Learner], updates: float) -> str
         return wanted
     if on_cpu and max(learner.size() for learner in learners) >= LARGE_NETWORK:
         return "plain"
-    if updates >= (_WORTH_COMPILING if on_cpu else _WORTH_TRACING):
-        return "compiled"
-    return "stacked" if len(learners) > 2 and updates >= _WORTH_TRACING else "plain"
+    return "compiled" if updates >= _WORTH_COMPILING else "plain"
 
 
 class Engine:
@@ -51,9 +49,9 @@ class Engine:
         self.path = path
         self.outline: dict[str, Any] | None = None
         """The bucket in use. With `path`, it is all the state that a checkpoint needs."""
-        self._rounds: dict[str, TracedRounds] = {}
+        self._rounds: dict[str, Rounds] = {}
         self._forwards: dict[str, AllAtOnce] = {}
-        self._running: TracedRounds | None = None
+        self._running: Rounds | None = None
         self._stack: Stack | None = None
 
     def begin(self, learners: Sequence[Learner]) -> None:
@@ -82,13 +80,12 @@ class Engine:
                         self._losses[i].setdefault(name, []).append(loss)
             return
         stack = self._stack
-        batches = {name: _lengthen(value, self.turns) for name, value in batches.items()}
         rounds = self._rounds_for(stack, batches)
         self._wait()
         assert isinstance(self.forward, AllAtOnce)
         self.forward.use(stack.state["actor"].clone(), stack.fixed["constants"]["actor"])
         self._running = rounds
-        rounds.start(stack, torch.tensor(counts), batches)
+        rounds.start(stack, counts, batches)
 
     def end(self) -> list[dict[str, float]]:
         """Bring the members up to date, and return each one's mean loss by phase."""
@@ -122,8 +119,8 @@ class Engine:
         if self._running:
             self._running.wait()
 
-    def _rounds_for(self, stack: Stack, batches: Tensors) -> TracedRounds:
-        fields = [(name, str(value.dtype), value.shape) for name, value in batches.items()]
+    def _rounds_for(self, stack: Stack, batches: Tensors) -> Rounds:
+        fields = [(name, str(value.dtype), value.shape[1:]) for name, value in batches.items()]
         key = json.dumps([self.path, self.outline, fields], sort_keys=True)
         if key not in self._rounds:
             self._wait()
@@ -136,24 +133,17 @@ class Engine:
                 self._rounds[key] = TracedRounds(stack, batches)
         return self._rounds[key]
 
-    def _compile(self, stack: Stack, batches: Tensors) -> TracedRounds | None:
-        on_cpu = stack.learners[0].device.type == "cpu"
-        if on_cpu and not has_compiler():
+    def _compile(self, stack: Stack, batches: Tensors) -> Rounds | None:
+        on_cpu, command = stack.learners[0].device.type == "cpu", compiler()
+        if on_cpu and command is None:
             _log.warning("No C++ compiler was found, so updates run stacked, which is slower.")
             return None
         try:
-            return (NativeRounds if on_cpu else ReplayedRounds)(stack, batches)
+            if on_cpu and command:
+                return NativeRounds(stack, batches, command)
+            return ReplayedRounds(stack, batches)
         except Exception as error:
             cause = f"{type(error).__name__}: {error}".strip().splitlines()[0]
             _log.warning("Compiling failed, so updates run stacked, which is slower. %s", cause)
             _log.debug("The failure in full:", exc_info=True)
             return None
-
-
-def _lengthen(value: torch.Tensor, turns: int) -> torch.Tensor:
-    """A short round takes the shape of a full one. Its further turns are never read."""
-    if len(value) == turns:
-        return value.contiguous()
-    full = value.new_empty((turns, *value.shape[1:]))
-    full[: len(value)] = value
-    return full

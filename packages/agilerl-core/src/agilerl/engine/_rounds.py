@@ -1,102 +1,111 @@
-"""The ways to run a round of updates on a stack.
+"""The ways to run a round of updates on a stack. Each serves any stack of the same shape.
 
 A round's batches are [turns, members, batch, ...], and member i takes the first `counts[i]`.
 """
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from agilerl.engine._native import NativeLoop
+from agilerl.engine._native.library import Library
+from agilerl.engine._native.rewrites import rewrites
 from agilerl.engine._stack import Stack, Tensors
-from agilerl.engine._tracing import leaves, trace
+from agilerl.engine._tracing import leaves, trace, transform
 
 
-class TracedRounds:
-    """The stacked path: the traced update, called once a turn. It serves any stack of its shape."""
-
-    def __init__(self, stack: Stack, batches: Tensors) -> None:
-        def body(turn: Tensor, state: Tensors, fixed: Any, counts: Tensor, batches: Tensors) -> Any:
-            batch = {k: v.index_select(0, turn[None])[0] for k, v in batches.items()}
-            new = stack.step(state, fixed, batch, turn < counts)
-            # A loop's outputs may not be its inputs.
-            return turn + 1, {k: v.clone() if v is state[k] else v for k, v in new.items()}
-
-        self._turn = torch.zeros((), dtype=torch.int64, device=stack.state["updates"].device)
-        self._body = trace(
-            body, self._turn, stack.state, stack.fixed, stack.state["updates"], batches
-        )
-
-    def start(self, stack: Stack, counts: Tensor, batches: Tensors) -> None:
-        turn, state = self._turn, leaves(stack.state)
-        rest = leaves([stack.fixed, counts.to(turn.device), batches])
-        for _ in range(int(counts.max())):
-            turn, *state = self._body.forward(turn, *state, *rest)
-        stack.state = dict(zip(stack.state, state, strict=True))
+class Rounds(Protocol):
+    def start(self, stack: Stack, counts: Sequence[int], batches: Tensors) -> None: ...
 
     def wait(self) -> None:
         """Return once the last round's result is in its stack."""
 
 
-class NativeRounds(TracedRounds):
-    """The compiled path on a CPU. A round runs on a second thread, in place."""
+class TracedRounds:
+    """The stacked path: one graph for all members, called once a turn."""
 
     def __init__(self, stack: Stack, batches: Tensors) -> None:
-        super().__init__(stack, batches)
-        inputs = leaves([stack.state, stack.fixed, stack.state["updates"].clone(), batches])
-        self._loop = NativeLoop(self._body, inputs, carried=len(stack.state))
-        self._pending: Future[None] | None = None
-        self._thread = ThreadPoolExecutor(
-            1, "agilerl-updates", _prepare, (torch.get_num_threads(),)
-        )
+        on, *_ = next(_turns(stack, [1] * len(stack.learners), batches))
+        first = transform(batches, lambda value: value[0])
+        self._graph = trace(stack.step_all, stack.state, stack.fixed, on, first).forward
 
-    def start(self, stack: Stack, counts: Tensor, batches: Tensors) -> None:
-        inputs = leaves([stack.state, stack.fixed, counts, batches])
-        self._pending = self._thread.submit(self._loop.prepare([*inputs, counts.max()]))
+    def start(self, stack: Stack, counts: Sequence[int], batches: Tensors) -> None:
+        state, fixed = leaves(stack.state), leaves(stack.fixed)
+        for inputs in _turns(stack, counts, batches):
+            state = self._graph(*state, *fixed, *inputs)
+        stack.state = dict(zip(stack.state, state, strict=True))
 
     def wait(self) -> None:
-        if self._pending:
-            self._pending.result()
+        """`start` has already finished."""
 
 
 class ReplayedRounds(TracedRounds):
-    """The compiled path on a GPU. One turn is captured as a CUDA graph over fixed storage."""
+    """The compiled path on a GPU: that graph, captured over fixed storage as a CUDA graph."""
 
     def __init__(self, stack: Stack, batches: Tensors) -> None:
         super().__init__(stack, batches)
-        inputs = [self._turn, stack.state, stack.fixed, stack.state["updates"], batches]
-        self._storage = [leaf.clone() for leaf in leaves(inputs)]
+        first = next(_turns(stack, [1] * len(stack.learners), batches))
+        self._held = [leaf.clone() for leaf in leaves([stack.state, stack.fixed])]
+        self._turn = [leaf.clone() for leaf in first]
+        self._replay = _capture(
+            lambda: _copy(self._graph(*self._held, *self._turn), self._held), first[0].device
+        )
 
-        def turn() -> None:
-            for held, new in zip(self._storage, self._body.forward(*self._storage), strict=False):
-                held.copy_(new)
-
-        self._replay = _capture(turn, self._storage[0])
-
-    def start(self, stack: Stack, counts: Tensor, batches: Tensors) -> None:
-        inputs = leaves([self._turn, stack.state, stack.fixed, counts, batches])
-        for held, value in zip(self._storage, inputs, strict=True):
-            held.copy_(value)
-        for _ in range(int(counts.max())):
+    def start(self, stack: Stack, counts: Sequence[int], batches: Tensors) -> None:
+        _copy(leaves([stack.state, stack.fixed]), self._held)
+        for inputs in _turns(stack, counts, batches):
+            _copy(inputs, self._turn)
             self._replay()
-        for value, held in zip(stack.state.values(), self._storage[1:], strict=False):
-            value.copy_(held)
+        _copy(self._held, leaves(stack.state))
 
 
-def _capture(function: Callable[[], None], turn: Tensor) -> Callable[[], None]:
-    if not turn.is_cuda:
+class NativeRounds:
+    """The compiled path on a CPU. Other cores start on a round while the caller goes on."""
+
+    def __init__(self, stack: Stack, batches: Tensors, compiler: list[str]) -> None:
+        member = transform([stack.state, stack.fixed], lambda value: value[0])
+        arguments = [*member, transform(batches, lambda value: value[0, 0])]
+        graph = trace(stack.step, *arguments, rewrites=rewrites())
+        self._library = Library(graph, leaves(arguments), compiler)
+        self._helpers = min(_cores() - 1, len(stack.learners))
+        self._threads = ThreadPoolExecutor(max(self._helpers, 1), "agilerl-updates")
+        self._work: Callable[[], None] = lambda: None
+        self._pending: list[Future[None]] = []
+
+    def start(self, stack: Stack, counts: Sequence[int], batches: Tensors) -> None:
+        self._work = self._library.job(leaves([stack.state, stack.fixed]), leaves(batches), counts)
+        self._pending = [self._threads.submit(self._work) for _ in range(self._helpers)]
+
+    def wait(self) -> None:
+        self._work()  # the members that no other thread has taken
+        for helper in self._pending:
+            helper.result()
+
+
+def _turns(stack: Stack, counts: Sequence[int], batches: Tensors) -> Iterator[Sequence[Tensor]]:
+    """For each turn, which members are on, and then its batch."""
+    on = torch.arange(max(counts))[:, None] < torch.tensor(counts)
+    return zip(on.to(stack.learners[0].device), *batches.values(), strict=False)
+
+
+def _copy(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+    for source, target in zip(sources, targets, strict=False):
+        target.copy_(source)
+
+
+def _capture(function: Callable[[], None], device: torch.device) -> Callable[[], None]:
+    if device.type != "cuda":
         return function
-    with torch.cuda.device(turn.device):
+    with torch.cuda.device(device):
         # Libraries set themselves up on first use, which must not happen during the capture.
         side = torch.cuda.Stream()
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
             for _ in range(3):
                 function()
-                turn.zero_()
         torch.cuda.current_stream().wait_stream(side)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
@@ -104,7 +113,5 @@ def _capture(function: Callable[[], None], turn: Tensor) -> Callable[[], None]:
     return graph.replay
 
 
-def _prepare(threads: int) -> None:
-    # The moments of dead units decay into denormal numbers, which are slow on many processors.
-    torch.set_flush_denormal(True)
-    torch.set_num_threads(threads)
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -4,7 +4,7 @@ No operation here reduces across members, so one member's NaN reaches no other.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -70,55 +70,55 @@ class Stack:
                     losses[i][name] = float(self.state[f"loss/{name}"][i]) / (after - before)
         return losses
 
-    def step(self, state: Tensors, fixed: Mapping[str, Any], batch: Tensors, on: Tensor) -> Tensors:
-        """A pure update. `batch` is [members, batch, ...]; members not `on` stay as they are."""
-        hp, state = fixed["hp"], dict(state)
-        state["updates"] = state["updates"] + on
+    def step(self, state: Tensors, fixed: Mapping[str, Any], batch: Tensors) -> Tensors:
+        """One member's update, as a pure function of its rows."""
+        hp, state = fixed["hp"], state | {"updates": state["updates"] + 1}
         for phase in self.learners[0].phases:
-            due = on & (state["updates"] % hp[phase.every] == 0) if phase.every else on
+            differentiate = torch.func.grad_and_value(self._loss)
             trained = {name: state[name] for name in phase.trains}
-            frozen = {name: state[name] for name in self.bucket.layouts if name not in trained}
-            differentiate = torch.vmap(torch.func.grad_and_value(self._loss_of(phase)))
-            gradients, loss = differentiate(
-                trained, frozen, fixed["constants"], batch, hp, fixed["weights"]
-            )
-            steps = state[f"steps/{phase.name}"] = state[f"steps/{phase.name}"] + due
-            state[f"loss/{phase.name}"] = state[f"loss/{phase.name}"] + torch.where(due, loss, 0)
-            rate, unbias = (c.float()[:, None] for c in corrections(hp[phase.lr], steps.double()))
-            new = {}
+            gradients, loss = differentiate(trained, phase, state, fixed, batch)
+            steps, losses = f"steps/{phase.name}", f"loss/{phase.name}"
+            new = {steps: state[steps] + 1, losses: state[losses] + loss}
+            rate, unbias = (c.float() for c in corrections(hp[phase.lr], new[steps].double()))
             for name, gradient in gradients.items():
                 mean, square = (f"{moment}/{phase.name}/{name}" for moment in ("mean", "square"))
-                gradient = gradient * fixed["trainable"][name]
-                step, new[mean], new[square] = adam(
-                    gradient, state[mean], state[square], rate, unbias
+                trainable = fixed["trainable"][name]  # zero for padding and frozen parameters
+                change, new[mean], new[square] = adam(
+                    gradient * trainable, state[mean], state[square], rate, unbias
                 )
-                new[name] = state[name] - step * fixed["trainable"][name]
+                new[name] = state[name] - change * trainable
             for name in phase.targets:
                 target, online = state[f"{name}_target"], new.get(name, state[name])
-                new[f"{name}_target"] = target + hp["tau"][:, None] * (online - target)
-            state |= {k: torch.where(due[:, None], v, state[k]) for k, v in new.items()}
+                new[f"{name}_target"] = target + hp["tau"] * (online - target)
+            if phase.every:
+                new = _where(state["updates"] % hp[phase.every] == 0, new, state)
+            state |= new
         return state
 
-    def _loss_of(self, phase: Phase) -> Callable[..., Tensor]:
-        layouts, encode = self.bucket.layouts, self.learners[0].encode
+    def step_all(self, state: Tensors, fixed: Any, on: Tensor, batch: Tensors) -> Tensors:
+        """Every member's update at once. Those that are not `on` stay as they are."""
 
-        def loss(
-            trained: Tensors,
-            frozen: Tensors,
-            constants: Mapping[str, Tensors],
-            batch: Tensors,
-            hp: Tensors,
-            weights: Tensor,
-        ) -> Tensor:
-            networks = {
-                name: functools.partial(
-                    layouts[name].padding, layouts[name].views(flat) | constants[name]
-                )
-                for name, flat in (trained | frozen).items()
-            }
-            by_sample = phase.loss(
-                SimpleNamespace(**networks), prepare(batch, encode), SimpleNamespace(**hp)
+        def one(state: Tensors, fixed: Any, on: Tensor, batch: Tensors) -> Tensors:
+            return _where(on, self.step(state, fixed, batch), state)
+
+        return torch.vmap(one)(state, fixed, on, batch)
+
+    def _loss(
+        self, trained: Tensors, phase: Phase, state: Tensors, fixed: Any, batch: Tensors
+    ) -> Tensor:
+        networks = {
+            name: functools.partial(
+                layout.padding, layout.views((state | trained)[name]) | fixed["constants"][name]
             )
-            return (by_sample * weights).sum()
+            for name, layout in self.bucket.layouts.items()
+        }
+        by_sample = phase.loss(
+            SimpleNamespace(**networks),
+            prepare(batch, self.learners[0].encode),
+            SimpleNamespace(**fixed["hp"]),
+        )
+        return (by_sample * fixed["weights"]).sum()
 
-        return loss
+
+def _where(condition: Tensor, new: Tensors, old: Tensors) -> Tensors:
+    return {key: torch.where(condition, value, old[key]) for key, value in new.items()}

@@ -1,6 +1,6 @@
-"""Turns a function of nested tensors into a flat graph, which runs without vmap's overhead."""
+"""Turns a function of nested tensors into a flat graph of torch's operators."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -15,26 +15,29 @@ def leaves(tree: Any) -> list[Tensor]:
     return [leaf for child in children for leaf in leaves(child)]
 
 
-def trace(function: Callable[..., Any], *arguments: Any) -> GraphModule:
+def transform(tree: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(tree, Tensor):
+        return function(tree)
+    if isinstance(tree, Mapping):
+        return {key: transform(child, function) for key, child in tree.items()}
+    return [transform(child, function) for child in tree]
+
+
+def trace(
+    function: Callable[..., Any], *arguments: Any, rewrites: Mapping[Any, Any] | None = None
+) -> GraphModule:
     """A graph from the leaves of `arguments` to the leaves of the result."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
     def flat(*tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(leaves(function(*_rebuild(arguments, list(tensors)))))
+        remaining = iter(tensors)
+        return tuple(leaves(function(*transform(arguments, lambda _: next(remaining)))))
 
     # Copies, since a tensor passed twice would become one input.
-    graph = make_fx(flat)(*(leaf.clone() for leaf in leaves(arguments)))
+    graph = make_fx(flat, rewrites)(*(leaf.clone() for leaf in leaves(arguments)))
     for node in graph.graph.nodes:
         if node.target in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
             node.replace_all_uses_with(node.args[0])
     graph.graph.eliminate_dead_code()
     graph.recompile()
     return graph
-
-
-def _rebuild(tree: Mapping[str, Any] | Sequence[Any] | Tensor, tensors: list[Tensor]) -> Any:
-    if isinstance(tree, Tensor):
-        return tensors.pop(0)
-    if isinstance(tree, Mapping):
-        return {key: _rebuild(child, tensors) for key, child in tree.items()}
-    return [_rebuild(child, tensors) for child in tree]
