@@ -235,4 +235,6 @@ class ReplayBuffer:
 
 
 def _take(column: Tensor, rows: Tensor) -> Tensor:
-    return column.index_select(0, rows.reshape(-1)).view(*rows.shape, *column.shape[1:])
+    if column.is_cpu:  # several times as fast as torch for such short rows
+        return torch.from_numpy(column.numpy().take(rows.numpy(), axis=0))
+    return column[rows]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from agilerl.engine._bucket import Layout
 from agilerl.engine._learner import Learner
+from agilerl.engine._native.library import CompileError, Job, Library
 from agilerl.engine._tracing import leaves, trace
 
 Array = NDArray[Any]
@@ -46,22 +47,67 @@ class AllAtOnce:
 
     def __init__(self, layout: Layout, encode: Callable[[Tensor], Tensor]) -> None:
         self._layout, self._encode = layout, encode
-        self._graphs: dict[int, Any] = {}
+        self._by_row: list[Tensor] = []
 
     def use(self, weights: Tensor, constants: dict[str, Tensor]) -> None:
         """Act from now on with these [members, ...] tensors, which must not change meanwhile."""
         self._weights, self._constants, self._owners = weights, constants, b""
 
     def __call__(self, owners: Array, obs: Array) -> Array:
-        device = self._weights.device
         if owners.tobytes() != self._owners:
-            self._owners, rows = owners.tobytes(), torch.from_numpy(owners).to(device)
-            self._by_row = self._layout.views(self._weights.index_select(0, rows))
-            self._by_row |= {key: value[rows] for key, value in self._constants.items()}
-        raw = torch.from_numpy(obs).to(device)
-        if len(raw) not in self._graphs:
-            self._graphs[len(raw)] = trace(self._pass, self._by_row, raw).forward
-        return self._graphs[len(raw)](*leaves(self._by_row), raw)[0].cpu().numpy()
+            self._owners = owners.tobytes()
+            rows = torch.from_numpy(owners).to(self._weights.device)
+            sources = leaves([self._weights, self._constants])
+            if self._by_row and len(self._by_row[0]) == len(rows):
+                for source, held in zip(sources, self._by_row, strict=True):
+                    torch.index_select(source, 0, rows, out=held)
+            else:
+                self._by_row = [source[rows] for source in sources]
+                self._prepare(torch.tensor(obs, device=rows.device))
+        return self._run(obs)
 
-    def _pass(self, tensors: dict[str, Tensor], raw: Tensor) -> Tensor:
-        return torch.vmap(self._layout.padding)(tensors, self._encode(raw)[:, None])[:, 0]
+    def _one(self, tensors: list[Tensor], raw: Tensor) -> Tensor:
+        weights, *constants = tensors
+        named = self._layout.views(weights) | dict(zip(self._constants, constants, strict=True))
+        return self._layout.padding(named, self._encode(raw[None]))[0]
+
+    def _prepare(self, raw: Tensor) -> None:
+        self._graph = trace(torch.vmap(self._one), self._by_row, raw).forward
+
+    def _run(self, obs: Array) -> Array:
+        raw = torch.from_numpy(obs).to(self._weights.device)
+        return self._graph(*self._by_row, raw)[0].cpu().numpy()
+
+
+class NativeAllAtOnce(AllAtOnce):
+    """The same, compiled for a CPU. If that fails it calls `on_failure`, and runs uncompiled."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        encode: Callable[[Tensor], Tensor],
+        on_failure: Callable[[Exception], None],
+    ) -> None:
+        super().__init__(layout, encode)
+        self._on_failure = on_failure
+        self._library: Library | None = None
+
+    def _prepare(self, raw: Tensor) -> None:
+        first = [tensor[0] for tensor in self._by_row], raw[0]
+        output = self._one(*first)
+        try:
+            self._library = Library(lambda _, *inputs: self._one(*inputs), output, *first)
+        except CompileError as error:
+            self._on_failure(error)
+            super()._prepare(raw)
+        outputs = output.new_empty(len(raw), *output.shape)
+        self._job = Job([outputs, *self._by_row, raw], [], [1] * len(raw))
+        self._raw, self._outputs = raw.numpy(), outputs.numpy()
+
+    def _run(self, obs: Array) -> Array:
+        if self._library is None:
+            return super()._run(obs)
+        self._raw[:] = obs
+        self._job.rewind()
+        self._library.run(self._job)
+        return self._outputs.copy()

@@ -12,9 +12,6 @@ from agilerl.engine._learner import Learner, corner
 from agilerl.modules._padded import bucket as round_up
 from agilerl.modules.base import EvolvableModule, _Padding
 
-_TOLERATED_WASTE = 2.0
-"""How many times the work of the tightest bucket is worth doing, to spare a compilation."""
-
 
 class Layout:
     """Where each parameter of a padded network lies in one flat vector."""
@@ -56,10 +53,11 @@ class Bucket:
         self.batch_size = batch_size
 
     @classmethod
-    def around(cls, learners: Sequence[Learner], previous: Any = None) -> "Bucket | None":
+    def around(cls, learners: Sequence[Learner], previous: Any = None, waste: float = 1) -> "Bucket | None":
         """A shape that holds every learner, or None if they cannot be stacked.
 
-        `previous` is an earlier bucket's `outline`. It is kept, or grown, unless that wastes much.
+        `previous` is an earlier bucket's `outline`. It is kept, or grown, unless that takes more
+        than `waste` times the work of the tightest one.
         """
         own = {
             name: [_padding_of(learner.networks[name]) for learner in learners]
@@ -72,7 +70,7 @@ class Bucket:
         for name, layout in tight.layouts.items():
             own[name].append(type(layout.padding)(previous["networks"][name]))
         roomy = cls._merging(own, [*sizes, previous["batch_size"]])
-        return roomy if roomy and roomy._work() <= _TOLERATED_WASTE * tight._work() else tight
+        return roomy if roomy and roomy._work() <= waste * tight._work() else tight
 
     @classmethod
     def _merging(cls, own: Mapping[str, list[Any]], batch_sizes: list[int]) -> "Bucket | None":

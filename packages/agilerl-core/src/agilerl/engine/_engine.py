@@ -2,26 +2,30 @@
 
 import json
 import logging
+import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from agilerl._errors import UsageError, unknown
-from agilerl.engine._acting import AllAtOnce, Forward, member_by_member
+from agilerl.engine._acting import AllAtOnce, Forward, NativeAllAtOnce, member_by_member
 from agilerl.engine._bucket import Bucket
 from agilerl.engine._learner import Learner
-from agilerl.engine._native.library import compiler
+from agilerl.engine._native.library import CompileError
 from agilerl.engine._rounds import NativeRounds, ReplayedRounds, Rounds, TracedRounds
 from agilerl.engine._stack import Stack, Tensors
 
 _log = logging.getLogger("agilerl")
 
 PATHS = ("auto", "plain", "stacked", "compiled")
-LARGE_NETWORK = 50_000
-"""Parameters from which a CPU is kept busy by one member, so that stacking gains nothing."""
+LARGE_NETWORK = 300_000
+"""Parameters from which a CPU is kept busy by one member, and torch's own kernels are the faster."""
 _WORTH_COMPILING = 3_000
 """Updates whose plain cost is that of tracing and compiling."""
+_WASTE = 2.0
+"""How many times the work of the tightest bucket is worth doing, to spare a compilation."""
 _ROUND = 128
 """Updates in a round, over all members: enough to hide the cost of handing it to a thread."""
 
@@ -84,8 +88,8 @@ class Engine:
         self._wait()
         assert isinstance(self.forward, AllAtOnce)
         self.forward.use(stack.state["actor"].clone(), stack.fixed["constants"]["actor"])
-        self._running = rounds
         rounds.start(stack, counts, batches)
+        self._running = rounds
 
     def end(self) -> list[dict[str, float]]:
         """Bring the members up to date, and return each one's mean loss by phase."""
@@ -99,16 +103,20 @@ class Engine:
 
     def forward_for(self, learners: Sequence[Learner]) -> Forward:
         """Acting without training, for any learners of this population's kind."""
-        bucket = self._bucket(learners) if len(learners) > 1 else None
+        bucket = self._bucket(learners, waste=math.inf)
         return self._all_at_once(learners, bucket) if bucket else member_by_member(learners)
 
-    def _bucket(self, learners: Sequence[Learner]) -> Bucket | None:
-        return None if self.path == "plain" else Bucket.around(learners, self.outline)
+    def _bucket(self, learners: Sequence[Learner], waste: float = _WASTE) -> Bucket | None:
+        return None if self.path == "plain" else Bucket.around(learners, self.outline, waste)
 
     def _all_at_once(self, learners: Sequence[Learner], bucket: Bucket) -> AllAtOnce:
         layout, actors = bucket.layouts["actor"], [each.networks["actor"] for each in learners]
         key = json.dumps(layout.padding.outline, sort_keys=True)
-        forward = self._forwards.setdefault(key, AllAtOnce(layout, learners[0].encode))
+        if key not in self._forwards:
+            native = self.path == "compiled" and learners[0].device.type == "cpu"
+            kind = partial(NativeAllAtOnce, on_failure=self._stop_compiling) if native else AllAtOnce
+            self._forwards[key] = kind(layout, learners[0].encode)
+        forward = self._forwards[key]
         forward.use(
             layout.pack([dict(actor.named_parameters()) for actor in actors]),
             layout.constants(actors, learners[0].device),
@@ -123,27 +131,16 @@ class Engine:
         fields = [(name, str(value.dtype), value.shape[1:]) for name, value in batches.items()]
         key = json.dumps([self.path, self.outline, fields], sort_keys=True)
         if key not in self._rounds:
-            self._wait()
-            if self.path == "compiled" and (rounds := self._compile(stack, batches)):
-                self._rounds[key] = rounds
-            elif self.path == "compiled":
-                self.path = "stacked"
+            kind: Any = NativeRounds if stack.learners[0].device.type == "cpu" else ReplayedRounds
+            try:
+                self._rounds[key] = (kind if self.path == "compiled" else TracedRounds)(stack, batches)
+            except CompileError as error:
+                self._stop_compiling(error)
                 return self._rounds_for(stack, batches)
-            else:
-                self._rounds[key] = TracedRounds(stack, batches)
         return self._rounds[key]
 
-    def _compile(self, stack: Stack, batches: Tensors) -> Rounds | None:
-        on_cpu, command = stack.learners[0].device.type == "cpu", compiler()
-        if on_cpu and command is None:
-            _log.warning("No C++ compiler was found, so updates run stacked, which is slower.")
-            return None
-        try:
-            if on_cpu and command:
-                return NativeRounds(stack, batches, command)
-            return ReplayedRounds(stack, batches)
-        except Exception as error:
-            cause = f"{type(error).__name__}: {error}".strip().splitlines()[0]
-            _log.warning("Compiling failed, so updates run stacked, which is slower. %s", cause)
-            _log.debug("The failure in full:", exc_info=True)
-            return None
+    def _stop_compiling(self, error: Exception) -> None:
+        _log.warning("%s, so updates run stacked, which is slower.", error)
+        _log.debug("The failure in full:", exc_info=error)
+        self.path = "stacked"
+        self._forwards.clear()

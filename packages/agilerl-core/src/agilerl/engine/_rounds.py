@@ -11,8 +11,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from agilerl.engine._native.library import Library
-from agilerl.engine._native.rewrites import rewrites
+from agilerl.engine._native.library import CompileError, Job, Library
 from agilerl.engine._stack import Stack, Tensors
 from agilerl.engine._tracing import leaves, trace, transform
 
@@ -65,22 +64,20 @@ class ReplayedRounds(TracedRounds):
 class NativeRounds:
     """The compiled path on a CPU. Other cores start on a round while the caller goes on."""
 
-    def __init__(self, stack: Stack, batches: Tensors, compiler: list[str]) -> None:
+    def __init__(self, stack: Stack, batches: Tensors) -> None:
         member = transform([stack.state, stack.fixed], lambda value: value[0])
-        arguments = [*member, transform(batches, lambda value: value[0, 0])]
-        graph = trace(stack.step, *arguments, rewrites=rewrites())
-        self._library = Library(graph, leaves(arguments), compiler)
+        batch = transform(batches, lambda value: value[0, 0])
+        self._library = Library(stack.step, *member, batch)
         self._helpers = min(_cores() - 1, len(stack.learners))
         self._threads = ThreadPoolExecutor(max(self._helpers, 1), "agilerl-updates")
-        self._work: Callable[[], None] = lambda: None
         self._pending: list[Future[None]] = []
 
     def start(self, stack: Stack, counts: Sequence[int], batches: Tensors) -> None:
-        self._work = self._library.job(leaves([stack.state, stack.fixed]), leaves(batches), counts)
-        self._pending = [self._threads.submit(self._work) for _ in range(self._helpers)]
+        self._job = job = Job(leaves([stack.state, stack.fixed]), leaves(batches), counts)
+        self._pending = [self._threads.submit(self._library.run, job) for _ in range(self._helpers)]
 
     def wait(self) -> None:
-        self._work()  # the members that no other thread has taken
+        self._library.run(self._job)  # the members that no other thread has taken
         for helper in self._pending:
             helper.result()
 
@@ -108,8 +105,11 @@ def _capture(function: Callable[[], None], device: torch.device) -> Callable[[],
                 function()
         torch.cuda.current_stream().wait_stream(side)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            function()
+        try:
+            with torch.cuda.graph(graph):
+                function()
+        except RuntimeError as error:
+            raise CompileError("The update could not be captured as a CUDA graph") from error
     return graph.replay
 
 

@@ -11,13 +11,15 @@ import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
 
 from agilerl.engine._native.lowering import lower
+from agilerl.engine._native.rewrites import rewrites
+from agilerl.engine._tracing import leaves, trace
 
 # Not -ffast-math: NaN must stay NaN, or a diverged member would go unnoticed.
 _FLAGS = (
@@ -26,45 +28,63 @@ _FLAGS = (
 )
 
 
-def compiler() -> list[str] | None:
-    """The command of a GCC or Clang, if there is one."""
-    commands = [shlex.split(os.environ["CXX"])] if os.environ.get("CXX") else [["g++"], ["clang++"]]
-    return next((command for command in commands if shutil.which(command[0])), None)
+class CompileError(Exception):
+    """This machine, or this function, allows no compiled code."""
 
 
 class Library:
-    """One member's update. Its outputs replace its first inputs."""
+    """A function of one member's tensors, whose outputs replace its first inputs."""
 
-    def __init__(self, graph: GraphModule, examples: Sequence[Tensor], command: list[str]) -> None:
-        update, self._scratch_bytes = lower(graph, examples)
+    def __init__(self, function: Callable[..., Any], *examples: Any) -> None:
+        command, inputs = [*_compiler(), *_FLAGS.split()], leaves(examples)
+        graph = trace(function, *examples, rewrites=rewrites())
         runtime = Path(__file__).with_name("runtime.h").read_text(encoding="utf-8")
-        source = f"constexpr int INPUTS = {len(examples)};\n{runtime}\n{update}"
-        self._run = ctypes.CDLL(str(_built(source, [*command, *_FLAGS.split()]))).run
+        try:
+            update, self._scratch_bytes = lower(graph, inputs)
+            source = f"constexpr int INPUTS = {len(inputs)};\n{runtime}\n{update}"
+            self._run = ctypes.CDLL(str(_built(source, command))).run
+        except Exception as error:
+            raise CompileError(f"Compiling failed ({str(error).splitlines()[0].strip()})") from error
         self._run.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int64] + [ctypes.c_void_p] * 2
         self._run.restype = None
         self._threads = threading.local()
 
-    def job(
-        self, by_member: Sequence[Tensor], by_turn: Sequence[Tensor], counts: Sequence[int]
-    ) -> Callable[[], None]:
-        """A function that updates member i `counts[i]` times. It holds no interpreter lock.
+    def run(self, job: "Job") -> None:
+        """Work on `job` until no member is left to take. This holds no interpreter lock.
 
-        Inputs are [members, ...], then [turns, members, ...]. Threads that call the function share
-        the members between them, and the work is done when all of them have returned.
+        Several threads may do so at once. The job is done when all of them have returned.
         """
-        tensors = [*by_member, *by_turn]
-        assert all(tensor.is_contiguous() for tensor in tensors)
-        rows = [(t.data_ptr(), t.nbytes // len(counts), 0) for t in by_member]
-        rows += [(t.data_ptr(), t[0, 0].nbytes, t[0].nbytes) for t in by_turn]
-        table, turns, taken = (np.array(values, np.int64) for values in (rows, counts, [0]))
+        if not hasattr(self._threads, "scratch"):
+            self._threads.scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8)
+        self._run(*job.arguments, self._threads.scratch.data_ptr())
 
-        def work(keep_alive: object = tensors) -> None:
-            if not hasattr(self._threads, "scratch"):
-                self._threads.scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8)
-            scratch = self._threads.scratch.data_ptr()
-            self._run(table.ctypes.data, turns.ctypes.data, len(turns), taken.ctypes.data, scratch)
 
-        return work
+class Job:
+    """`counts[i]` calls for member i, on inputs of [members, ...], then [turns, members, ...]."""
+
+    def __init__(
+        self, by_member: Sequence[Tensor], by_turn: Sequence[Tensor], counts: Sequence[int]
+    ) -> None:
+        self._tensors = [*by_member, *by_turn]  # held, since the table has only their addresses
+        assert all(tensor.is_contiguous() for tensor in self._tensors)
+        members = len(counts)
+        rows = [(t.data_ptr(), t.nbytes // members, 0) for t in by_member]
+        rows += [(t.data_ptr(), t.nbytes // len(t) // members, t.nbytes // len(t)) for t in by_turn]
+        self._table, self._counts = np.array(rows, np.int64), np.array(counts, np.int64)
+        self._taken = np.zeros(1, np.int64)
+        table, turns, taken = (a.ctypes.data for a in (self._table, self._counts, self._taken))
+        self.arguments = (table, turns, members, taken)
+
+    def rewind(self) -> None:
+        self._taken[0] = 0
+
+
+def _compiler() -> list[str]:
+    commands = [shlex.split(os.environ["CXX"])] if os.environ.get("CXX") else [["g++"], ["clang++"]]
+    for command in commands:
+        if shutil.which(command[0]):
+            return command
+    raise CompileError("No C++ compiler was found")
 
 
 def _built(source: str, command: list[str]) -> Path:

@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node, map_arg
 
 from agilerl.engine._native.program import (
     C_TYPES,
+    SUM,
     Array,
     Formula,
     Program,
@@ -54,7 +55,7 @@ _ARITHMETIC = {
 }
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _REDUCTIONS = {
-    "sum": ("{0} + {1}", 0),
+    "sum": (SUM, 0),
     "amax": ("larger({0}, {1})", -math.inf),
     "amin": ("smaller({0}, {1})", math.inf),
 }
@@ -95,7 +96,9 @@ def lower(graph: GraphModule, examples: Sequence[Tensor]) -> tuple[str, int]:
         values[node] = program.stored(value) if shared else value
 
     # Every result is computed before any input is overwritten.
-    results = [(target, value_of(node)) for target, node in zip(inputs, output.args[0], strict=False)]
+    results = [
+        (target, value_of(node)) for target, node in zip(inputs, output.args[0], strict=False)
+    ]
     results = [
         (target, value if isinstance(value, Array) and "tmp" in value.name else program.copy(value))
         for target, value in results

@@ -17,6 +17,7 @@ C_TYPES = {
     torch.uint8: "flag",
     torch.bool: "flag",
 }
+SUM = "{0} + {1}"
 _VECTOR = 8
 _ALIGNMENT = 64
 
@@ -108,9 +109,20 @@ class Program:
         return self._copies[key]
 
     def copy(self, value: Value, inner: int = -1) -> Array:
-        result = self.allocate(value.like, inner)
-        self.assign(result, value)
+        result, like = self.allocate(value.like, inner), value.like
+        blocks = (
+            like.ndim == 2 and like.dtype == torch.float32 and not any(n % 4 for n in like.shape)
+        )
+        if isinstance(value, Array) and blocks and like.stride(across := 1 - inner % 2) == 1:
+            sizes = like.shape[inner], like.shape[across], like.stride(inner)
+            self._call("transpose", [*sizes, result.like.stride(across)], value, result)
+        else:
+            self.assign(result, value)
         return result
+
+    def _call(self, kernel: str, sizes: Sequence[int], *arrays: Array) -> None:
+        addresses = (f"{array.name} + {array.like.storage_offset()}" for array in arrays)
+        self._statements.append(f"{kernel}<{', '.join(map(str, sizes))}>({', '.join(addresses)});")
 
     def assign(self, target: Array, value: Value) -> None:
         lines, result = _evaluate(value)
@@ -127,7 +139,7 @@ class Program:
         lines, term = _evaluate(value)
         total = _element(result)
         if inner in axes:
-            clause = "simd reduction(+: total)" if combine == "{0} + {1}" else None
+            clause = "simd reduction(+: total)" if combine == SUM else None
             only = [size if axis == inner else 1 for axis, size in enumerate(shape)]
             run = _loops(only, inner, f"{lines} total = {combine.format('total', term)};", clause)
             body = f"{C_TYPES[dtype]} total = {total};\n{run}\n{total} = total;"
@@ -141,15 +153,18 @@ class Program:
     def matmul(self, a: Value, b: Value) -> Value:
         """The kernel vectorises along the result's rows, so this may compute the transpose."""
         left, right = self.stored(a), self.stored(b)
+        if right.like.shape[1] == 1 and left.like.stride(1) == 1:  # a dot product for each row
+            column = Array(right.name, right.like.T.expand(left.like.shape))
+            return self.reduce(Formula("{0} * {1}", [left, column], left.like), [1], SUM, 0)
         flipped = [Array(each.name, each.like.T) for each in (right, left)]
-        flip = _cost(*flipped) < _cost(left, right)
+        # Only for a clear gain, since the loops that follow are faster if layouts agree.
+        flip = _cost(*flipped) < 0.7 * _cost(left, right)
         left, right = flipped if flip else (left, right)
         right = self.stored(right, inner=1)
         (m, k), n = left.like.shape, right.like.shape[1]
         result = self.allocate(shaped((m, n), torch.float32))
-        sizes = ", ".join(map(str, (m, n, k, *left.like.stride(), right.like.stride(0), n)))
-        addresses = (f"{x.name} + {x.like.storage_offset()}" for x in (left, right, result))
-        self._statements.append(f"matmul<{sizes}>({', '.join(addresses)});")
+        strides = *left.like.stride(), right.like.stride(0), result.like.stride(0)
+        self._call("matmul", [m, n, k, *strides], left, right, result)
         return Array(result.name, result.like.T) if flip else result
 
     def source(self) -> tuple[str, int]:
@@ -185,7 +200,7 @@ def _cost(left: Array, right: Array) -> float:
     """Roughly, in cycles: the multiply-adds, and any copy that makes `right`'s rows contiguous."""
     (m, k), n = left.like.shape, right.like.shape[1]
     vectors = n // _VECTOR + (n % _VECTOR).bit_count()
-    return m * k * vectors / 2 + (0 if right.like.stride(1) == 1 else k * n)
+    return m * k * vectors / 2 + (0 if right.like.stride(1) == 1 else k * n / 2)
 
 
 def _fastest_axis(value: Value) -> int:

@@ -45,6 +45,29 @@ static __attribute__((noinline)) void matmul(const float* a, const float* b, flo
         matmul<M, N - columns, K, AM, AK, BK, CM, (C == 2 ? V : V / 2)>(a, b + columns, c + columns);
 }
 
+// b[N, M] = a[M, N], in blocks of 4 by 4. AM and BN are the strides of their rows.
+template <int M, int N, int AM, int BN>
+static __attribute__((noinline)) void transpose(const float* a, float* b) {
+    typedef float Four __attribute__((vector_size(16), aligned(4), may_alias));
+    for (i64 m = 0; m < M; m += 4)
+        for (i64 n = 0; n < N; n += 4) {
+            Four rows[4], pairs[4];
+#pragma GCC unroll 4
+            for (int i = 0; i < 4; i++) rows[i] = *(const Four*)(a + (m + i) * AM + n);
+#pragma GCC unroll 4
+            for (int i = 0; i < 4; i++) {
+                const Four x = rows[i & 2], y = rows[(i & 2) + 1];
+                pairs[i] = i & 1 ? Four{x[2], y[2], x[3], y[3]} : Four{x[0], y[0], x[1], y[1]};
+            }
+#pragma GCC unroll 4
+            for (int i = 0; i < 4; i++) {
+                const Four x = pairs[i / 2], y = pairs[i / 2 + 2];
+                *(Four*)(b + (n + i) * BN + m) =
+                    i & 1 ? Four{x[2], x[3], y[2], y[3]} : Four{x[0], x[1], y[0], y[1]};
+            }
+        }
+}
+
 template <class T> INLINE T larger(T a, T b) { return (a > b) | (a != a) ? a : b; }
 template <class T> INLINE T smaller(T a, T b) { return (a < b) | (a != a) ? a : b; }
 
