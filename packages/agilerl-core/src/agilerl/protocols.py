@@ -167,6 +167,8 @@ class MutationSettings:
     activations: Sequence[str] = ("ReLU", "ELU", "GELU")
     hyperparameter_share: float = 0.0
     """The chance that each hyperparameter moves along with the one that is drawn."""
+    redraw: float = 0.0
+    """The chance that one which moves is drawn anew from its whole range, rather than nudged."""
 
 
 class Mutation(Protocol):

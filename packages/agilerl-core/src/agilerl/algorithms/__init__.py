@@ -1,4 +1,4 @@
-"""One file for each algorithm. Every installed algorithm, a plugin's too, is importable from here."""
+"""One file for each algorithm. Every installed one, a plugin's too, is importable from here."""
 
 from typing import TYPE_CHECKING, Any
 

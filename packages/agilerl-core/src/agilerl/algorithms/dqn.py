@@ -98,7 +98,7 @@ class DQN(OffPolicyAlgorithm):
         return memory["action"] + self.first_action
 
     def get_action(self, obs: Any, epsilon: float = 0.0, action_mask: Any = None) -> Array:
-        """Epsilon-greedy actions, one for each observation. In `action_mask`, 1 marks a legal one."""
+        """Epsilon-greedy actions, one for each observation. In the mask, 1 marks a legal one."""
         output, mask = self._outputs(obs, action_mask)
         if number("epsilon", epsilon, 0, 1) and self.training:
             random = self.rng.random((len(output), 1)) < epsilon

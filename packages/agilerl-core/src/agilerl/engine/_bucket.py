@@ -53,7 +53,9 @@ class Bucket:
         self.batch_size = batch_size
 
     @classmethod
-    def around(cls, learners: Sequence[Learner], previous: Any = None, waste: float = 1) -> "Bucket | None":
+    def around(
+        cls, learners: Sequence[Learner], previous: Any = None, waste: float = 1
+    ) -> "Bucket | None":
         """A shape that holds every learner, or None if they cannot be stacked.
 
         `previous` is an earlier bucket's `outline`. It is kept, or grown, unless that takes more

@@ -21,7 +21,7 @@ _log = logging.getLogger("agilerl")
 
 PATHS = ("auto", "plain", "stacked", "compiled")
 LARGE_NETWORK = 300_000
-"""Parameters from which a CPU is kept busy by one member, and torch's own kernels are the faster."""
+"""Parameters from which one member keeps a CPU busy, and torch's own kernels do as well."""
 _WORTH_COMPILING = 3_000
 """Updates whose plain cost is that of tracing and compiling."""
 _WASTE = 2.0
@@ -114,7 +114,9 @@ class Engine:
         key = json.dumps(layout.padding.outline, sort_keys=True)
         if key not in self._forwards:
             native = self.path == "compiled" and learners[0].device.type == "cpu"
-            kind = partial(NativeAllAtOnce, on_failure=self._stop_compiling) if native else AllAtOnce
+            kind = (
+                partial(NativeAllAtOnce, on_failure=self._stop_compiling) if native else AllAtOnce
+            )
             self._forwards[key] = kind(layout, learners[0].encode)
         forward = self._forwards[key]
         forward.use(
@@ -133,7 +135,9 @@ class Engine:
         if key not in self._rounds:
             kind: Any = NativeRounds if stack.learners[0].device.type == "cpu" else ReplayedRounds
             try:
-                self._rounds[key] = (kind if self.path == "compiled" else TracedRounds)(stack, batches)
+                self._rounds[key] = (kind if self.path == "compiled" else TracedRounds)(
+                    stack, batches
+                )
             except CompileError as error:
                 self._stop_compiling(error)
                 return self._rounds_for(stack, batches)

@@ -34,7 +34,11 @@ def trace(
         return tuple(leaves(function(*transform(arguments, lambda _: next(remaining)))))
 
     # Copies, since a tensor passed twice would become one input.
-    graph = make_fx(flat, rewrites)(*(leaf.clone() for leaf in leaves(arguments)))
+    examples = [leaf.clone() for leaf in leaves(arguments)]
+    graph = make_fx(flat, rewrites)(*examples)
+    schemas = [getattr(node.target, "_schema", None) for node in graph.graph.nodes]
+    if any(schema and schema.is_mutable for schema in schemas):  # some gradients work in place
+        graph = make_fx(torch.func.functionalize(graph), rewrites)(*examples)
     for node in graph.graph.nodes:
         if node.target in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
             node.replace_all_uses_with(node.args[0])

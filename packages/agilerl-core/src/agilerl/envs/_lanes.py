@@ -1,4 +1,4 @@
-"""Several environments side by side, giving real transitions only, whatever their autoreset mode."""
+"""Several environments side by side, giving only real transitions in any autoreset mode."""
 
 import logging
 from abc import ABC, abstractmethod

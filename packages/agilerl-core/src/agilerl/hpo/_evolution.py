@@ -23,11 +23,11 @@ class Mutator:
             raise UsageError("At least one mutation probability must be above 0.")
         if not isinstance(settings.activations, list | tuple) or not settings.activations:
             raise UsageError(f"Expected a list of activations, not {settings.activations!r}.")
-        self.settings = MutationSettings(
-            number("The share of new layers", settings.new_layer, 0, 1),
-            number("mutation_sd", settings.mutation_sd, low=0),
-            tuple(map(activation_name, settings.activations)),
-            number("hyperparameter_share", settings.hyperparameter_share, 0, 1),
+        self.settings = dataclasses.replace(
+            settings,
+            new_layer=number("The share of new layers", settings.new_layer, 0, 1),
+            mutation_sd=number("mutation_sd", settings.mutation_sd, low=0),
+            activations=tuple(map(activation_name, settings.activations)),
         )
         self._kinds: dict[str, Mutation] = {
             name: registry().load("mutation", name) for name in weights if name != NO_MUTATION

@@ -19,7 +19,10 @@ def mutate_hyperparameters(
     for name in rng.permutation(list(space)).tolist():
         if changes and rng.random() >= settings.hyperparameter_share:
             continue
-        setattr(agent, name, space[name].perturb(before[name], rng))
+        if rng.random() < settings.redraw:
+            setattr(agent, name, space[name].at(rng.random()))
+        if getattr(agent, name) == before[name]:
+            setattr(agent, name, space[name].perturb(before[name], rng))
         if getattr(agent, name) != before[name]:
             changes[name] = [before[name], getattr(agent, name)]
     return {"label": "+".join(changes), "changes": changes} if changes else None

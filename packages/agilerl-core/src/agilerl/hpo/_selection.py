@@ -21,13 +21,15 @@ def standing(member: Algorithm, window: int = 1) -> float:
 
 @dataclass
 class Tournament:
-    """Each place goes to the best of its holder and `size` - 1 rivals drawn at random.
+    """A place goes to the best of its holder and `size` - 1 rivals drawn at random.
 
-    With `elitism` the best member has the first place. One that has diverged never competes.
+    Only the worst `turnover` of the places are contested, and any whose holder has diverged. With
+    `elitism` the best member has the first place; without it, that place goes to a random field.
     """
 
     size: int = 2
     elitism: bool = True
+    turnover: float = 1.0
     window: int = 1
     places: int | None = None
 
@@ -35,15 +37,15 @@ class Tournament:
         scores = [standing(member, self.window) for member in members]
         ranked = sorted(range(len(members)), key=lambda i: -scores[i])
         healthy = [i for i in ranked if scores[i] > -math.inf] or ranked
+        places = self.places or len(members)
+        safe = places - math.ceil(self.turnover * places)
         winners = []
-        for place in range(self.places or len(members)):
-            holder = ranked[place * len(members) // (self.places or len(members))]
-            entrants = [holder] if holder in healthy else []
-            rest = [i for i in healthy if i != holder]
-            entrants += rng.permutation(rest)[: self.size - len(entrants)].tolist()
-            if place == 0 and not self.elitism:
-                entrants = rng.permutation(healthy)[: self.size].tolist()
-            winners.append(max(entrants, key=lambda i: scores[i]))
+        for place in range(places):
+            holder = ranked[place * len(members) // places]
+            field = rng.permutation(healthy).tolist()
+            if holder in healthy and (place or self.elitism):
+                field = [holder] if place < safe else sorted(field, key=lambda i: i != holder)
+            winners.append(max(field[: self.size], key=scores.__getitem__))
         return winners
 
 

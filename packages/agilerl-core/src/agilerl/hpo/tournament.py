@@ -28,7 +28,9 @@ class TournamentSelection:
 
     def parents(self, members: Sequence[Algorithm], rng: np.random.Generator) -> list[int]:
         """The winner of each place, as a position in `members`."""
-        rule = Tournament(self.tournament_size, self.elitism, self.eval_loop, self.population_size)
+        rule = Tournament(
+            self.tournament_size, self.elitism, window=self.eval_loop, places=self.population_size
+        )
         return rule.parents(members, rng)
 
     def select(self, population: Sequence[_Agent]) -> tuple[_Agent, list[_Agent]]:

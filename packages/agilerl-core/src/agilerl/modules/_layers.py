@@ -37,7 +37,7 @@ def uniform(rng: np.random.Generator, bound: float, *shape: int) -> Tensor:
 
 
 class Dense(nn.Module):
-    """`W x + b`, perhaps normalised. With a `gate` the MLP adds it to `x` instead of replacing it."""
+    """`W x + b`, perhaps normalised. If it has a `gate`, the MLP adds its output to `x`."""
 
     def __init__(
         self,
@@ -53,7 +53,21 @@ class Dense(nn.Module):
         self.bias = nn.Parameter(uniform(rng, inputs**-0.5, outputs))
         self.gain = None if eps is None else nn.Parameter(torch.ones(outputs))
         self.shift = None if eps is None else nn.Parameter(torch.zeros(outputs))
-        self.gate = nn.Parameter(torch.zeros(outputs)) if residual else None
+        self.gate = nn.Parameter(torch.ones(outputs)) if residual else None
+
+    @classmethod
+    @torch.no_grad()
+    def constant(cls, width: int, rng: np.random.Generator, eps: float | None) -> "Dense":
+        """A residual layer that ignores its input so far. Every unit is alive, even under ReLU."""
+        layer = cls(width, width, rng, eps, residual=True)
+        layer.weight.zero_()
+        if layer.gain is None or layer.shift is None:
+            layer.bias.copy_(0.3 + uniform(rng, 0.2, width))
+        else:
+            layer.bias.copy_(uniform(rng, 1, width))
+            layer.gain.fill_(0.2)
+            layer.shift.fill_(0.5)
+        return layer
 
     def forward(self, x: Tensor) -> Tensor:
         x = functional.linear(x, self.weight, self.bias)

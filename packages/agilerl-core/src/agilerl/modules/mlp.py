@@ -113,18 +113,19 @@ class EvolvableMLP(EvolvableModule):
 
     @mutation("layer")
     def add_layer(self, seed: int | None = None) -> dict[str, Any] | None:
-        """Append a residual layer whose gate starts at zero."""
+        """Append a residual layer that starts as a constant, which the output's bias cancels."""
         if not 0 < len(self.hidden) < self.max_hidden_layers:
             return None
         seed = _torch_seed() if seed is None else seed
-        width, eps = self.hidden_size[-1], _EPS if self.layer_norm else None
-        layer = Dense(width, width, np.random.default_rng(seed), eps, residual=True)
-        self.hidden.append(layer.to(self.output.weight))
+        rng, eps = np.random.default_rng(seed), _EPS if self.layer_norm else None
+        layer = Dense.constant(self.hidden_size[-1], rng, eps).to(self.output.weight)
+        self.hidden.append(layer)
+        self.output.bias.sub_(self.output.weight @ self._at_rest(layer))
         return {"seed": seed}
 
     @mutation("layer")
     def remove_layer(self, seed: int | None = None) -> dict[str, Any] | None:
-        """Drop the last hidden layer. One that is not residual is folded into the output."""
+        """Drop the last hidden layer, and fold a linear stand-in for it into the output."""
         if len(self.hidden) <= max(self.min_hidden_layers, 1):
             return None
         last, output = self._layers[-2:]
@@ -132,7 +133,16 @@ class EvolvableMLP(EvolvableModule):
         if last.gate is None:
             output.bias.add_(output.weight @ last.bias)
             output.weight = nn.Parameter(output.weight @ last.weight, output.weight.requires_grad)
+        else:
+            output.bias.add_(output.weight @ self._at_rest(last))
         return {}
+
+    def _at_rest(self, residual: Dense) -> Tensor:
+        """What a residual layer adds to an input of zero."""
+        assert residual.gate is not None
+        return residual.gate * ACTIVATIONS[self.activation](
+            residual(torch.zeros_like(residual.gate))
+        )
 
     @mutation("node")
     def add_node(

@@ -46,6 +46,7 @@ def _numbers(value: Any) -> Any:
 Count = Annotated[int, _whole(1)]
 Natural = Annotated[int, _whole(0, 2**64)]
 Number = Annotated[float, BeforeValidator(lambda value: number("it", value))]
+Share = Annotated[float, BeforeValidator(lambda value: number("it", value, 0, 1))]
 Word = Annotated[str, BeforeValidator(lambda value: str(value).strip().lower())]
 Settings = Annotated[dict[str, Any], BeforeValidator(plain_keys)]
 
@@ -103,7 +104,8 @@ ALTERNATIVES = [("steps", "max_steps"), ("eval_episodes", "eval_loop")]
 class Mutation(_Section):
     probabilities: Settings = {}
     rl_hp_selection: Settings | None = None
-    hyperparameter_share: Number = 0.3
+    hyperparameter_share: Share = 0.3
+    redraw: Share = 0.25
     mutation_sd: Number = 0.1
     activation_selection: list[str] = ["ReLU", "ELU", "GELU"]
     rand_seed: Natural | None = None
@@ -114,8 +116,9 @@ class Replay(_Section):
 
 
 class TournamentSettings(_Section):
-    tournament_size: Count = 2
+    tournament_size: Count = 3
     elitism: bool = True
+    turnover: Share = 0.25
 
 
 class Manifest(_Section):

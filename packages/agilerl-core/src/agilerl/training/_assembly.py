@@ -153,6 +153,7 @@ def _evolution(manifest: Manifest, selection: Any) -> Evolution:
         mutation.mutation_sd,
         mutation.activation_selection,
         mutation.hyperparameter_share,
+        mutation.redraw,
     )
     mutator = Mutator(weights, settings)
     mutation.probabilities = mutator.weights | {"new_layer": mutator.settings.new_layer}
@@ -161,7 +162,9 @@ def _evolution(manifest: Manifest, selection: Any) -> Evolution:
         rule = registry().load("selection", manifest.training.selection)
         is_tournament = rule is Tournament
         selection = (
-            rule(tournament.tournament_size, tournament.elitism) if is_tournament else rule()
+            rule(tournament.tournament_size, tournament.elitism, tournament.turnover)
+            if is_tournament
+            else rule()
         )
     else:
         is_tournament = False

@@ -141,7 +141,7 @@ class OffPolicyPopulation:
                 self._owed -= counts
 
     def _sample(self, counts: Array) -> dict[str, torch.Tensor]:
-        """[turns, members, batch, ...]. A member's draws do not depend on the others or on padding."""
+        """[turns, members, batch, ...]. No member's draws depend on the others or on padding."""
         members, device = self.members, self.memory.device
         rows = np.zeros((counts.max(), len(members), self._engine.batch_size), np.int64)
         for i, (member, count) in enumerate(zip(members, counts, strict=True)):

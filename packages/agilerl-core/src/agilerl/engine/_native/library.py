@@ -44,7 +44,9 @@ class Library:
             source = f"constexpr int INPUTS = {len(inputs)};\n{runtime}\n{update}"
             self._run = ctypes.CDLL(str(_built(source, command))).run
         except Exception as error:
-            raise CompileError(f"Compiling failed ({str(error).splitlines()[0].strip()})") from error
+            raise CompileError(
+                f"Compiling failed ({str(error).splitlines()[0].strip()})"
+            ) from error
         self._run.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int64] + [ctypes.c_void_p] * 2
         self._run.restype = None
         self._threads = threading.local()

@@ -62,7 +62,16 @@ _REDUCTIONS = {
 _VIEWS = {"permute", "select", "slice", "squeeze", "t", "transpose", "unsqueeze"}
 _SPLITS = {"split", "split_with_sizes", "unbind"}
 _COPIES = {"_to_copy", "alias", "clone", "convert_element_type", "detach", "lift_fresh_copy"}
-_SHAPE_ONLY = {"full_like", "new_full", "new_ones", "new_zeros", "ones_like", "zeros_like"}
+_SHAPE_ONLY = {
+    "empty_like",
+    "new_empty",
+    "full_like",
+    "new_full",
+    "new_ones",
+    "new_zeros",
+    "ones_like",
+    "zeros_like",
+}
 
 
 def lower(graph: GraphModule, examples: Sequence[Tensor]) -> tuple[str, int]:

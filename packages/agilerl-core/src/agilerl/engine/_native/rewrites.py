@@ -27,6 +27,7 @@ def rewrites() -> dict[Any, Callable[..., Any]]:
         aten.argmax.default: _argmax,
         aten.constant_pad_nd.default: _pad,
         aten.gather.default: _gather,
+        aten.isnan.default: lambda x: x != x,
         aten.max.dim: lambda x, *along: (x.amax(*along), _argmax(x, *along)),
         aten.mean.default: lambda x: x.sum() / x.numel(),
         aten.mean.dim: _mean,

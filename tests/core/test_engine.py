@@ -1,0 +1,198 @@
+import copy
+import logging
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+from agilerl.algorithms import DQN
+from agilerl.engine import _engine, _rounds
+from agilerl.engine._acting import member_by_member
+from agilerl.engine._engine import Engine, choose_path
+from agilerl.plugin_api import Hyperparameter, Phase
+from support import BOX, FOUR, assert_same, dqn, random_batch, trained
+
+PATHS = ["stacked", "compiled"]
+
+
+def mixed_population(layer_norm=False, kind=DQN):
+    """They differ in hyperparameters, batch size, width, depth and activation."""
+
+    def member(index, latent, encoder, head, activation, **values):
+        block = {"activation": activation, "layer_norm": layer_norm}
+        config = {
+            "latent_dim": latent,
+            "encoder_config": {"hidden_size": encoder, **block},
+            "head_config": {"hidden_size": head, **block},
+        }
+        return kind(BOX, FOUR, index=index, seed=0, net_config=config, **values)
+
+    members = [
+        member(0, 16, [32], [32], "ReLU", batch_size=32, lr=1e-3, tau=0.01),
+        member(1, 10, [20, 17], [24], "Tanh", batch_size=7, lr=3e-3, tau=0.5, double=False),
+        member(2, 16, [], [18, 40], "GELU", batch_size=1, lr=1e-4, tau=1.0),
+        member(3, 12, [32], [16], "Sigmoid", batch_size=20, lr=2e-3),
+    ]
+    members[0].actor.head.add_layer(seed=0)
+    members[3].actor.head.add_node(seed=0)
+    return [trained(member, 2) for member in members]
+
+
+def run(path, members, rounds=((4, 2, 3, 0), (1, 4, 0, 4)), masks=True):
+    engine, generator = Engine(path), torch.Generator().manual_seed(0)
+    engine.begin([member._learner for member in members])
+    for counts in rounds:
+        shape = (4, 4, 64)
+        batches = {
+            "obs": torch.randn(*shape, 5, generator=generator),
+            "action": torch.randint(4, shape, generator=generator),
+            "reward": torch.randn(shape, generator=generator),
+            "next_obs": torch.randn(*shape, 5, generator=generator),
+            "discount": torch.rand(shape, generator=generator),
+            "next_action_mask": torch.rand(*shape, 4, generator=generator) < (0.7 if masks else 2),
+        }
+        size = len(members), engine.batch_size
+        batches = {k: v[:, : size[0], : size[1]].contiguous() for k, v in batches.items()}
+        engine.update(batches, counts[: len(members)])
+    losses = engine.end()
+    assert engine.path == path
+    return losses
+
+
+def assert_agree(path, make):
+    reference, members = make(), make()
+    expected, losses = run("plain", reference), run(path, members)
+    for a, b, loss, same_loss in zip(reference, members, expected, losses, strict=True):
+        assert_same(a.state_dict(), b.state_dict(), atol=2e-5, rtol=1e-3)
+        assert same_loss == pytest.approx(loss, rel=1e-4)
+    return members
+
+
+@pytest.mark.parametrize("layer_norm", [False, True])
+@pytest.mark.parametrize("path", PATHS)
+def test_the_paths_agree_on_a_mixed_population(path, layer_norm):
+    members = assert_agree(path, lambda: mixed_population(layer_norm))
+    assert [member.updates for member in members] == [7, 8, 5, 6]
+
+
+def test_the_rounds_that_a_gpu_replays_agree_too(monkeypatch):
+    """All of that path but the capture itself, which needs a GPU."""
+    monkeypatch.setattr(_engine, "NativeRounds", _rounds.ReplayedRounds)
+    assert_agree("compiled", mixed_population)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("path", PATHS)
+def test_a_gpu_run_learns_and_its_champion_loads_on_a_cpu(path):
+    import agilerl
+
+    run = agilerl.train("DQN", "CartPole-v1", steps=32_000, seed=0, device="cuda", engine=path)
+    assert run.score > 100
+    assert agilerl.evaluate(agilerl.load(run.out), "CartPole-v1").mean > 100
+
+
+def _imitate(networks, batch, hp):
+    return (networks.critic(batch.obs) - networks.actor(batch.obs).detach()).square().sum(-1)
+
+
+class TwoPhases(DQN):
+    delay = Hyperparameter(2, "Updates between the critic's.", low=1)
+    critic_lr = Hyperparameter(0.01, "Its step size.", above=0)
+    phases = (
+        *DQN.phases,
+        Phase("late", ("critic",), _imitate, lr="critic_lr", every="delay", targets=("critic",)),
+    )
+
+    def build_networks(self):
+        return {"actor": self.make_actor(4), "critic": self.make_actor(4)}
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_a_delayed_second_phase(path):
+    def make():
+        members = mixed_population(kind=TwoPhases)
+        members[1].delay = 3
+        return members
+
+    members = assert_agree(path, make)
+    assert [member._learner.adam_steps["late"] for member in members] == [3, 3, 2, 3]
+
+
+def test_the_plain_path_is_torchs_adam():
+    agent = dqn(lr=0.01, gamma=0.0)
+    network = copy.deepcopy(agent.actor)
+    optimiser = torch.optim.Adam(network.parameters(), 0.01)
+    for batch in (random_batch(seed=seed) for seed in range(10)):
+        loss = (network(batch["obs"]).gather(1, batch["action"]) - batch["reward"]).square().mean()
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+        assert agent.learn(batch) == pytest.approx(loss.item(), rel=1e-4)
+    assert_same(agent.actor.state_dict(), network.state_dict(), atol=1e-5)
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_one_members_nan_reaches_no_other(path):
+    healthy, members = mixed_population(), mixed_population()
+    with torch.no_grad():
+        members[1].actor.encoder.output.weight[0, 0] = torch.nan
+    run(path, healthy), run(path, members)
+    assert [member.is_finite() for member in members] == [True, False, True, True]
+    for i in (0, 2, 3):
+        assert_same(members[i].state_dict(), healthy[i].state_dict())
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_a_frozen_parameter_stays(path):
+    members = mixed_population()
+    frozen = members[0].actor.head.output.weight.requires_grad_(False)
+    before = frozen.clone()
+    run(path, members)
+    assert torch.equal(frozen, before)
+
+
+def test_the_number_of_cores_does_not_change_the_result(monkeypatch):
+    states = []
+    for cores in (1, 4):
+        monkeypatch.setattr(_rounds, "_cores", lambda cores=cores: cores)
+        run("compiled", members := mixed_population())
+        states.append([member.state_dict() for member in members])
+    assert_same(*states)
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_acting_for_all_at_once_is_each_members_own_forward_pass(path):
+    learners, rng = [m._learner for m in mixed_population(True)], np.random.default_rng(0)
+    forward = Engine(path).forward_for(learners)
+    for _ in range(3):
+        owners, obs = rng.integers(4, size=9), rng.normal(size=(9, 5)).astype(np.float32)
+        np.testing.assert_allclose(
+            forward(owners, obs), member_by_member(learners)(owners, obs), atol=1e-5
+        )
+
+
+@pytest.mark.parametrize(
+    ("compiler", "notice"), [("no-such-compiler", "No C++ compiler"), ("false", "Compiling failed")]
+)
+def test_without_a_compiler_it_says_so_once_and_runs_stacked(compiler, notice, monkeypatch, caplog):
+    import agilerl
+
+    monkeypatch.setenv("CXX", compiler)
+    options = {"steps": 900, "population": 3, "seed": 0, "progress": False}
+    with caplog.at_level(logging.WARNING):
+        fallen = agilerl.train("DQN", "CartPole-v1", engine="compiled", **options)
+    assert [notice in message for message in caplog.messages] == [True]
+    stacked = agilerl.train("DQN", "CartPole-v1", engine="stacked", **options)
+    assert_same(fallen.history, stacked.history)
+
+
+def test_the_automatic_choice():
+    small = [dqn()._learner]
+    large = [dqn(net_config={"head_config": {"hidden_size": [1024, 1024]}})._learner]
+    custom = [DQN(BOX, spaces.Discrete(2), actor_network=torch.nn.Linear(5, 2))._learner]
+    assert choose_path("auto", small, 100) == "plain"
+    assert choose_path("auto", small, 1e6) == "compiled"
+    assert choose_path("auto", large, 1e6) == choose_path("auto", custom, 1e6) == "plain"
+    with pytest.raises(ValueError, match="cannot be stacked"):
+        choose_path("compiled", custom, 1e6)
