@@ -197,7 +197,7 @@ class EvolvableMLP(EvolvableModule):
             layer.keep_outputs(kept)
         for layer in (*gated, reader):
             layer.keep_inputs(kept)
-        return {"hidden_layer": position, "units": units[:count]}
+        return {"hidden_layer": position, "units": units[:count], "seed": seed}
 
     @mutation("activation")
     def change_activation(

@@ -117,7 +117,7 @@ class EncoderHead(EvolvableModule):
         kept = _layers.others(self.latent_dim, units[:count], writer.weight.device)
         writer.keep_outputs(kept)
         reader.keep_inputs(kept)
-        return {"units": units[:count]}
+        return {"units": units[:count], "seed": seed}
 
     def _count(self, wanted: int | None, room: int, seed: int) -> int:
         if wanted is None:

@@ -1,0 +1,171 @@
+import importlib.util
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.vector import SyncVectorEnv
+from support import BOX, FOUR, Counter, Match, assert_same
+from torch import nn
+
+from agilerl.algorithms.dqn import DQN
+from agilerl.components.replay_buffer import ReplayBuffer
+from agilerl.hpo.mutation import Mutations
+from agilerl.hpo.tournament import TournamentSelection
+from agilerl.training.train_off_policy import train_off_policy
+from agilerl.utils.utils import (
+    create_population,
+    make_vect_envs,
+    observation_space_channels_to_first,
+    print_hyperparams,
+)
+
+
+def population(env, size=3, **values):
+    spaces = env.single_observation_space, env.single_action_space
+    return DQN.population(size, *spaces, **{"seed": 0, "batch_size": 8, **values})
+
+
+def train(env, members, memory=None, **options):
+    options = {"max_steps": 100, "evo_steps": 50, "verbose": False, **options}
+    memory = ReplayBuffer(1000) if memory is None else memory
+    return train_off_policy(env, "Task", "DQN", members, memory, **options)
+
+
+def evolving(size=3):
+    return {
+        "tournament": TournamentSelection(2, True, size),
+        "mutation": Mutations(0.2, 0.2, 0.2, 0.2, 0.2, 0.2),
+    }
+
+
+def test_create_population_reads_capitals_and_warns_only_of_near_misses():
+    settings = {"BATCH_SIZE": 8, "DOUBLE": False, "ENV_NAME": "x", "MAX_STEPS": 5, "POP_SIZE": 2}
+    settings |= {"EVO_STEPS": 1, "LEARNING_DELAY": 0, "NUM_ENVS": 2, "TARGET_SCORE": 1}
+    with pytest.warns(UserWarning) as caught:
+        members = create_population(
+            "dqn", None, settings | {"GAMA": 0.5, "LEARNING_RATE": 1}, BOX, FOUR, population_size=2
+        )
+    assert [str(warning.message).split()[-1] for warning in caught] == ["'GAMMA'?", "'LR'?"]
+    assert [(m.index, m.batch_size, m.double, m.gamma) for m in members] == [
+        (i, 8, False, 0.99) for i in range(2)
+    ]
+    assert not members[0].actor.head.output.weight.equal(members[1].actor.head.output.weight)
+
+
+@pytest.mark.parametrize("engine", ["plain", "compiled"])
+@pytest.mark.parametrize("num_envs", [1, 2, 7])
+def test_each_member_gets_its_exact_transitions_and_updates(num_envs, engine):
+    env, memory = make_vect_envs("CartPole-v1", num_envs), ReplayBuffer(1000)
+    members = population(env)
+    for member, learn_step in zip(members, (0.5, 3, 40), strict=True):
+        member.learn_step = learn_step
+    members, fitnesses = train(env, members, memory, max_steps=120, engine=engine)
+    assert [member.steps for member in members] == [[0, 50, 100, 120]] * 3
+    assert [member.updates for member in members] == [240, 40, 3]
+    assert memory.counter == 360
+    assert fitnesses == np.transpose([member.fitness for member in members]).tolist()
+
+
+def test_learning_delay_counts_transitions_in_the_buffer():
+    env = make_vect_envs("CartPole-v1", 3)
+    members, _ = train(env, population(env), learning_delay=90)
+    assert [member.updates for member in members] == [70] * 3
+
+
+def test_epsilon_decays_once_per_num_envs_of_a_members_own_transitions():
+    ages = []
+
+    class Watched(DQN):
+        def explore(self, output, mask, hp, memory, rng):
+            ages.append((hp.age[0], hp.eps_start[0], hp.eps_decay[0]))
+            return super().explore(output, mask, hp, memory, rng)
+
+    env = make_vect_envs(num_envs=4, make_env=Counter, length=99)
+    members = Watched.population(2, Counter.observation_space, Counter.action_space)
+    train(env, members, max_steps=8, evo_steps=4, eps_start=0.7, eps_decay=0.5)
+    assert ages == [(age, 0.7, 0.5) for age in (0, 0.5, 1, 1.5)]
+
+
+def test_it_trains_on_the_given_object_with_its_wrappers():
+    env = gymnasium.wrappers.vector.TransformReward(SyncVectorEnv([Counter] * 2), lambda r: 10 * r)
+    memory = ReplayBuffer(1000)
+    _, fitnesses = train(env, population(env), memory)
+    assert fitnesses == [[20] * 3] * 2
+    assert memory.sample(50)["reward"].unique().tolist() == [10]
+
+
+def test_it_learns_and_stops_at_a_confirmed_target():
+    env = make_vect_envs(num_envs=4, make_env=Match)
+    members, fitnesses = train(env, population(env), max_steps=2000, target=0.99, **evolving())
+    assert len(fitnesses) < 10
+    assert [member.fitness[-1] for member in members] == fitnesses[-1]
+    assert max(member.test(env, loop=10) for member in members) == 1
+
+
+def test_a_seed_fixes_the_whole_search():
+    results = []
+    for _ in range(2):
+        env = make_vect_envs("CartPole-v1", 2)
+        members, _ = train(env, population(env), max_steps=200, **evolving())
+        results.append([member.state_dict() for member in members])
+    assert_same(*results)
+
+
+def test_checkpoints_and_the_elite():
+    env = make_vect_envs("CartPole-v1", 2)
+    options = {"checkpoint": 100, "checkpoint_path": "saved/pop.pt", "save_elite": True}
+    members, fitnesses = train(env, population(env, 2), max_steps=200, **options)
+    names = sorted(path.name for path in Path("saved").iterdir())
+    assert names == ["pop_0_100.pt", "pop_0_200.pt", "pop_1_100.pt", "pop_1_200.pt"]
+    assert_same(DQN.load("saved/pop_1_200.pt").state_dict(), members[1].state_dict())
+    assert DQN.load("Task-DQN-elite.pt").fitness[-1] == max(fitnesses[-1])
+    members, _ = train(env, members, max_steps=300, overwrite_checkpoints=True, **options)
+    assert DQN.load("saved/pop_0.pt").steps[-1] == 300
+
+
+def test_images_with_a_network_of_ones_own_and_swapped_channels():
+    image = spaces.Box(0, 255, (5, 4, 3), np.uint8)
+    env, memory = make_vect_envs(num_envs=2, make_env=lambda: Match(image)), ReplayBuffer(500)
+    network = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(24, 4))
+    first = observation_space_channels_to_first(image)
+    members = DQN.population(1, first, FOUR, actor_network=network, lr=0.01, seed=0)
+    with pytest.raises(ValueError, match="was built for"):
+        train(env, members)
+    (agent,), _ = train(env, members, memory, swap_channels=True, max_steps=200)
+    assert agent.test(env, swap_channels=True, loop=5) == 1
+    assert memory.sample(1)["obs"].numpy().dtype == np.uint8
+    assert agent.preprocess_observation(np.full((3, 5, 4), 255)).max() == 1
+
+
+def test_test_is_the_mean_over_loop_episodes_in_each_sub_environment():
+    env = SyncVectorEnv([lambda: Counter(4)] * 3)
+    (agent,) = population(env, 1)
+    assert (agent.test(env, loop=2), agent.test(Counter(4), max_steps=3)) == (4, 3)
+    assert agent.fitness == [4, 3]
+    assert sum(each.steps_taken for each in env.envs) == 2 * 3 * 4
+
+
+@pytest.mark.parametrize(
+    "option", [{"accelerator": object()}, {"per": True}, {"n_step_memory": ReplayBuffer(1)}]
+)
+def test_what_is_not_built_is_refused(option):
+    env = make_vect_envs("CartPole-v1")
+    with pytest.raises(ValueError, match=f"`{next(iter(option))}` is not supported"):
+        train(env, population(env), **option)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("wandb"), reason="needs the wandb extra")
+def test_weights_and_biases_offline():
+    env = make_vect_envs("CartPole-v1", 2)
+    options = {"project": "my-project", "dir": str(Path.cwd())}
+    train(env, population(env), wb=True, wandb_kwargs=options, INIT_HP={"MY_KEY": 1})
+    (log,) = Path("wandb").glob("offline-run-*/*.wandb")
+    for text in (b"my-project", b"MY_KEY", b"fitness/best", b"best/lr"):
+        assert text in log.read_bytes()
+
+
+def test_print_hyperparams(capsys):
+    print_hyperparams(DQN.population(2, BOX, FOUR, lr=0.125))
+    assert capsys.readouterr().out.count("lr=0.125") == 2

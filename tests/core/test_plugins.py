@@ -1,0 +1,157 @@
+"""Plugins are real distributions here: a module and its metadata, found by a new interpreter."""
+
+import json
+from pathlib import Path
+
+import pytest
+from support import environment, python
+
+import agilerl
+
+HEAD = "from agilerl.plugin_api import AlgorithmEntry, Entry, hookimpl\n"
+GOOD = """
+@hookimpl
+def agilerl_algorithms():
+    return [AlgorithmEntry("Soft-Q", "soft:SoftQ", aliases=("SoftQ",))]
+@hookimpl
+def agilerl_mutations():
+    return [Entry("cool", "soft:cool")]
+@hookimpl
+def agilerl_selections():
+    return [Entry("first", "soft:First")]
+@hookimpl
+def agilerl_reporters():
+    return [Entry("tally", "soft:Tally"), Entry("needy", "soft:Tally", needs=("not-installed",))]
+@hookimpl
+def agilerl_import_paths():
+    return [Entry("agilerl.algorithms.soft_q", "soft")]
+"""
+SOFT = """
+from agilerl.algorithms import DQN
+from agilerl.plugin_api import Hyperparameter, Phase
+
+def loss(networks, batch, hp):
+    value = hp.heat * (networks.actor_target(batch.next_obs) / hp.heat).logsumexp(-1)
+    q = networks.actor(batch.obs).gather(1, batch.action[:, None])[:, 0]
+    return (q - batch.reward - batch.discount * value) ** 2
+
+class SoftQ(DQN):
+    algo = "Soft-Q"
+    heat = Hyperparameter(0.1, "Temperature.", above=0)
+    phases = (Phase("loss", ("actor",), loss, targets=("actor",)),)
+
+def cool(agent, rng, settings):
+    agent.heat /= 2
+    return {"heat": agent.heat}
+
+class First:
+    def parents(self, members, rng):
+        return [0] * len(members)
+
+class Tally:
+    def __init__(self, path):
+        self.file = open(path, "w")
+    def record(self, event):
+        print(event["event"], file=self.file)
+    def close(self):
+        self.file.close()
+"""
+
+
+def install(name, code, requires=()):
+    metadata = Path("site", f"{name.replace('-', '_')}-1.0.dist-info")
+    metadata.mkdir(parents=True)
+    lines = [f"Name: {name}", "Version: 1.0", *(f"Requires-Dist: {need}" for need in requires)]
+    (metadata / "METADATA").write_text("\n".join(["Metadata-Version: 2.1", *lines]))
+    module = name.replace("-", "_")
+    (metadata / "entry_points.txt").write_text(f"[agilerl]\n{module} = {module}\n")
+    Path("site", f"{module}.py").write_text(HEAD + code)
+
+
+def run(*arguments, check=True):
+    return python(*arguments, env=environment(Path("site").absolute()), check=check)
+
+
+def test_a_strangers_algorithm_mutation_selection_and_reporter():
+    install("good", GOOD)
+    Path("site/soft.py").write_text(SOFT)
+    options = "--steps 400 --population 2 --engine compiled --selection first --out run --quiet"
+    settings = "--set mutation.probabilities.cool=1 --set reporters.tally.path=tally.txt"
+    done = run("-m", "agilerl", "train", "soft q", "CartPole-v1", *f"{options} {settings}".split())
+    assert done.stderr == ""  # so it compiled
+    last = json.loads(Path("run/journal.jsonl").read_text().splitlines()[-2])
+    assert [member["hyperparameters"]["heat"] for member in last["members"]] == [0.1, 0.05]
+    assert Path("tally.txt").read_text().split() == ["start", *["generation"] * 5, "result"]
+    run(
+        "-c",
+        "import agilerl, soft; from agilerl.algorithms import SoftQ as a;"
+        "from agilerl.algorithms.soft_q import SoftQ as b;"
+        "assert a is b is soft.SoftQ is type(agilerl.load('run'))",
+    )
+    with pytest.raises(ValueError, match="Unknown algorithm 'Soft-Q'"):
+        agilerl.load("run")
+
+
+def test_broken_plugins_are_shown_and_harm_no_other():
+    install("good", GOOD)
+    install("agilerl-marl", "import pettingzoo_is_absent")
+    install("misspelt", "@hookimpl\ndef agilerl_algoritms(): return []")
+    install("sloppy", "@hookimpl\ndef agilerl_algorithms(): return ['PPO']")
+    rows = json.loads(run("-m", "agilerl", "plugins", "--json").stdout)["plugins"]
+    errors = {row["distribution"]: row["error"] for row in rows}
+    assert errors["good"] is errors["agilerl-core"] is None
+    assert "pettingzoo_is_absent" in errors["agilerl-marl"]
+    assert "agilerl_algoritms" in errors["misspelt"]
+    assert "AlgorithmEntry" in errors["sloppy"]
+    assert "Soft-Q" in run("-m", "agilerl", "algorithms").stdout
+    assert (
+        "pettingzoo_is_absent" in run("-m", "agilerl", "algorithms", "MADDPG", check=False).stderr
+    )
+    assert (
+        "No module named 'soft'" in run("-m", "agilerl", "algorithms", "SoftQ", check=False).stderr
+    )
+    needy = "from agilerl.plugins._registry import registry; registry().load('reporter', 'needy')"
+    assert "pip install not-installed" in run("-c", needy, check=False).stderr
+
+
+def test_two_claims_to_one_name_are_an_error_that_names_both():
+    install("rival", "@hookimpl\ndef agilerl_algorithms(): return [AlgorithmEntry('dqn', 'a:b')]")
+    done = run("-m", "agilerl", "algorithms", "DQN", check=False)
+    assert done.returncode == 2 and "agilerl-core" in done.stderr and "rival" in done.stderr
+
+
+def test_flags_and_listings_import_nothing_heavy():
+    install("good", GOOD)
+    script = """
+import sys, agilerl
+from agilerl.cli import _main
+flags = [getattr(agilerl, name) for name in agilerl.__all__ if name.isupper()]
+_main(["plugins"]), _main(["algorithms"]), _main(["--help"])
+assert not {"torch", "numpy", "gymnasium", "transformers", "soft"} & set(sys.modules)
+"""
+    assert "Soft-Q" in run("-c", script).stdout
+
+
+def test_flags_follow_installed_metadata():
+    install("agilerl-marl", "", requires=["agilerl-core", "pytest", "absent; extra == 'more'"])
+    install("agilerl-llm", "", requires=["agilerl-core", "torch", "absent"])
+    names = "HAS_MARL_DEPENDENCIES, HAS_LLM_DEPENDENCIES, HAS_BANDIT_DEPENDENCIES"
+    shown = run("-c", f"from agilerl import {names}; print({names})").stdout
+    assert shown.split() == ["True", "False", "False"]
+    assert agilerl.get_extra_dependencies("agilerl", "wandb") == ["wandb"]
+    assert agilerl.LLM_PACKAGES == ["accelerate", "datasets", "peft", "transformers"]
+
+
+@pytest.mark.parametrize(
+    ("statement", "extra"),
+    [
+        ("from agilerl.algorithms import GRPO", "llm"),
+        ("from agilerl.algorithms.grpo import GRPO", "llm"),
+        ("from agilerl.algorithms.maddpg import MADDPG", "marl"),
+        ("import agilerl.vector.pz_async_vec_env", "marl"),
+        ("from agilerl.training.train_bandits import train_bandits", "bandits"),
+    ],
+)
+def test_an_absent_plugins_path_names_its_extra(statement, extra):
+    with pytest.raises(ImportError, match=rf"agilerl\[{extra}\]"):
+        exec(statement)
