@@ -62,7 +62,6 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         hp_config=HyperparameterConfig(lr=RLParameter(min=1e-4, max=1e-2)),
         population_size=MEMBERS,
         num_envs=ENVS,
-        **json.loads(options.extra),
     )
     memory = ReplayBuffer(10_000)
     architecture = 0.2 if options.variant == "architecture" else 0.0
@@ -104,7 +103,6 @@ if __name__ == "__main__":
     parser.add_argument("--generations", type=int, default=1)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--extra", default="{}", help="more keywords for create_population")
     with contextlib.redirect_stdout(sys.stderr):
         result = run(parser.parse_args())
     print(json.dumps(result))

@@ -5,12 +5,12 @@ from pathlib import Path
 import pytest
 import yaml
 from rich.console import Console
-from support import SMALL_RUN
 
 import agilerl
 from agilerl.cli import _main
 from agilerl.report._console import ConsoleReporter
 from agilerl.runs._folder import RunFolder
+from support import SMALL_RUN
 
 QUICK = ["--steps", "200", "--population", "2", *(f"--set={k}={v}" for k, v in SMALL_RUN.items())]
 MANIFEST = """

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
-from support import BOX, FOUR, Counter, Match, assert_same
 from torch import nn
 
 from agilerl.algorithms.dqn import DQN
@@ -20,6 +19,7 @@ from agilerl.utils.utils import (
     observation_space_channels_to_first,
     print_hyperparams,
 )
+from support import BOX, FOUR, Counter, Match, assert_same
 
 
 def population(env, size=3, **values):

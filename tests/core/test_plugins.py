@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 
 import pytest
-from support import environment, python
 
 import agilerl
+from support import environment, python
 
 HEAD = "from agilerl.plugin_api import AlgorithmEntry, Entry, hookimpl\n"
 GOOD = """

@@ -12,7 +12,6 @@ import pytest
 import safetensors.torch
 import torch
 import yaml
-from support import SMALL_RUN, Counter, assert_same, assert_same_runs, dqn, environment, python
 from torch import nn
 
 import agilerl
@@ -20,6 +19,7 @@ from agilerl import _storage
 from agilerl.hpo import TournamentSelection
 from agilerl.runs._folder import RunFolder
 from agilerl.training._champion import Champion, challenge
+from support import SMALL_RUN, Counter, assert_same, assert_same_runs, dqn, environment, python
 
 SETTINGS = SMALL_RUN | {"training.evo_steps": 100, "replay_buffer.max_size": 700}
 
@@ -239,7 +239,7 @@ def test_training_leaves_global_state_alone():
 
 def test_a_folder_that_holds_a_run_is_refused_with_the_resume_command():
     train("my run", 400)
-    with pytest.raises(ValueError, match="agilerl resume .my run"):
+    with pytest.raises(ValueError, match=r"agilerl resume .my run"):
         train("my run")
     with pytest.raises(ValueError, match="already taken 400"):
         agilerl.resume("my run", steps=100)

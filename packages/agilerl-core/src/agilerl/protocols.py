@@ -18,7 +18,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, runtime_checkable
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self, runtime_checkable
 
 if TYPE_CHECKING:
     import os
@@ -60,16 +60,18 @@ class Range(Protocol):
 class Algorithm(Protocol):
     """One member of a population. Its hyperparameters read and write as attributes."""
 
-    algo: str
+    algo: ClassVar[str]
     index: int
     fitness: list[float]
     steps: list[int]
-    updates: int
     rng: Generator
     mut: str | None
     """A word for the last mutation."""
     lineage: dict[str, Any]
     """`parent` and `mutation`: where this member came from, and the record of what changed."""
+
+    @property
+    def updates(self) -> int: ...
 
     def act(self, observation: Any) -> Any:
         """The greedy action for one observation, ready for the environment."""

@@ -1,6 +1,5 @@
 """What one member trains, and the plain path: its update by ordinary autograd."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -107,7 +106,9 @@ class Learner:
             rate, unbias = corrections(values[phase.lr], self.adam_steps[phase.name])
             with torch.no_grad():
                 for (parameter, moments), gradient in zip(trained, gradients, strict=True):
-                    step, moments[0], moments[1] = adam(gradient, *moments, rate, unbias)
+                    step, moments[0], moments[1] = adam(
+                        gradient, moments[0], moments[1], rate, unbias
+                    )
                     parameter.sub_(step)
                 for name in phase.targets:
                     _approach(self.networks[f"{name}_target"], self.networks[name], values["tau"])
@@ -136,15 +137,15 @@ class Learner:
             self.moments[slot] = new
 
     def is_finite(self) -> bool:
-        tensors = [p for network in self.networks.values() for p in network.parameters()]
+        tensors: list[Tensor] = [
+            p for network in self.networks.values() for p in network.parameters()
+        ]
         tensors += [value for moments in self.moments.values() for value in moments.values()]
         return all(value.isfinite().all() for value in tensors)
 
     def size(self) -> int:
         """Parameters in the largest network."""
-        return max(
-            sum(math.prod(p.shape) for p in net.parameters()) for net in self.networks.values()
-        )
+        return max(sum(p.numel() for p in net.parameters()) for net in self.networks.values())
 
 
 def corner(shape: Iterable[int]) -> tuple[slice, ...]:

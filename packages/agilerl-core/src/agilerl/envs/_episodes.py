@@ -64,7 +64,7 @@ def play(
             age[moved] += 1
             steps += len(moved)
             late = age[moved] >= cut
-            overlong += np.count_nonzero(late & ~step.ended)
+            overlong += int(np.count_nonzero(late & ~step.ended))
             step = step._replace(ended=step.ended | late)
             busy[moved[step.ended]] = False
             if watch:

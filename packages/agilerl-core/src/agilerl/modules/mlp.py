@@ -79,7 +79,7 @@ class EvolvableMLP(EvolvableModule):
 
     @property
     def _layers(self) -> list[Dense]:
-        return [*self.hidden, self.output]  # type: ignore[list-item]
+        return [*self.hidden, self.output]
 
     @property
     def num_inputs(self) -> int:
@@ -106,7 +106,7 @@ class EvolvableMLP(EvolvableModule):
         }
 
     def forward(self, x: Tensor) -> Tensor:
-        for layer in self.hidden:
+        for layer in self._layers[:-1]:
             y = ACTIVATIONS[self.activation](layer(x))
             x = y if layer.gate is None else x + layer.gate * y
         return ACTIVATIONS[self.output_activation](self.output(x))

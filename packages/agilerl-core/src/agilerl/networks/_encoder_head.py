@@ -20,7 +20,7 @@ _KEYS = ["latent_dim", "min_latent_dim", "max_latent_dim", "encoder_config", "he
 
 # Inputs, 64, 64, outputs. The default bounds keep every descendant within one compiled shape.
 _DEFAULT_WIDTH = 64
-_DEFAULT_ENCODER = {"hidden_size": []}
+_DEFAULT_ENCODER: dict[str, Any] = {"hidden_size": []}
 _DEFAULT_HEAD = {
     "hidden_size": [_DEFAULT_WIDTH],
     "min_mlp_nodes": 32,

@@ -110,7 +110,7 @@ def _finish(
         best, started = loop.champion.agent, time.perf_counter()
         scores = loop.population.evaluate([best], manifest.training.score_episodes, "score", [])[0]
         loop.seconds += time.perf_counter() - started
-        result = loop.totals() | {
+        result: dict[str, Any] = loop.totals() | {
             "score": statistics.fmean(scores),
             "score_std": spread(scores),
             "solved": loop.solved,

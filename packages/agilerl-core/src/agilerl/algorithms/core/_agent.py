@@ -276,6 +276,7 @@ def _network_state(network: nn.Module) -> State:
 
 def _restore_network(name: str, saved: State, present: nn.Module) -> nn.Module:
     """A new module. One that is not stored as data takes its class or form from `present`."""
+    network: nn.Module
     try:
         if saved["type"] in _STORABLE:
             network = _STORABLE[saved["type"]](**saved["init"], seed=0)

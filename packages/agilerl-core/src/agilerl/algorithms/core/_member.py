@@ -58,7 +58,7 @@ class EvolvableAlgorithm(ABC):
             setattr(self, name, hyperparameters.get(name, field.default))
         if hp_config is None:
             hp_config = {name: field.search for name, field in fields.items() if field.search}
-        self.hp_config = hp_config  # type: ignore[assignment]
+        self.hp_config = hp_config
         self.index, self.mut, self.device = index, mut, resolve_device(device)
         seed = int(torch.randint(2**31, ())) if seed is None else integer("seed", seed, low=0)
         self.rng = np.random.default_rng([seed, integer("index", index, low=0)])

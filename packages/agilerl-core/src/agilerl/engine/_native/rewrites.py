@@ -63,7 +63,7 @@ def _scatter(x: Tensor, dim: int, index: Tensor, source: Tensor, add: bool = Tru
     return x + arriving if add else torch.where(chosen.amax(dim), arriving, x)
 
 
-def _mean(x: Tensor, dims: Sequence[int], keepdim: bool = False) -> Tensor:
+def _mean(x: Tensor, dims: list[int], keepdim: bool = False) -> Tensor:
     total = x.sum(dims, keepdim)
     return total * (total.numel() / x.numel())
 

@@ -1,0 +1,110 @@
+"""`nox` runs the checks and the tests. The other sessions are long, and run only when named."""
+
+import shutil
+import sys
+import tomllib
+from pathlib import Path
+
+import nox
+
+ROOT = Path(__file__).resolve().parent
+VERSION = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["version"]
+CONSTRAINTS = ROOT / "constraints.txt"
+PEERS = ("2.7.1", "2.58.0")
+
+nox.options.sessions = ["lint", "tests"]
+
+CORE_ONLY = """
+import sys, agilerl
+assert not (agilerl.HAS_LLM_DEPENDENCIES or agilerl.HAS_MARL_DEPENDENCIES)
+assert "torch" not in sys.modules
+for name, extra in (("GRPO", "llm"), ("MADDPG", "marl")):
+    try:
+        agilerl.train(name, "task")
+    except ImportError as error:
+        assert f"agilerl[{extra}]" in str(error), error
+    else:
+        raise AssertionError(name)
+"""
+
+
+@nox.session(python=False)
+def lint(session: nox.Session) -> None:
+    """Style, types and the direction of imports."""
+    session.run("ruff", "format", "--check")
+    session.run("ruff", "check")
+    session.run("mypy")
+    session.run("lint-imports")
+
+
+@nox.session(python=False)
+def tests(session: nox.Session) -> None:
+    """The test suite."""
+    session.run("pytest", "--numprocesses=auto", "--maxprocesses=4", *session.posargs)
+
+
+@nox.session(python=False)
+def learning(session: nox.Session) -> None:
+    """Solve four tasks from five seeds each with the defaults. About half an hour."""
+    session.run(sys.executable, "benchmarks/learning.py", *session.posargs)
+
+
+@nox.session(python=False)
+def benchmark(session: nox.Session) -> None:
+    """Time the quick-start workload against the original AgileRL. About an hour."""
+    arguments = []
+    for version in PEERS:
+        peer = ROOT / ".nox" / f"agilerl-{version}"
+        python = peer / ("Scripts" if sys.platform == "win32" else "bin") / "python"
+        session.run(sys.executable, "-m", "venv", peer)
+        session.run(python, "-m", "pip", "install", "--quiet", _torch())
+        needs = (f"agilerl=={version}", "gymnasium[box2d]", "peft", _torch())
+        session.run(python, "-m", "pip", "install", "--quiet", *needs)
+        arguments += ["--peer", str(python)]
+    session.run(sys.executable, "benchmarks/quickstart.py", *arguments, *session.posargs)
+
+
+@nox.session(venv_backend="venv", reuse_venv=False)
+@nox.parametrize("way", ["path", "editable", "git", "wheels", "uv", "core"])
+def installs(session: nox.Session, way: str) -> None:
+    """Install the last commit in each supported way, and train outside the checkout."""
+    scratch = Path(session.create_tmp()).resolve()
+    clone, elsewhere = scratch / "clone", scratch / "elsewhere"
+    shutil.rmtree(scratch)
+    elsewhere.mkdir(parents=True)
+    session.run("git", "clone", "--quiet", ROOT, clone, external=True)
+    session.install(_torch(), "uv")
+    session.chdir(clone)
+    if way == "path":
+        session.install(".[box2d]")
+    elif way == "editable":
+        session.install("-e", ".[box2d]")
+    elif way == "git":
+        session.install(f"agilerl[box2d] @ git+file://localhost{clone.as_posix()}")
+    elif way == "uv":
+        # This keeps the torch that is already there, rather than fetching gigabytes of CUDA.
+        variables = {"UV_PROJECT_ENVIRONMENT": session.virtualenv.location}
+        session.run("uv", "lock", env=variables)
+        locked = tomllib.loads((clone / "uv.lock").read_text(encoding="utf-8"))["package"]
+        names = [package["name"] for package in locked]
+        heavy = [name for name in names if name.startswith(("torch", "triton", "nvidia", "cuda"))]
+        skipped = [f"--no-install-package={name}" for name in heavy]
+        session.run("uv", "sync", "--extra", "box2d", "--inexact", *skipped, env=variables)
+    else:
+        session.run("uv", "build", "--all-packages")
+        wanted = "agilerl-core" if way == "core" else "agilerl[box2d]"
+        session.install("--find-links", "dist", f"{wanted}=={VERSION}")
+    session.chdir(elsewhere)
+    if way not in ("editable", "uv"):
+        shutil.rmtree(clone)
+    session.run("python", "-c", CORE_ONLY)
+    task = "CartPole-v1" if way == "core" else "LunarLander-v3"
+    short = ("--steps", "4000", "--set", "training.score_episodes=5")
+    output = session.run("agilerl", "train", "DQN", task, *short, silent=True)
+    if "run stacked" in str(output):
+        session.error(f"The installed package could not compile its update:\n{output}")
+
+
+def _torch() -> str:
+    lines = CONSTRAINTS.read_text(encoding="utf-8").splitlines()
+    return next(line for line in lines if line.startswith("torch=="))
