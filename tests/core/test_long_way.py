@@ -68,6 +68,11 @@ def test_each_member_gets_its_exact_transitions_and_updates(num_envs, engine):
     assert fitnesses == np.transpose([member.fitness for member in members]).tolist()
 
 
+def test_a_whole_learn_step_can_count_a_loop():
+    agent = DQN(BOX, FOUR, learn_step=4)
+    assert list(range(8 // agent.learn_step)) == [0, 1]
+
+
 def test_learning_delay_counts_transitions_in_the_buffer():
     env = make_vect_envs("CartPole-v1", 3)
     members, _ = train(env, population(env), learning_delay=90)

@@ -42,7 +42,7 @@ class DQN(OffPolicyAlgorithm):
     algo = "DQN"
     phases = (Phase("loss", trains=("actor",), loss=_td_loss, targets=("actor",)),)
 
-    lr = Hyperparameter(1e-3, "Adam's step size.", above=0, search=RLParameter(3e-4, 5e-3, 0.5, 2))
+    lr = Hyperparameter(1e-3, "Adam's step size.", above=0, search=RLParameter(7e-4, 5e-3, 0.5, 2))
     double = Hyperparameter(
         True, "Whether the online network picks the action that is bootstrapped."
     )
@@ -52,7 +52,7 @@ class DQN(OffPolicyAlgorithm):
         "The floor of that chance.",
         low=0,
         high=1,
-        search=RLParameter(0.005, 0.15, 0.5, 2),
+        search=RLParameter(0.02, 0.2, 0.5, 2),
     )
     eps_decay = Hyperparameter(
         0.99,

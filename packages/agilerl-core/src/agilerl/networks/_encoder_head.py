@@ -23,7 +23,7 @@ _DEFAULT_WIDTH = 64
 _DEFAULT_ENCODER: dict[str, Any] = {"hidden_size": []}
 _DEFAULT_HEAD = {
     "hidden_size": [_DEFAULT_WIDTH],
-    "min_mlp_nodes": 32,
+    "min_mlp_nodes": 48,
     "max_mlp_nodes": _DEFAULT_WIDTH,
     "max_hidden_layers": 2,
 }
@@ -61,7 +61,7 @@ class EncoderHead(EvolvableModule):
             blocks.append(block if "hidden_size" in block else default | block)
         encoder, head = blocks
         encoder.setdefault("output_activation", encoder.get("activation", "ReLU"))
-        low, high = (8, 512) if "latent_dim" in config else (32, _DEFAULT_WIDTH)
+        low, high = (8, 512) if "latent_dim" in config else (48, _DEFAULT_WIDTH)
         return cls(
             {"num_inputs": inputs, "num_outputs": latent, **encoder},
             {"num_inputs": latent, "num_outputs": outputs, **head},

@@ -112,7 +112,7 @@ class Mutation(_Section):
 
 
 class Replay(_Section):
-    max_size: Count = 100_000
+    max_size: Count = 400_000
 
 
 class TournamentSettings(_Section):

@@ -18,7 +18,7 @@ from agilerl.runs._manifest import Manifest, TournamentSettings
 from agilerl.training._loop import Loop, Plan
 
 _STEPS = 400_000
-_EVALUATION_EPISODES = 4
+_EVALUATION_EPISODES = 2
 _PROBABILITIES = {
     NO_MUTATION: 0.0,
     "rl_hp_mut": 0.7,

@@ -16,6 +16,14 @@ from agilerl.components.replay_buffer import _REQUIRED, _Sample
 from agilerl.envs._lanes import Array
 
 
+class _Ratio(Hyperparameter[float]):
+    """Reads as an int when it is whole, since scripts count loops with it."""
+
+    def __get__(self, agent: Any, owner: type) -> Any:
+        value = super().__get__(agent, owner)
+        return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 class OffPolicyAlgorithm(RLAlgorithm):
     """A loss gets `obs`, `action`, `reward`, `next_obs` and `discount` for n-step windows.
 
@@ -24,7 +32,7 @@ class OffPolicyAlgorithm(RLAlgorithm):
     """
 
     batch_size = Hyperparameter(64, "Transitions in one update.", low=1, high=1_000_000)
-    learn_step = Hyperparameter(
+    learn_step = _Ratio(
         1.0, "The member's own transitions per update. It may be a fraction.", low=0.001
     )
     gamma = Hyperparameter(
@@ -32,21 +40,21 @@ class OffPolicyAlgorithm(RLAlgorithm):
         "Discount.",
         low=0,
         high=1,
-        search=RLParameter(0.97, 0.998, 0.6, 1.6, scale="horizon"),
+        search=RLParameter(0.98, 0.997, 0.6, 1.6, scale="horizon"),
     )
     n_step = Hyperparameter(
         1,
         "Rewards summed before the target network takes over.",
         low=1,
         high=1000,
-        search=RLParameter(1, 8, 0.6, 1.6, int),
+        search=RLParameter(1, 10, 0.6, 1.6, int),
     )
     tau = Hyperparameter(
         0.01,
         "How far a target network moves toward its source in one update.",
         above=0,
         high=1,
-        search=RLParameter(0.003, 0.05, 0.5, 2),
+        search=RLParameter(0.005, 0.05, 0.5, 2),
     )
 
     @abstractmethod
