@@ -55,6 +55,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer", action="append", required=True, help="a peer's interpreter")
     parser.add_argument("--variant", action="append", choices=TARGETS)
+    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2], help="to try a peer on")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--generations", type=int, default=3, help="ours; a peer runs one")
     options = parser.parse_args()
@@ -64,7 +65,7 @@ def main() -> None:
     trials = [
         (measure(python, "", variant=variants[0], threads=threads, seed=0), python, threads)
         for python in options.peer
-        for threads in (1, 2)
+        for threads in options.threads
     ]
     first, peer, threads = min(trials, key=lambda trial: trial[0]["microseconds"])
     lines = [

@@ -24,12 +24,8 @@ for generation in range(10):
         obs, _ = env.reset()
         for _ in range(max_steps // 10 // env.num_envs):
             action = agent.get_action(obs, epsilon)
-            next_obs, reward, terminated, truncated, info = env.step(action)
-            # Where an episode ended, `next_obs` already begins the next one.
-            reached = next_obs.copy()
-            for lane in (terminated | truncated).nonzero()[0]:
-                reached[lane] = info["final_obs"][lane]
-            memory.add(Transition(obs, action, reached, reward, terminated, truncated))
+            next_obs, reward, terminated, truncated, _ = env.step(action)
+            memory.add(Transition(obs, action, next_obs, reward, terminated, truncated))
             if len(memory) >= agent.batch_size:
                 agent.learn(memory.sample(agent.batch_size))
             obs = next_obs

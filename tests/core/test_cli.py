@@ -2,6 +2,7 @@ import io
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 from rich.console import Console
@@ -120,6 +121,14 @@ def test_an_entrypoint_in_the_working_folder(cli, monkeypatch):
         json.dumps({"algorithm": {"name": "DQN"}, "environment": environment})
     )
     assert json.loads(cli("train", "run.json", *QUICK, "--json")[1])["score"] == 4
+    other = cli("train", "run.json", "CartPole-v1", *QUICK, "--set=environment.config={}", "--json")
+    assert json.loads(other[1])["score"] > 4
+
+
+def test_network_settings_from_python_are_stored_as_plain_data():
+    network = {"latent_dim": np.int64(8), "encoder_config": {"output_activation": None}}
+    run = agilerl.train("DQN", "CartPole-v1", steps=8, network=network, settings=SMALL_RUN)
+    assert (run.best.actor.latent_dim, run.best.actor.encoder.output_activation) == (8, "Identity")
 
 
 def assert_refused(result, cause):
@@ -158,6 +167,8 @@ def assert_refused(result, cause):
         ("train DQN CartPole-v1 --set environment.config.gravity=3", "gravity"),
         ("train DQN CartPole-v1 --set mutation.probabilities.arc_mut=1", "'arch_mut'"),
         ("train DQN CartPole-v1 --set reporters.wandbb={}", "Unknown reporter"),
+        ("train DQN CartPole-v1 --set mutation.rl_hp_selection.lr=0.1", "Expected a range"),
+        ("train DQN FrozenLake-v1 --set environment.config.map_name=5x5", "5x5"),
         ("train absent.yaml", "Cannot read absent.yaml"),
         ("resume .", "not a run folder"),
         ("eval .", "no saved agent"),

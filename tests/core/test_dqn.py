@@ -1,4 +1,5 @@
 import copy
+import pickle
 from types import SimpleNamespace
 
 import numpy as np
@@ -61,9 +62,9 @@ def test_learn_honours_n_step_on_a_buffers_sample():
     while (sample := buffer.sample(1))["obs"] != 0:
         pass
     assert tabular([0, 1], [0, 8], gamma=0.5, n_step=3).learn(sample) ** 0.5 == pytest.approx(32)
-    sample["reward"] *= 2
-    with pytest.raises(ValueError, match="changed after sampling"):
-        tabular([0, 1], [0, 8], n_step=3).learn(sample)
+    sample["done"] += 1
+    with pytest.warns(UserWarning, match="`done` was changed after sampling"):
+        assert tabular([0, 1], [0, 8], n_step=3).learn(sample) == pytest.approx(1)
 
 
 def reloaded(agent):
@@ -92,9 +93,12 @@ def test_the_target_follows_by_tau_in_storage_of_its_own(route):
 
 def test_training_a_clone_changes_neither_parent_nor_sibling():
     parent = trained(dqn())
+    parent.notes = []
     child, sibling = parent.clone(1), parent.clone(2)
     before = [parent.state_dict(), sibling.state_dict()]
     child.lr = 0.1
+    child.notes.append(1)
+    assert parent.notes == []
     trained(widened(child)).fitness.append(1.0)
     child.get_action(np.zeros(5), epsilon=0.5)
     assert_same([parent.state_dict(), sibling.state_dict()], before)
@@ -241,6 +245,24 @@ def test_a_network_of_ones_own_is_passed_again():
     with pytest.raises(ValueError, match="does not fit"):
         agilerl.load("own", actor_network=nn.Linear(5, 4))
     assert_same(agilerl.load("own", actor_network=network()).state_dict(), agent.state_dict())
+
+
+def test_an_evolvable_block_inside_a_plain_module_reloads_after_mutating():
+    def network():
+        return nn.Sequential(nn.BatchNorm1d(5).eval(), EvolvableMLP(5, 4, [16]))
+
+    agent = pickle.loads(pickle.dumps(dqn(actor_network=network())))
+    agent.actor[1].add_layer()
+    trained(agent).act(np.ones(5))
+    agent.save_checkpoint("own")
+    loaded = agilerl.load("own", actor_network=network())
+    assert_same(loaded.state_dict(), agent.state_dict())
+    assert [part.training for part in loaded.actor] == [False, True]
+
+
+def test_an_observation_outside_a_discrete_space_is_refused():
+    with pytest.raises(ValueError, match="outside its space"):
+        DQN(FOUR, FOUR).act(7)
 
 
 def test_an_evolvable_mlp_is_stored_as_data():

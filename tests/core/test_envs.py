@@ -7,8 +7,9 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
 
+import agilerl
 from agilerl.algorithms import DQN
-from agilerl.components import ReplayBuffer
+from agilerl.components import ReplayBuffer, Transition
 from agilerl.envs._episodes import episode_seeds, play
 from agilerl.envs._lanes import EnvLanes, as_lanes
 from agilerl.envs._spaces import Encoding
@@ -48,7 +49,7 @@ def test_only_real_transitions_are_stored(kind, mode, truncate):
         (1, 2, 1, ends),
         (2, 3, 1, ends),
     }
-    assert [(member.steps[-1], member.updates) for member in members] == [(30, 30)] * 2
+    assert [(member.steps[-1], member.updates) for member in members] == [(30, 60)] * 2
     assert members[0].fitness == [pytest.approx(7 / 3)] * 3
     longest = memory._windows(torch.arange(len(memory)), torch.tensor(9), torch.tensor(1.0))
     assert torch.equal(longest["reward"], longest["next_obs"] - longest["obs"])
@@ -68,16 +69,30 @@ def test_gymnasiums_native_vector_env():
     assert (memory._columns["reward"][: len(memory)] == 1).all()  # a reset step has reward 0
 
 
+@pytest.mark.parametrize("truncate", [False, True])
 @pytest.mark.parametrize("subprocesses", [False, True])
-def test_a_hand_written_loop_over_make_vect_envs_sees_no_reset_step(subprocesses):
-    env = make_vect_envs(num_envs=2, make_env=Counter, should_async_vector=subprocesses, length=2)
-    obs, seen = env.reset()[0], []
+def test_a_naive_loop_over_make_vect_envs_stores_only_real_transitions(subprocesses, truncate):
+    env = make_vect_envs(make_env=Counter, should_async_vector=subprocesses, truncate=truncate)
+    obs, memory = env.reset()[0], ReplayBuffer(9)
     for _ in range(4):
-        after, reward, terminated, _, _ = env.step(np.zeros(2, int))
-        seen.append((obs[0, 0], reward[0], terminated[0]))
-        obs = after
+        action = np.zeros(1, int)
+        next_obs, reward, terminated, _, _ = env.step(action)
+        memory.add(Transition(obs, action, obs_channels_to_first(next_obs), reward, terminated))
+        obs = next_obs
     env.close()
-    assert seen == [(0, 1, False), (1, 1, True)] * 2
+    assert [memory._columns[name][:4].tolist() for name in ("obs", "next_obs")] == [
+        [0, 1, 0, 1],
+        [1, 2, 1, 2],
+    ]
+    windows = memory._windows(torch.arange(4), torch.tensor(3), torch.tensor(1.0))
+    assert windows["reward"].tolist() == [2, 1, 2, 1]
+    assert windows["discount"].tolist() == [truncate] * 4
+
+
+def test_a_factory_that_returns_one_object_is_refused():
+    env = Counter()
+    with pytest.raises(ValueError, match="must make a new one"):
+        agilerl.train("DQN", lambda: env, settings={"environment.num_envs": 1})
 
 
 class RandomLength(Counter):

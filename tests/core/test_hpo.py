@@ -202,6 +202,11 @@ def test_a_member_that_diverged_never_goes_on(size, elitism):
         assert {member.lineage["parent"] for member in chosen} <= {1, 3}
 
 
+def test_a_tournament_of_one_is_a_random_draw():
+    members, rng = scored(1, 2, 3), np.random.default_rng(0)
+    assert {Tournament(1).parents(members, rng)[2] for _ in range(40)} == {0, 1, 2}
+
+
 def test_only_copies_are_mutated_and_only_the_worst_places_turn_over():
     members = scored(*range(8))
     evolve = Evolution(

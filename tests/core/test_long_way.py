@@ -68,15 +68,31 @@ def test_each_member_gets_its_exact_transitions_and_updates(num_envs, engine):
     assert fitnesses == np.transpose([member.fitness for member in members]).tolist()
 
 
-def test_a_whole_learn_step_can_count_a_loop():
-    agent = DQN(BOX, FOUR, learn_step=4)
-    assert list(range(8 // agent.learn_step)) == [0, 1]
+@pytest.mark.parametrize(("learn_step", "updates"), [(4, 2), (0.5, 16)])
+def test_learn_step_can_count_a_loop(learn_step, updates):
+    assert len(range(8 // DQN(BOX, FOUR, learn_step=learn_step).learn_step)) == updates
+
+
+def test_an_override_that_the_loop_would_pass_over_gets_a_warning():
+    class Mine(DQN):
+        def learn(self, experiences):
+            return 0.0
+
+    env = make_vect_envs(make_env=Match)
+    with pytest.warns(UserWarning, match=r"Mine\.learn.*phases"):
+        train(env, Mine.population(1, BOX, FOUR), max_steps=2)
+
+
+def test_an_agents_own_epsilon_is_not_replaced_in_silence():
+    env = make_vect_envs(make_env=Match)
+    with pytest.warns(UserWarning, match="own eps_end"):
+        train(env, population(env, eps_end=0.3), max_steps=2)
 
 
 def test_learning_delay_counts_transitions_in_the_buffer():
     env = make_vect_envs("CartPole-v1", 3)
     members, _ = train(env, population(env), learning_delay=90)
-    assert [member.updates for member in members] == [70] * 3
+    assert [member.updates for member in members] == [140] * 3
 
 
 def test_epsilon_decays_once_per_num_envs_of_a_members_own_transitions():

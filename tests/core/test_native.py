@@ -87,6 +87,11 @@ def test_outputs_may_swap_or_transpose_their_inputs():
     torch.testing.assert_close([a, b], expected)
 
 
+def test_random_numbers_are_never_frozen_into_constants():
+    with pytest.raises(CompileError, match="random"):
+        compiled(lambda x: [x + torch.rand(4)], torch.randn(4))
+
+
 def test_an_unknown_operator_is_named():
     with pytest.raises(CompileError, match=r"aten\.cumprod"):
         compiled(lambda x: [x.cumprod(0)], torch.randn(4))

@@ -23,7 +23,7 @@ def hyperparameters(name: str) -> str:
         searched = ", ".join(map(str, getattr(search, "values", [])))
         if hasattr(search, "min"):
             searched = f"{search.min:g} to {search.max:g}"
-        rows.append((key, str(field.default), field.describe_valid(), searched, field.help))
+        rows.append((key, str(field.default), field._describe_valid(), searched, field.help))
     return _table(rows)
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from agilerl._errors import UsageError
+from agilerl.envs._vector import AfterReset
 
 __all__ = ["Transition"]
 
@@ -21,6 +22,15 @@ def _tensor(name: str, value: Any) -> Tensor:
     except (TypeError, ValueError):
         raise UsageError(f"`{name}` must be an array of numbers, not {value!r}.") from None
     return data.float() if data.is_floating_point() else data
+
+
+def _tensors(fields: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Copies of a step's fields, with the right `next_obs` where `make_vect_envs` has reset."""
+    fields = dict(fields.items())
+    after = fields.get("next_obs")
+    if isinstance(after, AfterReset) and after.reached is not None:
+        fields = {"truncated": after.truncated, **fields, "next_obs": after.reached}
+    return {name: _tensor(name, value) for name, value in fields.items()}
 
 
 class Transition(Mapping[str, Tensor]):
@@ -45,9 +55,9 @@ class Transition(Mapping[str, Tensor]):
         if truncated is not None:
             given["truncated"] = truncated
         self.batch_size = batch_size
-        self._names = tuple(given)
-        for name, value in given.items():
-            setattr(self, name, _tensor(name, value))
+        tensors = _tensors(given)
+        self._names = tuple(tensors)
+        vars(self).update(tensors)
 
     def unsqueeze(self, dim: int) -> "Transition":
         """Give one environment's step a batch axis."""

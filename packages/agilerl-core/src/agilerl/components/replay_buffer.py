@@ -2,6 +2,7 @@
 
 import logging
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from agilerl._errors import UsageError, integer
-from agilerl.components.data import _tensor
+from agilerl.components.data import _tensors
 
 __all__ = ["ReplayBuffer"]
 
@@ -32,15 +33,14 @@ class _Sample(dict[str, Tensor]):
 
     def lengthened(self, n_step: int, gamma: float) -> dict[str, Tensor]:
         """The fields that change when each transition becomes a window of `n_step`."""
+        for name, column in self.buffer._columns.items():
+            stored = _take(column, self.rows).flatten()
+            if not torch.equal(torch.as_tensor(self.get(name, [])).flatten().to(stored), stored):
+                message = f"`{name}` was changed after sampling, so the batch is learned as single"
+                warnings.warn(f"{message} steps, whatever n_step is.", stacklevel=1)
+                return {}
         settings = (torch.tensor(value, device=self.rows.device) for value in (n_step, gamma))
         window = self.buffer._windows(self.rows, *settings)
-        for name in ("obs", "reward"):
-            stored = _take(self.buffer._columns[name], self.rows).flatten()
-            if not torch.equal(self[name].flatten().to(stored), stored):
-                raise UsageError(
-                    f"`{name}` was changed after sampling, so it cannot be extended to "
-                    f"n_step={n_step}. Change it before `add`, or pass dict(batch) for one step."
-                )
         return {name: value for name, value in window.items() if name not in ("obs", "action")}
 
 
@@ -77,7 +77,7 @@ class ReplayBuffer:
 
         A row continues the same row of the previous call if it starts where that one stopped.
         """
-        rows = {name: _tensor(name, value).to(self.device) for name, value in batch.items()}
+        rows = {name: value.to(self.device) for name, value in _tensors(batch).items()}
         if missing := [name for name in _REQUIRED if name not in rows]:
             raise UsageError(f"A transition needs {', '.join(_REQUIRED)}; missing: {missing}.")
         count = rows["reward"].numel()

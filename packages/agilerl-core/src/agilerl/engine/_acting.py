@@ -22,12 +22,14 @@ Forward = Callable[[Array, Array], Array]
 def infer(learner: Learner, raw: Tensor) -> Array:
     """One member's output, with dropout and batch statistics switched off."""
     actor = learner.networks["actor"]
-    training = actor.training
-    actor.eval()
+    training = [module for module in actor.modules() if module.training]
     try:
+        for module in training:
+            module.training = False
         return actor(learner.encode(raw.to(learner.device))).cpu().numpy()
     finally:
-        actor.train(training)
+        for module in training:
+            module.training = True
 
 
 def member_by_member(learners: Sequence[Learner]) -> Forward:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from agilerl._errors import UsageError
 from agilerl.envs._spaces import Encoding, channels_first
+from agilerl.envs._vector import InProcess
 
 _log = logging.getLogger("agilerl")
 Array = NDArray[Any]
@@ -89,6 +90,11 @@ class EnvLanes(Lanes):
     def __init__(
         self, envs: Sequence[gymnasium.Env[Any, Any]], swap_channels: bool = False
     ) -> None:
+        if len({id(env.unwrapped) for env in envs}) < len(envs):
+            raise UsageError(
+                "The task's function returns one environment again and again. It must make a new "
+                "one at each call."
+            )
         first = envs[0]
         limited = bool(first.spec and first.spec.max_episode_steps)
         super().__init__(
@@ -216,7 +222,7 @@ class VectorLanes(Lanes):
 
 
 def as_lanes(env: Any, swap_channels: bool = False) -> Lanes:
-    if type(env) is SyncVectorEnv:
+    if type(env) in (SyncVectorEnv, InProcess):
         return EnvLanes(env.envs, swap_channels)
     if isinstance(env, VectorEnv):
         return VectorLanes(env, swap_channels)

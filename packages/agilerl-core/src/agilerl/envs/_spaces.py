@@ -46,6 +46,10 @@ class Encoding:
             )
         return observations.reshape(-1, *self.shape)
 
+    def refuse_unknown_categories(self, raw: Tensor) -> None:
+        if self._categories and (self(raw).sum(1) != len(self._categories)).any():
+            raise UsageError(f"An observation lies outside its space: {raw.tolist()}.")
+
     def __call__(self, raw: Tensor) -> Tensor:
         """[N, *shape] to floats: [N, width], or the same shape for images."""
         if self.is_image:

@@ -30,10 +30,12 @@ def load_task(task: Any, environment: Mapping[str, Any]) -> EnvFactory:
             env = make_registered(task, **config) if isinstance(task, str) else task(**config)
             for wrapper, options in wrappers:
                 env = wrapper(env, **options)
-        except TypeError as error:
-            if not config and not wrappers:
+        except Exception as error:
+            # A fault in the user's own function is easiest to find from its traceback.
+            if isinstance(error, UsageError) or not (isinstance(task, str) or config or wrappers):
                 raise
-            raise UsageError(f"The environment's config or wrappers do not fit: {error}") from error
+            cause = f"{type(error).__name__}: {error}"
+            raise UsageError(f"The environment could not be made. {cause}") from error
         if not isinstance(env, gymnasium.Env):
             raise UsageError(f"The task made a {type(env).__name__}, not a gymnasium.Env.")
         return env

@@ -44,7 +44,10 @@ class Tournament:
             holder = ranked[place * len(members) // places]
             field = rng.permutation(healthy).tolist()
             if holder in healthy and (place or self.elitism):
-                field = [holder] if place < safe else sorted(field, key=lambda i: i != holder)
+                if place < safe or place == 0:
+                    field = [holder]
+                elif self.size > 1:  # with no rival, the place is drawn at random instead
+                    field.sort(key=lambda i: i != holder)
             winners.append(max(field[: self.size], key=scores.__getitem__))
         return winners
 

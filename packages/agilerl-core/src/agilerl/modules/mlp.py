@@ -23,7 +23,7 @@ _EPS = 1e-5
 class EvolvableMLP(EvolvableModule):
     """Dense layers, each with an optional LayerNorm before its activation.
 
-    The bounds limit mutations, and stretch to include `hidden_size`. `residual` and `norm_eps`
+    The bounds limit mutations; `hidden_size` may lie outside them. `residual` and `norm_eps`
     describe, layer by layer, what growth has done; they are for `init_dict`.
     """
 

@@ -23,6 +23,7 @@ _DEFAULT_WIDTH = 64
 _DEFAULT_ENCODER: dict[str, Any] = {"hidden_size": []}
 _DEFAULT_HEAD = {
     "hidden_size": [_DEFAULT_WIDTH],
+    "layer_norm": True,
     "min_mlp_nodes": 48,
     "max_mlp_nodes": _DEFAULT_WIDTH,
     "max_hidden_layers": 2,

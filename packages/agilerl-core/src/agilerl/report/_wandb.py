@@ -1,15 +1,19 @@
 """Logs a run to Weights & Biases."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
 import wandb
+
+from agilerl._errors import refuse_unknown
 
 
 class WandbReporter:
     """`options` go to `wandb.init`."""
 
     def __init__(self, api_key: str | None = None, **options: Any) -> None:
+        refuse_unknown("wandb option", options, inspect.signature(wandb.init).parameters)
         settings = options.pop("settings", None) or {}
         if api_key is not None:
             settings = {**dict(settings), "api_key": api_key}

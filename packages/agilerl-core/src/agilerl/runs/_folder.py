@@ -59,9 +59,11 @@ class RunFolder:
             )
 
     def write_manifest(self, manifest: Manifest) -> None:
-        text = yaml.safe_dump(manifest.data(), sort_keys=False, allow_unicode=True)
         try:
+            text = yaml.safe_dump(manifest.data(), sort_keys=False, allow_unicode=True)
             _storage.write_atomically(self.config, text.encode())
+        except yaml.YAMLError as error:
+            raise UsageError(f"A setting must be plain data, not {error.args[-1]!r}.") from None
         except OSError as error:
             raise UsageError(f"Cannot write to {self.path}: {error.strerror}.") from None
 

@@ -22,8 +22,18 @@ def plain_key(key: object) -> str:
 def plain_keys(value: Any) -> Any:
     """Keys in lower case with underscores, at every level. Empty entries are as if left out."""
     if not isinstance(value, Mapping):
-        return value
+        return _plain_value(value)
+    # For an activation, null is a choice of its own.
+    value = {
+        k: "Identity" if v is None and "activation" in plain_key(k) else v for k, v in value.items()
+    }
     return {key: plain_keys(child) for key, child in _plain_level(value).items()}
+
+
+def _plain_value(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_plain_value(child) for child in value]
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _plain_level(mapping: Mapping[Any, Any]) -> dict[str, Any]:

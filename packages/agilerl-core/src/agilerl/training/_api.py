@@ -83,6 +83,8 @@ def train(
         "training.selection": None if "selection" in objects else selection,
     }
     changes = {path: value for path, value in changes.items() if value is not None}
+    if task is not None:
+        changes["environment.entrypoint"] = None
     changes |= {f"objects.{keyword}": _describe(value) for keyword, value in objects.items()}
     for prefix, entries in (("network.", network), ("algorithm.", hyperparameters), ("", settings)):
         if not isinstance(entries or {}, Mapping):
@@ -144,7 +146,7 @@ def evaluate_run(folder: PathLike, task: str | None, episodes: int, seed: int) -
     agent = load(folder)
     if task is not None:
         return _evaluate(agent, task, None, episodes, seed, None)
-    manifest = RunFolder(folder).read_manifest() if Path(folder).is_dir() else None
+    manifest = RunFolder(folder).read_manifest() if RunFolder(folder).config.exists() else None
     if manifest is None or "task" in manifest.objects:
         raise UsageError(f"{folder} does not name its task as data. Give one with --task.")
     name, limit = manifest.environment.name, manifest.training.eval_steps
@@ -159,7 +161,6 @@ def _evaluate(
     entry = registry().find("algorithm", agent.algo)
     if not isinstance(task, gymnasium.Env | gymnasium.vector.VectorEnv):
         task = load_task(entry, task, manifest)
-    limit = None if limit is None else integer("max_steps", limit)
     returns = pkgutil.resolve_name(entry.population).assess(
         agent, task, integer("episodes", episodes), integer("seed", seed, low=0), limit
     )

@@ -117,16 +117,18 @@ def _search(algorithm: type[Any], manifest: Manifest) -> tuple[dict[str, Any], d
 
     if listed is None:
         listed = {k: field.search for k, field in fields.items() if field.search and k not in given}
-    listed = listed | {name: value for name, value in given.items() if fields[name].is_range(value)}
+    listed = listed | {
+        name: value for name, value in given.items() if fields[name]._is_range(value)
+    }
     ranges = {
-        name: field.check_range(listed[name]) for name, field in fields.items() if name in listed
+        name: field._check_range(listed[name]) for name, field in fields.items() if name in listed
     }
     values = {}
     for name, field in fields.items():
-        if name in given and not field.is_range(given[name]):
-            values[name] = field.check(given[name])
+        if name in given and not field._is_range(given[name]):
+            values[name] = field._check(given[name])
         elif name in ranges and not _contains(ranges[name], field.default):
-            values[name] = field.check(ranges[name].at(0.5))
+            values[name] = field._check(ranges[name].at(0.5))
         else:
             values[name] = field.default
     return values, ranges

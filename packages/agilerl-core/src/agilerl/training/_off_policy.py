@@ -1,6 +1,7 @@
 """A population whose members share one replay buffer and update together."""
 
 import contextlib
+import logging
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -16,6 +17,7 @@ from agilerl.envs._lanes import Array, EnvLanes, Lanes, Step, as_lanes
 from agilerl.protocols import Purpose, Setup, State
 from agilerl.training._collector import Collector, Recorder
 
+_log = logging.getLogger("agilerl")
 _LONGEST_PAUSE = 512
 """Transitions after which a round of updates starts even if it is not full."""
 _KEPT_SCORES = 10_000
@@ -41,6 +43,8 @@ class OffPolicyPopulation:
             lanes.check_fits(member.observation_space, member.action_space)
             if (type(member), member.device) != (type(members[0]), members[0].device):
                 raise UsageError("The members of a population need one algorithm and one device.")
+        if len(set(map(id, members))) < len(members):
+            raise UsageError("One agent appears twice in the population. Use `clone` for a copy.")
         self.members, self.memory = list(members), memory
         self.steps = self.evaluation_steps = self.updates = 0
         self._seed, self._eval_steps, self._learning_delay = seed, eval_steps, learning_delay
@@ -48,6 +52,8 @@ class OffPolicyPopulation:
         self._evaluation_lanes = evaluation_lanes or lanes
         self._owed = np.zeros(len(members))  # updates that are due but not taken, by place
         self._room = 0  # how many evaluation steps the replay will still take in this generation
+        if 0 < planned_steps <= learning_delay - memory.counter:
+            _log.warning("learning_delay is not below the budget, so no update will be taken.")
         updates = planned_steps / members[0].learn_step
         self._engine = Engine(choose_path(engine, [m._learner for m in members], updates))
 
@@ -61,6 +67,7 @@ class OffPolicyPopulation:
                 setup.size, *spaces, seed=setup.seed, **setup.agent_options
             )
             envs += [undo.enter_context(setup.task()) for _ in range(2 * count - 1)]
+            EnvLanes(envs)  # refuses an environment that appears twice
             population = cls(
                 members,
                 EnvLanes(envs[:count]),

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from agilerl._errors import UsageError, integer, number, refuse_unbuilt
 from agilerl._storage import PathLike
+from agilerl.algorithms.core._hyperparameter import declared
 from agilerl.algorithms.core._off_policy import OffPolicyAlgorithm
 from agilerl.components.replay_buffer import ReplayBuffer
 from agilerl.envs._lanes import as_lanes
@@ -83,6 +84,7 @@ def train_off_policy(
     ):
         if path is not None and not flag:
             warnings.warn(f"Nothing is saved to {path} without `{switch}`.", stacklevel=2)
+    _warn_of_unused_overrides(type(pop[0]))
     taken = min(member.steps[-1] for member in pop)
     steps = max(0, integer("max_steps", max_steps) - taken) * len(pop)
     if not steps:
@@ -140,11 +142,29 @@ def train_off_policy(
     return population.members, loop.fitnesses  # type: ignore[return-value]
 
 
+def _warn_of_unused_overrides(algorithm: type) -> None:
+    for method, used in (("learn", "phases"), ("get_action", "explore"), ("test", "choose")):
+        nearest = next(base for base in algorithm.__mro__ if {method, used} & set(vars(base)))
+        if used not in vars(nearest):
+            warnings.warn(
+                f"The loop does not call {nearest.__name__}.{method}. Override `{used}` instead.",
+                stacklevel=3,
+            )
+
+
 def _fix(member: OffPolicyAlgorithm, values: Mapping[str, float]) -> None:
-    values = {name: value for name, value in values.items() if name in member.hyperparameters()}
-    for name, value in values.items():
-        setattr(member, name, value)
-    member.hp_config = {k: v for k, v in member.hp_config.items() if k not in values}
+    fields = {name: field for name, field in declared(type(member)).items() if name in values}
+    for name, field in fields.items():
+        own_value = getattr(member, name) not in (field.default, values[name])
+        if (
+            own_value or member.hp_config.get(name) not in (None, field.search)
+        ) and not member.steps[-1]:
+            warnings.warn(
+                f"The agents' own {name} gives way to this function's, {values[name]}.",
+                stacklevel=3,
+            )
+        setattr(member, name, values[name])
+    member.hp_config = {k: v for k, v in member.hp_config.items() if k not in fields}
 
 
 def _stem(path: PathLike) -> str:

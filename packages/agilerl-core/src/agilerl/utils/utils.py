@@ -7,13 +7,14 @@ from typing import Any
 
 import gymnasium
 import torch
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv
 from torch import nn
 
 from agilerl._errors import UsageError, integer, nearest, refuse_unbuilt
 from agilerl.algorithms.core._hyperparameter import declared
 from agilerl.envs._spaces import channels_first
 from agilerl.envs._tasks import make_registered
+from agilerl.envs._vector import InProcess, InSubprocesses
 from agilerl.plugins._registry import registry
 from agilerl.protocols import Algorithm
 from agilerl.utils._progress import ProgressBar
@@ -105,12 +106,12 @@ def make_vect_envs(
     """A vector environment in this process, or in subprocesses with `should_async_vector`.
 
     It resets within the step that ends an episode, so every step is a real transition. The
-    episode's last observation is then in `info["final_obs"]`.
+    episode's last observation is then in `info["final_obs"]`, and `Transition` finds it by itself.
     """
     if make_env is None and env_name is None:
         raise UsageError("Give env_name or make_env.")
     make = functools.partial(make_env or functools.partial(make_registered, env_name), **env_kwargs)
-    kind = AsyncVectorEnv if should_async_vector else SyncVectorEnv
+    kind = InSubprocesses if should_async_vector else InProcess
     return kind([make] * integer("num_envs", num_envs), autoreset_mode=AutoresetMode.SAME_STEP)
 
 

@@ -20,11 +20,11 @@ from agilerl.envs._episodes import episode_seeds, play
 from agilerl.envs._lanes import Array, Lanes, as_lanes
 from agilerl.envs._spaces import Encoding, restore_space, space_state
 from agilerl.modules.base import EvolvableModule, _Change
-from agilerl.modules.mlp import EvolvableMLP
 from agilerl.networks._encoder_head import EncoderHead
+from agilerl.networks._state import STORABLE, copies, network_state, restore_network
 from agilerl.protocols import State
 
-_STORABLE = {kind.__name__: kind for kind in (EncoderHead, EvolvableMLP)}
+_CONTAINERS = (list, dict, set, np.ndarray)
 
 
 class RLAlgorithm(EvolvableAlgorithm):
@@ -121,6 +121,10 @@ class RLAlgorithm(EvolvableAlgorithm):
             )
         super().__setattr__(name, value)
 
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        self._listen()
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self.clone()
 
@@ -167,10 +171,13 @@ class RLAlgorithm(EvolvableAlgorithm):
         def policy(_: Array, obs: Array, mask: Array) -> Array:
             return self.choose(infer(self._learner, torch.from_numpy(obs)), mask)
 
+        limit = None if limit is None else integer("max_steps", limit)
         return play(lanes, policy, 1, seeds, limit)[0][0]
 
     def _outputs(self, observation: Any, action_mask: Any) -> tuple[Array, Array]:
-        output = infer(self._learner, self._encoding.batch(observation))
+        raw = self._encoding.batch(observation)
+        self._encoding.refuse_unknown_categories(raw)
+        output = infer(self._learner, raw)
         if action_mask is None:
             return output, np.ones(output.shape, bool)
         if isinstance(action_mask, Tensor):
@@ -194,8 +201,8 @@ class RLAlgorithm(EvolvableAlgorithm):
             "observation_space": space_state(self.observation_space),
             "action_space": space_state(self.action_space),
             "normalize_images": self.normalize_images,
-            "networks": {name: _network_state(net) for name, net in learner.networks.items()},
-            "moments": {slot: _copies(moments) for slot, moments in learner.moments.items()},
+            "networks": {name: network_state(net) for name, net in learner.networks.items()},
+            "moments": {slot: copies(moments) for slot, moments in learner.moments.items()},
             "adam_steps": dict(learner.adam_steps),
             "updates": learner.updates,
         }
@@ -215,20 +222,21 @@ class RLAlgorithm(EvolvableAlgorithm):
             )
         learner = self._learner
         networks = {
-            name: _restore_network(name, saved, learner.networks[name]).to(self.device)
+            name: restore_network(name, saved, learner.networks[name]).to(self.device)
             for name, saved in state["networks"].items()
         }
         super().load_state_dict(state)
         self.normalize_images, self._encoding = state["normalize_images"], encoding
         learner.networks, learner.encode = networks, encoding
-        learner.moments = {k: _copies(v, self.device) for k, v in state["moments"].items()}
+        learner.moments = {k: copies(v, self.device) for k, v in state["moments"].items()}
         learner.adam_steps, learner.updates = dict(state["adam_steps"]), state["updates"]
         self._listen()
 
     def _blank(self) -> Self:
         # Attributes that a subclass or a script added come along.
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _values={}, rng=np.random.default_rng(0))
+        own = {k: copy.copy(v) if isinstance(v, _CONTAINERS) else v for k, v in vars(self).items()}
+        vars(twin).update(own, _values={}, rng=np.random.default_rng(0))
         twin._learner = copy.copy(self._learner)
         twin._learner.hyperparameters = twin._values
         return twin
@@ -237,7 +245,7 @@ class RLAlgorithm(EvolvableAlgorithm):
     def _blank_for(cls, state: State, device: str | torch.device, **objects: Any) -> Self:
         refuse_unbuilt(accelerator=objects.pop("accelerator", None))
         kind = state["networks"]["actor"]["type"]
-        if kind not in _STORABLE and objects.get("actor_network") is None:
+        if kind not in STORABLE and objects.get("actor_network") is None:
             raise UsageError(
                 f"This agent has a network of your own ({kind}), which is not stored as data. "
                 "Pass it again, as actor_network."
@@ -255,41 +263,3 @@ def _follow(owner: "weakref.ref[RLAlgorithm]", name: str, path: str, change: _Ch
         target.requires_grad_(False).eval()
     agent._learner.refit_moments(name, change.crops)
     agent._listen()
-
-
-def _copies(tensors: Mapping[str, Tensor], device: torch.device | None = None) -> dict[str, Tensor]:
-    return {key: value.detach().to(device, copy=True) for key, value in tensors.items()}
-
-
-def _network_state(network: nn.Module) -> State:
-    kind = type(network)
-    return {
-        "type": kind.__name__
-        if kind in _STORABLE.values()
-        else f"{kind.__module__}.{kind.__name__}",
-        "init": network.init_dict if isinstance(network, EvolvableModule) else None,
-        "tensors": _copies(network.state_dict()),
-        "frozen": [key for key, value in network.named_parameters() if not value.requires_grad],
-        "training": network.training,
-    }
-
-
-def _restore_network(name: str, saved: State, present: nn.Module) -> nn.Module:
-    """A new module. One that is not stored as data takes its class or form from `present`."""
-    network: nn.Module
-    try:
-        if saved["type"] in _STORABLE:
-            network = _STORABLE[saved["type"]](**saved["init"], seed=0)
-        elif saved["init"] is not None:
-            network = type(present)(**saved["init"])
-        else:
-            network = copy.deepcopy(present)
-        network.load_state_dict(saved["tensors"])
-    except (RuntimeError, TypeError) as error:
-        raise UsageError(
-            f"The saved {name}, a {saved['type']}, does not fit this agent's "
-            f"{type(present).__name__}. Pass the same kind of actor_network. {error}"
-        ) from None
-    for key, parameter in network.named_parameters():
-        parameter.requires_grad_(key not in saved["frozen"])
-    return network.train(saved["training"])

@@ -37,8 +37,8 @@ class Hyperparameter(Generic[T]):
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
-        self.default = self.check(self.default)
-        self.search = self.search and self.check_range(self.search)
+        self.default = self._check(self.default)
+        self.search = self.search and self._check_range(self.search)
 
     @overload
     def __get__(self, agent: None, owner: type) -> Self: ...
@@ -48,9 +48,9 @@ class Hyperparameter(Generic[T]):
         return self if agent is None else agent._values[self.name]
 
     def __set__(self, agent: Any, value: T) -> None:
-        agent._values[self.name] = self.check(value)
+        agent._values[self.name] = self._check(value)
 
-    def check(self, value: Any) -> Any:
+    def _check(self, value: Any) -> Any:
         """`value` as this hyperparameter's type, if it is valid."""
         if isinstance(self.default, bool):
             if str(value).lower() not in _TRUTH:
@@ -65,7 +65,7 @@ class Hyperparameter(Generic[T]):
             raise UsageError(f"{self.name} must be above {self.above:g}, not {value!r}.")
         return result
 
-    def check_range(self, given: Any) -> RLParameter | Choice:
+    def _check_range(self, given: Any) -> RLParameter | Choice:
         """A range of valid values, from a range object, a [min, max] pair or a mapping."""
         if isinstance(given, list | tuple):
             if len(given) != 2:
@@ -76,13 +76,17 @@ class Hyperparameter(Generic[T]):
         if isinstance(given, Mapping):
             given = self._complete(given)
         if isinstance(given, Choice):
-            return Choice([self.check(value) for value in given.values])
+            return Choice([self._check(value) for value in given.values])
+        if not isinstance(given, RLParameter):
+            raise UsageError(
+                f"Expected a range for {self.name}, such as [min, max], not {given!r}."
+            )
         if isinstance(self.default, bool):
             raise UsageError(f"{self.name} is true or false. Search it with choices, not a range.")
         whole = isinstance(self.default, int)
         given = dataclasses.replace(given, dtype=int if whole else given.dtype)
-        self.check(given.min)
-        self.check(given.max)
+        self._check(given.min)
+        self._check(given.max)
         return given
 
     def _complete(self, given: Mapping[str, Any]) -> RLParameter | Choice:
@@ -102,11 +106,11 @@ class Hyperparameter(Generic[T]):
         except UsageError as error:
             raise UsageError(f"{self.name}: {error}") from None
 
-    def is_range(self, given: Any) -> bool:
+    def _is_range(self, given: Any) -> bool:
         listed = isinstance(given, list | tuple) and not isinstance(self.default, list)
         return listed or isinstance(given, Mapping | RLParameter | Choice)
 
-    def describe_valid(self) -> str:
+    def _describe_valid(self) -> str:
         if isinstance(self.default, bool):
             return "true, false"
         low = f"[{self.low:g}" if self.above is None else f"({self.above:g}"

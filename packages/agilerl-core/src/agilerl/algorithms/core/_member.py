@@ -76,7 +76,7 @@ class EvolvableAlgorithm(ABC):
     def hp_config(self, ranges: Mapping[str, Any]) -> None:
         fields = declared(type(self))
         refuse_unknown(f"{self.algo} hyperparameter", ranges, fields)
-        checked = {name: fields[name].check_range(value) for name, value in ranges.items()}
+        checked = {name: fields[name]._check_range(value) for name, value in ranges.items()}
         self._hp_config = HyperparameterConfig(**checked)
 
     def hyperparameters(self) -> dict[str, Any]:

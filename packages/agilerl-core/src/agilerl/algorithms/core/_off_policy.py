@@ -16,12 +16,19 @@ from agilerl.components.replay_buffer import _REQUIRED, _Sample
 from agilerl.envs._lanes import Array
 
 
+class _Fraction(float):
+    def __rfloordiv__(self, other: float) -> Any:
+        return int(super().__rfloordiv__(other))
+
+
 class _Ratio(Hyperparameter[float]):
-    """Reads as an int when it is whole, since scripts count loops with it."""
+    """Reads so that scripts can count a loop with it: `range(num_envs // agent.learn_step)`."""
 
     def __get__(self, agent: Any, owner: type) -> Any:
+        if agent is None:
+            return self
         value = super().__get__(agent, owner)
-        return int(value) if isinstance(value, float) and value.is_integer() else value
+        return int(value) if value.is_integer() else _Fraction(value)
 
 
 class OffPolicyAlgorithm(RLAlgorithm):
@@ -33,7 +40,7 @@ class OffPolicyAlgorithm(RLAlgorithm):
 
     batch_size = Hyperparameter(64, "Transitions in one update.", low=1, high=1_000_000)
     learn_step = _Ratio(
-        1.0, "The member's own transitions per update. It may be a fraction.", low=0.001
+        0.5, "The member's own transitions per update. It may be a fraction.", low=0.001
     )
     gamma = Hyperparameter(
         0.99,

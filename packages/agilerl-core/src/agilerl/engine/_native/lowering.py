@@ -91,6 +91,8 @@ def lower(graph: GraphModule, examples: Sequence[Tensor]) -> tuple[str, int]:
         return program.constant(actual[node]) if node in constant else values[node]
 
     for node in nodes[len(inputs) :]:
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            raise NotImplementedError(f"the operator {node.target} draws random numbers")
         if node.op == "get_attr":
             actual[node] = getattr(graph, node.target)
         else:
