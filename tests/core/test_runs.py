@@ -131,6 +131,16 @@ def test_a_champion_is_confirmed_on_fresh_episodes(fitness, scores, wins, solved
     )
 
 
+def test_members_at_the_target_play_off_for_the_challenge():
+    class ByIndex:
+        members = [dqn(index=index) for index in range(4)]  # noqa: RUF012
+
+        def evaluate(self, agents, episodes, purpose, key):
+            return [[100.0 * agent.index] * episodes for agent in agents]
+
+    assert challenge(None, ByIndex(), [999, 150, 120, 50], 100, 1).agent.index == 2
+
+
 def test_the_final_score_comes_from_episodes_of_its_own():
     seeds = []
 

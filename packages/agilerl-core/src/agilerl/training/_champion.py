@@ -11,6 +11,7 @@ from agilerl.protocols import Population
 _LOOKS = (10, 30, 60, 100)
 """Episodes after which a challenger is looked at. One with no prospect is dropped there."""
 _ENOUGH = 30
+_PLAYOFF_MEMBERS, _PLAYOFF_EPISODES = 4, 8
 
 
 @dataclass
@@ -39,11 +40,10 @@ def challenge(
     generation: int,
 ) -> Champion | None:
     """Try the generation's best member on fresh episodes, and return whoever is champion then."""
-    best = max(range(len(fitness)), key=fitness.__getitem__)
     goal = math.inf if target is None else target
-    if holder and fitness[best] < min(holder.bound(-1), goal):
+    if holder and max(fitness) < min(holder.bound(-1), goal):
         return holder
-    rival = Champion(population.members[best].clone(), [], generation)
+    rival = Champion(_contender(population, fitness, goal, generation).clone(), [], generation)
     for look in _LOOKS:
         more = look - len(rival.scores)
         rival.scores += population.evaluate([rival.agent], more, "confirm", [generation, look])[0]
@@ -54,3 +54,15 @@ def challenge(
         if rival.mean < goal:
             break
     return rival if holder is None or rival.bound(-1) >= holder.bound(-1) else holder
+
+
+def _contender(
+    population: Population, fitness: Sequence[float], goal: float, generation: int
+) -> Any:
+    """A ranking's few episodes cannot tell good members apart, so those at the goal play off."""
+    first, *rest = sorted(range(len(fitness)), key=lambda i: -fitness[i])[:_PLAYOFF_MEMBERS]
+    agents = [population.members[i] for i in (first, *(i for i in rest if fitness[i] >= goal))]
+    if len(agents) == 1:
+        return agents[0]
+    scores = population.evaluate(agents, _PLAYOFF_EPISODES, "confirm", [generation, 1])
+    return max(zip(agents, scores, strict=True), key=lambda pair: sum(pair[1]))[0]
