@@ -62,12 +62,14 @@ def main() -> None:
     variants = options.variant or list(TARGETS)
 
     # The fastest peer and thread count on the first variant is the one to beat throughout.
-    trials = [
-        (measure(python, "", variant=variants[0], threads=threads, seed=0), python, threads)
-        for python in options.peer
-        for threads in options.threads
-    ]
-    first, peer, threads = min(trials, key=lambda trial: trial[0]["microseconds"])
+    def trial(python: str, threads: int) -> tuple[dict[str, Any], str, int]:
+        return measure(python, "", variant=variants[0], threads=threads, seed=0), python, threads
+
+    def fastest(trials: list[Any]) -> Any:
+        return min(trials, key=lambda trial: trial[0]["microseconds"])
+
+    best = fastest([trial(python, options.threads[0]) for python in options.peer])
+    first, peer, threads = fastest([best, *(trial(best[1], n) for n in options.threads[1:])])
     lines = [
         "| Variant | Side | µs per transition and update | Transitions | Updates "
         "| Evaluation steps | Speed-up |",
