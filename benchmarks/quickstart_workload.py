@@ -93,7 +93,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         "updates": counts["learn_calls"] or sum(agent.updates for agent in population),
         # LunarLander's reset takes a step of its own.
         "evaluation_steps": counts["env_steps"] - counts["resets"] - transitions,
-        "best_fitness": float(max(fitnesses[-1])),
+        "best_fitness": float(np.max(fitnesses[-1])),
     }
 
 

@@ -124,7 +124,7 @@ def test_200_steps_straight_equal_100_save_load_100():
             agent.learn(batch | {"action": agent.get_action(batch["obs"], epsilon=0.5)})
         return agent
 
-    straight, halfway = play(play(widened(dqn()), 0), 100), None
+    straight = play(play(widened(dqn()), 0), 100)
     torch.manual_seed(0)
     halfway = play(widened(dqn()), 0)
     assert_same(play(reloaded(halfway), 100).state_dict(), straight.state_dict())

@@ -39,7 +39,7 @@ def mixed_population(layer_norm=False, kind=DQN):
     return [trained(member, 2) for member in members]
 
 
-def run(path, members, rounds=((4, 2, 3, 0), (1, 4, 0, 4)), masks=True):
+def run(path, members, rounds=((4, 2, 3, 0), (1, 4, 0, 4))):
     engine, generator = Engine(path), torch.Generator().manual_seed(0)
     engine.begin([member._learner for member in members])
     for counts in rounds:
@@ -50,7 +50,7 @@ def run(path, members, rounds=((4, 2, 3, 0), (1, 4, 0, 4)), masks=True):
             "reward": torch.randn(shape, generator=generator),
             "next_obs": torch.randn(*shape, 5, generator=generator),
             "discount": torch.rand(shape, generator=generator),
-            "next_action_mask": torch.rand(*shape, 4, generator=generator) < (0.7 if masks else 2),
+            "next_action_mask": torch.rand(*shape, 4, generator=generator) < 0.7,
         }
         size = len(members), engine.batch_size
         batches = {k: v[:, : size[0], : size[1]].contiguous() for k, v in batches.items()}
