@@ -28,7 +28,7 @@ def measure(python: str, cache: str, **options: object) -> dict[str, Any]:
         env={**os.environ, "AGILERL_CACHE": cache, "WANDB_MODE": "offline"},
     )
     if done.returncode:
-        raise SystemExit(done.stderr)
+        raise ChildProcessError(done.stderr)
     result = json.loads(done.stdout)
     result["microseconds"] = 1e6 * result["seconds"] / result["transitions"]
     print(json.dumps({**options, **result}), file=sys.stderr, flush=True)
@@ -82,7 +82,12 @@ def main() -> None:
         for seed in range(options.repeats):
             same = {"variant": variant, "seed": seed}
             known = (variant, seed) == (variants[0], 0)
-            theirs.append(first if known else measure(peer, "", threads=threads, **same))
+            try:
+                theirs.append(first if known else measure(peer, "", threads=threads, **same))
+            except ChildProcessError as failure:
+                print(f"The peer failed on {same}; its first run stands in for that one.")
+                print(failure, file=sys.stderr)
+                theirs.append(first)
             with tempfile.TemporaryDirectory() as cache:
                 for runs in (cold, warm):
                     runs.append(

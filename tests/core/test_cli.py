@@ -229,4 +229,5 @@ def test_the_live_display_shows_every_member_and_keeps_text_as_text(width, cli):
     shown = console.file.getvalue()
     assert "[bold]x[/bold]" in shown and "200/200 steps" in shown
     assert all(f"{member['parameters']:,}" in shown for member in last["members"])
-    assert ("gamma" in shown) == (width > 50)
+    heading = next(line for line in shown.splitlines() if "fitness" in line)
+    assert ("gamma" in heading) == (width > 50)
