@@ -1,3 +1,4 @@
+import functools
 import json
 import shutil
 import signal
@@ -174,7 +175,11 @@ def launch(out):
     settings = [f"--set={key}={value}" for key, value in SETTINGS.items()]
     options = f"--steps 12000 --population 4 --seed 3 --engine compiled --out {out}".split()
     command = [sys.executable, "-m", "agilerl", "train", "DQN", "CartPole-v1", *options, *settings]
-    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment())
+    # A shell starts background jobs with SIGINT ignored, and their children inherit that.
+    listen = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    return subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, env=environment(), preexec_fn=listen
+    )
 
 
 @pytest.fixture(scope="module")
