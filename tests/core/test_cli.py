@@ -13,7 +13,14 @@ from agilerl.report._console import ConsoleReporter
 from agilerl.runs._folder import RunFolder
 from support import SMALL_RUN
 
-QUICK = ["--steps", "200", "--population", "2", *(f"--set={k}={v}" for k, v in SMALL_RUN.items())]
+QUICK = [
+    "--seed=0",
+    "--steps",
+    "200",
+    "--population",
+    "2",
+    *(f"--set={k}={v}" for k, v in SMALL_RUN.items()),
+]
 MANIFEST = """
 algorithm:
   name: DQN
@@ -127,7 +134,9 @@ def test_an_entrypoint_in_the_working_folder(cli, monkeypatch):
 
 def test_network_settings_from_python_are_stored_as_plain_data():
     network = {"latent_dim": np.int64(8), "encoder_config": {"output_activation": None}}
-    run = agilerl.train("DQN", "CartPole-v1", steps=8, network=network, settings=SMALL_RUN)
+    run = agilerl.train(
+        "DQN", "CartPole-v1", steps=8, population=1, network=network, settings=SMALL_RUN
+    )
     assert (run.best.actor.latent_dim, run.best.actor.encoder.output_activation) == (8, "Identity")
 
 
