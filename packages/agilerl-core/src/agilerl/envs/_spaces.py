@@ -34,6 +34,11 @@ class Encoding:
             self.dtype = np.dtype(np.int64)
         self.width = self(self.batch(np.zeros(self.shape))).shape[-1]
 
+    @property
+    def signature(self) -> Any:
+        """Equal for two spaces if a network for one can take the other's observations."""
+        return self.shape, self.width
+
     def batch(self, observations: Any) -> Tensor:
         """One observation or several as a raw [N, *shape] tensor."""
         if not isinstance(observations, Tensor):
@@ -62,6 +67,13 @@ class Encoding:
             for i, (start, count) in enumerate(self._categories)
         ]
         return torch.cat(hot, dim=1).float()
+
+
+def raw_dtype(leaf: spaces.Space[Any]) -> np.dtype[Any]:
+    """The type in which observations of a space that is not nested are held and stored."""
+    if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
+        return np.dtype(np.int64)
+    return np.dtype(np.uint8 if leaf.dtype == np.uint8 else np.float32)
 
 
 def space_state(space: spaces.Space[Any]) -> dict[str, Any]:
