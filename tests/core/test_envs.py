@@ -40,7 +40,7 @@ def test_only_real_transitions_are_stored(kind, mode, truncate):
     makers = [functools.partial(Counter, length, truncate) for length in (2, 2, 3)]
     members, memory = collect(KINDS[kind](makers, autoreset_mode=mode))
     columns = [
-        memory._columns[name][: len(memory)] for name in ("obs", "next_obs", "reward", "done")
+        memory._rows(np.arange(len(memory)))[name] for name in ("obs", "next_obs", "reward", "done")
     ]
     ends = 0 if truncate else 1
     assert set(map(tuple, torch.stack(columns, 1).tolist())) == {
@@ -80,7 +80,7 @@ def test_a_naive_loop_over_make_vect_envs_stores_only_real_transitions(subproces
         memory.add(Transition(obs, action, obs_channels_to_first(next_obs), reward, terminated))
         obs = next_obs
     env.close()
-    assert [memory._columns[name][:4].tolist() for name in ("obs", "next_obs")] == [
+    assert [memory._rows(np.arange(4))[name].tolist() for name in ("obs", "next_obs")] == [
         [0, 1, 0, 1],
         [1, 2, 1, 2],
     ]

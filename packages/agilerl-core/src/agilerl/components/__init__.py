@@ -1,6 +1,10 @@
 """Buffers of experience."""
 
 from agilerl.components.data import Transition
-from agilerl.components.replay_buffer import ReplayBuffer
+from agilerl.components.replay_buffer import (
+    MultiStepReplayBuffer,
+    PrioritizedReplayBuffer,
+    ReplayBuffer,
+)
 
-__all__ = ["ReplayBuffer", "Transition"]
+__all__ = ["MultiStepReplayBuffer", "PrioritizedReplayBuffer", "ReplayBuffer", "Transition"]

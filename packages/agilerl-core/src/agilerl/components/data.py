@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 
 from agilerl._errors import UsageError
+from agilerl.envs._nested import field_of, flatten, leaves_of, nest
 from agilerl.envs._vector import AfterReset
 
 __all__ = ["Transition"]
+
+_OBSERVATIONS = ("obs", "next_obs")
 
 
 def _tensor(name: str, value: Any) -> Tensor:
@@ -24,20 +27,33 @@ def _tensor(name: str, value: Any) -> Tensor:
     return data.float() if data.is_floating_point() else data
 
 
+def _flat(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """One entry for each leaf of the observations. Elsewhere a tuple is a row of numbers."""
+    table = {}
+    for name, value in fields.items():
+        table |= flatten(value, name) if name in _OBSERVATIONS else {name: value}
+    return table
+
+
+def _nested(table: Mapping[str, Any]) -> dict[str, Any]:
+    return {field: nest(table, field) for field in dict.fromkeys(map(field_of, table))}
+
+
 def _tensors(fields: Mapping[str, Any]) -> dict[str, Tensor]:
-    """Copies of a step's fields, with the right `next_obs` where `make_vect_envs` has reset."""
-    fields = dict(fields.items())
-    after = fields.get("next_obs")
-    if isinstance(after, AfterReset) and after.reached is not None:
-        fields = {"truncated": after.truncated, **fields, "next_obs": after.reached}
-    return {name: _tensor(name, value) for name, value in fields.items()}
+    """A flat copy of a step, with the right `next_obs` where `make_vect_envs` has reset."""
+    table = _flat(fields)
+    for path, after in leaves_of(table, "next_obs").items():
+        if isinstance(after, AfterReset) and after.reached is not None:
+            table["next_obs" + path] = after.reached
+            table.setdefault("truncated", after.truncated)
+    return {name: _tensor(name, value) for name, value in table.items()}
 
 
-class Transition(Mapping[str, Tensor]):
+class Transition(Mapping[str, Any]):
     """One step of one or several environments, as a mapping of tensors.
 
     `done` means that the episode terminated, so that `next_obs` has no value. An episode that was
-    only cut short is `truncated`.
+    only cut short is `truncated`. Observations may be dicts or tuples of arrays.
     """
 
     def __init__(
@@ -55,20 +71,20 @@ class Transition(Mapping[str, Tensor]):
         if truncated is not None:
             given["truncated"] = truncated
         self.batch_size = batch_size
-        tensors = _tensors(given)
+        tensors = _nested(_tensors(given))
         self._names = tuple(tensors)
         vars(self).update(tensors)
 
     def unsqueeze(self, dim: int) -> "Transition":
         """Give one environment's step a batch axis."""
-        fields = {name: value.unsqueeze(dim) for name, value in self.items()}
-        return Transition(**fields, batch_size=[1])
+        fields = {name: value.unsqueeze(dim) for name, value in _flat(self).items()}
+        return Transition(**_nested(fields), batch_size=[1])
 
     def to_tensordict(self) -> "Transition":
         """The transition itself, which is already what `ReplayBuffer.add` takes."""
         return self
 
-    def __getitem__(self, name: str) -> Tensor:
+    def __getitem__(self, name: str) -> Any:
         if name not in self._names:
             raise KeyError(name)
         return getattr(self, name)

@@ -1,0 +1,210 @@
+"""The storage under every replay buffer: a ring of rows, each linked to its episode's next one.
+
+Tables here are flat: the leaves of observations are named as `_nested.flatten` names them.
+"""
+
+import logging
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from agilerl._errors import UsageError, integer
+from agilerl.components._columns import (
+    SCALARS,
+    Indices,
+    put,
+    refuse_beyond_memory,
+    resized,
+    row_bytes,
+    take,
+)
+from agilerl.components._links import Links
+from agilerl.envs._nested import field_of, leaves_of
+
+_log = logging.getLogger("agilerl")
+MASK = "next_action_mask"
+
+
+class Ring:
+    """A row has a number, which counts all rows so far, and a place: that modulo `max_size`."""
+
+    def __init__(self, max_size: int, device: str | torch.device) -> None:
+        self.max_size = integer("max_size", max_size, high=1_000_000_000)
+        self.device = torch.device(device)
+        self.counter = 0
+        """Transitions stored so far, overwritten ones included. It also numbers them."""
+        self._columns: dict[str, Tensor] = {}  # every field but `next_obs`
+        self._links = Links(0, {})
+        self._warned = False
+
+    def __len__(self) -> int:
+        return min(self.counter, self.max_size)
+
+    def state_dict(self) -> dict[str, Any]:
+        successor, ends = self._links.saved(len(self))
+        return {
+            "counter": self.counter,
+            "columns": {
+                name: column[: len(self)].clone() for name, column in self._columns.items()
+            },
+            "successor": torch.from_numpy(successor),
+            "ends": ends,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        successor, columns = state["successor"].cpu().numpy(), dict(state["columns"])
+        if len(successor) != min(state["counter"], self.max_size):
+            raise UsageError(f"The saved buffer's max_size was not {self.max_size}.")
+        ends = state.get("ends", {})
+        if "next_obs" in columns:  # the first layout kept it for every row
+            ends = {"next_obs": columns.pop("next_obs")[successor < 0]}
+        self._allocate(columns)
+        self.counter = state["counter"]
+        for name, saved in columns.items():
+            self._columns[name][: len(self)] = saved
+        self._links.restore(successor, ends)
+
+    def _reserve(self, example: Mapping[str, Any]) -> None:
+        """Make room for rows like these now, so that too large a buffer is refused early."""
+        self._fit({name: torch.as_tensor(value) for name, value in example.items()})
+
+    def _allocate(self, example: Mapping[str, Tensor]) -> None:
+        self._refuse_oversize(example)
+        columns = {
+            name: resized(value, self.max_size, device="cpu" if name in SCALARS else self.device)
+            for name, value in example.items()
+            if field_of(name) != "next_obs"
+        }
+        observations = {name: leaf for name, leaf in columns.items() if field_of(name) == "obs"}
+        self._columns, self._links = columns, Links(self.max_size, observations)
+
+    def _refuse_oversize(self, example: Mapping[str, Tensor]) -> None:
+        what = f"A replay buffer of {self.max_size:,} transitions"
+        size = row_bytes(example) * self.max_size
+        refuse_beyond_memory(what, size, "Lower max_size.", self.device)
+
+    def _fit(self, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Make the columns and the new rows agree. A missing action mask allows everything."""
+        rows = {
+            name: value.flatten() if math.prod(value.shape[1:]) == 1 else value
+            for name, value in given.items()
+        }
+        rows |= {name: rows[name].float() for name in SCALARS}
+        if not self._columns:
+            before, after = (_shapes(leaves_of(rows, field)) for field in ("obs", "next_obs"))
+            if before != after:
+                both = {name: v for name, v in rows.items() if field_of(name).endswith("obs")}
+                raise UsageError(f"`obs` and `next_obs` must have equal shapes: {_shapes(both)}.")
+            self._allocate(rows)
+        if MASK in rows and MASK not in self._columns:
+            options = {"dtype": torch.bool, "device": self.device}
+            self._columns[MASK] = resized(rows[MASK], self.max_size, 0, **options)
+            self._columns[MASK][: len(self)] = True
+        elif MASK in self._columns and MASK not in rows:
+            mask = self._columns[MASK]
+            rows[MASK] = mask.new_ones(len(rows["reward"]), *mask.shape[1:])
+        held = self._columns | self._links.pool
+        if (ours := _shapes(held)) != (theirs := _shapes(rows)):
+            raise UsageError(f"The buffer holds fields of shapes {ours}, but was given {theirs}.")
+        for name, value in rows.items():
+            if value.dtype != held[name].dtype and name != MASK:
+                self._widen(name.removeprefix("next_") if name in self._links.pool else name, value)
+        return rows
+
+    def _widen(self, name: str, value: Tensor) -> None:
+        """Whole numbers that came first must not round the values that follow."""
+        column, pool = self._columns[name], self._links.pool
+        if column.is_floating_point():
+            return
+        floating = value.is_floating_point()
+        dtype = torch.float32 if floating else torch.promote_types(column.dtype, value.dtype)
+        if dtype != column.dtype:
+            self._refuse_oversize(self._columns | {name: column[:0].to(dtype)})
+            self._columns[name] = resized(column, self.max_size, len(self), dtype=dtype)
+            if "next_" + name in pool:
+                pool["next_" + name] = pool["next_" + name].to(dtype)
+
+    def _append(self, rows: Mapping[str, Tensor], previous: Indices) -> Indices:
+        """Store rows and return their numbers, with -1 for a row that was dropped.
+
+        `previous` holds the number of each row's predecessor, or -1. It may name earlier rows of
+        this call, counting on from `counter`. The predecessor's `next_obs` becomes the row's `obs`.
+        """
+        rows, count = self._fit(rows), len(previous)
+        numbers = self.counter + np.arange(count)
+        floats = [value for value in rows.values() if value.is_floating_point()]
+        if not math.isfinite(sum(value.sum() for value in floats)):
+            finite = [value.reshape(count, -1).isfinite().all(1).cpu() for value in floats]
+            kept = torch.stack(finite).all(0).numpy()
+            if not self._warned and not kept.all():
+                _log.warning("Transitions that hold NaN or infinity are left out of the replay.")
+                self._warned = True
+            numbers = np.where(kept, self.counter + kept.cumsum() - 1, -1)
+            recent = previous >= self.counter
+            previous = np.where(recent, numbers[(previous - self.counter) * recent], previous)[kept]
+            rows = {name: take(value, kept.nonzero()[0]) for name, value in rows.items()}
+
+        self.counter += len(previous)
+        if len(previous) > self.max_size:
+            previous = previous[-self.max_size :]
+            rows = {name: value[-self.max_size :] for name, value in rows.items()}
+        places = np.arange(self.counter - len(previous), self.counter) % self.max_size
+        for name, column in self._columns.items():
+            put(column, places, rows[name])
+        linked = previous >= max(self.counter - self.max_size, 0)
+        self._links.write(places, previous[linked] % self.max_size, places[linked], rows)
+        return numbers
+
+    def _draw(self, rng: np.random.Generator, *shape: int) -> Indices:
+        self._refuse_empty()
+        return rng.integers(len(self), size=shape)
+
+    def _refuse_empty(self) -> None:
+        if not len(self):
+            raise UsageError("Cannot sample from an empty replay buffer.")
+
+    def _rows(self, places: Indices) -> dict[str, Tensor]:
+        """Every field of the single steps at `places`."""
+        return self._gather(self._columns, places, places)
+
+    def _windows(self, rows: Tensor, n_step: Tensor, gamma: Tensor) -> dict[str, Tensor]:
+        """The n-step transitions that start at `rows`, with which the others broadcast.
+
+        `reward` is the discounted sum, and `discount` weighs the value of `next_obs`. A window
+        stops early at the end of its episode, or at the newest step.
+        """
+        first = rows.numpy(force=True)
+        last, sums = self._walk(first, n_step.numpy(force=True), gamma.numpy(force=True))
+        names = [name for name in self._columns if field_of(name) in ("obs", "action", MASK)]
+        return self._gather(names, first, last) | sums
+
+    def _walk(self, first: Indices, n_step: Any, gamma: Any) -> tuple[Indices, dict[str, Tensor]]:
+        """The last place of each window, and the windows' `reward` and `discount`."""
+        rewards, done = (self._columns[name].numpy() for name in SCALARS)
+        gamma = np.asarray(gamma, np.float32)
+        last, reward, discount = first, rewards.take(first), gamma
+        for length in range(1, int(np.max(n_step))):
+            following = self._links.successor.take(last)
+            goes_on = (following >= 0) & (length < n_step)
+            last = np.where(goes_on, following, last)
+            reward = reward + discount * goes_on * rewards.take(last)
+            discount = np.where(goes_on, discount * gamma, discount)
+        sums = {"reward": reward, "discount": discount * (1 - done.take(last))}
+        return last, {name: torch.from_numpy(value).to(self.device) for name, value in sums.items()}
+
+    def _gather(self, names: Iterable[str], first: Indices, last: Indices) -> dict[str, Tensor]:
+        """`next_obs` and the named columns, with what describes an outcome taken from `last`."""
+        batch = {
+            name: take(self._columns[name], last if name in ("done", MASK) else first)
+            for name in names
+        }
+        batch |= {name: batch[name].to(self.device) for name in SCALARS if name in batch}
+        return batch | self._links.next_obs(self._columns, last)
+
+
+def _shapes(table: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(value.shape)[1:] for name, value in table.items()}
