@@ -1,0 +1,114 @@
+"""Reads a table of steps, in which episodes follow each other and flags mark their ends."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from agilerl._datasets import _values
+from agilerl._datasets._arrays import Stored
+from agilerl._datasets._dataset import TOO_LARGE, Array, Dataset
+from agilerl._datasets._names import find_fields, match_leaves
+from agilerl._errors import UsageError
+from agilerl.components._columns import refuse_beyond_memory
+from agilerl.envs._nested import flatten
+from agilerl.envs._spaces import raw_dtype
+
+
+def read_table(
+    source: Mapping[Any, Any], observation_space: spaces.Space[Any], action_space: spaces.Space[Any]
+) -> Dataset:
+    stored = _headers(source, observation_space, action_space)
+    done, ended = _ends(stored)
+    action = _values.actions(stored["actions"][""], action_space)
+    reward = _values.values(stored["rewards"][""], _values.REWARD)
+    obs = next_obs = _values.observations(stored["observations"], observation_space)
+    count, rows = len(done), np.arange(len(done))
+
+    goes_on = ~ended & (rows < count - 1)
+    if "next_observations" in stored:
+        next_obs = _values.observations(stored["next_observations"], observation_space)
+        for path, leaf in obs.items():  # an end without a flag, or rows in another order
+            same = next_obs[path][:-1] == leaf[1:count]
+            goes_on[:-1] &= same.all(axis=tuple(range(1, leaf.ndim)))
+        kept, after = np.ones(count, bool), rows
+    else:
+        known = goes_on.copy()
+        known[-1] = len(next(iter(obs.values()))) > count
+        # A terminal row's next_obs has no value, so its own observation stands in.
+        kept, after = known | done, rows + known
+    if not kept.any():
+        raise UsageError(
+            "No row has a known next observation. Add `next_observations`, or one more row of "
+            "`observations`."
+        )
+    return Dataset(
+        obs=(obs, rows[kept]),
+        next_obs=(next_obs, after[kept]),
+        action=action[kept],
+        reward=reward[kept],
+        done=done[kept],
+        linked=(goes_on & np.r_[kept[1:], False])[kept],
+        returns=_returns(reward, ended, goes_on),
+    )
+
+
+def _headers(
+    source: Mapping[Any, Any], observation_space: spaces.Space[Any], action_space: spaces.Space[Any]
+) -> dict[str, dict[str, Stored]]:
+    """The arrays by field and path, once their lengths agree and they are sure to fit."""
+    nested = dict.fromkeys(("observations", "next_observations"), observation_space)
+    stored, size = {}, 0
+    for field, given in find_fields(source).items():
+        space = (nested | {"actions": action_space}).get(field, _values.REWARD)
+        stored[field] = match_leaves(field, given, space)
+        size += sum(stored[field][path].cost(raw_dtype(v)) for path, v in flatten(space).items())
+
+    action, first = stored["actions"][""], next(iter(stored["observations"].values()))
+    for field, leaves in stored.items():
+        longer = field == "observations" and first.length == action.length + 1
+        for leaf in leaves.values():
+            if leaf.length != (other := first if longer else action).length:
+                raise UsageError(
+                    f"`{leaf.name}` has {leaf.length:,} rows, but `{other.name}` has "
+                    f"{other.length:,}. Every field needs one for each step; only the "
+                    "observations may have one more."
+                )
+    if not action.length:
+        raise UsageError("It is empty.")
+    refuse_beyond_memory(f"Reading {action.length:,} steps", size, TOO_LARGE)
+    return stored
+
+
+def _ends(stored: Mapping[str, Mapping[str, Stored]]) -> tuple[Array, Array]:
+    """Where an episode terminated, and where it ended in either way.
+
+    Some use `dones` for the first and some for the second, so the other flags decide.
+    """
+    terminals, timeouts, dones = (
+        _values.flags(stored[field][""]) if field in stored else None
+        for field in ("terminals", "timeouts", "dones")
+    )
+    if terminals is None:
+        assert dones is not None
+        terminals = dones & ~timeouts if timeouts is not None and dones[timeouts].all() else dones
+    if timeouts is None:
+        timeouts = terminals if dones is None else dones
+    ended = terminals | timeouts
+    if dones is not None and (dones != terminals).any() and (dones != ended).any():
+        unexplained = (dones != terminals) & (dones != ended)
+        row = (unexplained if unexplained.any() else dones != ended).argmax()
+        name = stored["dones"][""].name
+        raise UsageError(
+            f"`{name}` disagrees with the other flags in row {row}: it must mark either just the "
+            f"terminations, or every episode's end. Remove `{name}`, or correct it."
+        )
+    return terminals, ended
+
+
+def _returns(reward: Array, ended: Array, goes_on: Array) -> list[float]:
+    """After a break without a flag, the next row may lie in the middle of an episode."""
+    lasts = (~goes_on).nonzero()[0]
+    totals = np.add.reduceat(reward.astype(float), np.r_[0, lasts[:-1] + 1])
+    return totals[ended[lasts] & np.r_[True, ended[lasts[:-1]]]].tolist()
