@@ -21,6 +21,9 @@ class Priorities:
     alone are the state.
     """
 
+    _filled: int
+    _largest: NDArray[np.float64]
+
     def __init__(self, learners: int, capacity: int) -> None:
         self.capacity = integer("capacity", capacity)
         self._depth = (self.capacity - 1).bit_length()

@@ -29,7 +29,7 @@ def _tensor(name: str, value: Any) -> Tensor:
 
 def _flat(fields: Mapping[str, Any]) -> dict[str, Any]:
     """One entry for each leaf of the observations. Elsewhere a tuple is a row of numbers."""
-    table = {}
+    table: dict[str, Any] = {}
     for name, value in fields.items():
         table |= flatten(value, name) if name in _OBSERVATIONS else {name: value}
     return table
