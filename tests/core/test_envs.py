@@ -102,7 +102,7 @@ class RandomLength(Counter):
         return result
 
 
-def idle(owners, obs, mask):
+def idle(owners, obs, mask, starts):
     return np.zeros(len(obs), int)
 
 

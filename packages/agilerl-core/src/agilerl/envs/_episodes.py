@@ -12,8 +12,8 @@ _log = logging.getLogger("agilerl")
 SAFETY_LIMIT = 10_000
 """Steps after which an episode is cut, in an environment that declares no time limit."""
 
-Policy = Callable[[Array, Array, Array], Array]
-"""(agent of each lane, observations, masks) to actions."""
+Policy = Callable[[Array, Array, Array, Array], Array]
+"""(agent of each lane, observations, masks, which lanes begin an episode) to actions."""
 
 
 def episode_seeds(count: int, *key: int) -> list[int]:
@@ -56,7 +56,7 @@ def play(
                 )
                 busy[free], age[free] = True, 0
                 lanes.start(free.tolist(), [seeds[episode] for episode in episode_of[free]])
-            step = lanes.step(policy(agent_of, lanes.obs, lanes.mask), busy)
+            step = lanes.step(policy(agent_of, lanes.obs, lanes.mask, busy & (age == 0)), busy)
             if not lanes.independent:
                 step = Step(*(column[busy[step.lanes]] for column in step))
             moved = step.lanes

@@ -7,16 +7,17 @@ from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
-from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
-from numpy.typing import NDArray
 
 from agilerl._errors import UsageError
+from agilerl.envs import _records
+from agilerl.envs._group import Env, Group, time_limit
+from agilerl.envs._records import Array as Array
+from agilerl.envs._records import Space
 from agilerl.envs._spaces import Encoding, channels_first
 from agilerl.envs._vector import InProcess
 
 _log = logging.getLogger("agilerl")
-Array = NDArray[Any]
 
 
 class Step(NamedTuple):
@@ -34,7 +35,10 @@ class Step(NamedTuple):
 
 
 class Lanes(ABC):
-    """`obs` and `mask` are what each lane acts on next. A mask is true for legal actions."""
+    """`obs` and `mask` are what each lane acts on next. A mask is true for legal actions.
+
+    Observations and actions of Dict and Tuple spaces are record arrays, with a field for each leaf.
+    """
 
     independent: bool
     """Whether a lane can be seeded, or sit out a step, without the others."""
@@ -42,19 +46,18 @@ class Lanes(ABC):
     def __init__(
         self,
         count: int,
-        observation_space: spaces.Space[Any],
-        action_space: spaces.Space[Any],
+        observation_space: Space,
+        action_space: Space,
         swap_channels: bool,
         has_time_limit: bool,
     ) -> None:
-        self.count, self.action_space = count, action_space
-        self.has_time_limit = has_time_limit
-        swapped = channels_first(observation_space) if swap_channels else observation_space
-        self._swap, self.observation_space = swapped is not observation_space, swapped
-        encoding = Encoding(self.observation_space)
-        self.obs = np.zeros((count, *encoding.shape), encoding.dtype)
-        choices = int(action_space.n) if isinstance(action_space, spaces.Discrete) else 0
-        self.mask = np.ones((count, choices), bool)
+        self.count, self.action_space, self.has_time_limit = count, action_space, has_time_limit
+        self.observation_space = (
+            channels_first(observation_space) if swap_channels else observation_space
+        )
+        self.obs = _records.empty(self.observation_space, count)
+        self.mask = np.ones((count, _records.mask_width(action_space)), bool)
+        self._no_actions = _records.empty_actions(action_space, 0)
 
     @abstractmethod
     def start(self, lanes: Sequence[int], seeds: Sequence[int]) -> None:
@@ -68,154 +71,189 @@ class Lanes(ABC):
     def step(self, actions: Array, active: Array) -> Step: ...
 
     @abstractmethod
+    def state_dict(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def load_state_dict(self, state: Mapping[str, Any]) -> list[int]:
+        """Replay the open episodes. Returns the lanes that had to start theirs again instead."""
+
+    @abstractmethod
     def close(self) -> None: ...
 
-    def check_fits(self, observation_space: spaces.Space[Any], actions: spaces.Space[Any]) -> None:
+    @property
+    def stale(self) -> bool:
+        """Whether so much would have to be replayed that it is time to `start` again."""
+        return False
+
+    def check_fits(self, observation_space: Space, actions: Space) -> None:
         ours, theirs = Encoding(self.observation_space), Encoding(observation_space)
-        if (ours.shape, ours.width, self.action_space) != (theirs.shape, theirs.width, actions):
+        # Dict spaces compare equal in any order, but the order decides which output means what.
+        same_order = _records.empty_actions(actions, 0).dtype == self._no_actions.dtype
+        if ours.signature != theirs.signature or self.action_space != actions or not same_order:
             raise UsageError(
                 f"The agent was built for observations {observation_space} and actions {actions}, "
                 f"but the environment has {self.observation_space} and {self.action_space}."
             )
 
-    def _arrange(self, obs: Any) -> Any:
-        return np.moveaxis(obs, -1, -3) if self._swap else obs
-
-
-class EnvLanes(Lanes):
-    """Steps single environments directly. That is faster than a vector env, and can be resumed."""
-
-    independent = True
-
-    def __init__(
-        self, envs: Sequence[gymnasium.Env[Any, Any]], swap_channels: bool = False
-    ) -> None:
-        if len({id(env.unwrapped) for env in envs}) < len(envs):
-            raise UsageError(
-                "The task's function returns one environment again and again. It must make a new "
-                "one at each call."
-            )
-        first = envs[0]
-        limited = bool(first.spec and first.spec.max_episode_steps)
-        super().__init__(
-            len(envs), first.observation_space, first.action_space, swap_channels, limited
-        )
-        self._envs = envs
-        self._seeds = [0] * self.count
-        self._actions: list[list[Any]] = [[] for _ in envs]
-
-    def start(self, lanes: Sequence[int], seeds: Sequence[int]) -> None:
-        for lane, seed in zip(lanes, seeds, strict=True):
-            self._seeds[lane], self._actions[lane] = int(seed), []
-            obs, info = self._envs[lane].reset(seed=int(seed))
-            self.obs[lane], self.mask[lane] = self._arrange(obs), info.get("action_mask", True)
-
-    renew = start
-
-    def step(self, actions: Array, active: Array) -> Step:
-        lanes = active.nonzero()[0]
-        before, actions = self.obs[lanes], actions[lanes]
-        results = []
-        chosen = actions.tolist() if actions.ndim == 1 else actions
-        for lane, action in zip(lanes.tolist(), chosen, strict=True):
-            obs, reward, terminated, truncated, info = self._envs[lane].step(action)
-            self._actions[lane].append(action)
-            self.obs[lane], self.mask[lane] = self._arrange(obs), info.get("action_mask", True)
-            results.append((reward, terminated, terminated or truncated))
-        rewards, terminals, ends = zip(*results, strict=True)
-        return Step(
-            lanes,
-            before,
-            actions,
-            np.array(rewards, np.float64).reshape(-1),
-            self.obs[lanes],
-            self.mask[lanes],
-            np.array(terminals, bool),
-            np.array(ends, bool),
-        )
-
-    def state_dict(self) -> dict[str, Any]:
-        actions = [np.array(taken) for taken in self._actions]
-        return {"seeds": list(self._seeds), "actions": actions, "obs": self.obs.copy()}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> list[int]:
-        """Replay each open episode. Returns the lanes that had to start theirs again instead."""
-        everyone = range(self.count)
-        self.start(everyone, state["seeds"])
-        lost = []
-        for lane, actions in enumerate(state["actions"]):
-            only = np.arange(self.count) == lane
-            ended = any(
-                self.step(np.broadcast_to(action, (self.count, *action.shape)), only).ended[0]
-                for action in actions
-            )
-            if ended or not np.array_equal(self.obs[lane], state["obs"][lane], equal_nan=True):
-                lost.append(lane)
+    def _start_again(self, lost: list[int], seeds: Sequence[int]) -> list[int]:
         if lost:
             _log.warning(
                 "The environment does not repeat itself from a seed, so %d open episodes start "
                 "again. The run goes on, but not exactly as it would have.",
                 len(lost),
             )
-            self.start(lost, [state["seeds"][lane] for lane in lost])
+            self.start(lost, seeds)
         return lost
 
+
+class IndependentLanes(Lanes):
+    """Every episode has a seed of its own, so its seed and its actions are a lane's whole state."""
+
+    independent = True
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._seeds, self._ages = [0] * self.count, np.zeros(self.count, np.int64)
+        blank = self._no_actions
+        self._taken = np.zeros((self.count, 64, *blank.shape[1:]), blank.dtype)  # [lanes, age, ...]
+
+    @abstractmethod
+    def _reset(self, lanes: list[int], seeds: list[int]) -> None:
+        """Like `_advance`, this brings `obs` and `mask` up to date."""
+
+    @abstractmethod
+    def _advance(self, lanes: Array, actions: Array) -> tuple[Array, Array, Array]:
+        """Returns rewards, terminated and ended."""
+
+    def start(self, lanes: Sequence[int], seeds: Sequence[int]) -> None:
+        lanes, seeds = list(map(int, lanes)), list(map(int, seeds))
+        for lane, seed in zip(lanes, seeds, strict=True):
+            self._seeds[lane], self._ages[lane] = seed, 0
+        if lanes:
+            self._reset(lanes, seeds)
+
+    renew = start
+
+    def step(self, actions: Array, active: Array) -> Step:
+        lanes = active.nonzero()[0]
+        before, ages = self.obs.take(lanes, 0), self._ages[lanes]
+        actions = actions.take(lanes, 0).astype(self._taken.dtype, copy=False)
+        try:
+            self._taken[lanes, ages] = actions
+        except IndexError:
+            self._taken = np.concatenate([self._taken, self._taken], 1)
+            self._taken[lanes, ages] = actions
+        self._ages[lanes] = ages + 1
+        reward, terminated, ended = self._advance(lanes, actions)
+        after, mask = self.obs.take(lanes, 0), self.mask.take(lanes, 0)
+        return Step(lanes, before, actions, reward, after, mask, terminated, ended)
+
+    def state_dict(self) -> dict[str, Any]:
+        taken = [_records.to_state(self._taken[lane, :age]) for lane, age in enumerate(self._ages)]
+        return {"seeds": list(self._seeds), "actions": taken, "obs": _records.to_state(self.obs)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> list[int]:
+        self.start(range(self.count), state["seeds"])
+        taken = [_records.from_state(actions, self._no_actions) for actions in state["actions"]]
+        ages, lost = np.array([len(actions) for actions in taken]), np.zeros(self.count, bool)
+        actions = _records.empty_actions(self.action_space, self.count)
+        for age in range(ages.max()):
+            active = (age < ages) & ~lost
+            if not active.any():
+                break
+            for lane in active.nonzero()[0]:
+                actions[lane] = taken[lane][age]
+            lost[active] = self.step(actions, active).ended
+        lost |= ~_records.same_rows(self.obs, _records.from_state(state["obs"], self.obs))
+        lanes = lost.nonzero()[0].tolist()
+        return self._start_again(lanes, [state["seeds"][lane] for lane in lanes])
+
+
+class EnvLanes(IndependentLanes):
+    """Steps single environments directly. That is faster than a vector env, and can be resumed."""
+
+    def __init__(self, envs: Sequence[Env], swap_channels: bool = False) -> None:
+        spaces = envs[0].observation_space, envs[0].action_space
+        super().__init__(len(envs), *spaces, swap_channels, bool(time_limit(envs[0])))
+        self._group = Group(envs, self.obs, self.mask, swap_channels)
+
+    def _reset(self, lanes: list[int], seeds: list[int]) -> None:
+        self._group.reset(lanes, seeds)
+
+    def _advance(self, lanes: Array, actions: Array) -> tuple[Array, Array, Array]:
+        return self._group.step(lanes, actions)
+
     def close(self) -> None:
-        for env in self._envs:
+        for env in self._group.envs:
             env.close()
 
 
 class VectorLanes(Lanes):
-    """Any Gymnasium vector environment, with its wrappers."""
+    """Any Gymnasium vector environment, with its wrappers. It keeps no log to resume from."""
 
     independent = False
 
     def __init__(self, env: VectorEnv, swap_channels: bool = False) -> None:
-        limited = bool(env.spec and env.spec.max_episode_steps)
-        super().__init__(
-            env.num_envs, env.single_observation_space, env.single_action_space, swap_channels,
-            limited,
-        )  # fmt: skip
-        self._env = env
+        spaces = env.single_observation_space, env.single_action_space
+        super().__init__(env.num_envs, *spaces, swap_channels, bool(time_limit(env)))
+        self._env, self._seed = env, 0
+        self._write = _records.writer(env.single_observation_space, swap_channels)
         # Sync and async envs of one task share their metadata, so the attribute is the safer.
         stated = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", stated))
-        self._resetting = np.zeros(self.count, bool)
+        self._live = np.arange(self.count)  # the lanes whose next step is not a reset
 
     def start(self, lanes: Sequence[int], seeds: Sequence[int]) -> None:
         # One seed is all that every vector env takes. Lanes derive theirs from it.
-        obs, info = self._env.reset(seed=int(seeds[0]))
-        self.obs[:], self.mask[:] = self._arrange(obs), self._masks(info)
-        self._resetting[:] = False
+        self._seed, self._live = int(seeds[0]), np.arange(self.count)
+        self._show(*self._env.reset(seed=self._seed))
 
     def renew(self, lanes: Sequence[int], seeds: Sequence[int]) -> None:
         """Nothing is left to do: `step` has seen to it."""
 
     def step(self, actions: Array, active: Array) -> Step:
-        lanes = (~self._resetting).nonzero()[0]
-        before = self.obs[lanes]
-        obs, reward, terminated, truncated, info = self._env.step(actions)
+        lanes, before = self._live, self.obs.take(self._live, 0)
+        given = _records.several(self.action_space, actions)
+        obs, reward, terminated, truncated, info = self._env.step(given)
         terminated = np.asarray(terminated, bool)
-        ended = terminated | np.asarray(truncated, bool)
-        self.obs[:], self.mask[:] = self._arrange(obs), self._masks(info)
-        after, after_mask = self.obs.copy(), self.mask.copy()
+        ended = np.logical_or(terminated, truncated)
+        self._show(obs, info)
+        after, mask = self.obs, self.mask
         if self._mode is AutoresetMode.NEXT_STEP:
-            self._resetting = ended
-        elif ended.any() and self._mode is AutoresetMode.SAME_STEP:
-            after[ended] = [self._arrange(final) for final in info["final_obs"][ended]]
-            after_mask[ended] = self._masks(info.get("final_info", {}))[ended]
+            self._live = (~ended).nonzero()[0]
         elif ended.any():
-            obs, info = self._env.reset(options={"reset_mask": ended.copy()})
-            self.obs[ended], self.mask[ended] = self._arrange(obs)[ended], self._masks(info)[ended]
-        columns = (actions, np.asarray(reward, np.float64), after, after_mask, terminated, ended)
-        return Step(lanes, before, *(column[lanes] for column in columns))
+            after, mask = self._finish(ended, info)
+        columns = (actions, np.asarray(reward, np.float64), after, mask, terminated, ended)
+        return Step(lanes, before, *[column.take(lanes, 0) for column in columns])
 
-    def _masks(self, info: Mapping[str, Any]) -> Array:
-        masks = np.ones_like(self.mask)
-        if "action_mask" in info:
-            given = info.get("_action_mask", np.ones(self.count, bool))
-            masks[given] = np.array(list(info["action_mask"][given]), bool)
-        return masks
+    def _finish(self, ended: Array, info: Mapping[str, Any]) -> tuple[Array, Array]:
+        """Returns where the step led, and leaves the next episodes' starts in `obs` and `mask`."""
+        after, mask = self.obs.copy(), self.mask.copy()
+        if self._mode is AutoresetMode.SAME_STEP:
+            for lane in ended.nonzero()[0]:
+                self._write(after, lane, info["final_obs"][lane])
+            np.copyto(mask, self._masks(info.get("final_info", {})), where=ended[:, None])
+        else:
+            self._show(*self._env.reset(options={"reset_mask": ended.copy()}))
+            self.obs[~ended], self.mask[~ended] = after[~ended], mask[~ended]
+        return after, mask
+
+    def _show(self, obs: Any, info: Mapping[str, Any]) -> None:
+        self._write(self.obs, slice(None), obs)
+        self.mask[:] = self._masks(info)
+
+    def _masks(self, info: Mapping[str, Any]) -> Any:
+        if "action_mask" not in info:
+            return True
+        masks = _records.flat_mask(self.action_space, info["action_mask"])
+        return masks | ~info["_action_mask"][:, None] if "_action_mask" in info else masks
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seed": self._seed}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> list[int]:
+        self.start(range(self.count), [state["seed"]])
+        return list(range(self.count))
 
     def close(self) -> None:
         self._env.close()

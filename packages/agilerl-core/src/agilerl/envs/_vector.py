@@ -10,6 +10,8 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from numpy.typing import NDArray
 
+from agilerl.envs._nested import flatten
+
 
 class AfterReset(np.ndarray[Any, Any]):
     """Observations of a step that ended some episode. Arrays derived from it carry nothing."""
@@ -25,19 +27,38 @@ class AfterReset(np.ndarray[Any, Any]):
         return marked
 
 
-def _marked(obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> Any:
-    if "final_obs" in info and isinstance(obs, np.ndarray):
-        reached, ended = obs.copy(), info["_final_obs"]
-        reached[ended] = list(info["final_obs"][ended])
-        obs = AfterReset.of(obs, reached, truncated.copy())
-    return obs, reward, terminated, truncated, info
+def _mark(obs: Any, finals: dict[int, Any], truncated: Any) -> Any:
+    """Each leaf of `obs`, marked with the same leaf of the lanes' last observations."""
+
+    def part(key: Any) -> Any:
+        return _mark(obs[key], {lane: final[key] for lane, final in finals.items()}, truncated)
+
+    if isinstance(obs, dict):
+        return {key: part(key) for key in obs}
+    if isinstance(obs, tuple):
+        return tuple(map(part, range(len(obs))))
+    reached = obs.copy()
+    for lane, final in finals.items():
+        reached[lane] = final
+    return AfterReset.of(obs, reached, truncated)
 
 
-class InProcess(SyncVectorEnv):
-    def step(self, actions: Any) -> Any:
-        return _marked(*super().step(actions))
+class _Marking:
+    def step(self: Any, actions: Any) -> Any:
+        obs, reward, terminated, truncated, info = super().step(actions)  # type: ignore[misc]
+        if "final_obs" in info and _only_arrays(self.single_observation_space):
+            finals = {lane: info["final_obs"][lane] for lane in info["_final_obs"].nonzero()[0]}
+            obs = _mark(obs, finals, truncated.copy())
+        return obs, reward, terminated, truncated, info
 
 
-class InSubprocesses(AsyncVectorEnv):
-    def step(self, actions: Any) -> Any:
-        return _marked(*super().step(actions))
+def _only_arrays(space: Any) -> bool:
+    return all(leaf.shape is not None for leaf in flatten(space).values())
+
+
+class InProcess(_Marking, SyncVectorEnv):
+    pass
+
+
+class InSubprocesses(_Marking, AsyncVectorEnv):
+    pass

@@ -172,7 +172,7 @@ class OffPolicyPopulation:
         borrowed = lanes is self._collector.lanes
         forward = self._engine.forward_for([agent._learner for agent in agents])
 
-        def policy(owners: Array, obs: Array, mask: Array) -> Array:
+        def policy(owners: Array, obs: Array, mask: Array, starts: Array) -> Array:
             return agents[0].choose(forward(owners, obs), mask)
 
         def keep(step: Step) -> None:

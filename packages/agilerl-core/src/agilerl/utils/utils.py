@@ -1,27 +1,25 @@
 """Building populations and vector environments."""
 
-import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium
 import torch
-from gymnasium.vector import AutoresetMode, VectorEnv
 from torch import nn
 
 from agilerl._errors import UsageError, integer, nearest, refuse_unbuilt
 from agilerl.algorithms.core._hyperparameter import declared
 from agilerl.envs._spaces import channels_first
-from agilerl.envs._tasks import make_registered
-from agilerl.envs._vector import InProcess, InSubprocesses
 from agilerl.plugins._registry import registry
 from agilerl.protocols import Algorithm
 from agilerl.utils._progress import ProgressBar
+from agilerl.utils._vector_envs import make_skill_vect_envs, make_vect_envs
 
 __all__ = [
     "create_population",
     "default_progress_bar",
+    "make_skill_vect_envs",
     "make_vect_envs",
     "observation_space_channels_to_first",
     "print_hyperparams",
@@ -93,26 +91,6 @@ def _misspelling_of(name: str, names: list[str]) -> str | None:
     initials = "".join(word[:1] for word in name.split("_"))
     match = initials if initials in names else nearest(name, names, cutoff=0.8)
     return match and match.upper()
-
-
-def make_vect_envs(
-    env_name: str | None = None,
-    num_envs: int = 1,
-    *,
-    make_env: Callable[..., gymnasium.Env[Any, Any]] | None = None,
-    should_async_vector: bool = False,
-    **env_kwargs: Any,
-) -> VectorEnv:
-    """A vector environment in this process, or in subprocesses with `should_async_vector`.
-
-    It resets within the step that ends an episode, so every step is a real transition. The
-    episode's last observation is then in `info["final_obs"]`, and `Transition` finds it by itself.
-    """
-    if make_env is None and env_name is None:
-        raise UsageError("Give env_name or make_env.")
-    make = functools.partial(make_env or functools.partial(make_registered, env_name), **env_kwargs)
-    kind = InSubprocesses if should_async_vector else InProcess
-    return kind([make] * integer("num_envs", num_envs), autoreset_mode=AutoresetMode.SAME_STEP)
 
 
 def observation_space_channels_to_first(space: gymnasium.Space[Any]) -> gymnasium.Space[Any]:

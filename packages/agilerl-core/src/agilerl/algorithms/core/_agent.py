@@ -168,7 +168,7 @@ class RLAlgorithm(EvolvableAlgorithm):
     def _play(self, lanes: Lanes, seeds: list[int], limit: int | None) -> Array:
         lanes.check_fits(self.observation_space, self.action_space)
 
-        def policy(_: Array, obs: Array, mask: Array) -> Array:
+        def policy(_: Array, obs: Array, mask: Array, starts: Array) -> Array:
             return self.choose(infer(self._learner, torch.from_numpy(obs)), mask)
 
         limit = None if limit is None else integer("max_steps", limit)

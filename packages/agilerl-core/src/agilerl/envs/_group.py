@@ -1,0 +1,78 @@
+"""Steps single environments one after another: the same code in this process and in a worker."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from agilerl._errors import UsageError
+from agilerl.envs._records import Array, flat_mask, one, writer
+
+Env = gymnasium.Env[Any, Any]
+
+
+def refuse_repeats(envs: Iterable[Env]) -> None:
+    identities = [id(env.unwrapped) for env in envs]
+    if len(set(identities)) < len(identities):
+        raise UsageError(
+            "The task's function returns one environment again and again. It must make a new "
+            "one at each call."
+        )
+
+
+def time_limit(env: Any) -> int | None:
+    return env.spec.max_episode_steps if env.spec else None
+
+
+class Group:
+    """Writes what each environment shows into its row of `obs` and `mask`."""
+
+    def __init__(self, envs: Sequence[Env], obs: Array, mask: Array, swap_channels: bool) -> None:
+        refuse_repeats(envs)
+        self.envs, self.obs, self.mask = envs, obs, mask
+        self._space = envs[0].action_space
+        self._write = writer(envs[0].observation_space, swap_channels)
+        self._masked = False  # until a mask is seen, none needs clearing
+
+    def reset(self, lanes: Sequence[int], seeds: Sequence[int]) -> None:
+        for lane, seed in zip(lanes, seeds, strict=True):
+            obs, info = self.envs[lane].reset(seed=seed)
+            self._write(self.obs, lane, obs)
+            if self._masked or "action_mask" in info:
+                self._read_mask(lane, info)
+
+    def step(self, lanes: Array, actions: Array) -> tuple[Array, Array, Array]:
+        """Rewards, and which episodes terminated and which ended in any way."""
+        envs, rows, write = self.envs, self.obs, self._write
+        rewards, terminals, ends = [], [], []
+        for lane, action in zip(lanes.tolist(), self._values(actions), strict=True):
+            obs, reward, terminated, truncated, info = envs[lane].step(action)
+            write(rows, lane, obs)
+            if self._masked or "action_mask" in info:
+                self._read_mask(lane, info)
+            rewards.append(reward.item() if type(reward) is np.ndarray else reward)
+            terminals.append(bool(terminated))
+            ends.append(bool(terminated or truncated))
+        return np.array(rewards, np.float64), np.array(terminals, bool), np.array(ends, bool)
+
+    def _values(self, actions: Array) -> Any:
+        """Copies, since an environment may change its action in place."""
+        if isinstance(self._space, spaces.Discrete):
+            return actions.tolist()
+        if actions.ndim > 1:
+            return actions.copy()
+        return [one(self._space, row) for row in actions]
+
+    def _read_mask(self, lane: int, info: dict[str, Any]) -> None:
+        shape, given = self.mask.shape[1:], info.get("action_mask")
+        if shape == (0,):
+            return
+        if type(given) is not np.ndarray or given.shape != shape or given.dtype.kind not in "biu":
+            given = True if given is None else flat_mask(self._space, given)
+            if np.size(given) > shape[0]:
+                raise UsageError(
+                    f"One environment gave a batch of action masks: {np.shape(given)}."
+                )
+        self.mask[lane], self._masked = given, True

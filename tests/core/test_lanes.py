@@ -1,0 +1,227 @@
+"""Every kind of space, through lanes and through vector environments for hand-written loops."""
+
+import copy
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
+
+from agilerl import _storage
+from agilerl._errors import UsageError
+from agilerl.envs import _records
+from agilerl.envs._episodes import play
+from agilerl.envs._lanes import EnvLanes, as_lanes
+from agilerl.envs._nested import flatten, nest
+from agilerl.utils.algo_utils import obs_channels_to_first
+from agilerl.utils.utils import make_vect_envs
+from support import Counter
+
+IMAGE = spaces.Box(0, 255, (3, 5, 1), np.uint8)
+SIGHT = spaces.Dict(image=IMAGE, rest=spaces.Tuple([spaces.Discrete(9), spaces.Box(-99, 99, ())]))
+TIME = '["rest", 0]'
+PAIR = spaces.MultiDiscrete([2, 3])
+HAND = spaces.Dict(
+    aim=spaces.Box(-1, 1, (2,)),
+    keys=spaces.Tuple([PAIR, spaces.MultiBinary(2)]),
+    tool=spaces.Discrete(3, start=1),
+)
+ACTION_SPACES = [
+    spaces.Box(-1, 1, ()),
+    spaces.Box(-1, 1, (1,)),
+    spaces.Box(-1, 1, (2, 2), np.float64),
+    spaces.Discrete(3, start=-1),
+    spaces.MultiBinary(3),
+    PAIR,
+    HAND,
+]
+
+
+class Workshop(gymnasium.Env):
+    """Shows the time and the sum of its actions, and then scribbles over each action."""
+
+    observation_space = SIGHT
+
+    def __init__(self, action_space=HAND, length=3, mask=None):
+        self.action_space, self.length, self.mask = action_space, length, mask
+
+    def _show(self):
+        image = np.arange(15, dtype=np.uint8).reshape(IMAGE.shape) + self.time
+        info = {"action_mask": self.mask} if self.time % 2 and self.mask is not None else {}
+        return {"rest": (self.time, np.array(self.total, np.float32)), "image": image}, info
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time, self.total = 0, self.np_random.random()
+        return self._show()
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        for leaf in flatten(action).values():
+            self.total += np.sum(leaf)
+            if isinstance(leaf, np.ndarray):
+                leaf[...] = 7
+        self.time += 1
+        obs, info = self._show()
+        return obs, 1.0, self.time == self.length, False, info
+
+
+def draw(space, rows, seed=0):
+    space, actions = copy.deepcopy(space), _records.empty_actions(space, rows)
+    space.seed(seed)
+    for row in range(rows):
+        _records.writer(space, False)(actions, row, space.sample())
+    return actions
+
+
+def lanes_of(mode, makers, **options):
+    if mode is None:
+        return EnvLanes([make() for make in makers], **options)
+    return as_lanes(VectorWrapper(SyncVectorEnv(makers, autoreset_mode=mode)), **options)
+
+
+@pytest.mark.parametrize("swap", [False, True])
+@pytest.mark.parametrize("mode", [None, *AutoresetMode])
+def test_nested_transitions_and_masks_are_real_in_every_mode(mode, swap):
+    mask = {"keys": ((np.array([0, 1]), np.array([1, 1, 0])), None), "tool": np.array([1, 0, 1])}
+    makers = [lambda n=n: Workshop(length=n, mask=mask) for n in (2, 3)]
+    lanes, seen = lanes_of(mode, makers, swap_channels=swap), set()
+    lanes.start([0, 1], [0, 1])
+    assert lanes.obs.dtype.names == tuple(flatten(SIGHT))
+    for seed in range(8):
+        step = lanes.step(draw(HAND, 2, seed), np.ones(2, bool))
+        lanes.renew(step.lanes[step.ended], [seed] * step.ended.sum())
+        seen |= set(zip(step.obs[TIME], step.next_obs[TIME], strict=True))
+        for row, masked in zip(step.next_obs, step.next_mask, strict=True):
+            assert lanes.observation_space.contains(_records.one(lanes.observation_space, row))
+            assert row['["image"]'].ravel().tolist() == list(range(row[TIME], row[TIME] + 15))
+            assert masked.tolist() == (
+                [0, 1, 1, 1, 0, 1, 1, 1, 0, 1] if row[TIME] % 2 else [1] * 10
+            )
+        if mode is not AutoresetMode.NEXT_STEP:
+            assert (lanes.mask.all(1) == (lanes.obs[TIME] % 2 == 0)).all()
+    assert seen == {(0, 1), (1, 2), (2, 3)}
+    assert lanes.obs['["image"]'].shape == ((2, 1, 3, 5) if swap else (2, 3, 5, 1))
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_torch_takes_the_fields_of_records(rows):
+    records = _records.empty(SIGHT, rows)
+    for version in (records, np.concatenate([records, records])[:rows], records.take([0], 0)):
+        for leaf in flatten(version).values():
+            torch.from_numpy(np.ascontiguousarray(leaf))
+    batched = gymnasium.vector.utils.batch_space(HAND, rows)
+    assert batched.contains(nest(flatten(draw(HAND, rows))))
+
+
+@pytest.mark.parametrize("mode", [None, AutoresetMode.SAME_STEP])
+@pytest.mark.parametrize("space", ACTION_SPACES, ids=str)
+@pytest.mark.filterwarnings("ignore:.*Casting input")  # SyncVectorEnv hands on a bare scalar
+def test_actions_are_legal_and_safe_from_the_environment(space, mode):
+    lanes, actions = lanes_of(mode, [lambda: Workshop(space)] * 2), draw(space, 2)
+    lanes.start([0, 1], [0, 1])
+    step = lanes.step(actions, np.ones(2, bool))
+    assert _records.same_rows(step.action, draw(space, 2)).all()
+    assert _records.same_rows(actions, draw(space, 2)).all()
+
+
+@pytest.mark.parametrize("space", ACTION_SPACES, ids=str)
+def test_open_episodes_come_back_from_a_file(space):
+    first, second = (EnvLanes([Workshop(space) for _ in range(3)]) for _ in range(2))
+    first.start(range(3), [4, 5, 6])
+    first.step(draw(space, 3, 1), np.array([True, True, False]))
+    first.step(draw(space, 3, 2), np.array([True, False, False]))
+    _storage.save("lanes", "lanes", first.state_dict())
+    assert second.load_state_dict(_storage.read("lanes", "lanes")) == []
+    assert second.obs[TIME].tolist() == [2, 1, 0]
+    assert _records.same_rows(first.obs, second.obs).all()
+
+
+def test_a_long_episode_is_replayed_and_one_that_differs_starts_again(caplog):
+    lanes = EnvLanes([Counter(500), Counter(100), Counter(500)])
+    actions = [np.ones(200, int), np.ones(200, int), np.array([])]
+    state = {"seeds": [0, 1, 2], "actions": actions, "obs": np.float32([[200], [200], [0]])}
+    assert lanes.load_state_dict(state) == [1]
+    assert "does not repeat itself" in caplog.text
+    assert [taken.sum() for taken in lanes.state_dict()["actions"]] == [200, 0, 0]
+
+
+def objects(*rows):
+    array = np.empty(len(rows), object)
+    for position, row in enumerate(rows):
+        array[position] = row
+    return array
+
+
+@pytest.mark.parametrize(
+    ("space", "value", "expected"),
+    [
+        (spaces.Discrete(2), (1, 0), [1, 0]),
+        (spaces.Discrete(2), torch.tensor([[1.0, 0.0]]), [[1, 0]]),
+        (spaces.Discrete(2), objects([0, 1], None), [[0, 1], [1, 1]]),
+        (spaces.Discrete(2), [np.array([0, 1]), None], [[0, 1], [1, 1]]),
+        (PAIR, [1, 0, 0, 1, 1], [1, 0, 0, 1, 1]),
+        (PAIR, ([1, 0], [0, 1, 1]), [1, 0, 0, 1, 1]),
+        (PAIR, [[1, 0], None], [1, 0, 1, 1, 1]),
+        (PAIR, ([[1, 0], [0, 1]], None), [[1, 0, 1, 1, 1], [0, 1, 1, 1, 1]]),
+        (spaces.MultiDiscrete([2]), ([1, 0],), [1, 0]),
+        (spaces.MultiDiscrete([2, 2]), [([1, 0], [0, 1])] * 2, [[1, 0, 0, 1]] * 2),
+        (spaces.MultiDiscrete([[1], [2]]), (([1],), ([0, 1],)), [1, 0, 1]),
+        (spaces.MultiBinary([2, 2]), [[1, 0], [0, 2]], [1, 0, 0, 1]),
+        (HAND, {"tool": [0, 0, 1], "aim": None}, [1] * 7 + [0, 0, 1]),
+        (HAND, [{"tool": [0, 0, 1]}, {}], [[1] * 7 + [0, 0, 1], [1] * 10]),
+        (spaces.Box(0, 1), [1, 0], []),
+    ],
+)
+def test_masks_in_every_form(space, value, expected):
+    mask = _records.flat_mask(space, value)
+    assert (mask.dtype, mask.shape[-1]) == (bool, _records.mask_width(space))
+    assert mask.tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("space", "value"),
+    [
+        (spaces.Discrete(3), [1]),
+        (spaces.Discrete(2), [0, -np.inf]),
+        (spaces.Discrete(2), "10"),
+        (spaces.Discrete(2), {"a": [1, 0]}),
+        (spaces.Discrete(2), np.ones((2, 2))),
+        (PAIR, ([1, 0, 1], [0, 1])),
+        (HAND, {"tools": [1, 1, 1]}),
+    ],
+)
+def test_a_mask_that_does_not_fit_is_refused(space, value):
+    lanes = EnvLanes([Workshop(space, mask=value)])
+    lanes.start([0], [0])
+    with pytest.raises(UsageError, match=r"action.mask"):
+        lanes.step(draw(space, 1), np.ones(1, bool))
+
+
+def test_a_space_without_arrays_is_refused():
+    with pytest.raises(UsageError, match=r"action space .*Text.* is not supported"):
+        EnvLanes([Workshop(spaces.Tuple([spaces.Text(3)]))])
+
+
+@pytest.mark.parametrize("mode", [None, *AutoresetMode])
+def test_a_policy_is_told_where_episodes_start(mode):
+    starts_seen = []
+
+    def policy(agent_of, obs, mask, starts):
+        assert (obs[TIME][starts] == 0).all()
+        starts_seen.append(starts.sum())
+        return draw(HAND, 2)
+
+    play(lanes_of(mode, [lambda n=n: Workshop(length=n) for n in (2, 3)]), policy, 2, [1, 2, 3])
+    assert sum(starts_seen) == 6
+
+
+def test_every_leaf_carries_where_a_finished_episode_led():
+    env = make_vect_envs(make_env=Workshop, num_envs=2, length=1)
+    env.reset(seed=0)
+    obs = obs_channels_to_first(env.step(nest(flatten(draw(HAND, 2))))[0])
+    assert (obs["rest"][0].tolist(), obs["rest"][0].reached.tolist()) == ([0, 0], [1, 1])
+    assert obs["image"].reached.shape == (2, 1, 3, 5)
+    assert (obs["image"].reached == obs["image"] + 1).all()
