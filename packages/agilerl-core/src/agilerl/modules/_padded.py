@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from agilerl.modules._layers import ACTIVATIONS
+from agilerl.modules._layers import ACTIVATIONS, perturbed
 
 if TYPE_CHECKING:
-    from agilerl.modules.mlp import EvolvableMLP
+    from agilerl.modules._chain import Chain
 
 
 def bucket(*sizes: int) -> int:
@@ -29,16 +29,17 @@ def bucket(*sizes: int) -> int:
 
 class PaddedMLP:
     def __init__(self, outline: dict[str, Any]) -> None:
-        self.outline = outline
+        self.outline = {"noisy": False, **outline}
 
     @classmethod
-    def around(cls, mlp: EvolvableMLP) -> Self:
+    def around(cls, mlp: Chain) -> Self:
         return cls(
             {
-                "sizes": [mlp.num_inputs, *mlp.hidden_size],
+                "sizes": [mlp._layers[0].weight.shape[1], *mlp._widths],
                 "outputs": mlp.num_outputs,
                 "gated": [layer.gate is not None for layer in mlp.hidden],
                 "layer_norm": mlp.layer_norm,
+                "noisy": mlp.output.noise_std is not None,
                 "activations": [mlp.activation],
                 "output_activations": [mlp.output_activation],
                 "ragged": False,  # whether members differ in width or depth
@@ -47,7 +48,7 @@ class PaddedMLP:
 
     def merge(self, other: Self) -> Self | None:
         a, b = sorted((self.outline, other.outline), key=lambda outline: len(outline["sizes"]))
-        if a["layer_norm"] != b["layer_norm"]:
+        if (a["layer_norm"], a["noisy"]) != (b["layer_norm"], b["noisy"]):
             return None
         lacking = len(b["sizes"]) - len(a["sizes"])
         sizes, gated = a["sizes"] + a["sizes"][-1:] * lacking, a["gated"] + [True] * lacking
@@ -56,6 +57,7 @@ class PaddedMLP:
             "outputs": bucket(a["outputs"], b["outputs"]),
             "gated": list(map(max, gated, b["gated"])),
             "layer_norm": a["layer_norm"],
+            "noisy": a["noisy"],
             "ragged": a["ragged"] or b["ragged"] or a["sizes"][1:] != b["sizes"][1:],
         }
         for key in ("activations", "output_activations"):
@@ -71,16 +73,13 @@ class PaddedMLP:
                 ["bias"] + ["gain", "shift"] * self.outline["layer_norm"] + ["gate"] * gated
             ):
                 shapes[f"hidden.{i}.{name}"] = (sizes[i + 1],)
-        return shapes | {"output.weight": (outputs, sizes[-1]), "output.bias": (outputs,)}
+        shapes |= {"output.weight": (outputs, sizes[-1]), "output.bias": (outputs,)}
+        noisy = [key for key in shapes if key.endswith(("weight", "bias"))] * self.outline["noisy"]
+        return shapes | {f"{key}_scale": shapes[key] for key in noisy}
 
-    def constants(self, member: EvolvableMLP) -> dict[str, Tensor]:
-        constants = {
-            "activations": torch.tensor(self.outline["activations"].index(member.activation)),
-            "output_activations": torch.tensor(
-                self.outline["output_activations"].index(member.output_activation)
-            ),
-        }
-        constants = {key: value for key, value in constants.items() if len(self.outline[key]) > 1}
+    def constants(self, member: Chain) -> dict[str, Tensor]:
+        constants = choice(self.outline, "activations", member.activation)
+        constants |= choice(self.outline, "output_activations", member.output_activation)
         layers = member._layers[:-1]
         for i, width in enumerate(self.outline["sizes"][1:]):
             layer = layers[i] if i < len(layers) else None
@@ -94,30 +93,65 @@ class PaddedMLP:
                 constants[f"hidden.{i}.share"] = (torch.arange(width) < live) / live
         return constants
 
-    def __call__(self, tensors: Mapping[str, Tensor], x: Tensor) -> Tensor:
+    def __call__(
+        self, tensors: Mapping[str, Tensor], x: Tensor, noise: Tensor | None = None
+    ) -> Tensor:
+        layers = [part(tensors, f"hidden.{i}") for i in range(len(self.outline["gated"]))]
+        output = part(tensors, "output")
+        if noise is not None:
+            width = max(*self.outline["sizes"], self.outline["outputs"])
+            noise = pad_to(noise, len(layers) + 1, 2, width)
+            for row, layer in enumerate([output, *layers]):
+                layer["weight"], layer["bias"] = perturbed(layer, noise[row])
         # Features come first inside, [features, batch]: the long axis is then the vectorised one.
         x = x.mT
-        for i, gated in enumerate(self.outline["gated"]):
-            layer = {k.rpartition(".")[2]: v for k, v in tensors.items() if f"hidden.{i}." in k}
-            y = layer["weight"] @ x + layer["bias"][:, None]
-            if self.outline["layer_norm"]:
-                y = _normalise(y, layer)
-            y = self._activate("activations", y, tensors)
-            if gated:
-                x = functional.pad(x, (0, 0, 0, len(y) - len(x))) if len(y) != len(x) else x
-                y = layer["keep"] * x + (layer["gate"] + (1 - layer["keep"]))[:, None] * y
-            x = y
-        x = tensors["output.weight"] @ x + tensors["output.bias"][:, None]
-        return self._activate("output_activations", x, tensors).mT
+        for layer in layers:
+            x = self._complete(x, affine(layer, x), layer, tensors)
+        return activate(self.outline, "output_activations", affine(output, x), tensors).mT
 
-    def _activate(self, key: str, x: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
-        first, *rest = (ACTIVATIONS[name](x) for name in self.outline[key])
-        for position, y in enumerate(rest, 1):
-            first = torch.where(tensors[key] == position, y, first)
-        return first
+    def _complete(
+        self, x: Tensor, y: Tensor, layer: Mapping[str, Tensor], tensors: Mapping[str, Tensor]
+    ) -> Tensor:
+        """A hidden layer's output, from its input `x` and its weighted sums `y`."""
+        if self.outline["layer_norm"]:
+            y = normalise(y, layer)
+        y = activate(self.outline, "activations", y, tensors)
+        if "gate" not in layer:
+            return y
+        x = pad_to(x, len(y), x.shape[1])[: len(y)] if len(y) != len(x) else x
+        return layer["keep"] * x + (layer["gate"] + (1 - layer["keep"]))[:, None] * y
 
 
-def _normalise(y: Tensor, layer: Mapping[str, Tensor]) -> Tensor:
+def part(tensors: Mapping[str, Tensor], path: str) -> dict[str, Tensor]:
+    prefix = f"{path}."
+    return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+
+
+def pad_to(x: Tensor, *shape: int) -> Tensor:
+    """`x` with zeros after it, along each axis where it is smaller than `shape`."""
+    lacking = [max(0, wanted - size) for wanted, size in zip(shape, x.shape, strict=True)]
+    return functional.pad(x, [n for gap in lacking[::-1] for n in (0, gap)]) if any(lacking) else x
+
+
+def affine(layer: Mapping[str, Tensor], x: Tensor) -> Tensor:
+    return layer["weight"] @ x + layer["bias"][:, None]
+
+
+def choice(outline: Mapping[str, Any], key: str, name: str) -> dict[str, Tensor]:
+    """The constant that picks a member's activation, where members differ in it."""
+    return {key: torch.tensor(outline[key].index(name))} if len(outline[key]) > 1 else {}
+
+
+def activate(
+    outline: Mapping[str, Any], key: str, x: Tensor, tensors: Mapping[str, Tensor]
+) -> Tensor:
+    first, *rest = (ACTIVATIONS[name](x) for name in outline[key])
+    for position, y in enumerate(rest, 1):
+        first = torch.where(tensors[key] == position, y, first)
+    return first
+
+
+def normalise(y: Tensor, layer: Mapping[str, Tensor]) -> Tensor:
     def mean(values: Tensor) -> Tensor:
         return (values * layer["share"][:, None]).sum(0) if "share" in layer else values.mean(0)
 

@@ -3,27 +3,36 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from agilerl._errors import UsageError, integer
-from agilerl.modules import _layers
+from agilerl._errors import UsageError, integer, number
+from agilerl.modules._block import (
+    EPS,
+    MAX_DEPTH,
+    MAX_WIDTH,
+    bounds,
+    by_layer,
+    flag,
+    generator,
+    seed_or_draw,
+    sizes,
+)
+from agilerl.modules._chain import Chain
 from agilerl.modules._layers import ACTIVATIONS, Dense, activation_name
 from agilerl.modules._padded import PaddedMLP
-from agilerl.modules.base import EvolvableModule, mutation
+from agilerl.modules.base import mutation
 
 __all__ = ["EvolvableMLP"]
 
-_MAX_WIDTH = 16_384
-_MAX_DEPTH = 64
-_EPS = 1e-5
+_MAX_WIDTH, _torch_seed = MAX_WIDTH, seed_or_draw
 
 
-class EvolvableMLP(EvolvableModule):
+class EvolvableMLP(Chain):
     """Dense layers, each with an optional LayerNorm before its activation.
 
-    The bounds limit mutations; `hidden_size` may lie outside them. `residual` and `norm_eps`
+    With `noisy`, every layer has learned scales for factorised Gaussian noise (Fortunato et al.
+    2018). The bounds limit mutations; `hidden_size` may lie outside them. `residual` and `norm_eps`
     describe, layer by layer, what growth has done; they are for `init_dict`.
     """
 
@@ -36,6 +45,8 @@ class EvolvableMLP(EvolvableModule):
         activation: str = "ReLU",
         output_activation: str | None = None,
         layer_norm: bool = False,
+        noisy: bool = False,
+        noise_std: float = 0.5,
         min_hidden_layers: int = 1,
         max_hidden_layers: int = 3,
         min_mlp_nodes: int = 16,
@@ -45,104 +56,60 @@ class EvolvableMLP(EvolvableModule):
         device: str | torch.device = "cpu",
         seed: int | None = None,
     ) -> None:
-        super().__init__()
-        if not isinstance(hidden_size, list | tuple) or len(hidden_size) > _MAX_DEPTH:
-            raise UsageError(
-                f"hidden_size must be a list of up to {_MAX_DEPTH} widths, such as [64, 64], "
-                f"not {hidden_size!r}."
-            )
-        if not isinstance(layer_norm, bool):
-            raise UsageError(f"layer_norm must be true or false, not {layer_norm!r}.")
-        widths = [integer("hidden_size", width, high=_MAX_WIDTH) for width in hidden_size]
+        super().__init__(output_activation)
+        widths = [integer("num_inputs", num_inputs), *sizes("hidden_size", hidden_size, "[64, 64]")]
         self.activation = activation_name(activation)
-        self.output_activation = activation_name(output_activation)
-        self.layer_norm = layer_norm
-        self.min_hidden_layers = integer("min_hidden_layers", min_hidden_layers, 0, _MAX_DEPTH)
-        self.max_hidden_layers = integer("max_hidden_layers", max_hidden_layers, 0, _MAX_DEPTH)
-        self.min_mlp_nodes = integer("min_mlp_nodes", min_mlp_nodes, high=_MAX_WIDTH)
-        self.max_mlp_nodes = integer("max_mlp_nodes", max_mlp_nodes, high=_MAX_WIDTH)
-        for what in ("hidden_layers", "mlp_nodes"):
-            low, high = getattr(self, f"min_{what}"), getattr(self, f"max_{what}")
-            if low > high:
-                raise UsageError(f"min_{what} ({low}) is above max_{what} ({high}).")
-
-        rng = np.random.default_rng(_torch_seed() if seed is None else seed)
-        sizes = [integer("num_inputs", num_inputs), *widths]
-        gated = residual or [False] * len(widths)
-        eps = norm_eps or [_EPS] * len(widths)
-        self.hidden = nn.ModuleList(
-            Dense(sizes[i], sizes[i + 1], rng, eps[i] if layer_norm else None, gated[i])
-            for i in range(len(widths))
+        self.layer_norm, self.noisy = flag("layer_norm", layer_norm), flag("noisy", noisy)
+        self.noise_std = number("noise_std", noise_std, 0)
+        self.min_hidden_layers, self.max_hidden_layers = bounds(
+            "hidden_layers", min_hidden_layers, max_hidden_layers, 0, MAX_DEPTH
         )
-        self.output = Dense(sizes[-1], integer("num_outputs", num_outputs), rng)
-        self.to(device)
+        self.min_mlp_nodes, self.max_mlp_nodes = bounds(
+            "mlp_nodes", min_mlp_nodes, max_mlp_nodes, 1, MAX_WIDTH
+        )
 
-    @property
-    def _layers(self) -> list[Dense]:
-        return [*self.hidden, self.output]
+        rng, std = generator(seed), self.noise_std if noisy else None
+        gated = by_layer("residual", residual, [False] * len(hidden_size))
+        eps = by_layer("norm_eps", norm_eps, [EPS] * len(hidden_size))
+        self.hidden = nn.ModuleList(
+            Dense(widths[i], widths[i + 1], rng, eps[i] if layer_norm else None, gated[i], std)
+            for i in range(len(hidden_size))
+        )
+        self.output = Dense(widths[-1], integer("num_outputs", num_outputs), rng, noise_std=std)
+        self.to(device)
 
     @property
     def num_inputs(self) -> int:
         return self._layers[0].weight.shape[1]
 
     @property
-    def num_outputs(self) -> int:
-        return len(self.output.weight)
-
-    @property
     def hidden_size(self) -> list[int]:
-        return [len(layer.weight) for layer in self._layers[:-1]]
+        return self._widths
 
     @property
     def init_dict(self) -> dict[str, Any]:
-        names = (
-            "num_inputs num_outputs hidden_size activation output_activation layer_norm "
-            "min_hidden_layers max_hidden_layers min_mlp_nodes max_mlp_nodes"
-        )
-        hidden = self._layers[:-1]
-        return {name: getattr(self, name) for name in names.split()} | {
-            "residual": [layer.gate is not None for layer in hidden],
-            "norm_eps": [layer.eps for layer in hidden] if self.layer_norm else None,
-        }
+        return self._settings("num_inputs hidden_size noisy noise_std min_mlp_nodes max_mlp_nodes")
 
-    def forward(self, x: Tensor) -> Tensor:
-        for layer in self._layers[:-1]:
-            y = ACTIVATIONS[self.activation](layer(x))
+    def forward(self, x: Tensor, noise: Tensor | None = None) -> Tensor:
+        """`noise` is one draw for the whole batch, already put through sign * sqrt.
+
+        It is [layers, 2, width]: the output layer's and then each hidden one's, for the layer's
+        inputs and for its outputs. It may be larger than needed.
+        """
+        *hidden, output = self._layers
+        last, *draws = [None] * (len(hidden) + 1) if noise is None else self._checked(noise)
+        for layer, draw in zip(hidden, draws, strict=False):
+            y = ACTIVATIONS[self.activation](layer(x, draw))
             x = y if layer.gate is None else x + layer.gate * y
-        return ACTIVATIONS[self.output_activation](self.output(x))
+        return ACTIVATIONS[self.output_activation](output(x, last))
 
-    @mutation("layer")
-    def add_layer(self, seed: int | None = None) -> dict[str, Any] | None:
-        """Append a residual layer that starts as a constant, which the output's bias cancels."""
-        if not 0 < len(self.hidden) < self.max_hidden_layers:
-            return None
-        seed = _torch_seed() if seed is None else seed
-        rng, eps = np.random.default_rng(seed), _EPS if self.layer_norm else None
-        layer = Dense.constant(self.hidden_size[-1], rng, eps).to(self.output.weight)
-        self.hidden.append(layer)
-        self.output.bias.sub_(self.output.weight @ self._at_rest(layer))
-        return {"seed": seed}
-
-    @mutation("layer")
-    def remove_layer(self, seed: int | None = None) -> dict[str, Any] | None:
-        """Drop the last hidden layer, and fold a linear stand-in for it into the output."""
-        if len(self.hidden) <= max(self.min_hidden_layers, 1):
-            return None
-        last, output = self._layers[-2:]
-        del self.hidden[-1]
-        if last.gate is None:
-            output.bias.add_(output.weight @ last.bias)
-            output.weight = nn.Parameter(output.weight @ last.weight, output.weight.requires_grad)
-        else:
-            output.bias.add_(output.weight @ self._at_rest(last))
-        return {}
-
-    def _at_rest(self, residual: Dense) -> Tensor:
-        """What a residual layer adds to an input of zero."""
-        assert residual.gate is not None
-        return residual.gate * ACTIVATIONS[self.activation](
-            residual(torch.zeros_like(residual.gate))
-        )
+    def _checked(self, noise: Tensor) -> list[Any]:
+        if not self.noisy:
+            raise UsageError("Only an EvolvableMLP built with noisy=True takes noise.")
+        needed = [len(self._layers), 2, max(self.num_inputs, *self._widths, self.num_outputs)]
+        if noise.ndim != 3 or any(map(int.__lt__, noise.shape, needed)):
+            raise UsageError(f"noise must be at least {needed} in shape, not {list(noise.shape)}.")
+        return list(noise)
 
     @mutation("node")
     def add_node(
@@ -152,22 +119,8 @@ class EvolvableMLP(EvolvableModule):
         seed: int | None = None,
     ) -> dict[str, Any] | None:
         """Widen a hidden layer, with the residual layers that share its width."""
-        seed = _torch_seed() if seed is None else seed
-        room = [self.max_mlp_nodes - width for width in self.hidden_size]
-        if not (choice := self._choose(room, hidden_layer, numb_new_nodes, seed)):
-            return None
-        position, count = choice
-        rng = np.random.default_rng([seed, 1])
-        first, *gated, reader = self._stage(position)
-        first.add_outputs(count, rng)
-        for layer in gated:
-            layer.add_inputs(count)
-            layer.add_outputs(count, rng)
-        if first.shift is None:
-            reader.add_inputs(count)
-        else:
-            reader.add_constant_inputs(ACTIVATIONS[self.activation](first.shift[-count:]), rng)
-        return {"hidden_layer": position, "numb_new_nodes": count, "seed": seed}
+        room = [self.max_mlp_nodes - width for width in self._widths]
+        return self._widen(room, hidden_layer, "numb_new_nodes", numb_new_nodes, seed)
 
     @mutation("node")
     def remove_node(
@@ -177,65 +130,18 @@ class EvolvableMLP(EvolvableModule):
         seed: int | None = None,
         units: list[int] | None = None,
     ) -> dict[str, Any] | None:
-        """Narrow a hidden layer by `units`, which default to its least useful ones."""
-        room = [width - self.min_mlp_nodes for width in self.hidden_size]
-        count = len(units) if units else numb_new_nodes
-        seed = _torch_seed() if seed is None else seed
-        if not (choice := self._choose(room, hidden_layer, count, seed)):
-            return None
-        position, count = choice
-        first, *gated, reader = self._stage(position)
-        if not units:
-            written, read = first.output_strength(), reader.weight.norm(dim=0)
-            for layer in gated:
-                assert layer.gate is not None
-                written = written + layer.gate.abs() * layer.output_strength()
-                read = read + (layer.gate[:, None] * layer.weight).norm(dim=0)
-            units = _layers.weakest(written * read, count)
-        kept = _layers.others(len(first.weight), units[:count], first.weight.device)
-        for layer in (first, *gated):
-            layer.keep_outputs(kept)
-        for layer in (*gated, reader):
-            layer.keep_inputs(kept)
-        return {"hidden_layer": position, "units": units[:count], "seed": seed}
+        """Drop a layer's `units`, by default its least useful ones. This changes the function."""
+        room = [width - self.min_mlp_nodes for width in self._widths]
+        return self._narrow(room, hidden_layer, "numb_new_nodes", numb_new_nodes, seed, units)
 
-    @mutation("activation")
-    def change_activation(
-        self, activation: str = "ReLU", seed: int | None = None
-    ) -> dict[str, Any] | None:
-        """Keep the weights and swap the hidden activation. This changes the function."""
-        if activation_name(activation) == self.activation or not self.hidden:
-            return None
-        self.activation = activation_name(activation)
-        return {"activation": self.activation}
+    def _add_inputs(self, count: int) -> None:
+        self._layers[0].add_inputs(count)
 
-    def _choose(
-        self, room: list[int], position: int | None, count: int | None, seed: int
-    ) -> tuple[int, int] | None:
-        """A layer that has room to change, and by how many units."""
-        rng = np.random.default_rng(seed)
-        open_layers = [i for i, spare in enumerate(room) if spare > 0]
-        if position is None:
-            position = int(rng.choice(open_layers)) if open_layers else None
-        else:
-            position = integer("hidden_layer", position, 0, len(room) - 1)
-        if position is None or position not in open_layers:
-            return None
-        if count is None:
-            count = _layers.draw_count(self.hidden_size[position], rng)
-        return position, min(integer("numb_new_nodes", count), room[position])
+    def _keep_inputs(self, kept: Tensor) -> None:
+        self._layers[0].keep_inputs(kept)
 
-    def _stage(self, position: int) -> list[Dense]:
-        """The layer that sets the width at `position`, its residual layers, and their reader."""
-        layers = self._layers
-        starts = [i for i, layer in enumerate(layers) if layer.gate is None]
-        first = max(i for i in starts if i <= position)
-        return layers[first : min(i for i in starts if i > position) + 1]
+    def _input_strength(self) -> Tensor:
+        return self._layers[0].input_strength()
 
     def _padding(self) -> PaddedMLP | None:
         return PaddedMLP.around(self) if type(self) is EvolvableMLP else None
-
-
-def _torch_seed() -> int:
-    """Unseeded calls follow `torch.manual_seed`, as other modules do."""
-    return int(torch.randint(2**31, ()))

@@ -1,0 +1,213 @@
+"""The properties that every block has."""
+
+import copy
+import functools
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from agilerl.engine._bucket import Layout
+from agilerl.engine._learner import corner
+from agilerl.engine._native.library import Job, Library
+from agilerl.modules import EvolvableCNN, EvolvableLSTM, EvolvableMLP, EvolvableModule
+from agilerl.modules._kinds import BLOCKS, PADDINGS
+from agilerl.modules.base import _mutations
+
+NODES = {"min_mlp_nodes": 4, "max_mlp_nodes": 24}
+CHANNELS = {"min_channel_size": 3, "max_channel_size": 12}
+MEMORY = {"min_hidden_state_size": 4, "max_hidden_state_size": 20, "max_layers": 3}
+
+
+def case(kind, shape, *arguments, **options):
+    return functools.partial(kind, *arguments, **options), lambda n: torch.randn(n, *shape)
+
+
+def cnn(shape, *layers, **options):
+    return case(EvolvableCNN, shape, shape, 3, *layers, **CHANNELS, **options)
+
+
+CASES = {
+    "noisy": case(EvolvableMLP, [5], 5, 3, [8, 6], noisy=True, activation="Tanh", **NODES),
+    "noisy norm": case(EvolvableMLP, [5], 5, 3, [8, 6], noisy=True, layer_norm=True, **NODES),
+    "lstm": case(EvolvableLSTM, [3, 5], 5, 6, 3, **MEMORY),
+    "deep lstm": case(EvolvableLSTM, [3, 5], 5, 6, 3, num_layers=2, **MEMORY),
+    "cnn": cnn([2, 11, 14], [6, 5], [3, 2], [2, 1], activation="ELU"),
+    "cnn norm": cnn([2, 11, 14], [6, 5], [3, 2], [2, 1], layer_norm=True, activation="GELU"),
+    "cnn 5x5": cnn([1, 5, 5], [6, 6], [2, 3], [1, 1], activation="Tanh"),
+    "cnn 1x1": cnn([1, 1, 1], [6], [1], [1], activation="Sigmoid"),
+}
+every_block = pytest.mark.parametrize(("build", "inputs"), CASES.values(), ids=CASES)
+
+
+@torch.no_grad()
+def disturbed(block):
+    for parameter in block.parameters():
+        parameter.add_(0.1 * torch.randn_like(parameter))
+    return block
+
+
+def methods(block):
+    return _mutations(block, "node") | _mutations(block, "layer")
+
+
+def growth(block):
+    return [name for name in methods(block) if "add_" in name]
+
+
+def mutate(block, rng):
+    name = str(rng.choice(list(found := methods(block))))
+    return name, found[name](seed=int(rng.integers(2**31)))
+
+
+def output(block, x):
+    """With the noise that a noisy block's scales need to get any gradient."""
+    return block(x, torch.randn(4, 2, 24)) if getattr(block, "noisy", False) else block(x)
+
+
+def gradients(function, tensors):
+    return torch.func.grad(lambda tensors: function(tensors).tanh().sum())(tensors)
+
+
+@every_block
+def test_a_seed_alone_decides_the_weights(build, inputs):
+    before = torch.get_rng_state()
+    first, second, third = (build(seed=seed).state_dict() for seed in (1, 1, 2))
+    assert torch.equal(torch.get_rng_state(), before)
+    torch.testing.assert_close(first, second, atol=0, rtol=0)
+    assert not torch.equal(first["output.weight"], third["output.weight"])
+
+
+@every_block
+def test_growth_keeps_the_function(build, inputs):
+    block, x = build(seed=0), inputs(16)
+    for seed, name in enumerate(growth(block) * 3):
+        before = disturbed(block)(x)
+        assert methods(block)[name](seed=seed) is not None or seed >= len(growth(block))
+        torch.testing.assert_close(block(x), before, atol=1e-5, rtol=1e-5)
+
+
+@every_block
+def test_new_weights_get_gradient_within_two_steps(build, inputs):
+    for name in growth(build(seed=0)):
+        block = build(seed=0)
+        old = {key: parameter.shape for key, parameter in block.named_parameters()}
+        methods(block)[name](seed=1)
+        optimiser = torch.optim.SGD(block.parameters(), 0.1)
+        for _ in range(2):
+            optimiser.zero_grad()
+            (output(block, inputs(64)) - torch.randn(64, 3)).square().mean().backward()
+            optimiser.step()
+        for key, parameter in block.named_parameters():
+            new = torch.ones_like(parameter, dtype=torch.bool)
+            new[corner(old.get(key, [0]))] = False
+            # A few weights belong to units that ReLU happens to silence.
+            assert (parameter.grad[new] != 0).sum() >= 0.7 * new.sum(), (name, key)
+
+
+@every_block
+def test_shrinking_removes_the_units_that_nothing_reads(build, inputs):
+    for grow in (name for name in growth(build(seed=0)) if not name.endswith(("layer", "block"))):
+        block, x = build(seed=0), inputs(8)
+        added = methods(block)[grow](seed=0)
+        before, size = block(x), sum(p.numel() for p in block.parameters())
+        assert methods(block)[grow.replace("add_", "remove_")](**added)
+        assert sum(p.numel() for p in block.parameters()) < size
+        if not any(key.endswith("gain") for key in block.state_dict()):
+            torch.testing.assert_close(block(x), before)
+
+
+@every_block
+def test_any_chain_of_mutations_replays_on_a_twin_and_rebuilds(build, inputs):
+    block, rng, x = build(seed=0), np.random.default_rng(0), inputs(2)
+    twin, other = copy.deepcopy(block), build(seed=1)
+    for _ in range(40):
+        name, arguments = mutate(block, rng)
+        for each in (twin, other) if arguments is not None else ():
+            methods(each)[name](**json.loads(json.dumps(arguments)))
+        assert other.init_dict == block.init_dict
+        assert torch.equal(twin(x), block(x))
+    rebuilt = BLOCKS[type(block).__name__](**json.loads(json.dumps(block.init_dict)), seed=0)
+    rebuilt.load_state_dict(disturbed(block).state_dict())
+    assert rebuilt.init_dict == block.init_dict
+    assert torch.equal(rebuilt(x), block(x))
+
+
+@every_block
+def test_crops_say_where_each_weight_went(build, inputs):
+    block, changes = build(seed=0), []
+    for part in block.modules():
+        if isinstance(part, EvolvableModule):
+            part._listener = changes.append
+    for name, method in _mutations(block, "node").items():
+        old = {(m, k): p.clone() for m in block.modules() for k, p in m.named_parameters("", False)}
+        if method(seed=0) is not None and "remove" in name:
+            for owner, key, dim, kept in changes[-1].crops:
+                old[owner, key] = old[owner, key].index_select(dim, kept)
+            assert all(torch.equal(getattr(*where), value) for where, value in old.items())
+
+
+def padded_population(build, size=4):
+    rng, members = np.random.default_rng(0), [build(seed=seed) for seed in range(size)]
+    for member in members[1:]:
+        for name in rng.permutation(list(methods(member))):
+            if rng.random() < 0.7 and not name.endswith("remove_layer"):
+                methods(member)[name](seed=int(rng.integers(100)))
+    for method in _mutations(members[-1], "activation").values():
+        method("Softplus")
+    padding = functools.reduce(lambda a, b: a.merge(b), [m._padding() for m in members])
+    padding = PADDINGS[type(members[0]).__name__](json.loads(json.dumps(padding.outline)))
+    layout = Layout(padding)
+    flat = layout.pack([dict(disturbed(member).named_parameters()) for member in members])
+    return members, layout, flat, layout.constants(members, torch.device("cpu"))
+
+
+@every_block
+def test_the_padded_form_is_each_member(build, inputs):
+    if build(seed=0)._padding() is None:
+        pytest.skip("no padded form")
+    members, layout, flat, constants = padded_population(build)
+    x = [inputs(4), torch.randn(3, 2, 24)][: 1 + getattr(members[0], "noisy", False)]
+    if len(x) > 1:  # as small as the members allow, so that the padded form must extend it
+        width = max(max(member.hidden_size) for member in members)
+        x[1] = torch.randn(4, 2, width)
+
+    def one(row, constants):
+        forward = lambda row: layout.padding(layout.views(row) | constants, *x)  # noqa: E731
+        return forward(row), gradients(forward, row)
+
+    for member, y, gradient in zip(members, *torch.vmap(one)(flat, constants), strict=True):
+        expected = member(*x)
+        expected.tanh().sum().backward()
+        torch.testing.assert_close(y, expected, atol=1e-5, rtol=1e-4)
+        for key, parameter in member.named_parameters():
+            own = layout.views(gradient)[key][corner(parameter.shape)]
+            torch.testing.assert_close(own, parameter.grad, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["noisy norm", "lstm"])
+def test_the_padded_gradient_compiles(name):
+    build, inputs = CASES[name]
+    members, layout, flat, constants = padded_population(build, size=2)
+    constants, x, call = {k: v[1] for k, v in constants.items()}, [inputs(4)], layout.padding
+    if name == "lstm":
+        x += [torch.randn(4, members[0].state_size), torch.rand(4, 3) < 0.3]
+        call = lambda *x: torch.cat([y.flatten() for y in layout.padding.unroll(*x)])  # noqa: E731
+    elif "noisy" in name:
+        x.append(torch.randn(4, 2, 24))
+
+    def gradient(row, constants, *x):
+        return gradients(lambda row: call(layout.views(row) | constants, *x), row)
+
+    row, expected = flat[1].clone(), gradient(flat[1], constants, *x)
+    Library(gradient, row, constants, *x).run(Job([row, *constants.values(), *x], [], [1]))
+    torch.testing.assert_close(row, expected, atol=1e-4, rtol=1e-3)
+
+
+def test_the_padded_lstm_unrolls_as_each_member():
+    members, layout, flat, constants = padded_population(CASES["lstm"][0])
+    x = torch.randn(4, 6, 5), torch.randn(4, members[0].state_size), torch.rand(4, 6) < 0.3
+    both = torch.vmap(lambda row, own: layout.padding.unroll(layout.views(row) | own, *x))
+    for member, *padded in zip(members, *both(flat, constants), strict=True):
+        torch.testing.assert_close(padded, member.unroll(*x))
