@@ -1,6 +1,7 @@
 """Whole episodes for evaluation: a fixed number for each agent, from the same seeds."""
 
 import logging
+from collections import deque
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -35,38 +36,31 @@ def play(
     """
     cut = limit or (np.inf if lanes.has_time_limit else SAFETY_LIMIT)
     returns = np.zeros((agents, len(seeds)))
-    # Lanes that restart together take one agent at a time, so that each meets the same episodes.
-    waves = [
-        [(agent, episode) for episode in range(first, min(first + lanes.count, len(seeds)))]
-        for agent in range(agents)
-        for first in range(0, len(seeds), lanes.count)
-    ]
-    if lanes.independent:
-        waves = [[job for wave in waves for job in wave]]
-    agent_of, episode_of, age = (np.zeros(lanes.count, np.int64) for _ in range(3))
-    busy = np.zeros(lanes.count, bool)
-    steps = overlong = 0
-    for jobs in waves:
-        while jobs or busy.any():
-            if jobs and not busy.all():
-                free = (~busy).nonzero()[0][: len(jobs)]
-                (agent_of[free], episode_of[free]), jobs = (
-                    zip(*jobs[: len(free)], strict=True),
-                    jobs[len(free) :],
-                )
-                busy[free], age[free] = True, 0
+    agent_of, episode_of, began = (np.zeros(lanes.count, np.int64) for _ in range(3))
+    busy, totals = np.zeros(lanes.count, bool), np.zeros(lanes.count)
+    no_starts = np.zeros(lanes.count, bool)
+    steps = overlong = clock = running = 0
+    for jobs in _waves(lanes, agents, len(seeds)):
+        while jobs or running:
+            starts = no_starts
+            if jobs and running < lanes.count:
+                free, starts = (~busy).nonzero()[0][: len(jobs)], no_starts.copy()
+                agent_of[free], episode_of[free] = np.transpose([jobs.popleft() for _ in free])
+                busy[free], starts[free], began[free], totals[free] = True, True, clock, 0
+                running += len(free)
                 lanes.start(free.tolist(), [seeds[episode] for episode in episode_of[free]])
-            step = lanes.step(policy(agent_of, lanes.obs, lanes.mask, busy & (age == 0)), busy)
+            step = lanes.step(policy(agent_of, lanes.obs, lanes.mask, starts), busy)
             if not lanes.independent:
                 step = Step(*(column[busy[step.lanes]] for column in step))
-            moved = step.lanes
-            returns[agent_of[moved], episode_of[moved]] += step.reward
-            age[moved] += 1
-            steps += len(moved)
-            late = age[moved] >= cut
-            overlong += int(np.count_nonzero(late & ~step.ended))
-            step = step._replace(ended=step.ended | late)
-            busy[moved[step.ended]] = False
+            totals[step.lanes] += step.reward
+            steps, clock = steps + len(step.lanes), clock + 1
+            if clock >= cut:
+                late = began[step.lanes] <= clock - cut
+                overlong += int(np.count_nonzero(late & ~step.ended))
+                step = step._replace(ended=step.ended | late)
+            if len(done := step.lanes[step.ended]):
+                returns[agent_of[done], episode_of[done]] = totals[done]
+                busy[done], running = False, running - len(done)
             if watch:
                 watch(step)
     if overlong and not limit:
@@ -76,3 +70,12 @@ def play(
             SAFETY_LIMIT,
         )
     return returns, steps
+
+
+def _waves(lanes: Lanes, agents: int, episodes: int) -> list[deque[tuple[int, int]]]:
+    """(agent, episode) pairs, in groups of which each must end before the next begins."""
+    own = [[(agent, episode) for episode in range(episodes)] for agent in range(agents)]
+    # Lanes that share one seed take one agent at a time, so that each meets the same episodes.
+    queues = [[job for jobs in own for job in jobs]] if lanes.seeds_each else own
+    size = max(agents * episodes, 1) if lanes.independent else lanes.count
+    return [deque(jobs[i : i + size]) for jobs in queues for i in range(0, len(jobs), size)]

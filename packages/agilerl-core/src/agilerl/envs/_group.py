@@ -1,5 +1,6 @@
 """Steps single environments one after another: the same code in this process and in a worker."""
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,17 +10,42 @@ from gymnasium import spaces
 
 from agilerl._errors import UsageError
 from agilerl.envs._records import Array, flat_mask, one, writer
+from agilerl.envs._tasks import Task
 
 Env = gymnasium.Env[Any, Any]
 
 
-def refuse_repeats(envs: Iterable[Env]) -> None:
-    identities = [id(env.unwrapped) for env in envs]
-    if len(set(identities)) < len(identities):
-        raise UsageError(
-            "The task's function returns one environment again and again. It must make a new "
-            "one at each call."
-        )
+def refuse_repeats(envs: Iterable[Env], seen: set[int] | None = None) -> None:
+    """`seen` holds the `id` of each unwrapped environment so far, and gains those of `envs`."""
+    seen = set() if seen is None else seen
+    for env in envs:
+        if id(env.unwrapped) in seen:
+            raise UsageError(
+                "The task's function returns one environment again and again. It must make a new "
+                "one at each call."
+            )
+        seen.add(id(env.unwrapped))
+
+
+def make_envs(task: Task, count: int, in_use: Sequence[Env] = ()) -> list[Env]:
+    """New environments, none of them among those `in_use`. A failure leaves none open."""
+    envs: list[Env] = []
+    seen = {id(env.unwrapped) for env in in_use}
+    try:
+        while len(envs) < count:
+            env = task(checked=not envs)
+            refuse_repeats([env], seen)
+            envs.append(env)
+    except BaseException:
+        close_all(envs)
+        raise
+    return envs
+
+
+def close_all(envs: Iterable[Env]) -> None:
+    with contextlib.ExitStack() as stack:  # goes on after one that fails
+        for env in envs:
+            stack.callback(env.close)
 
 
 def time_limit(env: Any) -> int | None:

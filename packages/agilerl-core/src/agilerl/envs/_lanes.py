@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from agilerl._errors import UsageError
 from agilerl.envs import _records
-from agilerl.envs._group import Env, Group, time_limit
+from agilerl.envs._group import Env, Group, close_all, time_limit
 from agilerl.envs._records import Array as Array
 from agilerl.envs._records import Space
 from agilerl.envs._spaces import Encoding, channels_first
@@ -42,6 +42,8 @@ class Lanes(ABC):
 
     independent: bool
     """Whether a lane can be seeded, or sit out a step, without the others."""
+    seeds_each = False
+    """Whether lanes that restart together still take a seed each."""
 
     def __init__(
         self,
@@ -109,7 +111,7 @@ class Lanes(ABC):
 class IndependentLanes(Lanes):
     """Every episode has a seed of its own, so its seed and its actions are a lane's whole state."""
 
-    independent = True
+    independent = seeds_each = True
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -175,7 +177,7 @@ class EnvLanes(IndependentLanes):
     def __init__(self, envs: Sequence[Env], swap_channels: bool = False) -> None:
         spaces = envs[0].observation_space, envs[0].action_space
         super().__init__(len(envs), *spaces, swap_channels, bool(time_limit(envs[0])))
-        self._group = Group(envs, self.obs, self.mask, swap_channels)
+        self.envs, self._group = envs, Group(envs, self.obs, self.mask, swap_channels)
 
     def _reset(self, lanes: list[int], seeds: list[int]) -> None:
         self._group.reset(lanes, seeds)
@@ -184,8 +186,8 @@ class EnvLanes(IndependentLanes):
         return self._group.step(lanes, actions)
 
     def close(self) -> None:
-        for env in self._group.envs:
-            env.close()
+        envs, self.envs = self.envs, []
+        close_all(envs)
 
 
 class VectorLanes(Lanes):

@@ -50,6 +50,8 @@ def one(space: Space, row: Any) -> Any:
 
 def several(space: Space, rows: Array) -> Any:
     """Rows as the value that a vector environment takes, likewise a copy."""
+    if not rows.dtype.names:
+        return rows.astype(space.dtype)
     return _assemble(space, iter(flatten(rows).values()), batched=True)
 
 

@@ -1,21 +1,56 @@
 """From what a user names as the task to a factory of environments."""
 
+import importlib
 import pkgutil
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import gymnasium
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from agilerl._errors import MissingPluginError, UsageError
 
 EnvFactory = Callable[[], gymnasium.Env[Any, Any]]
 
 
-def load_task(task: Any, environment: Mapping[str, Any]) -> EnvFactory:
+@dataclass(eq=False)
+class Task:
+    """Makes a new environment at each call."""
+
+    source: str | Callable[..., Any]
+    config: dict[str, Any]
+    wrappers: list[tuple[Callable[..., Any], Mapping[str, Any]]]
+
+    @property
+    def id(self) -> str | None:
+        return self.source if isinstance(self.source, str) else None
+
+    def __call__(self, *, checked: bool = True) -> gymnasium.Env[Any, Any]:
+        """Gymnasium's checks cost time at every step, and one environment of many can make them."""
+        try:
+            if isinstance(self.source, str):
+                env = make_registered(self.source, **self.config)
+                env = env if checked else _unchecked(env)
+            else:
+                env = self.source(**self.config)
+            for wrapper, options in self.wrappers:
+                env = wrapper(env, **options)
+        except Exception as error:
+            # A fault in the user's own function is easiest to find from its traceback.
+            if isinstance(error, UsageError) or not (self.id or self.config or self.wrappers):
+                raise
+            cause = f"{type(error).__name__}: {error}"
+            raise UsageError(f"The environment could not be made. {cause}") from error
+        if not isinstance(env, gymnasium.Env):
+            raise UsageError(f"The task made a {type(env).__name__}, not a gymnasium.Env.")
+        return env
+
+
+def load_task(task: Any, environment: Mapping[str, Any]) -> Task:
     """`task` is an id, a factory, or None when the manifest gives an `entrypoint`."""
-    config = environment.get("config") or {}
     if entrypoint := environment.get("entrypoint"):
         task = _resolve(entrypoint)
     if not isinstance(task, str) and not callable(task):
@@ -24,28 +59,35 @@ def load_task(task: Any, environment: Mapping[str, Any]) -> EnvFactory:
             f"{task!r}. A population needs several, so pass `lambda: make_my_env()`."
         )
     wrappers = [_wrapper(entry) for entry in environment.get("wrappers") or []]
+    return Task(task, dict(environment.get("config") or {}), wrappers)
 
-    def make() -> gymnasium.Env[Any, Any]:
+
+def as_task(task: EnvFactory) -> Task:
+    return task if isinstance(task, Task) else load_task(task, {})
+
+
+def _unchecked(env: Any) -> Any:
+    if type(env) in (OrderEnforcing, PassiveEnvChecker):
+        return _unchecked(env.env)
+    if type(env) is TimeLimit:
+        env.env = _unchecked(env.env)
+    return env
+
+
+def register(name: str) -> None:
+    """Import the module that registers this id, where the id tells which that is."""
+    if ":" in name:
+        _resolve(name.partition(":")[0])
+    elif name not in gymnasium.registry and (name.startswith("ALE/") or "NoFrameskip" in name):
         try:
-            env = make_registered(task, **config) if isinstance(task, str) else task(**config)
-            for wrapper, options in wrappers:
-                env = wrapper(env, **options)
-        except Exception as error:
-            # A fault in the user's own function is easiest to find from its traceback.
-            if isinstance(error, UsageError) or not (isinstance(task, str) or config or wrappers):
-                raise
-            cause = f"{type(error).__name__}: {error}"
-            raise UsageError(f"The environment could not be made. {cause}") from error
-        if not isinstance(env, gymnasium.Env):
-            raise UsageError(f"The task made a {type(env).__name__}, not a gymnasium.Env.")
-        return env
-
-    return make
+            importlib.import_module("ale_py")
+        except ImportError:
+            advice = "Run: pip install ale-py"
+            raise MissingPluginError(f"{name} needs a package that is missing. {advice}") from None
 
 
 def make_registered(name: Any, /, **config: Any) -> gymnasium.Env[Any, Any]:
-    if ":" in name:
-        _resolve(name.partition(":")[0])
+    register(name)
     try:
         return gymnasium.make(name, **config)
     except gymnasium.error.DependencyNotInstalled as error:

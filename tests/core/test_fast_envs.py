@@ -1,0 +1,354 @@
+"""Each way of running a task's environments: the same transitions, and an exact resume."""
+
+import contextlib
+import os
+import random
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.envs.classic_control.cartpole import CartPoleEnv, CartPoleVectorEnv
+from gymnasium.envs.registration import EnvSpec
+
+from agilerl import _storage
+from agilerl._errors import MissingPluginError, UsageError
+from agilerl.envs import _probe, _records, _replayed
+from agilerl.envs._episodes import play
+from agilerl.envs._lanes import as_lanes
+from agilerl.envs._nested import flatten
+from agilerl.envs._pool import choose_vectorization, open_lanes
+from agilerl.envs._tasks import load_task
+from support import assert_same, environment
+
+
+class Dice(gymnasium.Env):
+    """Nested, masked and noisy. It uses nothing of `support`, which workers would import."""
+
+    observation_space = spaces.Dict(eye=spaces.Discrete(3), sum=spaces.Box(-99, 99, (2,)))
+    action_space = spaces.Tuple([spaces.Discrete(3), spaces.Box(-1, 1, ())])
+
+    def __init__(self, on_step=None, pause=0):
+        self.on_step, self.pause, self.closed = on_step, pause, False
+
+    def _show(self, push):
+        self.eye = int(self.np_random.integers(3))
+        obs = {"eye": self.eye, "sum": np.float32([push, self.np_random.random()])}
+        return obs, {"action_mask": (np.arange(3) != self.eye, None)}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self._show(0)
+
+    def step(self, action):
+        assert action[0] != self.eye
+        if self.pause:
+            time.sleep(self.pause)
+        if self.on_step:
+            self.on_step()
+        obs, info = self._show(action[1])
+        return obs, action[0], *(self.np_random.random(2) < 0.1), info
+
+    def close(self):
+        self.closed = True
+
+
+def cartpole(**config):
+    return load_task("CartPole-v1", {"config": config})
+
+
+def walk(lanes, steps, seed=0):
+    """Random legal steps, with some lanes sitting out."""
+    rng, seen = np.random.default_rng(seed), []
+    for _ in range(steps):
+        actions = _records.empty_actions(lanes.action_space, lanes.count)
+        choice, *others = flatten(actions).values()
+        choice[:] = (lanes.mask + rng.random(lanes.mask.shape)).argmax(1)
+        for leaf in others:
+            leaf[:] = rng.uniform(-1, 1, leaf.shape)
+        step = lanes.step(actions, rng.random(lanes.count) < 0.8)
+        ended = step.lanes[step.ended]
+        lanes.renew(ended.tolist(), rng.integers(2**31, size=len(ended)).tolist())
+        seen.append(step)
+    return seen
+
+
+def plain(steps):
+    return [[_records.to_state(column) for column in step] for step in steps]
+
+
+@pytest.fixture
+def opened():
+    with contextlib.ExitStack() as stack:
+
+        def open_and_start(task, count, kind, seed=0, **options):
+            if kind == "envpool":
+                pytest.importorskip("envpool")
+            lanes = stack.enter_context(
+                contextlib.closing(open_lanes(task, count, kind, **options))
+            )
+            lanes.start(range(count), range(seed, seed + count))
+            return lanes
+
+        yield open_and_start
+
+
+@pytest.fixture
+def two_cores(monkeypatch):
+    monkeypatch.setattr(_probe, "worker_count", lambda lanes: min(lanes, 2))
+
+
+def test_workers_give_exactly_what_one_process_gives(opened):
+    def noisy():
+        print("a line"), os.write(1, b"\x08 raw bytes")
+
+    here, there = (opened(lambda: Dice(noisy), 5, kind) for kind in ("sync", "subprocess"))
+    assert_same(plain(walk(here, 40)), plain(walk(there, 40)))
+    assert_same(here.state_dict(), there.state_dict())
+    walk(here, 5, seed=1)
+    assert there.load_state_dict(here.state_dict()) == []
+    assert_same(plain(walk(here, 9)), plain(walk(there, 9)))
+    assert not there.stale
+
+
+@pytest.mark.parametrize("kind", ["sync", "native", "envpool"])
+def test_episodes_end_at_the_time_limit_and_no_reset_is_a_transition(opened, kind):
+    lanes, ages, lengths = opened(cartpole(max_episode_steps=14), 4, kind), np.zeros(4, int), []
+    assert lanes.has_time_limit
+    for step in walk(lanes, 150):
+        fresh = ages[step.lanes] == 0
+        ages[step.lanes] += 1
+        assert (step.reward == 1).all()
+        assert (abs(step.obs[fresh]) <= 0.05).all()
+        # Euler's step for the position shows that next_obs follows from obs.
+        moved = step.obs[:, 0] + 0.02 * step.obs[:, 1]
+        np.testing.assert_allclose(step.next_obs[:, 0], moved, atol=1e-6)
+        fell, late = abs(step.next_obs[:, 2]) > np.radians(12), ages[step.lanes] == 14
+        assert (step.ended == (fell | late)).all()
+        assert (step.terminated == fell)[~late | ~fell].all()
+        lengths += ages[step.lanes[step.ended]].tolist()
+        ages[step.lanes[step.ended]] = 0
+    assert min(lengths) < max(lengths) == 14
+
+
+@pytest.mark.parametrize("kind", ["sync", "native", "envpool"])
+def test_resume_is_exact(opened, kind):
+    first, second = opened(cartpole(), 3, kind), opened(cartpole(), 3, kind, seed=9)
+    assert not np.array_equal(first.obs, second.obs)
+    for steps in (0, 100):
+        walk(first, steps)
+        _storage.save("lanes", "lanes", first.state_dict())
+        assert second.load_state_dict(_storage.read("lanes", "lanes")) == []
+        assert_same(plain(walk(first, 30)), plain(walk(second, 30)))
+        assert_same(first.state_dict(), second.state_dict())
+
+
+def test_a_log_that_leads_elsewhere_loses_every_lane(opened, caplog):
+    lanes = opened(cartpole(), 3, "native")
+    walk(lanes, 5)
+    assert lanes.load_state_dict(lanes.state_dict() | {"seeds": [7, 8, 9]}) == [0, 1, 2]
+    assert "does not repeat itself" in caplog.text
+
+
+def test_a_long_log_is_stale_until_the_lanes_start_again(opened, monkeypatch):
+    monkeypatch.setattr(_replayed, "LONG_LOG", 30)
+    ours = opened(cartpole(max_episode_steps=10), 2, "native")
+    callers = as_lanes(gymnasium.make_vec("CartPole-v1", 2))
+    callers.start([0, 1], [0, 1])
+    walk(ours, 29), walk(callers, 40)
+    assert (ours.stale, callers.stale, callers.state_dict()) == (False, False, {"seed": 0})
+    walk(ours, 1)
+    assert ours.stale
+    ours.start([0, 1], [0, 1])
+    assert not ours.stale
+
+
+@pytest.mark.parametrize("kind", ["sync", "native", "envpool"])
+def test_evaluation_gives_every_agent_the_same_episodes(opened, kind):
+    def policy(agent_of, obs, mask, starts):
+        return (obs[:, 2] > 0).astype(int)
+
+    results = [
+        play(opened(cartpole(), count, kind, evaluation=True), policy, 3, [5, 6, 7, 8])
+        for count in (3, 16)
+    ]
+    for returns, steps in results:
+        assert (returns == results[0][0][0]).all()
+        assert steps == returns.sum()
+    assert len(set(returns[0])) > 1
+
+
+@pytest.mark.parametrize("kind", ["sync", "subprocess"])
+def test_one_environment_twice_is_refused(kind):
+    env = Dice()
+    with pytest.raises(UsageError, match="must make a new one"):
+        open_lanes(lambda: env, 40, kind)
+
+
+def test_training_and_evaluation_lanes_share_no_environment():
+    envs = [Dice(), Dice(), Dice()]
+    task = iter([*envs, envs[0]]).__next__
+    training = open_lanes(task, 2, "sync")
+    with pytest.raises(UsageError, match="must make a new one"):
+        open_lanes(task, 2, "sync", evaluation=True)
+    assert [env.closed for env in envs] == [False, False, True]
+    training.close()
+    assert all(env.closed for env in envs)
+
+
+class Forgetful(CartPoleVectorEnv):
+    def __init__(self, num_envs, **options):
+        super().__init__(num_envs)
+
+
+class Wider(CartPoleVectorEnv):
+    def __init__(self, num_envs, max_episode_steps):
+        super().__init__(num_envs, max_episode_steps)
+        self.single_action_space = spaces.Discrete(3)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "reason"),
+    [
+        ("Pendulum-v1", {}, "no vector_entry_point"),
+        (CartPoleEnv, {}, "not a registered id"),
+        ("CartPole-v1", {"wrappers": ["gymnasium.wrappers:FlattenObservation"]}, "wrappers"),
+        ("CartPole-v1", {"config": {"max_episode_steps": -1}}, "time limit"),
+        ("Forgetful-v0", {}, "max_episode_steps"),
+        ("Wider-v0", {}, "spaces"),
+    ],
+)
+def test_native_is_taken_only_where_it_is_the_same_task(name, settings, reason, monkeypatch):
+    for vector in (Forgetful, Wider):
+        spec = EnvSpec(f"{vector.__name__}-v0", CartPoleEnv, None, False, 9)
+        spec.vector_entry_point = vector
+        monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    assert choose_vectorization(cartpole(), "auto", 8) == "native"
+    assert choose_vectorization(load_task(name, settings), "auto", 1) == "sync"
+    with pytest.raises(UsageError, match=reason):
+        choose_vectorization(load_task(name, settings), "native", 8)
+
+
+def test_auto_takes_workers_for_slow_tasks_that_can_be_copied(two_cores):
+    lock, numbers = threading.Lock(), iter(range(999))
+    tasks = {
+        Dice: "sync",
+        lambda: Dice(pause=0.004): "subprocess",
+        lambda: Dice(lock.locked, 0.004): "sync",
+        lambda: Dice(numbers.__next__, 0.004): "sync",
+    }
+    assert [choose_vectorization(task, "auto", 2) for task in tasks] == list(tasks.values())
+    with pytest.raises(UsageError, match=r"cannot be sent.*lock"):
+        choose_vectorization(list(tasks)[2], "subprocess", 2)
+    with pytest.raises(UsageError, match="Did you mean 'subprocess'"):
+        choose_vectorization(Dice, "subproces", 2)
+
+
+def test_the_probe_leaves_no_trace(two_cores):
+    def make():
+        made.append(Dice(random.random))
+        return made[-1]
+
+    Dice.action_space.seed(0)
+    made, before = [], (random.getstate(), Dice.action_space[1].np_random.bit_generator.state)
+    choose_vectorization(make, "auto", 2)
+    assert before == (random.getstate(), Dice.action_space[1].np_random.bit_generator.state)
+    assert [env.closed for env in made] == [True]
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [(lambda: {}["gear"], "KeyError: 'gear'"), (lambda: os._exit(3), "exited with code 3")],
+)
+def test_a_failing_worker_is_an_error(opened, fault, message):
+    lanes = opened(lambda: Dice(fault), 2, "subprocess")
+    with pytest.raises(RuntimeError, match=message):
+        walk(lanes, 3)
+    assert all(worker.poll() is not None for worker in lanes._workers)
+    with pytest.raises(RuntimeError, match="closed"):
+        walk(lanes, 3)
+
+
+SCRIPT = """
+import sys, time, gymnasium
+
+class Stuck(gymnasium.Env):
+    observation_space = action_space = gymnasium.spaces.Discrete(2)
+    def reset(self, seed=None, options=None):
+        return int("torch" in sys.modules), {}
+    def step(self, action):
+        print("stepping")
+        time.sleep(60)
+
+gymnasium.register("Class-v0", Stuck)
+gymnasium.register("Path-v0", "__main__:Stuck")
+import trains_when_imported
+"""
+MODULE = """
+import gymnasium, numpy as np
+from agilerl.envs._pool import open_lanes
+
+def make():
+    return gymnasium.make("Class-v0") and gymnasium.make("Path-v0")
+
+lanes = open_lanes(make, 1, "subprocess")
+lanes.start([0], [0])
+print(lanes.obs[0], lanes._workers[0].pid, flush=True)
+lanes.step(np.zeros(1, int), np.ones(1, bool))
+"""
+
+
+def test_a_script_needs_no_guard_and_its_workers_end_with_it():
+    Path("script.py").write_text(SCRIPT)
+    Path("trains_when_imported.py").write_text(MODULE)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "script.py"], env=environment(), **pipes) as script:
+        try:
+            has_torch, pid = map(int, script.stdout.readline().split())
+            assert script.stderr.readline() == "stepping\n"
+            assert not has_torch
+            if os.name == "posix":  # a terminal sends Ctrl-C to one group of processes
+                assert os.getpgid(pid) != os.getpgid(script.pid)
+        finally:
+            script.kill()
+        # The worker holds the other end of standard error, so this waits for it too.
+        assert script.communicate(timeout=20)[1] == ""
+
+
+def test_envpool_says_what_it_cannot_run(monkeypatch):
+    pytest.importorskip("envpool")
+    for task, reason in [
+        (Dice, "neither a function"),
+        (load_task("CartPole-v1", {"wrappers": ["gymnasium:Wrapper"]}), "nor wrappers"),
+        (load_task("CartPol-v1", {}), "Did you mean 'CartPole-v1'"),
+        (cartpole(gravity=3), "gravity"),
+        (cartpole(seed=3), "sets EnvPool's seed"),
+        (load_task("TicTacToe-v1", {}), "several players"),
+    ]:
+        with pytest.raises(UsageError, match=reason):
+            choose_vectorization(task, "envpool", 2)
+    monkeypatch.setitem(sys.modules, "envpool", None)
+    with pytest.raises(MissingPluginError, match=r'pip install "\.\[envpool\]"'):
+        open_lanes(cartpole(), 2, "envpool")
+
+
+def test_envpools_spaces_are_gymnasiums_where_they_fit(opened, caplog):
+    pytest.importorskip("Box2D")
+    lander = load_task("LunarLander-v3", {})
+    assert opened(lander, 2, "envpool").observation_space == lander().observation_space
+    grid = opened(load_task("MiniGrid-Empty-5x5-v0", {}), 2, "envpool")
+    assert '["image"]' in walk(grid, 3)[-1].next_obs.dtype.names
+    assert not caplog.text
+    assert opened(load_task("Blackjack-v1", {}), 2, "envpool").obs.shape == (2, 3)
+    assert "does not fit the other" in caplog.text
+
+
+def test_atari_ids_need_no_import():
+    pytest.importorskip("ale_py")
+    code = "from agilerl.envs._tasks import load_task; load_task('ALE/Pong-v5', {})()"
+    subprocess.run([sys.executable, "-c", code], check=True, env=environment(), timeout=60)
