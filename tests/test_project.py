@@ -80,7 +80,7 @@ def test_an_example_runs_under_spawn(script):
         "import multiprocessing, runpy; multiprocessing.set_start_method('spawn');"
         f"runpy.run_path({str(script)!r}, run_name='__main__')"
     )
-    assert python("-c", code, 200).stdout
+    assert python("-c", code, 80).stdout
 
 
 @pytest.fixture
@@ -88,7 +88,8 @@ def tiny_budget(monkeypatch):
     train, resume = agilerl.train, agilerl.resume
 
     def short_train(*arguments, settings=None, **options):
-        return train(*arguments, **options | {"steps": 160}, settings=SMALL_RUN | (settings or {}))
+        settings = SMALL_RUN | {"training.eval_steps": 10} | (settings or {})
+        return train(*arguments, **options | {"steps": 160}, settings=settings)
 
     monkeypatch.setattr(agilerl, "train", short_train)
     monkeypatch.setattr(agilerl, "resume", lambda *a, **k: resume(*a, **k | {"steps": 320}))

@@ -15,6 +15,7 @@ from support import SMALL_RUN
 
 QUICK = [
     "--seed=0",
+    "--set=learn_step=10",
     "--steps",
     "200",
     "--population",

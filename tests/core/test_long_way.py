@@ -28,7 +28,7 @@ def population(env, size=3, **values):
 
 
 def train(env, members, memory=None, **options):
-    options = {"max_steps": 100, "evo_steps": 50, "verbose": False, **options}
+    options = {"max_steps": 100, "evo_steps": 50, "eval_steps": 60, "verbose": False, **options}
     memory = ReplayBuffer(1000) if memory is None else memory
     return train_off_policy(env, "Task", "DQN", members, memory, **options)
 
@@ -129,7 +129,7 @@ def test_a_seed_fixes_the_whole_search():
     results = []
     for _ in range(2):
         env = make_vect_envs("CartPole-v1", 2)
-        members, _ = train(env, population(env), max_steps=200, **evolving())
+        members, _ = train(env, population(env, learn_step=5), max_steps=200, **evolving())
         results.append([member.state_dict() for member in members])
     assert_same(*results)
 
@@ -137,7 +137,7 @@ def test_a_seed_fixes_the_whole_search():
 def test_checkpoints_and_the_elite():
     env = make_vect_envs("CartPole-v1", 2)
     options = {"checkpoint": 100, "checkpoint_path": "saved/pop.pt", "save_elite": True}
-    members, fitnesses = train(env, population(env, 2), max_steps=200, **options)
+    members, fitnesses = train(env, population(env, 2, learn_step=5), max_steps=200, **options)
     names = sorted(path.name for path in Path("saved").iterdir())
     assert names == ["pop_0_100.pt", "pop_0_200.pt", "pop_1_100.pt", "pop_1_200.pt"]
     assert_same(DQN.load("saved/pop_1_200.pt").state_dict(), members[1].state_dict())

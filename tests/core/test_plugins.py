@@ -77,6 +77,7 @@ def test_a_strangers_algorithm_mutation_selection_and_reporter():
     Path("site/soft.py").write_text(SOFT)
     options = "--steps 400 --population 2 --engine compiled --selection first --out run --quiet"
     settings = "--set mutation.probabilities.cool=1 --set reporters.tally.path=tally.txt"
+    settings += " --set training.score_episodes=3 --set training.eval_steps=60"
     done = run("-m", "agilerl", "train", "soft q", "CartPole-v1", *f"{options} {settings}".split())
     assert done.stderr == ""  # so it compiled
     last = json.loads(Path("run/journal.jsonl").read_text().splitlines()[-2])

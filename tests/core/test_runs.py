@@ -17,16 +17,23 @@ from torch import nn
 
 import agilerl
 from agilerl import _storage
+from agilerl.cli import _main
 from agilerl.hpo import TournamentSelection
 from agilerl.runs._folder import RunFolder
 from agilerl.training._champion import Champion, challenge
 from support import SMALL_RUN, Counter, assert_same, assert_same_runs, dqn, environment, python
 
-SETTINGS = SMALL_RUN | {"training.evo_steps": 100, "replay_buffer.max_size": 700}
+SETTINGS = SMALL_RUN | {
+    "training.evo_steps": 100,
+    "training.eval_steps": 60,
+    "replay_buffer.max_size": 700,
+}
+FEW_UPDATES = {"learn_step": 10}  # they are most of a short run's time
 
 
 def train(out, steps=800, task="CartPole-v1", settings=None, **options):
     options = {"population": 4, "seed": 0, "progress": False, **options}
+    options.setdefault("hyperparameters", FEW_UPDATES)
     return agilerl.train(
         "DQN", task, steps=steps, out=out, settings=SETTINGS | (settings or {}), **options
     )
@@ -78,26 +85,27 @@ def test_without_selection_the_members_start_spread_and_stay():
 
 
 def test_a_population_of_one_is_ordinary_training():
-    for row in train("run", 300, population=1).history:
+    for row in train("run", 300, population=1, hyperparameters={}).history:
         assert row["members"][0]["hyperparameters"] == dqn().hyperparameters()
 
 
 def test_a_value_fixes_a_hyperparameter_and_a_range_searches_it():
-    run = train("run", 1600, hyperparameters={"lr": 0.002, "batch_size": (8, 16)})
+    run = train("run", 1600, hyperparameters=FEW_UPDATES | {"lr": 0.002, "batch_size": (8, 16)})
     seen = [member["hyperparameters"] for row in run.history for member in row["members"]]
     assert {values["lr"] for values in seen} == {0.002}
     assert set() < {values["batch_size"] for values in seen} <= set(range(8, 17))
 
 
 def test_a_member_that_diverges_ranks_last_and_is_replaced():
-    first, second = train("run", hyperparameters={"lr": {"choices": [1e-3, 1e-3, 1e30]}}).history
+    rates = {"lr": {"choices": [1e-3, 1e-3, 1e30]}}
+    first, second = train("run", hyperparameters=FEW_UPDATES | rates).history
     lost = {m["index"] for m in first["members"] if m["fitness"] is None}
     assert lost == {m["index"] for m in first["members"] if m["hyperparameters"]["lr"] > 1} != set()
     assert not lost & {member["parent"] for member in second["members"]}
     memory = RunFolder("run").read_checkpoint()["population"]["memory"]["columns"]
     assert all(column.isfinite().all() for column in memory.values())
     with pytest.raises(ValueError, match="every member diverged"):
-        train("hopeless", hyperparameters={"lr": 1e30})
+        train("hopeless", hyperparameters=FEW_UPDATES | {"lr": 1e30})
 
 
 class Scripted:
@@ -156,7 +164,7 @@ def test_the_final_score_comes_from_episodes_of_its_own():
 
 @pytest.mark.parametrize("engine", ["plain", "stacked", "compiled"])
 def test_resuming_equals_running_straight(engine):
-    options = {"engine": engine, "hyperparameters": {"learn_step": (0.7, 3), "batch_size": (8, 40)}}
+    options = {"engine": engine, "hyperparameters": {"learn_step": (2.7, 9), "batch_size": (8, 40)}}
     straight = train("straight", 1600, **options)
     train("halves", 800, **options)
     resumed = agilerl.resume("halves", steps=1600, progress=False)
@@ -171,10 +179,15 @@ def test_the_resolved_config_reruns_the_run():
     assert Path("first/config.yaml").read_text() == Path("second/config.yaml").read_text()
 
 
-def launch(out):
+def arguments(out):
+    """Long enough for an architecture mutation to follow each interruption."""
     settings = [f"--set={key}={value}" for key, value in SETTINGS.items()]
-    options = f"--steps 12000 --population 4 --seed 3 --engine compiled --out {out}".split()
-    command = [sys.executable, "-m", "agilerl", "train", "DQN", "CartPole-v1", *options, *settings]
+    options = f"--steps 5600 --population 4 --seed 3 --engine compiled --out {out}".split()
+    return ["train", "DQN", "CartPole-v1", *options, *settings]
+
+
+def launch(out):
+    command = [sys.executable, "-m", "agilerl", *arguments(out)]
     # A shell starts background jobs with SIGINT ignored, and their children inherit that.
     listen = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     return subprocess.Popen(
@@ -185,27 +198,36 @@ def launch(out):
 @pytest.fixture(scope="module")
 def undisturbed(tmp_path_factory):
     out = tmp_path_factory.mktemp("undisturbed") / "run"
-    process = launch(out)
-    assert process.communicate(timeout=300) and process.returncode == 0
+    _main(arguments(out))
     return out
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")
 @pytest.mark.parametrize(
-    ("name", "generation", "code"),
-    [("SIGKILL", 0, -9), ("SIGKILL", 5, -9), ("SIGTERM", 3, 143), ("SIGINT", 2, 130)],
+    ("name", "generation", "code", "new_interpreter"),
+    [
+        ("SIGKILL", 0, -9, False),
+        ("SIGKILL", 5, -9, True),
+        ("SIGTERM", 3, 143, False),
+        ("SIGINT", 2, 130, False),
+    ],
 )
-def test_a_killed_run_resumes_to_the_undisturbed_result(name, generation, code, undisturbed):
+def test_a_killed_run_resumes_to_the_undisturbed_result(
+    name, generation, code, new_interpreter, undisturbed
+):
     process, journal = launch("killed"), RunFolder("killed").journal
     while len(journal.events()) <= generation and process.poll() is None:
-        time.sleep(0.002)
+        time.sleep(0.01)
     process.send_signal(getattr(signal, name))
     stderr = process.communicate(timeout=300)[1]
     assert process.returncode == code
     assert name == "SIGKILL" or ("agilerl resume killed" in stderr and "Traceback" not in stderr)
     with journal.path.open("a") as file:
         file.write('{"event": "generation", "torn')
-    python("-m", "agilerl", "resume", "killed")
+    if new_interpreter:
+        python("-m", "agilerl", "resume", "killed")
+    else:
+        _main(["resume", "killed"])
     assert_same_runs("killed", undisturbed)
 
 
@@ -308,7 +330,7 @@ def test_other_files_are_refused_by_name():
 
 
 def test_the_journal_is_strict_json():
-    train("run", 400, hyperparameters={"lr": {"choices": [1e-3, 1e30]}})
+    train("run", 400, hyperparameters=FEW_UPDATES | {"lr": {"choices": [1e-3, 1e30]}})
     lines = Path("run/journal.jsonl").read_text().splitlines()
     events = [json.loads(line, parse_constant=pytest.fail)["event"] for line in lines]
     assert events == ["start", "generation", "result"]
