@@ -11,6 +11,7 @@ ROOT = Path(__file__).resolve().parent
 VERSION = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["version"]
 CONSTRAINTS = ROOT / "constraints.txt"
 PEERS = ("2.7.1", "2.58.0")
+STABLE_BASELINES = "2.9.2"
 
 nox.options.sessions = ["lint", "tests"]
 
@@ -40,7 +41,8 @@ def lint(session: nox.Session) -> None:
 @nox.session(python=False)
 def tests(session: nox.Session) -> None:
     """The test suite."""
-    session.run("pytest", "--numprocesses=auto", "--maxprocesses=4", *session.posargs)
+    workers = ("--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal")
+    session.run("pytest", *workers, *session.posargs)
 
 
 @nox.session(python=False)
@@ -54,14 +56,16 @@ def benchmark(session: nox.Session) -> None:
     """Time the quick-start workload against the original AgileRL. About an hour."""
     arguments = []
     for version in PEERS:
-        peer = ROOT / ".nox" / f"agilerl-{version}"
-        python = peer / ("Scripts" if sys.platform == "win32" else "bin") / "python"
-        session.run(sys.executable, "-m", "venv", peer)
-        session.run(python, "-m", "pip", "install", "--quiet", _torch())
-        needs = (f"agilerl=={version}", "gymnasium[box2d]", "peft", _torch())
-        session.run(python, "-m", "pip", "install", "--quiet", *needs)
-        arguments += ["--peer", str(python)]
+        needs = (f"agilerl=={version}", "gymnasium[box2d]", "peft")
+        arguments += ["--peer", _peer(session, f"agilerl-{version}", *needs)]
     session.run(sys.executable, "benchmarks/quickstart.py", *arguments, *session.posargs)
+
+
+@nox.session(python=False)
+def throughput(session: nox.Session) -> None:
+    """Time PPO and TD3 populations against Stable-Baselines3. About 12 minutes a repeat."""
+    peer = _peer(session, "stable-baselines3", f"stable-baselines3=={STABLE_BASELINES}")
+    session.run(sys.executable, "benchmarks/throughput.py", "--peer", peer, *session.posargs)
 
 
 @nox.session(venv_backend="venv", reuse_venv=False)
@@ -103,6 +107,16 @@ def installs(session: nox.Session, way: str) -> None:
     output = session.run("agilerl", "train", "DQN", task, *short, silent=True)
     if "run stacked" in str(output):
         session.error(f"The installed package could not compile its update:\n{output}")
+
+
+def _peer(session: nox.Session, name: str, *needs: str) -> str:
+    """The interpreter of an environment that has these packages, and the same torch as ours."""
+    folder = ROOT / ".nox" / name
+    python = folder / ("Scripts" if sys.platform == "win32" else "bin") / "python"
+    session.run(sys.executable, "-m", "venv", folder)
+    session.run(python, "-m", "pip", "install", "--quiet", _torch())
+    session.run(python, "-m", "pip", "install", "--quiet", *needs, _torch())
+    return str(python)
 
 
 def _torch() -> str:

@@ -1,0 +1,122 @@
+"""A population of 8 against 8 Stable-Baselines3 runs, two at a time, in turns on the same cores.
+
+    python benchmarks/throughput.py --peer PATH/TO/python
+
+Each agent gets the same environments, transitions and updates on both sides. The time is that of
+the whole call, after imports. Ours includes all of its evaluation, and the peer does none.
+
+`nox -s throughput` builds the peer's environment first. Run nothing else meanwhile. On a machine
+with more than two cores, confine both sides to two, as with `taskset -c 0,1`.
+"""
+
+import argparse
+import json
+import math
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from typing import Any
+
+import throughput_workload
+from throughput_workload import AT_ONCE, CASES, MEMBERS
+
+Runs = list[dict[str, Any]]
+
+HEADING = (
+    "| Case | Side | Transitions | Updates | Evaluation steps | Seconds | µs per transition "
+    "| Speed-up | Target |\n|---|---|---|---|---|---|---|---|---|"
+)
+
+
+def measure(python: str, cache: str, **options: object) -> dict[str, Any]:
+    arguments = [f"--{name}={value}" for name, value in options.items()]
+    done = subprocess.run(
+        [python, throughput_workload.__file__, *arguments],
+        stdout=subprocess.PIPE,
+        env={**os.environ, "AGILERL_CACHE": cache},
+    )
+    if done.returncode:
+        raise ChildProcessError(f"it exited with {done.returncode} on {' '.join(arguments)}")
+    result = json.loads(done.stdout)
+    result["microseconds"] = 1e6 * result["seconds"] / result["transitions"]
+    print(json.dumps({**options, **result}), file=sys.stderr, flush=True)
+    return result
+
+
+def compare(name: str, options: argparse.Namespace) -> tuple[Runs, Runs, Runs]:
+    """The peer's runs, and ours with an empty compile cache and then with what that left in it."""
+    theirs: Runs = []
+    cold: Runs = []
+    warm: Runs = []
+    for seed in range(options.repeats):
+        same = {"case": name, "scale": options.scale, "seed": seed}
+        theirs.append(measure(options.peer, "", side="peer", runs=options.peer_runs, **same))
+        with tempfile.TemporaryDirectory() as cache:
+            for runs in (cold, warm):
+                runs.append(measure(sys.executable, cache, side="ours", **same))
+    return theirs, cold, warm
+
+
+def span(values: list[float], style: str = ",.0f") -> str:
+    low, high = f"{min(values):{style}}", f"{max(values):{style}}"
+    return f"{statistics.median(values):{style}}" + (f" ({low} to {high})" if low != high else "")
+
+
+def row(name: str, side: str, runs: Runs, theirs: Runs | None = None) -> str:
+    keys = ("transitions", "updates", "evaluation_steps", "seconds", "microseconds")
+    cells = [name, side, *(span([run[key] for run in runs]) for key in keys)]
+    if theirs is None:
+        cells += ["", ""]
+    else:
+        # Each against the peer's run next to it in time, since a machine's speed drifts.
+        pairs = list(zip(theirs, runs, strict=True))
+        speed_up = span([peer["microseconds"] / run["microseconds"] for peer, run in pairs], ".2f")
+        equal = all(same_work(*pair) for pair in pairs)
+        cells += [speed_up if equal else f"{speed_up}, **unequal work**", str(CASES[name].target)]
+    return f"| {' | '.join(cells)} |"
+
+
+def same_work(*runs: dict[str, Any]) -> bool:
+    return math.isclose(*(run["updates"] / run["transitions"] for run in runs), rel_tol=0.01)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--peer", required=True, help="an interpreter with Stable-Baselines3")
+    parser.add_argument("--case", action="append", choices=CASES, help="all, unless given")
+    parser.add_argument("--repeats", type=int, default=1, help="each with a seed of its own")
+    parser.add_argument("--scale", type=float, default=1, help="a factor on each agent's steps")
+    parser.add_argument(
+        "--peer-runs",
+        type=int,
+        default=AT_ONCE,
+        choices=range(AT_ONCE, MEMBERS + 1, AT_ONCE),
+        help="they go in pairs, so more of them take the same time per transition",
+    )
+    options = parser.parse_args()
+    if options.repeats < 1 or not 0 < options.scale < math.inf:
+        parser.error("--repeats and --scale must be above 0")
+
+    print(HEADING, flush=True)
+    failed = False
+    for name in options.case or CASES:
+        try:
+            theirs, cold, warm = compare(name, options)
+        except ChildProcessError as failure:
+            print(f"{name} is left out: {failure}", file=sys.stderr)
+            failed = True
+            continue
+        peer = f"Stable-Baselines3 {theirs[0]['version']}, {options.peer_runs} runs"
+        print(row(name, peer, theirs))
+        print(row(name, "ours, cold", cold, theirs))
+        print(row(name, "ours, warm", warm, theirs), flush=True)
+    print(f"\nRepeats: {options.repeats}. Our times include evaluation; the peer does none.")
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()
