@@ -7,13 +7,24 @@ import json
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
+from torch import nn
 
 from agilerl.engine._bucket import Layout
 from agilerl.engine._learner import corner
 from agilerl.engine._native.library import Job, Library
-from agilerl.modules import EvolvableCNN, EvolvableLSTM, EvolvableMLP, EvolvableModule
+from agilerl.modules import (
+    EvolvableCNN,
+    EvolvableLSTM,
+    EvolvableMLP,
+    EvolvableModule,
+    EvolvableMultiInput,
+    EvolvableResNet,
+    EvolvableSimBa,
+)
 from agilerl.modules._kinds import BLOCKS, PADDINGS
 from agilerl.modules.base import _mutations
+from agilerl.wrappers.make_evolvable import MakeEvolvable
 
 NODES = {"min_mlp_nodes": 4, "max_mlp_nodes": 24}
 CHANNELS = {"min_channel_size": 3, "max_channel_size": 12}
@@ -28,6 +39,29 @@ def cnn(shape, *layers, **options):
     return case(EvolvableCNN, shape, shape, 3, *layers, **CHANNELS, **options)
 
 
+def converted(shape, *layers):
+    """Rebuilt from its description, so that a seed draws the weights."""
+
+    def build(seed):
+        block = MakeEvolvable(nn.Sequential(*layers), torch.zeros(shape), **NODES, **CHANNELS)
+        return MakeEvolvable(**block.init_dict, seed=seed).eval()
+
+    return build, lambda n: torch.randn(n, *shape)
+
+
+def multi_input():
+    image, vector = spaces.Box(-9, 9, (2, 6, 6)), spaces.Box(-9, 9, (2, 2))
+    space = spaces.Dict(eye=image, arm=spaces.Tuple([vector, spaces.Box(-9, 9, ())]))
+    configs = {
+        "cnn_config": {"channel_size": [6], "activation": "Tanh", **CHANNELS},
+        "mlp_config": {"hidden_size": [8], "activation": "Tanh", **NODES},
+    }
+    return (
+        functools.partial(EvolvableMultiInput, space, 3, latent_dim=4, **configs),
+        lambda n: {"eye": torch.randn(n, 2, 6, 6), "arm": (torch.randn(n, 2, 2), torch.randn(n))},
+    )
+
+
 CASES = {
     "noisy": case(EvolvableMLP, [5], 5, 3, [8, 6], noisy=True, activation="Tanh", **NODES),
     "noisy norm": case(EvolvableMLP, [5], 5, 3, [8, 6], noisy=True, layer_norm=True, **NODES),
@@ -37,6 +71,19 @@ CASES = {
     "cnn norm": cnn([2, 11, 14], [6, 5], [3, 2], [2, 1], layer_norm=True, activation="GELU"),
     "cnn 5x5": cnn([1, 5, 5], [6, 6], [2, 3], [1, 1], activation="Tanh"),
     "cnn 1x1": cnn([1, 1, 1], [6], [1], [1], activation="Sigmoid"),
+    "simba": case(EvolvableSimBa, [5], 5, 3, 8, 2, scale_factor=2, **NODES),
+    "resnet": case(
+        EvolvableResNet, [2, 7, 8], [2, 7, 8], 3, 6, 4, 2, 1, scale_factor=2, **CHANNELS
+    ),
+    "multi-input": multi_input(),
+    "converted mlp": converted(
+        [5], nn.Linear(5, 8), nn.LayerNorm(8), nn.Tanh(), nn.Linear(8, 3), nn.Tanh()
+    ),
+    "converted cnn": converted(
+        [2, 8, 6],
+        *(nn.Conv2d(2, 6, (3, 1), padding=1), nn.ELU(0.5), nn.MaxPool2d(2), nn.Flatten()),
+        *(nn.Linear(96, 8), nn.Tanh(), nn.Dropout(), nn.Linear(8, 3)),
+    ),
 }
 every_block = pytest.mark.parametrize(("build", "inputs"), CASES.values(), ids=CASES)
 
@@ -53,7 +100,9 @@ def methods(block):
 
 
 def growth(block):
-    return [name for name in methods(block) if "add_" in name]
+    """The mutations that enlarge this block."""
+    names = [name for name in methods(block) if "add_" in name or "kernel" in name]
+    return [name for name in names if methods(copy.deepcopy(block))[name](seed=0) is not None]
 
 
 def mutate(block, rng):
@@ -84,7 +133,8 @@ def test_growth_keeps_the_function(build, inputs):
     block, x = build(seed=0), inputs(16)
     for seed, name in enumerate(growth(block) * 3):
         before = disturbed(block)(x)
-        assert methods(block)[name](seed=seed) is not None or seed >= len(growth(block))
+        larger = {"kernel_size": 4} if "kernel" in name else {}
+        methods(block)[name](seed=seed, **larger)
         torch.testing.assert_close(block(x), before, atol=1e-5, rtol=1e-5)
 
 
@@ -108,7 +158,7 @@ def test_new_weights_get_gradient_within_two_steps(build, inputs):
 
 @every_block
 def test_shrinking_removes_the_units_that_nothing_reads(build, inputs):
-    for grow in (name for name in growth(build(seed=0)) if not name.endswith(("layer", "block"))):
+    for grow in (name for name in growth(build(seed=0)) if name.endswith(("node", "channel"))):
         block, x = build(seed=0), inputs(8)
         added = methods(block)[grow](seed=0)
         before, size = block(x), sum(p.numel() for p in block.parameters())
@@ -128,7 +178,9 @@ def test_any_chain_of_mutations_replays_on_a_twin_and_rebuilds(build, inputs):
             methods(each)[name](**json.loads(json.dumps(arguments)))
         assert other.init_dict == block.init_dict
         assert torch.equal(twin(x), block(x))
-    rebuilt = BLOCKS[type(block).__name__](**json.loads(json.dumps(block.init_dict)), seed=0)
+    rebuilt = BLOCKS[type(block).__name__](
+        **json.loads(json.dumps(block.init_dict, sort_keys=True)), seed=0
+    ).eval()
     rebuilt.load_state_dict(disturbed(block).state_dict())
     assert rebuilt.init_dict == block.init_dict
     assert torch.equal(rebuilt(x), block(x))
@@ -154,6 +206,7 @@ def padded_population(build, size=4):
         for name in rng.permutation(list(methods(member))):
             if rng.random() < 0.7 and not name.endswith("remove_layer"):
                 methods(member)[name](seed=int(rng.integers(100)))
+    members[1].output.add_outputs(2, rng)
     for method in _mutations(members[-1], "activation").values():
         method("Softplus")
     padding = functools.reduce(lambda a, b: a.merge(b), [m._padding() for m in members])
@@ -163,14 +216,13 @@ def padded_population(build, size=4):
     return members, layout, flat, layout.constants(members, torch.device("cpu"))
 
 
-@every_block
-def test_the_padded_form_is_each_member(build, inputs):
-    if build(seed=0)._padding() is None:
-        pytest.skip("no padded form")
+@pytest.mark.parametrize("name", [name for name in CASES if name != "converted cnn"])
+def test_the_padded_form_is_each_member(name):
+    build, inputs = CASES[name]
     members, layout, flat, constants = padded_population(build)
     x = [inputs(4), torch.randn(3, 2, 24)][: 1 + getattr(members[0], "noisy", False)]
     if len(x) > 1:  # as small as the members allow, so that the padded form must extend it
-        width = max(max(member.hidden_size) for member in members)
+        width = max(max(5, *member.hidden_size) for member in members)
         x[1] = torch.randn(4, 2, width)
 
     def one(row, constants):
@@ -180,13 +232,13 @@ def test_the_padded_form_is_each_member(build, inputs):
     for member, y, gradient in zip(members, *torch.vmap(one)(flat, constants), strict=True):
         expected = member(*x)
         expected.tanh().sum().backward()
-        torch.testing.assert_close(y, expected, atol=1e-5, rtol=1e-4)
+        torch.testing.assert_close(y[:, : member.num_outputs], expected, atol=1e-5, rtol=1e-4)
         for key, parameter in member.named_parameters():
             own = layout.views(gradient)[key][corner(parameter.shape)]
             torch.testing.assert_close(own, parameter.grad, atol=1e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize("name", ["noisy norm", "lstm"])
+@pytest.mark.parametrize("name", ["noisy norm", "lstm", "simba"])
 def test_the_padded_gradient_compiles(name):
     build, inputs = CASES[name]
     members, layout, flat, constants = padded_population(build, size=2)
@@ -209,5 +261,5 @@ def test_the_padded_lstm_unrolls_as_each_member():
     members, layout, flat, constants = padded_population(CASES["lstm"][0])
     x = torch.randn(4, 6, 5), torch.randn(4, members[0].state_size), torch.rand(4, 6) < 0.3
     both = torch.vmap(lambda row, own: layout.padding.unroll(layout.views(row) | own, *x))
-    for member, *padded in zip(members, *both(flat, constants), strict=True):
-        torch.testing.assert_close(padded, member.unroll(*x))
+    for member, y, state in zip(members, *both(flat, constants), strict=True):
+        torch.testing.assert_close((y[..., : member.num_outputs], state), member.unroll(*x))

@@ -2,13 +2,26 @@
 
 from typing import Any
 
+from agilerl.modules._converted import MakeEvolvable
 from agilerl.modules._padded import PaddedMLP
+from agilerl.modules._padded_cnn import PaddedCNN
+from agilerl.modules._padded_towers import PaddedResNet, PaddedSimBa
 from agilerl.modules._recurrence import PaddedLSTM
 from agilerl.modules.cnn import EvolvableCNN
 from agilerl.modules.lstm import EvolvableLSTM
 from agilerl.modules.mlp import EvolvableMLP
+from agilerl.modules.multi_input import EvolvableMultiInput, PaddedMultiInput
+from agilerl.modules.resnet import EvolvableResNet
+from agilerl.modules.simba import EvolvableSimBa
 
-BLOCKS: dict[str, type[Any]] = {
-    kind.__name__: kind for kind in (EvolvableCNN, EvolvableLSTM, EvolvableMLP)
+_KINDS: dict[type[Any], type[Any]] = {
+    EvolvableCNN: PaddedCNN,
+    EvolvableLSTM: PaddedLSTM,
+    EvolvableMLP: PaddedMLP,
+    EvolvableMultiInput: PaddedMultiInput,
+    EvolvableResNet: PaddedResNet,
+    EvolvableSimBa: PaddedSimBa,
+    MakeEvolvable: PaddedMLP,
 }
-PADDINGS: dict[str, type[Any]] = {"EvolvableLSTM": PaddedLSTM, "EvolvableMLP": PaddedMLP}
+BLOCKS = {block.__name__: block for block in _KINDS}
+PADDINGS = {block.__name__: padding for block, padding in _KINDS.items()}

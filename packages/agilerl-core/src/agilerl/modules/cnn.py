@@ -23,6 +23,7 @@ from agilerl.modules._block import (
 from agilerl.modules._chain import Chain
 from agilerl.modules._conv import Conv, image_shape, images
 from agilerl.modules._layers import ACTIVATIONS, Dense, activation_name
+from agilerl.modules._padded_cnn import PaddedCNN
 from agilerl.modules.base import mutation
 
 __all__ = ["EvolvableCNN"]
@@ -197,3 +198,6 @@ class EvolvableCNN(Chain):
         maps = functional.conv_transpose2d(maps, last.weight, stride=self.stride_size[-1])
         maps = functional.pad(maps, (0, width - maps.shape[3], 0, height - maps.shape[2]))
         self._set_output("weight", maps.flatten(1).contiguous())
+
+    def _padding(self) -> PaddedCNN | None:
+        return PaddedCNN.around(self) if type(self) is EvolvableCNN else None
