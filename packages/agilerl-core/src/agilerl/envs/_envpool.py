@@ -106,7 +106,7 @@ class _Pool(Lanes):
         self._pool: Any = None
 
     def start(self, lanes: Sequence[int], seeds: Sequence[int]) -> None:
-        each = np.full(self.count, seeds[0])
+        each = seeds[0] + np.arange(self.count)
         each[list(lanes)] = seeds
         self.close()
         self._pool = importlib.import_module("envpool").make_gymnasium(
