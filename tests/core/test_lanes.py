@@ -16,7 +16,8 @@ from agilerl.envs._episodes import play
 from agilerl.envs._lanes import EnvLanes, as_lanes
 from agilerl.envs._nested import flatten, nest
 from agilerl.utils.algo_utils import obs_channels_to_first
-from agilerl.utils.utils import make_vect_envs
+from agilerl.utils.utils import make_skill_vect_envs, make_vect_envs
+from agilerl.wrappers.learning import Skill
 from support import Counter
 
 IMAGE = spaces.Box(0, 255, (3, 5, 1), np.uint8)
@@ -225,3 +226,25 @@ def test_every_leaf_carries_where_a_finished_episode_led():
     assert (obs["rest"][0].tolist(), obs["rest"][0].reached.tolist()) == ([0, 0], [1, 1])
     assert obs["image"].reached.shape == (2, 1, 3, 5)
     assert (obs["image"].reached == obs["image"] + 1).all()
+
+
+def test_a_skill_sets_rewards_and_ends_episodes():
+    class Brief(Skill):
+        def skill_reward(self, obs, reward, terminated, truncated, info):
+            return obs, -2 * reward, True, truncated, info
+
+    env = make_skill_vect_envs("CartPole-v1", Brief, num_envs=2)
+    env.reset(seed=0)
+    _, reward, terminated, _, info = env.step(np.zeros(2, int))
+    assert (reward.tolist(), terminated.all(), "final_obs" in info) == ([-2, -2], True, True)
+
+
+def test_a_skill_that_returns_only_a_reward_is_refused():
+    class Terse(Skill):
+        def skill_reward(self, obs, reward, terminated, truncated, info):
+            return reward
+
+    env = Terse(Counter())
+    env.reset(seed=0)
+    with pytest.raises(UsageError, match=r"Terse\.skill_reward must return"):
+        env.step(0)
