@@ -13,7 +13,7 @@ class Skill(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Subclass it, and write `skill_reward`."""
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        result = self.skill_reward(*self.env.step(action))
+        result: Any = self.skill_reward(*self.env.step(action))
         if not isinstance(result, tuple | list) or len(result) != 5:
             raise UsageError(
                 f"{type(self).__name__}.skill_reward must return obs, reward, terminated, "
