@@ -74,10 +74,11 @@ def image_shape(given: Any) -> list[int]:
 
 
 def images(x: Tensor, shape: list[int]) -> Tensor:
-    """A checked batch, with channels last in memory: convolutions are faster on that."""
+    """A checked batch. Channels-last memory speeds up convolutions only on large images."""
     if list(x.shape[-3:]) != shape or x.ndim > 4:
         raise UsageError(f"Expected a batch of images of shape {shape}, not {list(x.shape)}.")
-    return (x if x.ndim == 4 else x[None]).contiguous(memory_format=torch.channels_last)
+    x = x if x.ndim == 4 else x[None]
+    return x.contiguous() if shape[1] * shape[2] <= 16 * 16 else x
 
 
 def default_cnn(input_shape: Sequence[int]) -> dict[str, list[int]]:

@@ -81,9 +81,9 @@ class Dense(nn.Module):
             self.bias_scale.zero_()
 
     def forward(self, x: Tensor, noise: Tensor | None = None) -> Tensor:
-        weight, bias = self.weight, self.bias
-        if noise is not None:
-            weight, bias = perturbed(dict(self.named_parameters()), noise)
+        if noise is None:
+            return self.normalise(functional.linear(x, self.weight, self.bias))
+        weight, bias = perturbed(dict(self.named_parameters()), noise)
         return self.normalise(functional.linear(x, weight, bias))
 
     def normalise(self, x: Tensor) -> Tensor:
@@ -124,11 +124,11 @@ class Dense(nn.Module):
 
     def add_constant_inputs(self, values: Tensor, rng: np.random.Generator) -> None:
         """Read new inputs that start at `values`. Their effect is taken out of the bias."""
-        outputs, inputs, *kernel = self.weight.shape
+        outputs, inputs = self.weight.shape[:2]
         columns = uniform(rng, 0.1 * inputs**-0.5, outputs, len(values)).to(self.weight)
         self.add_inputs(len(values))
         # Only a kernel's first tap is sure never to fall on padding, where the input is zero.
-        self.weight[:, inputs:, *[0] * len(kernel)] = columns
+        self.weight.view(outputs, inputs + len(values), -1)[:, inputs:, 0] = columns
         self.bias.sub_(columns @ values)
 
     def keep_outputs(self, kept: Tensor) -> None:

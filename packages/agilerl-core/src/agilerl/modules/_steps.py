@@ -112,7 +112,8 @@ def _translate(node: fx.Node, module: Any, values: Mapping[Any, Any], in_line: b
         )
     if not in_line or not isinstance(values[node], Tensor):
         raise NotImplementedError("it must take the output of the layer before it, and no other")
-    (x, *arguments), options = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+    call: Any = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+    (x, *arguments), options = call
     if function in _RESHAPES:
         return _reshape(x.shape, values[node].shape)
     if function in _NOTHING or kind is None:
