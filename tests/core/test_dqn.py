@@ -192,11 +192,8 @@ def test_it_learns_on_every_supported_space(space, engine, caplog):
         (BOX, BOX, "needs a Discrete action space"),
         (BOX, spaces.MultiDiscrete([2, 2]), "needs a Discrete action space"),
         (BOX, spaces.MultiBinary(2), "needs a Discrete action space"),
-        (spaces.Dict(a=BOX), FOUR, "FlattenObservation"),
-        (spaces.Tuple([BOX]), FOUR, "FlattenObservation"),
         (spaces.Text(4), FOUR, "not supported"),
         (spaces.Sequence(BOX), FOUR, "not supported"),
-        (spaces.Box(0, 255, (3, 8, 8), np.uint8), FOUR, "no convolutional encoder"),
     ],
 )
 def test_other_spaces_are_refused_with_the_reason(observations, actions, cause):
@@ -217,7 +214,8 @@ def test_other_spaces_are_refused_with_the_reason(observations, actions, cause):
         ({"device": "tpu"}, "device"),
         ({"device": "cuda:99"}, "no such GPU"),
         ({"net_config": {"latent_dims": 4}}, "Did you mean 'latent_dim'"),
-        ({"net_config": {"simba": True}}, "simba"),
+        ({"net_config": {"recurrent": True}}, "needs a window of steps"),
+        ({"critic_network": nn.Linear(5, 1)}, "has 0 critics"),
         ({"actor_network": nn.Linear(5, 3)}, r"into \(2, 4\)"),
         ({"actor_network": nn.Linear(5, 4), "net_config": {"latent_dim": 4}}, "not both"),
     ],

@@ -155,7 +155,7 @@ def test_a_frozen_parameter_stays(path):
 def test_the_number_of_cores_does_not_change_the_result(monkeypatch):
     states = []
     for cores in (1, 4):
-        monkeypatch.setattr(_rounds, "_cores", lambda cores=cores: cores)
+        monkeypatch.setattr(_rounds, "cores", lambda cores=cores: cores)
         run("compiled", members := mixed_population())
         states.append([member.state_dict() for member in members])
     assert_same(*states)

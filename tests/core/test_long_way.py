@@ -169,11 +169,17 @@ def test_test_is_the_mean_over_loop_episodes_in_each_sub_environment():
 
 
 @pytest.mark.parametrize(
-    "option", [{"accelerator": object()}, {"per": True}, {"n_step_memory": ReplayBuffer(1)}]
+    ("option", "cause"),
+    [
+        ({"accelerator": object()}, "`accelerator` is not supported"),
+        ({"per": True}, "needs a PrioritizedReplayBuffer"),
+        ({"n_step": True}, "needs an n_step_memory"),
+        ({"n_step_memory": ReplayBuffer(1)}, "must be a MultiStepReplayBuffer"),
+    ],
 )
-def test_what_is_not_built_is_refused(option):
+def test_options_that_cannot_be_honoured_are_refused(option, cause):
     env = make_vect_envs("CartPole-v1")
-    with pytest.raises(ValueError, match=f"`{next(iter(option))}` is not supported"):
+    with pytest.raises(ValueError, match=cause):
         train(env, population(env), **option)
 
 

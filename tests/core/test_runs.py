@@ -336,9 +336,11 @@ def test_the_journal_is_strict_json():
     assert events == ["start", "generation", "result"]
 
 
-def test_a_run_stored_in_format_1_opens_and_goes_on():
-    shutil.copytree(Path(__file__).parent / "stored" / "format-1", "run")
-    assert agilerl.load("run").act([0, 0, 0.1, 1]) in (0, 1)
+@pytest.mark.parametrize("algorithm", ["dqn", "rainbow", "td3", "ppo"])
+def test_a_run_stored_in_format_1_opens_and_goes_on(algorithm):
+    shutil.copytree(Path(__file__).parent / "stored" / "format-1" / algorithm, "run")
+    agent = agilerl.load("run")
+    assert agent.action_space.contains(agent.act(np.zeros(agent.observation_space.shape)))
     before = RunFolder("run").journal.events()[1]
     run = agilerl.resume("run", steps=2 * before["steps"] * 2, progress=False)
     assert run.history[0] == before

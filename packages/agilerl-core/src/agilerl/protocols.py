@@ -7,11 +7,12 @@ or a score is belongs to the `Population`:
 |--------------|-----------|----------------------------------|--------------------------------|
 | off-policy   | DQN, TD3  | transitions into a shared replay | episode                        |
 | on-policy    | PPO       | rollouts, then epochs            | episode                        |
+| offline      | CQN       | updates, from a dataset          | episode                        |
 | multi-agent  | MADDPG    | joint transitions                | episode, summed over agents    |
 | bandit       | NeuralUCB | pulls                            | block of held-out rows         |
 | language     | GRPO      | dataset rows, on one base model  | batch of held-out prompts      |
 
-The core provides the first.
+The core provides the first three.
 """
 
 from __future__ import annotations
@@ -109,6 +110,8 @@ class Setup:
     seed: int
     manifest: Mapping[str, Any]
     """The whole configuration, by section."""
+    dataset: Any = None
+    """What the user gave to learn from instead of the task: a name, a path or an object."""
 
 
 class Population(Protocol):

@@ -6,9 +6,15 @@ from agilerl.plugins._extras import ALGORITHM_EXTRAS
 from agilerl.plugins._registry import registry
 
 if TYPE_CHECKING:
+    from agilerl.algorithms.cqn import CQL, CQN
+    from agilerl.algorithms.ddpg import DDPG
     from agilerl.algorithms.dqn import DQN
+    from agilerl.algorithms.dqn_rainbow import RainbowDQN
+    from agilerl.algorithms.ppo import PPO
+    from agilerl.algorithms.sac import SAC
+    from agilerl.algorithms.td3 import TD3
 
-__all__ = ["DQN"]
+__all__ = ["CQL", "CQN", "DDPG", "DQN", "PPO", "SAC", "TD3", "RainbowDQN"]
 
 
 def __getattr__(name: str) -> Any:

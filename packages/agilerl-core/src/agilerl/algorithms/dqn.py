@@ -23,13 +23,20 @@ __all__ = ["DQN"]
 
 
 def _td_loss(networks: Any, batch: Any, hp: Any) -> Tensor:
-    with torch.no_grad():
-        next_q = networks.actor_target(batch.next_obs)  # [batch, actions]
-        ranking = torch.where(hp.double, networks.actor(batch.next_obs), next_q)
-        if hasattr(batch, "next_action_mask"):
-            ranking = torch.where(batch.next_action_mask.bool(), ranking, -torch.inf)
-        target = batch.reward + batch.discount * _value_of(next_q, ranking.argmax(-1))
-    return (_value_of(networks.actor(batch.obs), batch.action) - target) ** 2
+    return (_value_of(networks.actor(batch.obs), batch.action) - _target(networks, batch, hp)) ** 2
+
+
+@torch.no_grad()
+def _target(networks: Any, batch: Any, hp: Any) -> Tensor:
+    next_q = networks.actor_target(batch.next_obs)  # [batch, actions]
+    ranking = torch.where(hp.double, networks.actor(batch.next_obs), next_q)
+    return batch.reward + batch.discount * _value_of(next_q, _next_action(ranking, batch))
+
+
+def _next_action(ranking: Tensor, batch: Any) -> Tensor:
+    if hasattr(batch, "next_action_mask"):
+        ranking = torch.where(batch.next_action_mask.bool(), ranking, -torch.inf)
+    return ranking.argmax(-1)
 
 
 def _value_of(q: Tensor, action: Tensor) -> Tensor:
@@ -41,6 +48,7 @@ class DQN(OffPolicyAlgorithm):
 
     algo = "DQN"
     phases = (Phase("loss", trains=("actor",), loss=_td_loss, targets=("actor",)),)
+    _exploration = ("eps_start", "eps_end", "eps_decay", "eps_hold")
 
     lr = Hyperparameter(1e-3, "Adam's step size.", above=0, search=RLParameter(7e-4, 5e-3, 0.5, 2))
     double = Hyperparameter(
@@ -69,9 +77,15 @@ class DQN(OffPolicyAlgorithm):
     )
 
     def build_networks(self) -> dict[str, nn.Module]:
+        return {"actor": self.make_actor(self._count_actions())}
+
+    def _count_actions(self) -> int:
         if not isinstance(self.action_space, spaces.Discrete):
-            raise UsageError(f"{self.algo} needs a Discrete action space, not {self.action_space}.")
-        return {"actor": self.make_actor(int(self.action_space.n))}
+            raise UsageError(
+                f"{self.algo} needs a Discrete action space, not {self.action_space}, since it "
+                "compares the values of all actions. PPO takes any."
+            )
+        return int(self.action_space.n)
 
     def choose(self, output: Array, mask: Array) -> Array:
         return _best(output, mask) + self.first_action
@@ -107,7 +121,7 @@ class DQN(OffPolicyAlgorithm):
 
     def learn(self, experiences: Mapping[str, Any]) -> float:
         """Take one update on a batch, and return its loss."""
-        return self._update(experiences)["loss"]
+        return self._update(experiences)[0]["loss"]
 
 
 def _best(values: Array, mask: Array) -> Array:

@@ -17,6 +17,9 @@ _json = click.option("--json", "as_json", is_flag=True, help="Print one JSON obj
 _steps = click.option("--steps", metavar="N", help="Training steps, summed over the population.")
 _target = click.option("--target", metavar="X", help="Stop once this score is confirmed.")
 _device = click.option("--device", metavar="D", help="auto, cpu, cuda or cuda:N.")
+_dataset = click.option(
+    "--dataset", metavar="DATA", help="Learn offline from a Minari id, or an HDF5 or npz file."
+)
 _quiet = click.option("--quiet", is_flag=True, help="Show no progress.")
 
 
@@ -35,6 +38,7 @@ def command() -> None:
 @_target
 @click.option("--out", metavar="DIR", help="The run folder. By default a new one under runs/.")
 @_device
+@_dataset
 @click.option("--engine", metavar="PATH", help="auto, plain, stacked or compiled.")
 @click.option("--selection", metavar="NAME", help="tournament, none, or a plugin's rule.")
 @click.option(
@@ -50,7 +54,7 @@ def command() -> None:
 def train(assignments: tuple[str, ...], quiet: bool, as_json: bool, **options: Any) -> None:
     """Evolve a population: `agilerl train DQN CartPole-v1`, or `agilerl train run.yaml`.
 
-    By default 8 members take 400,000 steps between them.
+    By default 8 members take 400,000 steps between them, or for PPO 4,000,000.
     """
     from agilerl.runs import _yaml
 
@@ -68,6 +72,7 @@ def train(assignments: tuple[str, ...], quiet: bool, as_json: bool, **options: A
 @_steps
 @_target
 @_device
+@_dataset
 @_quiet
 @_json
 def resume(quiet: bool, as_json: bool, **options: Any) -> None:

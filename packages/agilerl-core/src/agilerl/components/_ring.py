@@ -56,17 +56,14 @@ class Ring:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        successor, columns = state["successor"].cpu().numpy(), dict(state["columns"])
+        successor, columns = state["successor"].cpu().numpy(), state["columns"]
         if len(successor) != min(state["counter"], self.max_size):
             raise UsageError(f"The saved buffer's max_size was not {self.max_size}.")
-        ends = state.get("ends", {})
-        if "next_obs" in columns:  # the first layout kept it for every row
-            ends = {"next_obs": columns.pop("next_obs")[successor < 0]}
         self._allocate(columns)
         self.counter = state["counter"]
         for name, saved in columns.items():
             self._columns[name][: len(self)] = saved
-        self._links.restore(successor, ends)
+        self._links.restore(successor, state["ends"])
 
     def _reserve(self, example: Mapping[str, Any]) -> None:
         """Make room for rows like these now, so that too large a buffer is refused early."""

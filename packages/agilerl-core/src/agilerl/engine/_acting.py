@@ -1,115 +1,144 @@
 """Forward passes for a row of environments, each of which belongs to some member."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from agilerl.engine._bucket import Layout
-from agilerl.engine._learner import Learner
+from agilerl.engine._bucket import Bucket
+from agilerl.engine._learner import WEIGHT_NOISE, Learner
 from agilerl.engine._native.library import CompileError, Job, Library
-from agilerl.engine._tracing import leaves, trace
+from agilerl.engine._tracing import leaves, trace, transform
+from agilerl.envs._nested import flatten
 
 Array = NDArray[Any]
-Forward = Callable[[Array, Array], Array]
-"""(member of each row, raw observations) to the output of each row's `actor`."""
+Tensors = dict[str, Tensor]
+
+
+class Forward(Protocol):
+    def __call__(self, owners: Array, obs: Array, **inputs: Array) -> Array:
+        """The output of each row's policy, from its member, raw observation and other inputs."""
 
 
 @torch.no_grad()
-def infer(learner: Learner, raw: Tensor) -> Array:
+def infer(learner: Learner, raw: Mapping[str, Any]) -> Array:
     """One member's output, with dropout and batch statistics switched off."""
-    actor = learner.networks["actor"]
-    training = [module for module in actor.modules() if module.training]
+    networks = {name: learner.networks[name] for name in learner.policy.networks}
+    training = [part for net in networks.values() for part in net.modules() if part.training]
+    raw = {name: torch.as_tensor(value, device=learner.device) for name, value in raw.items()}
     try:
         for module in training:
-            module.training = False
-        return actor(learner.encode(raw.to(learner.device))).cpu().numpy()
+            vars(module)["training"] = False  # a module's own __setattr__ is slow
+        return _decide(learner, networks, raw, learner.statistics()).cpu().numpy()
     finally:
         for module in training:
-            module.training = True
+            vars(module)["training"] = True
 
 
-def member_by_member(learners: Sequence[Learner]) -> Forward:
-    def forward(owners: Array, obs: Array) -> Array:
-        order = np.argsort(owners, kind="stable")
-        outputs = [
-            infer(learners[member], torch.from_numpy(obs[owners == member]))
-            for member in np.unique(owners)
-        ]
-        return np.concatenate(outputs)[np.argsort(order)]
+def _decide(learner: Learner, networks: Any, raw: Any, statistics: Tensors) -> Tensor:
+    return learner.policy.function(
+        learner.wiring.connect(networks), learner.prepare(raw, statistics)
+    )
+
+
+def member_by_member(learners: Sequence[Learner], each: Callable[..., Any] = map) -> Forward:
+    def forward(owners: Array, obs: Array, **inputs: Array) -> Array:
+        table = flatten(obs, "obs") | inputs
+
+        def one(member: int) -> Array:
+            own = {k: v if k == WEIGHT_NOISE else v[owners == member] for k, v in table.items()}
+            return infer(learners[member], own)
+
+        outputs = list(each(one, np.unique(owners)))
+        return np.concatenate(outputs)[np.argsort(np.argsort(owners, kind="stable"))]
 
     return forward
 
 
 class AllAtOnce:
-    """One pass for every member: each row brings its own member's weights."""
-
-    def __init__(self, layout: Layout, encode: Callable[[Tensor], Tensor]) -> None:
-        self._layout, self._encode = layout, encode
-        self._by_row: list[Tensor] = []
-
-    def use(self, weights: Tensor, constants: dict[str, Tensor]) -> None:
-        """Act from now on with these [members, ...] tensors, which must not change meanwhile."""
-        self._weights, self._constants, self._owners = weights, constants, b""
-
-    def __call__(self, owners: Array, obs: Array) -> Array:
-        if owners.tobytes() != self._owners:
-            self._owners = owners.tobytes()
-            rows = torch.from_numpy(owners).to(self._weights.device)
-            sources = leaves([self._weights, self._constants])
-            if self._by_row and len(self._by_row[0]) == len(rows):
-                for source, held in zip(sources, self._by_row, strict=True):
-                    torch.index_select(source, 0, rows, out=held)
-            else:
-                self._by_row = [source[rows] for source in sources]
-                self._prepare(torch.tensor(obs, device=rows.device))
-        return self._run(obs)
-
-    def _one(self, tensors: list[Tensor], raw: Tensor) -> Tensor:
-        weights, *constants = tensors
-        named = self._layout.views(weights) | dict(zip(self._constants, constants, strict=True))
-        return self._layout.padding(named, self._encode(raw[None]))[0]
-
-    def _prepare(self, raw: Tensor) -> None:
-        self._graph = trace(torch.vmap(self._one), self._by_row, raw).forward
-
-    def _run(self, obs: Array) -> Array:
-        raw = torch.from_numpy(obs).to(self._weights.device)
-        return self._graph(*self._by_row, raw)[0].cpu().numpy()
-
-
-class NativeAllAtOnce(AllAtOnce):
-    """The same, compiled for a CPU. If that fails it calls `on_failure`, and runs uncompiled."""
+    """One pass for every member. With `on_failure` it is compiled, or else that is called."""
 
     def __init__(
-        self,
-        layout: Layout,
-        encode: Callable[[Tensor], Tensor],
-        on_failure: Callable[[Exception], None],
+        self, learner: Learner, bucket: Bucket, on_failure: Callable[[Exception], None] | None
     ) -> None:
-        super().__init__(layout, encode)
-        self._on_failure = on_failure
-        self._library: Library | None = None
+        self._learner, self._bucket, self._on_failure = learner, bucket, on_failure
+        self._held: dict[str, Any] = {}
+        self._leaves: list[Tensor] = []
+        self._programs: dict[Any, Callable[[Array, dict[str, Array]], Array]] = {}
+        self._libraries: dict[Any, Library] = {}
 
-    def _prepare(self, raw: Tensor) -> None:
-        first = [tensor[0] for tensor in self._by_row], raw[0]
-        output = self._one(*first)
-        try:
-            self._library = Library(lambda _, *inputs: self._one(*inputs), output, *first)
-        except CompileError as error:
-            self._on_failure(error)
-            super()._prepare(raw)
-        outputs = output.new_empty(len(raw), *output.shape)
-        self._job = Job([outputs, *self._by_row, raw], [], [1] * len(raw))
-        self._raw, self._outputs = raw.numpy(), outputs.numpy()
+    def use(self, weights: Tensors, constants: dict[str, Tensors], scales: Tensor) -> None:
+        """Act from now on with copies of these [members, ...] tensors."""
+        names = self._learner.policy.networks
+        given = {name: [weights[name], constants[name]] for name in names} | {"": scales}
+        if self._held and len(self._held[""]) == len(scales):
+            torch._foreach_copy_(self._leaves, leaves(given))
+        else:
+            self._held, self._programs = transform(given, torch.clone), {}
+            self._leaves = leaves(self._held)
 
-    def _run(self, obs: Array) -> Array:
-        if self._library is None:
-            return super()._run(obs)
-        self._raw[:] = obs
-        self._job.rewind()
-        self._library.run(self._job)
-        return self._outputs.copy()
+    def __call__(self, owners: Array, obs: Array, **inputs: Array) -> Array:
+        table = flatten(obs, "obs") | inputs
+        key = len(owners), *table
+        if key not in self._programs:
+            raw = self._tensors(table, len(owners))
+            self._programs[key] = self._compiled(raw) or self._traced(raw)
+        return self._programs[key](owners, table)
+
+    def _tensors(self, table: dict[str, Array], rows: int) -> Tensors:
+        device = self._learner.device
+        return {
+            name: torch.tensor(np.array([v] * rows if name == WEIGHT_NOISE else v), device=device)
+            for name, v in table.items()
+        }
+
+    def _one(self, own: dict[str, Any], raw: Tensors) -> Tensor:
+        networks = {n: self._bucket.layouts[n].bind(*own[n]) for n in self._learner.policy.networks}
+        raw = {name: v if name == WEIGHT_NOISE else v[None] for name, v in raw.items()}
+        return _decide(self._learner, networks, raw, {"observation_scales": own[""]})[0]
+
+    def _traced(self, raw: Tensors) -> Callable[[Array, dict[str, Array]], Array]:
+        def by_row(held: dict[str, Any], owners: Tensor, raw: Tensors) -> Tensor:
+            return torch.vmap(self._one)(transform(held, lambda value: value[owners]), raw)
+
+        rows = len(leaves(raw)[0])
+        as_tensor = functools.partial(torch.as_tensor, device=self._learner.device)
+        graph = trace(by_row, self._held, as_tensor(np.zeros(rows, np.int64)), raw).forward
+
+        def run(owners: Array, table: dict[str, Array]) -> Array:
+            inputs = self._tensors(table, rows).values()
+            return graph(*self._leaves, as_tensor(owners), *inputs)[0].cpu().numpy()
+
+        return run
+
+    def _compiled(self, raw: Tensors) -> Callable[[Array, dict[str, Array]], Array] | None:
+        if self._on_failure is None:
+            return None
+        first = transform([raw, self._held], lambda value: value[0])
+        output = self._one(first[1], first[0])
+        if tuple(raw) not in self._libraries:
+            try:
+                self._libraries[tuple(raw)] = Library(
+                    lambda _, raw, own: self._one(own, raw), output, *first
+                )
+            except CompileError as error:
+                self._on_failure(error)
+                self._on_failure = None
+                return None
+        library, rows = self._libraries[tuple(raw)], len(leaves(raw)[0])
+        outputs = output.new_empty(rows, *output.shape)
+        job = Job([outputs, *raw.values()], [], [1] * rows, by_owner=self._leaves)
+        buffers, results = {name: value.numpy() for name, value in raw.items()}, outputs.numpy()
+
+        def run(owners: Array, table: dict[str, Array]) -> Array:
+            for name, value in table.items():
+                buffers[name][:] = value
+            job.rewind(owners)
+            library.run(job)
+            return results.copy()
+
+        return run

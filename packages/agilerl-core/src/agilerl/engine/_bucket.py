@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from agilerl.engine._learner import Learner, corner
 from agilerl.modules._padded import bucket as round_up
 from agilerl.modules.base import EvolvableModule, _Padding
+from agilerl.networks._padded import bind
 
 
 class Layout:
@@ -25,6 +26,10 @@ class Layout:
     def views(self, flat: Tensor) -> dict[str, Tensor]:
         parts = zip(self._shapes.items(), flat.split(self._sizes, -1), strict=True)
         return {name: part.view(*flat.shape[:-1], *shape) for (name, shape), part in parts}
+
+    def bind(self, flat: Tensor, constants: Mapping[str, Tensor]) -> Any:
+        """One member's network, to be called as its module would be."""
+        return bind(self.padding, self.views(flat) | dict(constants))
 
     @torch.no_grad()
     def pack(self, members: Sequence[Mapping[str, Tensor]]) -> Tensor:
@@ -65,7 +70,7 @@ class Bucket:
             name: [_padding_of(learner.networks[name]) for learner in learners]
             for name in learners[0].networks
         }
-        sizes = [learner.hyperparameters["batch_size"] for learner in learners]
+        sizes = [learner.rows for learner in learners]
         tight = cls._merging(own, sizes)
         if tight is None or previous is None:
             return tight

@@ -3,25 +3,24 @@
 import json
 import logging
 import math
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from agilerl._errors import UsageError, unknown
-from agilerl.engine._acting import AllAtOnce, Forward, NativeAllAtOnce, member_by_member
+from agilerl.engine._acting import AllAtOnce, Array, Forward, member_by_member
 from agilerl.engine._bucket import Bucket
-from agilerl.engine._learner import Learner
+from agilerl.engine._learner import WEIGHT_NOISE, Learner
 from agilerl.engine._native.library import CompileError
-from agilerl.engine._rounds import NativeRounds, ReplayedRounds, Rounds, TracedRounds
-from agilerl.engine._stack import Stack, Tensors
+from agilerl.engine._rounds import NativeRounds, ReplayedRounds, Rounds, TracedRounds, cores
+from agilerl.engine._stack import Stack, Tensors, scales_of
 
 _log = logging.getLogger("agilerl")
 
 PATHS = ("auto", "plain", "stacked", "compiled")
-LARGE_NETWORK = 300_000
-"""Parameters from which one member keeps a CPU busy, and torch's own kernels do as well."""
 _WORTH_COMPILING = 3_000
 """Updates whose plain cost is that of tracing and compiling."""
 _WASTE = 2.0
@@ -34,16 +33,31 @@ def choose_path(wanted: str, learners: Sequence[Learner], updates: float) -> str
     """The path for a run of about this many updates. It never depends on the clock or a cache."""
     if wanted not in PATHS:
         raise unknown("engine", wanted, PATHS)
-    on_cpu = learners[0].device.type == "cpu"
     if Bucket.around(learners) is None:
         if wanted in ("stacked", "compiled"):
             raise UsageError(f"These networks cannot be stacked, so engine={wanted!r} cannot run.")
         return "plain"
     if wanted != "auto":
         return wanted
-    if on_cpu and max(learner.size() for learner in learners) >= LARGE_NETWORK:
-        return "plain"
-    return "compiled" if updates >= _WORTH_COMPILING else "plain"
+    return "compiled" if updates >= _WORTH_COMPILING and not _heavy(learners) else "plain"
+
+
+def choose_threads(learners: Sequence[Learner]) -> int:
+    """Torch's own threads. They only cost time unless there is heavy work and too few members."""
+    if not _heavy(learners):
+        return 1
+    return max(1, torch.get_num_threads() // (len(learners) if _apart(learners) else 1))
+
+
+def _heavy(learners: Sequence[Learner]) -> bool:
+    return learners[0].device.type == "cpu" and any(learner.is_heavy() for learner in learners)
+
+
+def _apart(learners: Sequence[Learner]) -> bool:
+    """Whether each may have a thread. A user's module may draw from torch's one generator."""
+    parts = (part for net in learners[0].networks.values() for part in net.modules())
+    ours = all(type(p).__module__.startswith(("agilerl.", "torch.nn.modules.cont")) for p in parts)
+    return ours and not learners[0].own_networks and len(learners) > 1
 
 
 class Engine:
@@ -57,18 +71,20 @@ class Engine:
         self._forwards: dict[str, AllAtOnce] = {}
         self._running: Rounds | None = None
         self._stack: Stack | None = None
+        self._threads = ThreadPoolExecutor(cores(), "agilerl-members")
 
-    def begin(self, learners: Sequence[Learner]) -> None:
-        self._learners, self._stack = learners, None
-        self._losses: list[dict[str, list[torch.Tensor]]] = [{} for _ in learners]
+    def begin(self, learners: Sequence[Learner], keep_errors: bool = False) -> None:
+        self._learners, self._stack, self.device = learners, None, learners[0].device
+        self._losses: list[dict[str, list[Tensor]]] = [{} for _ in learners]
+        self._each = self._mapper(learners)
         if bucket := self._bucket(learners):
             self.outline = bucket.outline
-            self._stack = Stack(learners, bucket)
             self.batch_size, self.turns = bucket.batch_size, max(8, _ROUND // len(learners))
+            self._stack = Stack(learners, bucket, self.turns * keep_errors)
             self.forward: Forward = self._all_at_once(learners, bucket)
         else:
-            self.batch_size = max(learner.hyperparameters["batch_size"] for learner in learners)
-            self.turns, self.forward = 1, member_by_member(learners)
+            self.batch_size = max(learner.rows for learner in learners)
+            self.turns, self.forward = 1, member_by_member(learners, self._each)
 
     def update(self, batches: Tensors, counts: Sequence[int]) -> None:
         """Give member i the first `counts[i]` of `batches`: [turns, members, batch_size, ...].
@@ -76,20 +92,37 @@ class Engine:
         This may return before they are done. `forward` then uses the weights from before them.
         """
         if self._stack is None:
-            for i, learner in enumerate(self._learners):
-                size = learner.hyperparameters["batch_size"]
-                for turn in range(counts[i]):
-                    losses = learner.update({k: v[turn, i, :size] for k, v in batches.items()})
-                    for name, loss in losses.items():
-                        self._losses[i].setdefault(name, []).append(loss)
+            self._errors = torch.zeros(len(counts), max(counts), self.batch_size)
+            list(self._each(lambda i: self._update_one(i, batches, counts[i]), range(len(counts))))
             return
-        stack = self._stack
-        rounds = self._rounds_for(stack, batches)
-        self._wait()
-        assert isinstance(self.forward, AllAtOnce)
-        self.forward.use(stack.state["actor"].clone(), stack.fixed["constants"]["actor"])
-        rounds.start(stack, counts, batches)
+        rounds = self._rounds_for(self._stack, batches)
+        self.catch_up()
+        rounds.start(self._stack, counts, batches)
         self._running = rounds
+
+    def _update_one(self, i: int, batches: Tensors, count: int) -> None:
+        learner = self._learners[i]
+        for turn in range(count):
+            rows = {k: slice(None if k == WEIGHT_NOISE else learner.rows) for k in batches}
+            losses, errors = learner.update({k: v[turn, i, rows[k]] for k, v in batches.items()})
+            self._errors[i, turn - count, : learner.rows] = errors
+            for name, loss in losses.items():
+                self._losses[i].setdefault(name, []).append(loss)
+
+    def errors(self) -> Array:
+        """[members, turns, batch_size]. A member's last round is at the end of its turns."""
+        self._wait()
+        return (self._stack.state["errors"] if self._stack else self._errors).cpu().numpy().copy()
+
+    def catch_up(self, statistics: bool = False) -> None:
+        """Finish the last round and act on its weights, and on the members' new `statistics`."""
+        self._wait()
+        if stack := self._stack:
+            if statistics:
+                stack.read_settings()
+            assert isinstance(self.forward, AllAtOnce)
+            scales = stack.fixed["hp"]["observation_scales"]
+            self.forward.use(stack.state, stack.fixed["constants"], scales)
 
     def end(self) -> list[dict[str, float]]:
         """Bring the members up to date, and return each one's mean loss by phase."""
@@ -103,41 +136,46 @@ class Engine:
 
     def forward_for(self, learners: Sequence[Learner]) -> Forward:
         """Acting without training, for any learners of this population's kind."""
-        bucket = self._bucket(learners, waste=math.inf)
-        return self._all_at_once(learners, bucket) if bucket else member_by_member(learners)
+        if bucket := self._bucket(learners, waste=math.inf):
+            return self._all_at_once(learners, bucket)
+        return member_by_member(learners, self._mapper(learners))
+
+    def _mapper(self, learners: Sequence[Learner]) -> Callable[..., Iterable[Any]]:
+        return self._threads.map if _heavy(learners) and _apart(learners) else map
 
     def _bucket(self, learners: Sequence[Learner], waste: float = _WASTE) -> Bucket | None:
         return None if self.path == "plain" else Bucket.around(learners, self.outline, waste)
 
+    def _is_native(self, learner: Learner) -> bool:
+        return self.path == "compiled" and learner.device.type == "cpu"
+
     def _all_at_once(self, learners: Sequence[Learner], bucket: Bucket) -> AllAtOnce:
-        layout, actors = bucket.layouts["actor"], [each.networks["actor"] for each in learners]
-        key = json.dumps(layout.padding.outline, sort_keys=True)
+        layouts = {name: bucket.layouts[name] for name in learners[0].policy.networks}
+        key = json.dumps([layout.padding.outline for layout in layouts.values()], sort_keys=True)
         if key not in self._forwards:
-            native = self.path == "compiled" and learners[0].device.type == "cpu"
-            kind = (
-                partial(NativeAllAtOnce, on_failure=self._stop_compiling) if native else AllAtOnce
-            )
-            self._forwards[key] = kind(layout, learners[0].encode)
-        forward = self._forwards[key]
-        forward.use(
-            layout.pack([dict(actor.named_parameters()) for actor in actors]),
-            layout.constants(actors, learners[0].device),
-        )
-        return forward
+            on_failure = self._stop_compiling if self._is_native(learners[0]) else None
+            self._forwards[key] = AllAtOnce(learners[0], bucket, on_failure)
+        weights, constants = {}, {}
+        for name, layout in layouts.items():
+            modules = [each.networks[name] for each in learners]
+            weights[name] = layout.pack([dict(module.named_parameters()) for module in modules])
+            constants[name] = layout.constants(modules, learners[0].device)
+        self._forwards[key].use(weights, constants, scales_of(learners))
+        return self._forwards[key]
 
     def _wait(self) -> None:
         if self._running:
             self._running.wait()
+            self._running = None
 
     def _rounds_for(self, stack: Stack, batches: Tensors) -> Rounds:
         fields = [(name, str(value.dtype), value.shape[1:]) for name, value in batches.items()]
-        key = json.dumps([self.path, self.outline, fields], sort_keys=True)
+        key = json.dumps([self.path, self.outline, fields, list(stack.state)], sort_keys=True)
         if key not in self._rounds:
-            kind: Any = NativeRounds if stack.learners[0].device.type == "cpu" else ReplayedRounds
+            kind: Any = TracedRounds if self.path == "stacked" else ReplayedRounds
             try:
-                self._rounds[key] = (kind if self.path == "compiled" else TracedRounds)(
-                    stack, batches
-                )
+                native = self._is_native(stack.learners[0])
+                self._rounds[key] = (NativeRounds if native else kind)(stack, batches)
             except CompileError as error:
                 self._stop_compiling(error)
                 return self._rounds_for(stack, batches)

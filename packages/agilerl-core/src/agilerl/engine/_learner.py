@@ -1,6 +1,7 @@
 """What one member trains, and the plain path: its update by ordinary autograd."""
 
-from collections.abc import Callable, Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -8,8 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from agilerl.components._scales import Scales
+from agilerl.envs._encoding import Encoding
+from agilerl.envs._nested import field_of, leaves_of
+from agilerl.networks._wiring import Wiring
+
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
-OBSERVATIONS = ("obs", "next_obs")
+WEIGHT_NOISE = "weight_noise"
+"""The one field of a batch that has no batch axis: it is drawn once for the whole update."""
+_LARGE_NETWORK = 300_000
+"""Parameters from which one member keeps a CPU busy, and torch's own kernels do as well."""
 
 
 @dataclass(frozen=True)
@@ -19,11 +28,13 @@ class Phase:
     name: str
     trains: tuple[str, ...]
     """The networks whose parameters move."""
-    loss: Callable[[Any, Any, Any], Tensor]
+    loss: Callable[[Any, Any, Any], Any]
     """`loss(networks, batch, hyperparameters)`, each with attributes, to one value per sample.
 
     It is written for one agent and must be pure: no randomness, no branch on a tensor's value,
-    and no statistic over the batch, whose last rows may be padding.
+    and no statistic over the batch, whose last rows may be padding. The first phase's may return
+    a second value per sample, its error, from which replay priorities come. By default that is
+    the root of the loss.
     """
     lr: str = "lr"
     """The hyperparameter that holds the learning rate."""
@@ -31,6 +42,17 @@ class Phase:
     """The hyperparameter that says on every how-manieth update this phase is due."""
     targets: tuple[str, ...] = ()
     """The networks whose `<name>_target` then moves toward them, by `tau`."""
+    clip: str | None = None
+    """The hyperparameter that limits the norm of the whole gradient."""
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The part of acting that runs on tensors. It is pure, like a loss."""
+
+    function: Callable[[Any, Any], Tensor]
+    """`function(networks, inputs)` to [rows, outputs]."""
+    networks: tuple[str, ...] = ("actor",)
 
 
 def adam(
@@ -46,8 +68,8 @@ def corrections(lr: Any, steps: Any) -> tuple[Any, Any]:
     return lr / (1 - BETA1**steps), (1 - BETA2**steps) ** -0.5
 
 
-def prepare(batch: Mapping[str, Tensor], encode: Callable[[Tensor], Tensor]) -> SimpleNamespace:
-    return SimpleNamespace(**{k: encode(v) if k in OBSERVATIONS else v for k, v in batch.items()})
+def clip_factor(squared_norm: Any, limit: Any) -> Tensor:
+    return (limit / (squared_norm.sqrt() + 1e-6)).clamp(max=1)
 
 
 @dataclass
@@ -55,10 +77,17 @@ class Learner:
     """All of a member's learning state. Between generations this is the only copy."""
 
     networks: dict[str, nn.Module]
+    wiring: Wiring
     phases: tuple[Phase, ...]
+    policy: Policy
     hyperparameters: dict[str, Any]
-    encode: Callable[[Tensor], Tensor]
+    encoding: Encoding
+    scales: Scales
     device: torch.device
+    own_networks: bool
+    """Whether the user gave the actor."""
+    span: int = 1
+    """Transitions in one row of a batch. A recurrent agent's rows are sequences."""
     updates: int = 0
     adam_steps: dict[str, int] = field(default_factory=dict)
     moments: dict[str, dict[str, Tensor]] = field(default_factory=dict)
@@ -73,47 +102,85 @@ class Learner:
                     for key, value in self.networks[name].named_parameters()
                 }
 
-    def numeric_hyperparameters(self) -> dict[str, Tensor]:
-        return {
-            name: torch.tensor(value, device=self.device)
-            for name, value in self.hyperparameters.items()
-            if isinstance(value, bool | int | float | list)
-        }
+    @property
+    def rows(self) -> int:
+        """In one batch."""
+        return -(-self.hyperparameters["batch_size"] // self.span)
 
-    def update(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Take one update, and return the loss of each phase that was due."""
+    @property
+    def rescales(self) -> bool:
+        wanted = self.hyperparameters["rescale"]
+        return not self.own_networks if wanted is None else wanted
+
+    def statistics(self) -> dict[str, Tensor]:
+        return self.scales.tensors(self.rescales, self.device)
+
+    def settings(self) -> dict[str, Tensor]:
+        """What a loss reads as `hp`. A hyperparameter that is not set is NaN."""
+        values = self.hyperparameters.items()
+        numbers = {name: math.nan if value is None else value for name, value in values}
+        tensors = {name: torch.tensor(v, device=self.device) for name, v in numbers.items()}
+        return tensors | self.statistics()
+
+    def prepare(self, raw: Mapping[str, Tensor], settings: Mapping[str, Tensor]) -> Any:
+        """A flat table as a loss or policy reads it: observations encoded, rewards rescaled."""
+        fields = {}
+        for name in dict.fromkeys(map(field_of, raw)):
+            if name.endswith("obs"):
+                fields[name] = self.encoding(leaves_of(raw, name), settings["observation_scales"])
+            elif name.endswith("reward"):
+                fields[name] = raw[name] / settings["reward_scale"]
+            else:
+                fields[name] = raw[name]
+        return SimpleNamespace(**fields)
+
+    def losses(
+        self, phase: Phase, networks: Mapping[str, Any], batch: Any, settings: Mapping[str, Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """Each sample's weighted loss, and its error."""
+        wired = self.wiring.connect(networks, phase.trains)
+        result = phase.loss(wired, batch, SimpleNamespace(**settings))
+        loss, error = result if isinstance(result, tuple) else (result, result.abs().sqrt())
+        return loss * batch.weight if hasattr(batch, "weight") else loss, error.detach()
+
+    def update(self, raw: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Tensor]:
+        """Take one update. Returns the loss of each phase that was due, and the first's errors."""
         self.updates += 1
-        values = self.hyperparameters
-        arguments = (
-            SimpleNamespace(**self.networks),
-            prepare(batch, self.encode),
-            SimpleNamespace(**self.numeric_hyperparameters()),
-        )
-        losses = {}
+        values, settings = self.hyperparameters, self.settings()
+        batch, losses, errors = self.prepare(raw, settings), {}, []
         for phase in self.phases:
             if phase.every and self.updates % values[phase.every]:
                 continue
-            trained = [
-                (parameter, self.moments[f"{phase.name}/{name}"][key])
-                for name in phase.trains
-                for key, parameter in self.networks[name].named_parameters()
-                if parameter.requires_grad
-            ]
             with torch.enable_grad():
-                loss = phase.loss(*arguments).mean()
-            gradients = torch.autograd.grad(loss, [p for p, _ in trained], materialize_grads=True)
-            self.adam_steps[phase.name] += 1
-            rate, unbias = corrections(values[phase.lr], self.adam_steps[phase.name])
-            with torch.no_grad():
-                for (parameter, moments), gradient in zip(trained, gradients, strict=True):
-                    step, moments[0], moments[1] = adam(
-                        gradient, moments[0], moments[1], rate, unbias
-                    )
-                    parameter.sub_(step)
-                for name in phase.targets:
-                    _approach(self.networks[f"{name}_target"], self.networks[name], values["tau"])
+                by_sample, error = self.losses(phase, self.networks, batch, settings)
+                loss = by_sample.mean()
+            self._descend(phase, loss)
             losses[phase.name] = loss.detach()
-        return losses
+            errors.append(error)
+        return losses, errors[0] if errors else torch.zeros(self.rows)
+
+    @torch.no_grad()
+    def _descend(self, phase: Phase, loss: Tensor) -> None:
+        values = self.hyperparameters
+        trained = [
+            (parameter, self.moments[f"{phase.name}/{name}"][key])
+            for name in phase.trains
+            for key, parameter in self.networks[name].named_parameters()
+            if parameter.requires_grad
+        ]
+        self.adam_steps[phase.name] += 1
+        if trained:
+            parameters: list[Tensor] = [parameter for parameter, _ in trained]
+            means, squares = ([moments[row] for _, moments in trained] for row in (0, 1))
+            gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+            if phase.clip:
+                norms = torch.stack(torch._foreach_norm(gradients))
+                factor = clip_factor(norms.square().sum(), values[phase.clip])
+                gradients = torch._foreach_mul(gradients, factor)
+            rate, unbias = corrections(values[phase.lr], self.adam_steps[phase.name])
+            _adam_in_place(parameters, gradients, means, squares, rate, unbias)
+        for name in phase.targets:
+            _approach(self.networks[f"{name}_target"], self.networks[name], values["tau"])
 
     def refit_moments(self, name: str, crops: Iterable[tuple[nn.Module, str, int, Tensor]]) -> None:
         """Give Adam's moments the shape that a mutation has given the network `name`."""
@@ -147,9 +214,30 @@ class Learner:
         """Parameters in the largest network."""
         return max(sum(p.numel() for p in net.parameters()) for net in self.networks.values())
 
+    def is_heavy(self) -> bool:
+        """Whether it is large or convolutional, so that on a CPU stacking gains nothing."""
+        return self.encoding.has_image or self.size() >= _LARGE_NETWORK
+
 
 def corner(shape: Iterable[int]) -> tuple[slice, ...]:
     return tuple(slice(size) for size in shape)
+
+
+def _adam_in_place(
+    parameters: list[Tensor],
+    gradients: Sequence[Tensor],
+    means: list[Tensor],
+    squares: list[Tensor],
+    rate: float,
+    unbias: float,
+) -> None:
+    """`adam` for many tensors, in few passes over memory."""
+    torch._foreach_lerp_(means, list(gradients), 1 - BETA1)
+    torch._foreach_mul_(squares, BETA2)
+    torch._foreach_addcmul_(squares, list(gradients), list(gradients), 1 - BETA2)
+    roots = torch._foreach_sqrt(squares)
+    torch._foreach_add_(roots, EPSILON / unbias)
+    torch._foreach_addcdiv_(parameters, means, roots, -rate / unbias)
 
 
 def _approach(target: nn.Module, online: nn.Module, tau: float) -> None:

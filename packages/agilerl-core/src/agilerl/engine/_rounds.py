@@ -6,12 +6,13 @@ A round's batches are [turns, members, batch, ...], and member i takes the first
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from agilerl.engine._native.library import CompileError, Job, Library
+from agilerl.engine._learner import Phase
+from agilerl.engine._native.library import CompileError, Job, Library, Stage
 from agilerl.engine._stack import Stack, Tensors
 from agilerl.engine._tracing import leaves, trace, transform
 
@@ -67,8 +68,17 @@ class NativeRounds:
     def __init__(self, stack: Stack, batches: Tensors) -> None:
         member = transform([stack.state, stack.fixed], lambda value: value[0])
         batch = transform(batches, lambda value: value[0, 0])
-        self._library = Library(stack.step, *member, batch)
-        self._helpers = min(_cores() - 1, len(stack.learners))
+
+        def stage(phase: Phase) -> Stage:
+            def step(state: Tensors, fixed: Any, batch: Tensors) -> Tensors:
+                return state | stack.step(phase, state, fixed, batch)
+
+            due = (member[0]["updates"], member[1]["hp"][phase.every]) if phase.every else None
+            return Stage(step, due)
+
+        count = Stage(lambda state, *_: state | {"updates": state["updates"] + 1})
+        self._library = Library([count, *map(stage, stack.learners[0].phases)], *member, batch)
+        self._helpers = min(cores() - 1, len(stack.learners))
         self._threads = ThreadPoolExecutor(max(self._helpers, 1), "agilerl-updates")
         self._pending: list[Future[None]] = []
 
@@ -113,5 +123,5 @@ def _capture(function: Callable[[], None], device: torch.device) -> Callable[[],
     return graph.replay
 
 
-def _cores() -> int:
+def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -3,24 +3,25 @@
 No operation here reduces across members, so one member's NaN reaches no other.
 """
 
-import functools
-from collections.abc import Iterator, Mapping, Sequence
-from types import SimpleNamespace
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from agilerl.engine._bucket import Bucket, Layout, stack
-from agilerl.engine._learner import Learner, Phase, adam, corrections, prepare
+from agilerl.engine._learner import Learner, Phase, adam, clip_factor, corrections
 
 Tensors = dict[str, Tensor]
 
 
 class Stack:
-    """`state` is what updates change, and `fixed` is what they only read."""
+    """`state` is what updates change, and `fixed` is what they only read.
 
-    def __init__(self, learners: Sequence[Learner], bucket: Bucket) -> None:
+    The state also keeps the errors of each member's last `remembered` updates.
+    """
+
+    def __init__(self, learners: Sequence[Learner], bucket: Bucket, remembered: int) -> None:
         self.learners, self.bucket = learners, bucket
         device = learners[0].device
         self.state = {key: layout.pack(members) for key, layout, members in self._parts()}
@@ -29,10 +30,12 @@ class Stack:
             steps = [each.adam_steps[phase.name] for each in learners]
             self.state[f"steps/{phase.name}"] = torch.tensor(steps, device=device)
             self.state[f"loss/{phase.name}"] = torch.zeros(len(learners), device=device)
+        if remembered:
+            shape = len(learners), remembered, bucket.batch_size
+            self.state["errors"] = torch.zeros(shape, device=device)
 
-        sizes = torch.tensor([[each.hyperparameters["batch_size"]] for each in learners])
+        sizes = torch.tensor([[each.rows] for each in learners])
         self.fixed: dict[str, Any] = {
-            "hp": stack([each.numeric_hyperparameters() for each in learners], device),
             "weights": ((torch.arange(bucket.batch_size) < sizes) / sizes).to(device),
             "constants": {},
             "trainable": {},
@@ -46,6 +49,11 @@ class Stack:
                     for module in modules
                 ]
             )
+        self.read_settings()
+
+    def read_settings(self) -> None:
+        settings = [each.settings() for each in self.learners]
+        self.fixed["hp"] = stack(settings, self.learners[0].device)
 
     def _parts(self) -> Iterator[tuple[str, Layout, list[Tensors]]]:
         """Each flat tensor's key, and the members' own tensors that it stands for."""
@@ -70,54 +78,58 @@ class Stack:
                     losses[i][name] = float(self.state[f"loss/{name}"][i]) / (after - before)
         return losses
 
-    def step(self, state: Tensors, fixed: Mapping[str, Any], batch: Tensors) -> Tensors:
-        """One member's update, as a pure function of its rows."""
-        hp, state = fixed["hp"], state | {"updates": state["updates"] + 1}
-        for phase in self.learners[0].phases:
-            differentiate = torch.func.grad_and_value(self._loss)
-            trained = {name: state[name] for name in phase.trains}
-            gradients, loss = differentiate(trained, phase, state, fixed, batch)
-            steps, losses = f"steps/{phase.name}", f"loss/{phase.name}"
-            new = {steps: state[steps] + 1, losses: state[losses] + loss}
-            rate, unbias = (c.float() for c in corrections(hp[phase.lr], new[steps].double()))
-            for name, gradient in gradients.items():
-                mean, square = (f"{moment}/{phase.name}/{name}" for moment in ("mean", "square"))
-                trainable = fixed["trainable"][name]  # zero for padding and frozen parameters
-                change, new[mean], new[square] = adam(
-                    gradient * trainable, state[mean], state[square], rate, unbias
-                )
-                new[name] = state[name] - change * trainable
-            for name in phase.targets:
-                target, online = state[f"{name}_target"], new.get(name, state[name])
-                new[f"{name}_target"] = target + hp["tau"] * (online - target)
-            if phase.every:
-                new = _where(state["updates"] % hp[phase.every] == 0, new, state)
-            state |= new
-        return state
+    def step(self, phase: Phase, state: Tensors, fixed: Any, batch: Tensors) -> Tensors:
+        """One member's phase, whether due or not, as a pure function of its rows."""
+        hp, trainable = fixed["hp"], fixed["trainable"]  # zero for padding and frozen parameters
+        differentiate = torch.func.grad_and_value(self._loss, has_aux=True)
+        trained = {name: state[name] for name in phase.trains}
+        gradients, (loss, errors) = differentiate(trained, phase, state, fixed, batch)
+        gradients = {name: gradient * trainable[name] for name, gradient in gradients.items()}
+        if phase.clip:
+            factor = clip_factor(sum((g * g).sum() for g in gradients.values()), hp[phase.clip])
+            gradients = {name: gradient * factor for name, gradient in gradients.items()}
+        steps, losses = f"steps/{phase.name}", f"loss/{phase.name}"
+        new = {steps: state[steps] + 1, losses: state[losses] + loss}
+        rate, unbias = (c.float() for c in corrections(hp[phase.lr], new[steps].double()))
+        for name, gradient in gradients.items():
+            mean, square = (f"{moment}/{phase.name}/{name}" for moment in ("mean", "square"))
+            change, new[mean], new[square] = adam(
+                gradient, state[mean], state[square], rate, unbias
+            )
+            new[name] = state[name] - change * trainable[name]
+        for name in phase.targets:
+            target, online = state[f"{name}_target"], new.get(name, state[name])
+            new[f"{name}_target"] = target + hp["tau"] * (online - target)
+        if "errors" in state and phase is self.learners[0].phases[0]:
+            new["errors"] = torch.cat([state["errors"][1:], errors[None]])
+        return new
 
     def step_all(self, state: Tensors, fixed: Any, on: Tensor, batch: Tensors) -> Tensors:
         """Every member's update at once. Those that are not `on` stay as they are."""
 
         def one(state: Tensors, fixed: Any, on: Tensor, batch: Tensors) -> Tensors:
-            return _where(on, self.step(state, fixed, batch), state)
+            state = state | {"updates": state["updates"] + on}
+            for phase in self.learners[0].phases:
+                due = on & (state["updates"] % fixed["hp"][phase.every] == 0) if phase.every else on
+                state |= _where(due, self.step(phase, state, fixed, batch), state)
+            return state
 
         return torch.vmap(one)(state, fixed, on, batch)
 
     def _loss(
         self, trained: Tensors, phase: Phase, state: Tensors, fixed: Any, batch: Tensors
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         networks = {
-            name: functools.partial(
-                layout.padding, layout.views((state | trained)[name]) | fixed["constants"][name]
-            )
+            name: layout.bind((state | trained)[name], fixed["constants"][name])
             for name, layout in self.bucket.layouts.items()
         }
-        by_sample = phase.loss(
-            SimpleNamespace(**networks),
-            prepare(batch, self.learners[0].encode),
-            SimpleNamespace(**fixed["hp"]),
-        )
-        return (by_sample * fixed["weights"]).sum()
+        learner, hp = self.learners[0], fixed["hp"]
+        by_sample, errors = learner.losses(phase, networks, learner.prepare(batch, hp), hp)
+        return (by_sample * fixed["weights"]).sum(), errors
+
+
+def scales_of(learners: Sequence[Learner]) -> Tensor:
+    return torch.stack([each.statistics()["observation_scales"] for each in learners])
 
 
 def _where(condition: Tensor, new: Tensors, old: Tensors) -> Tensors:

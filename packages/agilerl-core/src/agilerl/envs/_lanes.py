@@ -11,13 +11,16 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from agilerl._errors import UsageError
 from agilerl.envs import _records
+from agilerl.envs._encoding import Encoding
 from agilerl.envs._group import Env, Group, close_all, time_limit
 from agilerl.envs._records import Array as Array
 from agilerl.envs._records import Space
-from agilerl.envs._spaces import Encoding, channels_first
+from agilerl.envs._spaces import channels_first
 from agilerl.envs._vector import InProcess
 
 _log = logging.getLogger("agilerl")
+OPEN_EPISODES = "_agilerl_open_episodes"
+"""The attribute under which a caller's environment keeps whoever is in the middle of playing it."""
 
 
 class Step(NamedTuple):
@@ -262,6 +265,7 @@ class VectorLanes(Lanes):
 
 
 def as_lanes(env: Any, swap_channels: bool = False) -> Lanes:
+    getattr(env, "__dict__", {}).pop(OPEN_EPISODES, None)  # the new lanes will reset it
     if type(env) in (SyncVectorEnv, InProcess):
         return EnvLanes(env.envs, swap_channels)
     if isinstance(env, VectorEnv):

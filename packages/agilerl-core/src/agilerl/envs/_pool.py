@@ -14,6 +14,8 @@ from agilerl.envs._subprocess import SubprocessLanes
 from agilerl.envs._tasks import EnvFactory, as_task
 
 KINDS = ("sync", "native", "subprocess", "envpool")
+_FEWEST_NATIVE = 8
+"""With fewer environments, stepping them one by one is quicker than array operations."""
 _opened: weakref.WeakSet[EnvLanes] = weakref.WeakSet()
 """So that no environment serves two sets of lanes at once."""
 
@@ -24,7 +26,8 @@ def choose_vectorization(task: EnvFactory, wanted: str, count: int) -> str:
     task, count = as_task(task), integer("num_envs", count)
     if wanted == "auto":
         with contextlib.suppress(NoNativeError):
-            return choose_vectorization(task, "native", count)
+            if count >= _FEWEST_NATIVE:
+                return choose_vectorization(task, "native", count)
         return "subprocess" if workers_repay(task, count) else "sync"
     if wanted == "native":
         with undisturbed():

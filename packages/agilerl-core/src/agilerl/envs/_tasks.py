@@ -23,6 +23,7 @@ class Task:
     source: str | Callable[..., Any]
     config: dict[str, Any]
     wrappers: list[tuple[Callable[..., Any], Mapping[str, Any]]]
+    vectorization: str = "auto"
 
     @property
     def id(self) -> str | None:
@@ -59,7 +60,8 @@ def load_task(task: Any, environment: Mapping[str, Any]) -> Task:
             f"{task!r}. A population needs several, so pass `lambda: make_my_env()`."
         )
     wrappers = [_wrapper(entry) for entry in environment.get("wrappers") or []]
-    return Task(task, dict(environment.get("config") or {}), wrappers)
+    config = dict(environment.get("config") or {})
+    return Task(task, config, wrappers, environment.get("vectorization", "auto"))
 
 
 def as_task(task: EnvFactory) -> Task:

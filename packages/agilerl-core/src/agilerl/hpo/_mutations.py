@@ -19,7 +19,7 @@ def mutate_hyperparameters(
     for name in rng.permutation(list(space)).tolist():
         if changes and rng.random() >= settings.hyperparameter_share:
             continue
-        if rng.random() < settings.redraw:
+        if rng.random() < settings.redraw or before[name] is None:
             setattr(agent, name, space[name].at(rng.random()))
         if getattr(agent, name) == before[name]:
             setattr(agent, name, space[name].perturb(before[name], rng))

@@ -29,7 +29,7 @@ def bucket(*sizes: int) -> int:
 
 class PaddedMLP:
     def __init__(self, outline: dict[str, Any]) -> None:
-        self.outline = {"noisy": False, **outline}
+        self.outline = outline
 
     @classmethod
     def around(cls, mlp: Chain) -> Self:
@@ -42,7 +42,6 @@ class PaddedMLP:
                 "noisy": mlp.output.noise_std is not None,
                 "activations": [mlp.activation],
                 "output_activations": [mlp.output_activation],
-                "ragged": False,  # whether members differ in width or depth
             }
         )
 
@@ -58,7 +57,6 @@ class PaddedMLP:
             "gated": list(map(max, gated, b["gated"])),
             "layer_norm": a["layer_norm"],
             "noisy": a["noisy"],
-            "ragged": a["ragged"] or b["ragged"] or a["sizes"][1:] != b["sizes"][1:],
         }
         for key in ("activations", "output_activations"):
             merged[key] = sorted({*a[key], *b[key]})
@@ -88,7 +86,6 @@ class PaddedMLP:
                 constants[f"hidden.{i}.keep"] = torch.tensor(float(keep))
             if self.outline["layer_norm"]:
                 constants[f"hidden.{i}.eps"] = torch.tensor(layer.eps if layer else 1.0)
-            if self.outline["layer_norm"] and self.outline["ragged"]:
                 live = len(layer.weight) if layer else width
                 constants[f"hidden.{i}.share"] = (torch.arange(width) < live) / live
         return constants

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 __all__ = ["EvolvableModule", "mutation"]
 
-_Kind = Literal["node", "layer", "activation"]
+_Kind = Literal["node", "layer", "activation", "consequence"]
 _Method = TypeVar("_Method", bound=Callable[..., dict[str, Any] | None])
 
 

@@ -15,7 +15,6 @@ from agilerl.modules._block import (
     by_layer,
     flag,
     generator,
-    seed_or_draw,
     sizes,
 )
 from agilerl.modules._chain import Chain
@@ -24,8 +23,6 @@ from agilerl.modules._padded import PaddedMLP
 from agilerl.modules.base import mutation
 
 __all__ = ["EvolvableMLP"]
-
-_MAX_WIDTH, _torch_seed = MAX_WIDTH, seed_or_draw
 
 
 class EvolvableMLP(Chain):

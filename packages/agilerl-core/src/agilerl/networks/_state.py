@@ -1,6 +1,5 @@
 """A network as data: its architecture and tensors, without its class."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,12 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from agilerl._errors import UsageError
-from agilerl.modules.base import EvolvableModule
-from agilerl.modules.mlp import EvolvableMLP
+from agilerl.modules._kinds import BLOCKS
 from agilerl.networks._encoder_head import EncoderHead
+from agilerl.networks._foreign import architectures, full_name, rebuild
+from agilerl.networks._free import Free
 from agilerl.protocols import State
 
-STORABLE = {kind.__name__: kind for kind in (EncoderHead, EvolvableMLP)}
+STORABLE = BLOCKS | {kind.__name__: kind for kind in (EncoderHead, Free)}
 """The only classes that a file can name."""
 
 
@@ -21,47 +21,60 @@ def copies(tensors: Mapping[str, Tensor], device: torch.device | None = None) ->
     return {key: value.detach().to(device, copy=True) for key, value in tensors.items()}
 
 
-def _architectures(module: nn.Module, path: str = "") -> dict[str, Any]:
-    """The `init_dict` of each outermost evolvable part, by its path."""
-    if isinstance(module, EvolvableModule):
-        return {path: module.init_dict}
-    children = (_architectures(c, f"{path}.{n}".lstrip(".")) for n, c in module.named_children())
-    return {key: init for found in children for key, init in found.items()}
-
-
 def network_state(network: nn.Module) -> State:
     kind = type(network)
     return {
-        "type": kind.__name__
-        if kind in STORABLE.values()
-        else f"{kind.__module__}.{kind.__name__}",
-        "init": _architectures(network),
+        "type": kind.__name__ if kind in STORABLE.values() else full_name(kind),
+        "init": architectures(network),
         "tensors": copies(network.state_dict()),
         "frozen": [key for key, value in network.named_parameters() if not value.requires_grad],
         "evaluating": [path for path, part in network.named_modules() if not part.training],
     }
 
 
-def restore_network(name: str, saved: State, present: nn.Module) -> nn.Module:
+def foreign_encoder(saved: State) -> State | None:
+    """The description of the user's encoder within one of our networks, if it has one."""
+    encoder = saved["init"][""]["encoder"] if saved["type"] == EncoderHead.__name__ else None
+    return encoder if encoder and "foreign" in encoder else None
+
+
+def restore_network(name: str, saved: State, present: nn.Module | None) -> nn.Module:
     """A new module. One that is not stored as data takes its class or form from `present`."""
-    network: nn.Module
     try:
         if saved["type"] in STORABLE:
-            network = STORABLE[saved["type"]](**saved["init"][""], seed=0)
-        elif "" in saved["init"]:
-            network = type(present)(**saved["init"][""])
+            init = dict(saved["init"][""])
+            if encoder := foreign_encoder(saved):
+                init["encoder"] = rebuild(present.encoder, encoder["parts"])  # type: ignore[union-attr, arg-type]
+            network = STORABLE[saved["type"]](**init, seed=0)
         else:
-            network = copy.deepcopy(present)
-            for path, init in saved["init"].items():
-                network.set_submodule(path, type(present.get_submodule(path))(**init))
+            network = rebuild(present, saved["init"])  # type: ignore[arg-type]
         network.load_state_dict(saved["tensors"])
     except (AttributeError, RuntimeError, TypeError) as error:
         raise UsageError(
             f"The saved {name}, a {saved['type']}, does not fit this agent's "
-            f"{type(present).__name__}. Pass the same kind of actor_network. {error}"
+            f"{type(present).__name__}. Pass the same kind of network or encoder_cls. {error}"
         ) from None
     for key, parameter in network.named_parameters():
         parameter.requires_grad_(key not in saved["frozen"])
     for path, part in network.named_modules():
         part.training = path not in saved["evaluating"]
     return network
+
+
+def objects_for(
+    networks: Mapping[str, State], net_config: Mapping[str, Any], given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Constructor keywords for an agent into which `networks` can be restored."""
+    options = {keyword: value for keyword, value in given.items() if value is not None}
+    for name, saved in networks.items():
+        encoder = foreign_encoder(saved)
+        keyword = "encoder_cls" if encoder else f"{name.partition('_')[0]}_network"
+        if (encoder or saved["type"] not in STORABLE) and keyword not in options:
+            kind = encoder["foreign"] if encoder else saved["type"]
+            raise UsageError(
+                f"This agent has a network of your own ({kind}), which is not stored as data. "
+                f"Pass it again, as {keyword}."
+            )
+    if "encoder_cls" in options:
+        options["net_config"] = {**net_config, "encoder_cls": options.pop("encoder_cls")}
+    return options

@@ -1,12 +1,25 @@
 """The core's own plugin, found through the same entry point as any other."""
 
+from typing import Any
+
 from agilerl.plugins._hooks import AlgorithmEntry, Entry, hookimpl
 
 
 @hookimpl
 def agilerl_algorithms() -> list[AlgorithmEntry]:
-    summary = "Double deep Q-learning with n-step returns and action masks"
-    return [AlgorithmEntry("DQN", "agilerl.algorithms.dqn:DQN", summary=summary)]
+    def entry(name: str, module: str, summary: str, **more: Any) -> AlgorithmEntry:
+        return AlgorithmEntry(name, f"agilerl.algorithms.{module}:{name}", summary=summary, **more)
+
+    on_policy = "agilerl.training._on_policy:OnPolicyPopulation"
+    return [
+        entry("DQN", "dqn", "Double deep Q-learning with n-step returns and action masks"),
+        entry("RainbowDQN", "dqn_rainbow", "Distributional, noisy DQN", aliases=("Rainbow",)),
+        entry("CQN", "cqn", "Conservative Q-learning from a dataset", aliases=("CQL",)),
+        entry("DDPG", "ddpg", "Deterministic policy gradients for Box actions"),
+        entry("TD3", "td3", "DDPG with twin critics and a smoothed target"),
+        entry("SAC", "sac", "Soft actor-critic for Box actions"),
+        entry("PPO", "ppo", "Proximal policy optimisation for any actions", population=on_policy),
+    ]
 
 
 @hookimpl

@@ -74,7 +74,9 @@ class _Section(pydantic.BaseModel):
 
 class Environment(_Section):
     name: Annotated[str, BeforeValidator(lambda value: str(value).strip())]
-    num_envs: Annotated[int, _whole(1, 65_536)] = 16
+    num_envs: Annotated[int, _whole(1, 65_536)] | None = None
+    vectorization: Word = "auto"
+    dataset: str | None = None
     config: Annotated[dict[str, Any], BeforeValidator(_numbers)] = {}
     entrypoint: str | None = None
     wrappers: Annotated[list[Any], BeforeValidator(_numbers)] = []
@@ -122,7 +124,7 @@ class Mutation(_Section):
 
 
 class Replay(_Section):
-    max_size: Count = 400_000
+    max_size: Count | None = None
 
 
 class TournamentSettings(_Section):

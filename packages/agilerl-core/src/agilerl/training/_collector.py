@@ -9,8 +9,22 @@ import torch
 from agilerl.algorithms.core._off_policy import OffPolicyAlgorithm
 from agilerl.components.replay_buffer import ReplayBuffer
 from agilerl.engine._acting import Forward
-from agilerl.envs._lanes import Array, EnvLanes, Lanes, Step
+from agilerl.envs._lanes import Array, Lanes, Step
+from agilerl.envs._nested import flatten
+from agilerl.envs._records import empty_actions
 from agilerl.protocols import State
+
+
+def _table(step: Step) -> dict[str, Array]:
+    observed = flatten(step.obs, "obs") | flatten(step.next_obs, "next_obs")
+    return observed | {"action": step.action, "reward": step.reward, "done": step.terminated}
+
+
+def example_row(lanes: Lanes) -> dict[str, Array]:
+    """A transition of the shapes and types that these lanes give."""
+    obs, action, flag = lanes.obs[:1], empty_actions(lanes.action_space, 1), np.zeros(1, bool)
+    step = Step(np.zeros(1), obs, action, np.zeros(1), obs, lanes.mask[:1], flag, flag)
+    return {name: value.copy() for name, value in _table(step).items()}
 
 
 class Recorder:
@@ -34,11 +48,11 @@ class Recorder:
             return
         previous, *columns = map(np.concatenate, zip(*self._steps, strict=True))
         step, first = Step(*columns), self.memory.counter
-        rows = {name: getattr(step, name) for name in ("obs", "action", "reward", "next_obs")}
-        rows["done"] = step.terminated
+        rows = _table(step)
         if not step.next_mask.all():
             rows["next_action_mask"] = step.next_mask
-        tensors = {name: torch.from_numpy(v).to(self.memory.device) for name, v in rows.items()}
+        tensors = {name: torch.from_numpy(np.ascontiguousarray(v)) for name, v in rows.items()}
+        tensors = {name: value.to(self.memory.device) for name, value in tensors.items()}
         numbers = self.memory._append(tensors, previous)
         recent = self.tails >= first
         self.tails[recent] = numbers[self.tails[recent] - first]
@@ -59,7 +73,7 @@ class Collector:
 
     def begin(self, members: Sequence[OffPolicyAlgorithm], quotas: Array) -> None:
         count = self.lanes.count
-        if not self.started:
+        if not self.started or self.lanes.stale:
             self.lanes.start(range(count), self._seeds(count))
             self._forget(np.arange(count))
             self.started = True
@@ -76,8 +90,9 @@ class Collector:
         """Move every lane on, and return how many transitions count toward the quotas."""
         lanes, owners = self.lanes, self._owners
         self._hp.age = (self._goals - self.remaining)[owners] / lanes.count
-        output = forward(owners, lanes.obs)
-        actions = self._members[0].explore(output, lanes.mask, self._hp, self._memory, self.rng)
+        agent = self._members[0]
+        output = forward(owners, lanes.obs, **agent._acting_noise(self._members, self.rng))
+        actions = agent.explore(output, lanes.mask, self._hp, self._memory, self.rng)
         step = lanes.step(actions, self._active)
         self.recorder.add(step)
         self._returns[step.lanes] += step.reward
@@ -120,18 +135,14 @@ class Collector:
         return self.rng.integers(2**31, size=count).tolist()
 
     def state_dict(self) -> State:
-        assert isinstance(self.lanes, EnvLanes)
         return {
             "lanes": self.lanes.state_dict(),
-            "rng": self.rng.bit_generator.state,
             "tails": self.recorder.tails.copy(),
             "returns": self._returns.copy(),
             "memory": {name: values.copy() for name, values in self._memory.items()},
         }
 
     def load_state_dict(self, state: State) -> None:
-        assert isinstance(self.lanes, EnvLanes)
-        self.rng.bit_generator.state = state["rng"]
         self.recorder.tails, self._returns = state["tails"].copy(), state["returns"].copy()
         self._memory = {name: values.copy() for name, values in state["memory"].items()}
         self._forget(np.array(self.lanes.load_state_dict(state["lanes"]), np.int64))

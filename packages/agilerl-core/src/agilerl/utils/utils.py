@@ -8,7 +8,7 @@ import gymnasium
 import torch
 from torch import nn
 
-from agilerl._errors import UsageError, integer, nearest, refuse_unbuilt
+from agilerl._errors import UsageError, integer, nearest
 from agilerl.algorithms.core._hyperparameter import declared
 from agilerl.envs._spaces import channels_first
 from agilerl.plugins._registry import registry
@@ -56,11 +56,11 @@ def create_population(
     `num_envs` matters only to an algorithm that has it as a hyperparameter.
     """
     algorithm = registry().load("algorithm", algo)
-    refuse_unbuilt(agent_wrapper=agent_wrapper, wrapper_kwargs=wrapper_kwargs or None)
     fields = declared(algorithm)
     options: dict[str, Any] = {"num_envs": num_envs} if "num_envs" in fields else {}
+    spellings = _SPELLINGS | {name.lower(): name for name in fields}
     for key, value in (INIT_HP or {}).items():
-        name = _SPELLINGS.get(str(key).lower(), str(key).lower())
+        name = spellings.get(str(key).lower(), str(key).lower())
         if name in fields:
             options[name] = value
         elif match := _misspelling_of(name, list(fields)):
@@ -72,6 +72,8 @@ def create_population(
         "hp_config": hp_config,
         "actor_network": actor_network,
         "critic_network": critic_network,
+        "wrapper_cls": agent_wrapper,
+        "wrapper_kwargs": wrapper_kwargs,
         "accelerator": accelerator,
         "torch_compiler": torch_compiler,
         "tokenizer": tokenizer,

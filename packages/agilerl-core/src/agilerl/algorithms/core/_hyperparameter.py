@@ -1,5 +1,6 @@
 """A hyperparameter, declared once. Keywords, validation, manifests and mutation all read this."""
 
+import copy
 import dataclasses
 import math
 from collections.abc import Mapping
@@ -19,7 +20,9 @@ class Hyperparameter(Generic[T]):
     """A class attribute of an algorithm. Its type is that of `default`: bool, int or float.
 
     `low` and `high` bound the valid values, `above` is a bound that is itself invalid, and `search`
-    is the range in which it evolves unless the user gives another.
+    is the range in which it evolves unless the user gives another. One whose default is None has
+    the type `kind`, and while it is unset reads as NaN in a loss. A `fixed` one shapes the
+    networks, so it cannot change once an agent is built.
     """
 
     def __init__(
@@ -31,9 +34,18 @@ class Hyperparameter(Generic[T]):
         high: float = math.inf,
         above: float | None = None,
         search: RLParameter | Choice | None = None,
+        kind: type = float,
+        fixed: bool = False,
     ) -> None:
+        self._kind, self._fixed = kind if default is None else type(default), fixed
         self.default, self.help, self.search = default, help, search
         self.low, self.high, self.above = low, high, above
+
+    def _with(self, default: T, **changes: Any) -> Self:
+        """The same declaration for a subclass, with another default."""
+        twin = copy.copy(self)
+        vars(twin).update(changes, default=default)
+        return twin
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
@@ -48,18 +60,23 @@ class Hyperparameter(Generic[T]):
         return self if agent is None else agent._values[self.name]
 
     def __set__(self, agent: Any, value: T) -> None:
-        agent._values[self.name] = self._check(value)
+        value = self._check(value)
+        if self._fixed and agent._values.get(self.name, value) != value:
+            raise UsageError(f"{self.name} shapes the networks. Give it when the agent is built.")
+        agent._values[self.name] = value
 
     def _check(self, value: Any) -> Any:
         """`value` as this hyperparameter's type, if it is valid."""
-        if isinstance(self.default, bool):
+        if value is None and self.default is None:
+            return None
+        if self._kind is bool:
             if str(value).lower() not in _TRUTH:
                 raise UsageError(f"{self.name} must be true or false, not {value!r}.")
             return _TRUTH[str(value).lower()]
         if isinstance(self.default, list):
             elements = np.broadcast_to(value, len(self.default)) if np.size(value) == 1 else value
             return [number(self.name, element, self.low, self.high) for element in elements]
-        convert = integer if isinstance(self.default, int) else number
+        convert = integer if self._kind is int else number
         result = convert(self.name, value, self.low, self.high)
         if self.above is not None and result <= self.above:
             raise UsageError(f"{self.name} must be above {self.above:g}, not {value!r}.")
@@ -67,6 +84,8 @@ class Hyperparameter(Generic[T]):
 
     def _check_range(self, given: Any) -> RLParameter | Choice:
         """A range of valid values, from a range object, a [min, max] pair or a mapping."""
+        if self._fixed:
+            raise UsageError(f"{self.name} shapes the networks, so it cannot be searched.")
         if isinstance(given, list | tuple):
             if len(given) != 2:
                 raise UsageError(
@@ -81,9 +100,9 @@ class Hyperparameter(Generic[T]):
             raise UsageError(
                 f"Expected a range for {self.name}, such as [min, max], not {given!r}."
             )
-        if isinstance(self.default, bool):
+        if self._kind is bool:
             raise UsageError(f"{self.name} is true or false. Search it with choices, not a range.")
-        whole = isinstance(self.default, int)
+        whole = self._kind is int
         given = dataclasses.replace(given, dtype=int if whole else given.dtype)
         self._check(given.min)
         self._check(given.max)
@@ -111,7 +130,7 @@ class Hyperparameter(Generic[T]):
         return listed or isinstance(given, Mapping | RLParameter | Choice)
 
     def _describe_valid(self) -> str:
-        if isinstance(self.default, bool):
+        if self._kind is bool:
             return "true, false"
         low = f"[{self.low:g}" if self.above is None else f"({self.above:g}"
         return f"{low}, {self.high:g}{')' if math.isinf(self.high) else ']'}"

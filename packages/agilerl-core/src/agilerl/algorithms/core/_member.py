@@ -38,6 +38,10 @@ class EvolvableAlgorithm(ABC):
 
     algo: ClassVar[str]
     """The name under which a plugin registers the class. Saved agents refer to it."""
+    _schedule: ClassVar[tuple[int, int]] = (400_000, 2_000)
+    """By default, a run's steps in all, and each member's in a generation."""
+    _exploration: ClassVar[tuple[str, ...]] = ()
+    """Hyperparameters that matter only when gathering experience."""
 
     def __init__(
         self,
@@ -122,7 +126,7 @@ class EvolvableAlgorithm(ABC):
     def load_state_dict(self, state: State) -> None:
         self._check_kind(state)
         for name, value in state["hyperparameters"].items():
-            setattr(self, name, value)
+            self._values[name] = getattr(type(self), name)._check(value)
         self.hp_config = {name: _restore_range(value) for name, value in state["search"].items()}
         self.rng.bit_generator.state = state["rng"]
         for name in _RECORDS:
@@ -147,7 +151,9 @@ class EvolvableAlgorithm(ABC):
     def load(
         cls, path: _storage.PathLike, device: str | torch.device = "cpu", **objects: Any
     ) -> Self:
-        """Read a saved agent. A network of your own is passed again, as `actor_network`."""
+        """Read a saved agent. Your own `actor_network`, `critic_network` or `encoder_cls` is
+        passed again.
+        """
         state = _storage.read(path, "agent")
         kind = cls if hasattr(cls, "algo") else registry().load("algorithm", state["algo"])
         kind._check_kind(state)
@@ -170,8 +176,10 @@ class EvolvableAlgorithm(ABC):
         **options: Any,
     ) -> list[Self]:
         """`size` agents with the constructor's arguments, each with weights of its own."""
-        refuse_unbuilt(wrapper_cls=wrapper_cls, wrapper_kwargs=wrapper_kwargs or None)
-        return [cls(*arguments, index=i, **options) for i in range(integer("size", size))]
+        if wrapper_kwargs and wrapper_cls is None:
+            raise UsageError("wrapper_kwargs were given, but no wrapper.")
+        agents = [cls(*arguments, index=i, **options) for i in range(integer("size", size))]
+        return [wrapper_cls(a, **wrapper_kwargs or {}) for a in agents] if wrapper_cls else agents
 
     def clean_up(self) -> None:
         """Hand cached GPU memory back. An agent holds nothing else that needs releasing."""

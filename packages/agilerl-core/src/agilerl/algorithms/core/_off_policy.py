@@ -1,8 +1,8 @@
 """The base of algorithms that learn from a replay buffer."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -12,8 +12,11 @@ from agilerl._errors import UsageError
 from agilerl.algorithms.core._agent import RLAlgorithm
 from agilerl.algorithms.core._hyperparameter import Hyperparameter
 from agilerl.algorithms.core.registry import RLParameter
+from agilerl.components._scales import Moments, reward_moments
 from agilerl.components.replay_buffer import _REQUIRED, _Sample
+from agilerl.engine._acting import infer
 from agilerl.envs._lanes import Array
+from agilerl.envs._nested import field_of, leaves_of
 
 
 class _Fraction(float):
@@ -36,7 +39,12 @@ class OffPolicyAlgorithm(RLAlgorithm):
 
     `reward` is the window's discounted sum. `discount` weighs the value of `next_obs`, and is zero
     where the episode terminated. `next_action_mask` is there only if the environment gives masks.
+    Rewards are rescaled, and prioritised replay's weights are applied, outside the loss.
     """
+
+    _prioritised: ClassVar[bool] = False
+    """Whether a run's replay is prioritised, by the hyperparameters `alpha` and `beta`."""
+    _meant_for_datasets: ClassVar[bool] = False
 
     batch_size = Hyperparameter(64, "Transitions in one update.", low=1, high=1_000_000)
     learn_step = _Ratio(
@@ -80,28 +88,76 @@ class OffPolicyAlgorithm(RLAlgorithm):
         zeroed when its episode ends.
         """
 
-    def _update(self, experiences: Mapping[str, Any]) -> dict[str, float]:
-        """One update on the plain path, from a buffer's sample or any mapping like it."""
-        if not hasattr(experiences, "keys"):
-            experiences = dict(zip(_REQUIRED, experiences, strict=True))
-        if missing := [name for name in _REQUIRED if name not in experiences]:
-            raise UsageError(f"A batch needs {', '.join(_REQUIRED)}; missing: {missing}.")
-        batch: dict[str, Tensor] = {
-            name: torch.as_tensor(experiences[name], device=self.device)
-            for name in (*_REQUIRED, "next_action_mask")
-            if name in experiences
-        }
-        batch["reward"] = batch["reward"].float().reshape(-1)
-        batch["discount"] = self.gamma * (1 - batch.pop("done").float().reshape(-1))
-        if self.n_step > 1 and isinstance(experiences, _Sample):
-            longer = experiences.lengthened(self.n_step, self.gamma)
-            batch |= {name: value.to(self.device) for name, value in longer.items()}
+    def draw_noise(self, updates: int, batch_size: int) -> dict[str, Array]:
+        """Further fields for the loss, as float32 [updates, batch_size, ...] from `self.rng`."""
+        return {}
+
+    def _acting_noise(self, peers: Sequence[Any], rng: np.random.Generator) -> dict[str, Array]:
+        """Further inputs for the policy while `peers` explore."""
+        return {}
+
+    @property
+    def _single_steps_too(self) -> bool:
+        """Whether the loss also reads each window's first step, as `first_reward` and so on."""
+        return False
+
+    def _outputs(
+        self, observation: Any, action_mask: Any = None, **more: Array
+    ) -> tuple[Array, Array]:
+        inputs, mask = self._inputs(observation, action_mask)
+        if self.training and self._learner.scales.standardise:
+            seen = self._encoding.samples(leaves_of(inputs, "obs"))
+            self._learner.scales.add(observations=Moments.of(seen))
+        return infer(self._learner, inputs | more), mask
+
+    def _update(self, experiences: Any, longer: Any = None) -> tuple[dict[str, float], Array]:
+        """One update on the plain path, from a buffer's sample or any mapping like it.
+
+        `longer` holds the same transitions as n-step windows. Returns the losses and the errors.
+        """
+        single = batch = self._table(experiences, 1)
+        if longer is not None:
+            batch = single | self._table(longer, self.n_step)
+        elif self.n_step > 1 and isinstance(experiences, _Sample):
+            windows = experiences.lengthened(self.n_step, self.gamma)
+            batch = single | {name: value.to(self.device) for name, value in windows.items()}
+        self._learner.scales.add(**self._moments(single))
+        if self._single_steps_too:
+            batch |= first_steps(single)
         count = len(batch["reward"])
-        for name in ("obs", "next_obs"):
-            batch[name] = self._encoding.batch(batch[name])
         batch["action"] = self._own_actions(batch["action"], count)
-        return {name: float(loss) for name, loss in self._learner.update(batch).items()}
+        for name, noise in self.draw_noise(1, count).items():
+            batch[name] = torch.from_numpy(noise[0]).to(self.device)
+        losses, errors = self._learner.update(batch)
+        return {name: float(loss) for name, loss in losses.items()}, errors.cpu().numpy()
+
+    def _table(self, given: Any, steps: int) -> dict[str, Tensor]:
+        if not hasattr(given, "keys"):
+            given = dict(zip(_REQUIRED, given, strict=True))
+        if missing := [name for name in _REQUIRED if name not in given]:
+            raise UsageError(f"A batch needs {', '.join(_REQUIRED)}; missing: {missing}.")
+        table = {k: torch.as_tensor(given[k]) for k in ("action", "next_action_mask") if k in given}
+        for name, column in (("reward",) * 2, ("discount",) * 2, ("weight", "weights")):
+            if column in given:
+                table[name] = torch.as_tensor(given[column]).float().reshape(-1)
+        going_on = 1 - torch.as_tensor(given["done"]).float().reshape(-1)
+        table.setdefault("discount", self.gamma**steps * going_on)
+        for name in ("obs", "next_obs"):
+            table |= {name + path: x for path, x in self._encoding.batch(given[name]).items()}
+        return {name: value.to(self.device) for name, value in table.items()}
+
+    def _moments(self, steps: Mapping[str, Tensor]) -> dict[str, Moments]:
+        """Of single steps, for the agent's running statistics."""
+        return {
+            "observations": Moments.of(self._encoding.samples(leaves_of(steps, "obs"))),
+            "rewards": reward_moments(steps["reward"].cpu(), steps["discount"].cpu() == 0),
+        }
 
     def _own_actions(self, stored: Tensor, *batch_shape: int) -> Tensor:
         actions = stored.reshape(*batch_shape, *(self.action_space.shape or ()))
         return actions - self.first_action if self.first_action else actions
+
+
+def first_steps(single: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    outcome = ("reward", "discount", "next_obs", "next_action_mask")
+    return {f"first_{name}": value for name, value in single.items() if field_of(name) in outcome}

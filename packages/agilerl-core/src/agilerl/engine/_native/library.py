@@ -11,7 +11,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -32,22 +32,31 @@ class CompileError(Exception):
     """This machine, or this function, allows no compiled code."""
 
 
-class Library:
-    """A function of one member's tensors, whose outputs replace its first inputs."""
+class Stage(NamedTuple):
+    function: Callable[..., Any]
+    multiple: tuple[Tensor, Tensor] | None = None
+    """Two int64 inputs. If given, the stage runs only when the first divides by the second."""
 
-    def __init__(self, function: Callable[..., Any], *examples: Any) -> None:
+
+class Library:
+    """Functions of one member's tensors, run in order, whose outputs replace the first inputs."""
+
+    def __init__(self, stages: Callable[..., Any] | Sequence[Stage], *examples: Any) -> None:
         command, inputs = [*_compiler(), *_FLAGS.split()], leaves(examples)
-        graph = trace(function, *examples, rewrites=rewrites())
+        stages = [Stage(stages)] if callable(stages) else stages
+        graphs = [trace(stage.function, *examples, rewrites=rewrites()) for stage in stages]
         runtime = Path(__file__).with_name("runtime.h").read_text(encoding="utf-8")
         try:
-            update, self._scratch_bytes = lower(graph, inputs)
-            source = f"constexpr int INPUTS = {len(inputs)};\n{runtime}\n{update}"
+            bodies, sizes = zip(*(lower(graph, inputs) for graph in graphs), strict=True)
+            self._scratch_bytes = max(sizes)
+            source = f"constexpr int INPUTS = {len(inputs)};\n{runtime}\n"
+            source += _in_order(stages, bodies, inputs)
             self._run = ctypes.CDLL(str(_built(source, command))).run
         except Exception as error:
             raise CompileError(
                 f"Compiling failed ({str(error).splitlines()[0].strip()})"
             ) from error
-        self._run.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int64] + [ctypes.c_void_p] * 2
+        self._run.argtypes = [ctypes.c_void_p] * 3 + [ctypes.c_int64] + [ctypes.c_void_p] * 2
         self._run.restype = None
         self._threads = threading.local()
 
@@ -62,23 +71,45 @@ class Library:
 
 
 class Job:
-    """`counts[i]` calls for member i, on inputs of [members, ...], then [turns, members, ...]."""
+    """`counts[i]` calls for row i. Inputs are [rows, ...], [owners, ...], [turns, rows, ...]."""
 
     def __init__(
-        self, by_member: Sequence[Tensor], by_turn: Sequence[Tensor], counts: Sequence[int]
+        self,
+        by_row: Sequence[Tensor],
+        by_turn: Sequence[Tensor],
+        counts: Sequence[int],
+        by_owner: Sequence[Tensor] = (),
     ) -> None:
-        self._tensors = [*by_member, *by_turn]  # held, since the table has only their addresses
+        self._tensors = [*by_row, *by_owner, *by_turn]  # held: the table has only their addresses
         assert all(tensor.is_contiguous() for tensor in self._tensors)
-        members = len(counts)
-        rows = [(t.data_ptr(), t.nbytes // members, 0) for t in by_member]
-        rows += [(t.data_ptr(), t.nbytes // len(t) // members, t.nbytes // len(t)) for t in by_turn]
-        self._table, self._counts = np.array(rows, np.int64), np.array(counts, np.int64)
-        self._taken = np.zeros(1, np.int64)
-        table, turns, taken = (a.ctypes.data for a in (self._table, self._counts, self._taken))
-        self.arguments = (table, turns, members, taken)
+        rows = len(counts)
+        table = [(t.data_ptr(), t.nbytes // rows, 0, 0) for t in by_row]
+        table += [(t.data_ptr(), 0, 0, t.nbytes // len(t)) for t in by_owner]
+        table += [
+            (t.data_ptr(), t.nbytes // len(t) // rows, t.nbytes // len(t), 0) for t in by_turn
+        ]
+        self._table, self._counts = np.array(table, np.int64), np.array(counts, np.int64)
+        self._taken, self._owners = np.zeros(1, np.int64), np.zeros(rows, np.int64)
+        addresses = (a.ctypes.data for a in (self._table, self._counts, self._owners))
+        self.arguments = (*addresses, rows, self._taken.ctypes.data)
 
-    def rewind(self) -> None:
-        self._taken[0] = 0
+    def rewind(self, owners: Any) -> None:
+        self._taken[0], self._owners[:] = 0, owners
+
+
+def _in_order(stages: Sequence[Stage], bodies: Sequence[str], inputs: Sequence[Tensor]) -> str:
+    signature = "(char* const* inputs, char* scratch)"
+    positions = {id(tensor): position for position, tensor in enumerate(inputs)}
+    functions, calls = [], []
+    for i, (stage, body) in enumerate(zip(stages, bodies, strict=True)):
+        functions.append(
+            f"static __attribute__((noinline)) void stage{i}{signature} {{\n{body}\n}}"
+        )
+        if stage.multiple:
+            count, period = (f"*(i64*)inputs[{positions[id(each)]}]" for each in stage.multiple)
+            calls.append(f"if ({count} % {period} == 0)")
+        calls.append(f"stage{i}(inputs, scratch);")
+    return "\n".join([*functions, f"static void update{signature} {{", *calls, "}\n"])
 
 
 def _compiler() -> list[str]:

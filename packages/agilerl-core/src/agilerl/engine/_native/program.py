@@ -168,14 +168,13 @@ class Program:
         return Array(result.name, result.like.T) if flip else result
 
     def source(self) -> tuple[str, int]:
-        """The function `update`, and the bytes of scratch memory that it needs."""
+        """A function's body, and the bytes of scratch memory that it needs."""
         offsets, size = self._share_scratch()
         declarations = list(self._declarations)
         for name, offset in offsets.items():
             kind = C_TYPES[self._scratch[name].dtype]
             declarations.append(f"{kind}* const {name} = ({kind}*)(scratch + {offset});")
-        body = "\n".join([*declarations, *self._statements])
-        return f"static void update(char* const* inputs, char* scratch) {{\n{body}\n}}\n", size
+        return "\n".join([*declarations, *self._statements]), size
 
     def _share_scratch(self) -> tuple[dict[str, int], int]:
         """Reuse the memory of arrays that are done with, so that an update stays in cache."""

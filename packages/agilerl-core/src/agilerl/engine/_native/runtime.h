@@ -97,21 +97,22 @@ INLINE float error_function(float x) {  // Abramowitz and Stegun, 7.1.26
 
 static void update(char* const* inputs, char* scratch);
 
-// Takes members from a shared counter until none is left, so any number of threads can join in
-// without changing the result. A row of `table` is an input's address, then its strides in bytes
-// by member and by turn.
+// Takes rows from a shared counter until none is left, so any number of threads can join in without
+// changing the result. `table` has each input's address, then its strides in bytes by row, by turn
+// and by the row's owner.
 extern "C" void run(
-    const i64 (*table)[3], const i64* turns, i64 members, i64* next, char* scratch) {
+    const i64 (*table)[4], const i64* turns, const i64* owners, i64 rows, i64* next, char* scratch) {
 #ifdef __SSE__
     // The moments of dead units decay into denormal numbers, which are slow. Treat those as zero.
     const unsigned mode = __builtin_ia32_stmxcsr();
     __builtin_ia32_ldmxcsr(mode | 0x8040);
 #endif
     char* inputs[INPUTS];
-    for (i64 member; (member = __atomic_fetch_add(next, 1, __ATOMIC_RELAXED)) < members;)
-        for (i64 turn = 0; turn < turns[member]; turn++) {
+    for (i64 row; (row = __atomic_fetch_add(next, 1, __ATOMIC_RELAXED)) < rows;)
+        for (i64 turn = 0; turn < turns[row]; turn++) {
             for (int i = 0; i < INPUTS; i++)
-                inputs[i] = (char*)(table[i][0] + member * table[i][1] + turn * table[i][2]);
+                inputs[i] = (char*)(table[i][0] + row * table[i][1] + turn * table[i][2] +
+                                    owners[row] * table[i][3]);
             update(inputs, scratch);
         }
 #ifdef __SSE__

@@ -1,26 +1,34 @@
 format: 1
 algorithm:
-  name: DQN
+  name: PPO
+  rescale: null
   batch_size: 8
-  learn_step: 0.5
+  learn_step: 1024
+  update_epochs: 1
   gamma: 0.99
-  n_step: 1
-  tau: 0.01
+  gae_lambda: 0.95
+  target_kl: null
+  num_envs: 1
+  action_std_init: -0.5
+  share_encoders: null
+  recurrent: true
+  max_seq_len: 8
   lr: 0.001
-  double: true
-  eps_start: 1.0
-  eps_end: 0.05
-  eps_decay: 0.99
-  eps_hold: 1.0
+  clip_coef: 0.2
+  ent_coef: 0.003
+  vf_coef: 0.5
+  max_grad_norm: 0.5
 environment:
-  name: CartPole-v1
+  name: Pendulum-v1
   num_envs: 2
+  vectorization: sync
   config: {}
   wrappers: []
 training:
   steps: 40
   evo_steps: 20
   pop_size: 2
+  eval_steps: 20
   eval_episodes: 2
   score_episodes: 2
   learning_delay: 0
@@ -35,6 +43,12 @@ network:
     hidden_size:
     - 4
     layer_norm: true
+    max_hidden_layers: 1
+    max_mlp_nodes: 16
+  encoder_config:
+    hidden_state_size: 4
+    max_hidden_state_size: 16
+    max_layers: 1
 mutation:
   probabilities:
     no_mut: 0.0
@@ -45,50 +59,36 @@ mutation:
     new_layer: 0.2
   rl_hp_selection:
     gamma:
-      min: 0.98
-      max: 0.997
-      shrink_factor: 0.6
-      grow_factor: 1.6
-      dtype: float
-      scale: horizon
-    n_step:
-      min: 1
-      max: 10
-      shrink_factor: 0.6
-      grow_factor: 1.6
-      dtype: int
-      scale: log
-    tau:
-      min: 0.005
-      max: 0.05
-      shrink_factor: 0.5
-      grow_factor: 2.0
-      dtype: float
-      scale: log
-    lr:
-      min: 0.0007
-      max: 0.005
-      shrink_factor: 0.5
-      grow_factor: 2.0
-      dtype: float
-      scale: log
-    eps_end:
-      min: 0.02
-      max: 0.2
-      shrink_factor: 0.5
-      grow_factor: 2.0
-      dtype: float
-      scale: log
-    eps_decay:
       min: 0.95
-      max: 0.997
+      max: 0.999
       shrink_factor: 0.5
       grow_factor: 2.0
       dtype: float
       scale: horizon
-    eps_hold:
-      min: 1.0
-      max: 32.0
+    gae_lambda:
+      min: 0.85
+      max: 0.98
+      shrink_factor: 0.6
+      grow_factor: 1.6
+      dtype: float
+      scale: horizon
+    lr:
+      min: 0.0002
+      max: 0.002
+      shrink_factor: 0.5
+      grow_factor: 2.0
+      dtype: float
+      scale: log
+    clip_coef:
+      min: 0.1
+      max: 0.3
+      shrink_factor: 0.75
+      grow_factor: 1.33
+      dtype: float
+      scale: log
+    ent_coef:
+      min: 0.001
+      max: 0.03
       shrink_factor: 0.5
       grow_factor: 2.0
       dtype: float
@@ -100,8 +100,7 @@ mutation:
   - ReLU
   - ELU
   - GELU
-replay_buffer:
-  max_size: 400000
+replay_buffer: {}
 tournament_selection:
   tournament_size: 3
   elitism: true

@@ -1,0 +1,88 @@
+"""The base of off-policy actor-critics, whose networks see actions from -1 to 1."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from agilerl._errors import UsageError
+from agilerl.algorithms.core._hyperparameter import Hyperparameter
+from agilerl.algorithms.core._off_policy import OffPolicyAlgorithm
+from agilerl.algorithms.core.registry import RLParameter
+from agilerl.envs._lanes import Array
+
+SHARE_ENCODERS = "Whether critics read the actor's encoder. Unset: only for images."
+
+
+class ContinuousAlgorithm(OffPolicyAlgorithm):
+    """Its phases are named `critic_loss` and `actor_loss`."""
+
+    action_space: spaces.Box
+
+    learn_step = OffPolicyAlgorithm.learn_step._with(0.5)
+    n_step = OffPolicyAlgorithm.n_step._with(3, search=RLParameter(1, 8, 0.6, 1.6, int))
+    lr_actor = Hyperparameter(
+        1e-3, "The actor's step size.", above=0, search=RLParameter(3e-4, 2e-3, 0.5, 2)
+    )
+    lr_critic = Hyperparameter(
+        2e-3, "The critics' step size.", above=0, search=RLParameter(7e-4, 5e-3, 0.5, 2)
+    )
+    policy_freq = Hyperparameter(2, "The critics' updates for each of the actor's.", low=1)
+    random_steps = Hyperparameter(
+        200, "A member's first transitions, which the training loops play at random.", low=0
+    )
+    share_encoders = Hyperparameter[bool | None](None, SHARE_ENCODERS, kind=bool, fixed=True)
+
+    def _count_actions(self) -> int:
+        space = self.action_space
+        if not isinstance(space, spaces.Box) or not space.is_bounded():
+            raise UsageError(
+                f"{self.algo} needs a Box action space with finite bounds, not {space}, since it "
+                "follows the critic's gradient as far as actions go. PPO takes any."
+            )
+        low, high = (bound.ravel().astype(np.float64) for bound in (space.low, space.high))
+        self._centre, self._half = (high + low) / 2, (high - low) / 2
+        return math.prod(space.shape)
+
+    def _to_env(self, unit: Array) -> Array:
+        # A network that has diverged still acts legally.
+        action = self._centre + self._half * np.where(unit == unit, unit, 0)
+        space = self.action_space
+        action = action.round() if space.low.dtype.kind != "f" else action
+        action = np.minimum(np.maximum(action.reshape(-1, *space.shape), space.low), space.high)
+        return action.astype(space.dtype)
+
+    def _own_actions(self, stored: Tensor, *batch_shape: int) -> Tensor:
+        centre, half = torch.tensor(np.stack([self._centre, self._half]), device=stored.device)
+        return ((stored.reshape(*batch_shape, -1) - centre) / half.clamp(min=1e-30)).float()
+
+    def _warm_up(self, unit: Array, hp: Any, rng: np.random.Generator) -> Array:
+        if (early := hp.age * len(unit) < hp.random_steps).any():
+            unit = np.where(early[:, None], rng.uniform(-1, 1, unit.shape), unit)
+        return self._to_env(unit)
+
+    def _normal_noise(self, updates: int, batch_size: int, *shape: int) -> dict[str, Array]:
+        size = updates, batch_size, *shape, len(self._half)
+        return {"noise": self.rng.standard_normal(size, np.float32)}
+
+    def learn(self, experiences: Mapping[str, Any]) -> tuple[float | None, float]:
+        """Take one update. Returns the actor's loss, if that was due, and the critics'."""
+        losses, _ = self._update(experiences)
+        return losses.get("actor_loss"), losses["critic_loss"]
+
+
+def twin_error(networks: Any, batch: Any, next_value: Tensor) -> Tensor:
+    target = (batch.reward + batch.discount * next_value)[:, None]
+    first, second = (net(batch.obs, batch.action) for net in (networks.critic_1, networks.critic_2))
+    return ((first - target) ** 2 + (second - target) ** 2)[:, 0]
+
+
+def twin_target(networks: Any, obs: Any, action: Tensor) -> Tensor:
+    """The lower of two estimates, which curbs the actor's search for errors."""
+    return networks.critic_1_target(obs, action).minimum(networks.critic_2_target(obs, action))[
+        :, 0
+    ]

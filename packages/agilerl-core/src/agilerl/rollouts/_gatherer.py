@@ -1,0 +1,119 @@
+"""Plays environments on behalf of on-policy members, one rollout at a time."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from agilerl.algorithms.core._on_policy import OnPolicyAlgorithm
+from agilerl.components._rollout import Array, Rollout
+from agilerl.engine._acting import Forward
+from agilerl.envs._lanes import Lanes
+from agilerl.envs._nested import flatten
+from agilerl.protocols import State
+
+
+class Gatherer:
+    """Lanes are divided among the members. If there are too few, members take turns on them.
+
+    Episodes run on from one rollout to the next, and so does a recurrent member's memory.
+    """
+
+    def __init__(self, lanes: Lanes, rng: np.random.Generator) -> None:
+        self.lanes, self.rng = lanes, rng
+        self.started = False
+        """False when the lanes need new episodes: at first, or after serving an evaluation."""
+        self.finished: list[list[float]] = []
+        """The returns of the episodes that each member has finished since `begin`."""
+        self._returns = np.zeros(lanes.count)
+        self._state = np.zeros((lanes.count, 0), np.float32)
+        self._rememberers = np.full(lanes.count, -1)
+        """The index of the member whose memory each lane holds, or -1 if it is to be cleared."""
+
+    def begin(self, members: Sequence[OnPolicyAlgorithm]) -> None:
+        count = self.lanes.count
+        if not self.started or self.lanes.stale:
+            self.lanes.start(range(count), self._seeds(count))
+            self._returns[:], self._rememberers[:], self.started = 0, -1, True
+        if (blank := members[0].get_initial_hidden_state(count)).shape != self._state.shape:
+            self._state, self._rememberers[:] = blank, -1
+        self._members, self.finished = members, [[] for _ in members]
+        self._indices = np.array([member.index for member in members])
+
+    def gather(self, forward: Forward, quotas: Array) -> Rollout:
+        """Exactly `quotas[i]` transitions for member i."""
+        self._remaining = quotas.copy()
+        self._owners, self._active = self._share(quotas)
+        steps = []
+        while self._active.any():
+            steps.append(self._step(forward))
+        table = {name: np.stack([step[name] for step in steps]) for name in steps[0]}
+        owner, reward, stops, cut = map(table.pop, ("owner", "reward", "stops", "cut"))
+        mean, deviation = np.array([member._value_scale() for member in self._members]).T[:, owner]
+        value, final = (mean + deviation * table.pop(name) for name in ("value", "final"))
+        obs = {k: np.ascontiguousarray(v) for k, v in flatten(table.pop("obs"), "obs").items()}
+        return Rollout(obs | table, owner, reward, value, stops, np.where(cut, final, 0))
+
+    def _step(self, forward: Forward) -> dict[str, Array]:
+        """Move the lanes on. Returns a row for every lane, whether it took a step or not."""
+        lanes, agent, owners = self.lanes, self._members[0], self._owners
+        starts = self._rememberers != self._indices[owners]
+        self._state[starts], self._rememberers[starts] = 0, -1
+        obs, extras = lanes.obs.copy(), agent._extras(lanes.mask.copy(), self._state, self.rng)
+        output = forward(owners, obs, **extras)
+        decision, step = (
+            agent._decision(output),
+            lanes.step(agent.choose(output, lanes.mask), self._active),
+        )
+
+        reward, (moved, ended, terminated) = np.zeros(lanes.count), np.zeros((3, lanes.count), bool)
+        moved[step.lanes], reward[step.lanes] = True, step.reward
+        ended[step.lanes], terminated[step.lanes] = step.ended, step.terminated
+        counted = moved & self._active
+        self._remaining -= np.bincount(owners[counted], minlength=len(self._remaining))
+        self._owners, self._active = self._share(self._remaining)
+        stops = ended | ~counted | ~self._active | (self._owners != owners)
+        cut, final = stops & counted & ~terminated, decision.value
+        if cut.any():  # the episode has a future that this rollout will not see
+            reached = obs.copy()
+            reached[step.lanes] = step.next_obs
+            after = forward(owners, reached, **agent._extras(lanes.mask, decision.state))
+            final = agent._decision(after).value
+
+        self._state = np.where(moved[:, None], decision.state, self._state)
+        self._rememberers[moved] = self._indices[owners[moved]]
+        self._returns += reward
+        if ended.any():
+            self._close_episodes(ended.nonzero()[0], owners)
+        row = {name: value for name, value in extras.items() if name != "noise"}
+        row |= {"starts": starts} if "state" in extras else {}
+        row |= {"obs": obs, "action": decision.action, "log_prob": decision.log_prob}
+        row |= {"owner": np.where(counted, owners, -1), "reward": reward, "stops": stops}
+        return row | {"value": decision.value, "cut": cut, "final": final}
+
+    def _share(self, remaining: Array) -> tuple[Array, Array]:
+        """Each lane's member, and whether that one needs its next step."""
+        places, members = np.arange(self.lanes.count), len(remaining)
+        if members <= len(places):
+            return places % members, places // members < remaining[places % members]
+        queues = np.append(remaining, np.zeros(-members % len(places))).reshape(-1, len(places)) > 0
+        return places + len(places) * queues.argmax(0), queues.max(0)
+
+    def _close_episodes(self, ended: Array, owners: Array) -> None:
+        for lane in ended:
+            self.finished[owners[lane]].append(float(self._returns[lane]))
+        self._returns[ended], self._rememberers[ended] = 0, -1
+        self.lanes.renew(ended.tolist(), self._seeds(len(ended)))
+
+    def _seeds(self, count: int) -> list[int]:
+        return self.rng.integers(2**31, size=count).tolist()
+
+    def state_dict(self) -> State:
+        return {
+            "lanes": self.lanes.state_dict(),
+            "arrays": [array.copy() for array in (self._returns, self._state, self._rememberers)],
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self._returns, self._state, self._rememberers = (array.copy() for array in state["arrays"])
+        lost = self.lanes.load_state_dict(state["lanes"])
+        self._returns[lost], self._rememberers[lost], self.started = 0, -1, True

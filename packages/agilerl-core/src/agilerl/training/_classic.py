@@ -1,0 +1,137 @@
+"""What the `train_*` functions share: their checks, files and reporters around the one loop."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from agilerl._errors import UsageError, integer, number, refuse_unbuilt
+from agilerl._storage import PathLike
+from agilerl.envs._lanes import as_lanes
+from agilerl.hpo.mutation import Mutations
+from agilerl.hpo.tournament import TournamentSelection
+from agilerl.plugins._registry import registry
+from agilerl.protocols import Population, Reporter
+from agilerl.report._console import ConsoleReporter
+from agilerl.training._loop import Loop, Plan
+
+_CALLER = 4  # the stack level of the user's own call, for warnings
+
+
+@dataclass
+class Call:
+    """The arguments that every such function takes."""
+
+    env: Any
+    env_name: str
+    algo: str
+    pop: Sequence[Any]
+    INIT_HP: Mapping[str, Any] | None
+    MUT_P: Mapping[str, Any] | None
+    swap_channels: bool
+    max_steps: int
+    evo_steps: int
+    eval_steps: int | None
+    eval_loop: int
+    target: float | None
+    tournament: TournamentSelection | None
+    mutation: Mutations | None
+    checkpoint: int | None
+    checkpoint_path: PathLike | None
+    overwrite_checkpoints: bool
+    save_elite: bool
+    elite_path: PathLike | None
+    wb: bool
+    verbose: bool
+    accelerator: None
+    wandb_api_key: str | None
+    wandb_kwargs: Mapping[str, Any] | None
+    engine: str
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any], kind: type, description: str) -> "Call":
+        """From the function's `locals()`. Its members must be of this `kind`."""
+        call = cls(**{name: arguments[name] for name in cls.__dataclass_fields__})
+        call._check(kind, description)
+        return call
+
+    def _check(self, kind: type, description: str) -> None:
+        refuse_unbuilt(accelerator=self.accelerator)
+        if not len(self.pop) or not all(isinstance(member, kind) for member in self.pop):
+            raise UsageError(f"`pop` must be a list of one or more {description} agents.")
+        if self.tournament is not None and self.tournament.population_size != len(self.pop):
+            raise UsageError(
+                f"The tournament's population_size is {self.tournament.population_size}, but "
+                f"`pop` has {len(self.pop)} members."
+            )
+        for path, switch in ((self.elite_path, "save_elite"), (self.checkpoint_path, "checkpoint")):
+            if path is not None and not getattr(self, switch):
+                warnings.warn(f"Nothing is saved to {path} without `{switch}`.", stacklevel=_CALLER)
+        for method, used in (("learn", "phases"), ("get_action", "explore"), ("test", "choose")):
+            bases = type(self.pop[0]).__mro__
+            nearest = next((b for b in bases if {method, used} & set(vars(b))), None)
+            if (
+                nearest
+                and used not in vars(nearest)
+                and not nearest.__module__.startswith("agilerl.")
+            ):
+                message = f"The loop does not call {nearest.__name__}.{method}."
+                warnings.warn(f"{message} Override `{used}` instead.", stacklevel=_CALLER)
+        for name in ("max_steps", "evo_steps", "eval_loop", "eval_steps", "checkpoint"):
+            if getattr(self, name) is not None:
+                setattr(self, name, integer(name, getattr(self, name)))
+        self.target = None if self.target is None else number("target", self.target)
+
+    def run(self, make: Callable[..., Population]) -> tuple[list[Any], list[list[float]]]:
+        """`make(members, lanes, **options)` builds the population."""
+        pop, tournament, mutation = self.pop, self.tournament, self.mutation
+        taken = min(member.steps[-1] for member in pop)
+        steps = max(0, self.max_steps - taken) * len(pop)
+        if not steps:
+            warnings.warn(
+                f"The members have already taken max_steps={self.max_steps}.", stacklevel=3
+            )
+        lanes = as_lanes(self.env, self.swap_channels)
+        options = {"planned_steps": steps, "eval_steps": self.eval_steps, "engine": self.engine}
+        population = make(pop, lanes, seed=int(pop[0].rng.integers(2**31)), **options)
+        plan = Plan(
+            steps=steps,
+            generation_steps=self.evo_steps * len(pop),
+            episodes=self.eval_loop * lanes.count,
+            target=self.target,
+            keep_champion=self.target is not None,
+            threads=population.resolved()["training"]["threads"],
+        )
+        if mutation is not None and steps and not taken:
+            population.members = mutation.mutation(pop, pre_training_mut=True)
+
+        def evolve(members: list[Any], generation: int) -> list[Any]:
+            members = tournament.select(members)[1] if tournament else members
+            return mutation.mutation(members) if mutation else members
+
+        reporters: list[Reporter] = []
+        if self.wb:
+            wandb = registry().load("reporter", "wandb")
+            reporters.append(wandb(self.wandb_api_key, **self.wandb_kwargs or {}))
+        if self.verbose:
+            reporters.append(ConsoleReporter())
+        loop = Loop(population, evolve, plan, reporters)
+        with loop.running():
+            loop.announce(self.env_name, {**(self.INIT_HP or {}), **(self.MUT_P or {})})
+            loop.run(lambda: self._save(population.members))
+        return population.members, loop.fitnesses
+
+    def _save(self, members: Sequence[Any]) -> None:
+        label = f"{self.env_name}-{self.algo}".replace("/", "-")
+        if self.save_elite:
+            elite = max(members, key=lambda member: member.fitness[-1])
+            elite.save_checkpoint(f"{_stem(self.elite_path or f'{label}-elite')}.pt")
+        before, now = members[0].steps[-2:]
+        if self.checkpoint and now // self.checkpoint > before // self.checkpoint:
+            suffix = "" if self.overwrite_checkpoints else f"_{now}"
+            for place, member in enumerate(members):
+                member.save_checkpoint(f"{_stem(self.checkpoint_path or label)}_{place}{suffix}.pt")
+
+
+def _stem(path: PathLike) -> str:
+    return str(path).removesuffix(".pt")

@@ -1,0 +1,104 @@
+"""From a manifest to what is searched, and how."""
+
+from typing import Any
+
+from agilerl._errors import UsageError, refuse_unknown
+from agilerl.algorithms.core._hyperparameter import declared
+from agilerl.algorithms.core.registry import Choice
+from agilerl.hpo._evolution import NO_MUTATION, Evolution, Mutator
+from agilerl.hpo._selection import Tournament
+from agilerl.plugins._registry import registry
+from agilerl.protocols import MutationSettings, Selection
+from agilerl.runs._manifest import Manifest, TournamentSettings
+
+_PROBABILITIES = {
+    NO_MUTATION: 0.0,
+    "rl_hp_mut": 0.7,
+    "arch_mut": 0.3,
+    "params_mut": 0.0,
+    "act_mut": 0.0,
+    "new_layer": 0.2,
+}
+
+
+def search_space(
+    algorithm: type[Any], manifest: Manifest, offline: bool
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The first member's hyperparameters, and the ranges of those that evolve."""
+    fields = declared(algorithm)
+    spelling = {name.lower(): name for name in fields}  # a manifest's keys are in lower case
+    given = {spelling.get(k, k): value for k, value in manifest.algorithm.items() if k != "name"}
+    for name in ("eps_start", "eps_end", "eps_decay"):
+        if (value := getattr(manifest.training, name)) is not None:
+            if name in given:
+                raise UsageError(f"{name} is given under both algorithm and training.")
+            given[name] = value
+            setattr(manifest.training, name, None)
+    if listed := manifest.mutation.rl_hp_selection:
+        listed = {spelling.get(name, name): values for name, values in listed.items()}
+    refuse_unknown(f"{algorithm.algo} hyperparameter", {**given, **(listed or {})}, fields)
+
+    if listed is None:
+        listed = {k: field.search for k, field in fields.items() if field.search and k not in given}
+        idle = getattr(algorithm, "_exploration", ()) if offline else ()
+        listed = {name: values for name, values in listed.items() if name not in idle}
+    listed = listed | {
+        name: value for name, value in given.items() if fields[name]._is_range(value)
+    }
+    ranges = {
+        name: field._check_range(listed[name]) for name, field in fields.items() if name in listed
+    }
+    values = {}
+    for name, field in fields.items():
+        if name in given and not field._is_range(given[name]):
+            values[name] = field._check(given[name])
+        elif name in ranges and not _contains(ranges[name], field.default):
+            values[name] = field._check(ranges[name].at(0.5))
+        else:
+            values[name] = field.default
+    return values, ranges
+
+
+def _contains(values: Any, value: Any) -> bool:
+    if isinstance(values, Choice) or value is None:
+        return value in getattr(values, "values", ())
+    return all(
+        values.min <= v <= values.max for v in (value if isinstance(value, list) else [value])
+    )
+
+
+def make_evolution(manifest: Manifest, selection: Any) -> Evolution:
+    mutation, tournament = manifest.mutation, manifest.tournament_selection
+    # Given any probability, those left out are zero.
+    weights = dict(mutation.probabilities)
+    new_layer = weights.pop("new_layer", _PROBABILITIES["new_layer"])
+    weights = weights or {k: v for k, v in _PROBABILITIES.items() if k != "new_layer"}
+    known = [entry.name for _, entry in registry().entries("mutation")]
+    refuse_unknown("mutation", weights, [NO_MUTATION, "new_layer", *known])
+    settings = MutationSettings(
+        new_layer,
+        mutation.mutation_sd,
+        mutation.activation_selection,
+        mutation.hyperparameter_share,
+        mutation.redraw,
+    )
+    mutator = Mutator(weights, settings)
+    mutation.probabilities = mutator.weights | {"new_layer": mutator.settings.new_layer}
+
+    if selection is None:
+        rule = registry().load("selection", manifest.training.selection)
+        is_tournament = rule is Tournament
+        selection = (
+            rule(tournament.tournament_size, tournament.elitism, tournament.turnover)
+            if is_tournament
+            else rule()
+        )
+    else:
+        is_tournament = False
+    if not isinstance(selection, Selection):
+        raise UsageError(f"selection must be a name, or have a `parents` method: {selection!r}.")
+    if not is_tournament and tournament != TournamentSettings():
+        raise UsageError("tournament_selection applies only when selection is tournament.")
+    assert manifest.training.seed is not None
+    seed = manifest.training.seed if mutation.rand_seed is None else mutation.rand_seed
+    return Evolution(selection, mutator, seed)
