@@ -78,7 +78,8 @@ def images(x: Tensor, shape: list[int]) -> Tensor:
     if list(x.shape[-3:]) != shape or x.ndim > 4:
         raise UsageError(f"Expected a batch of images of shape {shape}, not {list(x.shape)}.")
     x = x if x.ndim == 4 else x[None]
-    return x.contiguous() if shape[1] * shape[2] <= 16 * 16 else x
+    large = shape[1] * shape[2] > 16 * 16
+    return x.contiguous(memory_format=torch.channels_last if large else torch.contiguous_format)
 
 
 def default_cnn(input_shape: Sequence[int]) -> dict[str, list[int]]:

@@ -30,17 +30,29 @@ INLINE void tile(const float* a, const float* b, float* c) {
         for (int j = 0; j < C; j++) *(Vector*)(c + r * CM + j * V) = sums[r][j];
 }
 
+// All M rows of C vectors of the product.
+template <int M, int C, int V, int K, int AM, int AK, int BK, int CM>
+INLINE void strip(const float* a, const float* b, float* c) {
+    constexpr int R = C == 1 ? 8 : M >= 48 ? 6 : 4;
+    for (i64 m = 0; m + R <= M; m += R) tile<R, C, V, K, AM, AK, BK, CM>(a + m * AM, b, c + m * CM);
+    if constexpr (constexpr i64 m = M / R * R; m < M)
+        tile<M % R, C, V, K, AM, AK, BK, CM>(a + m * AM, b, c + m * CM);
+}
+
 // c[M, N] = a[M, K] b[K, N]. AM, AK, BK and CM are strides; b and c are contiguous along N.
 template <int M, int N, int K, int AM, int AK, int BK, int CM, int V = WIDEST>
 static __attribute__((noinline)) void matmul(const float* a, const float* b, float* c) {
-    constexpr int C = N >= 2 * V ? 2 : 1, R = 8 / C, columns = N / (C * V) * (C * V);
+    constexpr int C = N >= 2 * V ? 2 : 1, W = C * V, columns = N / W * W;
     if constexpr (columns > 0)
-        for (i64 n = 0; n < columns; n += C * V) {
-            for (i64 m = 0; m + R <= M; m += R)
-                tile<R, C, V, K, AM, AK, BK, CM>(a + m * AM, b + n, c + m * CM + n);
-            if constexpr (constexpr i64 m = M / R * R; m < M)
-                tile<M % R, C, V, K, AM, AK, BK, CM>(a + m * AM, b + n, c + m * CM + n);
-        }
+        for (i64 n = 0; n < columns; n += W)
+            // Rows of a wide b fall on the same few lines of the cache, so they are gathered first.
+            if constexpr (M >= 32 && i64(K) * BK > 4096 && K <= 1024) {
+                alignas(64) float gathered[K * W];
+                for (i64 k = 0; k < K; k++) __builtin_memcpy(gathered + k * W, b + k * BK + n, 4 * W);
+                strip<M, C, V, K, AM, AK, W, CM>(a, gathered, c + n);
+            } else {
+                strip<M, C, V, K, AM, AK, BK, CM>(a, b + n, c + n);
+            }
     if constexpr (columns < N)
         matmul<M, N - columns, K, AM, AK, BK, CM, (C == 2 ? V : V / 2)>(a, b + columns, c + columns);
 }
