@@ -47,8 +47,14 @@ def tests(session: nox.Session) -> None:
 
 @nox.session(python=False)
 def learning(session: nox.Session) -> None:
-    """Solve four tasks from five seeds each with the defaults. About half an hour."""
+    """Solve the classic tasks from five seeds each with the defaults. About an hour."""
     session.run(sys.executable, "benchmarks/learning.py", *session.posargs)
+
+
+@nox.session(python=False)
+def abilities(session: nox.Session) -> None:
+    """Learn from memory, pixels and a dataset, and run an Atari game. About half an hour."""
+    session.run(sys.executable, "benchmarks/abilities.py", *session.posargs)
 
 
 @nox.session(python=False)

@@ -109,8 +109,24 @@ def test_the_manuals_examples_run(page, tiny_budget):
     assert list(Path("runs").glob("*/best/agent.safetensors"))
 
 
-def test_the_manual_lists_the_declared_hyperparameters():
-    assert _listings.hyperparameters("DQN") in (ROOT / "docs/dqn.md").read_text(encoding="utf-8")
+@pytest.mark.parametrize("page", ["networks.md", "ppo.md", "environments.md"])
+def test_a_pages_python_runs(page):
+    text, scope = (ROOT / "docs" / page).read_text(encoding="utf-8"), {}
+    blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    assert blocks
+    for block in blocks:
+        exec(block, scope)
+
+
+@pytest.mark.parametrize(
+    ("name", "page"),
+    [("DQN", "dqn"), ("RainbowDQN", "dqn"), ("CQN", "offline dqn"), ("PPO", "ppo")]
+    + [(name, "continuous") for name in ("DDPG", "TD3", "SAC")],
+)
+def test_the_manual_lists_the_declared_hyperparameters(name, page):
+    text = "".join((ROOT / f"docs/{each}.md").read_text(encoding="utf-8") for each in page.split())
+    rows = {tuple(line.split()) for line in _listings.hyperparameters(name).splitlines()}
+    assert rows <= {tuple(line.split()) for line in text.splitlines()}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
