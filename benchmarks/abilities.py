@@ -123,7 +123,10 @@ def main() -> None:
         print(f"\n| {name} | Mean | Range | Count |\n|---|---|---|---|")
         for label, scores in comparisons[name](options.seeds):
             spread = f"{min(scores):.4g} to {max(scores):.4g}"
-            print(f"| {label} | {statistics.fmean(scores):.4g} | {spread} | {len(scores)} |", flush=True)
+            print(
+                f"| {label} | {statistics.fmean(scores):.4g} | {spread} | {len(scores)} |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -26,7 +26,12 @@ THRESHOLDS = {
 # Budgets in steps. None is the algorithm's default.
 CASES = {
     "DQN": dict.fromkeys(["CartPole-v1", "Acrobot-v1", "MountainCar-v0", "LunarLander-v3"]),
-    "PPO": {"CartPole-v1": 600_000, "Acrobot-v1": None, "LunarLander-v3": None, "Pendulum-v1": None},
+    "PPO": {
+        "CartPole-v1": 600_000,
+        "Acrobot-v1": None,
+        "LunarLander-v3": None,
+        "Pendulum-v1": None,
+    },
     "Rainbow": {"CartPole-v1": 200_000, "LunarLander-v3": None},
     "DDPG": {"Pendulum-v1": 100_000},
     "TD3": {"Pendulum-v1": 100_000, "LunarLanderContinuous-v3": None},

@@ -126,7 +126,7 @@ class Critic(nn.Module):
         self.layer = nn.Linear(2, 8)
 
     def forward(self, obs, action):
-        return self.layer(torch.cat([obs, action], 1)).relu()[:, :4].sum(1, keepdim=True)
+        return self.layer(torch.cat([obs, action], 1)).relu()[:, :4].sum(1)
 
 
 def test_a_critic_of_ones_own_gets_a_twin_that_differs_and_is_passed_again():
@@ -140,3 +140,10 @@ def test_a_critic_of_ones_own_gets_a_twin_that_differs_and_is_passed_again():
     with pytest.raises(ValueError, match="critic_network"):
         agilerl.load("agent")
     assert_same(agilerl.load("agent", critic_network=Critic()).state_dict(), agent.state_dict())
+
+
+def test_init_hp_warns_of_a_step_size_that_is_not_used_but_not_of_a_scripts_ranges():
+    values = {"LR": 1e-5, "MIN_BATCH_SIZE": 8, "EXPL_NOISE": np.full((4, 1), 0.3)}
+    with pytest.warns(UserWarning, match="LR_ACTOR") as caught:
+        (agent,) = create_population("TD3", None, values, ONE, UNIT)
+    assert (len(caught), agent.expl_noise) == (1, 0.3)

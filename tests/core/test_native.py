@@ -95,3 +95,23 @@ def test_random_numbers_are_never_frozen_into_constants():
 def test_an_unknown_operator_is_named():
     with pytest.raises(CompileError, match=r"aten\.cumprod"):
         compiled(lambda x: [x.cumprod(0)], torch.randn(4))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "padding"), [(3, 1, 1), (4, 2, 0), ((1, 2), (3, 1), (0, 2))]
+)
+def test_convolutions(kernel, stride, padding):
+    layer = torch.nn.Conv2d(2, 3, kernel, stride, padding)
+
+    def both(*inputs):
+        def forward(x, weight, bias):
+            return functional.conv2d(x, weight, bias, stride, padding).tanh()
+
+        gradients = torch.func.grad(lambda *inputs: forward(*inputs).square().sum(), (0, 1, 2))
+        return [forward(*inputs), *gradients(*inputs)]
+
+    check(both, torch.randn(5, 2, 7, 9), layer.weight.detach(), layer.bias.detach(), atol=1e-4)
+
+
+def test_a_product_wide_enough_to_be_gathered():
+    check(lambda a, b: [a @ b], torch.randn(53, 70), torch.randn(70, 91), atol=1e-4)

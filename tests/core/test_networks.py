@@ -32,9 +32,7 @@ def test_each_encoder_learns_mutates_and_stacks(kind):
     options = {"observation_space": space, "network": config}
     testing.check_learns("DQN", hyperparameters={"learn_step": 1.5, "lr": 0.003}, **options)
     testing.check_mutations("DDPG", **options)
-    testing.check_engines(
-        "DQN", paths=("stacked" if config.keys() <= {"encoder_cls"} else "compiled",), **options
-    )
+    testing.check_engines("DQN", paths=("compiled",), **options)
 
 
 @pytest.mark.parametrize(

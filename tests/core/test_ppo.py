@@ -315,7 +315,19 @@ def test_bad_options(options, cause):
 
 def test_what_shapes_the_networks_cannot_be_written_and_an_empty_learn_is_refused():
     agent = tabular([0, 0], 0)
-    with pytest.raises(ValueError, match="shapes the networks"):
+    with pytest.raises(ValueError, match="used in building"):
         agent.recurrent = True
     with pytest.raises(ValueError, match="collect_rollouts"):
         agent.learn()
+
+
+def test_a_loaded_agent_acts_with_a_memory_of_its_own_size():
+    config = {"encoder_config": {"hidden_state_size": 20}}
+    agent = PPO(BOX, BOX, recurrent=True, net_config=config)
+    agent.save_checkpoint("agent")
+    assert_same(*(each.act(np.ones(5)) for each in (PPO.load("agent"), agent)))
+
+
+def test_an_actor_that_ends_in_a_softmax_gets_a_warning():
+    with pytest.warns(UserWarning, match="softmax"):
+        PPO(BOX, spaces.Discrete(2), actor_network=nn.Sequential(nn.Linear(5, 2), nn.Softmax(1)))

@@ -23,7 +23,7 @@ def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> UsageError:
-    known = sorted(known)
+    known = sorted(set(known))
     match = nearest(str(name), known)
     guess = f" Did you mean {match!r}?" if match else ""
     return UsageError(f"Unknown {kind} {name!r}.{guess} Available: {', '.join(known) or 'none'}.")

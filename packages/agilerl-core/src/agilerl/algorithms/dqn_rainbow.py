@@ -106,8 +106,10 @@ class RainbowDQN(DQN):
         loss = functools.partial(_loss, actions)
         self.phases = (Phase("loss", trains=("actor",), loss=loss, targets=("actor",)),)
         self._policy = Policy(functools.partial(_ranking, actions))
-        outputs = (1 + actions) * self.num_atoms
-        return {"actor": self._builder.actor(outputs, noisy=True, noise_std=self.noise_std)}
+        outputs, meaning = (1 + actions) * self.num_atoms, "That is (1 + actions) * num_atoms."
+        return {
+            "actor": self._builder.actor(outputs, meaning, noisy=True, noise_std=self.noise_std)
+        }
 
     def draw_noise(self, updates: int, batch_size: int) -> dict[str, Array]:
         shape = weight_noise_shape([self.actor])  # one draw for the network, one for its target

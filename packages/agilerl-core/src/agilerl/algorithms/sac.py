@@ -76,7 +76,8 @@ class SAC(ContinuousAlgorithm):
 
     def build_networks(self) -> dict[str, nn.Module]:
         actions = self._count_actions()
-        networks = {"actor": self._builder.actor(2 * actions, soft=True)}
+        meaning = "These are each action's mean, and then each one's spread."
+        networks = {"actor": self._builder.actor(2 * actions, meaning, soft=True)}
         networks |= {name: self.make_critic(actions) for name in _CRITICS}
         return networks | {"log_alpha": Free(1, math.log(self.alpha))}
 

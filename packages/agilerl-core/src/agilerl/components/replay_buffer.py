@@ -93,9 +93,13 @@ class ReplayBuffer(Ring):
                 previous = np.where(goes_on.cpu().numpy(), previous, -1)
         self._open = np.where(ended.cpu().numpy(), -1, self._append(rows, previous))
 
-    def sample(self, batch_size: int) -> dict[str, Any]:
+    def sample(self, batch_size: int, *, return_idx: bool = False) -> dict[str, Any]:
         """Uniform draws with replacement. Scalar fields have shape (batch_size, 1)."""
-        return self._sample(self._draw(self._generator(), integer("batch_size", batch_size)))
+        places = self._draw(self._generator(), integer("batch_size", batch_size))
+        sample = self._sample(places)
+        if return_idx:
+            sample["idxs"] = torch.tensor(places[:, None], device=self.device)
+        return sample
 
     def state_dict(self) -> dict[str, Any]:
         rng = self._rng and self._rng.bit_generator.state
@@ -150,7 +154,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         self.alpha = number("alpha", alpha, 0, 1)
         self._priorities = Priorities(1, self.max_size)
 
-    def sample(self, batch_size: int, beta: float = 0.4) -> dict[str, Any]:
+    def sample(self, batch_size: int, beta: float = 0.4) -> dict[str, Any]:  # type: ignore[override]
         """Stratified draws, with their `idxs` and importance `weights`, whose largest is 1."""
         count, beta = integer("batch_size", batch_size), number("beta", beta, 0)
         uniforms = (np.arange(count) + self._generator().random(count)) / count

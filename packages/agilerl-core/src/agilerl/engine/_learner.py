@@ -19,6 +19,7 @@ WEIGHT_NOISE = "weight_noise"
 """The one field of a batch that has no batch axis: it is drawn once for the whole update."""
 _LARGE_NETWORK = 300_000
 """Parameters from which one member keeps a CPU busy, and torch's own kernels do as well."""
+_LARGE_IMAGE = 24 * 24
 
 
 @dataclass(frozen=True)
@@ -215,8 +216,10 @@ class Learner:
         return max(sum(p.numel() for p in net.parameters()) for net in self.networks.values())
 
     def is_heavy(self) -> bool:
-        """Whether it is large or convolutional, so that on a CPU stacking gains nothing."""
-        return self.encoding.has_image or self.size() >= _LARGE_NETWORK
+        """Whether its network or its images are so large that on a CPU stacking gains nothing."""
+        images = (leaf.encoded for leaf in self.encoding.leaves.values() if leaf.is_image)
+        pixels = sum(math.prod(shape) // min(shape) for shape in images)  # in either layout
+        return pixels > _LARGE_IMAGE or self.size() >= _LARGE_NETWORK
 
 
 def corner(shape: Iterable[int]) -> tuple[slice, ...]:

@@ -83,9 +83,11 @@ def images(x: Tensor, shape: list[int]) -> Tensor:
 
 
 def default_cnn(input_shape: Sequence[int]) -> dict[str, list[int]]:
-    """The network of Mnih et al. 2015 from 64 pixels, and cheaper ones for smaller images."""
+    """The network of Mnih et al. 2015 for 64 to 127 pixels, and its like for other sizes."""
     side = min(image_shape(input_shape)[1:])
-    if side >= 64:
+    if side >= 128:
+        layers = [(32, 8, 4), (64, 4, 2), (64, 3, 2), (64, 3, 1)]
+    elif side >= 64:
         layers = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]
     elif side >= 32:
         layers = [(16, 4, 2), (32, 4, 2), (32, 3, 2)]

@@ -41,8 +41,8 @@ class PaddedCNN(PaddedMLP):
     def __call__(self, tensors: Mapping[str, Tensor], x: Tensor) -> Tensor:  # type: ignore[override]
         for i, geometry in enumerate(self.outline["geometry"]):
             layer = part(tensors, f"hidden.{i}")
-            y = convolve(x, layer["weight"], layer["bias"], *geometry).transpose(0, 1)
-            x = self._complete(x.transpose(0, 1).flatten(1), y.flatten(1), layer, tensors)
-            x = x.unflatten(1, y.shape[1:]).transpose(0, 1)
+            y = convolve(x, layer["weight"], layer["bias"], *geometry).movedim(0, -1)
+            x = self._complete(x.movedim(0, -1).flatten(1), y.flatten(1), layer, tensors)
+            x = x.unflatten(1, y.shape[1:]).movedim(-1, 0)
         x = affine(part(tensors, "output"), x.flatten(1).mT)
         return activate(self.outline, "output_activations", x, tensors).mT

@@ -43,10 +43,12 @@ class Builder:
         self._design = self._design or Design(self.encoding, self.config, self.remembers)
         return self._design.network(outputs, int(self._rng.integers(2**31)), **options)
 
-    def actor(self, outputs: int, soft: bool = False, **head_options: Any) -> nn.Module:
-        """A `soft` one starts with outputs near zero."""
+    def actor(
+        self, outputs: int, meaning: str = "", soft: bool = False, **head_options: Any
+    ) -> nn.Module:
+        """`meaning` explains the outputs in an error. A `soft` actor's start near zero."""
         if self._own_actor is not None:
-            self._actor = self._checked("actor", self._own_actor, outputs)
+            self._actor = self._checked("actor", self._own_actor, outputs, meaning=meaning)
         else:
             self._actor = self._designed(outputs, **head_options)
             if soft:
@@ -56,7 +58,10 @@ class Builder:
     def critic(self, actions: int, shared: bool | None) -> nn.Module:
         self._made += 1
         if shared and (self._critics or self._own_actor is not None):
-            raise UsageError("Your own networks cannot share an encoder. Pass an encoder_cls.")
+            raise UsageError(
+                "Your own networks cannot share an encoder. Leave share_encoders out, or pass an "
+                "encoder_cls instead."
+            )
         if not self._critics:
             shared = self.encoding.arrange and self.encoding.has_image if shared is None else shared
             lender = self._actor if shared else None
@@ -69,7 +74,9 @@ class Builder:
                     matrix.copy_(matrix.flatten()[order].view_as(matrix))
         return critic
 
-    def _checked(self, role: str, network: nn.Module, outputs: int, actions: int = 0) -> Any:
+    def _checked(
+        self, role: str, network: nn.Module, outputs: int, actions: int = 0, meaning: str = ""
+    ) -> Any:
         if self.remembers:
             raise UsageError(f"A recurrent agent takes an encoder_cls, but no {role}_network.")
         network = copy.deepcopy(network).cpu()
@@ -83,12 +90,20 @@ class Builder:
         except (AttributeError, LookupError, RuntimeError, TypeError) as error:
             shape = f"an error ({error})"
         if shape != (2, outputs):
-            shapes = ", ".join(str(tuple(x.shape)) for x in flatten(tuple(inputs)).values())
+            shapes = ", ".join(str(list(x.shape)) for x in flatten(tuple(inputs)).values())
             raise UsageError(
-                f"{role}_network must turn inputs of shape {shapes} into {(2, outputs)}, but gave "
-                f"{shape}."
+                f"For a batch of 2, {role}_network must turn inputs of shape {shapes} into "
+                f"{(2, outputs)}, but gave {shape}. {meaning}".strip()
             )
         return network
+
+    @torch.no_grad()
+    def gives_probabilities(self) -> bool:
+        """Whether the user's actor seems to end in a softmax."""
+        if self._own_actor is None:
+            return False
+        output = copy.deepcopy(self._actor).eval()(self.encoding(self.encoding.example(2)))
+        return bool((output >= 0).all() and (output.sum(1) - 1).abs().max() < 1e-5)
 
     def refuse_unused(self, algorithm: str) -> None:
         if self.config and self._design is None:

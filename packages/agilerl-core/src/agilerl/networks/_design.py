@@ -51,9 +51,10 @@ class Design:
     def __init__(self, encoding: Encoding, net_config: Any, remembers: bool = False) -> None:
         self._encoding, self._config = encoding, _section("net_config", net_config, _KEYS)
         self._encoder = _section("encoder_config", self._config.get("encoder_config"))
-        self._memory = None
+        self._memory, self._memory_keys = None, set[str]()
         if remembers:
             keys = _keys("EvolvableLSTM") - _keys("EvolvableMLP")
+            self._memory_keys = keys
             given = {key: self._encoder.pop(key) for key in list(self._encoder) if key in keys}
             self._memory = _completed(given, _LSTM, "hidden_state_size")
         self._kind = self._choose_encoder()
@@ -127,7 +128,7 @@ class Design:
 
     def _block(self, latent: int, actions: int) -> tuple[dict[str, Any], Form]:
         kind, encoding = self._kind, self._encoding
-        given = _section("encoder_config", self._encoder, _keys(kind))
+        given = _section("encoder_config", self._encoder, _keys(kind) | self._memory_keys)
         leaf, form = encoding.leaves.get(""), Form(flat=False, actions=actions)
         block: dict[str, Any]
         default: dict[str, Any]

@@ -23,6 +23,9 @@ Block = Mapping[str, Any]
 class EncoderHead(Joined, EvolvableModule):
     """`memory` is an LSTM between the two. Without an encoder, it reads another network's."""
 
+    squash_output = False
+    """Established scripts ask this before rescaling an action, which is never needed here."""
+
     def __init__(
         self,
         encoder: Block | nn.Module | None,

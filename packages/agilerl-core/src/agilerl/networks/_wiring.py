@@ -18,8 +18,8 @@ from agilerl.networks._joined import as_vector
 class Wiring:
     borrowers: tuple[str, ...] = ()
     """Networks that read the actor's encoder. It learns only in the phases that train them."""
-    single_input: tuple[str, ...] = ()
-    """Users' networks that take one tensor. A critic's action is appended to the observation."""
+    own_critics: tuple[tuple[str, bool], ...] = ()
+    """A user's, each with whether it takes one tensor, so that the action is appended."""
 
     @classmethod
     def of(cls, networks: Mapping[str, nn.Module]) -> Self:
@@ -27,13 +27,14 @@ class Wiring:
         theirs = (name for name in networks if name not in ours and name.startswith("critic"))
         return cls(
             tuple(name for name, network in ours.items() if network.encoder is None),
-            tuple(name for name in theirs if _inputs(networks[name]) == 1),
+            tuple((name, _inputs(networks[name]) == 1) for name in theirs),
         )
 
     def connect(self, networks: Mapping[str, Any], trains: Sequence[str] = ()) -> Any:
         wired = dict(networks)
-        for name in networks.keys() & self.single_input:
-            wired[name] = functools.partial(_appending, networks[name])
+        for name, appending in self.own_critics:
+            if name in networks:
+                wired[name] = functools.partial(_own_critic, networks[name], appending)
         learns = any(name in self.borrowers for name in trains)
         for lender in networks.keys() & {"actor", "actor_target"} if self.borrowers else ():
             encode = _once(networks[lender].encode, learns)
@@ -60,8 +61,9 @@ def _inputs(network: nn.Module) -> int:
     return sum(p.default is p.empty and p.kind is not p.VAR_KEYWORD for p in parameters)
 
 
-def _appending(network: Any, x: Any, action: Tensor | None = None) -> Tensor:
-    return network(x if action is None else as_vector((x, action)))
+def _own_critic(network: Any, appending: bool, *inputs: Any) -> Tensor:
+    value = network(as_vector(inputs)) if appending and len(inputs) > 1 else network(*inputs)
+    return value[:, None] if value.ndim == 1 else value
 
 
 def _decoding(

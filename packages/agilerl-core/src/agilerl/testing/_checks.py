@@ -145,6 +145,8 @@ def _options(
     algorithm: str, given: Mapping[str, Any], settings: Any = None, **defaults: Any
 ) -> dict[str, Any]:
     """Keywords for `train`. The actions are of the first kind that the algorithm takes."""
+    if not isinstance(algorithm, str):
+        raise UsageError(f"Expected the name of an installed algorithm, not {algorithm!r}.")
     options = {"seed": 0, "device": "cpu", "engine": "plain", **defaults, **given}
     kind = registry().load("algorithm", algorithm)
     if "target" not in options and issubclass(kind, OffPolicyAlgorithm):  # few updates will do

@@ -1,6 +1,8 @@
 """What all populations have in common that learn on the engine and are scored on episodes."""
 
 import contextlib
+import logging
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -15,6 +17,8 @@ from agilerl.envs._lanes import Array, Lanes, Step, as_lanes
 from agilerl.envs._pool import choose_vectorization, open_lanes
 from agilerl.protocols import Purpose, Setup, State
 
+_log = logging.getLogger("agilerl")
+_LARGE_IMAGE = 100_000
 _KEPT_SCORES = 10_000
 _EVALUATION_LANES = 16
 
@@ -147,6 +151,15 @@ class Opened:
         self.members = setup.algorithm.population(
             setup.size, *spaces, seed=setup.seed, **setup.agent_options
         )
+        images = [leaf.shape for leaf in self.members[0]._encoding.leaves.values() if leaf.is_image]
+        if (largest := max(images, key=math.prod, default=())) and math.prod(
+            largest
+        ) > _LARGE_IMAGE:
+            _log.warning(
+                "Images of shape %s are slow to learn from. Gymnasium's ResizeObservation shrinks "
+                "them, and AtariPreprocessing or EnvPool prepare Atari games.",
+                largest,
+            )
         training = setup.manifest["training"]
         self.options: dict[str, Any] = {
             "seed": setup.seed,

@@ -89,9 +89,12 @@ def create_population(
 
 
 def _misspelling_of(name: str, names: list[str]) -> str | None:
-    """A near spelling, or an abbreviation's long form: LEARNING_RATE for LR."""
+    """A near spelling, an abbreviation's long form, or a name's start: LR for LR_ACTOR."""
+    if name.startswith(("min_", "max_")) and name[4:] in names:  # a script's own search range
+        return None
     initials = "".join(word[:1] for word in name.split("_"))
-    match = initials if initials in names else nearest(name, names, cutoff=0.8)
+    longer = (other for other in names if other.partition("_")[0] in (name, initials))
+    match = initials if initials in names else nearest(name, names, 0.8) or next(longer, None)
     return match and match.upper()
 
 

@@ -53,7 +53,7 @@ def _targets(
     rows, seen = [], []
     for i, member in enumerate(members):
         usable, learner = (rollout.owner == i) & finite, member._learner
-        if usable.any() and not finite[rollout.owner == i].all():
+        if not finite[rollout.owner == i].all():
             _log.warning("Steps that hold or lead to NaN or infinity are left out of the rollout.")
         places = np.flatnonzero(usable)
         samples = learner.encoding.samples(leaves_of(fields, "obs"))

@@ -21,8 +21,8 @@ class Hyperparameter(Generic[T]):
 
     `low` and `high` bound the valid values, `above` is a bound that is itself invalid, and `search`
     is the range in which it evolves unless the user gives another. One whose default is None has
-    the type `kind`, and while it is unset reads as NaN in a loss. A `fixed` one shapes the
-    networks, so it cannot change once an agent is built.
+    the type `kind`, and while it is unset reads as NaN in a loss. A `fixed` one is used in
+    building an agent, so it cannot change afterwards.
     """
 
     def __init__(
@@ -62,13 +62,17 @@ class Hyperparameter(Generic[T]):
     def __set__(self, agent: Any, value: T) -> None:
         value = self._check(value)
         if self._fixed and agent._values.get(self.name, value) != value:
-            raise UsageError(f"{self.name} shapes the networks. Give it when the agent is built.")
+            raise UsageError(
+                f"{self.name} is used in building an agent. Give it to the constructor."
+            )
         agent._values[self.name] = value
 
     def _check(self, value: Any) -> Any:
         """`value` as this hyperparameter's type, if it is valid."""
-        if value is None and self.default is None:
+        if self.default is None and str(value).lower() == "none":
             return None
+        if isinstance(value, np.ndarray) and len(np.unique(value)) == 1:
+            value = value.flat[0].item()
         if self._kind is bool:
             if str(value).lower() not in _TRUTH:
                 raise UsageError(f"{self.name} must be true or false, not {value!r}.")
@@ -85,13 +89,13 @@ class Hyperparameter(Generic[T]):
     def _check_range(self, given: Any) -> RLParameter | Choice:
         """A range of valid values, from a range object, a [min, max] pair or a mapping."""
         if self._fixed:
-            raise UsageError(f"{self.name} shapes the networks, so it cannot be searched.")
+            raise UsageError(f"{self.name} is used in building an agent, so it cannot be searched.")
         if isinstance(given, list | tuple):
             if len(given) != 2:
                 raise UsageError(
                     f"A range for {self.name} is [min, max] or {{choices: [...]}}, not {given!r}."
                 )
-            given = {"min": given[0], "max": given[1]}
+            given = Choice(given) if self._kind is bool else {"min": given[0], "max": given[1]}
         if isinstance(given, Mapping):
             given = self._complete(given)
         if isinstance(given, Choice):

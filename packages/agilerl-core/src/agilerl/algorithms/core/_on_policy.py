@@ -2,8 +2,9 @@
 
 import collections
 import functools
+import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +25,7 @@ from agilerl.envs._episodes import Policy as Player
 from agilerl.envs._records import several
 from agilerl.networks._distributions import Distribution, Reading
 from agilerl.networks._free import Free
+from agilerl.protocols import State
 
 
 class Decision(NamedTuple):
@@ -87,7 +89,11 @@ class OnPolicyAlgorithm(RLAlgorithm):
     target_kl = Hyperparameter[float | None](
         None, "The mean divergence in an epoch after which no more follow.", above=0
     )
-    num_envs = Hyperparameter(1, "The rows of `get_initial_hidden_state`.", low=1)
+    num_envs = Hyperparameter(
+        1,
+        "Rows of `get_initial_hidden_state`. Above 1, also a run's environments for each member.",
+        low=1,
+    )
     action_std_init = Hyperparameter(
         -0.5,
         "The first log deviation of Box actions, whose bounds count as -1 and 1.",
@@ -112,16 +118,18 @@ class OnPolicyAlgorithm(RLAlgorithm):
         self._asked: collections.deque[Asked] = collections.deque()
         self._memory = self.get_initial_hidden_state(1)
 
-    def _blank(self) -> Self:
-        twin = super()._blank()
-        twin._forget()
-        return twin
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        self._forget()
 
     def build_networks(self) -> dict[str, nn.Module]:
         self._values["recurrent"] |= self._builder.config.get("recurrent") is True
         self._builder.remembers = self.recurrent
         self._distribution = distribution = Distribution(self.action_space)
         networks = {"actor": self._builder.actor(distribution.outputs, soft=True)}
+        if distribution.masks > 1 and self._builder.gives_probabilities():
+            message = "actor_network seems to end in a softmax. Its outputs are read as logits, so"
+            warnings.warn(f"{message} the policy can never be sure. Leave it out.", stacklevel=5)
         networks["critic"] = self.make_critic()
         if distribution.deviations:
             networks["log_std"] = Free(distribution.deviations, self.action_std_init)

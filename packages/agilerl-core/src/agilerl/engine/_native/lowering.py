@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 
+from agilerl.engine._native.convolution import Convolution
 from agilerl.engine._native.program import (
     C_TYPES,
     SUM,
@@ -135,16 +136,17 @@ def _translate(program: Program, node: Node, arguments: Any, result: Any) -> Any
     if name in _VIEWS:
         return viewed(first, lambda like: target(like, *rest))
     if name in ("view", "_unsafe_view"):
-        try:
-            return viewed(first, lambda like: like.view(result.shape))
-        except RuntimeError:  # our layout is not the one that torch had
-            return viewed(program.copy(first), lambda like: like.view(result.shape))
+        return program.reshaped(first, *result.shape)
     if name == "expand":
         return _broadcast(program, first, result.shape)
     if name in _COPIES:
         return _convert(first, result.dtype)
     if name == "mm" and result.dtype == torch.float32:
         return program.matmul(first, *rest)
+    if name == "convolution":
+        return Convolution(program, first, rest[0], *rest[2:]).forward(rest[1], result)
+    if name == "convolution_backward":
+        return Convolution(program, *rest[:2], *rest[3:-1]).backward(first, rest[-1])
     if name in _REDUCTIONS:
         return _reduce(program, name, _convert(first, result.dtype), rest, result)
     if name == "cat":

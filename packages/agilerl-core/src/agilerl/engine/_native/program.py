@@ -120,6 +120,12 @@ class Program:
             self.assign(result, value)
         return result
 
+    def reshaped(self, value: Value, *shape: int) -> Value:
+        try:
+            return viewed(value, lambda like: like.view(shape))
+        except RuntimeError:  # its layout allows no such view
+            return viewed(self.copy(value), lambda like: like.view(shape))
+
     def _call(self, kernel: str, sizes: Sequence[int], *arrays: Array) -> None:
         addresses = (f"{array.name} + {array.like.storage_offset()}" for array in arrays)
         self._statements.append(f"{kernel}<{', '.join(map(str, sizes))}>({', '.join(addresses)});")
