@@ -33,7 +33,7 @@ def blind_pendulum() -> gymnasium.Env:
 
 def memory(seeds: list[int]) -> Iterator[Row]:
     for recurrent in (True, False):
-        options = {"steps": 1_000_000, "target": -200, "hyperparameters": {"recurrent": recurrent}}
+        options = {"steps": 1_500_000, "target": -200, "hyperparameters": {"recurrent": recurrent}}
         scores = [score("PPO", blind_pendulum, seed=seed, **options) for seed in seeds]
         yield f"PPO, recurrent={recurrent}", scores
 

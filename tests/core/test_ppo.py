@@ -13,6 +13,7 @@ import agilerl
 import agilerl.testing
 from agilerl.algorithms import PPO
 from agilerl.algorithms.core._listed import listed_rollout
+from agilerl.components._rollout import Rollout
 from agilerl.hpo.mutation import Mutations
 from agilerl.hpo.tournament import TournamentSelection
 from agilerl.networks._distributions import Distribution, Reading
@@ -87,13 +88,14 @@ def test_episode_ends_in_every_autoreset_mode(flags, target, mode):
     assert returns(agent, agent._rollout) == pytest.approx([target] * 7)
 
 
-def test_lists_bootstrap_at_a_truncation_where_the_arrays_tell_of_it():
-    agent, env = (
-        tabular([0, 0], 10, gamma=0.9),
-        make_vect_envs(make_env=lambda: Ending(False, True)),
-    )
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_lists_bootstrap_at_a_truncation_where_the_arrays_tell_of_it(recurrent):
+    agent = PPO(Counter.observation_space, Counter.action_space, gamma=0.9, recurrent=recurrent)
+    agent.critic.head.output.weight.data.zero_(), agent.critic.head.output.bias.data.fill_(10)
+    env = make_vect_envs(make_env=lambda: Ending(False, True))
     first, second = env.reset()[0], env.step([0])[0]
-    experiences = [first], [[0]], [[0]], [[1]], [[0]], [[0]], second, [1]
+    action, log_prob, *_ = agent.get_action(first)
+    experiences = [first], [action], [log_prob], [[1]], [[0]], [[0]], second, [1]
     assert returns(agent, listed_rollout(agent, experiences)) == pytest.approx([10])
 
 
@@ -331,3 +333,46 @@ def test_a_loaded_agent_acts_with_a_memory_of_its_own_size():
 def test_an_actor_that_ends_in_a_softmax_gets_a_warning():
     with pytest.warns(UserWarning, match="softmax"):
         PPO(BOX, spaces.Discrete(2), actor_network=nn.Sequential(nn.Linear(5, 2), nn.Softmax(1)))
+
+
+def test_whole_number_actions_have_the_probabilities_with_which_they_are_drawn():
+    agent = tabular([0.2], 0, spaces.Box(0, 3, (1,), np.int64), action_std_init=0)
+    action, log_prob, *_ = agent.get_action(np.zeros((4000, 1)))
+    _, first, counts = np.unique(action, return_index=True, return_counts=True)
+    assert np.exp(log_prob[first]).sum() == pytest.approx(1, abs=1e-5)
+    assert np.exp(log_prob[first]) == pytest.approx(counts / 4000, abs=0.02)
+
+
+@pytest.mark.parametrize("logit", [-1e10, -math.inf, math.nan])
+def test_a_diverged_policy_still_obeys_the_mask(logit):
+    assert tabular([logit] * 3, 0).act([0.0], [0, 1, 0]) == 1
+
+
+def test_an_infinite_observation_harms_no_member():
+    def make(scale):
+        space = Counter.observation_space
+        spoil = lambda x: np.where(x == 3, np.float32(scale), x)  # noqa: E731
+        return lambda: gymnasium.wrappers.TransformObservation(Counter(9), spoil, space)
+
+    env = SyncVectorEnv([make(3), make(np.inf)])
+    options = {"net_config": {"encoder_config": {"activation": "Tanh"}}, "update_epochs": 1}
+    spaces_ = env.single_observation_space, env.single_action_space
+    pop = [PPO(*spaces_, batch_size=size, **options) for size in (4, 8)]
+    pop, _ = train_on_policy(env, "", "", pop, max_steps=4, verbose=False, engine="stacked")
+    assert [(m.index, m.updates, m.is_finite()) for m in pop] == [(0, 1, True), (1, 1, True)]
+
+
+def test_no_sequence_spans_a_step_that_is_left_out():
+    owner = np.array([[0], [0], [-1], [0], [0], [0], [0]])
+    rollout = Rollout({}, owner, *[None] * 4)
+    assert rollout.sequences(0, np.arange(7)[:, None] != 4, 4).tolist() == [
+        [0, 1, 3, -1],
+        [5, 6, -1, -1],
+    ]
+
+
+def test_another_agent_does_not_inherit_a_memory():
+    env, spaces_ = Counter(9), (Counter.observation_space, Counter.action_space)
+    for agent in [PPO(*spaces_, recurrent=True, learn_step=2) for _ in range(2)]:
+        collect_rollouts(agent, env)
+        assert agent._rollout.fields["state"].any(2).ravel().tolist() == [False, True]

@@ -70,7 +70,9 @@ def _loss(actions: int, networks: Any, batch: Any, hp: Any) -> tuple[Tensor, Ten
         return _project(_of(best, logits).softmax(1), step.reward, step.discount, *_support(hp))
 
     wanted = aim(batch)
-    if first := {k[6:]: v for k, v in vars(batch).items() if k.startswith("first_")}:
+    if first := {
+        k.removeprefix("first_"): v for k, v in vars(batch).items() if k.startswith("first_")
+    }:
         wanted = wanted + hp.combined_reward * aim(SimpleNamespace(**first))
     cross_entropy = -(wanted * log_p).sum(1)
     return cross_entropy, cross_entropy + hp.prior_eps

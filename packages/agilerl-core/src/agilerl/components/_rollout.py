@@ -33,11 +33,13 @@ class Rollout:
             result[step] += np.where(self.stops[step], 0, decay[step] * result[step + 1])
         return result
 
-    def sequences(self, usable: Array, length: int) -> Array:
-        """[sequences, length] flat places of the `usable` steps, in order, padded with -1."""
-        pieces = [np.empty((0, length), np.int64)]
-        for lane in np.flatnonzero(usable.any(0)):
-            places = usable[:, lane].nonzero()[0] * usable.shape[1] + lane
-            padding = np.full(-len(places) % length, -1)
-            pieces.append(np.concatenate([places, padding]).reshape(-1, length))
+    def sequences(self, member: int, usable: Array, length: int) -> Array:
+        """[sequences, length] flat places of a member's `usable` steps, padded with -1."""
+        pieces, own = [np.empty((0, length), np.int64)], self.owner == member
+        for lane in np.flatnonzero(own.any(0)):
+            places = own[:, lane].nonzero()[0] * own.shape[1] + lane
+            # No sequence spans a step that is left out.
+            for run in np.split(places, np.flatnonzero(~usable.take(places))):
+                run = run[usable.take(run)]
+                pieces.append(np.append(run, np.full(-len(run) % length, -1)).reshape(-1, length))
         return np.concatenate(pieces)

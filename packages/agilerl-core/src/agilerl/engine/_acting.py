@@ -83,7 +83,7 @@ class AllAtOnce:
 
     def __call__(self, owners: Array, obs: Array, **inputs: Array) -> Array:
         table = flatten(obs, "obs") | inputs
-        key = len(owners), *table
+        key = tuple((name, value.shape) for name, value in table.items())
         if key not in self._programs:
             raw = self._tensors(table, len(owners))
             self._programs[key] = self._compiled(raw) or self._traced(raw)
@@ -120,16 +120,17 @@ class AllAtOnce:
             return None
         first = transform([raw, self._held], lambda value: value[0])
         output = self._one(first[1], first[0])
-        if tuple(raw) not in self._libraries:
+        key = tuple((name, value.shape[1:]) for name, value in raw.items())
+        if key not in self._libraries:
             try:
-                self._libraries[tuple(raw)] = Library(
+                self._libraries[key] = Library(
                     lambda _, raw, own: self._one(own, raw), output, *first
                 )
             except CompileError as error:
                 self._on_failure(error)
                 self._on_failure = None
                 return None
-        library, rows = self._libraries[tuple(raw)], len(leaves(raw)[0])
+        library, rows = self._libraries[key], len(leaves(raw)[0])
         outputs = output.new_empty(rows, *output.shape)
         job = Job([outputs, *raw.values()], [], [1] * rows, by_owner=self._leaves)
         buffers, results = {name: value.numpy() for name, value in raw.items()}, outputs.numpy()

@@ -129,10 +129,10 @@ class Encoding:
             if not leaf.is_known(raw[path]):
                 raise UsageError(f"An observation lies outside its space: {raw[path].tolist()}.")
 
-    def samples(self, raw: Mapping[str, Any]) -> list[Any]:
+    def samples(self, raw: Mapping[str, Any], rows: Any = slice(None)) -> list[Any]:
         """For each leaf that has running statistics, its values as [many, features]."""
         return [
-            torch.as_tensor(raw[path]).detach().cpu().numpy().reshape(-1, leaf.features)
+            torch.as_tensor(raw[path]).detach().cpu().numpy()[rows].reshape(-1, leaf.features)
             for path, leaf in self.leaves.items()
             if leaf.features
         ]

@@ -80,9 +80,8 @@ class Builder:
         if self.remembers:
             raise UsageError(f"A recurrent agent takes an encoder_cls, but no {role}_network.")
         network = copy.deepcopy(network).cpu()
-        inputs = [self.encoding(self.encoding.example(2))] + [torch.zeros(2, actions)] * (
-            actions > 0
-        )
+        obs = self.encoding(self.encoding.example(2))
+        inputs = (obs, torch.zeros(2, actions)) if actions else (obs,)
         trial = {role: copy.deepcopy(network).eval()}
         try:
             with torch.no_grad():
@@ -90,7 +89,7 @@ class Builder:
         except (AttributeError, LookupError, RuntimeError, TypeError) as error:
             shape = f"an error ({error})"
         if shape != (2, outputs):
-            shapes = ", ".join(str(list(x.shape)) for x in flatten(tuple(inputs)).values())
+            shapes = ", ".join(str(list(x.shape)) for x in flatten(inputs).values())
             raise UsageError(
                 f"For a batch of 2, {role}_network must turn inputs of shape {shapes} into "
                 f"{(2, outputs)}, but gave {shape}. {meaning}".strip()

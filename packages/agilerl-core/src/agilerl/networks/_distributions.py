@@ -45,17 +45,15 @@ class Categorical:
     def noise(self, rng: np.random.Generator, rows: int) -> Array:
         return rng.gumbel(size=(rows, self.outputs))
 
-    def _logits(self, given: Reading) -> Tensor:
-        logits = torch.where(given.mask, given.output, _FORBIDDEN)
-        return logits.unflatten(1, (self.width, self._options))
-
     def sample(self, given: Reading, noise: Tensor) -> Tensor:
-        logits = self._logits(given._replace(output=given.output + noise))
         # Even a network that has diverged chooses legally.
-        return torch.where(logits == logits, logits.clamp(min=-1e38), 0).argmax(2).float()
+        logits = torch.where(given.output.isnan(), 0, given.output + noise).clamp(min=-1e38)
+        logits = torch.where(given.mask, logits, -torch.inf)
+        return logits.unflatten(1, (self.width, self._options)).argmax(2).float()
 
     def score(self, given: Reading, action: Tensor) -> tuple[Tensor, Tensor]:
-        log_p = self._logits(given).log_softmax(2)
+        logits = torch.where(given.mask, given.output, _FORBIDDEN)
+        log_p = logits.unflatten(1, (self.width, self._options)).log_softmax(2)
         chosen = action[..., None] == torch.arange(self._options, device=action.device)
         return torch.where(chosen, log_p, 0).sum((1, 2)), -(log_p.exp() * log_p).sum((1, 2))
 
@@ -110,16 +108,24 @@ class ClippedGaussian:
 
     def score(self, given: Reading, action: Tensor) -> tuple[Tensor, Tensor]:
         low, high, centre, half = action.new_tensor(self._table)
-        z = ((action - centre) / half - given.output) * (-given.log_std).exp()
+        per_unit = (-given.log_std).exp() / half
+        z = (action - centre - half * given.output) * per_unit
         log_width = given.log_std + half.log() + LOG_ROOT_TAU
-        tail = _log_normal_cdf(torch.where(action <= low, z, -z))
-        log_p = torch.where((action <= low) | (action >= high), tail, -0.5 * z * z - log_width)
+        if self._whole:  # the probability of all that is rounded to this number
+            top, bottom = (_normal_logit(z + side * per_unit) for side in (0.5, -0.5))
+            inner = (1 - (bottom - top).exp()).clamp(min=1e-30).log()
+            log_p = torch.where((action > low) & (action < high), inner, 0)
+            log_p = log_p - torch.where(action < high, functional.softplus(-top), 0)
+            log_p = log_p - torch.where(action > low, functional.softplus(bottom), 0)
+        else:
+            tail = -functional.softplus(_normal_logit(torch.where(action <= low, -z, z)))
+            log_p = torch.where((action <= low) | (action >= high), tail, -0.5 * z * z - log_width)
         return log_p.sum(1), (log_width + 0.5).expand_as(z).sum(1)
 
 
-def _log_normal_cdf(z: Tensor) -> Tensor:
-    """Page's logistic form (1977): within 1.4e-4 in probability, and finite far into the tail."""
-    return -functional.softplus(-z * (1.5976 + 0.070566 * z * z))
+def _normal_logit(z: Tensor) -> Tensor:
+    """Its sigmoid is the normal distribution function to 1.4e-4 (Page, 1977), with finite logs."""
+    return z * (1.5976 + 0.070566 * z * z)
 
 
 class Distribution:

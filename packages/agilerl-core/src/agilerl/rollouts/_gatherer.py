@@ -39,6 +39,9 @@ class Gatherer:
         self._members, self.finished = members, [[] for _ in members]
         self._indices = np.array([member.index for member in members])
 
+    def clear_memories(self) -> None:
+        self._rememberers[:] = -1
+
     def gather(self, forward: Forward, quotas: Array) -> Rollout:
         """Exactly `quotas[i]` transitions for member i."""
         self._remaining = quotas.copy()
@@ -60,10 +63,8 @@ class Gatherer:
         self._state[starts], self._rememberers[starts] = 0, -1
         obs, extras = lanes.obs.copy(), agent._extras(lanes.mask.copy(), self._state, self.rng)
         output = forward(owners, obs, **extras)
-        decision, step = (
-            agent._decision(output),
-            lanes.step(agent.choose(output, lanes.mask), self._active),
-        )
+        decision = agent._decision(output)
+        step = lanes.step(agent.choose(output, lanes.mask), self._active)
 
         reward, (moved, ended, terminated) = np.zeros(lanes.count), np.zeros((3, lanes.count), bool)
         moved[step.lanes], reward[step.lanes] = True, step.reward

@@ -23,6 +23,8 @@ def collect_rollouts(agent: OnPolicyAlgorithm, env: Any, n_steps: int | None = N
         raise UsageError(f"Rollouts are for on-policy agents such as PPO, not {agent!r}.")
     gatherer = getattr(env, "__dict__", {}).get(OPEN_EPISODES) or Gatherer(as_lanes(env), agent.rng)
     gatherer.lanes.check_fits(agent.observation_space, agent.action_space)
+    if gatherer.rng is not agent.rng:  # another agent has played last
+        gatherer.clear_memories()
     vars(env)[OPEN_EPISODES], gatherer.rng = gatherer, agent.rng
     steps = (
         agent.learn_step if n_steps is None else integer("n_steps", n_steps) * gatherer.lanes.count

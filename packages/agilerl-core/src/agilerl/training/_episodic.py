@@ -41,6 +41,9 @@ class EpisodicPopulation(ABC):
                     raise UsageError(f"The members of a population need one {what}.")
         if len(set(map(id, members))) < len(members):
             raise UsageError("One agent appears twice in the population. Use `clone` for a copy.")
+        if len({member.index for member in members}) < len(members):  # as when built one by one
+            for place, member in enumerate(members):
+                member.index = place
         self.members = list(members)
         self.steps = self.evaluation_steps = self.updates = 0
         self._seed, self._eval_steps, self._evaluation_lanes = seed, eval_steps, evaluation_lanes

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from agilerl._errors import UsageError
-from agilerl.algorithms.core._epochs import learn_from
+from agilerl.algorithms.core._epochs import learn_from, needs_errors
 from agilerl.algorithms.core._on_policy import OnPolicyAlgorithm
 from agilerl.envs._lanes import Array, Lanes
 from agilerl.protocols import Purpose, Setup, State
@@ -47,7 +47,7 @@ class OnPolicyPopulation(EpisodicPopulation):
             return opened.hand_to(cls(opened.members, opened.training(), **options))
 
     def _keeps_errors(self) -> bool:
-        return any(member.target_kl is not None for member in self.members)
+        return needs_errors(self.members)
 
     def _train(self, quotas: Array) -> list[list[float]]:
         """A quota is split into equal rollouts, as near to `learn_step` as can be."""

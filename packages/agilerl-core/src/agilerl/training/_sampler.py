@@ -1,5 +1,6 @@
 """Draws each member's batches from the shared replay, and hands them to the engine."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from agilerl.engine._learner import WEIGHT_NOISE, corner
 from agilerl.envs._lanes import Array
 from agilerl.protocols import State
 
+_log = logging.getLogger("agilerl")
 _STATISTICS_EVERY = 2048
 """Transitions between updates of the members' running statistics. At first it is fewer."""
 _BETA = 0.4
@@ -31,6 +33,9 @@ class Sampler:
         self, memory: ReplayBuffer, engine: Engine, members: Sequence[Any], alpha: float | None
     ) -> None:
         self._memory, self._engine, self._alpha = memory, engine, alpha
+        own = {member.alpha for member in members if member._prioritised}
+        if own and alpha is not None and own - {alpha, type(members[0]).alpha.default}:
+            _log.warning("The agents' own alpha gives way to their replay buffer's, %g.", alpha)
         prioritised = members[0]._prioritised if alpha is None else alpha > 0
         self.priorities = Priorities(len(members), memory.max_size) if prioritised else None
         self._indices: list[int] = []
@@ -101,7 +106,8 @@ class Sampler:
         """Turn the last round's errors into priorities."""
         if self._last is None or self.priorities is None:
             return
-        (rows, counts), self._last, errors, changes = self._last, None, self._engine.errors(), []
+        (rows, counts), self._last = self._last, None
+        errors, changes = self._engine.errors(), []
         for i, (member, count) in enumerate(zip(self._members, counts, strict=True)):
             own = errors[i, errors.shape[1] - count :, : member.batch_size].ravel()
             alpha = member.alpha if self._alpha is None else self._alpha
@@ -135,9 +141,7 @@ class Sampler:
         }
 
     def load_state_dict(self, state: State) -> None:
-        self._indices, (self._prioritised_up_to, self._measured_up_to) = (
-            state["indices"],
-            state["up_to"],
-        )
+        self._indices = state["indices"]
+        self._prioritised_up_to, self._measured_up_to = state["up_to"]
         if self.priorities is not None:
             self.priorities.load_state_dict(state["priorities"])

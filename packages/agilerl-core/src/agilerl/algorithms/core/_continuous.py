@@ -83,6 +83,5 @@ def twin_error(networks: Any, batch: Any, next_value: Tensor) -> Tensor:
 
 def twin_target(networks: Any, obs: Any, action: Tensor) -> Tensor:
     """The lower of two estimates, which curbs the actor's search for errors."""
-    return networks.critic_1_target(obs, action).minimum(networks.critic_2_target(obs, action))[
-        :, 0
-    ]
+    first, second = networks.critic_1_target(obs, action), networks.critic_2_target(obs, action)
+    return first.minimum(second)[:, 0]

@@ -15,21 +15,22 @@ from agilerl.envs._nested import leaves_of
 _log = logging.getLogger("agilerl")
 
 
+def needs_errors(members: Sequence[Any]) -> bool:
+    return any(member.target_kl is not None for member in members)
+
+
 def learn_from(rollout: Rollout, members: Sequence[Any], engine: Engine) -> None:
-    """The engine has begun with these members, and keeps errors if any has a `target_kl`."""
-    rates = (np.array([getattr(m, name) for m in members]) for name in ("gamma", "gae_lambda"))
-    fields, rows, seen = _targets(rollout, rollout.advantages(*rates), members)
-    epochs = [
-        member.update_epochs if len(own) else 0 for member, own in zip(members, rows, strict=True)
-    ]
+    """The engine has begun with these members, keeping errors if they need that."""
+    fields, rows, seen = _targets(rollout, members)
+    epochs = [m.update_epochs if len(own) else 0 for m, own in zip(members, rows, strict=True)]
     # Unless someone may stop early, all epochs go as one, which makes fuller rounds.
-    stride = 1 if any(member.target_kl is not None for member in members) else max(*epochs, 1)
+    stride = 1 if (measure := needs_errors(members)) else max(*epochs, 1)
     while any(epochs):
         plans = [
             _minibatches(member, own, min(stride, left))
             for member, own, left in zip(members, rows, epochs, strict=True)
         ]
-        divergences = _run(plans, fields, engine, any(m.target_kl is not None for m in members))
+        divergences = _run(plans, fields, engine, measure)
         for i, member in enumerate(members):
             too_far = member.target_kl is not None and divergences[i] > member.target_kl
             epochs[i] = 0 if too_far else max(0, epochs[i] - stride)
@@ -40,31 +41,25 @@ def learn_from(rollout: Rollout, members: Sequence[Any], engine: Engine) -> None
 
 
 def _targets(
-    rollout: Rollout, advantages: Array, members: Sequence[Any]
+    rollout: Rollout, members: Sequence[Any]
 ) -> tuple[dict[str, Array], list[Array], list[Moments]]:
     """The loss's fields by flat place, each member's rows of places, and what it observed."""
-    fields = {
-        name: value.reshape(advantages.size, *value.shape[2:])
-        for name, value in rollout.fields.items()
-    }
-    returns = (advantages + rollout.value).ravel()
-    fields["advantage"], fields["target"] = np.zeros((2, advantages.size), np.float32)
-    finite = np.isfinite(advantages) & np.isfinite(rollout.fields["log_prob"])
-    rows, seen = [], []
+    rates = (np.array([getattr(m, name) for m in members]) for name in ("gamma", "gae_lambda"))
+    advantages = rollout.advantages(*rates).ravel()
+    returns, size = advantages + rollout.value.ravel(), len(advantages)
+    fields = {name: x.reshape(size, *x.shape[2:]) for name, x in rollout.fields.items()}
+    floats = [x.reshape(size, -1) for x in (advantages, *fields.values()) if x.dtype.kind == "f"]
+    finite = np.all([np.isfinite(x).all(1) for x in floats], axis=0).reshape(rollout.owner.shape)
+    if not finite[rollout.owner >= 0].all():
+        _log.warning("Steps that hold or lead to NaN or infinity are left out of the rollout.")
+    fields["advantage"], fields["target"] = np.zeros((2, size), np.float32)
+    observed, rows, seen = leaves_of(fields, "obs"), [], []
     for i, member in enumerate(members):
-        usable, learner = (rollout.owner == i) & finite, member._learner
-        if not finite[rollout.owner == i].all():
-            _log.warning("Steps that hold or lead to NaN or infinity are left out of the rollout.")
-        places = np.flatnonzero(usable)
-        samples = learner.encoding.samples(leaves_of(fields, "obs"))
-        seen.append(
-            Moments.of(
-                [x.reshape(usable.size, -1)[places].reshape(-1, x.shape[1]) for x in samples]
-            )
-        )
-        rows.append(rollout.sequences(usable, learner.span) if "state" in fields else places)
+        learner, places = member._learner, np.flatnonzero((rollout.owner == i) & finite)
+        rows.append(rollout.sequences(i, finite, learner.span) if "state" in fields else places)
+        seen.append(Moments.of(learner.encoding.samples(observed, places)))
         if len(places):
-            own = advantages.ravel()[places]
+            own = advantages[places]
             fields["advantage"][places] = (own - own.mean()) / (own.std() or 1)
             learner.scales.add(returns=Moments.of([returns[places, None]]))
             mean, deviation = member._value_scale()
@@ -85,14 +80,15 @@ def _run(
 ) -> Array:
     """Take the planned updates. With `measure`, returns each member's mean error over them."""
     means, device = np.zeros(len(plans)), engine.device
-    harmless = np.concatenate([plan.ravel() for plan in plans]).max()  # fills rows of no weight
+    # Rows of no weight repeat one of the member's own, so that no other's data can reach it.
+    filler = np.reshape([plan.max(initial=0) for plan in plans], (-1, *[1] * (plans[0].ndim - 1)))
     for first in range(0, max(map(len, plans)), engine.turns):
         parts = [plan[first : first + engine.turns] for plan in plans]
         counts = [len(part) for part in parts]
         places = np.full((max(counts), len(plans), engine.batch_size, *plans[0].shape[2:]), -1)
         for i, part in enumerate(parts):
             places[: len(part), i, : part.shape[1]] = part
-        real, places = places >= 0, np.where(places >= 0, places, harmless)
+        real, places = places >= 0, np.where(places >= 0, places, filler)
         batches = {
             name: value.take(places[..., 0] if name == "state" else places, axis=0)
             for name, value in fields.items()

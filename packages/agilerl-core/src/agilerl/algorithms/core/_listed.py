@@ -10,7 +10,7 @@ from gymnasium import spaces
 from agilerl._errors import UsageError
 from agilerl.components._rollout import Array, Rollout
 from agilerl.engine._acting import infer
-from agilerl.envs._vector import AfterReset
+from agilerl.envs._nested import flatten, nest
 
 _PARTS = ("obs", "actions", "log_probs", "rewards", "dones", "values", "next_obs", "next_done")
 
@@ -49,8 +49,7 @@ def listed_rollout(agent: Any, experiences: Sequence[Any]) -> Rollout:
     before = column("dones", _numbers(dones)) != 0
     ended = np.concatenate([before[1:], _numbers([next_done]).reshape(1, -1) != 0])
 
-    inputs, mask = agent._inputs(next_obs, None)
-    state = agent.get_initial_hidden_state(shape[1])
+    _, mask = agent._inputs(next_obs, None)
     calls = list(_matching(agent._asked, fields))
     if mask.size:
         fields["mask"] = np.stack([mask if call is None else call.mask for call in calls])
@@ -60,21 +59,27 @@ def listed_rollout(agent: Any, experiences: Sequence[Any]) -> Rollout:
                 "A recurrent agent learns only from its own latest `get_action` calls."
             )
         fields["state"], fields["starts"] = np.stack([c.state for c in calls if c]), before
-        last = {f"obs{path}": fields[f"obs{path}"][-1] for path in steps[0]}
-        state = _decision(agent, last, mask, fields["state"][-1]).state
 
-    def worth(inputs: Any, state: Array) -> Array:
+    def worth(reached: Any, step: int) -> Array:
+        """The value of what a step led to, with the memory that it left."""
+        state = agent.get_initial_hidden_state(shape[1])
+        if agent.recurrent:
+            own = {f"obs{path}": fields[f"obs{path}"][step] for path in steps[0]}
+            state = _decision(agent, own, mask, fields["state"][step]).state
         mean, deviation = agent._value_scale()
-        return mean + deviation * _decision(agent, inputs, mask, state).value
+        return (
+            mean + deviation * _decision(agent, agent._inputs(reached, None)[0], mask, state).value
+        )
 
     final, stops = np.zeros(shape), ended.copy()
-    final[-1], stops[-1] = np.where(ended[-1], 0, worth(inputs, state)), True
+    final[-1], stops[-1] = np.where(ended[-1], 0, worth(next_obs, -1)), True
     # The lists cannot tell a truncation from a termination, but `make_vect_envs`'s arrays can.
     for step, after in enumerate([*obs[1:], next_obs] if isinstance(obs, list) else ()):
-        if isinstance(after, AfterReset) and after.truncated is not None and not agent.recurrent:
-            reached = worth(agent._inputs(after.reached, None)[0], state)
-            final[step] = np.where(after.truncated, reached, final[step])
-            stops[step] |= after.truncated
+        leaves = flatten(after)
+        if (cut := getattr(next(iter(leaves.values())), "truncated", None)) is not None:
+            reached = nest({path: leaf.reached for path, leaf in leaves.items()})
+            final[step] = np.where(cut, worth(reached, step), final[step])
+            stops[step] |= cut
     value = column("values", _numbers(values))
     return Rollout(fields, np.zeros(shape, np.int64), reward, value, stops, final)
 

@@ -73,11 +73,11 @@ class OnPolicyAlgorithm(RLAlgorithm):
 
     _schedule = (4_000_000, 4_096)
 
-    batch_size = Hyperparameter(64, "Transitions in one update.", low=1, high=1_000_000)
+    batch_size = Hyperparameter(128, "Transitions in one update.", low=1, high=1_000_000)
     learn_step = Hyperparameter(1024, "Transitions in a member's rollout.", low=1, high=10**8)
     update_epochs = Hyperparameter(10, "Passes over each rollout.", low=1)
     gamma = Hyperparameter(
-        0.99, "Discount.", low=0, high=1, search=RLParameter(0.95, 0.999, 0.5, 2, scale="horizon")
+        0.99, "Discount.", low=0, high=1, search=RLParameter(0.9, 0.999, 0.5, 2, scale="horizon")
     )
     gae_lambda = Hyperparameter(
         0.95,
