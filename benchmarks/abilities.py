@@ -66,7 +66,7 @@ def pixels(seeds: list[int]) -> Iterator[Row]:
 
 
 def atari(seeds: list[int]) -> Iterator[Row]:
-    """Only that it runs: far too few steps to learn the game."""
+    """Only that it runs, with far too few steps to learn. Needs opencv-python-headless."""
     wrappers = [
         {"gymnasium.wrappers:AtariPreprocessing": {}},
         {"gymnasium.wrappers:FrameStackObservation": {"stack_size": 4}},

@@ -158,3 +158,13 @@ def test_a_real_atari_game():
     run = agilerl.train("PPO", "ALE/Pong-v5", settings=settings, hyperparameters=values, **options)
     assert run.updates == 2 and run.best.is_finite()
     assert run.best.act(np.zeros((210, 160), np.uint8)) in range(6)
+
+
+def test_large_images_keep_their_values_and_train_on_threads_as_they_would_alone():
+    space = spaces.Box(0, 255, (2, 25, 26), np.uint8, seed=0)
+    image = space.sample()
+    seen = DQN(space, FOUR).preprocess_observation(image)[0]
+    assert_same(seen, torch.tensor(image / 255).float(), atol=1e-7)
+    testing.check_engines(
+        "PPO", paths=("stacked",), observation_space=space, hyperparameters={"update_epochs": 1}
+    )

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from agilerl._cores import cores
 from agilerl._errors import UsageError, unknown
 from agilerl.engine._acting import AllAtOnce, Array, Forward, member_by_member
 from agilerl.engine._bucket import Bucket
 from agilerl.engine._learner import WEIGHT_NOISE, Learner
 from agilerl.engine._native.library import CompileError
-from agilerl.engine._rounds import NativeRounds, ReplayedRounds, Rounds, TracedRounds, cores
+from agilerl.engine._rounds import NativeRounds, ReplayedRounds, Rounds, TracedRounds
 from agilerl.engine._stack import Stack, Tensors, scales_of
 
 _log = logging.getLogger("agilerl")

@@ -19,7 +19,6 @@ WEIGHT_NOISE = "weight_noise"
 """The one field of a batch that has no batch axis: it is drawn once for the whole update."""
 _LARGE_NETWORK = 300_000
 """Parameters from which one member keeps a CPU busy, and torch's own kernels do as well."""
-_LARGE_IMAGE = 24 * 24
 
 
 @dataclass(frozen=True)
@@ -217,9 +216,8 @@ class Learner:
 
     def is_heavy(self) -> bool:
         """Whether its network or its images are so large that on a CPU stacking gains nothing."""
-        images = (leaf.encoded for leaf in self.encoding.leaves.values() if leaf.is_image)
-        pixels = sum(math.prod(shape) // min(shape) for shape in images)  # in either layout
-        return pixels > _LARGE_IMAGE or self.size() >= _LARGE_NETWORK
+        large_images = any(leaf.is_large for leaf in self.encoding.leaves.values())
+        return large_images or self.size() >= _LARGE_NETWORK
 
 
 def corner(shape: Iterable[int]) -> tuple[slice, ...]:

@@ -3,7 +3,6 @@
 A round's batches are [turns, members, batch, ...], and member i takes the first `counts[i]`.
 """
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol
@@ -11,6 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from agilerl._cores import cores
 from agilerl.engine._learner import Phase
 from agilerl.engine._native.library import CompileError, Job, Library, Stage
 from agilerl.engine._stack import Stack, Tensors
@@ -121,7 +121,3 @@ def _capture(function: Callable[[], None], device: torch.device) -> Callable[[],
         except RuntimeError as error:
             raise CompileError("The update could not be captured as a CUDA graph") from error
     return graph.replay
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

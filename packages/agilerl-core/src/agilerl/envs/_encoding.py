@@ -15,6 +15,7 @@ from agilerl.envs._spaces import ARRAY_SPACES, raw_dtype
 
 _CLIP = 10
 """Standard deviations at which a rescaled feature is cut off."""
+_SMALL_IMAGE = 24 * 24
 
 
 class Leaf:
@@ -29,6 +30,7 @@ class Leaf:
         )
         self._arrange = arrange
         self._channels_last = axes >= 3 and self.shape[-1] < self.shape[-3]
+        self.is_large = self.is_image and math.prod(sorted(self.shape)[-2:]) > _SMALL_IMAGE
         self._scale = 1.0
         self._categories: list[tuple[int, int]] = []
         self.features = 0
@@ -68,7 +70,10 @@ class Leaf:
             if self._arrange:  # a stack of colour frames becomes more channels
                 raw = raw.movedim(-1, -3) if self._channels_last else raw
                 raw = raw.reshape(len(raw), -1, *raw.shape[-2:])
-            return raw * self._scale if self._scale != 1 else raw.float()
+                if raw.stride(1) != 1 and self.is_large:
+                    # Convolutions are quicker with channels last in memory, and bytes move faster.
+                    raw = torch.stack(raw.unbind(1), -1).movedim(-1, 1)
+            return raw.to(torch.float32, copy=True).mul_(self._scale)
         raw = raw.reshape(-1, math.prod(self.shape))
         if not self._categories:
             return raw.float()

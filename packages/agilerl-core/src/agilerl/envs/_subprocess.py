@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from agilerl._cores import cores
 from agilerl._errors import UsageError
 from agilerl.envs._lanes import Array, IndependentLanes
 from agilerl.envs._parcel import pack
@@ -39,8 +40,7 @@ serve(requests, replies, parent)
 
 
 def worker_count(lanes: int) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(lanes, cores or 1, _MOST_WORKERS)
+    return min(lanes, cores(), _MOST_WORKERS)
 
 
 def _launch() -> Any:

@@ -114,7 +114,9 @@ class Design:
             form = Form(flat=False, actions=actions)
 
         default = {"hidden_size": []} if self._large else _HEAD
-        default = default if evolve_depth and not self._memory else default | {"max_hidden_layers": 1}
+        default = (
+            default if evolve_depth and not self._memory else default | {"max_hidden_layers": 1}
+        )
         head = _section("head_config", config.get("head_config"), _keys("EvolvableMLP"))
         head = _completed(head, default, "hidden_size") | head_options
         memory, inputs = None, latent + form.actions

@@ -59,7 +59,7 @@ mutation:
     new_layer: 0.2
   rl_hp_selection:
     gamma:
-      min: 0.95
+      min: 0.9
       max: 0.999
       shrink_factor: 0.5
       grow_factor: 2.0
