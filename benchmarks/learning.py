@@ -24,7 +24,7 @@ THRESHOLDS = {
     "LunarLanderContinuous-v3": 200,
 }
 # Budgets in steps. None is the algorithm's default.
-CASES = {
+CASES: dict[str, dict[str, int | None]] = {
     "DQN": dict.fromkeys(["CartPole-v1", "Acrobot-v1", "MountainCar-v0", "LunarLander-v3"]),
     "PPO": {
         "CartPole-v1": 600_000,

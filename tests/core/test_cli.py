@@ -151,7 +151,7 @@ def assert_refused(result, cause):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ("train DQM CartPole-v1", "Did you mean 'DQN'? Available: DQN"),
+        ("train DQM CartPole-v1", "Did you mean 'DQN'? Available: CQN, DDPG, DQN"),
         ("train GRPO sums.jsonl", "agilerl[llm]"),
         ("train maddpg x", "agilerl[marl]"),
         ("train DQN", "needs a task"),
@@ -159,7 +159,7 @@ def assert_refused(result, cause):
         ("train DQN CartPole-v9", "v9"),
         ("train DQN nowhere:Task-v0", "nowhere"),
         ("train DQN Pendulum-v1", "needs a Discrete action space"),
-        ("train DQN Blackjack-v1", "FlattenObservation"),
+        ("train TD3 Blackjack-v1", "needs a Box action space"),
         ("train DQN CartPole-v1 --steps 0", "training.steps must be at least 1"),
         ("train DQN CartPole-v1 --steps many", "must be a number"),
         ("train DQN CartPole-v1 --population 1e9", "at most 4,096"),
@@ -221,7 +221,8 @@ def test_a_bad_manifest(text, cause, cli):
 def test_listings(cli):
     assert cli("algorithms")[1].split()[:2] == ["DQN", "agilerl-core"]
     assert "Adam's step size" in cli("algorithms", "dqn")[1]
-    assert json.loads(cli("plugins", "--json")[1])["plugins"][0]["offers"]["algorithm"] == ["DQN"]
+    offered = json.loads(cli("plugins", "--json")[1])["plugins"][0]["offers"]["algorithm"]
+    assert offered == ["DQN", "RainbowDQN", "CQN", "DDPG", "TD3", "SAC", "PPO"]
     assert agilerl.__version__ in cli("--version")[1]
 
 

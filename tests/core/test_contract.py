@@ -1,12 +1,16 @@
 """Every algorithm keeps the contract, and the contract catches one that does not."""
 
+import numpy as np
 import pytest
 from gymnasium import spaces
 
+import agilerl
 from agilerl import testing
 from agilerl.algorithms import DQN, PPO
+from agilerl.hpo.mutation import Mutations
 from agilerl.plugin_api import Phase
 from agilerl.plugins._registry import registry
+from support import SMALL_RUN
 
 MIXED = spaces.Dict(
     move=spaces.Box(-2, 2, (2,)),
@@ -27,6 +31,26 @@ CASES = {entry.name: (entry.name, {}) for _, entry in registry().entries("algori
 def test_contract(case, check):
     name, options = CASES[case]
     check(name, **options)
+
+
+@pytest.mark.parametrize("name", ["RainbowDQN", "CQN", "TD3", "SAC", "PPO"])
+def test_a_batch_of_one_gives_a_finite_loss_and_moments_fit_after_mutations(name):
+    task = "Pendulum-v1" if name in ("TD3", "SAC") else "CartPole-v1"
+    settings = SMALL_RUN | {"training.eval_steps": 2, "training.evo_steps": 3}
+    options = {"steps": 3, "population": 1, "seed": 0, "settings": settings, "progress": False}
+    run = agilerl.train(name, task, hyperparameters={"batch_size": 1}, **options)
+    assert np.isfinite(list(run.history[0]["members"][0]["metrics"].values())).all()
+    for _ in range(20):
+        Mutations(0, 1, 0.3, 0, 0, 0).mutation([agent := run.best])
+    for slot, moments in agent._learner.moments.items():
+        live = agent.networks()[slot.partition("/")[2]].named_parameters()
+        assert {k: v.shape[1:] for k, v in moments.items()} == {k: p.shape for k, p in live}
+
+
+@pytest.mark.parametrize("name", ["RainbowDQN", "PPO"])
+def test_a_compiled_run_resumes_exactly(name):
+    probabilities = {"mutation.probabilities.rl_hp_mut": 1}
+    testing.check_resumes(name, engine="compiled", settings=probabilities)
 
 
 def test_an_algorithm_that_learns_the_opposite_is_caught(monkeypatch):

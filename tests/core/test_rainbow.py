@@ -152,6 +152,14 @@ def test_the_established_loop_with_two_buffers():
     assert [(member.n_step, member.updates) for member in pop] == [(4, 11), (4, 10)]
 
 
+def test_acting_follows_a_change_in_the_size_of_the_noise():
+    agent, obs = RainbowDQN(BOX, FOUR, num_atoms=3, seed=0), np.ones((2, 5), np.float32)
+    forward, owners = Engine("stacked").forward_for([agent._learner]), np.zeros(2, np.int64)
+    noise = np.random.default_rng(0).normal(size=(3, 2, 90)).astype(np.float32)
+    wide, narrow = (forward(owners, obs, weight_noise=noise[..., :n]) for n in (90, 64))
+    assert_same(wide, narrow)
+
+
 def test_bad_input():
     with pytest.raises(ValueError, match="below v_max"):
         RainbowDQN(BOX, FOUR, v_min=1, v_max=1)

@@ -32,7 +32,7 @@ The exchange itself takes about 0.3 ms. The margin is for the cores that workers
 """
 LEAST_STEP = 1e-4
 """Seconds below which one environment's step is fast, however many lanes there are."""
-_MOST_STEPS, _MOST_SECONDS = 16, 0.25
+_FEWEST_STEPS, _MOST_STEPS, _MOST_SECONDS = 3, 16, 0.25
 
 
 class _Timed(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -50,6 +50,11 @@ class _Timed(gymnasium.Wrapper[Any, Any, Any, Any]):
         return statistics.median_low(self.times)
 
 
+def trial_steps(count: int) -> int:
+    """The steps that `workers_repay` takes whatever the clock says. A fast task takes no more."""
+    return _FEWEST_STEPS if worker_count(count) > 1 else 0
+
+
 def workers_repay(task: Task, count: int) -> bool:
     """True only if they are also seen to give the same results, as the clock has a say here."""
     workers = worker_count(count)
@@ -58,7 +63,7 @@ def workers_repay(task: Task, count: int) -> bool:
     slow = max(LEAST_STEP, LEAST_SAVING / (count - math.ceil(count / workers)))
 
     def measured(steps: int) -> bool:
-        known = steps >= 3 and (env.typical() < slow or sum(env.times) > _MOST_SECONDS)
+        known = steps >= _FEWEST_STEPS and (env.typical() < slow or sum(env.times) > _MOST_SECONDS)
         return known or steps == _MOST_STEPS
 
     try:

@@ -15,6 +15,7 @@ from agilerl.engine._engine import Engine, choose_path, choose_threads
 from agilerl.envs._episodes import episode_seeds, play
 from agilerl.envs._lanes import Array, Lanes, Step, as_lanes
 from agilerl.envs._pool import choose_vectorization, open_lanes
+from agilerl.envs._probe import trial_steps
 from agilerl.protocols import Purpose, Setup, State
 
 _log = logging.getLogger("agilerl")
@@ -148,6 +149,7 @@ class Opened:
 
     def __init__(self, setup: Setup, kind: str, count: int, undo: contextlib.ExitStack) -> None:
         self._task, self._kind, self._count, self._undo = setup.task, kind, count, undo
+        self._task_is_tried = setup.manifest["environment"]["vectorization"] == "auto"
         self._lanes: list[Lanes] = []
         self.evaluation = self._open(min(count, max(_EVALUATION_LANES, 2 * setup.size)), True)
         spaces = self.evaluation.observation_space, self.evaluation.action_space
@@ -181,5 +183,9 @@ class Opened:
 
     def hand_to(self, population: Any) -> Any:
         population._opened = self._lanes
-        population._environment = {"num_envs": self._count, "vectorization": self._kind}
+        population._environment = {"num_envs": self._count}
+        if self._kind == "native":  # the others that `auto` may take give equal results
+            population._environment["vectorization"] = self._kind
+        elif self._task_is_tried:
+            population.evaluation_steps += trial_steps(self._count)
         return population
