@@ -1,8 +1,6 @@
 """What all populations have in common that learn on the engine and are scored on episodes."""
 
 import contextlib
-import logging
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,14 +12,11 @@ from agilerl._errors import UsageError
 from agilerl.engine._engine import Engine, choose_path, choose_threads
 from agilerl.envs._episodes import episode_seeds, play
 from agilerl.envs._lanes import Array, Lanes, Step, as_lanes
-from agilerl.envs._pool import choose_vectorization, open_lanes
-from agilerl.envs._probe import trial_steps
-from agilerl.protocols import Purpose, Setup, State
+from agilerl.envs._pool import open_lanes
+from agilerl.protocols import Purpose, State
 
-_log = logging.getLogger("agilerl")
-_LARGE_IMAGE = 100_000
 _KEPT_SCORES = 10_000
-_EVALUATION_LANES = 16
+EVALUATION_LANES = 16
 
 
 class EpisodicPopulation(ABC):
@@ -50,27 +45,17 @@ class EpisodicPopulation(ABC):
         self._seed, self._eval_steps, self._evaluation_lanes = seed, eval_steps, evaluation_lanes
         self._rng = np.random.default_rng([seed, *b"train"])
         self._engine = Engine(choose_path(engine, [m._learner for m in members], planned_updates))
-        self._opened: list[Lanes] = []
-        self._environment: dict[str, Any] = {}
-
-    @classmethod
-    @contextlib.contextmanager
-    def _opening(cls, setup: Setup, default_count: int) -> Iterator["Opened"]:
-        """Members and lanes for `create`. The lanes are closed again if that fails."""
-        environment = setup.manifest["environment"]
-        count = environment.get("num_envs") or default_count
-        kind = choose_vectorization(setup.task, environment["vectorization"], count)
-        with contextlib.ExitStack() as undo:
-            opened = Opened(setup, kind, count, undo)
-            yield opened
-            undo.pop_all()
+        self.opened: list[Lanes] = []
+        """The lanes that are this population's to close."""
+        self.environment: dict[str, Any] = {}
+        """What `create` chose for that section of the manifest."""
 
     @staticmethod
     def assess(agent: Any, task: Any, episodes: int, seed: int, limit: int | None) -> list[float]:
         with contextlib.ExitStack() as undo:
             if callable(task):
                 kind = "envpool" if getattr(task, "vectorization", None) == "envpool" else "sync"
-                lanes = open_lanes(task, min(episodes, _EVALUATION_LANES), kind, evaluation=True)
+                lanes = open_lanes(task, min(episodes, EVALUATION_LANES), kind, evaluation=True)
                 undo.callback(lanes.close)
             else:
                 lanes = as_lanes(task)
@@ -79,7 +64,7 @@ class EpisodicPopulation(ABC):
     def resolved(self) -> dict[str, dict[str, Any]]:
         threads = choose_threads([member._learner for member in self.members])
         training = {"engine": self._engine.path, "threads": threads}
-        return {"training": training, "environment": self._environment}
+        return {"training": training, "environment": self.environment}
 
     @abstractmethod
     def _train(self, quotas: Array) -> list[list[float]]:
@@ -140,52 +125,5 @@ class EpisodicPopulation(ABC):
         self._engine.outline = state["engine"]["outline"]
 
     def close(self) -> None:
-        for lanes in self._opened:
+        for lanes in self.opened:
             lanes.close()
-
-
-class Opened:
-    """A run's members and evaluation lanes, and the means to open its training lanes."""
-
-    def __init__(self, setup: Setup, kind: str, count: int, undo: contextlib.ExitStack) -> None:
-        self._task, self._kind, self._count, self._undo = setup.task, kind, count, undo
-        self._task_is_tried = setup.manifest["environment"]["vectorization"] == "auto"
-        self._lanes: list[Lanes] = []
-        self.evaluation = self._open(min(count, max(_EVALUATION_LANES, 2 * setup.size)), True)
-        spaces = self.evaluation.observation_space, self.evaluation.action_space
-        self.members = setup.algorithm.population(
-            setup.size, *spaces, seed=setup.seed, **setup.agent_options
-        )
-        images = [leaf.shape for leaf in self.members[0]._encoding.leaves.values() if leaf.is_image]
-        if (largest := max(images, key=math.prod, default=())) and math.prod(
-            largest
-        ) > _LARGE_IMAGE:
-            _log.warning(
-                "Images of shape %s are slow to learn from. Gymnasium's ResizeObservation shrinks "
-                "them, and AtariPreprocessing or EnvPool prepare Atari games.",
-                largest,
-            )
-        training = setup.manifest["training"]
-        self.options: dict[str, Any] = {
-            "seed": setup.seed,
-            "planned_steps": training["steps"],
-            "eval_steps": training.get("eval_steps"),
-            "engine": training["engine"],
-        }
-
-    def _open(self, count: int, evaluation: bool) -> Lanes:
-        self._lanes.append(open_lanes(self._task, count, self._kind, evaluation=evaluation))
-        self._undo.callback(self._lanes[-1].close)
-        return self._lanes[-1]
-
-    def training(self) -> Lanes:
-        return self._open(self._count, False)
-
-    def hand_to(self, population: Any) -> Any:
-        population._opened = self._lanes
-        population._environment = {"num_envs": self._count}
-        if self._kind == "native":  # the others that `auto` may take give equal results
-            population._environment["vectorization"] = self._kind
-        elif self._task_is_tried:
-            population.evaluation_steps += trial_steps(self._count)
-        return population

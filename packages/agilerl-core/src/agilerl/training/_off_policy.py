@@ -14,6 +14,7 @@ from agilerl.protocols import Purpose, Setup, State
 from agilerl.training._collector import Collector, Recorder, example_row
 from agilerl.training._episodic import EpisodicPopulation
 from agilerl.training._offline import OfflinePopulation
+from agilerl.training._opening import opening
 from agilerl.training._sampler import Sampler
 
 _log = logging.getLogger("agilerl")
@@ -59,7 +60,7 @@ class OffPolicyPopulation(EpisodicPopulation):
             return OfflinePopulation.create(setup)
         if setup.algorithm._meant_for_datasets:
             _log.warning("%s has no dataset, so it gathers its own.", setup.algorithm.algo)
-        with cls._opening(setup, _LANES) as opened:
+        with opening(setup, _LANES) as opened:
             fitting = _REPLAY_BYTES // row_bytes(example_row(opened.evaluation))
             size = setup.manifest["replay_buffer"].get("max_size") or min(_REPLAY_ROWS, fitting)
             population = cls(

@@ -12,6 +12,7 @@ from agilerl.components.replay_buffer import ReplayBuffer
 from agilerl.envs._lanes import Array, Lanes
 from agilerl.protocols import Setup, State
 from agilerl.training._episodic import EpisodicPopulation
+from agilerl.training._opening import opening
 from agilerl.training._sampler import Sampler
 
 _LANES = 16
@@ -39,7 +40,7 @@ class OfflinePopulation(EpisodicPopulation):
     def create(cls, setup: Setup) -> Self:
         if setup.manifest["training"]["learning_delay"]:
             raise UsageError("learning_delay has no meaning for a dataset.")
-        with cls._opening(setup, _LANES) as opened:
+        with opening(setup, _LANES) as opened:
             lanes = opened.evaluation
             data = read_dataset(setup.dataset, lanes.observation_space, lanes.action_space)
             size = setup.manifest["replay_buffer"].get("max_size") or len(data)

@@ -13,6 +13,7 @@ from agilerl.envs._lanes import Array, Lanes
 from agilerl.protocols import Purpose, Setup, State
 from agilerl.rollouts._gatherer import Gatherer
 from agilerl.training._episodic import EpisodicPopulation
+from agilerl.training._opening import opening
 
 _LANES_EACH = 8
 
@@ -42,7 +43,7 @@ class OnPolicyPopulation(EpisodicPopulation):
         if setup.manifest["training"]["learning_delay"]:
             raise UsageError(f"{setup.algorithm.algo} is on-policy: it has no learning_delay.")
         each = setup.agent_options["num_envs"]
-        with cls._opening(setup, setup.size * (each if each > 1 else _LANES_EACH)) as opened:
+        with opening(setup, setup.size * (each if each > 1 else _LANES_EACH)) as opened:
             options: dict[str, Any] = opened.options | {"evaluation_lanes": opened.evaluation}
             return opened.hand_to(cls(opened.members, opened.training(), **options))
 

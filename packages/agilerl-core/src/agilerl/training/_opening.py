@@ -1,0 +1,69 @@
+"""What a population's `create` starts from: its environments and its members."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from agilerl.envs._lanes import Lanes
+from agilerl.envs._pool import choose_vectorization, open_lanes
+from agilerl.envs._probe import trial_steps
+from agilerl.protocols import Setup
+from agilerl.training._episodic import EVALUATION_LANES, EpisodicPopulation
+
+_log = logging.getLogger("agilerl")
+_HUGE_IMAGE = 100_000
+_Population = TypeVar("_Population", bound=EpisodicPopulation)
+
+
+@contextlib.contextmanager
+def opening(setup: Setup, default_count: int) -> Iterator["Opened"]:
+    """If the block fails, the lanes are closed again."""
+    with contextlib.ExitStack() as undo:
+        yield Opened(setup, default_count, undo)
+        undo.pop_all()
+
+
+class Opened:
+    def __init__(self, setup: Setup, default_count: int, undo: contextlib.ExitStack) -> None:
+        environment, training = setup.manifest["environment"], setup.manifest["training"]
+        self._task, self._undo, self._wanted = setup.task, undo, environment["vectorization"]
+        self._count = environment.get("num_envs") or default_count
+        self._kind = choose_vectorization(setup.task, self._wanted, self._count)
+        self._lanes: list[Lanes] = []
+        self.evaluation = self._open(min(self._count, max(EVALUATION_LANES, 2 * setup.size)), True)
+        spaces = self.evaluation.observation_space, self.evaluation.action_space
+        self.members = setup.algorithm.population(
+            setup.size, *spaces, seed=setup.seed, **setup.agent_options
+        )
+        self.options: dict[str, Any] = {
+            "seed": setup.seed,
+            "planned_steps": training["steps"],
+            "eval_steps": training.get("eval_steps"),
+            "engine": training["engine"],
+        }
+        for leaf in self.members[0]._encoding.leaves.values():
+            if leaf.is_image and math.prod(leaf.shape) > _HUGE_IMAGE:
+                _log.warning(
+                    "Images of shape %s are slow to learn from. Gymnasium's ResizeObservation "
+                    "shrinks them, and AtariPreprocessing or EnvPool prepare Atari games.",
+                    leaf.shape,
+                )
+
+    def _open(self, count: int, evaluation: bool) -> Lanes:
+        self._lanes.append(open_lanes(self._task, count, self._kind, evaluation=evaluation))
+        self._undo.callback(self._lanes[-1].close)
+        return self._lanes[-1]
+
+    def training(self) -> Lanes:
+        return self._open(self._count, False)
+
+    def hand_to(self, population: _Population) -> _Population:
+        population.opened = self._lanes
+        population.environment = {"num_envs": self._count}
+        if self._kind == "native":  # the others that `auto` may take give equal results
+            population.environment["vectorization"] = self._kind
+        elif self._wanted == "auto":
+            population.evaluation_steps += trial_steps(self._count)
+        return population
