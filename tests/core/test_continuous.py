@@ -11,7 +11,7 @@ from agilerl.algorithms import DDPG, SAC, TD3
 from agilerl.algorithms.sac import _sample
 from agilerl.components import ReplayBuffer, Transition
 from agilerl.utils.utils import create_population
-from support import assert_same
+from support import SMALL_RUN, assert_same
 
 ONE, UNIT = spaces.Box(0, 9, (1,)), spaces.Box(-1, 1, (1,))
 
@@ -147,3 +147,11 @@ def test_init_hp_warns_of_a_step_size_that_is_not_used_but_not_of_a_scripts_rang
     with pytest.warns(UserWarning, match="LR_ACTOR") as caught:
         (agent,) = create_population("TD3", None, values, ONE, UNIT)
     assert (len(caught), agent.expl_noise) == (1, 0.3)
+
+
+def test_a_name_in_mixed_case_works_in_settings_and_in_the_stored_config():
+    settings = SMALL_RUN | {"o_u_noise": [True, False], "training.eval_steps": 2}
+    run = agilerl.train("DDPG", "Pendulum-v1", steps=6, population=3, seed=0, settings=settings)
+    again = agilerl.train(run.out / "config.yaml")
+    assert {m["hyperparameters"]["O_U_noise"] for m in run.history[0]["members"]} == {True, False}
+    assert_same(again.history, run.history)
