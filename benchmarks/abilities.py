@@ -19,9 +19,13 @@ import agilerl
 Row = tuple[str, list[float]]
 
 
-def score(algorithm: str, task: Any, **options: Any) -> float:
+def train(algorithm: str, task: Any, **options: Any) -> Any:
     with tempfile.TemporaryDirectory() as out:
-        return agilerl.train(algorithm, task, out=out, progress=False, **options).score
+        return agilerl.train(algorithm, task, out=out, progress=False, **options)
+
+
+def score(algorithm: str, task: Any, **options: Any) -> float:
+    return train(algorithm, task, **options).score
 
 
 def blind_pendulum() -> gymnasium.Env:
@@ -61,8 +65,12 @@ class Catch(gymnasium.Env):
 
 
 def pixels(seeds: list[int]) -> Iterator[Row]:
-    for algorithm in ("DQN", "PPO"):
-        yield algorithm, [score(algorithm, Catch, target=0.9, seed=seed) for seed in seeds]
+    for algorithm, values in (("PPO", {}), ("DQN", {"learn_step": 4})):
+        options = {"target": 0.9, "hyperparameters": values}
+        yield (
+            f"{algorithm} {values}",
+            [score(algorithm, Catch, seed=seed, **options) for seed in seeds],
+        )
 
 
 def atari(seeds: list[int]) -> Iterator[Row]:
@@ -73,6 +81,7 @@ def atari(seeds: list[int]) -> Iterator[Row]:
     ]
     settings = {"environment.config.frameskip": 1, "environment.wrappers": wrappers}
     settings |= {"environment.num_envs": 4, "training.score_episodes": 4, "training.evo_steps": 500}
+    settings["training.eval_steps"] = 300  # an agent that never serves would wait for ever
     for algorithm, values in (("DQN", {"learn_step": 4}), ("PPO", {"update_epochs": 4})):
         options = {"steps": 2000, "population": 2, "settings": settings, "seed": seeds[0]}
         yield algorithm, [score(algorithm, "ALE/Breakout-v5", hyperparameters=values, **options)]
@@ -109,8 +118,11 @@ def offline(seeds: list[int]) -> Iterator[Row]:
         for population in (8, 1):
             for algorithm in ("CQL", "DQN"):
                 options = {"dataset": name, "steps": 10_000 * population, "population": population}
-                scores = [score(algorithm, "CartPole-v1", seed=seed, **options) for seed in seeds]
-                yield f"{algorithm}, population={population}", scores
+                runs = [train(algorithm, "CartPole-v1", seed=seed, **options) for seed in seeds]
+                yield f"{algorithm}, population={population}: champion", [r.score for r in runs]
+                # A champion is picked by playing, which a user with only data may be unable to do.
+                last = [member["fitness"] for run in runs for member in run.history[-1]["members"]]
+                yield f"{algorithm}, population={population}: members at the end", last
 
 
 def main() -> None:
