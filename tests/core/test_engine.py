@@ -194,5 +194,6 @@ def test_the_automatic_choice():
     assert choose_path("auto", small, 100) == "plain"
     assert choose_path("auto", small, 1e6) == "compiled"
     assert choose_path("auto", large, 1e6) == choose_path("auto", custom, 1e6) == "plain"
+    assert choose_path("auto", [DQN(spaces.Box(0, 1, (1, 5, 5)), FOUR)._learner], 1e6) == "plain"
     with pytest.raises(ValueError, match="cannot be stacked"):
         choose_path("compiled", custom, 1e6)

@@ -40,7 +40,9 @@ def choose_path(wanted: str, learners: Sequence[Learner], updates: float) -> str
         return "plain"
     if wanted != "auto":
         return wanted
-    return "compiled" if updates >= _WORTH_COMPILING and not _heavy(learners) else "plain"
+    # Padded to one shape, every member would pay for the deepest and widest convolutions.
+    images = learners[0].device.type == "cpu" and learners[0].encoding.has_image
+    return "plain" if updates < _WORTH_COMPILING or images or _heavy(learners) else "compiled"
 
 
 def choose_threads(learners: Sequence[Learner]) -> int:
