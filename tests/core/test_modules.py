@@ -2,11 +2,14 @@ import numpy as np
 import pytest
 import torch
 
+from agilerl.envs._encoding import Encoding
 from agilerl.modules import EvolvableMLP
 from agilerl.modules._layers import ACTIVATIONS
 from agilerl.modules._padded import bucket
 from agilerl.modules.base import _mutations
+from agilerl.networks._design import Design
 from agilerl.networks._encoder_head import EncoderHead
+from support import BOX
 
 
 def disturbed(network):
@@ -20,7 +23,7 @@ def disturbed(network):
 def network(activation="ReLU", layer_norm=False):
     block = {"hidden_size": [20, 18], "activation": activation, "layer_norm": layer_norm}
     config = {"latent_dim": 12, "encoder_config": block, "head_config": block}
-    return disturbed(EncoderHead.from_config(5, 3, config, seed=0))
+    return disturbed(Design(Encoding(BOX), config).network(3, seed=0))
 
 
 @pytest.mark.parametrize("layer_norm", [False, True])

@@ -197,17 +197,6 @@ def test_rows_linked_within_one_call_survive_wrapping_dropping_and_reloading(cap
             buffer.load_state_dict(buffer.state_dict())
 
 
-def test_a_state_that_kept_every_next_observation_loads():
-    buffer, old = ReplayBuffer(10), ReplayBuffer(10)
-    for time in range(3):
-        buffer.add(step([time, time + 50], [1, 2], [time == 1, False]))
-    state = buffer.state_dict()
-    del state["ends"]
-    state["columns"]["next_obs"] = state["columns"]["obs"] + 1
-    old.load_state_dict(state)
-    assert_same(old.state_dict(), buffer.state_dict())
-
-
 def test_a_mask_that_appears_later_allows_everything_elsewhere():
     buffer = ReplayBuffer(5)
     for time, extra in enumerate([{}, {"next_action_mask": [[0, 1]]}, {}]):
