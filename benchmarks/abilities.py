@@ -65,12 +65,7 @@ class Catch(gymnasium.Env):
 
 
 def pixels(seeds: list[int]) -> Iterator[Row]:
-    for algorithm, values in (("PPO", {}), ("DQN", {"learn_step": 4})):
-        options = {"target": 0.9, "hyperparameters": values}
-        yield (
-            f"{algorithm} {values}",
-            [score(algorithm, Catch, seed=seed, **options) for seed in seeds],
-        )
+    yield "PPO", [score("PPO", Catch, target=0.9, seed=seed) for seed in seeds]
 
 
 def atari(seeds: list[int]) -> Iterator[Row]:

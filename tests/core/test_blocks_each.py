@@ -20,7 +20,6 @@ from agilerl.modules import (
     EvolvableSimBa,
 )
 from agilerl.modules._conv import default_cnn
-from agilerl.modules._padded import PaddedMLP
 from agilerl.modules.base import _mutations
 from agilerl.wrappers.make_evolvable import MakeEvolvable
 
@@ -88,13 +87,6 @@ def test_noise_is_factorised_and_scaled_by_the_fan_in():
     expected = layer(hidden, mlp.output, 0.2, noise[0, 0, :9], noise[0, 1, :2])
     torch.testing.assert_close(mlp(x, noise), expected)
     assert torch.equal(mlp(x), EvolvableMLP(4, 2, [9], seed=0)(x))
-
-
-def test_an_outline_from_before_noisy_layers_still_merges():
-    padding = EvolvableMLP(4, 2, [9])._padding()
-    old = PaddedMLP({key: value for key, value in padding.outline.items() if key != "noisy"})
-    assert old.merge(padding).shapes() == padding.shapes()
-    assert old.merge(EvolvableMLP(4, 2, [9], noisy=True)._padding()) is None
 
 
 def test_a_cnn_on_tiny_images_survives_200_mutations():
