@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from agilerl._errors import UsageError
+from agilerl._errors import UsageError, integer, number, refuse_unbuilt, refuse_unknown
 from agilerl.plugins._hooks import AlgorithmEntry, Entry, hookimpl
 
 if TYPE_CHECKING:
@@ -19,6 +19,10 @@ __all__ = [
     "Phase",
     "UsageError",
     "hookimpl",
+    "integer",
+    "number",
+    "refuse_unbuilt",
+    "refuse_unknown",
 ]
 
 _LAZY = {
