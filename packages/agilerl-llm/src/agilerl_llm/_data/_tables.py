@@ -23,6 +23,7 @@ _SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _OTHER_FILES = (".arrow", ".txt", ".xls", ".xlsx", ".zip")
 # The owner is needed: `datasets` takes a bare "json" or "text" to mean all of the current folder.
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -100,9 +101,9 @@ def _file(path: Path, name: str, wanted: Columns) -> Table:
     if suffix in (".csv", ".tsv"):
         usual = "," if suffix == ".csv" else "\t"
         return _table(_text.csv_rows(text, name, wanted, usual), name, wanted)
-    if suffix == ".json" and not _text.is_json_lines(text):
-        return _table(_text.json_document(text, name, wanted), name, wanted)
-    return _table(_text.json_lines(text, name), name, wanted, "line")
+    if _text.is_json_lines(text, suffix):
+        return _table(_text.json_lines(text, name), name, wanted, "line")
+    return _table(_text.json_document(text, name, wanted), name, wanted)
 
 
 def _parquet(file: Any, name: str, wanted: Columns) -> Table:
@@ -175,7 +176,7 @@ def _in_memory(source: Any, name: str, wanted: Columns) -> list[Table]:
 def _splits(parts: Mapping[str, Any], name: str) -> list[tuple[str, Any]]:
     """The training part and any held-out part, each with its name for messages."""
     if len(parts) == 1:
-        return [(name, *parts.values())]
+        return [(name, part) for part in parts.values()]
     if "train" not in parts:
         raise UsageError(
             f"There is no 'train' split in {name}, which has {listed(list(map(str, parts)))}. "
@@ -224,6 +225,10 @@ def _table(records: _text.Records, name: str, wanted: Columns, unit: str = "row"
 def _plain(value: Any, where: str, depth: int = 0) -> Any:
     if depth > _text.MAX_DEPTH:
         raise _text.too_deep(where)
+    if isinstance(value, str):
+        if not value.isascii() and (half := _SURROGATE.search(value)):  # tokenizers fail on these
+            raise UsageError(f"There is half a character, {half[0]!r}, in {where}. Remove it.")
+        return str(value)
     if hasattr(value, "tolist"):  # NumPy and torch
         value = value.tolist()
     if isinstance(value, Mapping):

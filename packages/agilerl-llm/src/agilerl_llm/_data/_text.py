@@ -9,7 +9,7 @@ import csv
 import io
 import json
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import Any
 
 from agilerl.plugin_api import UsageError
@@ -32,9 +32,11 @@ def json_lines(text: str, name: str) -> Records:
             yield number, _parse(line.rstrip(), name, number)
 
 
-def is_json_lines(text: str) -> bool:
+def is_json_lines(text: str, suffix: str) -> bool:
     """Suffixes mislead: `Dataset.to_json("data.json")` writes one object on each line."""
     first, _, rest = text.lstrip().partition("\n")
+    if suffix != ".json":
+        return not first.startswith("[") or rest.startswith("[")
     try:
         return bool(rest.strip()) and isinstance(json.loads(first), dict)
     except (ValueError, RecursionError):
@@ -76,9 +78,10 @@ def _parse(text: str, name: str, line: int | None = None) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
+        near = text[max(error.pos - 20, 0) : error.pos + 20]
         raise UsageError(
             f"Malformed JSON in line {line or error.lineno} of {name}, column {error.colno}: "
-            f"{error.msg.removesuffix(' at')}."
+            f"{error.msg.removesuffix(' at')}, near {near!r}."
         ) from None
     except ValueError:
         raise UsageError(f"A number in {where} has too many digits. Put it in quotes.") from None
@@ -87,24 +90,14 @@ def _parse(text: str, name: str, line: int | None = None) -> Any:
 
 
 def csv_rows(text: str, name: str, columns: Columns, usual: str) -> Records:
-    """The header is the early row, under any delimiter, that names most of our columns."""
     csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
-    headers = [
-        (delimiter, number, cells)
-        for delimiter in dict.fromkeys(usual + ",;\t|")
-        for number, cells in islice(_cells(text[: 2**20], name, delimiter, False), _HEADER_WITHIN)
-    ]
-    if not headers:
+    delimiter, start, header = _header(text[: 2**20], name, columns, usual)
+    if not header:
         return
-
-    def merit(header: tuple[str, int, list[str]]) -> tuple[int, bool, int, int]:
-        _, number, cells = header
-        found = len(columns.candidates(cells))
-        return found, not found and sum(map(bool, cells)) > 1, -number, len(cells)
-
-    delimiter, start, header = max(headers, key=merit)
     columns.match(header, name)
-    for number, cells in _cells(text, name, delimiter, True):
+    # A header typed as "question, answer" shows that the space belongs to the delimiter.
+    spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
+    for number, cells in _cells(text, name, delimiter, strict=True, skipinitialspace=spaced):
         if number <= start:
             continue
         if len(cells) > len(header):
@@ -112,12 +105,28 @@ def csv_rows(text: str, name: str, columns: Columns, usual: str) -> Records:
                 f"There are {len(cells)} cells in row {number} of {name}, but {len(header)} in "
                 f"the header. Put double quotes around text that contains {delimiter!r}."
             )
-        yield number, dict(zip(header, cells + [None] * len(header), strict=False))
+        yield number, dict(zip_longest(header, cells))
 
 
-def _cells(text: str, name: str, delimiter: str, strict: bool) -> Records:
+def _header(text: str, name: str, columns: Columns, usual: str) -> tuple[str, int, list[str]]:
+    """The delimiter, number and cells of the early row that names most of our columns."""
+    best, header = (-1, False, 0, 0), (usual, 0, list[str]())
+    for delimiter in dict.fromkeys(usual + ",;\t|"):
+        widest = 0
+        for number, cells in islice(_cells(text, name, delimiter), _HEADER_WITHIN):
+            found, width = len(columns.candidates(cells)), sum(map(bool, cells))
+            if found == 1 and widest >= max(width, 2):
+                continue  # data that happens to hold the word, since a title would be narrower
+            widest = max(widest, width)
+            merit = (found, not found and width > 1, -number, len(cells))
+            if merit > best:
+                best, header = merit, (delimiter, number, cells)
+    return header
+
+
+def _cells(text: str, name: str, delimiter: str, **dialect: Any) -> Records:
     number = 0
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=strict)
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, **dialect)
     try:
         for number, cells in enumerate(reader, 1):
             if any(cell.strip() for cell in cells):
