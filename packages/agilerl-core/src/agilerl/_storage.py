@@ -5,8 +5,9 @@ Reading a file runs no code from it.
 
 import json
 import os
+import shutil
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,19 +25,35 @@ class DamagedFileError(UsageError):
     """The file is not what was written."""
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """After a crash at any moment, `path` holds either its old content or all of the new."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    aside = path.with_name(f".{path.name}.partial")
-    with aside.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    aside.replace(path)
+def write_atomically(path: Path, content: bytes | Callable[[Path], object]) -> None:
+    """After a crash at any moment, `path` holds either its old content or all of the new.
+
+    `content` is bytes, or a function that writes a file at the path which it is given.
+    """
+    # A folder, since safetensors adds a file of its own, which a crash would leave behind.
+    folder = path.with_name(f".{path.name}.partial")
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        aside = folder / path.name
+        aside.touch()
+        usual = aside.stat().st_mode
+        if isinstance(content, bytes):
+            aside.write_bytes(content)
+        else:
+            content(aside)
+        aside.chmod(usual)  # safetensors lets only the owner read
+        with aside.open("r+b") as file:
+            os.fsync(file.fileno())
+        aside.replace(path)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def save(path: PathLike, kind: str, state: Mapping[str, Any]) -> None:
+    """A tensor that occurs several times is stored once, and is one tensor again when read."""
     tensors: dict[str, torch.Tensor] = {}
+    keys: dict[int, str] = {}
+    storages: set[int] = set()
 
     def set_aside(value: object) -> object:
         if isinstance(value, np.generic):
@@ -45,14 +62,17 @@ def save(path: PathLike, kind: str, state: Mapping[str, Any]) -> None:
         if isinstance(value, np.ndarray):
             tensors[key] = torch.from_numpy(value.copy())
             return {"$array": key}
-        if isinstance(value, torch.Tensor):
-            tensors[key] = value.detach().to("cpu", copy=True).contiguous()
-            return {"$tensor": key}
-        raise UsageError(f"A {type(value).__name__} cannot be stored: {value!r}.")
+        if not isinstance(value, torch.Tensor):
+            raise UsageError(f"A {type(value).__name__} cannot be stored: {value!r}.")
+        if keys.setdefault(id(value), key) == key:
+            storage = value.untyped_storage().data_ptr()  # safetensors refuses to see one twice
+            tensors[key] = value.detach().to("cpu", copy=storage in storages).contiguous()
+            storages.add(storage)
+        return {"$tensor": keys[id(value)]}
 
     text = json.dumps(state, default=set_aside)
     header = {"format": str(FORMAT), "kind": kind, "state": text, "crc32": _crc32(text, tensors)}
-    write_atomically(Path(path), safetensors.torch.save(tensors, header))
+    write_atomically(Path(path), lambda aside: safetensors.torch.save_file(tensors, aside, header))
 
 
 def read(path: PathLike, kind: str) -> dict[str, Any]:

@@ -4,18 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from agilerl._errors import UsageError, integer, number, refuse_unbuilt, refuse_unknown
-from agilerl.plugins._hooks import AlgorithmEntry, Entry, hookimpl
+from agilerl.plugins._hooks import AlgorithmEntry, Entry, Option, hookimpl
 
 if TYPE_CHECKING:
+    from agilerl._storage import write_atomically
     from agilerl.algorithms.core._hyperparameter import Hyperparameter
     from agilerl.algorithms.core._off_policy import OffPolicyAlgorithm
     from agilerl.engine._learner import Phase
+    from agilerl.training._generations import run_generations
 
 __all__ = [
     "AlgorithmEntry",
     "Entry",
     "Hyperparameter",
     "OffPolicyAlgorithm",
+    "Option",
     "Phase",
     "UsageError",
     "hookimpl",
@@ -23,12 +26,16 @@ __all__ = [
     "number",
     "refuse_unbuilt",
     "refuse_unknown",
+    "run_generations",
+    "write_atomically",
 ]
 
 _LAZY = {
     "Hyperparameter": "agilerl.algorithms.core._hyperparameter",
     "OffPolicyAlgorithm": "agilerl.algorithms.core._off_policy",
     "Phase": "agilerl.engine._learner",
+    "run_generations": "agilerl.training._generations",
+    "write_atomically": "agilerl._storage",
 }
 
 

@@ -10,7 +10,7 @@ or a score is belongs to the `Population`:
 | offline      | CQN       | updates, from a dataset          | episode                        |
 | multi-agent  | MADDPG    | joint transitions                | episode, summed over agents    |
 | bandit       | NeuralUCB | pulls                            | block of held-out rows         |
-| language     | GRPO      | dataset rows, on one base model  | batch of held-out prompts      |
+| language     | GRPO      | dataset rows, on one base model  | held-out row                   |
 
 The core provides the first three.
 """
@@ -115,7 +115,11 @@ class Setup:
 
 
 class Population(Protocol):
-    """Members, with what they share and the means to train and score them."""
+    """Members, with what they share and the means to train and score them.
+
+    One that scores on held-out data sets `fixed_episodes = True`. Its episodes depend on their
+    purpose alone and may be fewer than were asked for, and the fittest member ever is champion.
+    """
 
     members: list[Any]
     """The loop replaces this list between generations."""
@@ -132,10 +136,10 @@ class Population(Protocol):
         """Score one agent outside any run, on episodes of at most `limit` steps."""
 
     def resolved(self) -> dict[str, dict[str, Any]]:
-        """Manifest entries, by section, that fix whatever `create` chose for itself."""
+        """Manifest entries, by section, that fix whatever `create` chose or located."""
 
     def train(self, steps: int) -> list[dict[str, Any]]:
-        """Train for `steps` steps summed over the members, and return each one's metrics."""
+        """Train for up to `steps` steps over all the members, and return each one's metrics."""
 
     def evaluate(
         self, agents: Sequence[Any], episodes: int, purpose: Purpose, key: Sequence[int]

@@ -48,7 +48,7 @@ class DDPG(ContinuousAlgorithm):
     phases = (Phase("critic_loss", ("critic",), _critic_loss, "lr_critic"), _actor_phase("critic"))
     _exploration = ("O_U_noise", "expl_noise")
 
-    tau = ContinuousAlgorithm.tau._with(0.02, search=RLParameter(0.01, 0.1, 0.5, 2))
+    tau = ContinuousAlgorithm.tau.with_default(0.02, search=RLParameter(0.01, 0.1, 0.5, 2))
     expl_noise = Hyperparameter(
         0.15,
         "The deviation of the noise on actions, as a share of half their range.",

@@ -12,6 +12,8 @@ import click
 import agilerl
 from agilerl._errors import UsageError
 from agilerl.cli import _listings
+from agilerl.cli._plugin_options import WithAlgorithmOptions, WithExporters
+from agilerl.plugins._registry import registry
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 _steps = click.option("--steps", metavar="N", help="Training steps, summed over the population.")
@@ -29,7 +31,7 @@ def command() -> None:
     """Reinforcement learning that evolves its own hyperparameters and networks."""
 
 
-@command.command()
+@command.command(cls=WithAlgorithmOptions)
 @click.argument("algorithm")
 @click.argument("task", required=False)
 @_steps
@@ -54,7 +56,7 @@ def command() -> None:
 def train(assignments: tuple[str, ...], quiet: bool, as_json: bool, **options: Any) -> None:
     """Evolve a population: `agilerl train DQN CartPole-v1`, or `agilerl train run.yaml`.
 
-    By default 8 members take 400,000 steps between them, or for PPO 4,000,000.
+    By default 8 members take 400,000 steps between them. Some algorithms have other budgets.
     """
     from agilerl.runs import _yaml
 
@@ -67,12 +69,13 @@ def train(assignments: tuple[str, ...], quiet: bool, as_json: bool, **options: A
     _show_run(lambda: agilerl.train(**options, settings=settings, progress=not quiet), as_json)
 
 
-@command.command()
+@command.command(cls=WithAlgorithmOptions)
 @click.argument("folder", metavar="DIR")
 @_steps
 @_target
 @_device
 @_dataset
+@click.option("--task", metavar="FILE", help="Where the run's data is now, if it has moved.")
 @_quiet
 @_json
 def resume(quiet: bool, as_json: bool, **options: Any) -> None:
@@ -80,7 +83,7 @@ def resume(quiet: bool, as_json: bool, **options: Any) -> None:
     _show_run(lambda: agilerl.resume(**options, progress=not quiet), as_json)
 
 
-@command.command("eval")
+@command.command("eval", cls=WithAlgorithmOptions)
 @click.argument("folder", metavar="DIR")
 @click.option("--episodes", default="100", metavar="N", show_default=True)
 @click.option("--seed", default="0", metavar="N", show_default=True)
@@ -91,10 +94,23 @@ def evaluate(as_json: bool, **options: Any) -> None:
     from agilerl.training._api import evaluate_run
 
     result = _aside(lambda: evaluate_run(**options))
-    text = (
-        f"Mean {result.mean:.1f}, deviation {result.std:.1f}, over {len(result.returns)} episodes."
-    )
+    mean, deviation = _rounded(result.mean, result.std)
+    text = f"Mean {mean}, deviation {deviation}, over {len(result.returns)} episodes."
     click.echo(_strict_json(dataclasses.asdict(result)) if as_json else text)
+
+
+@command.command(cls=WithExporters)
+@click.argument("folder", metavar="DIR")
+def export(folder: str, **targets: str | None) -> None:
+    """Write a run's champion, or a saved agent, in a form that needs no agilerl."""
+    wanted = {name: path for name, path in targets.items() if path is not None}
+    if not wanted:
+        flags = " or ".join(f"--{name}" for name in targets)
+        raise UsageError(f"Say what to write, with {flags}." if flags else "No plugin exports.")
+    agent = _aside(lambda: agilerl.load(folder))
+    for name, path in wanted.items():
+        registry().load("exporter", name)(agent, path)
+        click.echo(f"Saved in {path}")
 
 
 @command.command()
@@ -123,14 +139,20 @@ def _strict_json(value: Any) -> str:
     return json.dumps(jsonable(value))
 
 
+def _rounded(mean: float, deviation: float) -> tuple[str, str]:
+    digits = 1 if max(abs(mean), deviation) >= 10 else 3
+    return f"{mean:.{digits}f}", f"{deviation:.{digits}f}"
+
+
 def _show_run(work: Callable[[], Any], as_json: bool) -> None:
     run = _aside(work)
     if as_json:
         fields = {k: v for k, v in vars(run).items() if k not in ("best", "history")}
         click.echo(_strict_json(fields | {"out": str(run.out)}))
         return
+    score, deviation = _rounded(run.score, run.score_std)
     click.echo(
         f"{'Solved' if run.solved else 'Finished'} after {run.steps:,} steps and "
-        f"{run.seconds:.0f} s. On fresh episodes the champion scores {run.score:.1f} "
-        f"(deviation {run.score_std:.1f}).\nSaved in {run.out}"
+        f"{run.seconds:.0f} s. On fresh episodes the champion scores {score} "
+        f"(deviation {deviation}).\nSaved in {run.out}"
     )

@@ -16,14 +16,25 @@ _MODULES = {
     "training.train_multi_agent_on_policy",
     "bandits": "algorithms.neural_ucb_bandit algorithms.neural_ts_bandit training.train_bandits",
 }
+_ATTRIBUTES = {
+    "llm": "algorithms.core.LLMAlgorithm utils.algo_utils.CosineLRScheduleConfig "
+    "utils.utils.save_llm_checkpoint",
+}
 
 ALGORITHM_EXTRAS = {name: extra for extra, names in _ALGORITHMS.items() for name in names.split()}
-MODULE_EXTRAS = {
-    f"agilerl.{name}": extra for extra, names in _MODULES.items() for name in names.split()
+PATH_EXTRAS = {
+    f"agilerl.{name}": extra
+    for table in (_MODULES, _ATTRIBUTES)
+    for extra, names in table.items()
+    for name in names.split()
 }
 
 
 def missing_extra(what: str, extra: str) -> MissingPluginError:
+    from agilerl.plugins._flags import is_installed  # too slow for `import agilerl`
+
+    if is_installed(f"agilerl-{extra}"):
+        return MissingPluginError(f"This release of agilerl-{extra} does not offer {what}.")
     return MissingPluginError(
         f"{what} needs the agilerl[{extra}] extra, which is not installed. From a checkout of "
         f'agilerl that offers it, run: pip install ".[{extra}]"'

@@ -23,6 +23,23 @@ class Entry:
     summary: str = ""
 
 
+@dataclass(frozen=True)
+class Option:
+    """A keyword of `agilerl.train` and its kin, and a flag of their commands.
+
+    Text is stored in the manifest at the dotted `path`. Any other value is a Python object, which
+    the population finds at the same place, and which a resumed run needs again.
+    """
+
+    name: str
+    path: str
+    """Under `environment.config` for the task loader, or under `network` for the agents."""
+    help: str
+    _: KW_ONLY
+    data: bool = False
+    """Its lists, mappings and numbers are stored too."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class AlgorithmEntry(Entry):
     """An algorithm, with the kind of population that trains it and the kind of task it takes."""
@@ -30,6 +47,7 @@ class AlgorithmEntry(Entry):
     population: str = "agilerl.training._off_policy:OffPolicyPopulation"
     """`module:attribute` of a `Population` class. The default trains any `OffPolicyAlgorithm`."""
     task_loader: str = "gymnasium"
+    options: tuple[Option, ...] = ()
 
 
 class Hooks:
@@ -61,6 +79,11 @@ class Hooks:
         raise NotImplementedError
 
     @hookspec
+    def agilerl_exporters(self) -> Iterable[Entry]:
+        """Functions of an agent and a path. Each is a flag of `agilerl export`."""
+        raise NotImplementedError
+
+    @hookspec
     def agilerl_import_paths(self) -> Iterable[Entry]:
-        """Modules that also answer to a name under `agilerl.`."""
+        """Modules, or single attributes, that also answer to a name under `agilerl.`."""
         raise NotImplementedError

@@ -44,7 +44,8 @@ def _metrics(event: Mapping[str, Any]) -> dict[str, Any]:
         metrics["fitness/mean"] = sum(member["fitness"] for member in healthy) / len(healthy)
         metrics["fitness/best"] = best["fitness"]
         metrics["best/parameters"] = best["parameters"]
-        metrics |= {f"best/{k}": v for k, v in (best["hyperparameters"] | best["metrics"]).items()}
+        own = best["hyperparameters"] | best["metrics"]
+        metrics |= {f"best/{k}": v for k, v in own.items() if not isinstance(v, list)}
     if event["champion"]:
         metrics["champion/score"] = event["champion"]["score"]
     return metrics

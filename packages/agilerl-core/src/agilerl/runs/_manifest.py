@@ -143,7 +143,7 @@ class Manifest(_Section):
     replay_buffer: Replay = Field(default_factory=Replay)
     tournament_selection: TournamentSettings = Field(default_factory=TournamentSettings)
     reporters: dict[str, dict[str, Any] | None] = {}
-    objects: dict[str, str] = {}
+    objects: Annotated[dict[str, str], BeforeValidator(plain_keys)] = {}
     """What the run was given as Python objects, and needs again: keyword to description."""
 
     @classmethod

@@ -21,6 +21,7 @@ from agilerl.runs import _yaml
 from agilerl.runs._folder import RunFolder
 from agilerl.runs._manifest import Manifest, override
 from agilerl.training._assembly import load_task
+from agilerl.training._options import declared_options, describe_object, split_options, with_objects
 from agilerl.training._run import Run, proceed, spread, start
 
 _PATHS = {
@@ -65,6 +66,7 @@ def train(
     progress: bool = True,
     critic_network: nn.Module | Sequence[nn.Module] | None = None,
     dataset: Any = None,
+    **options: Any,
 ) -> Run:
     """Evolve a population, and return its champion with an honest score.
 
@@ -72,15 +74,15 @@ def train(
     over the population, which has 8 members by default. In `hyperparameters`, a value fixes one and
     a `(min, max)` pair searches it. `settings` reaches any key of a manifest by its dotted path, as
     in `{"training.evo_steps": 500}`. With a `dataset`, steps are updates and the task only scores.
+    `options` are those that the algorithm's plugin declares.
     """
-    options = dict(locals())
-    del options["out"], options["progress"]
-    return start(*describe(**options), out, progress)
+    given = dict(locals())
+    del given["out"], given["progress"], given["options"]
+    return start(*describe(**given, **options), out, progress)
 
 
 def describe(algorithm: Any, task: Any = None, **options: Any) -> tuple[Manifest, dict[str, Any]]:
     """`train`'s keywords as a manifest, and the objects that one cannot hold."""
-    refuse_unknown("keyword", options, [*_PATHS, *_OBJECTS, *_SECTIONS])
     source, given = "The settings", {}
     if not isinstance(algorithm, str | os.PathLike):
         raise UsageError(f"Expected an algorithm's name or a manifest's path, not {algorithm!r}.")
@@ -91,7 +93,7 @@ def describe(algorithm: Any, task: Any = None, **options: Any) -> tuple[Manifest
     else:
         registry().find("algorithm", str(algorithm))
         if task is None:
-            raise UsageError(f"{algorithm} needs a task, such as CartPole-v1.")
+            raise UsageError(f"{algorithm} needs a task, such as CartPole-v1 or a data file.")
         given = {"algorithm": {"name": str(algorithm)}}
 
     if isinstance(network := options.get("network"), Mapping) and isinstance(
@@ -101,15 +103,32 @@ def describe(algorithm: Any, task: Any = None, **options: Any) -> tuple[Manifest
         options["encoder_cls"] = options["network"].pop("encoder_cls")
     changes, objects = _split(options)
     if task is not None:
+        task = os.fspath(task) if isinstance(task, os.PathLike) else task
         objects |= _objects(task=task)
-        changes["environment.name"] = _describe(task) if "task" in objects else task
+        changes["environment.name"] = describe_object(task) if "task" in objects else task
         changes["environment.entrypoint"] = None
-    changes |= {f"objects.{keyword}": _describe(value) for keyword, value in objects.items()}
+    changes |= {f"objects.{keyword}": describe_object(value) for keyword, value in objects.items()}
     for keyword, prefix in _SECTIONS.items():
         if not isinstance(entries := options.get(keyword) or {}, Mapping):
             raise UsageError(f"Expected a mapping of settings, not {entries!r}.")
         changes |= {f"{prefix}{key}": value for key, value in entries.items()}
-    return Manifest.check(override(given, changes), source), objects
+    manifest = Manifest.check(override(given, changes), source)
+    rest = {k: v for k, v in options.items() if k not in (*_PATHS, *_OBJECTS, *_SECTIONS)}
+    manifest, more = _with_options(manifest, rest, [*_PATHS, *_OBJECTS, *_SECTIONS])
+    return manifest, objects | more
+
+
+def _with_options(
+    manifest: Manifest, options: Mapping[str, Any], others: Sequence[str] = ()
+) -> tuple[Manifest, dict[str, Any]]:
+    """Apply the keywords that a plugin declares. `others` are offered for a misspelt one."""
+    options = {name: value for name, value in options.items() if value is not None}
+    if not options or "name" not in manifest.algorithm:
+        return manifest, {}
+    declared = declared_options(name := manifest.algorithm["name"])
+    refuse_unknown(f"{name} keyword", options, [*declared, *others])
+    changes, objects = split_options(declared, options)
+    return Manifest.check(override(manifest.data(), changes), "The settings"), objects
 
 
 def _split(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -135,12 +154,14 @@ def resume(
     critic_network: nn.Module | Sequence[nn.Module] | None = None,
     encoder_cls: type | None = None,
     dataset: Any = None,
+    **options: Any,
 ) -> Run:
     """Go on from the last checkpoint, exactly. `steps` is the new total.
 
-    Whatever was given as a Python object is passed again, and so is a dataset that has moved.
+    Whatever was given as a Python object is passed again, and so is a file that has moved.
     """
     changes, objects = _split(locals())
+    task = os.fspath(task) if isinstance(task, os.PathLike) else task
     objects |= _objects(task=task)
     run = RunFolder(folder)
     saved = run.read_manifest()
@@ -149,11 +170,14 @@ def resume(
     if "environment.dataset" in changes and saved.environment.dataset is None:
         raise UsageError("This run was not started with a dataset's name or path.")
     if isinstance(task, str) and task != saved.environment.name:
-        raise UsageError(f"This run's task is {saved.environment.name}, not {task}.")
+        if not Path(task).expanduser().exists():
+            raise UsageError(f"This run's task is {saved.environment.name}, not {task}.")
+        changes |= {"environment.name": task, "objects.task": None}
     if unwanted := set(objects) - set(saved.objects) - {"task"}:
         raise UsageError(f"This run was not started with {unwanted.pop()}=, so it takes none.")
     manifest = Manifest.check(override(saved.data(), changes), "The settings")
-    return proceed(run, manifest, objects, progress)
+    manifest, more = _with_options(manifest, options)
+    return proceed(run, manifest, objects | more, progress)
 
 
 def load(
@@ -163,6 +187,7 @@ def load(
     actor_network: nn.Module | None = None,
     critic_network: nn.Module | Sequence[nn.Module] | None = None,
     encoder_cls: type | None = None,
+    **options: Any,
 ) -> Any:
     """A run folder's champion, or one saved agent. No code from the file is run."""
     path = Path(path).expanduser()
@@ -171,37 +196,68 @@ def load(
         path = next((p for p in (run.best, path / run.best.name) if p.exists()), run.best)
         if run.config.exists() and not path.exists():
             raise UsageError(f"{run.path} has no champion yet. Go on with: {run.resume_command}")
-    networks = _objects(actor_network=actor_network, critic_network=critic_network)
-    return EvolvableAlgorithm.load(path, device, **networks, **_objects(encoder_cls=encoder_cls))
+    objects = _objects(
+        actor_network=actor_network, critic_network=critic_network, encoder_cls=encoder_cls
+    )
+    objects |= {name: value for name, value in options.items() if value is not None}
+    return EvolvableAlgorithm.load(path, device, **objects)
 
 
 def evaluate(
-    agent: Any, task: Any, *, episodes: int = 100, seed: int = 0, max_steps: int | None = None
+    agent: Any,
+    task: Any,
+    *,
+    episodes: int = 100,
+    seed: int = 0,
+    max_steps: int | None = None,
+    **options: Any,
 ) -> Evaluation:
     """Play greedy episodes on a task or an environment. `max_steps` cuts each one short."""
-    return _evaluate(agent, task, None, episodes, seed, max_steps)
+    if not hasattr(agent, "algo"):
+        raise UsageError(f"Expected an agent, not {agent!r}. `agilerl.load` reads a saved one.")
+    declared = declared_options(agent.algo)
+    declared = {k: v for k, v in declared.items() if v.path.startswith("environment.")}
+    options = {name: value for name, value in options.items() if value is not None}
+    refuse_unknown(f"{agent.algo} keyword", options, declared)
+    environment = with_objects({}, declared, options).get("environment", {})
+    return _evaluate(agent, task, environment, episodes, seed, max_steps)
 
 
-def evaluate_run(folder: PathLike, task: str | None, episodes: int, seed: int) -> Evaluation:
+def evaluate_run(
+    folder: PathLike, task: str | None, episodes: int, seed: int, **options: Any
+) -> Evaluation:
     """The champion on the run's own environment, with its options and wrappers, or on `task`."""
-    agent = load(folder)
+    for_agents = {
+        option.name
+        for _, entry in registry().entries("algorithm")
+        for option in entry.options  # type: ignore[attr-defined]
+        if not option.path.startswith("environment.")
+    }
+    agent = load(folder, **{name: options.pop(name) for name in for_agents & options.keys()})
     if task is not None:
-        return _evaluate(agent, task, None, episodes, seed, None)
+        return evaluate(agent, task, episodes=episodes, seed=seed, **options)
     manifest = RunFolder(folder).read_manifest() if RunFolder(folder).config.exists() else None
     if manifest is None or "task" in manifest.objects:
         raise UsageError(f"{folder} does not name its task as data. Give one with --task.")
+    manifest = _with_options(manifest, options)[0]
+    if needed := manifest.objects.keys() & declared_options(agent.algo).keys() - for_agents:
+        name = min(needed)
+        raise UsageError(f"{folder} does not name its {name} as data. Give one with --{name}.")
     name, limit = manifest.environment.name, manifest.training.eval_steps
-    return _evaluate(agent, name, manifest, episodes, seed, limit)
+    return _evaluate(agent, name, manifest.data()["environment"], episodes, seed, limit)
 
 
 def _evaluate(
-    agent: Any, task: Any, manifest: Manifest | None, episodes: int, seed: int, limit: int | None
+    agent: Any,
+    task: Any,
+    environment: Mapping[str, Any],
+    episodes: int,
+    seed: int,
+    limit: int | None,
 ) -> Evaluation:
-    if not hasattr(agent, "algo"):
-        raise UsageError(f"Expected an agent, not {agent!r}. `agilerl.load` reads a saved one.")
     entry = registry().find("algorithm", agent.algo)
     if not isinstance(task, gymnasium.Env | gymnasium.vector.VectorEnv):
-        task = load_task(entry, task, manifest)
+        task = load_task(entry, task, environment)
     returns = pkgutil.resolve_name(entry.population).assess(
         agent, task, integer("episodes", episodes), integer("seed", seed, low=0), limit
     )
@@ -210,7 +266,3 @@ def _evaluate(
 
 def _objects(**given: Any) -> dict[str, Any]:
     return {k: v for k, v in given.items() if v is not None and not isinstance(v, str)}
-
-
-def _describe(value: Any) -> str:
-    return getattr(value, "__name__", type(value).__name__)

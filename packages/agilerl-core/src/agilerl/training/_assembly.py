@@ -14,6 +14,7 @@ from agilerl.plugins._registry import registry
 from agilerl.protocols import Population, Setup
 from agilerl.runs._manifest import Manifest
 from agilerl.training._loop import Loop, Plan
+from agilerl.training._options import declared_options, with_objects
 from agilerl.training._search import make_evolution, search_space
 
 _EVALUATION_EPISODES = 2
@@ -32,7 +33,7 @@ def assemble(manifest: Manifest, objects: Mapping[str, Any]) -> tuple[Loop, Mani
         raise UsageError("algorithm.name is required.")
     entry = registry().find("algorithm", str(manifest.algorithm["name"]))
     algorithm = registry().load("algorithm", entry.name)
-    _resolve_schedule(manifest, *getattr(algorithm, "_schedule", EvolvableAlgorithm._schedule))
+    _resolve_schedule(manifest, *getattr(algorithm, "schedule", EvolvableAlgorithm.schedule))
     environment = manifest.environment
     if environment.dataset and (path := Path(environment.dataset).expanduser()).exists():
         environment.dataset = str(path.absolute())  # so that a resume finds it from anywhere
@@ -46,10 +47,10 @@ def assemble(manifest: Manifest, objects: Mapping[str, Any]) -> tuple[Loop, Mani
     assert training.steps and training.evo_steps and training.seed is not None
     options = {**values, "hp_config": ranges, "device": resolve_device(training.device)}
     options |= {key: objects[key] for key in ("actor_network", "critic_network") if key in objects}
-    if network := manifest.network | {k: v for k, v in objects.items() if k == "encoder_cls"}:
+    data = with_objects(manifest.data(), declared_options(entry.name), objects)
+    if network := data["network"] | {k: v for k, v in objects.items() if k == "encoder_cls"}:
         options["net_config"] = network
-    task = load_task(entry, objects.get("task", environment.name), manifest)
-    data = manifest.data()
+    task = load_task(entry, objects.get("task", environment.name), data["environment"])
     setup = Setup(algorithm, task, options, training.pop_size, training.seed, data, dataset)
     population: Population = pkgutil.resolve_name(entry.population).create(setup)
 
@@ -58,8 +59,8 @@ def assemble(manifest: Manifest, objects: Mapping[str, Any]) -> tuple[Loop, Mani
         evolution.start(population.members)
         for section, choices in population.resolved().items():
             for key, value in choices.items():
-                if data[section].get(key, "auto") == "auto":
-                    setattr(getattr(manifest, section), key, value)
+                target = getattr(manifest, section)
+                (target if isinstance(target, dict) else vars(target))[key] = value
         undo.pop_all()
     if training.eval_loop:
         training.eval_episodes = training.eval_loop * (environment.num_envs or 1)
@@ -78,8 +79,7 @@ def assemble(manifest: Manifest, objects: Mapping[str, Any]) -> tuple[Loop, Mani
     return Loop(population, evolution, plan), manifest
 
 
-def load_task(entry: Any, task: Any, manifest: Manifest | None) -> Any:
-    environment = manifest.data()["environment"] if manifest else {}
+def load_task(entry: Any, task: Any, environment: Mapping[str, Any]) -> Any:
     return registry().load("task_loader", entry.task_loader)(task, environment)
 
 

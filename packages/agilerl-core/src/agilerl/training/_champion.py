@@ -19,17 +19,19 @@ class Champion:
     agent: Any
     scores: list[float]
     generation: int
+    enough: int = _ENOUGH
+    """The fewest scores that can confirm a target."""
 
     @property
     def mean(self) -> float:
-        return statistics.fmean(self.scores)
+        return statistics.fmean(self.scores or self.agent.fitness[-1:])
 
     def bound(self, errors: float) -> float:
         """The mean, moved by this many standard errors."""
         return self.mean + errors * statistics.stdev(self.scores) / len(self.scores) ** 0.5
 
     def meets(self, target: float | None) -> bool:
-        return target is not None and len(self.scores) >= _ENOUGH and self.bound(-2) >= target
+        return target is not None and len(self.scores) >= self.enough and self.bound(-2) >= target
 
 
 def challenge(
@@ -41,6 +43,8 @@ def challenge(
 ) -> Champion | None:
     """Try the generation's best member on fresh episodes, and return whoever is champion then."""
     goal = math.inf if target is None else target
+    if getattr(population, "fixed_episodes", False):
+        return _challenge_by_fitness(holder, population, fitness, goal, generation)
     if holder and max(fitness) < min(holder.bound(-1), goal):
         return holder
     rival = Champion(_contender(population, fitness, goal, generation).clone(), [], generation)
@@ -54,6 +58,25 @@ def challenge(
         if rival.mean < goal:
             break
     return rival if holder is None or rival.bound(-1) >= holder.bound(-1) else holder
+
+
+def _challenge_by_fitness(
+    holder: Champion | None,
+    population: Population,
+    fitness: Sequence[float],
+    goal: float,
+    generation: int,
+) -> Champion:
+    """Every generation met the same episodes, so only a target needs fresh ones."""
+    best = max(fitness)
+    rival = Champion(population.members[fitness.index(best)], [], generation)
+    if best >= goal:
+        (rival.scores,) = population.evaluate([rival.agent], _LOOKS[-1], "confirm", [generation])
+        rival.enough = max(2, min(_ENOUGH, len(rival.scores)))
+    if holder and best < holder.agent.fitness[-1] and not rival.meets(goal):
+        return holder
+    rival.agent = rival.agent.clone()
+    return rival
 
 
 def _contender(

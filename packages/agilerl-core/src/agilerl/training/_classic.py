@@ -10,10 +10,8 @@ from agilerl._storage import PathLike
 from agilerl.envs._lanes import as_lanes
 from agilerl.hpo.mutation import Mutations
 from agilerl.hpo.tournament import TournamentSelection
-from agilerl.plugins._registry import registry
-from agilerl.protocols import Population, Reporter
-from agilerl.report._console import ConsoleReporter
-from agilerl.training._loop import Loop, Plan
+from agilerl.protocols import Population
+from agilerl.training._generations import refuse_other_size, run_generations
 
 _CALLER = 4  # the stack level of the user's own call, for warnings
 
@@ -59,11 +57,7 @@ class Call:
         refuse_unbuilt(accelerator=self.accelerator)
         if not len(self.pop) or not all(isinstance(member, kind) for member in self.pop):
             raise UsageError(f"`pop` must be a list of one or more {description} agents.")
-        if self.tournament is not None and self.tournament.population_size != len(self.pop):
-            raise UsageError(
-                f"The tournament's population_size is {self.tournament.population_size}, but "
-                f"`pop` has {len(self.pop)} members."
-            )
+        refuse_other_size(self.tournament, self.pop)
         for path, switch in ((self.elite_path, "save_elite"), (self.checkpoint_path, "checkpoint")):
             if path is not None and not getattr(self, switch):
                 warnings.warn(f"Nothing is saved to {path} without `{switch}`.", stacklevel=_CALLER)
@@ -84,7 +78,7 @@ class Call:
 
     def run(self, make: Callable[..., Population]) -> tuple[list[Any], list[list[float]]]:
         """`make(members, lanes, **options)` builds the population."""
-        pop, tournament, mutation = self.pop, self.tournament, self.mutation
+        pop = self.pop
         taken = min(member.steps[-1] for member in pop)
         steps = max(0, self.max_steps - taken) * len(pop)
         if not steps:
@@ -94,32 +88,22 @@ class Call:
         lanes = as_lanes(self.env, self.swap_channels)
         options = {"planned_steps": steps, "eval_steps": self.eval_steps, "engine": self.engine}
         population = make(pop, lanes, seed=int(pop[0].rng.integers(2**31)), **options)
-        plan = Plan(
+        wandb = {"api_key": self.wandb_api_key, **(self.wandb_kwargs or {})}
+        fitnesses = run_generations(
+            population,
+            self.env_name,
             steps=steps,
             generation_steps=self.evo_steps * len(pop),
             episodes=self.eval_loop * lanes.count,
+            tournament=self.tournament,
+            mutation=self.mutation,
             target=self.target,
-            keep_champion=self.target is not None,
-            threads=population.resolved()["training"]["threads"],
+            settings={**(self.INIT_HP or {}), **(self.MUT_P or {})},
+            wandb=wandb if self.wb else None,
+            verbose=self.verbose,
+            after=lambda: self._save(population.members),
         )
-        if mutation is not None and steps and not taken:
-            population.members = mutation.mutation(pop, pre_training_mut=True)
-
-        def evolve(members: list[Any], generation: int) -> list[Any]:
-            members = tournament.select(members)[1] if tournament else members
-            return mutation.mutation(members) if mutation else members
-
-        reporters: list[Reporter] = []
-        if self.wb:
-            wandb = registry().load("reporter", "wandb")
-            reporters.append(wandb(self.wandb_api_key, **self.wandb_kwargs or {}))
-        if self.verbose:
-            reporters.append(ConsoleReporter())
-        loop = Loop(population, evolve, plan, reporters)
-        with loop.running():
-            loop.announce(self.env_name, {**(self.INIT_HP or {}), **(self.MUT_P or {})})
-            loop.run(lambda: self._save(population.members))
-        return population.members, loop.fitnesses
+        return population.members, fitnesses
 
     def _save(self, members: Sequence[Any]) -> None:
         label = f"{self.env_name}-{self.algo}".replace("/", "-")

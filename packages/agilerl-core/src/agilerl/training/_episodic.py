@@ -48,6 +48,7 @@ class EpisodicPopulation(ABC):
         self.opened: list[Lanes] = []
         """The lanes that are this population's to close."""
         self.environment: dict[str, Any] = {}
+        self.threads: int | None = None
         """What `create` chose for that section of the manifest."""
 
     @staticmethod
@@ -62,7 +63,7 @@ class EpisodicPopulation(ABC):
             return agent._play(lanes, episode_seeds(episodes, seed, *b"assess"), limit).tolist()
 
     def resolved(self) -> dict[str, dict[str, Any]]:
-        threads = choose_threads([member._learner for member in self.members])
+        threads = self.threads or choose_threads([member._learner for member in self.members])
         training = {"engine": self._engine.path, "threads": threads}
         return {"training": training, "environment": self.environment}
 

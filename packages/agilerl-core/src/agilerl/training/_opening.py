@@ -29,6 +29,7 @@ class Opened:
     def __init__(self, setup: Setup, default_count: int, undo: contextlib.ExitStack) -> None:
         environment, training = setup.manifest["environment"], setup.manifest["training"]
         self._task, self._undo, self._wanted = setup.task, undo, environment["vectorization"]
+        self._threads = training.get("threads")
         self._count = environment.get("num_envs") or default_count
         self._kind = choose_vectorization(setup.task, self._wanted, self._count)
         self._lanes: list[Lanes] = []
@@ -60,7 +61,7 @@ class Opened:
         return self._open(self._count, False)
 
     def hand_to(self, population: _Population) -> _Population:
-        population.opened = self._lanes
+        population.opened, population.threads = self._lanes, self._threads
         population.environment = {"num_envs": self._count}
         if self._kind == "native":  # the others that `auto` may take give equal results
             population.environment["vectorization"] = self._kind

@@ -7,8 +7,10 @@ import numpy as np
 from torch import Tensor
 
 from agilerl.envs._vector import AfterReset
+from agilerl.plugins._paths import plugin_attributes
 
 __all__ = ["obs_channels_to_first"]
+__getattr__ = plugin_attributes(__name__)
 
 
 def obs_channels_to_first(obs: Any) -> Any:

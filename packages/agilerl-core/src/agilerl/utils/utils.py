@@ -9,8 +9,10 @@ import torch
 from torch import nn
 
 from agilerl._errors import UsageError, integer, nearest
+from agilerl.algorithms.core._agent import RLAlgorithm
 from agilerl.algorithms.core._hyperparameter import declared
 from agilerl.envs._spaces import channels_first
+from agilerl.plugins._paths import plugin_attributes
 from agilerl.plugins._registry import registry
 from agilerl.protocols import Algorithm
 from agilerl.utils._progress import ProgressBar
@@ -24,6 +26,7 @@ __all__ = [
     "observation_space_channels_to_first",
     "print_hyperparams",
 ]
+__getattr__ = plugin_attributes(__name__)
 
 _SPELLINGS = {"lambda": "lamb"}
 
@@ -81,7 +84,7 @@ def create_population(
         "lora_config": lora_config,
         "vllm_config": vllm_config,
     }
-    if (observation_space is None or action_space is None) and model_name is tokenizer is None:
+    if (observation_space is None or action_space is None) and issubclass(algorithm, RLAlgorithm):
         raise UsageError(f"{algorithm.algo} needs observation_space and action_space.")
     options |= {name: value for name, value in parts.items() if value is not None}
     options |= {"device": device, **(algo_kwargs or {})}

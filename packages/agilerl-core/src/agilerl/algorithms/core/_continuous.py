@@ -23,8 +23,8 @@ class ContinuousAlgorithm(OffPolicyAlgorithm):
 
     action_space: spaces.Box
 
-    learn_step = OffPolicyAlgorithm.learn_step._with(0.5)
-    n_step = OffPolicyAlgorithm.n_step._with(3, search=RLParameter(1, 8, 0.6, 1.6, int))
+    learn_step = OffPolicyAlgorithm.learn_step.with_default(0.5)
+    n_step = OffPolicyAlgorithm.n_step.with_default(3, search=RLParameter(1, 8, 0.6, 1.6, int))
     lr_actor = Hyperparameter(
         1e-3, "The actor's step size.", above=0, search=RLParameter(3e-4, 2e-3, 0.5, 2)
     )

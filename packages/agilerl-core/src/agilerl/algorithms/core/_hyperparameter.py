@@ -3,12 +3,13 @@
 import copy
 import dataclasses
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any, Generic, Self, TypeVar, overload
 
 import numpy as np
 
-from agilerl._errors import UsageError, integer, number, refuse_unknown
+from agilerl._errors import UsageError, integer, number, refuse_unknown, unknown
 from agilerl.algorithms.core.registry import Choice, RLParameter, _range_state, _restore_range
 
 T = TypeVar("T")
@@ -17,12 +18,12 @@ _TRUTH = {"true": True, "false": False, "1": True, "0": False}
 
 
 class Hyperparameter(Generic[T]):
-    """A class attribute of an algorithm. Its type is that of `default`: bool, int or float.
+    """A class attribute of an algorithm. Its type is that of `default`: bool, int, float or str.
 
     `low` and `high` bound the valid values, `above` is a bound that is itself invalid, and `search`
     is the range in which it evolves unless the user gives another. One whose default is None has
     the type `kind`, and while it is unset reads as NaN in a loss. A `fixed` one is used in
-    building an agent, so it cannot change afterwards.
+    building an agent, so it cannot change afterwards. Text is one of `words`.
     """
 
     def __init__(
@@ -36,12 +37,13 @@ class Hyperparameter(Generic[T]):
         search: RLParameter | Choice | None = None,
         kind: type = float,
         fixed: bool = False,
+        words: Sequence[str] = (),
     ) -> None:
         self._kind, self._fixed = kind if default is None else type(default), fixed
         self.default, self.help, self.search = default, help, search
-        self.low, self.high, self.above = low, high, above
+        self.low, self.high, self.above, self._words = low, high, above, words
 
-    def _with(self, default: T, **changes: Any) -> Self:
+    def with_default(self, default: T, **changes: Any) -> Self:
         """The same declaration for a subclass, with another default."""
         twin = copy.copy(self)
         vars(twin).update(changes, default=default)
@@ -77,6 +79,11 @@ class Hyperparameter(Generic[T]):
             if str(value).lower() not in _TRUTH:
                 raise UsageError(f"{self.name} must be true or false, not {value!r}.")
             return _TRUTH[str(value).lower()]
+        if self._words:
+            word = re.sub(r"[\s.-]+", "_", str(value).strip().lower())
+            if word not in self._words:
+                raise unknown(self.name, value, self._words)
+            return word
         if isinstance(self.default, list):
             elements = np.broadcast_to(value, len(self.default)) if np.size(value) == 1 else value
             return [number(self.name, element, self.low, self.high) for element in elements]
@@ -90,6 +97,8 @@ class Hyperparameter(Generic[T]):
         """A range of valid values, from a range object, a [min, max] pair or a mapping."""
         if self._fixed:
             raise UsageError(f"{self.name} is used in building an agent, so it cannot be searched.")
+        if isinstance(given, list | tuple) and self._words:
+            given = Choice(given)
         if isinstance(given, list | tuple):
             if len(given) != 2:
                 raise UsageError(
@@ -104,8 +113,9 @@ class Hyperparameter(Generic[T]):
             raise UsageError(
                 f"Expected a range for {self.name}, such as [min, max], not {given!r}."
             )
-        if self._kind is bool:
-            raise UsageError(f"{self.name} is true or false. Search it with choices, not a range.")
+        if self._kind is bool or self._words:
+            valid = " or ".join(self._describe_valid().split(", "))
+            raise UsageError(f"{self.name} is {valid}. Search it with choices, not a range.")
         whole = self._kind is int
         given = dataclasses.replace(given, dtype=int if whole else given.dtype)
         self._check(given.min)
@@ -134,8 +144,8 @@ class Hyperparameter(Generic[T]):
         return listed or isinstance(given, Mapping | RLParameter | Choice)
 
     def _describe_valid(self) -> str:
-        if self._kind is bool:
-            return "true, false"
+        if self._kind is bool or self._words:
+            return ", ".join(self._words or ("true", "false"))
         low = f"[{self.low:g}" if self.above is None else f"({self.above:g}"
         return f"{low}, {self.high:g}{')' if math.isinf(self.high) else ']'}"
 

@@ -38,7 +38,7 @@ class EvolvableAlgorithm(ABC):
 
     algo: ClassVar[str]
     """The name under which a plugin registers the class. Saved agents refer to it."""
-    _schedule: ClassVar[tuple[int, int]] = (400_000, 2_000)
+    schedule: ClassVar[tuple[int, int]] = (400_000, 2_000)
     """By default, a run's steps in all, and each member's in a generation."""
     _exploration: ClassVar[tuple[str, ...]] = ()
     """Hyperparameters that matter only when gathering experience."""
@@ -105,12 +105,12 @@ class EvolvableAlgorithm(ABC):
     def is_finite(self) -> bool: ...
 
     @abstractmethod
-    def _blank(self) -> Self:
+    def blank(self) -> Self:
         """A new agent into which this one's state can be loaded."""
 
     @classmethod
     @abstractmethod
-    def _blank_for(cls, state: State, device: str | torch.device, **objects: Any) -> Self:
+    def blank_for(cls, state: State, device: str | torch.device, **objects: Any) -> Self:
         """The same for a saved state. `objects` are what could not be stored as data."""
 
     def state_dict(self) -> State:
@@ -134,7 +134,7 @@ class EvolvableAlgorithm(ABC):
 
     def clone(self, index: int | None = None, wrap: bool = True) -> Self:
         """A copy that shares nothing. Under a new index, it draws other random numbers."""
-        twin = self._blank()
+        twin = self.blank()
         twin.load_state_dict(self.state_dict())
         if index is not None and index != self.index:
             twin.index, twin.lineage = index, {"parent": self.index, "mutation": None}
@@ -157,7 +157,7 @@ class EvolvableAlgorithm(ABC):
         state = _storage.read(path, "agent")
         kind = cls if hasattr(cls, "algo") else registry().load("algorithm", state["algo"])
         kind._check_kind(state)
-        agent = kind._blank_for(state, device, **objects)
+        agent = kind.blank_for(state, device, **objects)
         agent.load_state_dict(state)
         return agent
 

@@ -215,7 +215,7 @@ class Networked(EvolvableAlgorithm):
         learner.adam_steps, learner.updates = dict(state["adam_steps"]), state["updates"]
         learner.scales.load_state_dict(state["scales"])
 
-    def _blank(self) -> Self:
+    def blank(self) -> Self:
         # Attributes that a subclass or a script added come along.
         twin = object.__new__(type(self))
         own = {k: copy.copy(v) if isinstance(v, _CONTAINERS) else v for k, v in vars(self).items()}
@@ -223,7 +223,7 @@ class Networked(EvolvableAlgorithm):
         return twin
 
     @classmethod
-    def _blank_for(cls, state: State, device: str | torch.device, **objects: Any) -> Self:
+    def blank_for(cls, state: State, device: str | torch.device, **objects: Any) -> Self:
         refuse_unbuilt(accelerator=objects.pop("accelerator", None))
         observed, actions = (restore_space(state[k]) for k in ("observation_space", "action_space"))
         fixed = {k: state["hyperparameters"][k] for k, v in declared(cls).items() if v._fixed}

@@ -71,7 +71,7 @@ class OnPolicyAlgorithm(RLAlgorithm):
     They also have their first `state`, and flags for episodes' `starts` and for `real` steps.
     """
 
-    _schedule = (4_000_000, 4_096)
+    schedule = (4_000_000, 4_096)
 
     batch_size = Hyperparameter(128, "Transitions in one update.", low=1, high=1_000_000)
     learn_step = Hyperparameter(1024, "Transitions in a member's rollout.", low=1, high=10**8)

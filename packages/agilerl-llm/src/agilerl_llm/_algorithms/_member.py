@@ -1,0 +1,229 @@
+"""What a language agent is: an adapter on a shared model, with its reference and its files."""
+
+import copy
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from agilerl.algorithms.core import EvolvableAlgorithm
+from agilerl.plugin_api import UsageError, integer, refuse_unbuilt, refuse_unknown
+from agilerl.protocols import State
+from agilerl_llm._data._chat import Chat
+from agilerl_llm._model import _peft
+from agilerl_llm._model._adapter import Adapter
+from agilerl_llm._model._loading import STORED_SETTINGS, Opened, locate, open_tokenizer
+from agilerl_llm._model._lora import Lora
+
+_FILE = "agent.safetensors"
+_RANKS = (4, 64)
+PathLike = str | os.PathLike[str]
+
+
+class AdapterAgent(EvolvableAlgorithm):
+    def _build(
+        self, opened: Opened, lora_config: Any, net_config: Mapping[str, Any] | None, tokenizer: Any
+    ) -> None:
+        settings = dict(net_config or {})
+        bounds = [settings.pop(name, None) for name in ("min_rank", "max_rank")]
+        if settings and lora_config is not None:
+            raise UsageError(f"With a lora_config, set {next(iter(settings))} there.")
+        config = _peft.lora_config_of(settings or lora_config)
+        self._backbone, lora = opened.backbone, opened.lora
+        if lora is None:
+            lora = _peft.new_lora(self._backbone.model, config, int(self.rng.integers(2**63)))
+        else:
+            if (settings or lora_config) and not _peft.alike(config, opened.lora_config):
+                warnings.warn(
+                    "The model's own adapter goes on training, so the LoRA settings are not used. "
+                    "For a new adapter, merge that one first.",
+                    stacklevel=3,
+                )
+            config = opened.lora_config
+        low = min(_RANKS[0], lora.rank) if bounds[0] is None else bounds[0]
+        high = max(_RANKS[1], lora.rank) if bounds[1] is None else bounds[1]
+        low, high = (
+            integer("min_rank", low, 1, lora.rank),
+            integer("max_rank", high, lora.rank, 4096),
+        )
+        self._adapter = Adapter(lora, config.lora_dropout, low, high)
+        self._start = self._reference = None if lora.equals(None) else lora
+        """Frozen adapters, or None for the bare model."""
+        self._reference_pass = 0
+        self._tokenizer = (
+            locate(tokenizer) if isinstance(tokenizer, str | os.PathLike) else tokenizer
+        )
+        self._format: State = {"template": None, "chat": None, "chat_template": None}
+        """How the data that it trained on was put to it, so that `act` does the same."""
+        self._forget()
+
+    def _forget(self) -> None:
+        """Drop whatever was derived from the weights."""
+        self._view: tuple[object, Any] | None = None
+
+    @property
+    def tokenizer(self) -> Any:
+        """The one that it was given or trained with, or else the model's."""
+        if self._tokenizer is None or isinstance(self._tokenizer, str):
+            name = self._backbone.name if self._tokenizer is None else self._tokenizer
+            if not name:
+                raise UsageError("The tokenizer is a Python object. Pass it as tokenizer=...")
+            settings = self._backbone.settings if name == self._backbone.name else {}
+            self._tokenizer = open_tokenizer(name, settings)
+            if jinja := self._format["chat_template"]:
+                self._tokenizer.chat_template = jinja
+        return self._tokenizer
+
+    def _chat(self) -> Chat:
+        chat = self._format["chat"]
+        chat = bool(self.tokenizer.chat_template) if chat is None else chat
+        return Chat(self.tokenizer, self._format["template"], chat)
+
+    @property
+    def actor(self) -> Any:
+        """A `PeftModel` on this agent's live weights, until its rank changes or it loads others."""
+        identity = [(p.data_ptr(), p.shape) for p in self._adapter.parameters()]
+        if self._view is None or self._view[0] != identity:
+            adapter = self._adapter
+            model = _peft.as_peft_model(self._backbone.copy(), adapter.lora, adapter.dropout)
+            self._view = (identity, model)
+        return self._view[1]
+
+    def networks(self) -> dict[str, nn.Module]:
+        return {"adapter": self._adapter}
+
+    @property
+    def updates(self) -> int:
+        return self._adapter.updates
+
+    def is_finite(self) -> bool:
+        return all(bool(p.isfinite().all()) for p in self._adapter.parameters())
+
+    def set_reference_policy(self, reference_update_tracker: int | None = None) -> None:
+        """Make the present policy the reference. Given a count of passes, only when that grows."""
+        if reference_update_tracker is None or reference_update_tracker > self._reference_pass:
+            self._reference = self._adapter.lora.frozen()
+            self._reference_pass = reference_update_tracker or self._reference_pass
+
+    def state_dict(self) -> State:
+        """Its moments and references are shared, not copied. Nothing ever writes to those."""
+        backbone, tokenizer = self._backbone, self._tokenizer
+        if not isinstance(tokenizer, str | None):
+            tokenizer = tokenizer.name_or_path and locate(tokenizer.name_or_path)
+        settings = {k: v for k, v in backbone.settings.items() if k in STORED_SETTINGS}
+        return super().state_dict() | {
+            "model": {
+                "name": backbone.name,
+                "settings": {k: str(v).removeprefix("torch.") for k, v in settings.items()},
+                "fingerprint": backbone.fingerprint,
+            },
+            "tokenizer": tokenizer,
+            "format": copy.deepcopy(self._format),
+            "adapter": self._adapter.state(),
+            "start": self._start and self._start.state(),
+            "reference": self._reference and self._reference.state(),
+            "reference_pass": self._reference_pass,
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        if (
+            state["algo"] == self.algo
+            and state["model"]["fingerprint"] != self._backbone.fingerprint
+        ):
+            raise UsageError(
+                f"This adapter was trained on other base weights than those of "
+                f"{self._backbone.name or 'the given model'}. Pass its own model as model=..."
+            )
+        super().load_state_dict(state)
+        self._adapter = Adapter.from_state(state["adapter"], self.device)
+        self._start, self._reference = (
+            state[name] and Lora.from_state(state[name], self.device)
+            for name in ("start", "reference")
+        )
+        self._reference_pass, self._format = state["reference_pass"], copy.deepcopy(state["format"])
+        if self._tokenizer is None:
+            self._tokenizer = state["tokenizer"]
+        self._forget()
+
+    def blank(self) -> Self:
+        twin = copy.copy(self)
+        own = {k: copy.copy(v) for k, v in vars(self).items() if isinstance(v, list | dict | set)}
+        vars(twin).update(own, rng=copy.deepcopy(self.rng))
+        return twin
+
+    @classmethod
+    def blank_for(cls, state: State, device: str | torch.device, **objects: Any) -> Self:
+        refuse_unbuilt(accelerator=objects.pop("accelerator", None))
+        refuse_unknown("keyword", objects, ("model", "actor_network", "model_config", "tokenizer"))
+        model = objects.pop("model", None)
+        model = objects.pop("actor_network", model)
+        if not isinstance(model, nn.Module):
+            if not (model := model or state["model"]["name"]):
+                raise UsageError(
+                    "This agent's model is a Python object, which is not stored as data. Pass it "
+                    "again, as model=..."
+                )
+            stored = {k: v for k, v in state["model"]["settings"].items() if k in STORED_SETTINGS}
+            objects["model_config"] = stored | dict(objects.get("model_config") or {})
+        keywords: dict[str, Any] = {"actor_network": model, "device": device, **objects}
+        return cls(**keywords)
+
+    def save_checkpoint(self, path: PathLike, weights_only: bool = False) -> None:
+        """`path` becomes a folder: `agent.safetensors`, and `adapter/` in peft's format.
+
+        `weights_only` leaves out the optimiser, which starts anew after loading.
+        """
+        saved, file = self, _file_in(path)
+        if file.parent.is_file():
+            raise UsageError(f"A language agent is saved as a folder, but {path} is a file.")
+        if weights_only:
+            saved = self.clone()
+            saved._adapter.moments = []
+        EvolvableAlgorithm.save_checkpoint(saved, file)
+        lora = self._adapter.lora
+        config = _peft.describe(self._backbone.model, lora, self._adapter.dropout)
+        _peft.save_adapter(file.with_name("adapter"), lora, config)
+
+    def load_checkpoint(self, path: PathLike) -> None:
+        super().load_checkpoint(_file_in(path))
+
+    @classmethod
+    def load(cls, path: PathLike, device: str | torch.device = "cpu", **objects: Any) -> Self:
+        """A `model` or `tokenizer` that has no name, or has moved, is passed again."""
+        return super().load(_file_in(path), device, **objects)
+
+    def export_merged(self, folder: PathLike) -> None:
+        """Write a plain model of transformers that includes the adapter, with its tokenizer."""
+        folder = Path(folder).expanduser()
+        if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+            raise UsageError(f"{folder} is not empty. Choose another folder.")
+        model = self._backbone.copy()
+        _peft.merge(model, self._adapter.lora)
+        if self._tokenizer or (self._tokenizer is None and self._backbone.name):
+            self.tokenizer.save_pretrained(folder)
+        model.save_pretrained(folder)
+
+    def clean_up(self) -> None:
+        """Drop what can be derived again. The model itself goes with the last agent on it."""
+        self._forget()
+        self._backbone.known.clear()
+        super().clean_up()
+
+
+def _file_in(path: PathLike) -> Path:
+    path = Path(path).expanduser()
+    return path if path.name == _FILE else path / _FILE
+
+
+def save_llm_checkpoint(agent: AdapterAgent, path: PathLike, weights_only: bool = False) -> None:
+    agent.save_checkpoint(path, weights_only)
+
+
+def export_merged(agent: Any, folder: PathLike) -> None:
+    if not isinstance(agent, AdapterAgent):
+        raise UsageError(f"Only a language agent can be merged, and this is a {agent.algo}.")
+    agent.export_merged(folder)

@@ -1,0 +1,98 @@
+"""The losses, as pure functions. Tokens are [completions, length], with `mask` true where real.
+
+Each returns one term for each completion or pair. A batch's loss is their weighted sum, with
+weights from the whole batch, so that micro-batches add up to exactly the same.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+_SMALLEST_DEVIATION = 1e-4
+
+
+def group_advantages(rewards: Tensor, scaled: bool) -> Tensor:
+    """[prompts, completions]. A group of equal rewards gets exactly zero."""
+    rewards = rewards.double()
+    advantages = rewards - rewards.mean(1, keepdim=True)
+    if scaled:
+        advantages = advantages / (rewards.std(1, keepdim=True) + _SMALLEST_DEVIATION)
+    return advantages.masked_fill(all_equal(rewards)[:, None], 0).float()
+
+
+def all_equal(rewards: Tensor) -> Tensor:
+    return rewards.amax(1) == rewards.amin(1)
+
+
+def clipped(
+    logp: Tensor, old: Tensor, advantage: Tensor, mask: Tensor, clip: tuple[float, float]
+) -> Tensor:
+    """PPO's objective, token by token."""
+    ratio = (logp - old).exp()
+    return -torch.minimum(ratio * advantage, ratio.clamp(*clip) * advantage)
+
+
+def clipped_sequence(
+    logp: Tensor, old: Tensor, advantage: Tensor, mask: Tensor, clip: tuple[float, float]
+) -> Tensor:
+    """GSPO: every token has the geometric mean of its completion's ratios."""
+    means = ((part * mask).sum(1, keepdim=True) / mask.sum(1, keepdim=True) for part in (logp, old))
+    return clipped(next(means), next(means), advantage, mask, clip).expand_as(logp)
+
+
+def capped_weight(
+    logp: Tensor, old: Tensor, advantage: Tensor, mask: Tensor, clip: tuple[float, float]
+) -> Tensor:
+    """CISPO: the ratio only weights the policy gradient, so no token's gradient is cut off."""
+    return -(logp - old).exp().clamp(max=clip[1]).detach() * advantage * logp
+
+
+def kl(logp: Tensor, reference: Tensor) -> Tensor:
+    """An unbiased estimate from sampled tokens that is never negative."""
+    difference = reference - logp
+    return difference.expm1() - difference
+
+
+def per_completion(lengths: Tensor, limit: int) -> Tensor:
+    return 1 / (len(lengths) * lengths)
+
+
+def per_token(lengths: Tensor, limit: int) -> Tensor:
+    return (1 / lengths.sum()).expand_as(lengths)
+
+
+def per_limit(lengths: Tensor, limit: int) -> Tensor:
+    return torch.full(lengths.shape, 1 / (len(lengths) * limit), device=lengths.device)
+
+
+@dataclass(frozen=True)
+class PolicyLoss:
+    tokens: Callable[[Tensor, Tensor, Tensor, Tensor, tuple[float, float]], Tensor]
+    weights: Callable[[Tensor, int], Tensor]
+    """Of each completion's tokens, from all their lengths and the most that one could have."""
+    scaled: bool = True
+    """Whether advantages are divided by their group's deviation."""
+    reach: float = 1.0
+    """The upper clip as a multiple of the lower one, unless it is given."""
+
+
+POLICY_LOSSES = {
+    "grpo": PolicyLoss(clipped, per_completion),
+    "dr_grpo": PolicyLoss(clipped, per_limit, scaled=False),
+    "dapo": PolicyLoss(clipped, per_token, reach=1.4),
+    "gspo": PolicyLoss(clipped_sequence, per_completion),
+    "cispo": PolicyLoss(capped_weight, per_token),
+}
+
+
+def margins(logp: Tensor, reference: Tensor) -> Tensor:
+    """How much more the policy has raised each chosen response than the rejected one after it."""
+    gains = (logp - reference).sum(1)
+    return gains[0::2] - gains[1::2]
+
+
+def dpo(margin: Tensor, beta: float) -> Tensor:
+    return -logsigmoid(beta * margin)

@@ -1,0 +1,189 @@
+"""The frozen model that a whole population runs on, one member's adapter at a time."""
+
+import contextlib
+import copy
+import functools
+import logging
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from agilerl_llm._model._lora import Lora, adapt
+from agilerl_llm._model._trie import Trie
+
+_log = logging.getLogger("agilerl")
+_ATTENTION = "agilerl_shared"
+_SAVED_WIDTHS = 20
+"""About how many vectors of the model's width a layer keeps of each token for the backward pass."""
+
+
+class Layout(Protocol):
+    """Says which tokens of a packed row attend to which."""
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor: ...
+
+
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
+) -> tuple[Tensor, None]:
+    for name in ("softcap", "s_aux", "position_bias"):
+        if options.get(name) is not None:
+            raise NotImplementedError(f"attention with {name}")
+    scale = options.get("scaling") or query.shape[-1] ** -0.5
+    parts = (part[0].transpose(0, 1) for part in (query, key, value))
+    return options["token_layout"].attend(*parts, scale, options.get("sliding_window"))[None], None
+
+
+transformers.AttentionInterface.register(_ATTENTION, _attention)
+
+
+def skeleton(model: nn.Module) -> Any:
+    """A frozen copy of the modules, on the same weights."""
+    shared: dict[int, Any] = {id(buffer): buffer for buffer in model.buffers()}
+    for p in model.parameters():
+        shared[id(p)] = nn.Parameter(p.detach(), False) if type(p) is nn.Parameter else p
+    return copy.deepcopy(model, shared).eval()
+
+
+class Backbone:
+    """The model in two parts: a body, which gives each token's features, and a head for logits."""
+
+    lender: Any = None
+    """The object whose weights these are, kept so that its identity is not reused."""
+
+    def __init__(self, model: Any, settings: Mapping[str, Any]) -> None:
+        self.model, self.settings = skeleton(model), dict(settings)
+        self.name: str = model.name_or_path
+        self.device: torch.device = model.device
+        config = model.config.get_text_config()
+        self.vocabulary: int = model.get_input_embeddings().weight.shape[0]
+        self.context: int | None = getattr(config, "max_position_embeddings", None)
+        ends = (model.generation_config.eos_token_id, getattr(config, "eos_token_id", None))
+        self.end_tokens = {int(t) for end in ends if end is not None for t in np.ravel(end)}
+        self.token_bytes = _SAVED_WIDTHS * config.hidden_size * config.num_hidden_layers
+        self.token_bytes *= model.dtype.itemsize
+        self.known: dict[bytes, Tensor] = {}
+        """Results under frozen adapters, which are the same for every member."""
+        self._body = self.model.get_decoder()
+        self._output: Any = None
+        with torch.no_grad():
+            self.shares = self._probe(getattr(config, "layer_types", None) or [])
+
+    def copy(self) -> Any:
+        return skeleton(self.model)
+
+    @functools.cached_property
+    def fingerprint(self) -> int:
+        """Of a sample of the weights. It is the same in float32 and in bfloat16."""
+        total = 0
+        for parameter in self.model.parameters():
+            sample = parameter.flatten()[:: max(1, parameter.numel() // 251)]
+            sample = sample.to("cpu", torch.bfloat16).float().contiguous()
+            total = zlib.crc32(sample.numpy().data, total)
+        return total
+
+    @contextlib.contextmanager
+    def wearing(
+        self, lora: Lora | None, dropout: tuple[float, int] | None = None, recompute: bool = False
+    ) -> Iterator[None]:
+        """Run with an adapter. With `recompute`, the backward pass belongs inside the block too."""
+        with contextlib.ExitStack() as undo:
+            for i, (name, down, up) in enumerate(lora.layers(self.model.dtype) if lora else ()):
+                assert lora is not None
+                own = dropout and (dropout[0], dropout[1] + i)
+                hook = functools.partial(adapt, down, up, lora.scaling, own)
+                undo.enter_context(self.model.get_submodule(name).register_forward_hook(hook))
+            for layer in self.model.modules() if recompute else ():
+                # The model's own switch works only in training mode, which also turns on dropout.
+                if isinstance(layer, GradientCheckpointingLayer):
+                    again = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+                    undo.enter_context(_replaced(layer, again))
+            yield
+
+    @contextlib.contextmanager
+    def sharing(self, shared: bool = True) -> Iterator[None]:
+        """Within this block, `packed_features` works, and `features` does not."""
+        config = self._body.config
+        usual = config._attn_implementation
+        config._attn_implementation = _ATTENTION if shared else usual
+        try:
+            yield
+        finally:
+            config._attn_implementation = usual
+
+    def features(self, tokens: Tensor, mask: Tensor) -> Tensor:
+        """[rows, length] to [rows, length, width], for rows padded on the right."""
+        part = self.model if self._output is None else self._body
+        return part(input_ids=tokens, attention_mask=mask, use_cache=False)[0]
+
+    def packed_features(self, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+        """[nodes] to [nodes, width]."""
+        inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
+        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+        return self._body(**inputs, use_cache=False, token_layout=layout)[0][0]
+
+    def logits(self, features: Tensor) -> Tensor:
+        """[n, width] to [n, vocabulary], in float32.
+
+        The whole model runs with its body left out, since some scale or cap their logits.
+        """
+        if self._output is None:
+            return features.float()
+        output = self._output(last_hidden_state=features[None])
+        unused = torch.zeros((1, len(features)), dtype=torch.int64, device=self.device)
+        with _replaced(self._body, lambda *_, **__: output):
+            return self.model(input_ids=unused, use_cache=False).logits[0].float()
+
+    def _probe(self, layer_types: list[str]) -> bool:
+        """Find by trial whether the head runs apart, and whether packed rows give the same."""
+        rows = np.array([[3, 4, 5, 6, 7], [3, 4, 8, 9, 7]]) % self.vocabulary
+        tokens = torch.from_numpy(rows).to(self.device)
+        mask = torch.ones_like(tokens)
+        expected = self.features(tokens, mask).flatten(0, 1).float()
+        tolerance = 1e-3 if self.model.dtype.itemsize >= 4 else 0.1
+
+        def check(features: Tensor) -> None:
+            if not torch.dist(self.logits(features), expected) <= tolerance * expected.norm():
+                raise NotImplementedError("different logits")
+
+        apart = False
+        try:
+            output = self._body(input_ids=tokens, attention_mask=mask, use_cache=False)
+            self._output = type(output)
+            check(output[0].flatten(0, 1))
+            apart = True
+            if others := set(layer_types) - {"full_attention", "sliding_attention"}:
+                raise NotImplementedError(f"{min(others)} layers")
+            if not self.model.is_backend_compatible():
+                raise NotImplementedError("attention of its own")
+            trie = Trie(list(rows), self.device)
+            with self.sharing():
+                packed = self.packed_features(trie.tokens, trie.positions, trie)
+            check(packed[torch.from_numpy(np.concatenate(trie.paths))])
+        except Exception as error:  # whatever an unknown architecture makes of the attempt
+            self._output = self._output if apart else None
+            name = type(self.model).__name__
+            _log.info("%s cannot share prompts (%s), so it takes the plain path.", name, error)
+            return False
+        return True
+
+
+@contextlib.contextmanager
+def _replaced(module: nn.Module, forward: Any) -> Iterator[None]:
+    own = vars(module).get("forward")
+    module.forward = forward
+    try:
+        yield
+    finally:
+        del module.forward
+        if own is not None:
+            module.forward = own

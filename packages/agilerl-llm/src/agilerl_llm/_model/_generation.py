@@ -1,0 +1,147 @@
+"""Running the model token by token: with each prompt held once, or through transformers."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+from agilerl_llm._model._backbone import Backbone
+from agilerl_llm._model._lora import Lora
+from agilerl_llm._model._sampling import Completion, Draft, Sampling
+from agilerl_llm._model._trie import Tokens, Trie, padded
+
+_CACHED_TOKENS, _ROWS = 32_768, 128
+"""The most that are generated together, unless one prompt's group alone has more."""
+
+
+@torch.no_grad()
+def generate(
+    backbone: Backbone,
+    lora: Lora,
+    prompts: Sequence[Tokens],
+    limits: Sequence[int],
+    count: int,
+    settings: Sampling,
+    rng: np.random.Generator | None,
+    *,
+    shared: bool,
+    singly: bool = False,
+) -> list[list[Completion]]:
+    """`count` completions for each prompt, of at most its limit. Without `rng` they are greedy."""
+    longest = max(map(len, prompts)) * (1 if shared else count) + max(limits) * count
+    together = 1 if singly else max(1, min(_CACHED_TOKENS // longest, _ROWS // count))
+    uniforms = None if rng is None else rng.random((len(prompts), count, max(limits)))
+    completions: list[Completion] = []
+    with backbone.wearing(lora), backbone.sharing(shared):
+        for start in range(0, len(prompts), together):
+            part = slice(start, start + together)
+            rows = [prompt for prompt in prompts[part] for _ in range(count)]
+            own = None if uniforms is None else uniforms[part].reshape(len(rows), -1)
+            draft = Draft(rows, np.repeat(limits[part], count), own, settings, backbone.device)
+            if shared:
+                _decode_shared(backbone, prompts[part], count, max(limits[part]), draft)
+            else:
+                _decode_plain(backbone, rows, max(limits[part]), draft)
+            completions += draft.completions()
+    return [completions[start : start + count] for start in range(0, len(completions), count)]
+
+
+def _decode_shared(
+    backbone: Backbone, prompts: Sequence[Tokens], count: int, steps: int, draft: Draft
+) -> None:
+    trie = Trie(prompts, backbone.device)
+    cache = _Cache(trie, count, steps)
+    features = backbone.packed_features(trie.tokens, trie.positions, cache)
+    logits = backbone.logits(features[cache.paths[:, -1]]).repeat_interleave(count, 0)
+    lengths = torch.tensor([len(prompt) for prompt in prompts], device=backbone.device)
+    for step in range(steps):
+        newest, live = draft.extend(logits), draft.live
+        if not len(live):
+            break
+        cache.begin(step, live)
+        features = backbone.packed_features(newest[live], lengths[live // count] + step, cache)
+        logits = backbone.logits(features)
+
+
+class _Cache:
+    """Keys and values: a prompt's once for its whole group, and each completion's own.
+
+    It is the layout of the prompts' pass and, after `begin`, of one new token for each live row.
+    """
+
+    def __init__(self, trie: Trie, count: int, steps: int) -> None:
+        device = trie.tokens.device
+        self._trie, self._count, self._steps = trie, count, steps
+        # Padded on the left, so that a column is equally far back for every prompt.
+        self.paths = torch.from_numpy(padded(trie.paths, left=True)).to(device)
+        real = padded([np.ones(len(path), bool) for path in trie.paths], False, left=True)
+        self._padding = torch.from_numpy(~real).to(device)[:, None, None]
+        self._layers: list[tuple[Tensor, Tensor, Tensor, Tensor]] = []
+        self._pending: Iterator[tuple[Tensor, Tensor, Tensor, Tensor]] | None = None
+
+    def begin(self, step: int, live: Tensor) -> None:
+        self._step, self._pending = step, iter(self._layers)
+        self._live = (live // self._count, slice(None), live % self._count)
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        if self._pending is None:
+            k, v = (part[self.paths].transpose(1, 2).contiguous() for part in (key, value))
+            shape = (*k.shape[:2], self._count, self._steps)
+            own = (part.new_empty((*shape, part.shape[-1])) for part in (k, v))
+            self._layers.append((k, v, *own))  # type: ignore[arg-type]
+            return self._trie.attend(query, key, value, scale, window)
+
+        # P prompts, H key heads, G completions, R query heads to a key head, D their width.
+        prompt_k, prompt_v, own_k, own_v = next(self._pending)  # [P, H, L, D] and [P, H, G, T, D]
+        step, length = self._step, prompt_k.shape[2]
+        own_k[:, :, :, step], own_v[:, :, :, step] = self._spread(key), self._spread(value)
+        own_k, own_v = own_k[:, :, :, : step + 1], own_v[:, :, :, : step + 1]
+        q = self._spread(query.unflatten(1, (key.shape[1], -1)) * scale)  # [P, H, G, R, D]
+        rows = q.shape[2:4]
+        on_prompt = (q.flatten(2, 3) @ prompt_k.mT).masked_fill_(self._padding, -torch.inf)
+        scores = torch.cat([on_prompt.unflatten(2, rows), q @ own_k.mT], -1)
+        if window:
+            scores[..., :-window] = -torch.inf
+        weights = scores.softmax(-1, dtype=torch.float32).to(q.dtype)
+        out = (weights[..., :length].flatten(2, 3) @ prompt_v).unflatten(2, rows)
+        return (out + weights[..., length:] @ own_v)[self._live].flatten(1, 2)
+
+    def _spread(self, rows: Tensor) -> Tensor:
+        """[live, H, ...] to [P, H, G, ...], with zeros for the rows that have ended."""
+        grid = rows.new_zeros((len(self.paths), rows.shape[1], self._count, *rows.shape[2:]))
+        grid[self._live] = rows
+        return grid
+
+
+def _decode_plain(backbone: Backbone, rows: Sequence[Tokens], steps: int, draft: Draft) -> None:
+    """transformers keeps whatever cache the architecture has, and is told each token to take."""
+
+    def choose(tokens: Tensor, logits: Tensor) -> Tensor:
+        newest = draft.extend(logits[draft.live].float())
+        return torch.zeros_like(logits).scatter_(1, newest[:, None], 1.0)
+
+    def ended(tokens: Tensor, *_: Any, **__: Any) -> Tensor:
+        return torch.full((len(tokens),), not len(draft.live), device=tokens.device)
+
+    model = backbone.model
+    tokens = padded(rows, left=True)
+    mask = padded([np.ones_like(row) for row in rows], 0, left=True)
+    # Or the model's own sampling settings would fill in for those that are left unset.
+    own, model.generation_config = model.generation_config, transformers.GenerationConfig()
+    try:
+        model.generate(
+            input_ids=torch.from_numpy(tokens).to(backbone.device, torch.int64),
+            attention_mask=torch.from_numpy(mask).to(backbone.device, torch.int64),
+            max_new_tokens=steps,
+            do_sample=False,
+            use_cache=True,
+            logits_processor=[choose],
+            stopping_criteria=[ended],
+        )
+    finally:
+        model.generation_config = own

@@ -1,0 +1,111 @@
+"""From a name, a folder or an object to a base model that members share."""
+
+import os
+import weakref
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+import transformers
+from transformers.utils import find_adapter_config_file
+
+from agilerl.plugin_api import UsageError
+from agilerl_llm._model._backbone import Backbone, skeleton
+from agilerl_llm._model._lora import Lora
+from agilerl_llm._model._peft import take_lora
+
+STORED_SETTINGS = ("dtype", "revision", "subfolder")
+"""Of `from_pretrained`'s keywords. Others can hold a secret, or make loading run code."""
+_in_use: weakref.WeakValueDictionary[Hashable, Backbone] = weakref.WeakValueDictionary()
+
+
+@dataclass(frozen=True)
+class Opened:
+    backbone: Backbone
+    lora: Lora | None = None
+    """The adapter that came with the model, if any."""
+    lora_config: Any = None
+
+
+def locate(name: str | os.PathLike[str]) -> str:
+    """A folder's absolute path, or a hub id as it is."""
+    path = Path(name).expanduser()
+    return str(path.absolute()) if path.exists() else os.fspath(name)
+
+
+def open_model(model: Any, settings: Mapping[str, Any], device: torch.device) -> Opened:
+    if isinstance(model, torch.nn.Module):
+        if settings:
+            raise UsageError("model_config applies to a model that is loaded by name.")
+        return _open_object(model, device)
+    if not isinstance(model, str | os.PathLike):
+        raise UsageError(f"Expected a model, its name or its folder, not {model!r}.")
+    name = locate(model)
+    try:
+        if (adapter := _adapter_of(name, settings)) is None:
+            return Opened(_open_name(name, settings, device))
+        base = peft.PeftConfig.from_pretrained(adapter).base_model_name_or_path
+        if not base:
+            raise UsageError(f"The adapter {adapter} names no base model. Give a PeftModel.")
+        backbone = _open_name(locate(base), settings, device)
+        with torch.random.fork_rng([]):  # peft first fills the adapter from the global generator
+            wrapped = peft.PeftModel.from_pretrained(backbone.copy(), adapter)
+        return Opened(backbone, *take_lora(wrapped)[1:])
+    except UsageError:
+        raise
+    except (OSError, ValueError, TypeError) as error:
+        raise _unreadable("causal language model", name, error) from error
+
+
+def open_tokenizer(name: str, settings: Mapping[str, Any]) -> Any:
+    wanted = {k: v for k, v in settings.items() if k in ("revision", "subfolder", "token")}
+    wanted["trust_remote_code"] = settings.get("trust_remote_code", False)
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **wanted)
+        if not tokenizer("a 1", add_special_tokens=False)["input_ids"]:
+            raise ValueError("it has no vocabulary")
+    except (OSError, ValueError, TypeError) as error:
+        raise _unreadable("tokenizer", name, error, " Give one as tokenizer=...") from error
+    return tokenizer
+
+
+def _unreadable(what: str, name: str, error: Exception, remedy: str = "") -> UsageError:
+    cause = str(error).strip().partition("\n")[0].rstrip(".")
+    return UsageError(f"Cannot load a {what} from {name!r}: {cause}.{remedy}")
+
+
+def _adapter_of(name: str, settings: Mapping[str, Any]) -> str | None:
+    """Where the adapter is, if `name` is one, or a saved agent, or a run."""
+    for folder in (Path(name, "best", "adapter"), Path(name, "adapter")):
+        if (folder / "adapter_config.json").is_file():
+            return str(folder)
+    return name if find_adapter_config_file(name, token=settings.get("token")) else None
+
+
+def _open_name(name: str, settings: Mapping[str, Any], device: torch.device) -> Backbone:
+    settings = {"dtype" if key == "torch_dtype" else key: value for key, value in settings.items()}
+    half = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    options = {"dtype": "bfloat16" if half else "float32", "trust_remote_code": False, **settings}
+    files = Path(name).iterdir() if Path(name).is_dir() else ()
+    written = max((file.stat().st_mtime_ns for file in files), default=0)
+    key = (name, written, repr(sorted(options.items())), device)
+    if (backbone := _in_use.get(key)) is None:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
+        backbone = _in_use[key] = Backbone(model.to(device), settings)
+    return backbone
+
+
+def _open_object(given: Any, device: torch.device) -> Opened:
+    """The user's object lends its weights, and is itself left as it is."""
+    model, lora, config = take_lora(skeleton(given))
+    if not isinstance(model, transformers.GenerationMixin) or model.config.is_encoder_decoder:
+        raise UsageError(f"Expected a causal language model, not a {type(model).__name__}.")
+    model.name_or_path = model.name_or_path and locate(model.name_or_path)
+    key = (id(given), tuple(p.data_ptr() for p in model.parameters()), device)
+    if (backbone := _in_use.get(key)) is None:
+        backbone = _in_use[key] = Backbone(model.to(device), {"dtype": model.dtype})
+        backbone.lender = given
+    return Opened(backbone, lora and Lora.from_state(lora.state(), device), config)

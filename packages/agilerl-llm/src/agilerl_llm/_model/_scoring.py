@@ -1,0 +1,185 @@
+"""Log-probabilities of chosen tokens, without the tensor of all logits."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from agilerl_llm._model._backbone import Backbone
+from agilerl_llm._model._lora import Lora
+from agilerl_llm._model._trie import Tokens, Trie, common_length, padded, rows_of
+
+_CHUNK = 2**23
+"""Logits that exist at one time."""
+_KEPT_BYTES = 2**31
+"""What a pass may keep for its backward pass, unless the user sets its size."""
+_RECOMPUTED_TOKENS, _FEWEST_TOKENS = 4096, 512
+_KNOWN_PASSES = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """A sequence, and the positions of the tokens in it that count. It ends with one of them."""
+
+    tokens: Tokens
+    scored: np.ndarray
+
+    @classmethod
+    def after(cls, prompt: Tokens, response: Tokens) -> Self:
+        tokens = np.concatenate([prompt, response]).astype(np.int64)
+        return cls(tokens, np.arange(len(prompt), len(tokens)))
+
+    @classmethod
+    def masked(cls, tokens: Tokens, mask: np.ndarray) -> Self:
+        """`mask[t]` says whether token t + 1 counts."""
+        scored = np.flatnonzero(mask) + 1
+        return cls(tokens[: scored.max(initial=0) + 1].astype(np.int64), scored)
+
+    @property
+    def key(self) -> bytes:
+        return hashlib.blake2b(self.tokens.tobytes() + b"|" + self.scored.tobytes()).digest()
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """Runs samples through the model in passes of a size that memory allows."""
+
+    backbone: Backbone
+    shared: bool
+    temperature: float = 1.0
+    unit: int = 1
+    """This many samples in a row stay in one pass."""
+    samples_per_pass: int | None = None
+    recompute: bool | None = None
+    """Gradient checkpointing. None is for passes that would otherwise keep too much."""
+
+    def passes(self, samples: Sequence[Sample]) -> Iterator[slice]:
+        unit, room = self.unit, _KEPT_BYTES // self.backbone.token_bytes
+        if self.recompute or (self.recompute is None and room < _FEWEST_TOKENS):
+            room = _RECOMPUTED_TOKENS
+        start = 0
+        for end in range(unit, len(samples), unit):
+            more = samples[start : end + unit]
+            if self.samples_per_pass:
+                full = len(more) > self.samples_per_pass
+            else:
+                full = self._size(more) > room
+            if full:
+                yield slice(start, end)
+                start = end
+        if samples:
+            yield slice(start, len(samples))
+
+    def _size(self, samples: Sequence[Sample]) -> int:
+        """Tokens that go through the model, or a few more."""
+        rows = [sample.tokens for sample in samples]
+        if not self.shared:
+            return len(rows) * max(map(len, rows))
+        return sum(map(len, rows)) - sum(map(common_length, rows, rows[1:]))
+
+    @contextlib.contextmanager
+    def learning(
+        self, lora: Lora, samples: Sequence[Sample], dropout: tuple[float, int] | None
+    ) -> Iterator[Tensor]:
+        """Log-probabilities as [samples, most scored], zero where there are fewer.
+
+        The backward pass belongs inside the block.
+        """
+        recompute = self.recompute
+        if recompute is None:
+            recompute = self._size(samples) * self.backbone.token_bytes > _KEPT_BYTES
+        with (
+            torch.enable_grad(),
+            self.backbone.wearing(lora, dropout, recompute),
+            self.backbone.sharing(self.shared),
+        ):
+            yield self._score(samples)
+
+    @torch.no_grad()
+    def __call__(self, lora: Lora | None, samples: Sequence[Sample]) -> Tensor:
+        """The same without gradient."""
+        with self.backbone.wearing(lora), self.backbone.sharing(self.shared):
+            return self._score(samples)
+
+    def each(self, lora: Lora | None, samples: Sequence[Sample]) -> list[Tensor]:
+        """For any number of samples, each one's own, without padding."""
+        rows = (row for part in self.passes(samples) for row in self(lora, samples[part]))
+        return [row[: len(sample.scored)] for row, sample in zip(rows, samples, strict=True)]
+
+    def remembered(self, frozen: Lora | None, samples: Sequence[Sample]) -> Tensor:
+        """Members meet the same rows, so the first one does this work for all.
+
+        Rounding depends on what shares a pass. The key is the whole pass, so that no result depends
+        on whether it was found here.
+        """
+        known = self.backbone.known
+        settings = repr((frozen and frozen.checksum, self.shared, self.temperature)).encode()
+        key = hashlib.blake2b(b"".join([settings, *(sample.key for sample in samples)])).digest()
+        known[key] = known.pop(key) if key in known else self(frozen, samples)
+        if len(known) > _KNOWN_PASSES:
+            del known[next(iter(known))]
+        return known[key]
+
+    def _score(self, samples: Sequence[Sample]) -> Tensor:
+        backbone, inputs = self.backbone, [sample.tokens[:-1] for sample in samples]
+
+        def tensor(array: np.ndarray) -> Tensor:
+            return torch.from_numpy(array).to(backbone.device)
+
+        if self.shared:
+            trie = Trie(inputs, backbone.device)
+            features, paths = (
+                backbone.packed_features(trie.tokens, trie.positions, trie),
+                trie.paths,
+            )
+        else:
+            tokens, mask = padded(inputs), padded([np.ones_like(row) for row in inputs], 0)
+            features = backbone.features(tensor(tokens), tensor(mask)).flatten(0, 1)
+            paths = list(np.arange(tokens.size).reshape(tokens.shape))
+        nodes = np.concatenate([path[s.scored - 1] for path, s in zip(paths, samples, strict=True)])
+        targets = np.concatenate([sample.tokens[sample.scored] for sample in samples])
+        flat = _Picked.apply(
+            rows_of(features, tensor(nodes)),
+            tensor(targets),
+            lambda chunk: backbone.logits(chunk) / self.temperature,
+            max(1, _CHUNK // backbone.vocabulary),
+        )
+        mask_of_scored = scored_mask(samples, backbone.device)
+        return flat.new_zeros(mask_of_scored.shape).masked_scatter(mask_of_scored, flat)
+
+
+def scored_mask(samples: Sequence[Sample], device: torch.device) -> Tensor:
+    lengths = torch.tensor([len(sample.scored) for sample in samples])
+    return (torch.arange(int(lengths.max())) < lengths[:, None]).to(device)
+
+
+class _Picked(torch.autograd.Function):
+    """Each log-probability depends on one row of features. So its gradient, one more such row, is
+    taken while that chunk's logits exist, and the backward pass only scales it.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, features: Tensor, targets: Tensor, head: Callable[[Tensor], Tensor], rows: int
+    ) -> Tensor:
+        values, slopes, wanted = [], [], ctx.needs_input_grad[0]
+        for chunk, chosen in zip(features.split(rows), targets.split(rows), strict=True):
+            with torch.set_grad_enabled(wanted):
+                chunk = chunk.detach().requires_grad_(wanted)
+                picked = head(chunk).log_softmax(-1).gather(1, chosen[:, None])[:, 0]
+                if wanted:
+                    slopes += torch.autograd.grad(picked.sum(), chunk)
+            values.append(picked.detach())
+        if wanted:
+            ctx.save_for_backward(torch.cat(slopes))
+        return torch.cat(values)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        (slopes,) = ctx.saved_tensors
+        return (gradient[:, None] * slopes).to(slopes.dtype), None, None, None

@@ -1,0 +1,193 @@
+"""Adapters that take turns on one model. A step is a row of data, and so is an episode."""
+
+import functools
+import logging
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from agilerl.plugin_api import UsageError
+from agilerl.protocols import Purpose, Setup, State
+from agilerl_llm._algorithms._base import LLMAlgorithm, mean_metrics
+from agilerl_llm._data._gyms import Gym
+from agilerl_llm._data._rows import Row, fingerprint
+from agilerl_llm._model._loading import locate
+from agilerl_llm._training._task import Task
+
+_log = logging.getLogger("agilerl")
+RANKING_ROWS = 64
+_KEPT_SCORES = 100
+
+
+class LanguagePopulation:
+    """In a generation every member learns from the same rows, so luck with data ranks nobody.
+
+    Held-out rows rank the members from the front, and score the champion from the back.
+    """
+
+    fixed_episodes = True
+
+    def __init__(
+        self,
+        members: Sequence[LLMAlgorithm],
+        gym: Gym,
+        ranking_rows: int,
+        score_rows: int = 0,
+        max_reward: float | None = None,
+    ) -> None:
+        self.members, self.gym, self._max_reward = list(members), gym, max_reward
+        self.steps = self.evaluation_steps = self.updates = 0
+        self.position = gym._position
+        """Rows that each member has been dealt, over all passes."""
+        ranking, scoring = gym._test[:ranking_rows], gym._test[len(gym._test) - score_rows :]
+        between = gym._test[len(ranking) : len(gym._test) - score_rows]
+        confirming = between if len(between) >= len(ranking) else ranking + between
+        self._rows = {"select": ranking, "confirm": confirming, "score": scoring}
+        self._resolved: dict[str, dict[str, Any]] = {
+            "training": {"threads": torch.get_num_threads()}
+        }
+        _check_fit(self.members, gym)
+        for member in self.members:
+            member._tokenizer, member._format = gym.tokenizer, gym._chat.state()
+
+    @classmethod
+    def create(cls, setup: Setup) -> Self:
+        training, task = setup.manifest["training"], setup.task
+        options = dict(setup.agent_options)
+        network = options["net_config"] = dict(options.get("net_config") or {})
+        parts = {name: network.pop(name, None) for name in ("model", "tokenizer", "model_config")}
+        if (model := parts.pop("model")) is not None:
+            if "actor_network" in options:
+                raise UsageError("Give model or actor_network, not both.")
+            options["actor_network"] = model
+        elif "actor_network" not in options:
+            raise UsageError(f"{setup.algorithm.algo} needs a model: model=... or --model NAME.")
+        _refuse_unused(setup)
+        options["share_prompts"] &= training["engine"] != "plain"
+        members = setup.algorithm.population(setup.size, seed=setup.seed, **options, **parts)
+        gym = task.gym(members[0], setup.seed)
+        held_out = len(gym._test)
+        if held_out < 2:
+            raise UsageError("At least 2 held-out rows are needed: one to rank by, one to score.")
+        score_rows = min(training["score_episodes"], held_out // 2)
+        ranking_rows = min(training.get("eval_episodes", RANKING_ROWS), held_out - score_rows)
+        population = cls(members, gym, ranking_rows, score_rows)
+        population.position = 0
+        _log.info(
+            "%s rows train, %d rank the members and %d score the champion.",
+            *(f"{len(gym._train):,}", ranking_rows, score_rows),
+        )
+        threads = training.get("threads") or torch.get_num_threads()
+        named = {"model": model, "tokenizer": parts["tokenizer"]}
+        stored = {k: v for k, v in task.config.items() if k not in setup.manifest["objects"]}
+        population._resolved = {
+            "training": {"threads": threads, "eval_episodes": ranking_rows},
+            "network": {k: locate(v) for k, v in named.items() if isinstance(v, str)},
+            "environment": {"config": stored}
+            | ({"name": task.source} if isinstance(task.source, str) else {}),
+        }
+        return population
+
+    @staticmethod
+    def assess(agent: Any, task: Task, episodes: int, seed: int, limit: int | None) -> list[float]:
+        if limit is not None:
+            raise UsageError("max_steps has no meaning for a language model.")
+        gym = task.gym(agent, seed, split=False)
+        _check_fit([agent], gym)
+        rows = gym._test
+        if task.of_a_run:  # the others may have helped to choose the champion
+            rows = rows[-max(1, len(rows) // 2) :]
+        if len(rows) > episodes:
+            chosen = np.random.default_rng(seed).choice(len(rows), episodes, replace=False)
+            rows = [rows[i] for i in sorted(chosen)]
+        return agent._judge(gym, rows)
+
+    def resolved(self) -> dict[str, dict[str, Any]]:
+        return self._resolved
+
+    def train(self, steps: int) -> list[dict[str, Any]]:
+        each, extra = divmod(steps, len(self.members))
+        metrics = [self._train(m, each + (i < extra)) for i, m in enumerate(self.members)]
+        self.position += each + (extra > 0)
+        self.steps += steps
+        return metrics
+
+    def _rows_per_batch(self, member: LLMAlgorithm) -> int:
+        return member._rows_per_step()
+
+    def _train(self, member: LLMAlgorithm, quota: int) -> dict[str, Any]:
+        position, end, before = self.position, self.position + quota, member.updates
+        member.set_training_mode(True)
+        batches = []
+        while position < end and member.is_finite():
+            if member.use_separate_reference_adapter:
+                member.set_reference_policy(position // len(self.gym._train))
+            rows = self.gym._rows_at(position, min(self._rows_per_batch(member), end - position))
+            metrics = member._practise(self.gym, rows)
+            rewards = metrics.pop("rewards", None)
+            if rewards is not None:
+                member.scores = [*member.scores, float(rewards.mean())][-_KEPT_SCORES:]
+                if self._max_reward is not None:
+                    metrics["accuracy"] = float((rewards >= self._max_reward).double().mean())
+            batches.append(metrics)
+            position += len(rows)
+        member.steps.append(member.steps[-1] + quota)
+        self.updates += member.updates - before
+        return mean_metrics(batches)
+
+    def evaluate(
+        self, agents: Sequence[Any], episodes: int, purpose: Purpose, key: Sequence[int]
+    ) -> list[list[float]]:
+        rows: list[Row] = self._rows[purpose][:episodes]
+        self.evaluation_steps += len(rows) * len(agents)
+        return [agent._judge(self.gym, rows) for agent in agents]
+
+    def state_dict(self) -> State:
+        counts = {k: getattr(self, k) for k in ("steps", "evaluation_steps", "updates", "position")}
+        return counts | {"fingerprint": self._fingerprint}
+
+    def load_state_dict(self, state: State) -> None:
+        if state["fingerprint"] != self._fingerprint:
+            raise UsageError("The data, or how it is put to the model, has changed since the run.")
+        vars(self).update({k: state[k] for k in self.state_dict() if k != "fingerprint"})
+
+    @functools.cached_property
+    def _fingerprint(self) -> str:
+        return fingerprint([*self.gym._train, *self.gym._test])
+
+    def close(self) -> None:
+        """Nothing is held open."""
+
+
+def _check_fit(members: Sequence[LLMAlgorithm], gym: Gym) -> None:
+    """Whatever a row would stop training with, it says now."""
+    rows = [*gym._train, *gym._test]
+    longest = max(rows, key=lambda row: len(row.prompt))
+    for member in members:
+        member._check_gym(gym)
+        if (limit := member._context()) and len(longest.prompt) >= limit:
+            raise UsageError(
+                f"The prompt of {longest.where} has {len(longest.prompt)} tokens, and the model's "
+                f"limit is {limit}. Raise max_model_len, or give the gym a max_context_length, "
+                "which drops such rows."
+            )
+    members[0]._check_tokens(tokens for row in rows for tokens in (row.prompt, *row.responses))
+
+
+def _refuse_unused(setup: Setup) -> None:
+    manifest = setup.manifest
+    unused = {
+        "training.eval_steps": manifest["training"].get("eval_steps"),
+        "training.eval_loop": manifest["training"].get("eval_loop"),
+        "training.learning_delay": manifest["training"]["learning_delay"],
+        "replay_buffer": manifest["replay_buffer"],
+        "dataset": setup.dataset is not None,
+        "critic_network": "critic_network" in setup.agent_options,
+    }
+    for name, value in unused.items():
+        if value:
+            raise UsageError(f"{name} has no meaning for a language model.")
+    if (engine := manifest["training"]["engine"]) not in ("auto", "plain"):
+        raise UsageError(f"For a language model the engine is auto or plain, not {engine!r}.")

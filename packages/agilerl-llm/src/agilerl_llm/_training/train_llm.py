@@ -1,0 +1,147 @@
+"""The generation loop, for language agents and a gym that the caller has built."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from agilerl.hpo import Mutations, TournamentSelection
+from agilerl.plugin_api import UsageError, integer, number, refuse_unbuilt, run_generations
+from agilerl_llm._algorithms._base import LLMAlgorithm
+from agilerl_llm._algorithms._member import PathLike
+from agilerl_llm._data._gyms import Gym, PreferenceGym, ReasoningGym, SFTGym
+from agilerl_llm._training._population import RANKING_ROWS, LanguagePopulation
+
+__all__ = ["finetune_llm_preference", "finetune_llm_reasoning", "finetune_llm_sft"]
+
+_Agent = TypeVar("_Agent", bound=LLMAlgorithm)
+
+
+class _Batched(LanguagePopulation):
+    """Members learn the gym's own batches, and stop after any multiple of `intervals` of them."""
+
+    intervals: Sequence[int] = ()
+    batches = 0
+
+    def _rows_per_batch(self, member: LLMAlgorithm) -> int:
+        return self.gym.data_batch_size_per_gpu
+
+    def train(self, steps: int) -> list[dict[str, Any]]:
+        rows = 0
+        while rows * len(self.members) < steps:
+            rows += len(self.gym._rows_at(self.position + rows, self.gym.data_batch_size_per_gpu))
+            self.batches += 1
+            if any(self.batches % interval == 0 for interval in self.intervals):
+                break
+        metrics = super().train(min(steps, rows * len(self.members)))
+        self.gym._position = self.gym._start = self.position
+        return metrics
+
+
+def _finetuner(name: str, kind: type[Gym]) -> Any:
+    def finetune(
+        pop: Sequence[_Agent],
+        env: Gym,
+        init_hp: Mapping[str, Any] | None = None,
+        save_elite: bool | None = None,
+        elite_path: PathLike | None = None,
+        wb: bool = False,
+        evo_steps: int | None = None,
+        checkpoint_steps: int | None = None,
+        tournament: TournamentSelection | None = None,
+        mutation: Mutations | None = None,
+        wandb_api_key: str | None = None,
+        evaluation_interval: int = 10,
+        max_reward: float | None = None,
+        verbose: bool = True,
+        accelerator: None = None,
+        max_steps: int | None = None,
+        num_epochs: int | None = None,
+        *,
+        evaluation_rows: int = RANKING_ROWS,
+        checkpoint_path: PathLike | None = None,
+        wandb_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[_Agent]:
+        """Train until the population has taken `max_steps` rows in all, or until each member has
+        made `num_epochs` passes; by default one. Returns the members, as last scored.
+
+        Members are scored every `evaluation_interval` batches, and evolve every `evo_steps`. When
+        they are scored, the best is saved to `elite_path`, and all are saved if another
+        `checkpoint_steps` rows have gone by. `max_reward` is what counts as accurate in the logs.
+        """
+        refuse_unbuilt(accelerator=accelerator)
+        if not isinstance(env, kind):
+            raise UsageError(f"{name} needs a {kind.__name__}, not {type(env).__name__}.")
+        if env.evaluation_mode:
+            raise UsageError("The gym is in eval_mode(), so it would train on held-out rows.")
+        if (
+            not isinstance(pop, Sequence)
+            or not pop
+            or not all(isinstance(m, LLMAlgorithm) for m in pop)
+        ):
+            raise UsageError("`pop` must be a list of one or more language agents.")
+        if max_reward is not None and kind is not ReasoningGym:
+            raise UsageError(f"{name} has no rewards, so it takes no max_reward.")
+        for path, switch, on in (
+            (elite_path, "save_elite", save_elite),
+            (checkpoint_path, "checkpoint_steps", checkpoint_steps),
+        ):
+            if path is not None and not on:
+                warnings.warn(f"Nothing is saved to {path} without `{switch}`.", stacklevel=2)
+        interval = integer("evaluation_interval", evaluation_interval)
+        evolution = interval if evo_steps is None else integer("evo_steps", evo_steps)
+        every = None if checkpoint_steps is None else integer("checkpoint_steps", checkpoint_steps)
+        steps = _budget(pop, env, max_steps, num_epochs)
+        rows = integer("evaluation_rows", evaluation_rows)
+        best = None if max_reward is None else number("max_reward", max_reward)
+        population = _Batched(pop, env, rows, max_reward=best)
+        population.intervals = (interval, evolution)
+
+        def save() -> None:
+            members, label = population.members, pop[0].algo.lower()
+            if save_elite:
+                healthy = (member for member in members if member.is_finite())
+                elite = max(healthy, key=lambda member: member.fitness[-1])
+                elite.save_checkpoint(elite_path or f"{label}-elite")
+            before, now = (sum(member.steps[i] for member in members) for i in (-2, -1))
+            if every and now // every > before // every:
+                for place, member in enumerate(members):
+                    member.save_checkpoint(
+                        Path(checkpoint_path or f"{label}-checkpoint", str(place))
+                    )
+
+        run_generations(
+            population,
+            env.name,
+            steps=steps,
+            generation_steps=steps,
+            episodes=rows,
+            tournament=tournament,
+            mutation=mutation,
+            evolves=lambda: population.batches % evolution == 0,
+            settings=init_hp,
+            wandb={"api_key": wandb_api_key, **(wandb_kwargs or {})} if wb else None,
+            verbose=verbose,
+            after=save,
+        )
+        return population.members  # type: ignore[return-value]
+
+    finetune.__name__ = finetune.__qualname__ = name
+    return finetune
+
+
+def _budget(pop: Sequence[LLMAlgorithm], env: Gym, max_steps: Any, num_epochs: Any) -> int:
+    limits = []
+    if max_steps is not None:
+        limits.append(integer("max_steps", max_steps) - sum(member.steps[-1] for member in pop))
+        if limits[0] <= 0:
+            warnings.warn(f"The members have already taken max_steps={max_steps}.", stacklevel=3)
+    if num_epochs is not None or not limits:
+        passes = 1 if num_epochs is None else integer("num_epochs", num_epochs)
+        limits.append(passes * len(env) * len(pop))
+    return max(0, min(limits))
+
+
+finetune_llm_reasoning = _finetuner("finetune_llm_reasoning", ReasoningGym)
+finetune_llm_preference = _finetuner("finetune_llm_preference", PreferenceGym)
+finetune_llm_sft = _finetuner("finetune_llm_sft", SFTGym)

@@ -1,0 +1,112 @@
+"""Tiny real models, a tokenizer of single characters, and data for them."""
+
+import functools
+import string
+
+import numpy as np
+import tokenizers
+import torch
+import transformers
+
+from agilerl.llm_envs import PreferenceGym, ReasoningGym, SFTGym
+
+SPECIAL = ["<pad>", "<end>", "<unk>", "<user>", "<assistant>", "<system>"]
+CHARACTERS = string.digits + string.ascii_lowercase + " +=?{}\n"
+PAD, END, VOCABULARY = 0, 1, len(SPECIAL) + len(CHARACTERS)
+CHAT = (
+    "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{{ '\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+_SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+_GATED = _SIZES | {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
+FAMILIES = {
+    "llama": _GATED,
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 128},
+    "qwen3": _GATED,
+    "mistral": _GATED | {"sliding_window": 5},
+    "granite": _GATED | {"logits_scaling": 3.0, "attention_multiplier": 0.5},
+    "gemma2": _GATED | {"final_logit_softcapping": 2.0},
+    "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
+    "lfm2": _SIZES | {"intermediate_size": 48, "num_key_value_heads": 2, "full_attn_idxs": [1]},
+}
+
+
+def tokenizer(**changes):
+    vocabulary = {token: i for i, token in enumerate([*SPECIAL, *CHARACTERS])}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex("[\\s\\S]"), "isolated")
+    core.decoder = tokenizers.decoders.Fuse()
+    core.add_special_tokens(SPECIAL)
+    settings = {"pad_token": "<pad>", "eos_token": "<end>", "chat_template": CHAT} | changes
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **settings)
+
+
+@functools.cache
+def model(family="llama", seed=0):
+    """Shared between tests, since an agent leaves the object that it is given alone."""
+    tokens = {
+        "vocab_size": VOCABULARY,
+        "pad_token_id": PAD,
+        "eos_token_id": END,
+        "bos_token_id": END,
+    }
+    config = transformers.AutoConfig.for_model(
+        family, **FAMILIES[family], **tokens, initializer_range=0.2
+    )
+    with torch.random.fork_rng([]):
+        torch.manual_seed(seed)
+        return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def saved_model(folder="tiny", family="llama", **changes):
+    model(family).save_pretrained(folder)
+    tokenizer(**changes).save_pretrained(folder)
+    return str(folder)
+
+
+def agent(algorithm, family="llama", **options):
+    """Its adapter starts at zero. `shaken` makes it matter."""
+    defaults = {"actor_network": model(family), "max_output_tokens": 6, "lr": 1e-2}
+    return algorithm(**defaults | {"lora_config": {"r": 4}} | options)
+
+
+@torch.no_grad()
+def shaken(agent, seed=0, size=0.05):
+    generator = torch.Generator().manual_seed(seed)
+    for parameter in agent.networks()["adapter"].parameters():
+        parameter.add_(size * torch.randn(parameter.shape, generator=generator))
+    return agent
+
+
+def rows(count=24, seed=0):
+    """Every gym's columns. Prompts differ in length, and some share their start."""
+    rng, result = np.random.default_rng(seed), []
+    for i in range(count):
+        a, b = i, int(10 ** rng.uniform(0, 3))
+        text, total = f"{a}+{b}=?", str(a + b)
+        result.append(
+            {"question": text, "answer": total, "prompt": text, "target": f"is {total}"}
+            | {"chosen": f"is {total}", "rejected": "no idea"[: 2 + i % 6]}
+        )
+    return result
+
+
+def digits(completion, answer, question):
+    """The share of the completion that is digits, which even a tiny model can raise."""
+    return sum(map(str.isdigit, completion)) / max(1, len(completion))
+
+
+def gym(algorithm, train=None, test=None, **options):
+    data = (train or rows(), test or rows(8, seed=1), options.pop("tokenizer", None) or tokenizer())
+    options = {"data_batch_size_per_gpu": 4} | options
+    if algorithm.algo in ("DPO", "SFT"):
+        return (PreferenceGym if algorithm.algo == "DPO" else SFTGym)(*data, **options)
+    return ReasoningGym(*data, **{"reward_fn": digits} | options)
+
+
+def experience(agent, env):
+    """What `learn` takes, for the gym's next batch."""
+    if not isinstance(env, ReasoningGym):
+        return env.reset()
+    ids, masks = agent.get_action(env.reset())
+    return ids, masks, env.step(ids)[1]
