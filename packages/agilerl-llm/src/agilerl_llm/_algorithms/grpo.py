@@ -28,6 +28,8 @@ class GRPO(LLMAlgorithm):
 
     algo = "GRPO"
     _gym = ReasoningGym
+    _sampled: tuple[float, dict[bytes, Tensor]]
+    """The last temperature of sampling, and each completion's log-probabilities under it."""
 
     loss_type = Hyperparameter("grpo", "The loss.", words=tuple(_losses.POLICY_LOSSES))
     group_size = Hyperparameter(8, "Completions for each prompt.", low=2, high=4096)
@@ -143,8 +145,7 @@ class GRPO(LLMAlgorithm):
 
     def _forget(self) -> None:
         super()._forget()
-        self._sampled: tuple[float, dict[bytes, Tensor]] = (0.0, {})
-        """The last temperature of sampling, and each completion's log-probabilities under it."""
+        self._sampled = (0.0, {})
 
     def _sampling(self, end_tokens: set[int]) -> Sampling:
         if self.min_output_tokens > self._output_limit():

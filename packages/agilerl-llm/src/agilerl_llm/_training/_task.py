@@ -59,7 +59,7 @@ class Task:
             config["held_out"] = _count(config.get("held_out"), len(train))
             train, test = hold_out(train, kind._prompt, config["held_out"])
         test = test or train
-        return kind(train if split else test, test, tokenizer, **options)  # type: ignore[call-arg]
+        return kind(train if split else test, test, tokenizer, **options)
 
 
 def load_task(task: Any, environment: Mapping[str, Any]) -> Task:
