@@ -1,0 +1,192 @@
+"""A GRPO step against TRL's, in turns on the same cores, and what a further member costs.
+
+    python benchmarks/grpo_step.py --peer PATH/TO/python
+
+A step generates 8 completions for each of 2 prompts, scores them and updates a LoRA adapter of
+rank 16 once, in float32. Each run is a process of its own, whose first step is reported apart.
+
+`nox -s grpo_step` builds the peer's environment first. Run nothing else meanwhile.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+from typing import Any
+
+import grpo_step_workload
+from grpo_step_workload import MODEL, SET_UPS, WORKLOADS
+from throughput import Runs, span
+
+OURS = "ours"
+MEMBERS = 5
+SPEED_TARGET, MEMBER_TARGET = 2, 5
+# Without checkpointing the peer keeps about 3.5 MB a token, too much for a whole long batch.
+USUAL_SET_UPS = {
+    "short": ["default", "batch-16", "static-8", "checkpointed-1"],
+    "long": ["default", "batch-2", "static-4", "checkpointed-1"],
+}
+
+
+def measure(python: str, **options: object) -> dict[str, Any]:
+    arguments = [f"--{name}={value}" for name, value in options.items() if value is not None]
+    done = subprocess.run(
+        [python, grpo_step_workload.__file__, *arguments],
+        capture_output=True,
+        text=True,
+        env={**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1"},
+    )
+    if done.returncode:
+        raise ChildProcessError(
+            f"it exited with {done.returncode} on {' '.join(arguments)}\n{done.stderr[-2000:]}"
+        )
+    result = json.loads(done.stdout)
+    print(json.dumps({**options, **result}), file=sys.stderr, flush=True)
+    return result
+
+
+def compare(workload: str, options: argparse.Namespace) -> dict[str, Runs]:
+    """The runs of each side. Ours go first and last, since a machine's speed drifts."""
+    set_ups = list(dict.fromkeys(options.set_ups or USUAL_SET_UPS[workload]))
+    same = {"workload": workload, "steps": 1 + options.steps, "model": options.model}
+    runs: dict[str, Runs] = {}
+    for side in [OURS, *[*set_ups, OURS] * options.repeats]:
+        if side == OURS:
+            result = measure(sys.executable, side=side, **same)
+        else:
+            result = measure(options.peer, side=side, threads=options.peer_threads, **same)
+        runs.setdefault(side, []).append(result)
+    return runs
+
+
+def warm(runs: Runs, key: str = "seconds") -> list[float]:
+    return [value for run in runs for value in run[key][1:]]
+
+
+def peak(runs: Runs) -> float:
+    return max(run["peak_bytes"] for run in runs) / 1e9
+
+
+def step_row(workload: str, side: str, runs: Runs) -> list[str]:
+    return [
+        workload,
+        side if side == OURS else f"TRL {runs[0]['version']}, {side}",
+        str(runs[0]["threads"]),
+        span(warm(runs, "completion_tokens")),
+        span([run["seconds"][0] for run in runs], ".2f"),
+        span(warm(runs), ".2f"),
+        f"{peak(runs):.2f}",
+    ]
+
+
+def ratio_row(workload: str, runs: dict[str, Runs]) -> list[str]:
+    seconds = {side: statistics.median(warm(done)) for side, done in runs.items()}
+    peers = [side for side in runs if side != OURS]
+    fastest = min(peers, key=lambda side: seconds[side])
+    leanest = min(peers, key=lambda side: peak(runs[side]))
+    ours, theirs = warm(runs[OURS]), warm(runs[fastest])
+    speed_up = (
+        f"{seconds[fastest] / seconds[OURS]:.2f} "
+        f"({min(theirs) / max(ours):.2f} to {max(theirs) / min(ours):.2f})"
+    )
+    return [
+        workload,
+        speed_up if same_work(runs[OURS], runs[fastest]) else f"{speed_up}, **unequal work**",
+        fastest,
+        str(SPEED_TARGET),
+        f"{peak(runs[OURS]) / peak(runs[leanest]):.2f}",
+        leanest,
+        "1",
+    ]
+
+
+def same_work(*sides: Runs) -> bool:
+    """The sides draw different samples, so a few completions may end early on only one."""
+    tokens = [statistics.mean(warm(runs, "completion_tokens")) for runs in sides]
+    models = {(run["adapter_bytes"], *run["dtypes"]) for runs in sides for run in runs}
+    return len(models) == 1 and min(tokens) >= 0.95 * max(tokens)
+
+
+def member_rows(model: str) -> list[list[str]]:
+    steady = measure(sys.executable, workload="members", members=MEMBERS, model=model)
+    sizes = {"after a GRPO step each": (steady["rss_bytes"][0], steady["rss_bytes"][-1])}
+    for algorithm in ("SFT", "GRPO"):
+        one, many = (
+            measure(sys.executable, workload=algorithm, members=members, model=model)["peak_bytes"]
+            for members in (1, MEMBERS)
+        )
+        sizes[f"peak of two {algorithm} generations"] = one, many
+    return [
+        [
+            name,
+            f"{one / 1e9:.2f}",
+            f"{many / 1e9:.2f}",
+            f"{(many - one) / (MEMBERS - 1) / steady['adapter_bytes']:.2f}",
+            str(MEMBER_TARGET),
+        ]
+        for name, (one, many) in sizes.items()
+    ]
+
+
+def print_table(heading: str, rows: list[list[str]]) -> None:
+    if rows:
+        print(f"\n| {heading} |\n{'|---' * len(rows[0])}|")
+        print("\n".join(f"| {' | '.join(row)} |" for row in rows))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    names = [*WORKLOADS, "members"]
+    parser.add_argument("--peer", help="an interpreter with TRL and peft; not for `members`")
+    parser.add_argument("--workloads", nargs="+", choices=names, default=names)
+    parser.add_argument(
+        "--set-ups",
+        nargs="+",
+        choices=SET_UPS,
+        help="the peer's; unless given, its default and some that are fast or lean",
+    )
+    parser.add_argument("--peer-threads", type=int, help="one for each core, unless given")
+    parser.add_argument("--steps", type=int, default=3, help="in each run, after the first")
+    parser.add_argument("--repeats", type=int, default=1, help="runs of each of the peer's set-ups")
+    parser.add_argument("--model", default=MODEL)
+    options = parser.parse_args()
+    if options.steps < 1 or options.repeats < 1:
+        parser.error("--steps and --repeats must be above 0")
+    if not options.peer and set(options.workloads) & set(WORKLOADS):
+        parser.error(f"--peer is needed for {' and '.join(WORKLOADS)}")
+
+    steps, ratios, members, failed = [], [], [], False
+    for workload in options.workloads:
+        try:
+            if workload == "members":
+                members = member_rows(options.model)
+            else:
+                runs = compare(workload, options)
+                steps += [step_row(workload, side, done) for side, done in runs.items()]
+                ratios.append(ratio_row(workload, runs))
+        except ChildProcessError as failure:
+            print(f"{workload} is left out: {failure}", file=sys.stderr)
+            failed = True
+    print_table(
+        "Workload | Side | Threads | Completion tokens a step | First step, s | Later steps, s "
+        "| Peak RSS, GB",
+        steps,
+    )
+    print_table(
+        f"RSS | 1 member, GB | {MEMBERS} members, GB | Each further one, in adapters | At most",
+        members,
+    )
+    print_table(
+        "Workload | Speed-up | Over the fastest | At least | Share of peak RSS | Of the leanest "
+        "| At most",
+        ratios,
+    )
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()
