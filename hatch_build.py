@@ -65,5 +65,7 @@ class LiveSources(BuildHookInterface):
         if version == "editable" and PIP_IS_BUILDING_A_CHECKOUT:
             sources = sorted(map(str, ROOT.glob("packages/*/src")))
             pth = Path(self.directory, "_live_sources.pth")
-            pth.write_text(f"import sys; sys.path[:0] = {sources!a}\n")
+            # pip's build isolation runs this again, and drops as many paths as it then adds.
+            missing = f"sorted(set({sources!a}) - set(sys.path))"
+            pth.write_text(f"import sys; sys.path[:0] = {missing}\n")
             build_data["force_include_editable"] = {str(pth): pth.name}

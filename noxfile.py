@@ -27,6 +27,13 @@ for name, extra in (("GRPO", "llm"), ("MADDPG", "marl")):
     else:
         raise AssertionError(name)
 """
+WITH_LLM = """
+import agilerl
+assert agilerl.HAS_LLM_DEPENDENCIES and not (agilerl.HAS_VLLM or agilerl.HAS_DEEPSPEED)
+rows = [{"prompt": f"Say {n}.", "target": str(n)} for n in range(10)]
+model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+assert agilerl.train("SFT", rows, model=model, steps=4, population=2).updates
+"""
 
 
 @nox.session(python=False)
@@ -58,6 +65,12 @@ def abilities(session: nox.Session) -> None:
 
 
 @nox.session(python=False)
+def language(session: nox.Session) -> None:
+    """Run the GRPO, DPO and SFT examples on a real model. About half an hour."""
+    session.run(sys.executable, "benchmarks/language.py", *session.posargs)
+
+
+@nox.session(python=False)
 def benchmark(session: nox.Session) -> None:
     """Time the quick-start workload against the original AgileRL. About an hour."""
     arguments = []
@@ -75,7 +88,7 @@ def throughput(session: nox.Session) -> None:
 
 
 @nox.session(venv_backend="venv", reuse_venv=False)
-@nox.parametrize("way", ["path", "editable", "git", "wheels", "uv", "core"])
+@nox.parametrize("way", ["path", "editable", "git", "wheels", "uv", "core", "llm"])
 def installs(session: nox.Session, way: str) -> None:
     """Install the last commit in each supported way, and train outside the checkout."""
     scratch = Path(session.create_tmp()).resolve()
@@ -87,8 +100,11 @@ def installs(session: nox.Session, way: str) -> None:
     session.chdir(clone)
     if way == "path":
         session.install(".[box2d]")
+    elif way == "llm":
+        session.install(".[llm]")
     elif way == "editable":
         session.install("-e", ".[box2d]")
+        session.install("--no-deps", "-e", ".")  # building must still work afterwards
     elif way == "git":
         session.install(f"agilerl[box2d] @ git+file://localhost{clone.as_posix()}")
     elif way == "uv":
@@ -107,6 +123,9 @@ def installs(session: nox.Session, way: str) -> None:
     session.chdir(elsewhere)
     if way not in ("editable", "uv"):
         shutil.rmtree(clone)
+    if way == "llm":
+        session.run("python", "-c", WITH_LLM)
+        return
     session.run("python", "-c", CORE_ONLY)
     task = "CartPole-v1" if way == "core" else "LunarLander-v3"
     short = ("--steps", "4000", "--set", "training.score_episodes=5")

@@ -1,5 +1,6 @@
 """What the project promises beyond its code: its public names, its examples and its manual."""
 
+import ast
 import importlib
 import inspect
 import os
@@ -9,11 +10,13 @@ import shlex
 import tomllib
 from pathlib import Path
 
+import click
 import pytest
 
 import agilerl
 from agilerl.cli import _listings, _main
 from agilerl.cli._commands import command
+from agilerl.plugins._registry import registry
 from agilerl.training._api import Evaluation
 from agilerl.training._run import Run
 from support import ROOT, SMALL_RUN, python
@@ -43,20 +46,28 @@ def describe(path, value):
         yield path
 
 
-def public_api():
+def public_values():
     modules = [found.name for found in pkgutil.walk_packages(agilerl.__path__, "agilerl.")]
+    added = [entry.name for _, entry in registry().entries("import_path")]
+    for name in ["agilerl", *(name for name in modules if "._" not in name), *added]:
+        found = pkgutil.resolve_name(name)
+        if inspect.ismodule(found):
+            yield from ((f"{name}.{a}", getattr(found, a)) for a in getattr(found, "__all__", []))
+        else:
+            yield name, found
+
+
+def public_api():
     homes = {}
-    for name in ["agilerl", *(name for name in modules if "._" not in name)]:
-        module = importlib.import_module(name)
-        for attribute in getattr(module, "__all__", []):
-            value, path = getattr(module, attribute), f"{name}.{attribute}"
-            if inspect.isclass(value) and homes.setdefault(value, path) != path:
-                yield f"{path} is {homes[value]}"
-            else:
-                yield from describe(path, value)
+    for path, value in public_values():
+        if inspect.isclass(value) and homes.setdefault(value, path) != path:
+            yield f"{path} is {homes[value]}"
+        else:
+            yield from describe(path, value)
     yield from (line for kind in (Run, Evaluation) for line in describe(kind.__name__, kind))
     for name, subcommand in command.commands.items():
-        yield " ".join(["agilerl", name, *(parameter.opts[0] for parameter in subcommand.params)])
+        parameters = subcommand.get_params(click.Context(subcommand, help_option_names=[]))
+        yield " ".join(["agilerl", name, *(parameter.opts[0] for parameter in parameters)])
 
 
 def test_the_public_api_is_the_recorded_one():
@@ -65,6 +76,20 @@ def test_the_public_api_is_the_recorded_one():
     if os.environ.get("UPDATE_PUBLIC_API"):
         SNAPSHOT.write_text("\n".join(current) + "\n")
     assert current == SNAPSHOT.read_text().splitlines()
+
+
+def test_plugins_import_only_public_names_of_the_core():
+    files = set(ROOT.glob("packages/*/src/**/*.py")) - set(ROOT.glob("packages/*-core/**/*.py"))
+    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_bytes()))]
+    used = {
+        (node.module, alias.name)
+        for node in nodes
+        if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "agilerl"
+        for alias in node.names
+    }
+    assert used
+    for module, name in used:
+        assert "._" not in module and name in importlib.import_module(module).__all__
 
 
 def test_all_distributions_have_one_local_version():
@@ -121,7 +146,8 @@ def test_a_pages_python_runs(page):
 @pytest.mark.parametrize(
     ("name", "page"),
     [("DQN", "dqn"), ("RainbowDQN", "dqn"), ("CQN", "offline dqn"), ("PPO", "ppo")]
-    + [(name, "continuous") for name in ("DDPG", "TD3", "SAC")],
+    + [(name, "continuous") for name in ("DDPG", "TD3", "SAC")]
+    + [(name, "llm-algorithms") for name in ("GRPO", "DPO", "SFT")],
 )
 def test_the_manual_lists_the_declared_hyperparameters(name, page):
     text = "".join((ROOT / f"docs/{each}.md").read_text(encoding="utf-8") for each in page.split())

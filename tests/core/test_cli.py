@@ -151,8 +151,9 @@ def assert_refused(result, cause):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ("train DQM CartPole-v1", "Did you mean 'DQN'? Available: CQN, DDPG, DQN"),
-        ("train GRPO sums.jsonl", "agilerl[llm]"),
+        ("train DQM CartPole-v1", "Did you mean 'DQN'? Available: CISPO, CQN, DDPG"),
+        ("train maddpg x --opponent random", "agilerl[marl]"),
+        ("train ILQL x", "agilerl-llm does not offer ILQL"),
         ("train maddpg x", "agilerl[marl]"),
         ("train DQN", "needs a task"),
         ("train DQN CartPol-v1", "Did you mean: `CartPole`"),

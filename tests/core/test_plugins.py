@@ -146,8 +146,7 @@ def test_flags_follow_installed_metadata():
 @pytest.mark.parametrize(
     ("statement", "extra"),
     [
-        ("from agilerl.algorithms import GRPO", "llm"),
-        ("from agilerl.algorithms.grpo import GRPO", "llm"),
+        ("from agilerl.algorithms import MADDPG", "marl"),
         ("from agilerl.algorithms.maddpg import MADDPG", "marl"),
         ("import agilerl.vector.pz_async_vec_env", "marl"),
         ("from agilerl.training.train_bandits import train_bandits", "bandits"),
@@ -156,3 +155,23 @@ def test_flags_follow_installed_metadata():
 def test_an_absent_plugins_path_names_its_extra(statement, extra):
     with pytest.raises(ImportError, match=rf"agilerl\[{extra}\]"):
         exec(statement)
+
+
+def test_without_the_language_plugin_its_names_and_flags_name_the_extra():
+    script = """
+import importlib_metadata as metadata, pytest
+found = metadata.distributions
+metadata.distributions = lambda **query: (d for d in found(**query) if d.name != "agilerl-llm")
+import agilerl
+from agilerl.cli import _main
+assert not agilerl.HAS_LLM_DEPENDENCIES
+for path in (
+    "algorithms GRPO", "algorithms.grpo GRPO", "algorithms.core LLMAlgorithm", "llm_envs SFTGym",
+    "utils.algo_utils CosineLRScheduleConfig", "utils.utils save_llm_checkpoint",
+):
+    with pytest.raises(ImportError, match=r"agilerl\\[llm\\]"):
+        exec("from agilerl.{} import {}".format(*path.split()))
+_main(["train", "GRPO", "sums.jsonl", "--model", "any"])
+"""
+    done = python("-c", script, check=False)
+    assert done.returncode == 2 and "GRPO needs the agilerl[llm] extra" in done.stderr

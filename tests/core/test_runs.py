@@ -150,6 +150,35 @@ def test_members_at_the_target_play_off_for_the_challenge():
     assert challenge(None, ByIndex(), [999, 150, 120, 50], 100, 1).agent.index == 2
 
 
+@pytest.mark.parametrize(
+    ("fitness", "confirmed", "wins", "solved"),
+    [
+        (0.4, None, False, False),
+        (0.6, None, True, False),  # a tie goes to the one that has trained for longer
+        (0.9, [1.0] * 5, True, True),  # five rows are all that there is
+        (0.9, [1.0, 0.0] * 20, True, False),
+    ],
+)
+def test_on_fixed_episodes_the_fittest_ever_is_champion(fitness, confirmed, wins, solved):
+    def scored(value):
+        agent = dqn()
+        agent.fitness.append(value)
+        return agent
+
+    class Fixed:
+        fixed_episodes, members = True, (scored(0.1), scored(fitness))
+
+        def evaluate(self, agents, episodes, purpose, key):
+            assert confirmed and purpose == "confirm"
+            return [confirmed]
+
+    holder = Champion(scored(0.6), [], 1)
+    champion = challenge(holder, Fixed(), [0.1, fitness], target=0.8, generation=2)
+    assert (champion is not holder, champion.meets(0.8)) == (wins, solved)
+    assert champion.agent.fitness == [fitness if wins else 0.6]
+    assert champion.agent not in Fixed.members
+
+
 def test_the_final_score_comes_from_episodes_of_its_own():
     seeds = []
 
@@ -310,6 +339,17 @@ def test_damage_anywhere_in_a_file_is_noticed():
         Path("broken").write_bytes(flipped)
         with pytest.raises(ValueError, match="broken"):
             agilerl.load("broken")
+
+
+def test_a_tensor_is_stored_once_in_a_file_with_the_usual_permissions():
+    big = torch.arange(100_000.0)
+    _storage.save("file", "agent", {"a": big, "b": [big, big[:3]]})
+    state = _storage.read("file", "agent")
+    assert state["a"] is state["b"][0] and state["b"][1].tolist() == [0, 1, 2]
+    assert Path("file").stat().st_size < 401_000
+    Path("plain").touch()
+    assert sorted(path.name for path in Path().iterdir()) == ["file", "plain"]
+    assert Path("file").stat().st_mode == Path("plain").stat().st_mode
 
 
 def test_other_files_are_refused_by_name():
