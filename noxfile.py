@@ -12,6 +12,7 @@ VERSION = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["
 CONSTRAINTS = ROOT / "constraints.txt"
 PEERS = ("2.7.1", "2.58.0")
 STABLE_BASELINES = "2.9.2"
+TRL = "1.20.0"
 
 nox.options.sessions = ["lint", "tests"]
 
@@ -85,6 +86,20 @@ def throughput(session: nox.Session) -> None:
     """Time PPO and TD3 populations against Stable-Baselines3. About 12 minutes a repeat."""
     peer = _peer(session, "stable-baselines3", f"stable-baselines3=={STABLE_BASELINES}")
     session.run(sys.executable, "benchmarks/throughput.py", "--peer", peer, *session.posargs)
+
+
+@nox.session(python=False)
+def grpo_step(session: nox.Session) -> None:
+    """Time a GRPO step against TRL, and weigh each further member. About an hour."""
+    peer = _peer(session, "trl", f"trl=={TRL}", "peft")
+    session.run(sys.executable, "benchmarks/grpo_step.py", "--peer", peer, *session.posargs)
+
+
+@nox.session(python=False)
+def trl_losses(session: nox.Session) -> None:
+    """Compare the language-model losses and their gradients with TRL's. About a minute."""
+    peer = _peer(session, "trl", f"trl=={TRL}", "peft")
+    session.run(sys.executable, "benchmarks/trl_losses.py", "--peer", peer, *session.posargs)
 
 
 @nox.session(venv_backend="venv", reuse_venv=False)
