@@ -17,10 +17,9 @@ import sys
 from typing import Any
 
 import grpo_step_workload
-from grpo_step_workload import MODEL, SET_UPS, WORKLOADS
+from grpo_step_workload import MODEL, OURS, SET_UPS, WORKLOADS
 from throughput import Runs, span
 
-OURS = "ours"
 MEMBERS = 5
 SPEED_TARGET, MEMBER_TARGET = 2, 5
 # Without checkpointing the peer keeps about 3.5 MB a token, too much for a whole long batch.
@@ -52,8 +51,8 @@ def compare(workload: str, options: argparse.Namespace) -> dict[str, Runs]:
     set_ups = list(dict.fromkeys(options.set_ups or USUAL_SET_UPS[workload]))
     same = {"workload": workload, "steps": 1 + options.steps, "model": options.model}
     runs: dict[str, Runs] = {}
-    for side in [OURS, *[*set_ups, OURS] * options.repeats]:
-        if side == OURS:
+    for side in [*OURS, *[*set_ups, *OURS] * options.repeats]:
+        if side in OURS:
             result = measure(sys.executable, side=side, **same)
         else:
             result = measure(options.peer, side=side, threads=options.peer_threads, **same)
@@ -72,7 +71,7 @@ def peak(runs: Runs) -> float:
 def step_row(workload: str, side: str, runs: Runs) -> list[str]:
     return [
         workload,
-        side if side == OURS else f"TRL {runs[0]['version']}, {side}",
+        side if side in OURS else f"TRL {runs[0]['version']}, {side}",
         str(runs[0]["threads"]),
         span(warm(runs, "completion_tokens")),
         span([run["seconds"][0] for run in runs], ".2f"),
@@ -81,24 +80,25 @@ def step_row(workload: str, side: str, runs: Runs) -> list[str]:
     ]
 
 
-def ratio_row(workload: str, runs: dict[str, Runs]) -> list[str]:
+def ratio_row(workload: str, own: str, runs: dict[str, Runs]) -> list[str]:
     seconds = {side: statistics.median(warm(done)) for side, done in runs.items()}
-    peers = [side for side in runs if side != OURS]
+    peers = [side for side in runs if side not in OURS]
     fastest = min(peers, key=lambda side: seconds[side])
     leanest = min(peers, key=lambda side: peak(runs[side]))
-    ours, theirs = warm(runs[OURS]), warm(runs[fastest])
+    ours, theirs = warm(runs[own]), warm(runs[fastest])
     speed_up = (
-        f"{seconds[fastest] / seconds[OURS]:.2f} "
+        f"{seconds[fastest] / seconds[own]:.2f} "
         f"({min(theirs) / max(ours):.2f} to {max(theirs) / min(ours):.2f})"
     )
     return [
         workload,
-        speed_up if same_work(runs[OURS], runs[fastest]) else f"{speed_up}, **unequal work**",
+        own,
+        speed_up if same_work(runs[own], runs[fastest]) else f"{speed_up}, **unequal work**",
         fastest,
         str(SPEED_TARGET),
-        f"{peak(runs[OURS]) / peak(runs[leanest]):.2f}",
+        f"{peak(runs[own]) / peak(runs[fastest]):.2f}",
+        f"{peak(runs[own]) / peak(runs[leanest]):.2f}",
         leanest,
-        "1",
     ]
 
 
@@ -167,7 +167,7 @@ def main() -> None:
             else:
                 runs = compare(workload, options)
                 steps += [step_row(workload, side, done) for side, done in runs.items()]
-                ratios.append(ratio_row(workload, runs))
+                ratios += [ratio_row(workload, own, runs) for own in OURS]
         except ChildProcessError as failure:
             print(f"{workload} is left out: {failure}", file=sys.stderr)
             failed = True
@@ -181,8 +181,8 @@ def main() -> None:
         members,
     )
     print_table(
-        "Workload | Speed-up | Over the fastest | At least | Share of peak RSS | Of the leanest "
-        "| At most",
+        "Workload | Side | Speed-up | Over the fastest | At least | Share of its peak RSS "
+        "| Share of the leanest's | Which is",
         ratios,
     )
     sys.exit(failed)

@@ -48,6 +48,10 @@ SET_UPS: dict[str, dict[str, Any]] = {"default": {}} | {
     for size in (1, 2, 4, 8, 16)
 }
 """The peer's. The number is the completions in one forward and backward pass."""
+OURS: dict[str, dict[str, Any]] = {
+    "ours": {},
+    "ours-checkpointed": {"gradient_checkpointing": True},
+}
 
 
 @dataclass
@@ -108,7 +112,7 @@ def load_tokenizer(model: str) -> Any:
     return AutoTokenizer.from_pretrained(model)
 
 
-def our_agent(model: str, workload: Workload, steps: int) -> tuple[Any, Any]:
+def our_agent(model: str, workload: Workload, steps: int, **settings: Any) -> tuple[Any, Any]:
     """A GRPO agent, and an environment with fresh prompts for this many steps."""
     from agilerl.algorithms import GRPO
     from agilerl.llm_envs import ReasoningGym  # type: ignore[import-not-found]
@@ -126,6 +130,7 @@ def our_agent(model: str, workload: Workload, steps: int) -> tuple[Any, Any]:
         loss_type="grpo",
         device="cpu",
         seed=0,
+        **settings,
     )
     tokenizer = load_tokenizer(model)
     asked = questions(tokenizer, workload, PROMPTS * steps)
@@ -141,8 +146,8 @@ def our_step(agent: Any, env: Any, prompts: Any) -> tuple[Any, int]:
     return prompts, sum(int(mask.sum()) for mask in masks)
 
 
-def ours(model: str, workload: Workload, steps: int) -> dict[str, Any]:
-    agent, env = our_agent(model, workload, steps)
+def ours(model: str, workload: Workload, steps: int, settings: dict[str, Any]) -> dict[str, Any]:
+    agent, env = our_agent(model, workload, steps, **settings)
     record = Record()
     record.start()
     prompts = env.reset()
@@ -284,13 +289,14 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     if options.workload not in WORKLOADS:
         return whole_run(options.model, options.workload, options.members)
     work = options.model, WORKLOADS[options.workload], options.steps
-    return ours(*work) if options.side == "ours" else peer(*work, SET_UPS[options.side])
+    side = options.side
+    return ours(*work, OURS[side]) if side in OURS else peer(*work, SET_UPS[side])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workload", required=True, choices=[*WORKLOADS, "members", "SFT", "GRPO"])
-    parser.add_argument("--side", default="ours", choices=["ours", *SET_UPS])
+    parser.add_argument("--side", default="ours", choices=[*OURS, *SET_UPS])
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--members", type=int, default=1)
     parser.add_argument("--threads", type=int)

@@ -59,10 +59,6 @@ class AdapterAgent(EvolvableAlgorithm):
         )
         self._format: State = {"template": None, "chat": None, "chat_template": None}
         """How the data that it trained on was put to it, so that `act` does the same."""
-        self._forget()
-
-    def _forget(self) -> None:
-        """Drop whatever was derived from the weights."""
         self._view: tuple[object, Any] | None = None
 
     @property
@@ -147,7 +143,7 @@ class AdapterAgent(EvolvableAlgorithm):
         self._reference_pass, self._format = state["reference_pass"], copy.deepcopy(state["format"])
         if self._tokenizer is None:
             self._tokenizer = state["tokenizer"]
-        self._forget()
+        self._view = None
 
     def blank(self) -> Self:
         twin = copy.copy(self)
@@ -209,7 +205,7 @@ class AdapterAgent(EvolvableAlgorithm):
 
     def clean_up(self) -> None:
         """Drop what can be derived again. The model itself goes with the last agent on it."""
-        self._forget()
+        self._view = None
         self._backbone.known.clear()
         super().clean_up()
 

@@ -1,6 +1,7 @@
 """Group-relative policy optimisation (Shao et al., 2024), and the losses that grew from it."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from agilerl.algorithms.core.registry import RLParameter
 from agilerl.plugin_api import Hyperparameter, UsageError
+from agilerl.protocols import State
 from agilerl_llm import _losses
 from agilerl_llm._algorithms._base import LLMAlgorithm, mean_metrics
 from agilerl_llm._algorithms._tensors import as_tensors, prompt_tokens, rollout_of
@@ -28,8 +30,8 @@ class GRPO(LLMAlgorithm):
 
     algo = "GRPO"
     _gym = ReasoningGym
-    _sampled: tuple[float, dict[bytes, Tensor]]
-    """The last temperature of sampling, and each completion's log-probabilities under it."""
+    _sampled: State | None = None
+    """Of the last sampling: `temperature`, a `signature` of the weights, and `logprobs` by key."""
 
     loss_type = Hyperparameter("grpo", "The loss.", words=tuple(_losses.POLICY_LOSSES))
     group_size = Hyperparameter(8, "Completions for each prompt.", low=2, high=4096)
@@ -65,8 +67,12 @@ class GRPO(LLMAlgorithm):
             [Sample.after(p, c.tokens) for c in g] for p, g in zip(tokens, groups, strict=True)
         ]
         if training:
-            pairs = zip(sum(samples, []), sum(groups, []), strict=True)  # noqa: RUF017
-            self._sampled = (self.temperature, {sample.key: c.logprobs for sample, c in pairs})
+            pairs = zip(chain(*samples), chain(*groups), strict=True)
+            self._sampled = {
+                "temperature": self.temperature,
+                "signature": self._adapter.lora.signature(),
+                "logprobs": {sample.key: c.logprobs.cpu() for sample, c in pairs},
+            }
         pad = next((t for t in (self.pad_token_id, end) if t is not None), None)
         return as_tensors(samples, pad, self.device)
 
@@ -81,7 +87,7 @@ class GRPO(LLMAlgorithm):
         wanted &= bool(self.beta) | (advantages != 0).cpu().numpy()
         batches = list(self._minibatches(len(samples), self.batch_size, rewards.shape[1]))
         batches = [batch for batch in batches if wanted[batch].any()]
-        old = self._old_logprobs(samples, [i for b in batches[1:] for i in b if wanted[i]])
+        old = self._old_logprobs(samples, [batch[wanted[batch]].tolist() for batch in batches])
         reference: dict[int, Tensor] = {}
         steps = [self._step(samples, b, wanted[b], advantages, old, reference) for b in batches]
         return {"loss": 0.0, **mean_metrics(steps)} | {
@@ -90,16 +96,22 @@ class GRPO(LLMAlgorithm):
             "completion_tokens": float(np.mean([len(sample.scored) for sample in samples])),
         }
 
-    def _old_logprobs(self, samples: Sequence[Sample], later: Sequence[int]) -> dict[int, Tensor]:
-        """For the samples that meet changed weights. Generation has computed them already."""
-        temperature, sampled = self._sampled
-        sampled = sampled if temperature == self.temperature else {}
-        self._sampled = (temperature, {})
-        old = {i: sampled[samples[i].key] for i in later if samples[i].key in sampled}
-        missing = sorted(set(later) - set(old))
+    def _old_logprobs(self, samples: Sequence[Sample], steps: list[list[int]]) -> dict[int, Tensor]:
+        """For the samples that meet other weights than drew them. Generation has them already.
+
+        What this agent did not draw last is taken to come from its present weights.
+        """
+        later, old = set(chain(*steps[1:])), {}
+        if (sampled := self._sampled) and sampled["temperature"] == self.temperature:
+            moved = sampled["signature"] != self._adapter.lora.signature()
+            found = {
+                i: sampled["logprobs"].get(samples[i].key) for i in later.union(*steps[:moved])
+            }
+            old = {i: values.to(self.device) for i, values in found.items() if values is not None}
+        missing = sorted(later - set(old))
         scorer = self._scorer(temperature=self.temperature)
-        found = scorer.each(self._adapter.lora, [samples[i] for i in missing])
-        return old | dict(zip(missing, found, strict=True))
+        computed = scorer.each(self._adapter.lora, [samples[i] for i in missing])
+        return old | dict(zip(missing, computed, strict=True))
 
     def _step(
         self,
@@ -143,9 +155,12 @@ class GRPO(LLMAlgorithm):
 
         return self._update(scorer, [samples[i] for i in rows], terms)
 
-    def _forget(self) -> None:
-        super()._forget()
-        self._sampled = (0.0, {})
+    def state_dict(self) -> State:
+        return super().state_dict() | {"sampled": self._sampled}
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        self._sampled = state["sampled"]
 
     def _sampling(self, end_tokens: set[int]) -> Sampling:
         if self.min_output_tokens > self._output_limit():
@@ -167,7 +182,8 @@ class GRPO(LLMAlgorithm):
             }
             for i in sorted({int(rewards[-1].argmax()), int(rewards[-1].argmin())})
         ]
-        return self.learn((ids, masks, rewards)) | {"samples": samples, "rewards": rewards}
+        metrics, self._sampled = self.learn((ids, masks, rewards)), None
+        return metrics | {"samples": samples, "rewards": rewards}
 
     def _judge(self, gym: ReasoningGym, rows: Sequence[Row]) -> list[float]:
         ids, _ = self.get_action(gym._batch(rows), training=False)

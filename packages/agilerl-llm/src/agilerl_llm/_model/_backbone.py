@@ -71,7 +71,7 @@ class Backbone:
         self.end_tokens = {int(t) for end in ends if end is not None for t in np.ravel(end)}
         self.token_bytes = _SAVED_WIDTHS * config.hidden_size * config.num_hidden_layers
         self.token_bytes *= model.dtype.itemsize
-        self.known: dict[bytes, Tensor] = {}
+        self.known: dict[tuple[object, ...], Tensor] = {}
         """Results under frozen adapters, which are the same for every member."""
         self._body = self.model.get_decoder()
         self._output: Any = None

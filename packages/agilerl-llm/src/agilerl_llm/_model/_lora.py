@@ -80,6 +80,10 @@ class Lora:
         pairs = zip([*self.down, *self.up], [*other.down, *other.up], strict=True)
         return self.scaling == other.scaling and all(torch.equal(*pair) for pair in pairs)
 
+    def signature(self) -> list[float]:
+        """A few numbers that any step of training changes."""
+        return [float(part.detach().sum(dtype=torch.float64)) for part in (*self.down, *self.up)]
+
     @functools.cached_property
     def checksum(self) -> int:
         """Of a frozen one."""

@@ -41,8 +41,8 @@ class Sample:
         return cls(tokens[: scored.max(initial=0) + 1].astype(np.int64), scored)
 
     @property
-    def key(self) -> bytes:
-        return hashlib.blake2b(self.tokens.tobytes() + b"|" + self.scored.tobytes()).digest()
+    def key(self) -> str:
+        return hashlib.blake2b(self.tokens.tobytes() + b"|" + self.scored.tobytes()).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -118,8 +118,7 @@ class Scorer:
         on whether it was found here.
         """
         known = self.backbone.known
-        settings = repr((frozen and frozen.checksum, self.shared, self.temperature)).encode()
-        key = hashlib.blake2b(b"".join([settings, *(sample.key for sample in samples)])).digest()
+        key = (frozen and frozen.checksum, self.shared, self.temperature, *(s.key for s in samples))
         known[key] = known.pop(key) if key in known else self(frozen, samples)
         if len(known) > _KNOWN_PASSES:
             del known[next(iter(known))]
