@@ -6,16 +6,15 @@ from collections.abc import Callable
 import click
 
 from agilerl.plugins._extras import ALGORITHM_EXTRAS
-from agilerl.plugins._registry import canonical, registry
+from agilerl.plugins._registry import canonical, every_option, registry
 
 
 def algorithm_options() -> dict[str, str]:
     takers: dict[str, list[str]] = {}
     helps: dict[str, str] = {}
-    for _, entry in registry().entries("algorithm"):
-        for option in entry.options:  # type: ignore[attr-defined]
-            takers.setdefault(option.name, []).append(entry.name)
-            helps.setdefault(option.name, option.help)
+    for algorithm, option in every_option():
+        takers.setdefault(option.name, []).append(algorithm)
+        helps.setdefault(option.name, option.help)
     return {name: f"{', '.join(takers[name])}: {text}" for name, text in helps.items()}
 
 

@@ -13,7 +13,7 @@ import pluggy
 from agilerl._errors import MissingPluginError, UsageError, unknown
 from agilerl.plugins._extras import ALGORITHM_EXTRAS, missing_extra
 from agilerl.plugins._flags import is_installed
-from agilerl.plugins._hooks import AlgorithmEntry, Entry, Hooks
+from agilerl.plugins._hooks import AlgorithmEntry, Entry, Hooks, Option
 
 KINDS = [name.removeprefix("agilerl_")[:-1] for name in vars(Hooks) if name.startswith("agilerl_")]
 
@@ -107,3 +107,9 @@ def _load(point: importlib_metadata.EntryPoint) -> Plugin:
 @functools.cache
 def registry() -> Registry:
     return Registry(importlib_metadata.entry_points(group="agilerl"))
+
+
+def every_option() -> list[tuple[str, Option]]:
+    """The options of all installed algorithms, each with its algorithm's name."""
+    entries: list[Any] = [entry for _, entry in registry().entries("algorithm")]
+    return [(entry.name, option) for entry in entries for option in entry.options]

@@ -12,16 +12,22 @@ import gymnasium
 import torch
 from torch import nn
 
-from agilerl._errors import UsageError, integer, refuse_unknown
+from agilerl._errors import UsageError, integer
 from agilerl._storage import PathLike
 from agilerl.algorithms.core._member import EvolvableAlgorithm
-from agilerl.plugins._registry import registry
+from agilerl.plugins._registry import every_option, registry
 from agilerl.protocols import Selection
 from agilerl.runs import _yaml
 from agilerl.runs._folder import RunFolder
 from agilerl.runs._manifest import Manifest, override
 from agilerl.training._assembly import load_task
-from agilerl.training._options import declared_options, describe_object, split_options, with_objects
+from agilerl.training._options import (
+    declared_options,
+    describe_object,
+    refuse_undeclared,
+    split_options,
+    with_objects,
+)
 from agilerl.training._run import Run, proceed, spread, start
 
 _PATHS = {
@@ -126,7 +132,7 @@ def _with_options(
     if not options or "name" not in manifest.algorithm:
         return manifest, {}
     declared = declared_options(name := manifest.algorithm["name"])
-    refuse_unknown(f"{name} keyword", options, [*declared, *others])
+    refuse_undeclared(name, options, [*declared, *others])
     changes, objects = split_options(declared, options)
     return Manifest.check(override(manifest.data(), changes), "The settings"), objects
 
@@ -218,7 +224,7 @@ def evaluate(
     declared = declared_options(agent.algo)
     declared = {k: v for k, v in declared.items() if v.path.startswith("environment.")}
     options = {name: value for name, value in options.items() if value is not None}
-    refuse_unknown(f"{agent.algo} keyword", options, declared)
+    refuse_undeclared(agent.algo, options, declared)
     environment = with_objects({}, declared, options).get("environment", {})
     return _evaluate(agent, task, environment, episodes, seed, max_steps)
 
@@ -227,12 +233,7 @@ def evaluate_run(
     folder: PathLike, task: str | None, episodes: int, seed: int, **options: Any
 ) -> Evaluation:
     """The champion on the run's own environment, with its options and wrappers, or on `task`."""
-    for_agents = {
-        option.name
-        for _, entry in registry().entries("algorithm")
-        for option in entry.options  # type: ignore[attr-defined]
-        if not option.path.startswith("environment.")
-    }
+    for_agents = {o.name for _, o in every_option() if not o.path.startswith("environment.")}
     agent = load(folder, **{name: options.pop(name) for name in for_agents & options.keys()})
     if task is not None:
         return evaluate(agent, task, episodes=episodes, seed=seed, **options)

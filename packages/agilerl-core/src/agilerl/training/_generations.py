@@ -36,8 +36,6 @@ def run_generations(
     refuse_other_size(tournament, population.members)
     threads = population.resolved()["training"]["threads"]
     plan = Plan(steps, generation_steps, episodes, target, target is not None, threads)
-    if mutation is not None and steps and not min(m.steps[-1] for m in population.members):
-        population.members = mutation.mutation(population.members, pre_training_mut=True)
 
     def evolve(members: list[Any], generation: int) -> list[Any]:
         if not evolves():
@@ -45,6 +43,10 @@ def run_generations(
         members = tournament.select(members)[1] if tournament else members
         return mutation.mutation(members) if mutation else members
 
+    if steps and all(member.steps[-1] and member.fitness for member in population.members):
+        population.members = evolve(population.members, 0)  # an earlier call ended before this
+    elif steps and mutation and not min(member.steps[-1] for member in population.members):
+        population.members = mutation.mutation(population.members, pre_training_mut=True)
     reporters: list[Reporter] = []
     if wandb is not None:
         reporters.append(registry().load("reporter", "wandb")(**wandb))

@@ -1,15 +1,23 @@
 """The keywords that an algorithm's plugin adds to `train` and its kin. The core knows none."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
+from agilerl._errors import UsageError, refuse_unknown
 from agilerl.plugins._hooks import Option
-from agilerl.plugins._registry import registry
+from agilerl.plugins._registry import every_option, registry
 
 
 def declared_options(algorithm: object) -> dict[str, Option]:
     return {option.name: option for option in registry().find("algorithm", str(algorithm)).options}
+
+
+def refuse_undeclared(algorithm: str, given: Collection[str], known: Collection[str]) -> None:
+    for _, option in every_option():
+        if option.name in given and option.name not in known:
+            raise UsageError(f"{algorithm} takes no {option.name} here.")
+    refuse_unknown(f"{algorithm} keyword", given, known)
 
 
 def split_options(

@@ -66,6 +66,8 @@ def create_population(
         name = spellings.get(str(key).lower(), str(key).lower())
         if name in fields:
             options[name] = value
+        elif keyword := getattr(algorithm, "init_hp_keywords", {}).get(name):
+            options[keyword] = value
         elif match := _misspelling_of(name, list(fields)):
             warnings.warn(f"INIT_HP[{key!r}] is not used. Did you mean {match!r}?", stacklevel=2)
     parts = {

@@ -14,7 +14,11 @@ from torch import Tensor, nn
 from agilerl.algorithms.core.registry import RLParameter
 from agilerl.plugin_api import Hyperparameter, UsageError, integer, refuse_unbuilt
 from agilerl_llm._algorithms._member import AdapterAgent
-from agilerl_llm._algorithms._schedule import CosineLRScheduleConfig, cosine_factor
+from agilerl_llm._algorithms._schedule import (
+    CosineLRScheduleConfig,
+    as_hyperparameters,
+    cosine_factor,
+)
 from agilerl_llm._data._gyms import Gym
 from agilerl_llm._data._rows import Row
 from agilerl_llm._model._generation import generate
@@ -25,6 +29,7 @@ from agilerl_llm._model._scoring import Sample, Scorer
 
 _log = logging.getLogger("agilerl")
 _OUTPUT_TOKENS = 256
+_COSINE = "cosine_lr_schedule_config"
 Terms = Callable[[Tensor, slice], Mapping[str, Tensor]]
 """From one pass's log-probabilities, and its place in the batch, to its share of each metric."""
 
@@ -38,6 +43,10 @@ class LLMAlgorithm(AdapterAgent):
     """
 
     schedule = (4096, 64)
+    init_hp_keywords: ClassVar[Mapping[str, str]] = {
+        **{name: name for name in ("pad_token_id", "pad_token", "use_vllm", "use_liger_loss")},
+        **dict.fromkeys(("cosine_lr_scheduler", _COSINE), _COSINE),
+    }
     _gym: ClassVar[type[Gym]]
 
     lr = Hyperparameter(1e-4, "Adam's step size.", above=0, search=RLParameter(2e-5, 1e-3, 0.5, 2))
@@ -100,9 +109,8 @@ class LLMAlgorithm(AdapterAgent):
         named = {k: v for k, v in locals().items() if k in vars(LLMAlgorithm) and v is not None}
         refuse_unbuilt(use_liger_loss=use_liger_loss, use_vllm=use_vllm, vllm_config=vllm_config)
         refuse_unbuilt(torch_compiler=torch_compiler)
-        if cosine := cosine_lr_schedule_config:
-            options["schedule_steps"] = cosine.num_epochs
-            options["warmup_proportion"] = cosine.warmup_proportion
+        if cosine_lr_schedule_config:
+            options |= as_hyperparameters(cosine_lr_schedule_config)
         model = model_name if actor_network is None else actor_network
         if model is None:
             raise UsageError(f"{self.algo} needs a model: give model_name or actor_network.")

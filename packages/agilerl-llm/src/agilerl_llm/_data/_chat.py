@@ -34,7 +34,7 @@ class Chat:
             raise UsageError(f"Expected a tokenizer of transformers, not {tokenizer!r}.")
         self.tokenizer, self.chat = tokenizer, chat
         self.template = None if template is None else _as_messages(template, "The template")
-        if self.template and not any("{question}" in m["content"] for m in self.template):
+        if self.template and not self.uses("question"):
             raise UsageError("The template never uses {question}, so all prompts would be equal.")
         if chat:
             self._need_chat_template()
@@ -42,6 +42,9 @@ class Chat:
             *tokenizer.all_special_ids,
             *(i for i, token in tokenizer.added_tokens_decoder.items() if token.special),
         }
+
+    def uses(self, field: str) -> bool:
+        return any(f"{{{field}}}" in message["content"] for message in self.template or ())
 
     def state(self) -> State:
         jinja = copy.copy(self.tokenizer.chat_template)
@@ -63,6 +66,8 @@ class Chat:
             return Prompt("", np.empty(0, np.int32), [])
         if self.template is None:
             messages = _as_messages(question if structured else str(question), "A prompt")
+        elif structured:
+            raise UsageError("A list of messages is a whole prompt, so it takes no template.")
         else:
             values = {"question": question, "answer": "" if answer is None else answer}
             messages = [m | {"content": _fill(m["content"], values)} for m in self.template]

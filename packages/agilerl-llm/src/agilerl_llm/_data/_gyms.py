@@ -1,6 +1,7 @@
 """Datasets as environments: batches of training rows in passes, and held-out rows apart."""
 
 import contextlib
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -16,6 +17,8 @@ from agilerl_llm._data._rows import Row, encode, scattered
 from agilerl_llm._data._tables import Table, read_splits
 
 __all__ = ["PreferenceGym", "ReasoningGym", "SFTGym"]
+
+_log = logging.getLogger("agilerl")
 
 
 class Gym:
@@ -51,8 +54,13 @@ class Gym:
         test = own or whole
         if "answer" in train.rows[0] and "answer" not in test.rows[0]:
             raise UsageError(f"{test.name} has no `answer` column, though {train.name} has.")
+        if chat.uses("answer") and "answer" not in train.rows[0]:
+            raise UsageError(f"The template uses {{answer}}, but {train.name} gives none.")
         self._train = self._encode(train)
         held_out = self._train if test is train else self._encode(test)
+        trained = set() if test is train else {row.text for row in self._train}
+        if repeated := sum(row.text in trained for row in held_out):
+            _log.warning("%d held-out rows have a prompt that is also trained on.", repeated)
         # Mixed, so that the first few of a sorted file stand for all of it.
         self._test = [held_out[i] for i in scattered(row.prompt.tobytes() for row in held_out)]
         self.name = train.name

@@ -77,10 +77,17 @@ def hold_out(table: Table, prompt: str, count: int) -> tuple[Table, Table]:
     order, end = scattered(keys), count
     while end < len(order) and keys[order[end]] == keys[order[count - 1]]:
         end += 1
-    if end == len(order):
-        _log.warning("%s has so few distinct prompts that held-out rows repeat others.", table.name)
-        end = count
+    end = count if end == len(order) else end  # or nothing would be left to train on
     return table.take(sorted(order[end:])), table.take(sorted(order[:end]))
+
+
+def halves(rows: Sequence[Row]) -> tuple[Sequence[Row], Sequence[Row]]:
+    """Held-out rows that choose a champion, and those that score it. No prompt is in both, unless
+    there is only one.
+    """
+    cuts = [i for i in range(1, len(rows)) if rows[i].text != rows[i - 1].text]
+    cut = min(cuts, key=lambda i: abs(2 * i - len(rows)), default=len(rows) // 2)
+    return rows[:cut], rows[cut:]
 
 
 def fingerprint(rows: Iterable[Row]) -> str:

@@ -1,6 +1,9 @@
 """From a name, a folder or an object to a base model that members share."""
 
+import contextlib
 import os
+import re
+import sys
 import weakref
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
@@ -44,6 +47,8 @@ def open_model(model: Any, settings: Mapping[str, Any], device: torch.device) ->
     if not isinstance(model, str | os.PathLike):
         raise UsageError(f"Expected a model, its name or its folder, not {model!r}.")
     name = locate(model)
+    if not Path(name).is_dir() and not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):
+        raise UsageError(f"There is no folder {name}, and that is not a model's name on the hub.")
     try:
         if (adapter := _adapter_of(name, settings)) is None:
             return Opened(_open_name(name, settings, device))
@@ -93,7 +98,11 @@ def _open_name(name: str, settings: Mapping[str, Any], device: torch.device) -> 
     written = max((file.stat().st_mtime_ns for file in files), default=0)
     key = (name, written, repr(sorted(options.items())), device)
     if (backbone := _in_use.get(key)) is None:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
+        with contextlib.ExitStack() as undo:
+            if not sys.stderr.isatty() and transformers.logging.is_progress_bar_enabled():
+                transformers.logging.disable_progress_bar()  # it would litter a log file
+                undo.callback(transformers.logging.enable_progress_bar)
+            model = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
         backbone = _in_use[key] = Backbone(model.to(device), settings)
     return backbone
 

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +12,7 @@ from agilerl.plugin_api import UsageError
 from agilerl.protocols import Purpose, Setup, State
 from agilerl_llm._algorithms._base import LLMAlgorithm, mean_metrics
 from agilerl_llm._data._gyms import Gym
-from agilerl_llm._data._rows import Row, fingerprint
+from agilerl_llm._data._rows import Row, fingerprint, halves
 from agilerl_llm._model._loading import locate
 from agilerl_llm._training._task import Task
 
@@ -22,10 +22,7 @@ _KEPT_SCORES = 100
 
 
 class LanguagePopulation:
-    """In a generation every member learns from the same rows, so luck with data ranks nobody.
-
-    Held-out rows rank the members from the front, and score the champion from the back.
-    """
+    """In a generation every member learns from the same rows, so luck with data ranks nobody."""
 
     fixed_episodes = True
 
@@ -33,18 +30,14 @@ class LanguagePopulation:
         self,
         members: Sequence[LLMAlgorithm],
         gym: Gym,
-        ranking_rows: int,
-        score_rows: int = 0,
+        held_out: Mapping[Purpose, Sequence[Row]],
         max_reward: float | None = None,
     ) -> None:
         self.members, self.gym, self._max_reward = list(members), gym, max_reward
         self.steps = self.evaluation_steps = self.updates = 0
-        self.position = gym._position
+        self.position = gym._start
         """Rows that each member has been dealt, over all passes."""
-        ranking, scoring = gym._test[:ranking_rows], gym._test[len(gym._test) - score_rows :]
-        between = gym._test[len(ranking) : len(gym._test) - score_rows]
-        confirming = between if len(between) >= len(ranking) else ranking + between
-        self._rows = {"select": ranking, "confirm": confirming, "score": scoring}
+        self._rows = held_out
         self._resolved: dict[str, dict[str, Any]] = {
             "training": {"threads": torch.get_num_threads()}
         }
@@ -68,12 +61,15 @@ class LanguagePopulation:
         options["share_prompts"] &= training["engine"] != "plain"
         members = setup.algorithm.population(setup.size, seed=setup.seed, **options, **parts)
         gym = task.gym(members[0], setup.seed)
-        held_out = len(gym._test)
-        if held_out < 2:
+        if len(gym._test) < 2:
             raise UsageError("At least 2 held-out rows are needed: one to rank by, one to score.")
-        score_rows = min(training["score_episodes"], held_out // 2)
-        ranking_rows = min(training.get("eval_episodes", RANKING_ROWS), held_out - score_rows)
-        population = cls(members, gym, ranking_rows, score_rows)
+        choosing, scoring = halves(gym._test)
+        ranking_rows = min(training.get("eval_episodes", RANKING_ROWS), len(choosing))
+        score_rows = min(training["score_episodes"], len(scoring))
+        confirming = choosing[ranking_rows:] if len(choosing) >= 2 * ranking_rows else choosing
+        population = cls(
+            members, gym, {"select": choosing, "confirm": confirming, "score": scoring}
+        )
         population.position = 0
         _log.info(
             "%s rows train, %d rank the members and %d score the champion.",
@@ -96,9 +92,7 @@ class LanguagePopulation:
             raise UsageError("max_steps has no meaning for a language model.")
         gym = task.gym(agent, seed, split=False)
         _check_fit([agent], gym)
-        rows = gym._test
-        if task.of_a_run:  # the others may have helped to choose the champion
-            rows = rows[-max(1, len(rows) // 2) :]
+        rows = halves(gym._test)[1] if task.of_a_run else gym._test
         if len(rows) > episodes:
             chosen = np.random.default_rng(seed).choice(len(rows), episodes, replace=False)
             rows = [rows[i] for i in sorted(chosen)]
@@ -140,7 +134,7 @@ class LanguagePopulation:
     def evaluate(
         self, agents: Sequence[Any], episodes: int, purpose: Purpose, key: Sequence[int]
     ) -> list[list[float]]:
-        rows: list[Row] = self._rows[purpose][:episodes]
+        rows = self._rows[purpose][:episodes]
         self.evaluation_steps += len(rows) * len(agents)
         return [agent._judge(self.gym, rows) for agent in agents]
 
@@ -150,12 +144,12 @@ class LanguagePopulation:
 
     def load_state_dict(self, state: State) -> None:
         if state["fingerprint"] != self._fingerprint:
-            raise UsageError("The data, or how it is put to the model, has changed since the run.")
+            raise UsageError("The data, its order or its prompts have changed since the run.")
         vars(self).update({k: state[k] for k in self.state_dict() if k != "fingerprint"})
 
     @functools.cached_property
     def _fingerprint(self) -> str:
-        return fingerprint([*self.gym._train, *self.gym._test])
+        return f"{self.gym._seed} {fingerprint([*self.gym._train, *self.gym._test])}"
 
     def close(self) -> None:
         """Nothing is held open."""

@@ -1,5 +1,6 @@
 """The generation loop, for language agents and a gym that the caller has built."""
 
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -21,7 +22,11 @@ class _Batched(LanguagePopulation):
     """Members learn the gym's own batches, and stop after any multiple of `intervals` of them."""
 
     intervals: Sequence[int] = ()
-    batches = 0
+
+    def batches(self, position: int) -> int:
+        """How many of them make up that many rows."""
+        size, (passes, rest) = self.gym.data_batch_size_per_gpu, divmod(position, len(self.gym))
+        return passes * math.ceil(len(self.gym) / size) + math.ceil(rest / size)
 
     def _rows_per_batch(self, member: LLMAlgorithm) -> int:
         return self.gym.data_batch_size_per_gpu
@@ -30,11 +35,11 @@ class _Batched(LanguagePopulation):
         rows = 0
         while rows * len(self.members) < steps:
             rows += len(self.gym._rows_at(self.position + rows, self.gym.data_batch_size_per_gpu))
-            self.batches += 1
-            if any(self.batches % interval == 0 for interval in self.intervals):
+            if any(self.batches(self.position + rows) % every == 0 for every in self.intervals):
                 break
         metrics = super().train(min(steps, rows * len(self.members)))
         self.gym._position = self.gym._start = self.position
+        self.gym._dealt = None
         return metrics
 
 
@@ -94,7 +99,7 @@ def _finetuner(name: str, kind: type[Gym]) -> Any:
         steps = _budget(pop, env, max_steps, num_epochs)
         rows = integer("evaluation_rows", evaluation_rows)
         best = None if max_reward is None else number("max_reward", max_reward)
-        population = _Batched(pop, env, rows, max_reward=best)
+        population = _Batched(pop, env, {"select": env._test[:rows]}, best)
         population.intervals = (interval, evolution)
 
         def save() -> None:
@@ -118,7 +123,7 @@ def _finetuner(name: str, kind: type[Gym]) -> Any:
             episodes=rows,
             tournament=tournament,
             mutation=mutation,
-            evolves=lambda: population.batches % evolution == 0,
+            evolves=lambda: population.batches(population.position) % evolution == 0,
             settings=init_hp,
             wandb={"api_key": wandb_api_key, **(wandb_kwargs or {})} if wb else None,
             verbose=verbose,

@@ -40,6 +40,8 @@ class EvolvableAlgorithm(ABC):
     """The name under which a plugin registers the class. Saved agents refer to it."""
     schedule: ClassVar[tuple[int, int]] = (400_000, 2_000)
     """By default, a run's steps in all, and each member's in a generation."""
+    init_hp_keywords: ClassVar[Mapping[str, str]] = {}
+    """Keys of `INIT_HP`, in lower case, that are not hyperparameters, and the keyword of each."""
     _exploration: ClassVar[tuple[str, ...]] = ()
     """Hyperparameters that matter only when gathering experience."""
 
