@@ -41,9 +41,13 @@ def tokenizer(**changes):
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **settings)
 
 
-@functools.cache
 def model(family="llama", seed=0):
     """Shared between tests, since an agent leaves the object that it is given alone."""
+    return _model(family, seed)
+
+
+@functools.cache
+def _model(family, seed):
     tokens = {
         "vocab_size": VOCABULARY,
         "pad_token_id": PAD,

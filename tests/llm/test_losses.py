@@ -310,3 +310,14 @@ def test_a_new_lr_and_clip_show_in_the_next_step_and_the_parent_keeps_its_own(sc
     assert_same(half, whole / 2, atol=1e-7)
     assert (tenth, one) == pytest.approx((0.1, 1), rel=1e-3)
     assert whole.abs().max() == pytest.approx(2e-3 / 3 if schedule else 1e-3, rel=0.01)
+
+
+def test_a_rollout_stays_that_of_the_weights_which_drew_it():
+    member = shaken(agent(GRPO, clip_coef=0.0, max_grad_norm=1e9))
+    rollout = experience(member, gym(GRPO, data_batch_size_per_gpu=2))
+    assert member.learn(rollout)["loss"] == pytest.approx(0, abs=1e-6)  # every ratio is 1
+    member.save_checkpoint("saved")
+    twins = [member.clone(), GRPO.load("saved", model=language.model()), member]
+    losses = [twin.learn(rollout)["loss"] for twin in twins]
+    # With no room to move, a ratio can only count against the policy.
+    assert losses[0] == losses[1] == losses[2] > 1e-3

@@ -83,7 +83,7 @@ class AdapterAgent(EvolvableAlgorithm):
     def actor(self) -> Any:
         """A `PeftModel` on this agent's live weights, until its rank changes or it loads others."""
         identity = [(p.data_ptr(), p.shape) for p in self._adapter.parameters()]
-        if self._view is None or self._view[0] != identity:
+        if self._view is None or self._view[0] != identity or not _peft.is_unmerged(self._view[1]):
             adapter = self._adapter
             model = _peft.as_peft_model(self._backbone.copy(), adapter.lora, adapter.dropout)
             self._view = (identity, model)
@@ -97,7 +97,7 @@ class AdapterAgent(EvolvableAlgorithm):
         return self._adapter.updates
 
     def is_finite(self) -> bool:
-        return all(bool(p.isfinite().all()) for p in self._adapter.parameters())
+        return self._adapter.is_finite()
 
     def set_reference_policy(self, reference_update_tracker: int | None = None) -> None:
         """Make the present policy the reference. Given a count of passes, only when that grows."""

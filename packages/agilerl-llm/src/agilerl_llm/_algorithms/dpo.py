@@ -17,6 +17,8 @@ from agilerl_llm._model._scoring import Sample
 
 __all__ = ["DPO"]
 
+_ROUNDING = 1e-4
+
 
 class DPO(LLMAlgorithm):
     """Raises each chosen response over the rejected one, relative to the reference."""
@@ -82,5 +84,6 @@ class DPO(LLMAlgorithm):
 
 
 def _correct(margin: Tensor) -> Tensor:
-    """A tie counts a half. NaN stays NaN."""
-    return torch.where(margin.isnan(), margin, (margin.detach().sign() + 1) / 2)
+    """A tie, to within rounding, counts a half. NaN stays NaN."""
+    sides = margin.detach().sign() * (margin.abs() > _ROUNDING)
+    return torch.where(margin.isnan(), margin.detach(), (sides + 1) / 2)

@@ -43,6 +43,9 @@ class Adapter(EvolvableModule):
     def init_dict(self) -> dict[str, Any]:
         return {"dropout": self.dropout, "min_rank": self.min_rank, "max_rank": self.max_rank}
 
+    def is_finite(self) -> bool:
+        return all(bool(parameter.isfinite().all()) for parameter in self.parameters())
+
     def state(self) -> State:
         return {
             "lora": self.lora.frozen().state(),
@@ -105,7 +108,7 @@ class Adapter(EvolvableModule):
     def remove_rank(self, seed: int = 0) -> dict[str, Any] | None:
         """Halve the rank, within its bound, keeping each layer's closest approximation."""
         kept = max(self.lora.rank // 2, self.min_rank)
-        if kept >= self.lora.rank:
+        if kept >= self.lora.rank or not self.is_finite():
             return None
         for i, (down, up) in enumerate(zip(self.down, self.up, strict=True)):
             mix_down, mix_up = _leading_directions(down, up, kept)

@@ -76,7 +76,7 @@ class Backbone:
         self._body = self.model.get_decoder()
         self._output: Any = None
         with torch.no_grad():
-            self.shares = self._probe(getattr(config, "layer_types", None) or [])
+            self.shares = self._probe(config)
 
     def copy(self) -> Any:
         return skeleton(self.model)
@@ -143,7 +143,7 @@ class Backbone:
         with _replaced(self._body, lambda *_, **__: output):
             return self.model(input_ids=unused, use_cache=False).logits[0].float()
 
-    def _probe(self, layer_types: list[str]) -> bool:
+    def _probe(self, config: Any) -> bool:
         """Find by trial whether the head runs apart, and whether packed rows give the same."""
         rows = np.array([[3, 4, 5, 6, 7], [3, 4, 8, 9, 7]]) % self.vocabulary
         tokens = torch.from_numpy(rows).to(self.device)
@@ -155,7 +155,7 @@ class Backbone:
             if not torch.dist(self.logits(features), expected) <= tolerance * expected.norm():
                 raise NotImplementedError("different logits")
 
-        apart = False
+        apart, layer_types = False, getattr(config, "layer_types", None) or ["sliding_attention"]
         try:
             output = self._body(input_ids=tokens, attention_mask=mask, use_cache=False)
             self._output = type(output)
@@ -169,6 +169,9 @@ class Backbone:
             with self.sharing():
                 packed = self.packed_features(trie.tokens, trie.positions, trie)
             check(packed[torch.from_numpy(np.concatenate(trie.paths))])
+            slides = "sliding_attention" in layer_types and getattr(config, "sliding_window", None)
+            if slides and not any(trie.windows):  # the trial is too short to show it
+                raise NotImplementedError("a window that only its mask knows")
         except Exception as error:  # whatever an unknown architecture makes of the attempt
             self._output = self._output if apart else None
             name = type(self.model).__name__

@@ -1,5 +1,6 @@
 """Running the model token by token: with each prompt held once, or through transformers."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -32,6 +33,8 @@ def generate(
 ) -> list[list[Completion]]:
     """`count` completions for each prompt, of at most its limit. Without `rng` they are greedy."""
     longest = max(map(len, prompts)) * (1 if shared else count) + max(limits) * count
+    if not shared and max(map(len, prompts)) + max(limits) > (backbone.context or math.inf):
+        singly = True  # or a row that has ended would be fed on, past the model's last position
     together = 1 if singly else max(1, min(_CACHED_TOKENS // longest, _ROWS // count))
     uniforms = None if rng is None else rng.random((len(prompts), count, max(limits)))
     completions: list[Completion] = []

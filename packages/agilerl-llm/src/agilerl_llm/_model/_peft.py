@@ -1,6 +1,7 @@
 """Between peft's configurations, models and files, and our stacked LoRA weights."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -34,8 +35,12 @@ def lora_config_of(given: Any) -> peft.LoraConfig:
     if given is None or isinstance(given, Mapping):
         known = [field.name for field in dataclasses.fields(peft.LoraConfig)]
         refuse_unknown("LoRA setting", set(given or {}) - set(known), _HONOURED)
-        settings = {"r": 16, "target_modules": _ALL, **(given or {})}
-        given = peft.LoraConfig(**{"lora_alpha": 2 * integer("r", settings["r"]), **settings})
+        settings = {key: value for key, value in (given or {}).items() if value != _ALL}
+        settings["r"] = integer("LoRA's rank", settings.get("r", 16), 1, 4096)
+        try:
+            given = peft.LoraConfig(**{"lora_alpha": 2 * settings["r"], **settings})
+        except ValueError as error:
+            raise UsageError(f"peft refuses the LoRA settings: {error}") from None
     if not isinstance(given, peft.LoraConfig):
         raise UsageError(f"Expected a peft.LoraConfig, not {type(given).__name__}.")
     plain = peft.LoraConfig()
@@ -91,8 +96,15 @@ def _targets(model: Any, config: peft.LoraConfig) -> list[str]:
 
 
 def _adaptable(model: Any) -> list[str]:
+    """peft reads the names in a block of experts, or of Mamba's output, as other layers."""
     inside = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
-    return [name for name, m in model.named_modules() if isinstance(m, LINEAR) and m in inside]
+    modules = dict(model.named_modules())
+    linear = [name for name, m in modules.items() if isinstance(m, LINEAR) and m in inside]
+    blocks = tuple(f"{name}." for name, module in modules.items() if hasattr(module, "experts"))
+    taken = _endings([name for name in linear if name.startswith(blocks)])
+    if any("Mamba" in type(module).__name__ for module in inside):
+        taken.add("out_proj")
+    return [name for name in linear if name.rpartition(".")[2] not in taken]
 
 
 def _endings(names: list[str]) -> set[str]:
@@ -101,7 +113,7 @@ def _endings(names: list[str]) -> set[str]:
 
 def _refuse_others(names: list[str], adaptable: list[str]) -> None:
     if others := sorted(set(names) - set(adaptable)):
-        raise UsageError(f"LoRA goes only on the linear layers of the decoder, not on {others[0]}.")
+        raise UsageError(f"LoRA goes on the decoder's plain linear layers, not on {others[0]}.")
 
 
 def take_lora(model: Any) -> tuple[Any, Lora | None, peft.LoraConfig | None]:
@@ -151,7 +163,18 @@ def as_peft_model(model: Any, lora: Lora, dropout: float) -> peft.PeftModel:
         layer = model.get_submodule(name)
         layer.lora_A["default"].weight = nn.Parameter(down.detach())
         layer.lora_B["default"].weight = nn.Parameter(up.detach())
+        layer.merge = functools.partial(_merge_apart, layer)
     return wrapped.eval()
+
+
+def _merge_apart(layer: Any, *arguments: Any, **options: Any) -> None:
+    """peft merges in place, and the base weights belong to every member."""
+    layer.base_layer.weight.data = layer.base_layer.weight.data.clone()
+    type(layer).merge(layer, *arguments, **options)
+
+
+def is_unmerged(model: nn.Module) -> bool:
+    return any(isinstance(layer, LoraLayer) and not layer.merged for layer in model.modules())
 
 
 def save_adapter(folder: Path, lora: Lora, config: peft.LoraConfig) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, Self
 
 import numpy as np
@@ -63,24 +64,24 @@ class Scorer:
         if self.recompute or (self.recompute is None and room < _FEWEST_TOKENS):
             room = _RECOMPUTED_TOKENS
         start = 0
-        for end in range(unit, len(samples), unit):
-            more = samples[start : end + unit]
+        while start < len(samples):
             if self.samples_per_pass:
-                full = len(more) > self.samples_per_pass
+                count = self.samples_per_pass
             else:
-                full = self._size(more) > room
-            if full:
-                yield slice(start, end)
-                start = end
-        if samples:
-            yield slice(start, len(samples))
+                count = len(
+                    list(takewhile(lambda size: size <= room, self._sizes(samples[start:])))
+                )
+            end = min(start + max(unit, count // unit * unit), len(samples))
+            yield slice(start, end)
+            start = end
 
-    def _size(self, samples: Sequence[Sample]) -> int:
-        """Tokens that go through the model, or a few more."""
-        rows = [sample.tokens for sample in samples]
-        if not self.shared:
-            return len(rows) * max(map(len, rows))
-        return sum(map(len, rows)) - sum(map(common_length, rows, rows[1:]))
+    def _sizes(self, samples: Sequence[Sample]) -> Iterator[int]:
+        """Tokens that go through the model for the first one, two, ... samples, or a few more."""
+        total, longest, before = 0, 0, np.empty(0, np.int64)
+        for count, sample in enumerate(samples, 1):
+            total += len(sample.tokens) - common_length(before, sample.tokens)
+            longest, before = max(longest, len(sample.tokens)), sample.tokens
+            yield total if self.shared else count * longest
 
     @contextlib.contextmanager
     def learning(
@@ -92,7 +93,7 @@ class Scorer:
         """
         recompute = self.recompute
         if recompute is None:
-            recompute = self._size(samples) * self.backbone.token_bytes > _KEPT_BYTES
+            recompute = max(self._sizes(samples)) * self.backbone.token_bytes > _KEPT_BYTES
         with (
             torch.enable_grad(),
             self.backbone.wearing(lora, dropout, recompute),

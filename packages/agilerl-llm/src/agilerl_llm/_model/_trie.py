@@ -86,12 +86,15 @@ class Trie:
             nodes, keys = tensor(queries), tensor(padded([path for path, _ in group]))
             self._buckets.append(_Bucket(nodes, keys, self.positions[nodes]))
         self._places = tensor(places)
+        self.windows: set[int | None] = set()
+        """Those that attention has been asked for."""
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
     ) -> Tensor:
         """Each node attends to its ancestors. All are [nodes, heads, width], as is the result."""
         groups, repeats = key.shape[1], query.shape[1] // key.shape[1]
+        self.windows.add(window)
         outputs = []
         for bucket in self._buckets:
             # The heads that share a key head go along the query axis, so no key is repeated.

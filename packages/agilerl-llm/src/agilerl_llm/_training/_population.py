@@ -144,7 +144,7 @@ class LanguagePopulation:
 
     def load_state_dict(self, state: State) -> None:
         if state["fingerprint"] != self._fingerprint:
-            raise UsageError("The data, its order or its prompts have changed since the run.")
+            raise UsageError("The data has changed since the run, or its order or template.")
         vars(self).update({k: state[k] for k in self.state_dict() if k != "fingerprint"})
 
     @functools.cached_property
