@@ -1,4 +1,4 @@
-"""GRPO teaches a small chat model to name the larger of two numbers, from rewards alone.
+"""GRPO teaches a small chat model to get a sum right within ten tokens, from rewards alone.
 
 python examples/llm/grpo.py [--model NAME] [--steps N] [--seed N] [--out DIR]
 """
@@ -13,27 +13,22 @@ import agilerl
 
 
 def reward(completion, answer, question):
-    """The first number in the completion must be the right one."""
-    first = re.search(r"\d+", completion)
-    return float(first is not None and first[0] == answer)
+    """The last number in the completion must be the right one."""
+    return float(re.findall(r"\d+", completion)[-1:] == [answer])
 
 
-pairs = random.Random(0).sample(list(itertools.combinations(range(10, 100), 2)), 1200)
-rows = [
-    {"question": "Which is larger, {} or {}?".format(*pair[:: (-1) ** i]), "answer": str(pair[1])}
-    for i, pair in enumerate(pairs)
-]
-data, further = rows[:1000], rows[1000:]
+pairs = random.Random(0).sample(list(itertools.product(range(10, 100), range(1, 10))), 800)
+rows = [{"question": f"What is {a} plus {b}?", "answer": str(a + b)} for a, b in pairs]
+data, further = rows[:600], rows[600:]
 
-options = arguments(steps=640)
+options = arguments(steps=480)
 run = agilerl.train(
     "GRPO",
     data,
     reward=reward,
     population=4,
-    hyperparameters={"max_output_tokens": 8},
-    settings={"training.eval_episodes": 48},
+    hyperparameters={"max_output_tokens": 10},
     **options,
 )
 errors = compare(run, options["model"], further, reward=reward)
-print(repr(run.best.act("Which is larger, 38 or 83?")))
+print(repr(run.best.act("What is 38 plus 7?")))
