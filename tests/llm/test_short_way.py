@@ -391,7 +391,7 @@ def test_a_prompt_over_the_limit_is_dropped_and_named(caplog):
         ("GRPO data.jsonl", "A reward is needed"),
         ("GRPO data.jsonl --reward rewards.py", "FILE.py:FUNCTION"),
         ("GRPO data.jsonl --reward absent.py:digits", "no reward file"),
-        ("GRPO data.jsonl --reward rewards.py:absent", "no attribute 'absent'"),
+        ("GRPO data.jsonl --reward rewards.py:absent", "has no function absent"),
         ("GRPO data.jsonl --reward rewards.py:short", "(completion, answer, question)"),
         ("SFT data.jsonl --set environment.num_envs=4", "num_envs has no meaning"),
         ("SFT data.jsonl --set training.eval_steps=4", "eval_steps has no meaning"),

@@ -66,3 +66,10 @@ def integer(name: str, value: Any, low: float = 1, high: float = math.inf) -> in
     if not result.is_integer():
         raise UsageError(f"{name} must be a whole number, not {value!r}.")
     return int(value) if isinstance(value, numbers.Integral) else int(result)
+
+
+def truth(name: str, value: Any) -> bool:
+    """`value` as a bool. "true", "False" and 1 count."""
+    if (word := str(value).strip().lower()) not in ("true", "false", "1", "0"):
+        raise UsageError(f"{name} must be true or false, not {value!r}.")
+    return word in ("true", "1")

@@ -31,7 +31,7 @@ def write_atomically(path: Path, content: bytes | Callable[[Path], object]) -> N
     `content` is bytes, or a function that writes a file at the path which it is given.
     """
     # A folder, since safetensors adds a file of its own, which a crash would leave behind.
-    folder = path.with_name(f".{path.name}.partial")
+    folder = path.with_name(f".{path.name}.writing")
     folder.mkdir(parents=True, exist_ok=True)
     try:
         aside = folder / path.name

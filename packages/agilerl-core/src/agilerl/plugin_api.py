@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from agilerl._errors import UsageError, integer, number, refuse_unbuilt, refuse_unknown
+from agilerl._errors import UsageError, integer, number, refuse_unbuilt, refuse_unknown, truth
 from agilerl.plugins._hooks import AlgorithmEntry, Entry, Option, hookimpl
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ __all__ = [
     "refuse_unbuilt",
     "refuse_unknown",
     "run_generations",
+    "truth",
     "write_atomically",
 ]
 

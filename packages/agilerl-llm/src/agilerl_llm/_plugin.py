@@ -6,14 +6,19 @@ _DATA = "environment.config"
 _OPTIONS = (
     Option("model", "network.model", "A name on the Hugging Face hub, or a folder."),
     Option("tokenizer", "network.tokenizer", "The same, if it is not the model's."),
+    Option("model_config", "network.model_config", "As in {dtype: bfloat16}.", data=True),
     Option("test", f"{_DATA}.test", "Held-out rows, if they are apart from the others."),
     Option("held_out", f"{_DATA}.held_out", "Else how many to hold out, or what share.", data=True),
-    Option("columns", f"{_DATA}.columns", "The data's own names, as question=problem.", data=True),
+    Option(
+        "columns", f"{_DATA}.columns", "Its names: question=problem,answer=solution.", data=True
+    ),
     Option("subset", f"{_DATA}.subset", "A hub dataset's configuration."),
     Option("template", f"{_DATA}.template", "Text with {question} in it, or a file.", data=True),
     Option("chat", f"{_DATA}.chat", "false leaves out the model's chat template.", data=True),
 )
-_REWARD = Option("reward", f"{_DATA}.reward", "FILE.py:FUNCTION of (completion, answer, question).")
+_REWARD = Option(
+    "reward", f"{_DATA}.reward", "FILE.py:FUNCTION of (completion, answer, question).", lasting=True
+)
 _PATHS = {
     "algorithms.grpo": "_algorithms.grpo",
     "algorithms.gspo": "_algorithms.grpo",

@@ -13,7 +13,7 @@ import agilerl
 from agilerl._errors import UsageError
 from agilerl.cli import _listings
 from agilerl.cli._plugin_options import WithAlgorithmOptions, WithExporters
-from agilerl.plugins._registry import registry
+from agilerl.plugins._registry import agent_options, registry
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 _steps = click.option("--steps", metavar="N", help="Training steps, summed over the population.")
@@ -103,11 +103,12 @@ def evaluate(as_json: bool, **options: Any) -> None:
 @click.argument("folder", metavar="DIR")
 def export(folder: str, **targets: str | None) -> None:
     """Write a run's champion, or a saved agent, in a form that needs no agilerl."""
+    loading: dict[str, Any] = {name: targets.pop(name) for name in agent_options()}
     wanted = {name: path for name, path in targets.items() if path is not None}
     if not wanted:
         flags = " or ".join(f"--{name}" for name in targets)
         raise UsageError(f"Say what to write, with {flags}." if flags else "No plugin exports.")
-    agent = _aside(lambda: agilerl.load(folder))
+    agent = _aside(lambda: agilerl.load(folder, **loading))
     for name, path in wanted.items():
         registry().load("exporter", name)(agent, path)
         click.echo(f"Saved in {path}")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import click
 
 from agilerl.plugins._extras import ALGORITHM_EXTRAS
-from agilerl.plugins._registry import canonical, every_option, registry
+from agilerl.plugins._registry import agent_options, canonical, every_option, registry
 
 
 def algorithm_options() -> dict[str, str]:
@@ -19,7 +19,9 @@ def algorithm_options() -> dict[str, str]:
 
 
 def exporters() -> dict[str, str]:
-    return {entry.name: entry.summary for _, entry in registry().entries("exporter")}
+    """With the options that loading the agent may need."""
+    forms = {entry.name: entry.summary for _, entry in registry().entries("exporter")}
+    return forms | {name: option.help for name, option in agent_options().items()}
 
 
 class _Extended(click.Command):

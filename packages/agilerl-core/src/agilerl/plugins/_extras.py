@@ -18,7 +18,7 @@ _MODULES = {
 }
 _ATTRIBUTES = {
     "llm": "algorithms.core.LLMAlgorithm utils.algo_utils.CosineLRScheduleConfig "
-    "utils.utils.save_llm_checkpoint",
+    "utils.algo_utils.VLLMConfig utils.utils.save_llm_checkpoint",
 }
 
 ALGORITHM_EXTRAS = {name: extra for extra, names in _ALGORITHMS.items() for name in names.split()}

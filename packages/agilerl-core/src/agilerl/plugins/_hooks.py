@@ -38,6 +38,12 @@ class Option:
     _: KW_ONLY
     data: bool = False
     """Its lists, mappings and numbers are stored too."""
+    lasting: bool = False
+    """It also holds when `agilerl eval` scores the run's champion on another task."""
+
+    @property
+    def _for_agents(self) -> bool:
+        return self.path.startswith("network.")
 
 
 @dataclass(frozen=True, kw_only=True)

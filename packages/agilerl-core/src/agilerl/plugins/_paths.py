@@ -27,7 +27,8 @@ def plugin_attributes(module: str) -> Callable[[str], Any]:
     """A `__getattr__` for a module of the core to which plugins add names."""
 
     def attribute(name: str) -> Any:
-        if not _is_known(f"{module}.{name}"):
+        # Python asks for `__path__` during an import, when a plugin may be half loaded.
+        if name.startswith("_") or not _is_known(f"{module}.{name}"):
             raise AttributeError(f"module {module!r} has no attribute {name!r}")
         return _load(f"{module}.{name}")
 

@@ -113,3 +113,8 @@ def every_option() -> list[tuple[str, Option]]:
     """The options of all installed algorithms, each with its algorithm's name."""
     entries: list[Any] = [entry for _, entry in registry().entries("algorithm")]
     return [(entry.name, option) for entry in entries for option in entry.options]
+
+
+def agent_options() -> dict[str, Option]:
+    """Those that loading an agent may need."""
+    return {option.name: option for _, option in every_option() if option._for_agents}

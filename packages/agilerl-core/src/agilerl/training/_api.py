@@ -15,16 +15,17 @@ from torch import nn
 from agilerl._errors import UsageError, integer
 from agilerl._storage import PathLike
 from agilerl.algorithms.core._member import EvolvableAlgorithm
-from agilerl.plugins._registry import every_option, registry
+from agilerl.plugins._registry import agent_options, registry
 from agilerl.protocols import Selection
 from agilerl.runs import _yaml
 from agilerl.runs._folder import RunFolder
 from agilerl.runs._manifest import Manifest, override
 from agilerl.training._assembly import load_task
 from agilerl.training._options import (
+    accepted,
     declared_options,
     describe_object,
-    refuse_undeclared,
+    lasting_options,
     split_options,
     with_objects,
 )
@@ -128,12 +129,12 @@ def _with_options(
     manifest: Manifest, options: Mapping[str, Any], others: Sequence[str] = ()
 ) -> tuple[Manifest, dict[str, Any]]:
     """Apply the keywords that a plugin declares. `others` are offered for a misspelt one."""
-    options = {name: value for name, value in options.items() if value is not None}
-    if not options or "name" not in manifest.algorithm:
+    if "name" not in manifest.algorithm:
         return manifest, {}
     declared = declared_options(name := manifest.algorithm["name"])
-    refuse_undeclared(name, options, [*declared, *others])
-    changes, objects = split_options(declared, options)
+    changes, objects = split_options(declared, accepted(name, options, [*declared, *others]))
+    if not changes:
+        return manifest, {}
     return Manifest.check(override(manifest.data(), changes), "The settings"), objects
 
 
@@ -205,8 +206,9 @@ def load(
     objects = _objects(
         actor_network=actor_network, critic_network=critic_network, encoder_cls=encoder_cls
     )
-    objects |= {name: value for name, value in options.items() if value is not None}
-    return EvolvableAlgorithm.load(path, device, **objects)
+    return EvolvableAlgorithm.load(
+        path, device, **objects, **accepted("load", options, agent_options())
+    )
 
 
 def evaluate(
@@ -221,10 +223,8 @@ def evaluate(
     """Play greedy episodes on a task or an environment. `max_steps` cuts each one short."""
     if not hasattr(agent, "algo"):
         raise UsageError(f"Expected an agent, not {agent!r}. `agilerl.load` reads a saved one.")
-    declared = declared_options(agent.algo)
-    declared = {k: v for k, v in declared.items() if v.path.startswith("environment.")}
-    options = {name: value for name, value in options.items() if value is not None}
-    refuse_undeclared(agent.algo, options, declared)
+    declared = {k: v for k, v in declared_options(agent.algo).items() if not v._for_agents}
+    options = accepted(agent.algo, options, declared)
     environment = with_objects({}, declared, options).get("environment", {})
     return _evaluate(agent, task, environment, episodes, seed, max_steps)
 
@@ -233,13 +233,15 @@ def evaluate_run(
     folder: PathLike, task: str | None, episodes: int, seed: int, **options: Any
 ) -> Evaluation:
     """The champion on the run's own environment, with its options and wrappers, or on `task`."""
-    for_agents = {o.name for _, o in every_option() if not o.path.startswith("environment.")}
+    for_agents = agent_options().keys()
     agent = load(folder, **{name: options.pop(name) for name in for_agents & options.keys()})
-    if task is not None:
-        return evaluate(agent, task, episodes=episodes, seed=seed, **options)
     manifest = RunFolder(folder).read_manifest() if RunFolder(folder).config.exists() else None
+    if task is not None:
+        options = lasting_options(agent.algo, manifest.data() if manifest else {}, options)
+        return evaluate(agent, task, episodes=episodes, seed=seed, **options)
     if manifest is None or "task" in manifest.objects:
-        raise UsageError(f"{folder} does not name its task as data. Give one with --task.")
+        cause = "does not name its task as data" if manifest else "is a saved agent, with no task"
+        raise UsageError(f"{folder} {cause}. Give one with --task.")
     manifest = _with_options(manifest, options)[0]
     if needed := manifest.objects.keys() & declared_options(agent.algo).keys() - for_agents:
         name = min(needed)

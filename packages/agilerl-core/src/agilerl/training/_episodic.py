@@ -47,8 +47,8 @@ class EpisodicPopulation(ABC):
         self._engine = Engine(choose_path(engine, [m._learner for m in members], planned_updates))
         self.opened: list[Lanes] = []
         """The lanes that are this population's to close."""
-        self.environment: dict[str, Any] = {}
         self.threads: int | None = None
+        self.environment: dict[str, Any] = {}
         """What `create` chose for that section of the manifest."""
 
     @staticmethod

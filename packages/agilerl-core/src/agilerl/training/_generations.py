@@ -22,6 +22,7 @@ def run_generations(
     tournament: TournamentSelection | None = None,
     mutation: Mutations | None = None,
     evolves: Callable[[], bool] = lambda: True,
+    evolve_first: bool = False,
     target: float | None = None,
     settings: Mapping[str, Any] | None = None,
     wandb: Mapping[str, Any] | None = None,
@@ -30,8 +31,9 @@ def run_generations(
 ) -> list[list[float]]:
     """Train until the population has taken `steps`, and return each generation's fitness.
 
-    `evolves` is asked between generations, and `after` is called when each has been scored. `wandb`
-    holds the options of that reporter, which also gets `task` and `settings`.
+    `evolves` is asked between generations, and with `evolve_first` also before the first if the
+    members have trained. `after` is called when each has been scored. `wandb` holds the options of
+    that reporter, which also gets `task` and `settings`.
     """
     refuse_other_size(tournament, population.members)
     threads = population.resolved()["training"]["threads"]
@@ -43,8 +45,12 @@ def run_generations(
         members = tournament.select(members)[1] if tournament else members
         return mutation.mutation(members) if mutation else members
 
-    if steps and all(member.steps[-1] and member.fitness for member in population.members):
-        population.members = evolve(population.members, 0)  # an earlier call ended before this
+    if (
+        steps
+        and evolve_first
+        and all(member.steps[-1] and member.fitness for member in population.members)
+    ):
+        population.members = evolve(population.members, 0)
     elif steps and mutation and not min(member.steps[-1] for member in population.members):
         population.members = mutation.mutation(population.members, pre_training_mut=True)
     reporters: list[Reporter] = []

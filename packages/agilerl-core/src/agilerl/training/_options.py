@@ -1,5 +1,6 @@
 """The keywords that an algorithm's plugin adds to `train` and its kin. The core knows none."""
 
+import functools
 import os
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -13,11 +14,14 @@ def declared_options(algorithm: object) -> dict[str, Option]:
     return {option.name: option for option in registry().find("algorithm", str(algorithm)).options}
 
 
-def refuse_undeclared(algorithm: str, given: Collection[str], known: Collection[str]) -> None:
+def accepted(algorithm: str, given: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+    """The options that have a value. They must be `known`."""
+    given = {name: value for name, value in given.items() if value is not None}
     for _, option in every_option():
         if option.name in given and option.name not in known:
             raise UsageError(f"{algorithm} takes no {option.name} here.")
     refuse_unknown(f"{algorithm} keyword", given, known)
+    return given
 
 
 def split_options(
@@ -49,6 +53,20 @@ def with_objects(
             level[section] = dict(level.get(section, {}))
             level = level[section]
         level[key] = objects[name]
+    return result
+
+
+def lasting_options(
+    algorithm: str, data: Mapping[str, Any], given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """`given`, with what it leaves out of a run's lasting options taken from the run's manifest."""
+    result = dict(given)
+    for name, option in declared_options(algorithm).items():
+        if option.lasting and result.get(name) is None:
+            *sections, key = option.path.split(".")
+            result[name] = functools.reduce(lambda level, s: level.get(s, {}), sections, data).get(
+                key
+            )
     return result
 
 

@@ -67,7 +67,8 @@ def create_population(
         if name in fields:
             options[name] = value
         elif keyword := getattr(algorithm, "init_hp_keywords", {}).get(name):
-            options[keyword] = value
+            keyword, _, entry = keyword.partition(".")
+            options[keyword] = {**options.get(keyword, {}), entry: value} if entry else value
         elif match := _misspelling_of(name, list(fields)):
             warnings.warn(f"INIT_HP[{key!r}] is not used. Did you mean {match!r}?", stacklevel=2)
     parts = {

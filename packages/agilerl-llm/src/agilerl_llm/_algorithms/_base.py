@@ -22,7 +22,7 @@ from agilerl_llm._algorithms._schedule import (
 from agilerl_llm._data._gyms import Gym
 from agilerl_llm._data._rows import Row
 from agilerl_llm._model._generation import generate
-from agilerl_llm._model._loading import open_model
+from agilerl_llm._model._loading import model_settings, open_model
 from agilerl_llm._model._lora import Lora
 from agilerl_llm._model._sampling import Completion, Sampling
 from agilerl_llm._model._scoring import Sample, Scorer
@@ -46,6 +46,9 @@ class LLMAlgorithm(AdapterAgent):
     init_hp_keywords: ClassVar[Mapping[str, str]] = {
         **{name: name for name in ("pad_token_id", "pad_token", "use_vllm", "use_liger_loss")},
         **dict.fromkeys(("cosine_lr_scheduler", _COSINE), _COSINE),
+        **{name: f"lora_config.{name}" for name in ("lora_alpha", "lora_dropout")},
+        **dict.fromkeys(("target_modules", "lora_target_modules"), "lora_config.target_modules"),
+        "lora_r": "lora_config.r",
     }
     _gym: ClassVar[type[Gym]]
 
@@ -109,6 +112,7 @@ class LLMAlgorithm(AdapterAgent):
         named = {k: v for k, v in locals().items() if k in vars(LLMAlgorithm) and v is not None}
         refuse_unbuilt(use_liger_loss=use_liger_loss, use_vllm=use_vllm, vllm_config=vllm_config)
         refuse_unbuilt(torch_compiler=torch_compiler)
+        options = {name: value for name, value in options.items() if value is not None}
         if cosine_lr_schedule_config:
             options |= as_hyperparameters(cosine_lr_schedule_config)
         model = model_name if actor_network is None else actor_network
@@ -120,7 +124,10 @@ class LLMAlgorithm(AdapterAgent):
         if self.warmup_proportion and self.schedule_steps is None:
             raise UsageError("warmup_proportion is a share of schedule_steps, which is not set.")
         self._build(
-            open_model(model, model_config or {}, self.device), lora_config, net_config, tokenizer
+            open_model(model, model_settings(model_config), self.device),
+            lora_config,
+            net_config,
+            tokenizer,
         )
         if pad_token_id is None and pad_token is not None:
             pad_token_id = self.tokenizer.convert_tokens_to_ids(pad_token)

@@ -16,7 +16,13 @@ from agilerl.protocols import State
 from agilerl_llm._data._chat import Chat
 from agilerl_llm._model import _peft
 from agilerl_llm._model._adapter import Adapter
-from agilerl_llm._model._loading import STORED_SETTINGS, Opened, locate, open_tokenizer
+from agilerl_llm._model._loading import (
+    STORED_SETTINGS,
+    Opened,
+    locate,
+    model_settings,
+    open_tokenizer,
+)
 from agilerl_llm._model._lora import Lora
 
 _FILE = "agent.safetensors"
@@ -25,6 +31,8 @@ PathLike = str | os.PathLike[str]
 
 
 class AdapterAgent(EvolvableAlgorithm):
+    pad_token_id: int | None
+
     def _build(
         self, opened: Opened, lora_config: Any, net_config: Mapping[str, Any] | None, tokenizer: Any
     ) -> None:
@@ -37,7 +45,12 @@ class AdapterAgent(EvolvableAlgorithm):
         if lora is None:
             lora = _peft.new_lora(self._backbone.model, config, int(self.rng.integers(2**63)))
         else:
-            if (settings or lora_config) and not _peft.alike(config, opened.lora_config):
+            if settings and not _peft.alike(config, opened.lora_config):
+                raise UsageError(
+                    "The model's own adapter goes on training, so LoRA settings cannot apply. "
+                    "Leave them out, or start from a merged model."
+                )
+            if lora_config and not _peft.alike(config, opened.lora_config):
                 warnings.warn(
                     "The model's own adapter goes on training, so the LoRA settings are not used. "
                     "For a new adapter, merge that one first.",
@@ -54,9 +67,9 @@ class AdapterAgent(EvolvableAlgorithm):
         self._start = self._reference = None if lora.equals(None) else lora
         """Frozen adapters, or None for the bare model."""
         self._reference_pass = 0
-        self._tokenizer = (
-            locate(tokenizer) if isinstance(tokenizer, str | os.PathLike) else tokenizer
-        )
+        self._place: list[Any] = [None, 0]
+        """The fingerprint of the data that a loop last trained it on, and the rows dealt."""
+        self._tokenizer = opened.tokenizer if tokenizer is None else locate(tokenizer)
         self._format: State = {"template": None, "chat": None, "chat_template": None}
         """How the data that it trained on was put to it, so that `act` does the same."""
         self._view: tuple[object, Any] | None = None
@@ -110,19 +123,21 @@ class AdapterAgent(EvolvableAlgorithm):
         backbone, tokenizer = self._backbone, self._tokenizer
         if not isinstance(tokenizer, str | None):
             tokenizer = tokenizer.name_or_path and locate(tokenizer.name_or_path)
-        settings = {k: v for k, v in backbone.settings.items() if k in STORED_SETTINGS}
+        settings = {k: v for k, v in backbone.settings.items() if v and k in STORED_SETTINGS}
         return super().state_dict() | {
             "model": {
                 "name": backbone.name,
                 "settings": {k: str(v).removeprefix("torch.") for k, v in settings.items()},
                 "fingerprint": backbone.fingerprint,
             },
-            "tokenizer": tokenizer,
+            "tokenizer": None if tokenizer and tokenizer == backbone.name else tokenizer,
             "format": copy.deepcopy(self._format),
             "adapter": self._adapter.state(),
             "start": self._start and self._start.state(),
             "reference": self._reference and self._reference.state(),
             "reference_pass": self._reference_pass,
+            "place": list(self._place),
+            "pad_token_id": self.pad_token_id,
         }
 
     def load_state_dict(self, state: State) -> None:
@@ -141,6 +156,7 @@ class AdapterAgent(EvolvableAlgorithm):
             for name in ("start", "reference")
         )
         self._reference_pass, self._format = state["reference_pass"], copy.deepcopy(state["format"])
+        self._place, self.pad_token_id = list(state["place"]), state["pad_token_id"]
         if self._tokenizer is None:
             self._tokenizer = state["tokenizer"]
         self._view = None
@@ -164,7 +180,7 @@ class AdapterAgent(EvolvableAlgorithm):
                     "again, as model=..."
                 )
             stored = {k: v for k, v in state["model"]["settings"].items() if k in STORED_SETTINGS}
-            objects["model_config"] = stored | dict(objects.get("model_config") or {})
+            objects["model_config"] = stored | model_settings(objects.get("model_config"))
         keywords: dict[str, Any] = {"actor_network": model, "device": device, **objects}
         return cls(**keywords)
 

@@ -97,17 +97,20 @@ class GRPO(LLMAlgorithm):
         }
 
     def _old_logprobs(self, samples: Sequence[Sample], steps: list[list[int]]) -> dict[int, Tensor]:
-        """For the samples that meet other weights than drew them. Generation has them already.
+        """For the samples that meet other weights than drew them.
 
         What this agent did not draw last is taken to come from its present weights.
         """
-        later, old = set(chain(*steps[1:])), {}
-        if (sampled := self._sampled) and sampled["temperature"] == self.temperature:
+        sampled, drawn, moved = self._sampled, {}, False
+        if sampled and sampled["temperature"] == self.temperature:
             moved = sampled["signature"] != self._adapter.lora.signature()
-            found = {
-                i: sampled["logprobs"].get(samples[i].key) for i in later.union(*steps[:moved])
-            }
-            old = {i: values.to(self.device) for i, values in found.items() if values is not None}
+            # In half precision, generation rounds so differently that GSPO would clip on it.
+            drawn = sampled["logprobs"] if moved or self._backbone.precise else {}
+        first, later = set(chain(*steps[:1])), set(chain(*steps[1:]))
+        if not self._adapter.dropout:  # the first step's own pass gives these
+            later -= first
+        keys = {i: samples[i].key for i in (first | later if moved else later)}
+        old = {i: drawn[key].to(self.device) for i, key in keys.items() if key in drawn}
         missing = sorted(later - set(old))
         scorer = self._scorer(temperature=self.temperature)
         computed = scorer.each(self._adapter.lora, [samples[i] for i in missing])
@@ -119,10 +122,10 @@ class GRPO(LLMAlgorithm):
         batch: np.ndarray,
         wanted: np.ndarray,
         advantages: Tensor,
-        old: Mapping[int, Tensor],
+        old: dict[int, Tensor],
         reference: dict[int, Tensor],
     ) -> dict[str, float]:
-        """A sample with no `old` is on-policy. `reference` is filled as it is needed."""
+        """`old` and `reference` lack only what this step's pass gives, and keep that."""
         loss, scorer = _losses.POLICY_LOSSES[self.loss_type], self._scorer(1, self.temperature)
         lengths = torch.tensor([len(samples[i].scored) for i in batch], device=self.device)
         weights = loss.weights(lengths, self._output_limit())[torch.from_numpy(wanted)]
@@ -137,9 +140,9 @@ class GRPO(LLMAlgorithm):
             own = rows[part]
             mask = scored_mask([samples[i] for i in own], self.device)
 
-            def known(values: Mapping[int, Tensor]) -> Tensor:
+            def known(values: dict[int, Tensor]) -> Tensor:
                 present = zip(own, logp.detach(), mask, strict=True)
-                return pad_sequence([values.get(i, row[real]) for i, row, real in present], True)
+                return pad_sequence([values.setdefault(i, r[m]) for i, r, m in present], True)
 
             def total(tokens: Tensor) -> Tensor:
                 return (tokens.masked_fill(~mask, 0).sum(1) * weights[part]).sum()
@@ -148,9 +151,7 @@ class GRPO(LLMAlgorithm):
             policy = total(loss.tokens(logp, known(old), advantages[own, None], mask, clip))
             if not self.beta:
                 return {"loss": policy}
-            before = known(reference)
-            reference.update({i: row[real] for i, row, real in zip(own, before, mask, strict=True)})
-            kl = total(_losses.kl(logp, before))
+            kl = total(_losses.kl(logp, known(reference)))
             return {"loss": policy + self.beta * kl, "kl": kl}
 
         return self._update(scorer, [samples[i] for i in rows], terms)

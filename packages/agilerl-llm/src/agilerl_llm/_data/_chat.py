@@ -1,6 +1,7 @@
 """From a row's text to the tokens of a prompt, and of a response to it."""
 
 import copy
+import datetime
 import logging
 import re
 import string
@@ -16,6 +17,10 @@ from agilerl.protocols import State
 
 _log = logging.getLogger("agilerl")
 _FIELDS = re.compile(r"\{(question|answer)\}")
+_LIKE_A_FIELD = re.compile(r"(?<![\w{])\{([A-Za-z_]\w*)\}")
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_DATE = datetime.datetime(2025, 1, 1)
+"""For chat templates that print today's, under which no run could be repeated or resumed."""
 Messages = list[dict[str, Any]]
 
 
@@ -36,6 +41,11 @@ class Chat:
         self.template = None if template is None else _as_messages(template, "The template")
         if self.template and not self.uses("question"):
             raise UsageError("The template never uses {question}, so all prompts would be equal.")
+        for message in self.template or ():
+            for name in sorted(
+                set(_LIKE_A_FIELD.findall(message["content"])) - {"question", "answer"}
+            ):
+                _log.warning("Only {question} and {answer} are filled in, so {%s} stays.", name)
         if chat:
             self._need_chat_template()
         self._special = {
@@ -61,7 +71,9 @@ class Chat:
         return end if pad is None else pad
 
     def prompt(self, question: Any, answer: Any = None) -> Prompt:
-        structured = isinstance(question, list | tuple)
+        structured = isinstance(question, list | tuple) and any(
+            isinstance(part, Mapping) for part in question
+        )
         if not structured and not str(question).strip():
             return Prompt("", np.empty(0, np.int32), [])
         if self.template is None:
@@ -121,7 +133,12 @@ class Chat:
     def _apply(self, messages: Messages, **options: bool) -> str:
         self._need_chat_template()
         try:
-            return self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
+            dated = _TODAY.sub(
+                lambda m: repr(_DATE.strftime(m[2])), self.tokenizer.get_chat_template()
+            )
+            return self.tokenizer.apply_chat_template(
+                messages, chat_template=dated, tokenize=False, **options
+            )
         except (jinja2.TemplateError, ValueError) as error:
             raise UsageError(f"The model's chat template refuses the messages: {error}") from None
 

@@ -56,8 +56,10 @@ class Gym:
             raise UsageError(f"{test.name} has no `answer` column, though {train.name} has.")
         if chat.uses("answer") and "answer" not in train.rows[0]:
             raise UsageError(f"The template uses {{answer}}, but {train.name} gives none.")
-        self._train = self._encode(train)
-        held_out = self._train if test is train else self._encode(test)
+        self._train = self._encode(
+            train, "the held-out data" if test is train else "the training data"
+        )
+        held_out = self._train if test is train else self._encode(test, "the held-out data")
         trained = set() if test is train else {row.text for row in self._train}
         if repeated := sum(row.text in trained for row in held_out):
             _log.warning("%d held-out rows have a prompt that is also trained on.", repeated)
@@ -82,9 +84,9 @@ class Gym:
             source, required, cls._optional, columns=columns, subset=subset, name=name
         )
 
-    def _encode(self, table: Table) -> list[Row]:
+    def _encode(self, table: Table, role: str) -> list[Row]:
         columns = self._prompt, self._responses
-        return encode(table, self._chat, *columns, self.max_context_length, self._room)
+        return encode(table, self._chat, *columns, self.max_context_length, self._room, role)
 
     def __len__(self) -> int:
         return len(self._test if self.evaluation_mode else self._train)
@@ -153,6 +155,11 @@ class ReasoningGym(Gym):
         rest = (data_batch_size_per_gpu, accelerator, max_context_length, seed, columns)
         form = Chat(tokenizer, conversation_template, chat)
         super().__init__(train_dataset, test_dataset, form, *rest, min_completion_length)
+        if "answer" not in self._train[0].values:
+            _log.warning(
+                "The data has no `answer` column, so the reward gets None. If it has another name, "
+                'give columns={"answer": "NAME"} or --columns answer=NAME.'
+            )
 
     def step(self, completion_ids: Sequence[Tensor]) -> tuple[list[dict[str, Any]], Tensor]:
         """Takes what `get_action` gave. Returns the next prompts, and [prompts, group] rewards."""

@@ -6,6 +6,7 @@ import math
 import pkgutil
 import reprlib
 import sys
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from agilerl.plugin_api import UsageError
 from agilerl_llm._data._rows import Row
 
 Reward = Callable[[str, Any, Any], Any]
+_NAMES = ("completion", "answer", "question")
 _FORM = "a function of (completion, answer, question)"
 _LARGEST = 1e30
 _brief = reprlib.Repr()
@@ -37,7 +39,10 @@ def load_reward(reward: Any) -> Reward:
     if not callable(function) or inspect.iscoroutinefunction(function):
         raise UsageError(f"The reward must be {_FORM} that returns a number, not {function!r}.")
     try:
-        inspect.signature(function).bind("", "", "")
+        signature = inspect.signature(function)
+        if set(signature.parameters) == set(_NAMES) and tuple(signature.parameters) != _NAMES:
+            return lambda *values: function(**dict(zip(_NAMES, values, strict=True)))
+        signature.bind("", "", "")
     except TypeError as error:
         raise UsageError(f"The reward must be {_FORM}, but calling it so fails: {error}.") from None
     except ValueError:  # compiled functions have no signature
@@ -61,6 +66,8 @@ def _import(name: str) -> Any:
             spec.loader.exec_module(module)
         return pkgutil.resolve_name(f"{source}:{function}")
     except Exception as error:
+        if isinstance(error, AttributeError) and error.name == function:
+            raise UsageError(f"{file or source} has no function {function}.") from None
         raise UsageError(
             f"Cannot load the reward {name}: {type(error).__name__}: {error}"
         ) from error
@@ -78,8 +85,10 @@ def reward_of(function: Reward, completion: str, row: Row) -> float:
     try:
         value = function(completion, row.values.get("answer"), question)
     except Exception as error:
-        absent = "" if "answer" in row.values else " (the data has no `answer` column)"
-        raise failure(f"raised {type(error).__name__}: {error}{absent}") from error
+        absent = "" if "answer" in row.values else ", with no `answer` column"
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = f"{Path(frame.filename).name}:{frame.lineno}"
+        raise failure(f"raised {type(error).__name__}: {error} (at {place}{absent})") from error
     try:
         reward = math.nan if isinstance(value, str | bytes) else float(value)
     except (TypeError, ValueError, OverflowError, RuntimeError):

@@ -26,14 +26,23 @@ class Row:
 
 
 def encode(
-    table: Table, chat: Chat, prompt: str, responses: Sequence[str], limit: int | None, least: int
+    table: Table,
+    chat: Chat,
+    prompt: str,
+    responses: Sequence[str],
+    limit: int | None,
+    least: int,
+    role: str,
 ) -> list[Row]:
     """Responses are cut at `limit`. A row that is empty, or has under `least` room, is dropped."""
     rows, dropped, cut = [], {}, 0
     for position, values in enumerate(table.rows):
         where = table.where(position)
+        question = values[prompt]
+        if isinstance(question, list) and any(question == values[column] for column in responses):
+            question = question[:-1]  # a whole conversation, whose last turn is the response
         try:
-            asked = chat.prompt(values[prompt], values.get("answer"))
+            asked = chat.prompt(question, values.get("answer"))
             answers = [chat.response(asked, values[column]) for column in responses]
         except UsageError as error:
             raise UsageError(f"In {where}: {error}") from None
@@ -50,13 +59,13 @@ def encode(
             answers = [tokens[:room] for tokens in answers]
             rows.append(Row(where, values, asked.text, asked.tokens, tuple(answers)))
     named = "; ".join(f"{where} ({why})" for where, why in list(dropped.items())[:_NAMED])
-    named += "; ..." * (len(dropped) > _NAMED)
+    named += ", and more" * (len(dropped) > _NAMED)
     if not rows:
         raise UsageError(f"No row of {table.name} can be used: {named}.")
     if dropped:
-        _log.warning("Dropped %d of %d rows: %s.", len(dropped), len(table), named)
+        _log.warning("Dropped %d of %d rows of %s: %s.", len(dropped), len(table), role, named)
     if cut:
-        _log.warning("Cut %d rows of %s to the limit of %d tokens.", cut, table.name, limit)
+        _log.warning("Cut %d rows of %s to the limit of %d tokens.", cut, role, limit)
     return rows
 
 

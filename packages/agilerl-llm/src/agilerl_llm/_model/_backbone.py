@@ -71,6 +71,9 @@ class Backbone:
         self.end_tokens = {int(t) for end in ends if end is not None for t in np.ravel(end)}
         self.token_bytes = _SAVED_WIDTHS * config.hidden_size * config.num_hidden_layers
         self.token_bytes *= model.dtype.itemsize
+        self.precise: bool = model.dtype.itemsize >= 4
+        if model.dtype == torch.float16:
+            _log.warning("Small gradients vanish in float16. Prefer bfloat16 or float32.")
         self.known: dict[tuple[object, ...], Tensor] = {}
         """Results under frozen adapters, which are the same for every member."""
         self._body = self.model.get_decoder()
@@ -149,7 +152,7 @@ class Backbone:
         tokens = torch.from_numpy(rows).to(self.device)
         mask = torch.ones_like(tokens)
         expected = self.features(tokens, mask).flatten(0, 1).float()
-        tolerance = 1e-3 if self.model.dtype.itemsize >= 4 else 0.1
+        tolerance = 1e-3 if self.precise else 0.1
 
         def check(features: Tensor) -> None:
             if not torch.dist(self.logits(features), expected) <= tolerance * expected.norm():

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import transformers
 from torch import Tensor
+from torch.nn.functional import pad
 
 from agilerl_llm._model._backbone import Backbone
 from agilerl_llm._model._lora import Lora
@@ -16,6 +17,8 @@ from agilerl_llm._model._trie import Tokens, Trie, padded
 
 _CACHED_TOKENS, _ROWS = 32_768, 128
 """The most that are generated together, unless one prompt's group alone has more."""
+_GROWTH = 32
+"""Tokens for which the cache makes room at a time, since most completions end early."""
 
 
 @torch.no_grad()
@@ -56,7 +59,7 @@ def _decode_shared(
     backbone: Backbone, prompts: Sequence[Tokens], count: int, steps: int, draft: Draft
 ) -> None:
     trie = Trie(prompts, backbone.device)
-    cache = _Cache(trie, count, steps)
+    cache = _Cache(trie, count)
     features = backbone.packed_features(trie.tokens, trie.positions, cache)
     logits = backbone.logits(features[cache.paths[:, -1]]).repeat_interleave(count, 0)
     lengths = torch.tensor([len(prompt) for prompt in prompts], device=backbone.device)
@@ -75,9 +78,9 @@ class _Cache:
     It is the layout of the prompts' pass and, after `begin`, of one new token for each live row.
     """
 
-    def __init__(self, trie: Trie, count: int, steps: int) -> None:
+    def __init__(self, trie: Trie, count: int) -> None:
         device = trie.tokens.device
-        self._trie, self._count, self._steps = trie, count, steps
+        self._trie, self._count = trie, count
         # Padded on the left, so that a column is equally far back for every prompt.
         self.paths = torch.from_numpy(padded(trie.paths, left=True)).to(device)
         real = padded([np.ones(len(path), bool) for path in trie.paths], False, left=True)
@@ -86,6 +89,9 @@ class _Cache:
         self._pending: Iterator[tuple[Tensor, Tensor, Tensor, Tensor]] | None = None
 
     def begin(self, step: int, live: Tensor) -> None:
+        for i, (k, v, *own) in enumerate(self._layers if step % _GROWTH == 0 else ()):
+            own_k, own_v = (pad(part, (0, 0, 0, _GROWTH)) for part in own)
+            self._layers[i] = (k, v, own_k, own_v)
         self._step, self._pending = step, iter(self._layers)
         self._live = (live // self._count, slice(None), live % self._count)
 
@@ -94,7 +100,7 @@ class _Cache:
     ) -> Tensor:
         if self._pending is None:
             k, v = (part[self.paths].transpose(1, 2).contiguous() for part in (key, value))
-            shape = (*k.shape[:2], self._count, self._steps)
+            shape = (*k.shape[:2], self._count, 0)
             own = (part.new_empty((*shape, part.shape[-1])) for part in (k, v))
             self._layers.append((k, v, *own))  # type: ignore[arg-type]
             return self._trie.attend(query, key, value, scale, window)

@@ -1,6 +1,7 @@
 """From a name, a folder or an object to a base model that members share."""
 
 import contextlib
+import logging
 import os
 import re
 import sys
@@ -13,6 +14,7 @@ from typing import Any
 import peft
 import torch
 import transformers
+import yaml
 from transformers.utils import find_adapter_config_file
 
 from agilerl.plugin_api import UsageError
@@ -20,6 +22,7 @@ from agilerl_llm._model._backbone import Backbone, skeleton
 from agilerl_llm._model._lora import Lora
 from agilerl_llm._model._peft import take_lora
 
+_log = logging.getLogger("agilerl")
 STORED_SETTINGS = ("dtype", "revision", "subfolder")
 """Of `from_pretrained`'s keywords. Others can hold a secret, or make loading run code."""
 _in_use: weakref.WeakValueDictionary[Hashable, Backbone] = weakref.WeakValueDictionary()
@@ -31,12 +34,25 @@ class Opened:
     lora: Lora | None = None
     """The adapter that came with the model, if any."""
     lora_config: Any = None
+    tokenizer: str | None = None
+    """That adapter's folder, if it has a tokenizer too."""
 
 
-def locate(name: str | os.PathLike[str]) -> str:
-    """A folder's absolute path, or a hub id as it is."""
-    path = Path(name).expanduser()
-    return str(path.absolute()) if path.exists() else os.fspath(name)
+def locate(source: Any) -> Any:
+    """A file or folder as an absolute path. A hub id or an object stays as it is."""
+    if not isinstance(source, str | os.PathLike):
+        return source
+    path = Path(source).expanduser()
+    return str(path.absolute()) if path.exists() else os.fspath(source)
+
+
+def model_settings(given: Any) -> dict[str, Any]:
+    """Keywords of `from_pretrained`, from a mapping or its YAML."""
+    with contextlib.suppress(yaml.YAMLError):
+        given = yaml.safe_load(given) if isinstance(given, str) else given or {}
+    if not isinstance(given, Mapping):
+        raise UsageError(f"model_config is a mapping, as in {{dtype: bfloat16}}, not {given!r}.")
+    return {"dtype" if key == "torch_dtype" else key: value for key, value in given.items()}
 
 
 def open_model(model: Any, settings: Mapping[str, Any], device: torch.device) -> Opened:
@@ -58,10 +74,12 @@ def open_model(model: Any, settings: Mapping[str, Any], device: torch.device) ->
         backbone = _open_name(locate(base), settings, device)
         with torch.random.fork_rng([]):  # peft first fills the adapter from the global generator
             wrapped = peft.PeftModel.from_pretrained(backbone.copy(), adapter)
-        return Opened(backbone, *take_lora(wrapped)[1:])
+        _, lora, config = take_lora(wrapped)
+        has_tokenizer = Path(adapter, "tokenizer_config.json").is_file()
+        return Opened(backbone, lora, config, adapter if has_tokenizer else None)
     except UsageError:
         raise
-    except (OSError, ValueError, TypeError) as error:
+    except Exception as error:  # each format and setting fails in a way of its own
         raise _unreadable("causal language model", name, error) from error
 
 
@@ -72,7 +90,7 @@ def open_tokenizer(name: str, settings: Mapping[str, Any]) -> Any:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **wanted)
         if not tokenizer("a 1", add_special_tokens=False)["input_ids"]:
             raise ValueError("it has no vocabulary")
-    except (OSError, ValueError, TypeError) as error:
+    except Exception as error:
         raise _unreadable("tokenizer", name, error, " Give one as tokenizer=...") from error
     return tokenizer
 
@@ -91,7 +109,6 @@ def _adapter_of(name: str, settings: Mapping[str, Any]) -> str | None:
 
 
 def _open_name(name: str, settings: Mapping[str, Any], device: torch.device) -> Backbone:
-    settings = {"dtype" if key == "torch_dtype" else key: value for key, value in settings.items()}
     half = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     options = {"dtype": "bfloat16" if half else "float32", "trust_remote_code": False, **settings}
     files = Path(name).iterdir() if Path(name).is_dir() else ()
@@ -112,6 +129,10 @@ def _open_object(given: Any, device: torch.device) -> Opened:
     model, lora, config = take_lora(skeleton(given))
     if not isinstance(model, transformers.GenerationMixin) or model.config.is_encoder_decoder:
         raise UsageError(f"Expected a causal language model, not a {type(model).__name__}.")
+    if model.device.type != "cpu" and device.type == "cpu":
+        _log.warning(
+            "The model is on %s, and is copied to the CPU, as `device` says.", model.device
+        )
     model.name_or_path = model.name_or_path and locate(model.name_or_path)
     key = (id(given), tuple(p.data_ptr() for p in model.parameters()), device)
     if (backbone := _in_use.get(key)) is None:

@@ -3,10 +3,12 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import peft
 import safetensors.torch
 import torch
@@ -15,7 +17,7 @@ from peft.tuners.tuners_utils import check_target_module_exists
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from agilerl.plugin_api import UsageError, integer, number, refuse_unknown, write_atomically
+from agilerl.plugin_api import UsageError, integer, number, refuse_unknown, truth, write_atomically
 from agilerl_llm._model._adapter import fresh_down
 from agilerl_llm._model._lora import LINEAR, Lora, layer_shape
 
@@ -28,6 +30,12 @@ _DESCRIPTIVE = (
     *("task_type", "peft_type", "peft_version", "auto_mapping", "inference_mode"),
     *("base_model_name_or_path", "revision", "fan_in_fan_out"),
 )
+_READERS: dict[str, Callable[[str, Any], Any]] = {
+    "lora_alpha": number,
+    "lora_dropout": number,
+    "use_rslora": truth,
+    "layers_to_transform": lambda name, given: [integer(name, n, 0) for n in np.ravel(given)],
+}
 
 
 def lora_config_of(given: Any) -> peft.LoraConfig:
@@ -37,6 +45,9 @@ def lora_config_of(given: Any) -> peft.LoraConfig:
         refuse_unknown("LoRA setting", set(given or {}) - set(known), _HONOURED)
         settings = {key: value for key, value in (given or {}).items() if value != _ALL}
         settings["r"] = integer("LoRA's rank", settings.get("r", 16), 1, 4096)
+        for name, read in _READERS.items():
+            if name in settings:
+                settings[name] = read(name, settings[name])
         try:
             given = peft.LoraConfig(**{"lora_alpha": 2 * settings["r"], **settings})
         except ValueError as error:
@@ -68,7 +79,13 @@ def new_lora(model: Any, config: peft.LoraConfig, seed: int) -> Lora:
     rank = integer("LoRA's rank", config.r, 1, 4096)
     alpha = number("lora_alpha", config.lora_alpha, low=1e-6)
     generator, layers = torch.Generator().manual_seed(seed), {}
-    for name in _targets(model, config):
+    try:
+        names = _targets(model, config)
+    except (re.error, TypeError, AttributeError) as error:
+        raise UsageError(
+            f"LoRA's modules are a list of names, or a regular expression: {error}."
+        ) from None
+    for name in names:
         inputs, outputs = layer_shape(model.get_submodule(name))
         down, up = fresh_down((rank, inputs), generator), torch.zeros(outputs, rank)
         if config.init_lora_weights == "gaussian":
@@ -183,8 +200,8 @@ def save_adapter(folder: Path, lora: Lora, config: peft.LoraConfig) -> None:
         for name, down, up in lora.layers()
         for part, weight in (("A", down), ("B", up))
     }
-    content = safetensors.torch.save(tensors, {"format": "pt"})
-    write_atomically(folder / "adapter_model.safetensors", content)
+    write = functools.partial(safetensors.torch.save_file, tensors, metadata={"format": "pt"})
+    write_atomically(folder / "adapter_model.safetensors", write)
     text = json.dumps(config.to_dict() | {"inference_mode": True}, indent=2, default=sorted)
     write_atomically(folder / "adapter_config.json", text.encode())
 

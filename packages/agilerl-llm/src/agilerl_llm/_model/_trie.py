@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 
 Tokens = np.ndarray
 _PIECE = 256
@@ -44,7 +45,18 @@ class _Bucket:
     positions: Tensor  # [pieces, Q]
     biases: dict[tuple[int | None, int], Tensor] = field(default_factory=dict)
 
-    def bias(self, window: int | None, repeats: int, dtype: torch.dtype) -> Tensor:
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        # The heads that share a key head go along the query axis, so no key is repeated.
+        groups, repeats = key.shape[1], query.shape[1] // key.shape[1]
+        q = rows_of(query, self.queries).unflatten(2, (groups, repeats)).transpose(1, 2)
+        k, v = (rows_of(part, self.keys).transpose(1, 2) for part in (key, value))
+        bias = self._bias(window, repeats, query.dtype)
+        out = scaled_dot_product_attention(q.flatten(2, 3), k, v, bias, scale=scale)
+        return out.unflatten(2, (-1, repeats)).transpose(1, 2).flatten(0, 1)
+
+    def _bias(self, window: int | None, repeats: int, dtype: torch.dtype) -> Tensor:
         if (window, repeats) not in self.biases:
             columns = torch.arange(self.keys.shape[1], device=self.keys.device)
             back = self.positions.repeat_interleave(repeats, 1)[:, None, :, None] - columns
@@ -93,18 +105,10 @@ class Trie:
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
     ) -> Tensor:
         """Each node attends to its ancestors. All are [nodes, heads, width], as is the result."""
-        groups, repeats = key.shape[1], query.shape[1] // key.shape[1]
         self.windows.add(window)
-        outputs = []
-        for bucket in self._buckets:
-            # The heads that share a key head go along the query axis, so no key is repeated.
-            q = rows_of(query, bucket.queries).unflatten(2, (groups, repeats))
-            k, v = (rows_of(part, bucket.keys).transpose(1, 2) for part in (key, value))
-            bias = bucket.bias(window, repeats, query.dtype)
-            out = scaled_dot_product_attention(
-                q.transpose(1, 2).flatten(2, 3), k, v, bias, scale=scale
-            )
-            outputs.append(out.unflatten(2, (-1, repeats)).transpose(1, 2).flatten(0, 1))
+        # A prompt's keys are gathered once for each branch, which is too much to keep.
+        arguments = (query, key, value, scale, window)
+        outputs = [checkpoint(b.attend, *arguments, use_reentrant=False) for b in self._buckets]
         return torch.cat(outputs).flatten(1, 2).index_select(0, self._places)
 
 

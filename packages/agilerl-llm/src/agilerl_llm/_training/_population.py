@@ -44,6 +44,9 @@ class LanguagePopulation:
         _check_fit(self.members, gym)
         for member in self.members:
             member._tokenizer, member._format = gym.tokenizer, gym._chat.state()
+            if member._place[0] == self._fingerprint:  # it was saved part of the way through
+                self.position = max(self.position, member._place[1])
+            member._reference_pass = min(member._reference_pass, self.position // len(gym._train))
 
     @classmethod
     def create(cls, setup: Setup) -> Self:
@@ -75,6 +78,12 @@ class LanguagePopulation:
             "%s rows train, %d rank the members and %d score the champion.",
             *(f"{len(gym._train):,}", ranking_rows, score_rows),
         )
+        if (batch := members[0]._rows_per_step()) > training["evo_steps"]:
+            _log.warning(
+                "A batch of %d rows is cut to the %d that a member learns in a generation. For "
+                "whole ones, raise steps or training.evo_steps.",
+                *(batch, training["evo_steps"]),
+            )
         threads = training.get("threads") or torch.get_num_threads()
         named = {"model": model, "tokenizer": parts["tokenizer"]}
         stored = {k: v for k, v in task.config.items() if k not in setup.manifest["objects"]}
@@ -106,6 +115,13 @@ class LanguagePopulation:
         metrics = [self._train(m, each + (i < extra)) for i, m in enumerate(self.members)]
         self.position += each + (extra > 0)
         self.steps += steps
+        if all(own.get("equal_reward_groups") == 1 for own in metrics):
+            _log.warning(
+                "In a whole generation every group's rewards were equal, so nothing was learned. "
+                "Check the reward against the samples in the journal, and max_output_tokens."
+            )
+        for member in self.members:
+            member._place = [self._fingerprint, self.position]
         return metrics
 
     def _rows_per_batch(self, member: LLMAlgorithm) -> int:

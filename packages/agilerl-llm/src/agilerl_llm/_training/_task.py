@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from agilerl.plugin_api import UsageError, integer, number, refuse_unknown
+from agilerl.plugin_api import UsageError, integer, number, refuse_unknown, truth
 from agilerl_llm._algorithms._base import LLMAlgorithm
 from agilerl_llm._data._gyms import Gym, ReasoningGym
 from agilerl_llm._data._rewards import load_reward, locate_reward
@@ -53,7 +53,7 @@ class Task:
         if "test" in config:
             whole, own = kind._read(config["test"], columns, "the held-out data")
             test = own or whole
-        if test is not None and "held_out" in config:
+        if split and test is not None and "held_out" in config:
             raise UsageError(f"held_out does not apply, since {test.name} is held out.")
         if test is None and (split or "held_out" in config):
             config["held_out"] = _count(config.get("held_out"), len(train))
@@ -70,25 +70,15 @@ def load_task(task: Any, environment: Mapping[str, Any]) -> Task:
     config = {_plain(key): value for key, value in given.items() if value is not None}
     refuse_unknown("option of the data", config, _READERS)
     config = {key: _READERS[key](value) for key, value in config.items()}
-    return Task(_located(task), config, "name" in environment)
+    return Task(locate(task), config, "name" in environment)
 
 
 def _plain(key: object) -> str:
     return "_".join(str(key).lower().replace("-", " ").split())
 
 
-def _located(source: Any) -> Any:
-    return locate(source) if isinstance(source, str | os.PathLike) else source
-
-
 def _reward(reward: Any) -> Any:
     return locate_reward(reward) if isinstance(reward, str) else reward
-
-
-def _truth(value: Any) -> bool:
-    if (word := str(value).strip().lower()) not in ("true", "false", "1", "0"):
-        raise UsageError(f"chat must be true or false, not {value!r}.")
-    return word in ("true", "1")
 
 
 def _columns(given: Any) -> dict[str, str]:
@@ -120,12 +110,12 @@ def _template(given: Any) -> Any:
 
 _READERS: dict[str, Callable[[Any], Any]] = {
     "reward": _reward,
-    "test": _located,
+    "test": locate,
     "held_out": lambda value: number("held_out", value),
     "columns": _columns,
     "subset": str,
     "template": _template,
-    "chat": _truth,
+    "chat": lambda value: truth("chat", value),
 }
 
 

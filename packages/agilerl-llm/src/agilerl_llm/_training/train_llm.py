@@ -124,6 +124,7 @@ def _finetuner(name: str, kind: type[Gym]) -> Any:
             tournament=tournament,
             mutation=mutation,
             evolves=lambda: population.batches(population.position) % evolution == 0,
+            evolve_first=True,
             settings=init_hp,
             wandb={"api_key": wandb_api_key, **(wandb_kwargs or {})} if wb else None,
             verbose=verbose,

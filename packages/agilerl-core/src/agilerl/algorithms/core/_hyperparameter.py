@@ -9,12 +9,11 @@ from typing import Any, Generic, Self, TypeVar, overload
 
 import numpy as np
 
-from agilerl._errors import UsageError, integer, number, refuse_unknown, unknown
+from agilerl._errors import UsageError, integer, number, refuse_unknown, truth, unknown
 from agilerl.algorithms.core.registry import Choice, RLParameter, _range_state, _restore_range
 
 T = TypeVar("T")
 _RANGE_KEYS = [field.name for field in dataclasses.fields(RLParameter)]
-_TRUTH = {"true": True, "false": False, "1": True, "0": False}
 
 
 class Hyperparameter(Generic[T]):
@@ -76,9 +75,7 @@ class Hyperparameter(Generic[T]):
         if isinstance(value, np.ndarray) and len(np.unique(value)) == 1:
             value = value.flat[0].item()
         if self._kind is bool:
-            if str(value).lower() not in _TRUTH:
-                raise UsageError(f"{self.name} must be true or false, not {value!r}.")
-            return _TRUTH[str(value).lower()]
+            return truth(self.name, value)
         if self._words:
             word = re.sub(r"[\s.-]+", "_", str(value).strip().lower())
             if word not in self._words:

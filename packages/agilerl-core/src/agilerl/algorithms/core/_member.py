@@ -41,7 +41,9 @@ class EvolvableAlgorithm(ABC):
     schedule: ClassVar[tuple[int, int]] = (400_000, 2_000)
     """By default, a run's steps in all, and each member's in a generation."""
     init_hp_keywords: ClassVar[Mapping[str, str]] = {}
-    """Keys of `INIT_HP`, in lower case, that are not hyperparameters, and the keyword of each."""
+    """Keys of `INIT_HP`, in lower case, that are not hyperparameters, and the keyword of each.
+    `keyword.entry` is one entry of a mapping.
+    """
     _exploration: ClassVar[tuple[str, ...]] = ()
     """Hyperparameters that matter only when gathering experience."""
 
