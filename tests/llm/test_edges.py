@@ -1,5 +1,6 @@
 """Half precision, clocks, odd settings and files that have moved."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -149,3 +150,12 @@ def test_eval_on_other_data_keeps_the_reward(capsys):
     _main([*train.split(), "--model", language.saved_model(), "--set", "max_output_tokens=2"])
     _main(["eval", "run", "--task", "rows.json"])
     assert "Mean 0.500, deviation 0.000, over 10" in capsys.readouterr().out
+
+
+def test_generation_applies_the_biases_of_linear_layers():
+    biased = copy.deepcopy(language.model())
+    for layer in biased.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.bias = torch.nn.Parameter(torch.randn(layer.out_features))
+    both = (agent(GRPO, actor_network=biased, share_prompts=shared) for shared in (True, False))
+    assert_same(*(member.get_action(gym(GRPO).reset()) for member in both))

@@ -101,7 +101,7 @@ class GRPO(LLMAlgorithm):
 
         What this agent did not draw last is taken to come from its present weights.
         """
-        sampled, drawn, moved = self._sampled, {}, False
+        sampled, drawn, moved = self._sampled, dict[str, Tensor](), False
         if sampled and sampled["temperature"] == self.temperature:
             moved = sampled["signature"] != self._adapter.lora.signature()
             # In half precision, generation rounds so differently that GSPO would clip on it.

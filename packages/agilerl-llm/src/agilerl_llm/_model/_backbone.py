@@ -20,6 +20,7 @@ from agilerl_llm._model._trie import Trie
 
 _log = logging.getLogger("agilerl")
 _ATTENTION = "agilerl_shared"
+_FEW = 32
 _SAVED_WIDTHS = 20
 """About how many vectors of the model's width a layer keeps of each token for the backward pass."""
 
@@ -39,7 +40,7 @@ def _attention(
         if options.get(name) is not None:
             raise NotImplementedError(f"attention with {name}")
     scale = options.get("scaling") or query.shape[-1] ** -0.5
-    parts = (part[0].transpose(0, 1) for part in (query, key, value))
+    parts = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
     return options["token_layout"].attend(*parts, scale, options.get("sliding_window"))[None], None
 
 
@@ -123,6 +124,15 @@ class Backbone:
         finally:
             config._attn_implementation = usual
 
+    @contextlib.contextmanager
+    def few_rows(self, rows: int) -> Iterator[None]:
+        """For a few rows, a CPU multiplies about a quarter faster with the weights on the left."""
+        with contextlib.ExitStack() as undo:
+            for layer in self.model.modules() if self.device.type == "cpu" and rows <= _FEW else ():
+                if type(layer) is nn.Linear and "forward" not in vars(layer):
+                    undo.enter_context(_replaced(layer, functools.partial(_weights_first, layer)))
+            yield
+
     def features(self, tokens: Tensor, mask: Tensor) -> Tensor:
         """[rows, length] to [rows, length, width], for rows padded on the right."""
         part = self.model if self._output is None else self._body
@@ -132,7 +142,7 @@ class Backbone:
         """[nodes] to [nodes, width]."""
         inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
-        return self._body(**inputs, use_cache=False, token_layout=layout)[0][0]
+        return self._body(**inputs, use_cache=False, token_layout=layout)[0].squeeze(0)
 
     def logits(self, features: Tensor) -> Tensor:
         """[n, width] to [n, vocabulary], in float32.
@@ -144,7 +154,7 @@ class Backbone:
         output = self._output(last_hidden_state=features[None])
         unused = torch.zeros((1, len(features)), dtype=torch.int64, device=self.device)
         with _replaced(self._body, lambda *_, **__: output):
-            return self.model(input_ids=unused, use_cache=False).logits[0].float()
+            return self.model(input_ids=unused, use_cache=False).logits.squeeze(0).float()
 
     def _probe(self, config: Any) -> bool:
         """Find by trial whether the head runs apart, and whether packed rows give the same."""
@@ -181,6 +191,11 @@ class Backbone:
             _log.info("%s cannot share prompts (%s), so it takes the plain path.", name, error)
             return False
         return True
+
+
+def _weights_first(layer: nn.Linear, x: Tensor) -> Tensor:
+    output = (layer.weight @ x.flatten(0, -2).T).T.contiguous().unflatten(0, x.shape[:-1])
+    return output if layer.bias is None else output.add_(layer.bias)
 
 
 @contextlib.contextmanager

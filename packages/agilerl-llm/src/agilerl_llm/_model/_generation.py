@@ -63,13 +63,14 @@ def _decode_shared(
     features = backbone.packed_features(trie.tokens, trie.positions, cache)
     logits = backbone.logits(features[cache.paths[:, -1]]).repeat_interleave(count, 0)
     lengths = torch.tensor([len(prompt) for prompt in prompts], device=backbone.device)
-    for step in range(steps):
-        newest, live = draft.extend(logits), draft.live
-        if not len(live):
-            break
-        cache.begin(step, live)
-        features = backbone.packed_features(newest[live], lengths[live // count] + step, cache)
-        logits = backbone.logits(features)
+    with backbone.few_rows(len(logits)):
+        for step in range(steps):
+            newest, live = draft.extend(logits), draft.live
+            if not len(live):
+                break
+            cache.begin(step, live)
+            features = backbone.packed_features(newest[live], lengths[live // count] + step, cache)
+            logits = backbone.logits(features)
 
 
 class _Cache:

@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any, Self
@@ -146,8 +146,8 @@ class Scorer:
         flat = _Picked.apply(
             rows_of(features, tensor(nodes)),
             tensor(targets),
-            lambda chunk: backbone.logits(chunk) / self.temperature,
-            max(1, _CHUNK // backbone.vocabulary),
+            backbone,
+            self.temperature,
         )
         mask_of_scored = scored_mask(samples, backbone.device)
         return flat.new_zeros(mask_of_scored.shape).masked_scatter(mask_of_scored, flat)
@@ -165,16 +165,19 @@ class _Picked(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, features: Tensor, targets: Tensor, head: Callable[[Tensor], Tensor], rows: int
+        ctx: Any, features: Tensor, targets: Tensor, backbone: Backbone, temperature: float
     ) -> Tensor:
         values, slopes, wanted = [], [], ctx.needs_input_grad[0]
-        for chunk, chosen in zip(features.split(rows), targets.split(rows), strict=True):
+        rows = max(1, _CHUNK // backbone.vocabulary)
+        for chunk, chosen in zip(features.split(rows), targets[:, None].split(rows), strict=True):
             with torch.set_grad_enabled(wanted):
                 chunk = chunk.detach().requires_grad_(wanted)
-                picked = head(chunk).log_softmax(-1).gather(1, chosen[:, None])[:, 0]
-                if wanted:
-                    slopes += torch.autograd.grad(picked.sum(), chunk)
-            values.append(picked.detach())
+                logits = backbone.logits(chunk)
+            logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+            values.append(logprobs.gather(1, chosen)[:, 0])
+            if wanted:  # the slope in the logits is (one-hot - probabilities) / temperature
+                excess = logprobs.exp_().scatter_(1, chosen, values[-1].expm1()[:, None])
+                slopes.append(torch.autograd.grad(logits, chunk, excess)[0] / -temperature)
         if wanted:
             ctx.save_for_backward(torch.cat(slopes))
         return torch.cat(values)
