@@ -15,6 +15,7 @@ from agilerl.cli import _main
 from agilerl.training.train_llm import finetune_llm_sft
 from agilerl.utils.utils import create_population
 from agilerl_llm import _losses
+from agilerl_llm._model import _scoring
 from language import agent, experience, gym, shaken
 from support import BOX, FOUR, assert_same
 
@@ -159,3 +160,28 @@ def test_generation_applies_the_biases_of_linear_layers():
             layer.bias = torch.nn.Parameter(torch.randn(layer.out_features))
     both = (agent(GRPO, actor_network=biased, share_prompts=shared) for shared in (True, False))
     assert_same(*(member.get_action(gym(GRPO).reset()) for member in both))
+
+
+def test_rows_that_an_agents_own_limit_empties_are_counted(caplog):
+    rows = [{"prompt": "a" * length, "target": "b"} for length in (2, 9)]
+    assert agent(SFT, max_model_len=8).learn(gym(SFT, rows).reset())["loss"] > 0
+    assert "Dropped 1 rows of a batch" in caplog.text
+
+
+def test_a_group_too_large_to_keep_is_checkpointed_and_not_split(monkeypatch):
+    def learned():
+        member = shaken(agent(GRPO, min_output_tokens=6))
+        rows = [{"question": letter * 30, "answer": ""} for letter in "ab"]
+        rollout, widths = experience(member, gym(GRPO, rows)), []
+        embedding = member._backbone.model.get_input_embeddings()
+        with embedding.register_forward_pre_hook(lambda _, ids: widths.append(ids[0].numel())):
+            return member.learn(rollout)["grad_norm"], widths
+
+    whole, one_pass = learned()
+    monkeypatch.setattr(_scoring, "_KEPT_BYTES", 45 * agent(GRPO)._backbone.token_bytes)
+    monkeypatch.setattr(_scoring, "_FEWEST_TOKENS", 1)
+    monkeypatch.setattr(_scoring, "_TRIMMED_BYTES", 1)
+    norm, passes = learned()
+    # The two prompts share only <user>, which each pass now computes.
+    assert len(passes) == 2 and sum(passes) == one_pass[0] + 1
+    assert norm == pytest.approx(whole, rel=1e-4)

@@ -176,7 +176,8 @@ def test_passes_that_would_keep_too_much_are_split_and_recomputed(monkeypatch):
     monkeypatch.setattr(_scoring, "_RECOMPUTED_TOKENS", 40)
     with work() as (passes, _):
         assert_same(learned(split, batch)[1], expected, atol=1e-5)
-    assert len(passes) > 2 and max(passes) <= 40
+    # A pass takes that many tokens beyond its first sequence, so that a long prompt is shared.
+    assert len(passes) > 2 and max(passes) <= 40 + max(ids.shape[1] for ids in batch[0])
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "bloom"])

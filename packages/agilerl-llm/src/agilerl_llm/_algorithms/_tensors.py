@@ -1,5 +1,6 @@
 """Between the padded tensors that a hand-written loop holds, and samples."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ from torch import Tensor
 from agilerl.plugin_api import UsageError
 from agilerl_llm._model._scoring import Sample
 from agilerl_llm._model._trie import padded
+
+_log = logging.getLogger("agilerl")
 
 
 def prompt_tokens(prompts: Any) -> tuple[list[np.ndarray], int | None, int | None]:
@@ -73,7 +76,8 @@ def responses_of(batch: Any, prefixes: Sequence[str], limit: int | None) -> list
     if not isinstance(batch, Mapping) or not {*names, "prompt_lengths"} <= batch.keys():
         raise UsageError(f"Expected a gym's batch, with {', '.join(names)} and prompt_lengths.")
     parts, samples = [_rows(batch[name]) for name in names], []
-    for i, length in enumerate(_rows(batch["prompt_lengths"]).ravel().tolist()):
+    lengths = _rows(batch["prompt_lengths"]).ravel().tolist()
+    for i, length in enumerate(lengths):
         rows = [
             ids[i][mask[i] != 0][:limit] for ids, mask in zip(parts[::2], parts[1::2], strict=True)
         ]
@@ -81,6 +85,8 @@ def responses_of(batch: Any, prefixes: Sequence[str], limit: int | None) -> list
             samples += [Sample.after(row[:length], row[length:]) for row in rows]
     if not samples:
         raise UsageError(f"No row of the batch has a response within the limit of {limit} tokens.")
+    if dropped := len(lengths) - len(samples) // len(prefixes):
+        _log.warning("Dropped %d rows of a batch: no response within %s tokens.", dropped, limit)
     return samples
 
 

@@ -77,6 +77,7 @@ class Backbone:
             _log.warning("Small gradients vanish in float16. Prefer bfloat16 or float32.")
         self.known: dict[tuple[object, ...], Tensor] = {}
         """Results under frozen adapters, which are the same for every member."""
+        self.layers = [m for m in self.model.modules() if isinstance(m, GradientCheckpointingLayer)]
         self._body = self.model.get_decoder()
         self._output: Any = None
         with torch.no_grad():
@@ -106,11 +107,10 @@ class Backbone:
                 own = dropout and (dropout[0], dropout[1] + i)
                 hook = functools.partial(adapt, down, up, lora.scaling, own)
                 undo.enter_context(self.model.get_submodule(name).register_forward_hook(hook))
-            for layer in self.model.modules() if recompute else ():
-                # The model's own switch works only in training mode, which also turns on dropout.
-                if isinstance(layer, GradientCheckpointingLayer):
-                    again = functools.partial(checkpoint, layer.forward, use_reentrant=False)
-                    undo.enter_context(_replaced(layer, again))
+            # The model's own switch works only in training mode, which also turns on dropout.
+            for layer in self.layers if recompute else ():
+                again = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+                undo.enter_context(_replaced(layer, again))
             yield
 
     @contextlib.contextmanager

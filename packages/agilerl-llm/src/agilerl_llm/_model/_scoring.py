@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from agilerl_llm._model._backbone import Backbone
+from agilerl_llm._model._heap import trimming
 from agilerl_llm._model._lora import Lora
 from agilerl_llm._model._trie import Tokens, Trie, common_length, padded, rows_of
 
@@ -19,6 +19,7 @@ _CHUNK = 2**23
 """Logits that exist at one time."""
 _KEPT_BYTES = 2**31
 """What a pass may keep for its backward pass, unless the user sets its size."""
+_TRIMMED_BYTES = 2**29
 _RECOMPUTED_TOKENS, _FEWEST_TOKENS = 4096, 512
 _KNOWN_PASSES = 256
 
@@ -60,20 +61,25 @@ class Scorer:
     """Gradient checkpointing. None is for passes that would otherwise keep too much."""
 
     def passes(self, samples: Sequence[Sample]) -> Iterator[slice]:
-        unit, room = self.unit, _KEPT_BYTES // self.backbone.token_bytes
-        if self.recompute or (self.recompute is None and room < _FEWEST_TOKENS):
-            room = _RECOMPUTED_TOKENS
         start = 0
         while start < len(samples):
-            if self.samples_per_pass:
-                count = self.samples_per_pass
-            else:
-                count = len(
-                    list(takewhile(lambda size: size <= room, self._sizes(samples[start:])))
-                )
-            end = min(start + max(unit, count // unit * unit), len(samples))
+            count = self.samples_per_pass or self._fitting(samples[start:])
+            end = min(start + max(self.unit, count // self.unit * self.unit), len(samples))
             yield slice(start, end)
             start = end
+
+    def _fitting(self, samples: Sequence[Sample]) -> int:
+        room = _KEPT_BYTES // self.backbone.token_bytes
+        if self.recompute or (self.recompute is None and room < _FEWEST_TOKENS):
+            room = _RECOMPUTED_TOKENS
+        # Checkpointing costs less than computing a long prompt again in another pass.
+        more = len(samples[0].tokens) + _RECOMPUTED_TOKENS
+        more = more if self.shared and self.recompute is not False else 0
+        for count, size in enumerate(self._sizes(samples)):
+            shared = common_length(samples[count - 1].tokens, samples[count].tokens)
+            if count and size > (max(room, more) if shared > room // 4 else room):
+                return count
+        return len(samples)
 
     def _sizes(self, samples: Sequence[Sample]) -> Iterator[int]:
         """Tokens that go through the model for the first one, two, ... samples, or a few more."""
@@ -91,11 +97,12 @@ class Scorer:
 
         The backward pass belongs inside the block.
         """
-        recompute = self.recompute
-        if recompute is None:
-            recompute = max(self._sizes(samples)) * self.backbone.token_bytes > _KEPT_BYTES
+        kept = max(self._sizes(samples)) * self.backbone.token_bytes
+        recompute = kept > _KEPT_BYTES if self.recompute is None else self.recompute
+        trims = self.backbone.device.type == "cpu" and kept > _TRIMMED_BYTES
         with (
             torch.enable_grad(),
+            trimming(self.backbone.layers if trims else []),
             self.backbone.wearing(lora, dropout, recompute),
             self.backbone.sharing(self.shared),
         ):
