@@ -11,10 +11,12 @@ import torch
 from gymnasium import spaces
 
 from agilerl.algorithms import DQN
+from agilerl.plugins._registry import registry
 from agilerl.runs._folder import RunFolder
 
 ROOT = Path(__file__).parents[1]
 BOX, FOUR = spaces.Box(-1, 1, (5,)), spaces.Discrete(4)
+ON_GYMNASIUM = [e.name for _, e in registry().entries("algorithm") if e.task_loader == "gymnasium"]
 SMALL_RUN = {"training.score_episodes": 3, "training.eval_episodes": 2, "environment.num_envs": 4}
 
 

@@ -9,14 +9,13 @@ from agilerl import testing
 from agilerl.algorithms import DQN, PPO
 from agilerl.hpo.mutation import Mutations
 from agilerl.plugin_api import Phase
-from agilerl.plugins._registry import registry
-from support import SMALL_RUN
+from support import ON_GYMNASIUM, SMALL_RUN
 
 MIXED = spaces.Dict(
     move=spaces.Box(-2, 2, (2,)),
     tool=spaces.Tuple([spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(2)]),
 )
-CASES = {entry.name: (entry.name, {}) for _, entry in registry().entries("algorithm")} | {
+CASES = {name: (name, {}) for name in ON_GYMNASIUM} | {
     "recurrent PPO": ("PPO", {"hyperparameters": {"recurrent": True, "max_seq_len": 3}}),
     "mixed shared PPO": (
         "PPO",

@@ -7,9 +7,8 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
 from agilerl.plugins._registry import registry
 from agilerl.testing import check_learns
-from support import BOX, FOUR
+from support import BOX, FOUR, ON_GYMNASIUM
 
-ALGORITHMS = [entry.name for _, entry in registry().entries("algorithm")]
 OBSERVATIONS = {
     "box": Box(-np.inf, np.inf, (2, 2), np.float64),
     "discrete": Discrete(5, start=-2),
@@ -47,13 +46,13 @@ def quick(algorithm):
 
 
 @pytest.mark.parametrize("space", OBSERVATIONS)
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", ON_GYMNASIUM)
 def test_every_observation_space(algorithm, space):
     check_learns(algorithm, observation_space=OBSERVATIONS[space], hyperparameters=quick(algorithm))
 
 
 @pytest.mark.parametrize("space", ACTIONS)
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", ON_GYMNASIUM)
 def test_every_action_space(algorithm, space):
     if space in TAKES[algorithm]:
         check_learns(algorithm, action_space=ACTIONS[space], hyperparameters=quick(algorithm))
