@@ -21,13 +21,13 @@ def run_generations(
     episodes: int,
     tournament: TournamentSelection | None = None,
     mutation: Mutations | None = None,
-    evolves: Callable[[], bool] = lambda: True,
+    evolves: Callable[[], bool] | None = None,
     evolve_first: bool = False,
     target: float | None = None,
     settings: Mapping[str, Any] | None = None,
     wandb: Mapping[str, Any] | None = None,
     verbose: bool = True,
-    after: Callable[[], None] = lambda: None,
+    after: Callable[[], None] | None = None,
 ) -> list[list[float]]:
     """Train until the population has taken `steps`, and return each generation's fitness.
 
@@ -40,7 +40,7 @@ def run_generations(
     plan = Plan(steps, generation_steps, episodes, target, target is not None, threads)
 
     def evolve(members: list[Any], generation: int) -> list[Any]:
-        if not evolves():
+        if evolves and not evolves():
             return members
         members = tournament.select(members)[1] if tournament else members
         return mutation.mutation(members) if mutation else members
@@ -61,7 +61,7 @@ def run_generations(
     loop = Loop(population, evolve, plan, reporters)
     with loop.running():
         loop.announce(task, settings or {})
-        loop.run(after)
+        loop.run(after or (lambda: None))
     return loop.fitnesses
 
 
