@@ -1,6 +1,7 @@
 """What the three examples share: their command line, and a test on rows that no run has seen."""
 
 import argparse
+import math
 import statistics
 
 import agilerl
@@ -28,4 +29,7 @@ def compare(run, model, rows, **options):
         f"On {len(rows)} further rows: {before.mean:.3f} before, {after.mean:.3f} after. "
         f"The gain's standard error is {error:.3f}."
     )
-    return statistics.fmean(gains) / max(error, 1e-9)
+    gain = statistics.fmean(gains)
+    if not error:  # every row gained the same
+        return math.copysign(math.inf, gain) if gain else 0.0
+    return gain / error
