@@ -4,43 +4,75 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from agilerl._errors import UsageError, integer, number, refuse_unbuilt, refuse_unknown, truth
-from agilerl.plugins._hooks import AlgorithmEntry, Entry, Option, hookimpl
+from agilerl.envs._players import PLAYERS, Players
+from agilerl.plugins._hooks import ON_POLICY, AlgorithmEntry, Entry, Option, TaskEntry, hookimpl
 
 if TYPE_CHECKING:
     from agilerl._storage import write_atomically
     from agilerl.algorithms.core._hyperparameter import Hyperparameter
+    from agilerl.algorithms.core._lineup import Lineup
     from agilerl.algorithms.core._off_policy import OffPolicyAlgorithm
-    from agilerl.engine._learner import Phase
+    from agilerl.engine._learner import Phase, Policy
+    from agilerl.envs._masks import flat_mask
+    from agilerl.envs._spaces import restore_space, space_state
+    from agilerl.envs._tasks import resolve, wrappers_of
+    from agilerl.envs._vector import AfterReset
+    from agilerl.envs._workers import Workers
+    from agilerl.networks._builder import Part
     from agilerl.training._generations import run_generations
 
 __all__ = [
+    "ON_POLICY",
+    "PLAYERS",
+    "AfterReset",
     "AlgorithmEntry",
     "Entry",
     "Hyperparameter",
+    "Lineup",
     "OffPolicyAlgorithm",
     "Option",
+    "Part",
     "Phase",
+    "Players",
+    "Policy",
+    "TaskEntry",
     "UsageError",
+    "Workers",
+    "flat_mask",
     "hookimpl",
     "integer",
     "number",
     "refuse_unbuilt",
     "refuse_unknown",
+    "resolve",
+    "restore_space",
     "run_generations",
+    "space_state",
     "truth",
+    "wrappers_of",
     "write_atomically",
 ]
 
 _LAZY = {
-    "Hyperparameter": "agilerl.algorithms.core._hyperparameter",
-    "OffPolicyAlgorithm": "agilerl.algorithms.core._off_policy",
-    "Phase": "agilerl.engine._learner",
-    "run_generations": "agilerl.training._generations",
-    "write_atomically": "agilerl._storage",
+    "AfterReset": "envs._vector",
+    "Hyperparameter": "algorithms.core._hyperparameter",
+    "Lineup": "algorithms.core._lineup",
+    "OffPolicyAlgorithm": "algorithms.core._off_policy",
+    "Part": "networks._builder",
+    "Phase": "engine._learner",
+    "Policy": "engine._learner",
+    "Workers": "envs._workers",
+    "flat_mask": "envs._masks",
+    "resolve": "envs._tasks",
+    "restore_space": "envs._spaces",
+    "run_generations": "training._generations",
+    "space_state": "envs._spaces",
+    "wrappers_of": "envs._tasks",
+    "write_atomically": "_storage",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'agilerl.plugin_api' has no attribute {name!r}")
-    return getattr(import_module(_LAZY[name]), name)
+    return getattr(import_module(f"agilerl.{_LAZY[name]}"), name)

@@ -8,11 +8,11 @@ or a score is belongs to the `Population`:
 | off-policy   | DQN, TD3  | transitions into a shared replay | episode                        |
 | on-policy    | PPO       | rollouts, then epochs            | episode                        |
 | offline      | CQN       | updates, from a dataset          | episode                        |
-| multi-agent  | MADDPG    | joint transitions                | episode, summed over agents    |
+| self-play    | DQN, PPO  | moves against a league           | round of games, as a rating    |
 | bandit       | NeuralUCB | pulls                            | block of held-out rows         |
 | language     | GRPO      | dataset rows, on one base model  | held-out row                   |
 
-The core provides the first three.
+The core provides the first three. A team of agents, as in MADDPG, is one member of those.
 """
 
 from __future__ import annotations
@@ -35,6 +35,7 @@ __all__ = [
     "Purpose",
     "Range",
     "Reporter",
+    "Score",
     "Selection",
     "Setup",
     "State",
@@ -45,6 +46,31 @@ State = dict[str, Any]
 
 Purpose = Literal["select", "confirm", "score"]
 """Why members are evaluated: to rank them, to check a would-be champion, or for the final score."""
+
+
+class Score(float):
+    """A score with named parts, such as each agent's return. Runs report their means beside it."""
+
+    parts: Mapping[str, float]
+
+    def __new__(cls, value: float, parts: Mapping[str, float] | None = None) -> Self:
+        score = super().__new__(cls, value)
+        score.parts = parts or {}
+        return score
+
+
+def average(scores: Sequence[float]) -> float:
+    """Their mean, which has parts if they have."""
+    columns: dict[str, list[float]] = {}
+    for score in scores:
+        for name, value in parts_of(score).items():
+            columns.setdefault(name, []).append(value)
+    mean = sum(scores) / len(scores)
+    return Score(mean, {k: sum(v) / len(v) for k, v in columns.items()}) if columns else mean
+
+
+def parts_of(score: float) -> Mapping[str, float]:
+    return getattr(score, "parts", {})
 
 
 @runtime_checkable
@@ -103,7 +129,7 @@ class Setup:
 
     algorithm: type[Any]
     task: Any
-    """What the algorithm's task loader returned."""
+    """What the task loader returned. If it has a `measure`, that says in words what scores are."""
     agent_options: Mapping[str, Any]
     """Keywords for each member's constructor."""
     size: int
@@ -112,6 +138,8 @@ class Setup:
     """The whole configuration, by section."""
     dataset: Any = None
     """What the user gave to learn from instead of the task: a name, a path or an object."""
+    usual_population: Any = None
+    """The algorithm's own class of population, for one that a `TaskEntry` puts around it."""
 
 
 class Population(Protocol):

@@ -6,6 +6,7 @@ cannot saturate and stop learning.
 
 import functools
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -69,11 +70,13 @@ class DDPG(ContinuousAlgorithm):
 
     def build_networks(self) -> dict[str, nn.Module]:
         actions = self._count_actions()
-        self._noise = np.zeros((self.vect_noise_dim, actions))
-        actor = self._builder.actor(actions, soft=True)
-        return {"actor": actor} | {
+        return {"actor": self.make_actor(actions, soft=True)} | {
             name: self.make_critic(actions) for name in self.phases[0].trains
         }
+
+    @functools.cached_property
+    def _noise(self) -> Array:
+        return np.zeros((self.vect_noise_dim, self._count_actions()))
 
     def choose(self, output: Array, mask: Array) -> Array:
         return self._to_env(output)
@@ -91,13 +94,15 @@ class DDPG(ContinuousAlgorithm):
 
     def get_action(self, obs: Any, training: bool = True) -> Array:
         """[observations, *action shape], within the environment's bounds."""
-        output, _ = self._outputs(obs)
-        if training and self.training:
-            before = np.zeros(output.shape)
-            before[: len(self._noise)] = self._noise[: len(output)]
-            self._noise = _next_noise(before, self, self.rng)
-            output = output.clip(-1, 1) + self._noise
-        return self._to_env(output)
+        output, mask = self._outputs(obs)
+        if not (training and self.training):
+            return self.choose(output, mask)
+        memory = {"noise": np.zeros(output.shape)}
+        memory["noise"][: len(self._noise)] = self._noise[: len(output)]
+        hp = SimpleNamespace(**self._values, age=np.full(len(output), np.inf))
+        action = self.explore(output, mask, hp, memory, self.rng)
+        self._noise = memory["noise"]
+        return action
 
     def reset_action_noise(self, indices: Sequence[int]) -> None:
         """Start the noise again for the environments whose episodes have ended."""

@@ -107,7 +107,7 @@ class RainbowDQN(DQN):
         actions = self._count_actions()
         loss = functools.partial(_loss, actions)
         self.phases = (Phase("loss", trains=("actor",), loss=loss, targets=("actor",)),)
-        self._policy = Policy(functools.partial(_ranking, actions))
+        self.policy = Policy(functools.partial(_ranking, actions))
         outputs, meaning = (1 + actions) * self.num_atoms, "That is (1 + actions) * num_atoms."
         return {
             "actor": self._builder.actor(outputs, meaning, noisy=True, noise_std=self.noise_std)

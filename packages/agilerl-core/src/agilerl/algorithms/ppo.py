@@ -1,14 +1,17 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+from gymnasium import spaces
 from torch import Tensor, nn
 
 from agilerl.algorithms.core._hyperparameter import Hyperparameter
-from agilerl.algorithms.core._on_policy import OnPolicyAlgorithm, evaluate
+from agilerl.algorithms.core._on_policy import OnPolicyAlgorithm, decide, evaluate
 from agilerl.algorithms.core.registry import RLParameter
-from agilerl.engine._learner import Phase
+from agilerl.engine._learner import Phase, Policy
+from agilerl.networks._builder import Part
 from agilerl.networks._distributions import Distribution
 
 __all__ = ["PPO"]
@@ -32,6 +35,15 @@ def _by_row(by_step: Tensor, batch: Any) -> Tensor:
     return (by_step.view_as(batch.real) * batch.real).mean(1)
 
 
+class ActorCritic(NamedTuple):
+    """Networks, and the functions that read them by these names."""
+
+    networks: dict[str, nn.Module]
+    policy: Callable[[Any, Any], Tensor]
+    """To each row's action, log-probability, entropy, value and any memory, side by side."""
+    loss: Callable[[Any, Any, Any], tuple[Tensor, Tensor]]
+
+
 class PPO(OnPolicyAlgorithm):
     """A clipped policy gradient, for any action space."""
 
@@ -51,7 +63,15 @@ class PPO(OnPolicyAlgorithm):
     max_grad_norm = Hyperparameter(0.5, "The largest norm of the whole gradient.", above=0)
 
     def build_networks(self) -> dict[str, nn.Module]:
-        networks = super().build_networks()
-        loss = functools.partial(_loss, self._distribution)
+        networks, policy, loss = self.make_actor_critic(self.action_space)
+        self.policy = Policy(policy, tuple(networks))
         self.phases = (Phase("loss", tuple(networks), loss, clip="max_grad_norm"),)
         return networks
+
+    def make_actor_critic(
+        self, action_space: spaces.Space[Any], actor: Part | None = None, critic: Part | None = None
+    ) -> ActorCritic:
+        """For `build_networks`: all of PPO for these actions, which may be one player's."""
+        distribution = Distribution(action_space)
+        policy, loss = (functools.partial(each, distribution) for each in (decide, _loss))
+        return ActorCritic(self._networks_for(distribution, actor, critic), policy, loss)

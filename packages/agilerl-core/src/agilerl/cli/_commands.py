@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import click
@@ -96,6 +96,7 @@ def evaluate(as_json: bool, **options: Any) -> None:
     result = _aside(lambda: evaluate_run(**options))
     mean, deviation = _rounded(result.mean, result.std)
     text = f"Mean {mean}, deviation {deviation}, over {len(result.returns)} episodes."
+    text += _parts(result.parts)
     click.echo(_strict_json(dataclasses.asdict(result)) if as_json else text)
 
 
@@ -145,6 +146,10 @@ def _rounded(mean: float, deviation: float) -> tuple[str, str]:
     return f"{mean:.{digits}f}", f"{deviation:.{digits}f}"
 
 
+def _parts(parts: Mapping[str, float]) -> str:
+    return "".join(f"\n  {name}: {_rounded(value, 0)[0]}" for name, value in parts.items())
+
+
 def _show_run(work: Callable[[], Any], as_json: bool) -> None:
     run = _aside(work)
     if as_json:
@@ -155,5 +160,6 @@ def _show_run(work: Callable[[], Any], as_json: bool) -> None:
     click.echo(
         f"{'Solved' if run.solved else 'Finished'} after {run.steps:,} steps and "
         f"{run.seconds:.0f} s. On fresh episodes the champion scores {score} "
-        f"(deviation {deviation}).\nSaved in {run.out}"
+        f"(deviation {deviation}){run.measure and f', as {run.measure}'}."
+        f"{_parts(run.parts)}\nSaved in {run.out}"
     )

@@ -35,13 +35,16 @@ class Links:
         for name, leaf in self.pool.items():
             put(leaf, slots, take(rows[name], ends))
 
-    def next_obs(self, columns: Mapping[str, Tensor], places: Indices) -> dict[str, Tensor]:
+    def next_obs(
+        self, columns: Mapping[str, Tensor], places: Indices, only: str | None = None
+    ) -> dict[str, Tensor]:
         following = self.successor.take(places.ravel())
         ends = (following < 0).nonzero()[0]
         slots = ~following[ends]
         following[ends] = 0
         found = {}
-        for name, leaf in self.pool.items():
+        for name in [only] if only else self.pool:
+            leaf = self.pool[name]
             values = take(columns[name.removeprefix("next_")], following)
             put(values, ends, take(leaf, slots))
             found[name] = values.view(*places.shape, *leaf.shape[1:])

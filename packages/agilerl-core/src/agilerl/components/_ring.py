@@ -23,6 +23,7 @@ from agilerl.components._columns import (
     take,
 )
 from agilerl.components._links import Links
+from agilerl.components._turns import COLUMN, walk_players
 from agilerl.envs._nested import field_of, leaves_of
 
 _log = logging.getLogger("agilerl")
@@ -181,8 +182,16 @@ class Ring:
 
     def _walk(self, first: Indices, n_step: Any, gamma: Any) -> tuple[Indices, dict[str, Tensor]]:
         """The last place of each window, and the windows' `reward` and `discount`."""
-        rewards, done = (self._columns[name].numpy() for name in SCALARS)
         gamma = np.asarray(gamma, np.float32)
+        if COLUMN in self._columns:
+            last, *sums = walk_players(self._columns, self._links, first, n_step, gamma)
+        else:
+            last, *sums = self._walk_alone(first, n_step, gamma)
+        tensors = (torch.from_numpy(np.ascontiguousarray(value)).to(self.device) for value in sums)
+        return last, dict(zip(("reward", "discount"), tensors, strict=True))
+
+    def _walk_alone(self, first: Indices, n_step: Any, gamma: Any) -> tuple[Indices, Any, Any]:
+        rewards, done = (self._columns[name].numpy() for name in SCALARS)
         last, reward, discount = first, rewards.take(first), gamma
         for length in range(1, int(np.max(n_step))):
             following = self._links.successor.take(last)
@@ -190,8 +199,7 @@ class Ring:
             last = np.where(goes_on, following, last)
             reward = reward + discount * goes_on * rewards.take(last)
             discount = np.where(goes_on, discount * gamma, discount)
-        sums = {"reward": reward, "discount": discount * (1 - done.take(last))}
-        return last, {name: torch.from_numpy(value).to(self.device) for name, value in sums.items()}
+        return last, reward, discount * (1 - done.take(last))
 
     def _gather(self, names: Iterable[str], first: Indices, last: Indices) -> dict[str, Tensor]:
         """`next_obs` and the named columns, with what describes an outcome taken from `last`."""

@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from agilerl.envs._players import PATH, Players, widened
+
 Array = NDArray[Any]
 
 
 @dataclass
 class Rollout:
-    """Every array is [steps, lanes, ...]."""
+    """Every array is [steps, lanes, ...]. From `reward` on, they end in an axis for any players."""
 
     fields: dict[str, Array]
     """For the loss: `obs` leaves, `action`, `log_prob`, and any `mask`, `state`, `starts`."""
@@ -24,11 +26,20 @@ class Rollout:
     final_value: Array
     """There, the value of the observation that was reached. It is 0 after a termination."""
 
+    @property
+    def acting(self) -> Array:
+        """Where a step is a player's own. A lone agent never misses one."""
+        if (leaf := self.fields.get(f"obs{PATH}")) is None:
+            return np.ones(self.reward.shape, bool)
+        return Players.of(leaf).acting > 0
+
     def advantages(self, gamma: Array, lam: Array) -> Array:
         """Generalised advantage estimates (Schulman et al., 2016). The rates are by member."""
+        gamma, lam = (widened(rate[self.owner], self.reward) for rate in (gamma, lam))
         next_value = np.where(self.stops, self.final_value, np.roll(self.value, -1, axis=0))
-        result = self.reward + gamma[self.owner] * next_value - self.value
-        decay = (gamma * lam)[self.owner]
+        result = self.reward + gamma * next_value - self.value
+        # With a lambda of 1, the value at a turn that the player skips cancels out.
+        decay = gamma * np.where(np.roll(self.acting, -1, axis=0), lam, 1)
         for step in reversed(range(len(result) - 1)):
             result[step] += np.where(self.stops[step], 0, decay[step] * result[step + 1])
         return result

@@ -41,7 +41,8 @@ def choose_path(wanted: str, learners: Sequence[Learner], updates: float) -> str
     if wanted != "auto":
         return wanted
     # Padded to one shape, every member would pay for the deepest and widest convolutions.
-    images = learners[0].device.type == "cpu" and learners[0].encoding.has_image
+    weights = (p for network in learners[0].networks.values() for p in network.parameters())
+    images = learners[0].device.type == "cpu" and any(p.ndim > 2 for p in weights)
     return "plain" if updates < _WORTH_COMPILING or images or _heavy(learners) else "compiled"
 
 
@@ -132,10 +133,11 @@ class Engine:
         self._wait()
         if self._stack is not None:
             return self._stack.write_back()
-        return [
-            {name: float(torch.stack(values).mean()) for name, values in losses.items()}
-            for losses in self._losses
-        ]
+        return [{name: float(v.mean()) for name, v in own.items()} for own in self.plain_losses()]
+
+    def plain_losses(self) -> list[Tensors]:
+        """Each member's mean losses on the plain path, where players' are kept apart."""
+        return [{name: torch.stack(v).mean(0) for name, v in own.items()} for own in self._losses]
 
     def forward_for(self, learners: Sequence[Learner]) -> Forward:
         """Acting without training, for any learners of this population's kind."""

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from agilerl.components._scales import Scales
 from agilerl.envs._encoding import Encoding
 from agilerl.envs._nested import field_of, leaves_of
+from agilerl.envs._players import widened
 from agilerl.networks._wiring import Wiring
 
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
@@ -34,7 +35,7 @@ class Phase:
     It is written for one agent and must be pure: no randomness, no branch on a tensor's value,
     and no statistic over the batch, whose last rows may be padding. The first phase's may return
     a second value per sample, its error, from which replay priorities come. By default that is
-    the root of the loss.
+    the root of the loss. An agent with `players` may give each a column of its own.
     """
     lr: str = "lr"
     """The hyperparameter that holds the learning rate."""
@@ -141,10 +142,12 @@ class Learner:
         wired = self.wiring.connect(networks, phase.trains)
         result = phase.loss(wired, batch, SimpleNamespace(**settings))
         loss, error = result if isinstance(result, tuple) else (result, result.abs().sqrt())
-        return loss * batch.weight if hasattr(batch, "weight") else loss, error.detach()
+        if hasattr(batch, "weight"):
+            loss = loss * widened(batch.weight, loss)
+        return loss, over_players(error).detach()
 
     def update(self, raw: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Tensor]:
-        """Take one update. Returns the loss of each phase that was due, and the first's errors."""
+        """One update. Returns each due phase's loss, by any players, and the first's errors."""
         self.updates += 1
         values, settings = self.hyperparameters, self.settings()
         batch, losses, errors = self.prepare(raw, settings), {}, []
@@ -155,7 +158,7 @@ class Learner:
                 by_sample, error = self.losses(phase, self.networks, batch, settings)
                 loss = by_sample.mean()
             self._descend(phase, loss)
-            losses[phase.name] = loss.detach()
+            losses[phase.name] = by_sample.detach().mean(0)
             errors.append(error)
         return losses, errors[0] if errors else torch.zeros(self.rows)
 
@@ -218,6 +221,10 @@ class Learner:
         """Whether its network or its images are so large that on a CPU stacking gains nothing."""
         large_images = any(leaf.is_large for leaf in self.encoding.leaves.values())
         return large_images or self.size() >= _LARGE_NETWORK
+
+
+def over_players(by_sample: Tensor) -> Tensor:
+    return by_sample.mean(1) if by_sample.ndim > 1 else by_sample
 
 
 def corner(shape: Iterable[int]) -> tuple[slice, ...]:

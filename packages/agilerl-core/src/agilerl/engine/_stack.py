@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from agilerl.engine._bucket import Bucket, Layout, stack
-from agilerl.engine._learner import Learner, Phase, adam, clip_factor, corrections
+from agilerl.engine._learner import Learner, Phase, adam, clip_factor, corrections, over_players
 
 Tensors = dict[str, Tensor]
 
@@ -125,7 +125,7 @@ class Stack:
         }
         learner, hp = self.learners[0], fixed["hp"]
         by_sample, errors = learner.losses(phase, networks, learner.prepare(batch, hp), hp)
-        return (by_sample * fixed["weights"]).sum(), errors
+        return (over_players(by_sample) * fixed["weights"]).sum(), errors
 
 
 def scales_of(learners: Sequence[Learner]) -> Tensor:

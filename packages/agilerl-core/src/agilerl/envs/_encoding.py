@@ -11,6 +11,7 @@ from torch import Tensor
 
 from agilerl._errors import UsageError
 from agilerl.envs._nested import flatten, nest, pick
+from agilerl.envs._players import RESERVED
 from agilerl.envs._spaces import ARRAY_SPACES, raw_dtype
 
 _CLIP = 10
@@ -102,8 +103,10 @@ class Encoding:
                 )
         if not parts:
             raise UsageError(f"The observation space {space} is empty.")
-        self.space, self.arrange = space, arrange
+        self.space, self.normalize_images, self.arrange = space, normalize_images, arrange
         self.leaves = {path: Leaf(part, normalize_images, arrange) for path, part in parts.items()}
+        for path, leaf in self.leaves.items():
+            leaf.features *= not path.startswith(f'["{RESERVED}')
         self.features = sum(leaf.features for leaf in self.leaves.values())
         self.has_image = any(leaf.is_image for leaf in self.leaves.values())
         self.width = sum(math.prod(leaf.encoded) for leaf in self.leaves.values())

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from agilerl.envs._lanes import Array, Lanes, Step
+from agilerl.protocols import Score
 
 _log = logging.getLogger("agilerl")
 
@@ -29,15 +30,16 @@ def play(
     seeds: Sequence[int],
     limit: int | None = None,
     watch: Callable[[Step], None] | None = None,
-) -> tuple[Array, int]:
-    """Returns [agents, episodes] and the steps taken.
+    players: Sequence[str] = (),
+) -> tuple[list[list[float]], int]:
+    """Each agent's returns, with a part for each of any `players`, and the steps taken.
 
     Every episode that starts is played out, so short ones are not favoured.
     """
     cut = limit or (np.inf if lanes.has_time_limit else SAFETY_LIMIT)
-    returns = np.zeros((agents, len(seeds)))
+    returns = np.zeros((agents, len(seeds), 1 + len(players)))
     agent_of, episode_of, began = (np.zeros(lanes.count, np.int64) for _ in range(3))
-    busy, totals = np.zeros(lanes.count, bool), np.zeros(lanes.count)
+    busy, totals = np.zeros(lanes.count, bool), np.zeros((lanes.count, 1 + len(players)))
     no_starts = np.zeros(lanes.count, bool)
     steps = overlong = clock = running = 0
     for jobs in _waves(lanes, agents, len(seeds)):
@@ -52,7 +54,9 @@ def play(
             step = lanes.step(policy(agent_of, lanes.obs, lanes.mask, starts), busy)
             if not lanes.independent:
                 step = Step(*(column[busy[step.lanes]] for column in step))
-            totals[step.lanes] += step.reward
+            totals[step.lanes, 0] += step.reward
+            if players:
+                totals[step.lanes, 1:] += step.by_player()[0]
             steps, clock = steps + len(step.lanes), clock + 1
             if clock >= cut:
                 late = began[step.lanes] <= clock - cut
@@ -69,7 +73,10 @@ def play(
             "Set eval_steps to choose another limit.",
             SAFETY_LIMIT,
         )
-    return returns, steps
+    return [
+        [Score(total, dict(zip(players, parts, strict=True))) for total, *parts in own]
+        for own in returns.tolist()
+    ], steps
 
 
 def _waves(lanes: Lanes, agents: int, episodes: int) -> list[deque[tuple[int, int]]]:

@@ -102,3 +102,36 @@ class Group:
                     f"One environment gave a batch of action masks: {np.shape(given)}."
                 )
         self.mask[lane], self._masked = given, True
+
+
+class Hosted:
+    """A group in a worker. Arrays travel as bare bytes, which is far quicker than pickle."""
+
+    def __init__(self, task: Task, count: int) -> None:
+        self._envs = make_envs(task, count)
+
+    def describe(self) -> tuple[Any, Any, int | None]:
+        first = self._envs[0]
+        return first.observation_space, first.action_space, time_limit(first)
+
+    def arrange(self, obs: Array, mask: Array, no_actions: Array) -> None:
+        self._group, self._no_actions = Group(self._envs, obs, mask, False), no_actions
+
+    def reset(self, lanes: list[int], seeds: list[int]) -> list[bytes]:
+        self._group.reset(lanes, seeds)
+        return self._shown(lanes)
+
+    def step(self, lanes: list[int], actions: bytes) -> list[bytes]:
+        rows = np.array(lanes)
+        results = self._group.step(rows, rows_from(actions, self._no_actions, len(lanes)))
+        return self._shown(rows) + [column.tobytes() for column in results]
+
+    def _shown(self, lanes: Any) -> list[bytes]:
+        return [column.take(lanes, 0).tobytes() for column in (self._group.obs, self._group.mask)]
+
+    def close(self) -> None:
+        close_all(self._envs)
+
+
+def rows_from(data: bytes, like: Array, rows: int) -> Array:
+    return np.ndarray((rows, *like.shape[1:]), like.dtype, data)

@@ -13,6 +13,7 @@ from agilerl._errors import UsageError
 from agilerl.envs import _records
 from agilerl.envs._encoding import Encoding
 from agilerl.envs._group import Env, Group, close_all, time_limit
+from agilerl.envs._players import PATH, Players
 from agilerl.envs._records import Array as Array
 from agilerl.envs._records import Space
 from agilerl.envs._spaces import channels_first
@@ -35,6 +36,14 @@ class Step(NamedTuple):
     next_mask: Array
     terminated: Array
     ended: Array
+
+    def by_player(self) -> tuple[Array, Array, Array]:
+        """`reward`, `terminated` and `ended`, with an axis for the players if there are any."""
+        if PATH not in (self.next_obs.dtype.names or ()):
+            return self.reward, self.terminated, self.ended
+        players = Players.of(self.next_obs[PATH])
+        stopped = self.ended[:, None] | (players.terminated + players.truncated > 0)
+        return players.reward, players.terminated > 0, stopped
 
 
 class Lanes(ABC):

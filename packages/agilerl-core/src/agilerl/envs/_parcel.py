@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
@@ -15,27 +15,28 @@ from agilerl._errors import UsageError
 from agilerl.envs._tasks import Task
 from agilerl.envs._worker import call_pickled
 
-Parcel = tuple[bytes, list[bytes]]
-"""The task, and the registered ids that it may ask for."""
 
-
-def pack(task: Task) -> Parcel:
+def pack(*makers: Callable[[], Any]) -> tuple[list[bytes], list[bytes]]:
+    """Each maker, and the registered ids that they may ask for."""
+    # A task's own id cannot be left behind, also where the task is an argument.
+    parts = (part for maker in makers for part in (maker, *getattr(maker, "args", ())))
+    needed = {part.id for part in parts if isinstance(part, Task)}
     with _by_value() as local:
         try:
-            packed = cloudpickle.dumps(task)
+            packed = list(map(cloudpickle.dumps, makers))
         except Exception as error:
             raise UsageError(
                 f"The task cannot be sent to a worker process ({type(error).__name__}: {error}). "
-                'Make that object inside the function, or use the vectorization "sync".'
+                'Make that object inside the function, or use no workers (vectorization "sync").'
             ) from None
         specs = []
         for spec in gymnasium.registry.values():
             try:
                 specs.append(cloudpickle.dumps(_portable(spec, local)))
             except Exception as error:
-                if spec.id == task.id:
+                if spec.id in needed:
                     raise UsageError(
-                        f"{task.id} cannot be sent to a worker process ({type(error).__name__}: "
+                        f"{spec.id} cannot be sent to a worker process ({type(error).__name__}: "
                         f'{error}). Use the vectorization "sync".'
                     ) from None
     return packed, specs

@@ -21,8 +21,9 @@ from agilerl.envs._group import Env
 from agilerl.envs._lanes import EnvLanes, Lanes
 from agilerl.envs._nested import flatten
 from agilerl.envs._parcel import pack
-from agilerl.envs._subprocess import SubprocessLanes, worker_count
+from agilerl.envs._subprocess import SubprocessLanes
 from agilerl.envs._tasks import Task
+from agilerl.envs._workers import worker_count
 
 _log = logging.getLogger("agilerl")
 LEAST_SAVING = 1.5e-3

@@ -14,6 +14,7 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 from agilerl._errors import MissingPluginError, UsageError
 
 EnvFactory = Callable[[], gymnasium.Env[Any, Any]]
+_SEVERAL_AGENTS = " For several agents, agilerl[marl] has algorithms, and SelfPlay(task) for games."
 
 
 @dataclass(eq=False)
@@ -46,22 +47,24 @@ class Task:
             cause = f"{type(error).__name__}: {error}"
             raise UsageError(f"The environment could not be made. {cause}") from error
         if not isinstance(env, gymnasium.Env):
-            raise UsageError(f"The task made a {type(env).__name__}, not a gymnasium.Env.")
+            raise UsageError(
+                f"The task made a {type(env).__name__}, not a gymnasium.Env."
+                + hasattr(env, "possible_agents") * _SEVERAL_AGENTS
+            )
         return env
 
 
 def load_task(task: Any, environment: Mapping[str, Any]) -> Task:
     """`task` is an id, a factory, or None when the manifest gives an `entrypoint`."""
     if entrypoint := environment.get("entrypoint"):
-        task = _resolve(entrypoint)
+        task = resolve(entrypoint)
     if not isinstance(task, str) and not callable(task):
         raise UsageError(
             "The task must be a Gymnasium id or a function that makes an environment, not "
             f"{task!r}. A population needs several, so pass `lambda: make_my_env()`."
         )
-    wrappers = [_wrapper(entry) for entry in environment.get("wrappers") or []]
     config = dict(environment.get("config") or {})
-    return Task(task, config, wrappers, environment.get("vectorization", "auto"))
+    return Task(task, config, wrappers_of(environment), environment.get("vectorization", "auto"))
 
 
 def as_task(task: EnvFactory) -> Task:
@@ -79,7 +82,7 @@ def _unchecked(env: Any) -> Any:
 def register(name: str) -> None:
     """Import the module that registers this id, where the id tells which that is."""
     if ":" in name:
-        _resolve(name.partition(":")[0])
+        resolve(name.partition(":")[0])
     elif name not in gymnasium.registry and (name.startswith("ALE/") or "NoFrameskip" in name):
         try:
             importlib.import_module("ale_py")
@@ -99,17 +102,23 @@ def make_registered(name: Any, /, **config: Any) -> gymnasium.Env[Any, Any]:
         raise UsageError(f"Unknown task {name!r}. {error}") from None
 
 
+def wrappers_of(environment: Mapping[str, Any]) -> list[tuple[Any, Mapping[str, Any]]]:
+    """The wrappers that a manifest's `environment` section lists, each with its options."""
+    return [_wrapper(entry) for entry in environment.get("wrappers") or []]
+
+
 def _wrapper(entry: Any) -> tuple[Callable[..., Any], Mapping[str, Any]]:
     """A wrapper is a path, or a mapping from one path to its options."""
     if isinstance(entry, str):
-        return _resolve(entry), {}
+        return resolve(entry), {}
     if not isinstance(entry, Mapping) or len(entry) != 1:
         raise UsageError(f"A wrapper is `module:Class` or `module:Class: options`, not {entry!r}.")
     ((path, options),) = entry.items()
-    return _resolve(path), options or {}
+    return resolve(path), options or {}
 
 
-def _resolve(path: str) -> Any:
+def resolve(path: str) -> Any:
+    """Import what a user has named as `module` or `module:attribute`."""
     # A console script, unlike `python -m`, does not look in the working folder.
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)

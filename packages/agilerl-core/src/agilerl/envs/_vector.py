@@ -19,6 +19,7 @@ class AfterReset(np.ndarray[Any, Any]):
     reached: NDArray[Any] | None = None
     """Where each transition really led."""
     truncated: NDArray[np.bool_] | None = None
+    """Where that has a value, though the episode ended."""
 
     @classmethod
     def of(cls, obs: Any, reached: Any, truncated: Any) -> "AfterReset":
@@ -48,7 +49,7 @@ class _Marking:
         obs, reward, terminated, truncated, info = super().step(actions)  # type: ignore[misc]
         if "final_obs" in info and _only_arrays(self.single_observation_space):
             finals = {lane: info["final_obs"][lane] for lane in info["_final_obs"].nonzero()[0]}
-            obs = _mark(obs, finals, truncated.copy())
+            obs = _mark(obs, finals, truncated & ~terminated)
         return obs, reward, terminated, truncated, info
 
 

@@ -12,19 +12,16 @@ from typing import IO, Any
 
 import cloudpickle  # type: ignore[import-untyped]
 import gymnasium
-import numpy as np
 import psutil
 
 from agilerl._errors import UsageError
-from agilerl.envs._group import Env, Group, close_all, make_envs, time_limit
-from agilerl.envs._records import Array
+from agilerl.envs._group import close_all
 
 INSIDE = "AGILERL_ENVIRONMENT_WORKER"
 """An environment variable that is set in workers."""
 
 
-def send(pipe: IO[bytes], message: Any) -> None:
-    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+def send(pipe: IO[bytes], data: bytes) -> None:
     pipe.write(len(data).to_bytes(8, "little") + data)
     pipe.flush()
 
@@ -34,11 +31,6 @@ def receive(pipe: IO[bytes]) -> Any:
     if not size or len(data := pipe.read(size)) < size:
         raise EOFError
     return pickle.loads(data)
-
-
-def rows_from(data: bytes, like: Array, rows: int) -> Array:
-    """Arrays travel as bare bytes, which is several times faster than pickling them."""
-    return np.ndarray((rows, *like.shape[1:]), like.dtype, data)
 
 
 def call_pickled(creator: bytes, /, **options: Any) -> Any:
@@ -53,38 +45,25 @@ class _Host:
     """Each method answers the request of its name."""
 
     def __init__(self) -> None:
-        self.envs: list[Env] = []
+        self.objects: dict[int, Any] = {}
 
-    def make(self, task: bytes, specs: list[bytes], count: int) -> bytes:
+    def make(self, makers: dict[int, bytes], specs: list[bytes]) -> None:
         # A module that registers ids does so again when it is imported here.
         warnings.filterwarnings("ignore", ".*Overriding environment")
         for spec in specs:
             with contextlib.suppress(Exception):  # matters only if the task then asks for that id
                 found = pickle.loads(spec)
                 gymnasium.registry[found.id] = found
-        try:
-            factory = pickle.loads(task)
-        except Exception as error:
-            cause = f"{type(error).__name__}: {error}"
-            raise UsageError(f"A worker process could not load the task. {cause}") from None
-        self.envs = make_envs(factory, count)
-        first = self.envs[0]
-        return cloudpickle.dumps((first.observation_space, first.action_space, time_limit(first)))
+        for place, packed in makers.items():
+            try:
+                maker = pickle.loads(packed)
+            except Exception as error:
+                cause = f"{type(error).__name__}: {error}"
+                raise UsageError(f"A worker process could not load the task. {cause}") from None
+            self.objects[place] = maker()
 
-    def arrange(self, obs: Array, mask: Array, no_actions: Array) -> None:
-        self._group, self._no_actions = Group(self.envs, obs, mask, False), no_actions
-
-    def reset(self, lanes: list[int], seeds: list[int]) -> list[bytes]:
-        self._group.reset(lanes, seeds)
-        return self._shown(lanes)
-
-    def step(self, lanes: list[int], actions: bytes) -> list[bytes]:
-        rows = np.array(lanes)
-        results = self._group.step(rows, rows_from(actions, self._no_actions, len(lanes)))
-        return self._shown(rows) + [column.tobytes() for column in results]
-
-    def _shown(self, lanes: Any) -> list[bytes]:
-        return [column.take(lanes, 0).tobytes() for column in (self._group.obs, self._group.mask)]
+    def call(self, method: str, arguments: dict[int, Any]) -> dict[int, Any]:
+        return {i: getattr(self.objects[i], method)(*own) for i, own in arguments.items()}
 
 
 def serve(requests: IO[bytes], replies: IO[bytes], parent: int) -> None:
@@ -94,23 +73,23 @@ def serve(requests: IO[bytes], replies: IO[bytes], parent: int) -> None:
         pipe, nowhere = replies.fileno(), os.open(os.devnull, os.O_WRONLY)
         os.register_at_fork(after_in_child=lambda: os.dup2(nowhere, pipe))
     host = _Host()
-    reply: tuple[Exception | None, Any]
     try:
         while True:
             name, *arguments = receive(requests)
             try:
-                reply = None, getattr(host, name)(*arguments)
+                # An answer may hold classes of the user's script, which arrived here by value.
+                reply = cloudpickle.dumps((None, getattr(host, name)(*arguments)))
             except UsageError as error:
-                reply = UsageError(str(error)), None
+                reply = pickle.dumps((UsageError(str(error)), None))
             except BaseException:
                 text = f"An environment failed in a worker process:\n{traceback.format_exc()}"
-                reply = RuntimeError(text.rstrip()), None
+                reply = pickle.dumps((RuntimeError(text.rstrip()), None))
             send(replies, reply)
     except (EOFError, OSError):  # the parent has closed the pipes
         with contextlib.suppress(OSError):
             replies.close()
     finally:
-        close_all(host.envs)
+        close_all(host.objects.values())
 
 
 def _follow(parent: int) -> None:

@@ -3,10 +3,12 @@
 import copy
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import spaces
 from torch import nn
 
 from agilerl._errors import UsageError
@@ -14,6 +16,19 @@ from agilerl.envs._encoding import Encoding
 from agilerl.envs._nested import flatten
 from agilerl.networks._design import Design
 from agilerl.networks._wiring import Wiring
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """What some of an agent's networks read, where that is not its whole observation.
+
+    The loss picks such a value out of the encoded observation, and calls them with it.
+    """
+
+    observation_space: spaces.Space[Any]
+    net_config: Mapping[str, Any] | None = None
+    actor_network: nn.Module | None = None
+    critic_network: nn.Module | Sequence[nn.Module] | None = None
 
 
 class Builder:
@@ -38,6 +53,18 @@ class Builder:
         self._design: Design | None = None
         self.remembers = False
         """Set before the first network, for networks that carry an LSTM's state."""
+        self._parts: dict[Part, Builder] = {}
+
+    def of(self, part: Part | None) -> "Builder":
+        if part is None:
+            return self
+        if part not in self._parts:
+            whole = self.encoding
+            encoding = Encoding(part.observation_space, whole.normalize_images, whole.arrange)
+            given = part.net_config, part.actor_network, part.critic_network
+            self._parts[part] = Builder(encoding, *given, self._rng)
+            self._parts[part].remembers = self.remembers
+        return self._parts[part]
 
     def _designed(self, outputs: int, **options: Any) -> Any:
         self._design = self._design or Design(self.encoding, self.config, self.remembers)
@@ -55,7 +82,7 @@ class Builder:
                 self._actor.soften(0.05)
         return self._actor
 
-    def critic(self, actions: int, shared: bool | None) -> nn.Module:
+    def critic(self, actions: int, shared: bool | None, outputs: int = 1) -> nn.Module:
         self._made += 1
         if shared and (self._critics or self._own_actor is not None):
             raise UsageError(
@@ -65,8 +92,8 @@ class Builder:
         if not self._critics:
             shared = self.encoding.arrange and self.encoding.has_image if shared is None else shared
             lender = self._actor if shared else None
-            return self._designed(1, actions=actions, lender=lender, evolve_depth=False)
-        critic = self._checked("critic", self._critics[: self._made][-1], 1, actions)
+            return self._designed(outputs, actions=actions, lender=lender, evolve_depth=False)
+        critic = self._checked("critic", self._critics[: self._made][-1], outputs, actions)
         if self._made > len(self._critics):  # equal twins would stay equal
             with torch.no_grad():
                 for matrix in (p for p in critic.parameters() if p.ndim > 1 and p.requires_grad):
@@ -105,7 +132,9 @@ class Builder:
         return bool((output >= 0).all() and (output.sum(1) - 1).abs().max() < 1e-5)
 
     def refuse_unused(self, algorithm: str) -> None:
-        if self.config and self._design is None:
+        for builder in self._parts.values():
+            builder.refuse_unused(algorithm)
+        if self.config and self._design is None and not self._parts:
             raise UsageError("Pass net_config or actor_network, not both.")
         if len(self._critics) > self._made:
             given = len(self._critics)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from agilerl.plugins._hooks import AlgorithmEntry, Entry, hookimpl
+from agilerl.plugins._hooks import ON_POLICY, AlgorithmEntry, Entry, hookimpl
 
 
 @hookimpl
@@ -10,7 +10,6 @@ def agilerl_algorithms() -> list[AlgorithmEntry]:
     def entry(name: str, module: str, summary: str, **more: Any) -> AlgorithmEntry:
         return AlgorithmEntry(name, f"agilerl.algorithms.{module}:{name}", summary=summary, **more)
 
-    on_policy = "agilerl.training._on_policy:OnPolicyPopulation"
     return [
         entry("DQN", "dqn", "Double deep Q-learning with n-step returns and action masks"),
         entry("RainbowDQN", "dqn_rainbow", "Distributional, noisy DQN", aliases=("Rainbow",)),
@@ -18,7 +17,7 @@ def agilerl_algorithms() -> list[AlgorithmEntry]:
         entry("DDPG", "ddpg", "Deterministic policy gradients for Box actions"),
         entry("TD3", "td3", "DDPG with twin critics and a smoothed target"),
         entry("SAC", "sac", "Soft actor-critic for Box actions"),
-        entry("PPO", "ppo", "Proximal policy optimisation for any actions", population=on_policy),
+        entry("PPO", "ppo", "Proximal policy optimisation for any actions", population=ON_POLICY),
     ]
 
 

@@ -12,6 +12,7 @@ _MODULES = {
     "algorithms.ppo_llm algorithms.reinforce_llm algorithms.ilql algorithms.bc_lm llm_envs "
     "utils.llm_utils training.train_llm",
     "marl": "algorithms.maddpg algorithms.matd3 algorithms.ippo algorithms.mappo vector "
+    "self_play "
     "components.multi_agent_replay_buffer training.train_multi_agent_off_policy "
     "training.train_multi_agent_on_policy",
     "bandits": "algorithms.neural_ucb_bandit algorithms.neural_ts_bandit training.train_bandits",
@@ -19,6 +20,7 @@ _MODULES = {
 _ATTRIBUTES = {
     "llm": "algorithms.core.LLMAlgorithm utils.algo_utils.CosineLRScheduleConfig "
     "utils.algo_utils.VLLMConfig utils.utils.save_llm_checkpoint",
+    "marl": "algorithms.core.MultiAgentRLAlgorithm utils.utils.make_multi_agent_vect_envs",
 }
 
 ALGORITHM_EXTRAS = {name: extra for extra, names in _ALGORITHMS.items() for name in names.split()}

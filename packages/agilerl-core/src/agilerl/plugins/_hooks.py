@@ -1,12 +1,15 @@
 """The hooks that a plugin implements, and the light records that they return."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
 
 import pluggy
 
 hookspec = pluggy.HookspecMarker("agilerl")
 hookimpl = pluggy.HookimplMarker("agilerl")
+
+ON_POLICY = "agilerl.training._on_policy:OnPolicyPopulation"
+"""The `population` that trains PPO and its subclasses."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,17 @@ class AlgorithmEntry(Entry):
     """`module:attribute` of a `Population` class. The default trains any `OffPolicyAlgorithm`."""
     task_loader: str = "gymnasium"
     options: tuple[Option, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskEntry(Entry):
+    """A task loader for other plugins' algorithms, with a population of its own for its tasks."""
+
+    claims: Callable[[object], bool]
+    """Whether what the user gave is such a task. It is asked of every one, so it must be quick."""
+    population: str
+    instead_of: str = "gymnasium"
+    """The task loader of the algorithms that it serves."""
 
 
 class Hooks:

@@ -36,6 +36,7 @@ class ConsoleReporter(logging.Handler):
             self._say(
                 f"{event['algorithm']} on {event['task']}: population {event['population']}, "
                 f"up to {event['budget']:,} steps."
+                + (f" A score is {event['measure']}." if "measure" in event else "")
             )
             if self._console.is_terminal and not self._console.is_dumb_terminal:
                 waiting = Spinner("dots", "Training")

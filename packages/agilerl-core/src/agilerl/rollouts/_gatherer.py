@@ -9,6 +9,7 @@ from agilerl.components._rollout import Array, Rollout
 from agilerl.engine._acting import Forward
 from agilerl.envs._lanes import Lanes
 from agilerl.envs._nested import flatten
+from agilerl.envs._players import widened
 from agilerl.protocols import State
 
 
@@ -51,7 +52,8 @@ class Gatherer:
             steps.append(self._step(forward))
         table = {name: np.stack([step[name] for step in steps]) for name in steps[0]}
         owner, reward, stops, cut = map(table.pop, ("owner", "reward", "stops", "cut"))
-        mean, deviation = np.array([member._value_scale() for member in self._members]).T[:, owner]
+        scales = np.array([member._value_scale() for member in self._members]).T[:, owner]
+        mean, deviation = (widened(scale, reward) for scale in scales)
         value, final = (mean + deviation * table.pop(name) for name in ("value", "final"))
         obs = {k: np.ascontiguousarray(v) for k, v in flatten(table.pop("obs"), "obs").items()}
         return Rollout(obs | table, owner, reward, value, stops, np.where(cut, final, 0))
@@ -66,14 +68,15 @@ class Gatherer:
         decision = agent._decision(output)
         step = lanes.step(agent.choose(output, lanes.mask), self._active)
 
-        reward, (moved, ended, terminated) = np.zeros(lanes.count), np.zeros((3, lanes.count), bool)
-        moved[step.lanes], reward[step.lanes] = True, step.reward
-        ended[step.lanes], terminated[step.lanes] = step.ended, step.terminated
+        shape, moved = decision.value.shape, np.zeros(lanes.count, bool)
+        reward, (terminated, ended) = np.zeros(shape), np.zeros((2, *shape), bool)
+        reward[step.lanes], terminated[step.lanes], ended[step.lanes] = step.by_player()
+        moved[step.lanes] = True
         counted = moved & self._active
         self._remaining -= np.bincount(owners[counted], minlength=len(self._remaining))
         self._owners, self._active = self._share(self._remaining)
-        stops = ended | ~counted | ~self._active | (self._owners != owners)
-        cut, final = stops & counted & ~terminated, decision.value
+        stops = ended | widened(~counted | ~self._active | (self._owners != owners), ended)
+        cut, final = stops & widened(counted, stops) & ~terminated, decision.value
         if cut.any():  # the episode has a future that this rollout will not see
             reached = obs.copy()
             reached[step.lanes] = step.next_obs
@@ -82,9 +85,9 @@ class Gatherer:
 
         self._state = np.where(moved[:, None], decision.state, self._state)
         self._rememberers[moved] = self._indices[owners[moved]]
-        self._returns += reward
-        if ended.any():
-            self._close_episodes(ended.nonzero()[0], owners)
+        self._returns[step.lanes] += step.reward
+        if step.ended.any():
+            self._close_episodes(step.lanes[step.ended], owners)
         row = {name: value for name, value in extras.items() if name != "noise"}
         row |= {"starts": starts} if "state" in extras else {}
         row |= {"obs": obs, "action": decision.action, "log_prob": decision.log_prob}

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import statistics
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,6 +15,7 @@ from gymnasium import spaces
 from agilerl._errors import UsageError
 from agilerl.algorithms.core._off_policy import OffPolicyAlgorithm
 from agilerl.engine._engine import Engine
+from agilerl.envs._nested import flatten
 from agilerl.plugins._registry import registry
 from agilerl.protocols import MutationSettings
 from agilerl.runs._folder import RunFolder
@@ -42,8 +44,9 @@ def check_learns(algorithm: str, **options: Any) -> None:
         observation, done = env.reset(seed=seed)[0], False
         getattr(agent, "reset_memory", lambda: None)()
         while not done:
-            observation, reward, done, *_ = env.step(agent.act(observation))
-            total += reward / 10
+            observation, reward, ends, *_ = env.step(agent.act(observation))
+            total += statistics.fmean(flatten(reward).values()) / 10  # over any players
+            done = all(flatten(ends).values())
     _require(total >= _PASS - 0.1, f"Loaded, and through `act`, it scores only {total:.2f}.")
 
 
@@ -160,7 +163,10 @@ def _options(
     settings = (
         _SETTINGS | {"training.evo_steps": _BRIEF} | (settings or {}) | given.get("settings", {})
     )
-    return options | {"task": functools.partial(Probe, observations, actions), "settings": settings}
+    task = functools.partial(Probe, observations, actions)
+    if hasattr(kind, "probe_task"):
+        task = functools.partial(kind.probe_task, task)
+    return options | {"task": task, "settings": settings}
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """The short way: `train`, `resume`, `load` and `evaluate`."""
 
 import os
-import pkgutil
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,11 +15,11 @@ from agilerl._errors import UsageError, integer
 from agilerl._storage import PathLike
 from agilerl.algorithms.core._member import EvolvableAlgorithm
 from agilerl.plugins._registry import agent_options, registry
-from agilerl.protocols import Selection
+from agilerl.protocols import Selection, average, parts_of
 from agilerl.runs import _yaml
 from agilerl.runs._folder import RunFolder
 from agilerl.runs._manifest import Manifest, override
-from agilerl.training._assembly import load_task
+from agilerl.training._assembly import load_task, population_for
 from agilerl.training._options import (
     accepted,
     declared_options,
@@ -52,6 +51,8 @@ class Evaluation:
     mean: float
     std: float
     returns: list[float] = field(repr=False)
+    parts: Mapping[str, float] = field(default_factory=dict)
+    """The means of the returns' parts, such as each agent's own."""
 
 
 def train(
@@ -259,12 +260,15 @@ def _evaluate(
     limit: int | None,
 ) -> Evaluation:
     entry = registry().find("algorithm", agent.algo)
+    population = population_for(entry, task)
     if not isinstance(task, gymnasium.Env | gymnasium.vector.VectorEnv):
         task = load_task(entry, task, environment)
-    returns = pkgutil.resolve_name(entry.population).assess(
-        agent, task, integer("episodes", episodes), integer("seed", seed, low=0), limit
+    episodes, seed = integer("episodes", episodes), integer("seed", seed, low=0)
+    scores = population.assess(agent, task, episodes, seed, limit)
+    returns = list(map(float, scores))
+    return Evaluation(
+        statistics.fmean(returns), spread(returns), returns, parts_of(average(scores))
     )
-    return Evaluation(statistics.fmean(returns), spread(returns), returns)
 
 
 def _objects(**given: Any) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any
 from agilerl._errors import UsageError
 from agilerl.algorithms.core._member import EvolvableAlgorithm, resolve_device
 from agilerl.algorithms.core.registry import _range_state
+from agilerl.plugins._hooks import TaskEntry
 from agilerl.plugins._registry import registry
 from agilerl.protocols import Population, Setup
 from agilerl.runs._manifest import Manifest
@@ -50,9 +51,10 @@ def assemble(manifest: Manifest, objects: Mapping[str, Any]) -> tuple[Loop, Mani
     data = with_objects(manifest.data(), declared_options(entry.name), objects)
     if network := data["network"] | {k: v for k, v in objects.items() if k == "encoder_cls"}:
         options["net_config"] = network
-    task = load_task(entry, objects.get("task", environment.name), data["environment"])
-    setup = Setup(algorithm, task, options, training.pop_size, training.seed, data, dataset)
-    population: Population = pkgutil.resolve_name(entry.population).create(setup)
+    given, usual = objects.get("task", environment.name), pkgutil.resolve_name(entry.population)
+    task = load_task(entry, given, data["environment"])
+    setup = Setup(algorithm, task, options, training.pop_size, training.seed, data, dataset, usual)
+    population: Population = population_for(entry, given).create(setup)
 
     with contextlib.ExitStack() as undo:
         undo.callback(population.close)
@@ -76,11 +78,21 @@ def assemble(manifest: Manifest, objects: Mapping[str, Any]) -> tuple[Loop, Mani
         keep_champion=True,
         threads=training.threads or 1,
     )
-    return Loop(population, evolution, plan), manifest
+    return Loop(population, evolution, plan, measure=getattr(task, "measure", "")), manifest
 
 
 def load_task(entry: Any, task: Any, environment: Mapping[str, Any]) -> Any:
-    return registry().load("task_loader", entry.task_loader)(task, environment)
+    loader = claimant.name if (claimant := _claimant(entry, task)) else entry.task_loader
+    return registry().load("task_loader", loader)(task, environment)
+
+
+def population_for(entry: Any, task: Any) -> Any:
+    return pkgutil.resolve_name((_claimant(entry, task) or entry).population)
+
+
+def _claimant(entry: Any, task: Any) -> TaskEntry | None:
+    loaders = (each for _, each in registry().entries("task_loader") if isinstance(each, TaskEntry))
+    return next((e for e in loaders if e.instead_of == entry.task_loader and e.claims(task)), None)
 
 
 def _resolve_schedule(manifest: Manifest, steps: int, evo_steps: int) -> None:

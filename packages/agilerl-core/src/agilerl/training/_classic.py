@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 from agilerl._errors import UsageError, integer, number, refuse_unbuilt
@@ -10,6 +11,7 @@ from agilerl._storage import PathLike
 from agilerl.envs._lanes import as_lanes
 from agilerl.hpo.mutation import Mutations
 from agilerl.hpo.tournament import TournamentSelection
+from agilerl.plugins._registry import registry
 from agilerl.protocols import Population
 from agilerl.training._generations import refuse_other_size, run_generations
 
@@ -61,9 +63,11 @@ class Call:
         for path, switch in ((self.elite_path, "save_elite"), (self.checkpoint_path, "checkpoint")):
             if path is not None and not getattr(self, switch):
                 warnings.warn(f"Nothing is saved to {path} without `{switch}`.", stacklevel=_CALLER)
+        installed = {entry.target for _, entry in registry().entries("algorithm")}
+        bases = type(self.pop[0]).__mro__
+        own = list(takewhile(lambda b: f"{b.__module__}:{b.__name__}" not in installed, bases))
         for method, used in (("learn", "phases"), ("get_action", "explore"), ("test", "choose")):
-            bases = type(self.pop[0]).__mro__
-            nearest = next((b for b in bases if {method, used} & set(vars(b))), None)
+            nearest = next((b for b in own if {method, used} & set(vars(b))), None)
             if (
                 nearest
                 and used not in vars(nearest)

@@ -60,7 +60,7 @@ class EpisodicPopulation(ABC):
                 undo.callback(lanes.close)
             else:
                 lanes = as_lanes(task)
-            return agent._play(lanes, episode_seeds(episodes, seed, *b"assess"), limit).tolist()
+            return agent._play(lanes, episode_seeds(episodes, seed, *b"assess"), limit)
 
     def resolved(self) -> dict[str, dict[str, Any]]:
         threads = self.threads or choose_threads([member._learner for member in self.members])
@@ -103,9 +103,11 @@ class EpisodicPopulation(ABC):
         seeds = episode_seeds(episodes, self._seed, *purpose.encode(), *key)
         lanes, policy = self._evaluation_lanes, agents[0]._greedy(forward)
         with self._watching(purpose) as watch:
-            returns, steps = play(lanes, policy, len(agents), seeds, self._eval_steps, watch)
+            returns, steps = play(
+                lanes, policy, len(agents), seeds, self._eval_steps, watch, agents[0].players
+            )
         self.evaluation_steps += steps
-        return returns.tolist()
+        return returns
 
     @contextlib.contextmanager
     def _watching(self, purpose: Purpose) -> Iterator[Callable[[Step], None] | None]:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from agilerl._errors import UsageError
-from agilerl.protocols import Algorithm, Population, Reporter, State
+from agilerl.protocols import Algorithm, Population, Reporter, State, average, parts_of
 from agilerl.runs._journal import jsonable
 from agilerl.training._champion import Champion, challenge
 
@@ -36,6 +36,8 @@ class Loop:
     evolve: Callable[[list[Any], int], list[Any]]
     plan: Plan
     reporters: Sequence[Reporter] = ()
+    measure: str = ""
+    """What a score is, in words, unless it is simply a return."""
     generation: int = 0
     seconds: float = 0.0
     champion: Champion | None = None
@@ -73,7 +75,7 @@ class Loop:
             self.population.evaluate(agents, self.plan.episodes, "select", key) if agents else []
         )
         for i, own in zip(healthy, scores, strict=True):
-            fitness[i] = sum(own) / len(own) if all(map(math.isfinite, own)) else -math.inf
+            fitness[i] = average(own) if all(map(math.isfinite, own)) else -math.inf
         if max(fitness) == -math.inf:
             cause = (
                 "got NaN or infinite rewards" if healthy else "diverged. Lower the learning rate"
@@ -92,6 +94,7 @@ class Loop:
     def announce(self, task: str, settings: Mapping[str, Any]) -> None:
         members = self.population.members
         fields = {"algorithm": members[0].algo, "task": task, "population": len(members)}
+        fields |= {"measure": self.measure} if self.measure else {}
         searched = list(members[0].search_space())
         self.report(
             "start",
@@ -166,6 +169,7 @@ def _describe_member(member: Algorithm, metrics: Mapping[str, Any]) -> dict[str,
         **member.lineage,
         "mut": member.mut,
         "fitness": member.fitness[-1],
+        **({"parts": parts} if (parts := parts_of(member.fitness[-1])) else {}),
         "metrics": metrics,
         "hyperparameters": member.hyperparameters(),
         "parameters": sum(p.numel() for net in networks.values() for p in net.parameters()),

@@ -13,7 +13,7 @@ from typing import Any
 
 from agilerl._errors import UsageError
 from agilerl.plugins._registry import registry
-from agilerl.protocols import Reporter
+from agilerl.protocols import Reporter, average, parts_of
 from agilerl.report._console import ConsoleReporter
 from agilerl.runs._folder import RunFolder
 from agilerl.runs._manifest import Manifest
@@ -43,6 +43,10 @@ class Run:
     out: Path
     history: list[dict[str, Any]] = field(repr=False)
     """The journal's row for each generation."""
+    measure: str = ""
+    """What the score is, in words, where the task says so."""
+    parts: Mapping[str, float] = field(default_factory=dict)
+    """The means of the score's parts, such as each agent's return."""
 
 
 def start(manifest: Manifest, objects: Mapping[str, Any], out: Any, progress: bool) -> Run:
@@ -117,6 +121,8 @@ def _finish(
             "generations": loop.generation,
             "seed": manifest.training.seed,
         }
+        result |= {"measure": loop.measure} if loop.measure else {}
+        result |= {"parts": parts} if (parts := parts_of(average(scores))) else {}
         loop.report("result", result)
     history = [event for event in folder.journal.events() if event["event"] == "generation"]
     return Run(best=best, out=folder.path, history=history, **result)

@@ -12,6 +12,7 @@ from agilerl.engine._acting import Forward, infer, member_by_member
 from agilerl.envs._episodes import Policy, episode_seeds, play
 from agilerl.envs._lanes import Array, Lanes, as_lanes
 from agilerl.envs._records import flat_mask, mask_width, one
+from agilerl.protocols import average
 
 
 class RLAlgorithm(Networked):
@@ -47,13 +48,14 @@ class RLAlgorithm(Networked):
         lanes = as_lanes(env, swap_channels)
         count = integer("loop", loop) * lanes.count
         seeds = episode_seeds(count, int(self.rng.integers(2**31)))
-        self.fitness.append(float(self._play(lanes, seeds, max_steps).mean()))
+        self.fitness.append(average(self._play(lanes, seeds, max_steps)))
         return self.fitness[-1]
 
-    def _play(self, lanes: Lanes, seeds: list[int], limit: int | None) -> Array:
+    def _play(self, lanes: Lanes, seeds: list[int], limit: int | None) -> list[float]:
         lanes.check_fits(self.observation_space, self.action_space)
         limit = None if limit is None else integer("max_steps", limit)
-        return play(lanes, self._greedy(member_by_member([self._learner])), 1, seeds, limit)[0][0]
+        policy = self._greedy(member_by_member([self._learner]))
+        return play(lanes, policy, 1, seeds, limit, players=self.players)[0][0]
 
     def _greedy(self, forward: Forward) -> Policy:
         """Play for any members like this one."""
@@ -65,6 +67,8 @@ class RLAlgorithm(Networked):
         self._encoding.refuse_unknown_categories(raw)
         inputs = {f"obs{path}": value for path, value in raw.items()}
         shape = len(next(iter(raw.values()))), mask_width(self.action_space)
+        if action_mask is None and np.shape(own := raw.get('["action_mask"]')) == shape:
+            action_mask = own if own.any(1).all() else None  # type: ignore[union-attr]
         if action_mask is None:
             return inputs, np.ones(shape, bool)
         if not shape[1]:

@@ -1,6 +1,6 @@
 """The base of off-policy actor-critics, whose networks see actions from -1 to 1."""
 
-import math
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -37,7 +37,9 @@ class ContinuousAlgorithm(OffPolicyAlgorithm):
     )
     share_encoders = Hyperparameter[bool | None](None, SHARE_ENCODERS, kind=bool, fixed=True)
 
-    def _count_actions(self) -> int:
+    @functools.cached_property
+    def _range(self) -> Array:
+        """[2, actions]: the middle of each, and half its range."""
         space = self.action_space
         if not isinstance(space, spaces.Box) or not space.is_bounded():
             raise UsageError(
@@ -45,19 +47,21 @@ class ContinuousAlgorithm(OffPolicyAlgorithm):
                 "follows the critic's gradient as far as actions go. PPO takes any."
             )
         low, high = (bound.ravel().astype(np.float64) for bound in (space.low, space.high))
-        self._centre, self._half = (high + low) / 2, (high - low) / 2
-        return math.prod(space.shape)
+        return np.stack([high + low, high - low]) / 2
+
+    def _count_actions(self) -> int:
+        return self._range.shape[1]
 
     def _to_env(self, unit: Array) -> Array:
         # A network that has diverged still acts legally.
-        action = self._centre + self._half * np.where(unit == unit, unit, 0)
+        action = self._range[0] + self._range[1] * np.where(unit == unit, unit, 0)
         space = self.action_space
         action = action.round() if space.low.dtype.kind != "f" else action
         action = np.minimum(np.maximum(action.reshape(-1, *space.shape), space.low), space.high)
         return action.astype(space.dtype)
 
     def _own_actions(self, stored: Tensor, *batch_shape: int) -> Tensor:
-        centre, half = torch.tensor(np.stack([self._centre, self._half]), device=stored.device)
+        centre, half = torch.tensor(self._range, device=stored.device)
         return ((stored.reshape(*batch_shape, -1) - centre) / half.clamp(min=1e-30)).float()
 
     def _warm_up(self, unit: Array, hp: Any, rng: np.random.Generator) -> Array:
@@ -66,7 +70,7 @@ class ContinuousAlgorithm(OffPolicyAlgorithm):
         return self._to_env(unit)
 
     def _normal_noise(self, updates: int, batch_size: int, *shape: int) -> dict[str, Array]:
-        size = updates, batch_size, *shape, len(self._half)
+        size = updates, batch_size, *shape, self._count_actions()
         return {"noise": self.rng.standard_normal(size, np.float32)}
 
     def learn(self, experiences: Mapping[str, Any]) -> tuple[float | None, float]:

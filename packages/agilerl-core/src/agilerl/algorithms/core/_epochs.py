@@ -45,26 +45,35 @@ def _targets(
 ) -> tuple[dict[str, Array], list[Array], list[Moments]]:
     """The loss's fields by flat place, each member's rows of places, and what it observed."""
     rates = (np.array([getattr(m, name) for m in members]) for name in ("gamma", "gae_lambda"))
-    advantages = rollout.advantages(*rates).ravel()
-    returns, size = advantages + rollout.value.ravel(), len(advantages)
+    size, players = rollout.owner.size, rollout.reward.shape[2:]
+    by_place = (rollout.advantages(*rates), rollout.value, rollout.acting)
+    advantages, values, acting = (each.reshape(size, *players) for each in by_place)
+    returns = advantages + values
     fields = {name: x.reshape(size, *x.shape[2:]) for name, x in rollout.fields.items()}
     floats = [x.reshape(size, -1) for x in (advantages, *fields.values()) if x.dtype.kind == "f"]
     finite = np.all([np.isfinite(x).all(1) for x in floats], axis=0).reshape(rollout.owner.shape)
     if not finite[rollout.owner >= 0].all():
         _log.warning("Steps that hold or lead to NaN or infinity are left out of the rollout.")
-    fields["advantage"], fields["target"] = np.zeros((2, size), np.float32)
+    fields["advantage"], fields["target"] = np.zeros((2, size, *players), np.float32)
     observed, rows, seen = leaves_of(fields, "obs"), [], []
     for i, member in enumerate(members):
         learner, places = member._learner, np.flatnonzero((rollout.owner == i) & finite)
         rows.append(rollout.sequences(i, finite, learner.span) if "state" in fields else places)
         seen.append(Moments.of(learner.encoding.samples(observed, places)))
         if len(places):
-            own = advantages[places]
-            fields["advantage"][places] = (own - own.mean()) / (own.std() or 1)
-            learner.scales.add(returns=Moments.of([returns[places, None]]))
+            fields["advantage"][places] = _standardised(advantages[places], acting[places])
+            learner.scales.add(returns=Moments.of([returns[places][acting[places]][:, None]]))
             mean, deviation = member._value_scale()
             fields["target"][places] = (returns[places] - mean) / deviation
     return fields, rows, seen
+
+
+def _standardised(values: Array, counted: Array) -> Array:
+    """Along the first axis, by the entries that are `counted`. The others become zero."""
+    count = np.maximum(counted.sum(0), 1)
+    centred = (values - (values * counted).sum(0) / count) * counted
+    deviation = np.sqrt((centred**2).sum(0) / count)
+    return centred / np.where(deviation > 0, deviation, 1)
 
 
 def _minibatches(member: Any, rows: Array, epochs: int) -> Array:

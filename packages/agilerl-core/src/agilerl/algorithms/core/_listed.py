@@ -1,5 +1,6 @@
 """A rollout from the lists that a hand-written on-policy loop keeps."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -30,13 +31,16 @@ def listed_rollout(agent: Any, experiences: Sequence[Any]) -> Rollout:
     obs, actions, log_probs, rewards, dones, values, next_obs, next_done = experiences
     if not len(rewards):
         raise UsageError("There is nothing to learn from: the rollout has no steps.")
-    reward = _numbers(rewards).reshape(len(rewards), -1)
-    shape = reward.shape
+    reward = _numbers(rewards).reshape(len(rewards), -1, *agent._by_player)
+    shape = reward.shape[:2]
 
     def column(name: str, given: Array) -> Array:
-        if len(given) != reward.size:
-            raise UsageError(f"There are {reward.size} rewards, but {len(given)} {name}.")
+        if len(given) != math.prod(shape):
+            raise UsageError(f"There are {math.prod(shape)} rewards, but {len(given)} {name}.")
         return given.reshape(*shape, *given.shape[1:])
+
+    def scalars(name: str, given: Any) -> Array:
+        return column(name, _numbers(given).reshape(-1, *agent._by_player))
 
     steps = [agent._encoding.batch(each) for each in _by_step(obs, agent.observation_space)]
     fields = {
@@ -45,9 +49,9 @@ def listed_rollout(agent: Any, experiences: Sequence[Any]) -> Rollout:
     }
     flat = [agent._distribution.from_env(each) for each in _by_step(actions, agent.action_space)]
     fields["action"] = column("actions", np.concatenate(flat))
-    fields["log_prob"] = column("log_probs", _numbers(log_probs)).astype(np.float32)
-    before = column("dones", _numbers(dones)) != 0
-    ended = np.concatenate([before[1:], _numbers([next_done]).reshape(1, -1) != 0])
+    fields["log_prob"] = scalars("log_probs", log_probs).astype(np.float32)
+    before = scalars("dones", dones) != 0
+    ended = np.concatenate([before[1:], _numbers([next_done]).reshape(before[:1].shape) != 0])
 
     _, mask = agent._inputs(next_obs, None)
     calls = list(_matching(agent._asked, fields))
@@ -58,7 +62,8 @@ def listed_rollout(agent: Any, experiences: Sequence[Any]) -> Rollout:
             raise UsageError(
                 "A recurrent agent learns only from its own latest `get_action` calls."
             )
-        fields["state"], fields["starts"] = np.stack([c.state for c in calls if c]), before
+        fields["state"] = np.stack([call.state for call in calls if call])
+        fields["starts"] = before.reshape(*shape, -1).all(2)
 
     def worth(reached: Any, step: int) -> Array:
         """The value of what a step led to, with the memory that it left."""
@@ -71,7 +76,7 @@ def listed_rollout(agent: Any, experiences: Sequence[Any]) -> Rollout:
             mean + deviation * _decision(agent, agent._inputs(reached, None)[0], mask, state).value
         )
 
-    final, stops = np.zeros(shape), ended.copy()
+    final, stops = np.zeros(reward.shape), ended.copy()
     final[-1], stops[-1] = np.where(ended[-1], 0, worth(next_obs, -1)), True
     # The lists cannot tell a truncation from a termination, but `make_vect_envs`'s arrays can.
     for step, after in enumerate([*obs[1:], next_obs] if isinstance(obs, list) else ()):
@@ -80,7 +85,7 @@ def listed_rollout(agent: Any, experiences: Sequence[Any]) -> Rollout:
             reached = nest({path: leaf.reached for path, leaf in leaves.items()})
             final[step] = np.where(cut, worth(reached, step), final[step])
             stops[step] |= cut
-    value = column("values", _numbers(values))
+    value = scalars("values", values)
     return Rollout(fields, np.zeros(shape, np.int64), reward, value, stops, final)
 
 

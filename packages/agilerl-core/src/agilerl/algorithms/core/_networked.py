@@ -21,7 +21,7 @@ from agilerl.engine._learner import Learner, Phase, Policy
 from agilerl.envs._encoding import Encoding
 from agilerl.envs._spaces import restore_space, space_state
 from agilerl.modules.base import EvolvableModule, _Change
-from agilerl.networks._builder import Builder
+from agilerl.networks._builder import Builder, Part
 from agilerl.networks._state import copies, network_state, objects_for, restore_network
 from agilerl.networks._wiring import Borrower, Wiring
 from agilerl.protocols import State
@@ -37,7 +37,11 @@ class Networked(EvolvableAlgorithm):
     """Networks and their targets read as attributes."""
 
     phases: tuple[Phase, ...]
-    _policy = Policy(_actor_output)
+    policy = Policy(_actor_output)
+    players: tuple[str, ...] = ()
+    """If it stands for several, their names. Its observations then hold `Players`, and rewards,
+    discounts, values and advantages have a last axis for them.
+    """
 
     rescale = Hyperparameter[bool | None](
         None,
@@ -96,7 +100,7 @@ class Networked(EvolvableAlgorithm):
             networks,
             wiring,
             _with_lender(self.phases, wiring),
-            self._policy,
+            self.policy,
             self._values,
             encoding,
             Scales(encoding.features),
@@ -113,16 +117,28 @@ class Networked(EvolvableAlgorithm):
     def build_networks(self) -> dict[str, nn.Module]:
         """The trained networks by name. Refuse an unsupported action space here."""
 
-    def make_actor(self, outputs: int) -> nn.Module:
-        """For `build_networks`: the user's `actor_network`, or else one as `net_config` says."""
-        return self._builder.actor(outputs)
+    def make_actor(
+        self, outputs: int, *, soft: bool = False, part: Part | None = None
+    ) -> nn.Module:
+        """For `build_networks`: the user's `actor_network`, or else one as `net_config` says.
 
-    def make_critic(self, actions: int = 0) -> nn.Module:
-        """The same, after the actor, for `critic(obs)` or `critic(obs, action)` to [batch, 1].
+        A `soft` one's outputs start near zero.
+        """
+        return self._builder.of(part).actor(outputs, soft=soft)
+
+    def make_critic(
+        self, actions: int = 0, *, outputs: int = 1, part: Part | None = None
+    ) -> nn.Module:
+        """The same, after the actor, for `critic(obs)` or `critic(obs, action)`.
 
         It reads the actor's encoder if the algorithm has `share_encoders` and that says so.
         """
-        return self._builder.critic(actions, self._values.get("share_encoders", False))
+        shared = self._values.get("share_encoders", False)
+        if shared and part:
+            raise UsageError(
+                f"{self.algo}'s critics cannot share an encoder. Leave share_encoders out."
+            )
+        return self._builder.of(part).critic(actions, False if part else shared, outputs)
 
     def __getattr__(self, name: str) -> Any:
         if "_learner" not in vars(self) or name not in (networks := self._learner.networks):
@@ -152,6 +168,14 @@ class Networked(EvolvableAlgorithm):
         return self._learner.updates
 
     @property
+    def _by_player(self) -> tuple[int, ...]:
+        """The shape of one step's reward."""
+        return (len(self.players),) if self.players else ()
+
+    def _reported(self, loss: torch.Tensor) -> Any:
+        return loss.tolist() if self.players else float(loss)
+
+    @property
     def _encoding(self) -> Encoding:
         return self._learner.encoding
 
@@ -169,6 +193,7 @@ class Networked(EvolvableAlgorithm):
             "device": self.device,
             "kind of actor_network": learner.own_networks,
             "normalize_images": self.normalize_images,
+            "set of networks": self._trained,
             "sharing of encoders": learner.wiring,
             "max_seq_len": learner.span,
         }

@@ -17,6 +17,7 @@ from agilerl.components.replay_buffer import _REQUIRED, _Sample
 from agilerl.engine._acting import infer
 from agilerl.envs._lanes import Array
 from agilerl.envs._nested import field_of, leaves_of
+from agilerl.envs._players import PATH, Players
 
 
 class _Fraction(float):
@@ -110,7 +111,7 @@ class OffPolicyAlgorithm(RLAlgorithm):
             self._learner.scales.add(observations=Moments.of(seen))
         return infer(self._learner, inputs | more), mask
 
-    def _update(self, experiences: Any, longer: Any = None) -> tuple[dict[str, float], Array]:
+    def _update(self, experiences: Any, longer: Any = None) -> tuple[dict[str, Any], Array]:
         """One update on the plain path, from a buffer's sample or any mapping like it.
 
         `longer` holds the same transitions as n-step windows. Returns the losses and the errors.
@@ -118,7 +119,7 @@ class OffPolicyAlgorithm(RLAlgorithm):
         single = batch = self._table(experiences, 1)
         if longer is not None:
             batch = single | self._table(longer, self.n_step)
-        elif self.n_step > 1 and isinstance(experiences, _Sample):
+        elif (self.n_step > 1 or self.players) and isinstance(experiences, _Sample):
             windows = experiences.lengthened(self.n_step, self.gamma)
             batch = single | {name: value.to(self.device) for name, value in windows.items()}
         self._learner.scales.add(**self._moments(single))
@@ -129,7 +130,7 @@ class OffPolicyAlgorithm(RLAlgorithm):
         for name, noise in self.draw_noise(1, count).items():
             batch[name] = torch.from_numpy(noise[0]).to(self.device)
         losses, errors = self._learner.update(batch)
-        return {name: float(loss) for name, loss in losses.items()}, errors.cpu().numpy()
+        return {name: self._reported(loss) for name, loss in losses.items()}, errors.cpu().numpy()
 
     def _table(self, given: Any, steps: int) -> dict[str, Tensor]:
         if not hasattr(given, "keys"):
@@ -144,6 +145,9 @@ class OffPolicyAlgorithm(RLAlgorithm):
         table.setdefault("discount", self.gamma**steps * going_on)
         for name in ("obs", "next_obs"):
             table |= {name + path: x for path, x in self._encoding.batch(given[name]).items()}
+        if self.players:
+            after = Players.of(table[f"next_obs{PATH}"])
+            table["reward"], table["discount"] = after.reward, self.gamma * (1 - after.terminated)
         return {name: value.to(self.device) for name, value in table.items()}
 
     def _moments(self, steps: Mapping[str, Tensor]) -> dict[str, Moments]:

@@ -20,9 +20,9 @@ from agilerl.algorithms.core.registry import RLParameter
 from agilerl.components._rollout import Array, Rollout
 from agilerl.engine._acting import Forward, infer
 from agilerl.engine._engine import Engine
-from agilerl.engine._learner import Policy
 from agilerl.envs._episodes import Policy as Player
 from agilerl.envs._records import several
+from agilerl.networks._builder import Part
 from agilerl.networks._distributions import Distribution, Reading
 from agilerl.networks._free import Free
 from agilerl.protocols import State
@@ -56,7 +56,7 @@ def evaluate(
     return Reading(output, mask, log_std), value[:, 0], states
 
 
-def _decide(distribution: Distribution, networks: Any, inputs: Any) -> Tensor:
+def decide(distribution: Distribution, networks: Any, inputs: Any) -> Tensor:
     going_on = inputs.noise.new_zeros(len(inputs.noise), 1, dtype=torch.bool)
     reading, value, states = evaluate(networks, inputs, going_on)
     action = distribution.sample(reading, inputs.noise)
@@ -122,18 +122,22 @@ class OnPolicyAlgorithm(RLAlgorithm):
         super().load_state_dict(state)
         self._forget()
 
-    def build_networks(self) -> dict[str, nn.Module]:
+    @functools.cached_property
+    def _distribution(self) -> Distribution:
+        return Distribution(self.action_space)
+
+    def _networks_for(
+        self, distribution: Distribution, actor: Part | None, critic: Part | None
+    ) -> dict[str, nn.Module]:
         self._values["recurrent"] |= self._builder.config.get("recurrent") is True
         self._builder.remembers = self.recurrent
-        self._distribution = distribution = Distribution(self.action_space)
-        networks = {"actor": self._builder.actor(distribution.outputs, soft=True)}
-        if distribution.masks > 1 and self._builder.gives_probabilities():
+        networks = {"actor": self.make_actor(distribution.outputs, soft=True, part=actor)}
+        if distribution.masks > 1 and self._builder.of(actor).gives_probabilities():
             message = "actor_network seems to end in a softmax. Its outputs are read as logits, so"
-            warnings.warn(f"{message} the policy can never be sure. Leave it out.", stacklevel=5)
-        networks["critic"] = self.make_critic()
+            warnings.warn(f"{message} the policy can never be sure. Leave it out.", stacklevel=6)
+        networks["critic"] = self.make_critic(part=critic)
         if distribution.deviations:
             networks["log_std"] = Free(distribution.deviations, self.action_std_init)
-        self._policy = Policy(functools.partial(_decide, distribution), tuple(networks))
         return networks
 
     def _span(self) -> int:
@@ -167,8 +171,10 @@ class OnPolicyAlgorithm(RLAlgorithm):
 
     def _decision(self, output: Array) -> Decision:
         width = self._distribution.width
-        log_prob, entropy, value = output[:, width : width + 3].T
-        return Decision(output[:, :width], log_prob, entropy, value, output[:, width + 3 :])
+        end = width + 3 * (len(self.players) or 1)
+        scalars = output[:, width:end].reshape(len(output), 3, *self._by_player)
+        log_prob, entropy, value = scalars.swapaxes(0, 1)
+        return Decision(output[:, :width], log_prob, entropy, value, output[:, end:])
 
     def choose(self, output: Array, mask: Array) -> Array:
         return self._distribution.to_env(self._decision(output).action)
@@ -229,4 +235,5 @@ class OnPolicyAlgorithm(RLAlgorithm):
         engine = Engine("plain")
         engine.begin([self._learner])
         learn_from(rollout, [self], engine)
-        return next(iter(engine.end()[0].values()), float("nan"))
+        nothing = torch.full(self._by_player, torch.nan)
+        return self._reported(next(iter(engine.plain_losses()[0].values()), nothing))

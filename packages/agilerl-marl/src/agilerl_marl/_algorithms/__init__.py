@@ -1,0 +1,1 @@
+"""Teams: the core's algorithms on joint observations, with networks for each group of agents."""

@@ -1,0 +1,53 @@
+"""Values that are nested in dicts and tuples, as Dict and Tuple spaces' are."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Space = spaces.Space[Any]
+
+
+def mapped(function: Callable[..., Any], first: Any, *others: Any) -> Any:
+    """`function` of each leaf of `first`, a value or a space, and of the others' same leaf."""
+    if isinstance(first, Mapping):
+        return {
+            key: mapped(function, part, *(o[key] for o in others)) for key, part in first.items()
+        }
+    if isinstance(first, tuple | spaces.Tuple):
+        return tuple(mapped(function, *parts) for parts in zip(first, *others, strict=True))
+    return function(first, *others)
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    if isinstance(tree, Mapping | tuple | spaces.Tuple):
+        for part in tree.values() if isinstance(tree, Mapping) else tree:
+            yield from leaves(part)
+    else:
+        yield tree
+
+
+def array(value: Any, dtype: Any = None) -> Array:
+    """Also of a tensor, on any device."""
+    return np.asarray(value.numpy(force=True) if hasattr(value, "cpu") else value, dtype)
+
+
+def by_row(flags: Any, like: Any) -> Any:
+    """`flags` with enough further axes to broadcast over the rows of `like`."""
+    return flags.reshape(*flags.shape, *[1] * (like.ndim - flags.ndim))
+
+
+def blank(leaf: Any) -> Array:
+    """The value of a space that is nearest to zero."""
+    if isinstance(leaf, spaces.Box):
+        return np.clip(np.zeros(leaf.shape, leaf.dtype), leaf.low, leaf.high)
+    return np.zeros(leaf.shape, leaf.dtype) + getattr(leaf, "start", 0)
+
+
+def missing(value: Any) -> Any:
+    """For each row of a batch, whether it is all NaN in some leaf: the mark of an absent agent."""
+    floats = (leaf for leaf in leaves(value) if leaf.dtype.kind == "f")
+    return np.any([np.isnan(leaf).reshape(len(leaf), -1).all(1) for leaf in floats], axis=0)

@@ -1,0 +1,76 @@
+"""What this plugin offers. Nothing heavy is imported until one of them is asked for."""
+
+import re
+from types import ModuleType
+
+from agilerl.plugin_api import ON_POLICY, AlgorithmEntry, Entry, Option, TaskEntry, hookimpl
+
+_OPTIONS = (
+    Option(
+        "aggregate",
+        "environment.config.aggregate",
+        "How the agents' returns make the score: mean or sum.",
+        lasting=True,
+    ),
+)
+_PATHS = {
+    "algorithms.maddpg": "_algorithms.maddpg",
+    "algorithms.matd3": "_algorithms.maddpg",
+    "algorithms.ippo": "_algorithms.ippo",
+    "algorithms.mappo": "_algorithms.ippo",
+    "algorithms.core.MultiAgentRLAlgorithm": "_algorithms._base:MultiAgentRLAlgorithm",
+    "components.multi_agent_replay_buffer": "_replay",
+    "self_play": "_self_play",
+    "training.train_multi_agent_off_policy": "_loops",
+    "training.train_multi_agent_on_policy": "_loops",
+    "utils.utils.make_multi_agent_vect_envs": "_envs._vector:make_multi_agent_vect_envs",
+    "vector": "_envs",
+    "vector.pz_async_vec_env": "_envs._vector",
+}
+_GAME = re.compile(r"selfplay:.+|(classic|butterfly|sisl|atari)/.+|(pettingzoo|mpe2)\..+")
+
+
+@hookimpl
+def agilerl_algorithms() -> list[AlgorithmEntry]:
+    def entry(name: str, module: str, summary: str, **more: str) -> AlgorithmEntry:
+        target = f"agilerl_marl._algorithms.{module}:{name}"
+        return AlgorithmEntry(name, target, summary=summary, options=_OPTIONS, **more)  # type: ignore[arg-type]
+
+    off_policy = {"task_loader": "pettingzoo-flat"}
+    on_policy = {"task_loader": "pettingzoo", "population": ON_POLICY}
+    return [
+        entry("MADDPG", "maddpg", "DDPG for several agents, with central critics", **off_policy),
+        entry("MATD3", "maddpg", "TD3 for several agents, with central critics", **off_policy),
+        entry("IPPO", "ippo", "PPO for each of several agents", **on_policy),
+        entry("MAPPO", "ippo", "IPPO whose critics see what every agent does", **on_policy),
+    ]
+
+
+@hookimpl
+def agilerl_task_loaders() -> list[Entry]:
+    return [
+        Entry("pettingzoo", "agilerl_marl._envs._tasks:load_team_task"),
+        Entry("pettingzoo-flat", "agilerl_marl._envs._tasks:load_flat_team_task"),
+        TaskEntry(
+            "self-play",
+            "agilerl_marl._self_play._task:load_task",
+            claims=_is_game,
+            population="agilerl_marl._self_play._population:SelfPlayPopulation",
+        ),
+    ]
+
+
+@hookimpl
+def agilerl_import_paths() -> list[Entry]:
+    return [Entry(f"agilerl.{path}", f"agilerl_marl.{own}") for path, own in _PATHS.items()]
+
+
+def _is_game(task: object) -> bool:
+    """By names alone, so that a Gymnasium task is neither made nor slowed by an import."""
+    if isinstance(task, str):
+        return bool(_GAME.fullmatch(task))
+    if isinstance(task, ModuleType):
+        return hasattr(task, "env")
+    kinds = task.__mro__ if isinstance(task, type) else (task, *type(task).__mro__)
+    homes = (str(getattr(kind, "__module__", "")) for kind in kinds)
+    return any(home.startswith(("pettingzoo.", "agilerl_marl._self_play.")) for home in homes)

@@ -1,0 +1,105 @@
+"""One AEC environment of two players, move by move."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from pettingzoo import AECEnv
+
+from agilerl.plugin_api import UsageError, flat_mask
+from agilerl_marl._envs._actions import Actions
+from agilerl_marl._envs._team import free_limits
+from agilerl_marl._envs._trees import Array
+
+Player = Callable[[Any, Array], Any]
+"""From an observation and a flat mask to a move, or to None for a random one. It lasts one game."""
+LONGEST_GAME = 10_000
+_TEAMS = "For teams, and for agents that differ, use IPPO, MAPPO, MADDPG or MATD3."
+
+
+class Game:
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        if not isinstance(env, AECEnv):
+            raise UsageError(f"Self-play needs a turn-based (AEC) environment. {_TEAMS}")
+        self._agents = list(env.possible_agents)
+        kinds = [(env.observation_space(agent), env.action_space(agent)) for agent in self._agents]
+        if len(kinds) != 2 or kinds[0] != kinds[1]:
+            raise UsageError(
+                f"Self-play needs two players with equal spaces, not {self._agents}. {_TEAMS}"
+            )
+        self.observation_space, self.action_space = kinds[0]
+        self._actions = Actions(self.action_space)
+        self._everything = flat_mask(self.action_space, None)
+
+    def start(self, seed: int) -> None:
+        self.env.reset(seed=seed)
+        self.totals, self.moves = [0.0, 0.0], 0
+        self.cut: dict[int, tuple[Any, Array]] = {}
+        """By seat, the last view of a player who was truncated."""
+        self._pass_the_dead()
+
+    def view(self) -> tuple[Any, Array]:
+        """The observation and mask of the player to move."""
+        agent = self._agents[self.seat]  # type: ignore[index]
+        observation = self.env.observe(agent)
+        mask = observation.get("action_mask") if isinstance(observation, Mapping) else None
+        mask = self.env.infos[agent].get("action_mask") if mask is None else mask
+        if isinstance(mask, np.ndarray) and mask.shape == self._everything.shape:
+            return observation, mask != 0
+        return observation, flat_mask(self.action_space, mask)
+
+    def move(self, action: Any) -> None:
+        self.env.step(action)
+        rewards, self.moves = self.env.rewards, self.moves + 1
+        for seat, agent in enumerate(self._agents):
+            self.totals[seat] += float(rewards.get(agent, 0))
+        self._pass_the_dead()
+
+    def choice(self, player: Player | None, rng: np.random.Generator) -> Any:
+        """A player's move, checked. Without a player it is random."""
+        observation, mask = self.view()
+        action, space = player(observation, mask) if player else None, self.action_space
+        if action is None:
+            return self._random(mask, rng)
+        if isinstance(space, spaces.Discrete):
+            whole = isinstance(action, int | np.integer) and 0 <= action - space.start < space.n
+            if not whole or not mask[action - space.start]:
+                raise UsageError(f"A player chose {action!r}, but the mask is {mask.astype(int)}.")
+        return action
+
+    def play(
+        self, players: Sequence[Player], seed: int, opening: int = 0, limit: int | None = None
+    ) -> list[float]:
+        """Each seat's return. The same seed gives the same opening."""
+        rng = np.random.default_rng(seed)
+        self.start(seed)
+        while self.seat is not None and self.moves < (limit or LONGEST_GAME):
+            self.move(self.choice(players[self.seat] if self.moves >= opening else None, rng))
+        return self.totals
+
+    def _random(self, mask: Array, rng: np.random.Generator) -> Any:
+        if isinstance(self.action_space, spaces.Discrete):
+            return int((rng.random(len(mask)) + mask).argmax() + self.action_space.start)
+        actions, limits = self._actions, free_limits((), self._actions.width)
+        limits[0, actions.discrete] = mask
+        low, high = actions.bounds
+        low = np.where(np.isfinite(low), low, np.minimum(high, 1) - 2)
+        return actions.unflatten(
+            rng.uniform(low, np.where(np.isfinite(high), high, low + 2)), limits
+        )
+
+    def _pass_the_dead(self) -> None:
+        """Sets `seat` to whose move it is, or to None when the game is over."""
+        env = self.env
+        while env.agents:
+            agent = env.agent_selection
+            self.seat: int | None = self._agents.index(agent)
+            terminated = env.terminations[agent]
+            if not terminated and not env.truncations[agent]:
+                return
+            if not terminated:
+                self.cut[self.seat] = self.view()
+            env.step(None)
+        self.seat = None
