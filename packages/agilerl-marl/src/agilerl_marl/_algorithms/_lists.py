@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from agilerl.plugin_api import PLAYERS, AfterReset, Players, UsageError
-from agilerl_marl._envs._joint import columns, reached
+from agilerl_marl._envs._joint import columns, cuts_of, reached
 from agilerl_marl._envs._team import LIMITS, ByAgent, Team, limits_of
 from agilerl_marl._envs._trees import Array, leaves, mapped
 
@@ -95,7 +95,7 @@ def _step(team: Team, calls: Calls, obs: ByAgent, actions: ByAgent, *numbers: By
 
 def _marked(team: Team, obs: ByAgent, joint: Any) -> Any:
     """With what a vector environment has noted on these observations about episodes' ends."""
-    cuts = {agent: getattr(next(leaves(own)), "truncated", None) for agent, own in obs.items()}
+    cuts = cuts_of(obs)
     if all(cut is None for cut in cuts.values()):
         return joint
     truncated = columns(cuts, team.ids, len(joint[PLAYERS])) > 0

@@ -18,12 +18,12 @@ from agilerl.algorithms import DDPG, TD3
 from agilerl.algorithms.core.registry import RLParameter
 from agilerl.plugin_api import PLAYERS, Hyperparameter, Players, Policy, UsageError
 from agilerl_marl._algorithms._base import MultiAgentRLAlgorithm
+from agilerl_marl._algorithms._batches import joint_batch
 from agilerl_marl._algorithms._groups import Group
 from agilerl_marl._algorithms._relaxed import Relaxed
 from agilerl_marl._algorithms._views import all_observations, by_agent, in_rows, own_observations
 from agilerl_marl._envs._team import ByAgent, Team
 from agilerl_marl._envs._trees import Array
-from agilerl_marl._replay import joint_batch
 
 __all__ = ["MADDPG", "MATD3"]
 

@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium import spaces
 
 from agilerl.plugin_api import UsageError, flat_mask
-from agilerl_marl._envs._trees import Array, Space, array, leaves, mapped
+from agilerl_marl._envs._trees import Array, Space, array, by_row, leaves, mapped
 
 
 class Span(NamedTuple):
@@ -86,11 +86,16 @@ class Actions:
 
         return mapped(value, self.space)
 
-    def restrict(self, limits: Array, observation: Any, info: Mapping[str, Any]) -> bool:
-        """Write a mask and any `env_defined_actions` into `limits`. False if there are none."""
+    def restrict(self, limits: Array, observation: Any, info: Mapping[str, Any]) -> Any:
+        """Write a mask and any `env_defined_actions` into `limits`.
+
+        Returns where no action is legal. There the mask is lifted.
+        """
         mask, defined = info.get("action_mask"), info.get("env_defined_actions")
         if mask is None and isinstance(observation, Mapping):
             mask = observation.get("action_mask")
+        if mask is None and defined is None:
+            return np.False_
         try:
             if mask is not None and self.discrete.any():
                 limits[0][..., self.discrete] = flat_mask(self.space, mask)
@@ -103,11 +108,10 @@ class Actions:
             raise
         except ValueError:
             raise UsageError("A mask or env_defined_actions is for another batch size.") from None
-        return mask is not None or defined is not None
-
-    def leaves_a_choice(self, limits: Array) -> Any:
         choices = (entries for kind, entries in self.spans if kind == "choice")
-        return np.all([limits[0][..., entries].any(-1) for entries in choices], axis=0)
+        stuck = ~np.all([limits[0][..., entries].any(-1) for entries in choices], axis=0)
+        np.copyto(limits[0], 1, where=by_row(stuck, limits[0]))
+        return stuck
 
     def _defined(self, given: Any) -> Array:
         """A batch may be a list, or an array of objects, with None where nothing is dictated."""

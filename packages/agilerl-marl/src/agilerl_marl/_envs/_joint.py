@@ -11,7 +11,7 @@ from gymnasium.vector.utils import batch_space
 from agilerl.plugin_api import Players
 from agilerl_marl._envs._referee import Referee, Turn
 from agilerl_marl._envs._team import AGENTS, ByAgent, Team
-from agilerl_marl._envs._trees import Array, array, mapped
+from agilerl_marl._envs._trees import Array, array, leaves, mapped
 
 AGGREGATES: dict[str, Any] = {"mean": np.mean, "sum": np.sum}
 FINAL_INFO = "final_info"
@@ -95,3 +95,8 @@ def columns(by_agent: ByAgent, ids: Sequence[Any], rows: int) -> Array:
 def reached(observations: Any) -> Any:
     """Where a step really led, also for the environments that it has reset."""
     return mapped(lambda x: x if getattr(x, "reached", None) is None else x.reached, observations)
+
+
+def cuts_of(observations: ByAgent) -> dict[Any, Any]:
+    """By agent, where a vector environment has truncated it, or None if it has noted nothing."""
+    return {a: getattr(next(leaves(own)), "truncated", None) for a, own in observations.items()}

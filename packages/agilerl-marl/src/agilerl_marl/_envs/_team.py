@@ -13,7 +13,7 @@ from gymnasium import spaces
 
 from agilerl.plugin_api import PLAYERS, Players, UsageError, refuse_unknown
 from agilerl_marl._envs._actions import Actions
-from agilerl_marl._envs._trees import Array, Space, array, blank, by_row, leaves, mapped, missing
+from agilerl_marl._envs._trees import Array, Space, array, blank, leaves, mapped, missing
 
 AGENTS, LIMITS = "agents", "agilerl:limits"
 ABSENT = "absent"
@@ -28,6 +28,13 @@ class JointSpace(spaces.Dict):
     """A joint observation space that knows its team."""
 
     team: "Team"
+
+
+class Shown(dict[Any, Any]):
+    """A vector environment's observations. They keep their infos, which a buffer is not given."""
+
+    team: "Team"
+    infos: ByAgent
 
 
 class Team:
@@ -93,10 +100,9 @@ class Team:
         limits = free_limits(present.shape[:-1], self.width)
         for place, (agent, actions) in enumerate(zip(self.ids, self.actions, strict=True)):
             own = limits[..., self.entries[place]]
-            if actions.restrict(own, observations[agent], infos.get(agent) or {}):
-                stuck = ~actions.leaves_a_choice(own)
+            stuck = actions.restrict(own, observations[agent], infos.get(agent) or {})
+            if stuck is not np.False_:
                 present[..., place] *= ~stuck | (players.truncated[..., place] > 0)
-                np.copyto(own[0], 1, where=by_row(stuck, own[0]))
         return joint_observation(
             dict(zip(self.names, map(observations.__getitem__, self.ids), strict=True)),
             players._replace(present=present),
@@ -115,7 +121,7 @@ class Team:
         Who is present follows from them and from the `outcome` of the step. Where an observation
         is missing, it is the one from `before`, or else blank.
         """
-        batches, infos = self._batches(observations), infos or {}
+        batches, infos = self._batches(observations), infos or getattr(observations, "infos", {})
         rows = len(next(leaves(batches)))
         zeros = np.zeros((rows, len(self.ids)), np.float32)
         outcome, present = outcome or Players(zeros, zeros, zeros, zeros + 1), zeros.copy()

@@ -13,7 +13,7 @@ from agilerl.plugin_api import AfterReset, Players, UsageError, Workers, integer
 from agilerl_marl._envs._joint import FINAL_INFO
 from agilerl_marl._envs._referee import Referee, Turn
 from agilerl_marl._envs._tasks import Maker
-from agilerl_marl._envs._team import ABSENT, ByAgent, Team
+from agilerl_marl._envs._team import ABSENT, ByAgent, Shown, Team
 from agilerl_marl._envs._trees import Array, Space, array, mapped
 
 __all__ = ["AsyncPettingZooVecEnv", "SyncPettingZooVecEnv"]
@@ -104,7 +104,7 @@ class SyncPettingZooVecEnv:
             raise UsageError(f"There are {len(seeds)} seeds for {self.num_envs} environments.")
         turns = self._lanes.call("reset", {i: (own, options) for i, own in enumerate(seeds)})
         self._ends[:] = False
-        return self._observations(turns), self._infos(turns)
+        return self._shown(turns)
 
     def step(self, actions: ByAgent) -> tuple[dict[Any, Any], ...]:
         """Observations, rewards, terminations, truncations and infos.
@@ -119,9 +119,9 @@ class SyncPettingZooVecEnv:
         ends = self._ends & (outcome.acting == 0) | (np.stack(outcome[1:3]) > 0)
         ends[0] |= over[:, None] & ~ends[1]  # also for those who never joined
         self._ends = ends & ~over[:, None]
-        observations, infos = self._observations(turns), self._infos(turns)
+        observations, infos = self._shown(turns)
         if over.any() or outcome.truncated.any():
-            finals, last = self._observations(results), self._infos(results)
+            finals, last = self._shown(results)
             for agent, cut in zip(self.agents, outcome.truncated.T > 0, strict=True):
                 mark = functools.partial(AfterReset.of, truncated=cut)
                 observations[agent] = mapped(mark, observations[agent], finals[agent])
@@ -165,6 +165,12 @@ class SyncPettingZooVecEnv:
                     f"Expected {count} actions of {space} for {agent}, not {actions[agent]!r}."
                 ) from None
         return [mapped(lambda batch, i=i: batch[i], batches) for i in range(count)]
+
+    def _shown(self, turns: Sequence[Turn]) -> tuple[dict[Any, Any], dict[Any, Any]]:
+        observations = Shown(self._observations(turns))
+        observations.team = self._team
+        observations.infos = infos = self._infos(turns)
+        return observations, infos
 
     def _observations(self, turns: Sequence[Turn]) -> dict[Any, Any]:
         def stacked(blank: Array, *rows: Any) -> Array:
