@@ -36,6 +36,7 @@ class League:
         self.passed = self.rated = 0
         """How many of the curriculum's players have been beaten, and how many have a rating."""
         self.champions: list[Rival] = []
+        self._peers: list[Rival] = []
         self.lineup = Lineup()
         self.season: list[int] = []
         """A new list for each generation, of what seeds its draws."""
@@ -64,8 +65,8 @@ class League:
         """Get these ready to play. Agents among them must not learn meanwhile."""
         agents = [r for r in rivals if not callable(r.who) and r is not self.yardstick]
         self._places = {rival: place for place, rival in enumerate(agents)}
-        if agents:
-            self.lineup.use([rival.who for rival in agents])
+        # With the same company each time, the lineup keeps one shape and is compiled once.
+        self.lineup.use([rival.who for rival in (*agents, *self._peers)])
 
     def player(self, rival: Rival, rng: np.random.Generator) -> Player:
         who = rival.who
@@ -78,16 +79,15 @@ class League:
 
     def begin(self, members: Sequence[Any], key: int) -> None:
         """For a generation, members meet each other as they were at its start."""
-        peers = [Rival(member.clone()) for member in members]
-        self._peers, self.season = [peers, self.champions], [key]
-        self.field([*peers, *self.champions])
+        self._peers, self.season = [Rival(member.clone()) for member in members], [key]
+        self.field([*self._peers, *self.champions])
 
     def sparring_partner(self, rng: np.random.Generator) -> Player:
         if self.lesson and rng.random() < _LESSON:
             return self.player(self.lesson, rng)
         if self.passed and rng.random() < _REVISION:
             return self.player(self.curriculum[rng.integers(self.passed)], rng)
-        rivals = self._peers[rng.integers(2)] or self._peers[0]
+        rivals = self.champions if self.champions and rng.random() < 0.5 else self._peers
         play = self.player(rivals[rng.integers(len(rivals))], rng)
 
         def slipping(observation: Any, mask: Any) -> Any:
