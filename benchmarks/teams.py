@@ -68,9 +68,13 @@ def main() -> None:
         times = {k: statistics.median(r["microseconds"] for r in v) for k, v in sides.items()}
         fastest = min(time for side, time in times.items() if not side.startswith("ours"))
         for side, runs in sides.items():
-            cells = [span([run[k] for run in runs]) for k in ("transitions", "updates", "microseconds")]
+            cells = [
+                span([run[k] for run in runs]) for k in ("transitions", "updates", "microseconds")
+            ]
             cells += [span([run["return"] for run in runs], ".1f"), f"{fastest / times[side]:.1f}"]
-            print(f"| {algorithm} | {side} | {' | '.join(cells)} | {TARGETS[algorithm]} |", flush=True)
+            print(
+                f"| {algorithm} | {side} | {' | '.join(cells)} | {TARGETS[algorithm]} |", flush=True
+            )
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from agilerl.self_play import SelfPlay, random_player
 
 GAME = "classic/connect_four-v3"
 UNCHECKED = "pettingzoo.classic.connect_four.connect_four:raw_env"  # the same, and twice as fast
+LINE_DETECTOR = {"channel_size": [32], "kernel_size": [4], "stride_size": [1]}
 LINES = np.array(
     [
         [7 * (row + i * down) + column + i * across for i in range(4)]
@@ -28,12 +29,6 @@ def completing(observation, side):
     return cells[empty[cells] & ~empty[cells + 7]] % 7
 
 
-def winner(observation, mask, rng):
-    """Wins when it can, and otherwise moves at random."""
-    columns = completing(observation, 0)
-    return rng.choice(columns) if len(columns) else None
-
-
 def blocker(observation, mask, rng):
     """Wins or blocks when it can, and otherwise moves at random."""
     for side in (0, 1):
@@ -47,13 +42,34 @@ def wins(agent, opponent, games=200):
     return agilerl.evaluate(agent, SelfPlay(GAME, opponent=opponent), episodes=games).parts["wins"]
 
 
+def train(steps=800_000, curriculum=(random_player, blocker), **options):
+    return agilerl.train(
+        "PPO",
+        SelfPlay(UNCHECKED, curriculum=curriculum, promote_at=[0.7, 0.95][: len(curriculum)]),
+        steps=steps,
+        population=4,
+        # With little entropy, a player settles for stacking one column, which beats only chance.
+        hyperparameters={
+            "ent_coef": (0.02, 0.06),
+            "lr": (7e-4, 2e-3),
+            "gamma": 0.97,
+            "gae_lambda": 0.9,
+            "update_epochs": 4,
+            "learn_step": 2048,
+            "batch_size": 256,
+        },
+        network={"encoder_config": {"cnn_config": LINE_DETECTOR}},
+        # Convolutions compile well when all members keep one architecture.
+        engine="compiled",
+        settings={"mutation.probabilities.rl_hp_mut": 1, "training.evo_steps": 8192},
+        **options,
+    )
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("steps", nargs="?", type=int, default=600_000)
-    parser.add_argument("--algorithm", default="PPO")
+    parser.add_argument("steps", nargs="?", type=int, default=800_000)
     parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
-    task = SelfPlay(UNCHECKED, curriculum=[random_player, winner, blocker])
-    run = agilerl.train(options.algorithm, task, steps=options.steps, seed=options.seed)
+    run = train(**vars(parser.parse_args()))
     for opponent in (random_player, blocker):
         print(f"The champion wins {wins(run.best, opponent):.1%} against {opponent.__name__}.")

@@ -145,7 +145,7 @@ class SelfPlayPopulation:
             if league.lesson:
                 (games,) = self._rounds([best], [league.lesson], _LESSON_ROUNDS, rng)
                 wins = np.mean([list(game.parts.values()) for game in games])
-                league.passed += bool(wins >= self._task.promote_at)
+                league.passed += bool(wins >= self._task.promote_at[league.passed])
         return scores
 
     def _rating(self, rival: Rival, rounds: int, rng: np.random.Generator) -> float:

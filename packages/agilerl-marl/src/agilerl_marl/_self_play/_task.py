@@ -34,8 +34,8 @@ class SelfPlay:
     """The yardstick, scripted or an agent. Its rating is 0, and `evaluate` plays against it."""
     curriculum: Sequence[Script] = ()
     """Scripted players to train against, from the easiest on."""
-    promote_at: float = 0.8
-    """The share of games that the best member must win to go on to the next of those."""
+    promote_at: float | Sequence[float] = 0.8
+    """The share of games that the best member must win to pass one of those, or one for each."""
     opening: int = 2
     """Random moves at the start of a rated game, so that greedy players meet many positions."""
 
@@ -46,7 +46,13 @@ class SelfPlay:
             raise UsageError(f"curriculum must be a list of functions, not {self.curriculum!r}.")
         if not callable(self.opponent) and not hasattr(self.opponent, "act"):
             raise UsageError(f"opponent must be a function or an agent, not {self.opponent!r}.")
-        vars(self)["promote_at"] = number("promote_at", self.promote_at, 0, 1)
+        marks = self.promote_at
+        marks = marks if isinstance(marks, Sequence) else [marks] * len(self.curriculum)
+        if len(marks) != len(self.curriculum):
+            raise UsageError(
+                f"promote_at has {len(marks)} shares for {len(self.curriculum)} lessons."
+            )
+        vars(self)["promote_at"] = [number("promote_at", mark, 0, 1) for mark in marks]
         vars(self)["opening"] = integer("opening", self.opening, low=0)
 
 
