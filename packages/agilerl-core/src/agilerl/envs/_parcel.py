@@ -71,7 +71,7 @@ def _local(name: str, module: Any) -> bool:
     if type(module) is not type(sys) or module.__name__ != name or name == "__main__":
         return False
     spec = vars(module).get("__spec__")
-    if getattr(spec, "_initializing", False):
+    if name == "__mp_main__" or getattr(spec, "_initializing", False):  # a spawned child's script
         return True
     if spec is None or "." in name or not (spec.origin is None or spec.origin.endswith(".py")):
         return False
