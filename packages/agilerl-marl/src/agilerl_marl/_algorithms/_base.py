@@ -11,7 +11,14 @@ from torch import nn
 from agilerl.algorithms.core import RLAlgorithm
 from agilerl.plugin_api import Hyperparameter, Part, UsageError, restore_space, space_state
 from agilerl.protocols import State
-from agilerl_marl._algorithms._groups import Group, central, configs, make_groups, modules
+from agilerl_marl._algorithms._groups import (
+    Group,
+    central,
+    configs,
+    encoders_again,
+    make_groups,
+    modules,
+)
 from agilerl_marl._envs._joint import joined
 from agilerl_marl._envs._probe import SideBySide
 from agilerl_marl._envs._team import AGENTS, ByAgent, Team
@@ -21,8 +28,8 @@ from agilerl_marl._envs._trees import Array, leaves, mapped
 class MultiAgentRLAlgorithm(RLAlgorithm):
     """It stands before a single-agent algorithm in a list of bases.
 
-    Spaces are lists in the order of `agent_ids`, or dicts by id. `net_config`, `actor_network` and
-    `critic_network` are for all agents, or dicts by id or by the prefix of ids.
+    Spaces are lists in the order of `agent_ids`, or dicts by id. `net_config`, its `encoder_cls`,
+    `actor_network` and `critic_network` are for all agents, or dicts by id or prefix.
     """
 
     init_hp_keywords: ClassVar[Mapping[str, str]] = {"agent_ids": "agent_ids"}
@@ -188,6 +195,9 @@ class MultiAgentRLAlgorithm(RLAlgorithm):
 
     @classmethod
     def blank_for(cls, state: State, device: str | torch.device, **objects: Any) -> Self:
+        if (given := objects.get("encoder_cls")) is not None:
+            config, objects["encoder_cls"] = encoders_again(state["net_config"], given)
+            state = {**state, "net_config": config}
         return super().blank_for(state, device, _team=_saved_team(state), **objects)
 
 

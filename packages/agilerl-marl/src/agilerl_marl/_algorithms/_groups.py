@@ -11,6 +11,8 @@ from agilerl.modules import EvolvableCNN, EvolvableLSTM, EvolvableMLP
 from agilerl.plugin_api import UsageError, refuse_unknown
 from agilerl_marl._envs._team import Team
 
+_SECTIONS = ("encoder_config", "head_config", "encoder_cls")
+
 
 class Group(NamedTuple):
     name: str
@@ -43,7 +45,10 @@ def make_groups(team: Team, share: bool) -> list[Group]:
 
 
 def configs(net_config: Any, team: Team, groups: Sequence[Group]) -> list[dict[str, Any]]:
-    """Each group's `net_config`. An entry for an agent or a prefix overrides the common keys."""
+    """Each group's `net_config`. An entry for an agent or a prefix overrides the common keys.
+
+    The common `encoder_cls` may itself be a dict by agent or prefix.
+    """
     if not isinstance(net_config, Mapping | None):
         raise UsageError(f"net_config must be a mapping of settings, not {net_config!r}.")
     known = {_key(spelling) for name in team.names for spelling in (name, prefix(name))}
@@ -52,10 +57,30 @@ def configs(net_config: Any, team: Team, groups: Sequence[Group]) -> list[dict[s
     for name, config in own.items():
         if not isinstance(config, Mapping):
             raise UsageError(f"{name}'s net_config must be a mapping of settings, not {config!r}.")
-    return [
-        common | {k: v for k, v in (_entry("net_config", own, g) or {}).items() if v is not None}
-        for g in groups
-    ]
+    sections = (k for k, v in common.items() if isinstance(v, Mapping))
+    refuse_unknown("agent or section in net_config", sections, [*_SECTIONS, *known])
+    classes = {}
+    if isinstance(common.get("encoder_cls"), Mapping):
+        classes = {_key(name): kind for name, kind in common.pop("encoder_cls").items()}
+        refuse_unknown("agent in encoder_cls", classes, known)
+
+    def config(group: Group) -> dict[str, Any]:
+        given = {"encoder_cls": _entry("encoder_cls", classes, group)}
+        given |= _entry("net_config", own, group) or {}
+        return common | {k: v for k, v in given.items() if v is not None}
+
+    return list(map(config, groups))
+
+
+def encoders_again(saved: Mapping[str, Any], given: Any) -> tuple[dict[str, Any], Any]:
+    """A saved `net_config` without its agents' `encoder_cls`, and `given` for those who had one."""
+    common = saved.get("encoder_cls")
+    owners = [k for k, v in saved.items() if isinstance(v, Mapping) and "encoder_cls" in v]
+    rest = {k: {i: v for i, v in saved[k].items() if i != "encoder_cls"} for k in owners}
+    owners += list(common) if isinstance(common, Mapping) else []
+    for_all = "encoder_cls" in saved and not isinstance(common, Mapping)
+    as_given = for_all or isinstance(given, Mapping)
+    return {**saved, **rest}, given if as_given else dict.fromkeys(owners, given)
 
 
 def modules(keyword: str, given: Any, team: Team, groups: Sequence[Group]) -> list[Any]:

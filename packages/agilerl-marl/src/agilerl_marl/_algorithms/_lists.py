@@ -90,6 +90,10 @@ def _step(team: Team, calls: Calls, obs: ByAgent, actions: ByAgent, *numbers: By
     reward, done, value = (columns(each, team.ids, rows) for each in numbers[1:])
     absent = Players.of(joint[PLAYERS]).acting == 0
     reward, value = (np.where(absent & np.isnan(x), 0, x) for x in (reward, value))
+    # Those who have no flag, since they had left, are done when all the others are.
+    flagged = [numbers[2].get(agent) is not None for agent in team.ids]
+    if any(flagged):
+        done[done[:, flagged].all(1)] = 1
     return _marked(team, obs, joint), action, log_prob, reward, done, value
 
 

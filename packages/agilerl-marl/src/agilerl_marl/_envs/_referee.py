@@ -29,7 +29,7 @@ class Referee:
         self.env, self.team = env, Team.of(env, ids)
         self._known = set(self.team.ids)
         self._alive: set[Any] = set()
-        self._asked: list[Any] = []
+        self._asked: list[Any] | None = None
 
     def reset(self, seed: int | None = None, options: Any = None) -> Turn:
         self._alive = set()
@@ -37,6 +37,8 @@ class Referee:
         return self._turn(observations, {}, {}, {}, infos)
 
     def step(self, actions: ByAgent) -> Turn:
+        if self._asked is None:
+            raise UsageError("Call `reset` before the first `step`.")
         if lacking := [agent for agent in self._asked if agent not in actions]:
             raise UsageError(f"There is no action for {lacking[0]!r}, whose turn it is.")
         return self._turn(*self.env.step({agent: actions[agent] for agent in self._asked}))
@@ -58,7 +60,7 @@ class Referee:
         if not playing:
             (truncated if truncated else terminated).update(self._alive - terminated - truncated)
         self._alive = (self._alive | playing) - terminated - truncated
-        self._asked = [agent for agent in seen if agent in playing]
+        self._asked = [agent for agent in self.env.agents if agent in playing and agent in seen]
         present = {a for a in self._asked if (infos.get(a) or {}).get("active_agent", a) == a}
         present |= truncated & seen.keys()
         rows = [

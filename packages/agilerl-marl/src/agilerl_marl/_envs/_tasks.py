@@ -101,6 +101,8 @@ class TeamTask:
 
 def load_team_task(task: Any, environment: Mapping[str, Any], flat: bool = False) -> Any:
     """An environment that is already made serves for evaluation."""
+    if environment.get("dataset"):
+        raise UsageError("A team learns only by playing its environment. Leave the dataset out.")
     config = dict(environment.get("config") or {})
     aggregate = str(config.pop("aggregate", None) or "mean").strip().lower()
     refuse_unknown("aggregate", [aggregate], AGGREGATES)
