@@ -58,7 +58,8 @@ def train_multi_agent_off_policy(
     first = _first(pop, OffPolicyAlgorithm, "MADDPG or MATD3")
     if not isinstance(memory, MultiAgentReplayBuffer):
         raise UsageError(f"`memory` must be a MultiAgentReplayBuffer, not {memory!r}.")
-    return _train(train_off_policy, first, **arguments | {"memory": memory._serve(first._team)})
+    arguments["memory"] = memory._serve(first._team)
+    return _train(train_off_policy, first, **arguments)
 
 
 def train_multi_agent_on_policy(

@@ -180,7 +180,8 @@ class MultiAgentReplayBuffer:
         outcome = Players(reward, done, truncated, present & ~done & (~next_idle | truncated))
         # A row continues the one before only if it starts on the very observation that ended that.
         same = self._standing.shape == (2, *reward.shape)
-        before = Players(*(self._standing if same else np.zeros((2, *done.shape))), 0 * done, acted)
+        earned, ended = self._standing if same else np.zeros((2, *done.shape))
+        before = Players(earned, ended, 0 * done, acted)
         self._standing = np.array(outcome[:2], np.float32)
         batch = {
             "obs": joint_observation(obs, before, limits),
@@ -243,7 +244,7 @@ def _rules(given: ByAgent, batches: ByAgent, final: bool) -> dict[Any, tuple[Arr
         if isinstance(given, Shown):
             actions, info = given.team.actions[given.team.ids.index(agent)], given.infos[agent]
             info = info.get(FINAL_INFO, info) if final else info
-        elif isinstance(own, Mapping) and np.ndim(own.get("action_mask")) == 2:
+        elif isinstance(own, Mapping) and np.ndim(own.get("action_mask", 0)) == 2:
             actions, info = Actions(spaces.Discrete(own["action_mask"].shape[1])), {}
         else:
             continue

@@ -146,7 +146,7 @@ class MultiAgentRLAlgorithm(RLAlgorithm):
             observation, dict(zip(self._team.ids, encoded.values(), strict=True))
         )
 
-    def act(self, observation: ByAgent, infos: ByAgent | None = None) -> dict[Any, Any]:  # type: ignore[override]
+    def act(self, observation: ByAgent, infos: ByAgent | None = None) -> dict[Any, Any]:
         """Greedy actions for the agents that have an observation, ready for the environment."""
         joint = self._team.observe_batch(observation, infos)
         if len(next(leaves(joint))) != 1:

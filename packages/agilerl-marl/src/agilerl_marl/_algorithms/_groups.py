@@ -64,12 +64,12 @@ def configs(net_config: Any, team: Team, groups: Sequence[Group]) -> list[dict[s
         classes = {_key(name): kind for name, kind in common.pop("encoder_cls").items()}
         refuse_unknown("agent in encoder_cls", classes, known)
 
-    def config(group: Group) -> dict[str, Any]:
+    def merged(group: Group) -> dict[str, Any]:
         given = {"encoder_cls": _entry("encoder_cls", classes, group)}
         given |= _entry("net_config", own, group) or {}
         return common | {k: v for k, v in given.items() if v is not None}
 
-    return list(map(config, groups))
+    return list(map(merged, groups))
 
 
 def encoders_again(saved: Mapping[str, Any], given: Any) -> tuple[dict[str, Any], Any]:

@@ -102,7 +102,7 @@ class _Shares:
         return tuple(torch.stack(by_agent(self.groups, rows), 1) for rows in results)
 
 
-class IPPO(MultiAgentRLAlgorithm, PPO):  # type: ignore[misc]
+class IPPO(MultiAgentRLAlgorithm, PPO):
     """For any actions. An agent's actor and critic read only its own observation."""
 
     algo = "IPPO"
@@ -113,14 +113,14 @@ class IPPO(MultiAgentRLAlgorithm, PPO):  # type: ignore[misc]
     gamma = PPO.gamma.with_default(0.95, search=RLParameter(0.9, 0.99, 0.5, 2, scale="horizon"))
 
     def build_networks(self) -> dict[str, nn.Module]:
-        team, networks, shares = self._team, {}, []
+        team, networks, shares = self._team, dict[str, nn.Module](), []
         for group, actor, critic in self._plan():
             critic = self._central(critic, with_own=True) if self._central_critics else critic
-            own, *functions = self.make_actor_critic(
+            own, policy, loss = self.make_actor_critic(
                 team.actions[group.places[0]].space, actor, critic
             )
             networks |= {group.network(role): network for role, network in own.items()}
-            shares.append(_Share(team, group, self._central_critics, tuple(own), *functions))
+            shares.append(_Share(team, group, self._central_critics, tuple(own), policy, loss))
         if len(_memory_sizes(networks)) > 1:
             raise UsageError("Every agent needs the same size of memory. Give all one LSTM config.")
         together, self._calls = _Shares(team, self._groups, shares), Calls()
@@ -133,7 +133,7 @@ class IPPO(MultiAgentRLAlgorithm, PPO):  # type: ignore[misc]
         size = 2 * self.n_agents * sum(_memory_sizes(self.networks()))
         return np.zeros((integer("num_envs", num_envs or self.num_envs), size), np.float32)
 
-    def get_action(  # type: ignore[override]
+    def get_action(
         self, obs: ByAgent, infos: ByAgent | None = None, hidden_state: Any = None
     ) -> tuple[Any, ...]:
         """Dicts by agent of legal actions, their log-probabilities, entropies and values.

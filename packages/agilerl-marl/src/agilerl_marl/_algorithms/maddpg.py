@@ -102,7 +102,7 @@ class _Central:
         return torch.stack(by_agent(self.groups, map(loss, self.groups)), 1) * acted
 
 
-class MADDPG(MultiAgentRLAlgorithm, DDPG):  # type: ignore[misc]
+class MADDPG(MultiAgentRLAlgorithm, DDPG):
     """For discrete actions, bounded Boxes, and Dicts and Tuples of them."""
 
     algo = "MADDPG"
@@ -200,7 +200,7 @@ class MADDPG(MultiAgentRLAlgorithm, DDPG):  # type: ignore[misc]
         return dict(zip(self._team.ids, zip(actors, losses[1], strict=True), strict=True))
 
 
-class MATD3(MADDPG, TD3):  # type: ignore[misc]
+class MATD3(MADDPG, TD3):
     """MADDPG with twin critics and a smoothed target."""
 
     algo = "MATD3"

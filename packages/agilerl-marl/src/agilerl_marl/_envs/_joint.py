@@ -70,7 +70,7 @@ class JointVector(VectorEnv[Any, Any, Any]):
         observations, *results, infos = self._env.step(team.legal_actions(actions, self._shown))
         reward, terminal, cut = (columns(each, team.ids, self.num_envs) for each in results)
         gone = (terminal > 0) | (cut > 0)
-        over, left = gone.all(1), gone & ~self._gone
+        over, left = np.asarray(gone.all(1)), gone & ~self._gone
         outcome = Players(reward, left & (terminal > 0), left & (terminal == 0), left | ~gone)
         self._gone, info = gone & ~over[:, None], {}
         if over.any():
@@ -78,7 +78,7 @@ class JointVector(VectorEnv[Any, Any, Any]):
             final = team.observe_batch(reached(observations), last, outcome, before)
             info["final_obs"] = [mapped(lambda x, i=i: x[i], final) for i in range(self.num_envs)]
         cut, going_on = over & outcome.truncated.any(1), ~over[:, None]
-        outcome = Players(*(x * going_on for x in outcome[:3]), outcome.present | ~going_on)
+        outcome = Players._make([*(x * going_on for x in outcome[:3]), outcome.present | ~going_on])
         self._shown = team.observe_batch(observations, infos, outcome, before)
         return self._shown, self._aggregate(reward, 1), over & ~cut, cut, info
 

@@ -186,7 +186,7 @@ class SyncPettingZooVecEnv:
         return result
 
     def _infos(self, turns: Sequence[Turn]) -> dict[Any, Any]:
-        infos = _gathered([turn.infos for turn in turns])
+        infos: dict[Any, Any] = _gathered([turn.infos for turn in turns])
         absent = np.array([turn.players.acting == 0 for turn in turns])
         for agent, own in zip(self.agents, absent.T, strict=True):
             given = _gathered([turn.infos.get(agent) or {} for turn in turns])
