@@ -46,9 +46,8 @@ class NeverFirst(Ruled):
 def test_the_short_way_obeys_them(name, mask_in):
     task, settings = functools.partial(Ruled, mask_in), SMALL_RUN | {"training.evo_steps": 16}
     options = {"network": HEAD, "settings": settings, "engine": "plain", "progress": False}
-    run = agilerl.train(
-        name, task, steps=32, population=2, seed=0, hyperparameters={"batch_size": 8}, **options
-    )
+    own = {"batch_size": 8} | ({"update_epochs": 1} if name == "MAPPO" else {"learn_step": 8})
+    run = agilerl.train(name, task, steps=32, population=2, seed=0, hyperparameters=own, **options)
     assert run.best.updates
     env = task()
     obs, infos = env.reset(seed=0)

@@ -43,7 +43,7 @@ def train(env, pop, memory=None, **options):
 
 
 @pytest.mark.parametrize("sum_scores", [True, False])
-@pytest.mark.parametrize("name", ["MATD3", "IPPO"])
+@pytest.mark.parametrize("name", ["MADDPG", "IPPO"])
 def test_a_population_evolves(name, sum_scores):
     env = make_multi_agent_vect_envs(Team, 2)
     pop, fitnesses = train(

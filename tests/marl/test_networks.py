@@ -144,7 +144,8 @@ def test_one_agents_encoder_cls_goes_through_save_and_load(kind):
 def test_each_group_may_have_its_own_encoder_cls_in_the_short_way():
     classes = {"scout": Encoder, "base": Wide}
     settings = SMALL_RUN | {"training.evo_steps": 4}
-    train = functools.partial(agilerl.train, "IPPO", Team, population=1, seed=0, steps=4)
+    options = {"population": 1, "seed": 0, "steps": 4, "hyperparameters": {"update_epochs": 1}}
+    train = functools.partial(agilerl.train, "IPPO", Team, **options)
     for given in (Encoder, classes):
         run = train(network=HEAD, encoder_cls=given, settings=settings, progress=False)
         agilerl.resume(run.out, steps=8, task=Team, encoder_cls=given, progress=False)

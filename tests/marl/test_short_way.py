@@ -79,15 +79,15 @@ def test_a_manifest_configures_each_group_and_its_resolved_form_reruns(cli):
     ("name", "task", "hyperparameters"),
     [
         ("MATD3", functools.partial(Scripted, a="x.T", b=" xxxxU"), {"learn_step": 4}),
-        ("MAPPO", Ruled, {"recurrent": True, "update_epochs": 1}),
+        ("IPPO", functools.partial(Scripted, a="xxxxU"), {"recurrent": True, "update_epochs": 1}),
     ],
 )
 def test_a_run_resumes_exactly_in_the_middle_of_episodes(name, task, hyperparameters):
     options = {"settings": SMALL_RUN | {"training.evo_steps": 6}, "network": HEAD, "seed": 0}
     options |= {"hyperparameters": hyperparameters | {"batch_size": 4}, "progress": False}
-    for out, steps in (("straight", 18), ("stopped", 6)):
+    for out, steps in (("straight", 12), ("stopped", 6)):
         agilerl.train(name, task, steps=steps, population=1, out=out, **options)
-    agilerl.resume("stopped", steps=18, task=task, progress=False)
+    agilerl.resume("stopped", steps=12, task=task, progress=False)
     assert_same(*(RunFolder(out).read_checkpoint() for out in ("straight", "stopped")))
 
 

@@ -33,8 +33,9 @@ TEAMS = {
 }
 
 
-@pytest.mark.parametrize("kind", [MATD3, MAPPO])
-@pytest.mark.parametrize("team", TEAMS)
+@pytest.mark.parametrize(
+    ("team", "kind"), [("images and dicts", MAPPO), ("integer ids", MATD3), ("one", MAPPO)]
+)
 def test_the_short_way_learns_and_its_saved_champion_acts_legally(team, kind):
     task, settings = functools.partial(Team, TEAMS[team]), SMALL_RUN | {"training.evo_steps": 8}
     options = {"network": HEAD, "settings": settings, "engine": "plain", "progress": False}

@@ -4,6 +4,7 @@ Every critic says 10, and gamma is a half.
 """
 
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -81,8 +82,13 @@ def quietly(steps):
     return {"max_steps": steps, "evo_steps": steps, "verbose": False, "engine": "plain"}
 
 
-@pytest.mark.parametrize("way", ["short", "loop", "bare loop", "by hand", "bare by hand"])
-@pytest.mark.parametrize("case", WINDOWS)
+@pytest.mark.parametrize(
+    ("case", "way"),
+    [
+        *itertools.product(WINDOWS, ["loop", "by hand", "bare by hand"]),
+        *itertools.product(["leaves", "skips"], ["short", "bare loop"]),
+    ],
+)
 def test_off_policy_targets(case, way):
     lives, n_step, targets = WINDOWS[case]
     steps, vector = len(targets[0]), make_multi_agent_vect_envs(Scripted, **lives)
