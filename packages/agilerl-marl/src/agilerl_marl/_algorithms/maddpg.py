@@ -108,7 +108,6 @@ class MADDPG(MultiAgentRLAlgorithm, DDPG):
     algo = "MADDPG"
     _flat_actions = True
 
-    learn_step = DDPG.learn_step.with_default(2.0)
     gamma = DDPG.gamma.with_default(0.95, search=RLParameter(0.9, 0.99, 0.6, 1.6, scale="horizon"))
     temperature = Hyperparameter(
         0.4,
