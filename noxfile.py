@@ -35,6 +35,12 @@ rows = [{"prompt": f"Say {n}.", "target": str(n)} for n in range(10)]
 model = "HuggingFaceTB/SmolLM2-135M-Instruct"
 assert agilerl.train("SFT", rows, model=model, steps=4, population=2).updates
 """
+WITH_MARL = """
+import agilerl
+assert agilerl.HAS_MARL_DEPENDENCIES and not agilerl.HAS_LLM_DEPENDENCIES
+assert agilerl.train("MATD3", "mpe2.simple_speaker_listener_v4", steps=200, population=2).updates
+"""
+WITH_PLUGIN = {"llm": WITH_LLM, "mpe": WITH_MARL}
 
 
 @nox.session(python=False)
@@ -102,8 +108,21 @@ def trl_losses(session: nox.Session) -> None:
     session.run(sys.executable, "benchmarks/trl_losses.py", "--peer", peer, *session.posargs)
 
 
+@nox.session(python=False)
+def teams_learning(session: nox.Session) -> None:
+    """Train each multi-agent algorithm on two tasks, and play Connect Four. About an hour."""
+    session.run(sys.executable, "benchmarks/teams_learning.py", *session.posargs)
+
+
+@nox.session(python=False)
+def teams(session: nox.Session) -> None:
+    """Time MADDPG and IPPO against the original AgileRL. About an hour."""
+    peer = _peer(session, f"agilerl-{PEERS[-1]}", f"agilerl=={PEERS[-1]}", "mpe2", "peft")
+    session.run(sys.executable, "benchmarks/teams.py", "--peer", peer, *session.posargs)
+
+
 @nox.session(venv_backend="venv", reuse_venv=False)
-@nox.parametrize("way", ["path", "editable", "git", "wheels", "uv", "core", "llm"])
+@nox.parametrize("way", ["path", "editable", "git", "wheels", "uv", "core", "llm", "mpe"])
 def installs(session: nox.Session, way: str) -> None:
     """Install the last commit in each supported way, and train outside the checkout."""
     scratch = Path(session.create_tmp()).resolve()
@@ -115,8 +134,8 @@ def installs(session: nox.Session, way: str) -> None:
     session.chdir(clone)
     if way == "path":
         session.install(".[box2d]")
-    elif way == "llm":
-        session.install(".[llm]")
+    elif way in WITH_PLUGIN:
+        session.install(f".[{way}]")
     elif way == "editable":
         session.install("-e", ".[box2d]")
         session.install("--no-deps", "-e", ".")  # building must still work afterwards
@@ -138,8 +157,8 @@ def installs(session: nox.Session, way: str) -> None:
     session.chdir(elsewhere)
     if way not in ("editable", "uv"):
         shutil.rmtree(clone)
-    if way == "llm":
-        session.run("python", "-c", WITH_LLM)
+    if way in WITH_PLUGIN:
+        session.run("python", "-c", WITH_PLUGIN[way])
         return
     session.run("python", "-c", CORE_ONLY)
     task = "CartPole-v1" if way == "core" else "LunarLander-v3"

@@ -1,4 +1,4 @@
-"""MADDPG and IPPO on simple_spread_v4, here and in the original AgileRL, in turns on the same cores.
+"""MADDPG and IPPO on simple_spread_v4, here and in the original AgileRL, in turns.
 
     python benchmarks/teams.py --peer PATH/TO/python
 

@@ -37,10 +37,10 @@ def team(algorithm: str, task: str, seed: int) -> dict[str, Any]:
     return figures | {"standard errors": margin, "passed": margin > errors}
 
 
-def self_play(algorithm: str, seed: int) -> dict[str, Any]:
+def self_play(seed: int) -> dict[str, Any]:
     example = runpy.run_path(str(CONNECT_FOUR))
     with tempfile.TemporaryDirectory() as out:
-        run = example["train"](algorithm, seed=seed, out=out, progress=False)
+        run = example["train"](seed=seed, out=out, progress=False)
     wins = {name: example["wins"](run.best, example[name]) for name in WINS}
     figures = {"steps": run.steps / 1000, "seconds": run.seconds}
     passed = all(wins[name] >= least for name, least in WINS.items())
@@ -57,7 +57,7 @@ def report(label: str, runs: list[dict[str, Any]]) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    names = [*TEAMS, "PPO", "DQN"]
+    names = [*TEAMS, "self-play"]
     parser.add_argument("--algorithms", nargs="+", choices=names, default=names)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     options = parser.parse_args()
@@ -66,7 +66,7 @@ def main() -> None:
         for task in TASKS if name in TEAMS else ():
             passed.append(report(f"{name} | {task}", [team(name, task, s) for s in options.seeds]))
         if name not in TEAMS:
-            passed.append(report(name, [self_play(name, seed) for seed in options.seeds]))
+            passed.append(report(name, [self_play(seed) for seed in options.seeds]))
     sys.exit(not all(passed))
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+import agilerl
 from agilerl.algorithms import DQN
 from agilerl.plugins._registry import registry
 from agilerl.runs._folder import RunFolder
@@ -123,7 +124,7 @@ def assert_same_runs(a, b):
     a, b = RunFolder(a), RunFolder(b)
     assert_same(a.read_checkpoint(), b.read_checkpoint())
     assert_same(*([e for e in run.journal.events() if e["event"] != "start"] for run in (a, b)))
-    assert_same(*(DQN.load(run.best).state_dict() for run in (a, b)))
+    assert_same(*(agilerl.load(run.best).state_dict() for run in (a, b)))
 
 
 def environment(*paths, **variables):

@@ -3,13 +3,12 @@
 import argparse
 
 import numpy as np
+from pettingzoo.classic.connect_four.connect_four import raw_env
 
 import agilerl
 from agilerl.self_play import SelfPlay, random_player
 
 GAME = "classic/connect_four-v3"
-UNCHECKED = "pettingzoo.classic.connect_four.connect_four:raw_env"  # the same, and twice as fast
-LINE_DETECTOR = {"channel_size": [32], "kernel_size": [4], "stride_size": [1]}
 LINES = np.array(
     [
         [7 * (row + i * down) + column + i * across for i in range(4)]
@@ -19,21 +18,28 @@ LINES = np.array(
         if row + 3 * down < 6 and 0 <= column + 3 * across < 7
     ]
 )
+INCIDENCE = np.eye(42, dtype=np.float32)[LINES].sum(1)  # [lines, cells]
 
 
-def completing(observation, side):
-    """The columns in which a disc of this side, 0 for one's own, would make four in a line."""
-    discs = observation["observation"].reshape(42, 2)
-    empty = np.append(discs.sum(1) == 0, [False] * 7)
-    cells = LINES[discs[LINES, side].sum(1) == 3].ravel()
-    return cells[empty[cells] & ~empty[cells + 7]] % 7
+class QuickGame(raw_env):
+    """PettingZoo's game for training, without its checks and with a faster search for a line."""
+
+    def check_for_winner(self):
+        piece = self.agents.index(self.agent_selection) + 1
+        return (INCIDENCE @ np.equal(self.board, piece)).max() == 4
 
 
 def blocker(observation, mask, rng):
     """Wins or blocks when it can, and otherwise moves at random."""
-    for side in (0, 1):
-        if len(columns := completing(observation, side)):
-            return rng.choice(columns)
+    discs = observation["observation"].reshape(42, 2)
+    for threes in (INCIDENCE @ discs == 3).T:  # its own, and then the other's
+        cells = [
+            cell
+            for cell in LINES[threes].ravel().tolist()
+            if not discs[cell].any() and (cell >= 35 or discs[cell + 7].any())
+        ]
+        if cells:
+            return cells[rng.integers(len(cells))] % 7
     return None
 
 
@@ -42,15 +48,16 @@ def wins(agent, opponent, games=200):
     return agilerl.evaluate(agent, SelfPlay(GAME, opponent=opponent), episodes=games).parts["wins"]
 
 
-def train(steps=800_000, curriculum=(random_player, blocker), **options):
+def train(steps=1_000_000, **options):
+    curriculum = {"curriculum": [random_player, blocker], "promote_at": [0.7, 0.95]}
     return agilerl.train(
         "PPO",
-        SelfPlay(UNCHECKED, curriculum=curriculum, promote_at=[0.7, 0.95][: len(curriculum)]),
+        SelfPlay(QuickGame, **curriculum, opening=1),
         steps=steps,
-        population=4,
+        population=2,
         # With little entropy, a player settles for stacking one column, which beats only chance.
         hyperparameters={
-            "ent_coef": (0.02, 0.06),
+            "ent_coef": (0.03, 0.07),
             "lr": (7e-4, 2e-3),
             "gamma": 0.97,
             "gae_lambda": 0.9,
@@ -58,17 +65,14 @@ def train(steps=800_000, curriculum=(random_player, blocker), **options):
             "learn_step": 2048,
             "batch_size": 256,
         },
-        network={"encoder_config": {"cnn_config": LINE_DETECTOR}},
-        # Convolutions compile well when all members keep one architecture.
-        engine="compiled",
-        settings={"mutation.probabilities.rl_hp_mut": 1, "training.evo_steps": 8192},
+        settings={"training.evo_steps": 20_480, "training.eval_episodes": 8},
         **options,
     )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("steps", nargs="?", type=int, default=800_000)
+    parser.add_argument("steps", nargs="?", type=int, default=1_000_000)
     parser.add_argument("--seed", type=int, default=0)
     run = train(**vars(parser.parse_args()))
     for opponent in (random_player, blocker):

@@ -72,7 +72,12 @@ def test_train_resume_eval(cli):
     assert json.loads(cli("resume", result["out"], "--steps", "4e2", "--json")[1])["steps"] == 400
     scores = json.loads(cli("eval", result["out"], "--episodes", "4", "--seed", "2", "--json")[1])
     direct = agilerl.evaluate(agilerl.load(result["out"]), "CartPole-v1", episodes=4, seed=2)
-    assert scores == {"mean": direct.mean, "std": direct.std, "returns": direct.returns}
+    assert scores == {
+        "mean": direct.mean,
+        "std": direct.std,
+        "returns": direct.returns,
+        "parts": {},
+    }
     assert cli("train", "DQN", "CartPole-v1", *QUICK, "--quiet")[2] == ""
 
 
@@ -152,9 +157,9 @@ def assert_refused(result, cause):
     ("arguments", "cause"),
     [
         ("train DQM CartPole-v1", "Did you mean 'DQN'? Available: CISPO, CQN, DDPG"),
-        ("train maddpg x --opponent random", "agilerl[marl]"),
+        ("train neuralucb x --label y", "agilerl[bandits]"),
         ("train ILQL x", "agilerl-llm does not offer ILQL"),
-        ("train maddpg x", "agilerl[marl]"),
+        ("train neuralucb x", "agilerl[bandits]"),
         ("train DQN", "needs a task"),
         ("train DQN CartPol-v1", "Did you mean: `CartPole`"),
         ("train DQN CartPole-v9", "v9"),

@@ -109,9 +109,9 @@ def idle(owners, obs, mask, starts):
 @pytest.mark.parametrize("kind", ["direct", "wrapped"])
 def test_parallel_evaluation_is_unbiased_and_the_same_for_every_member(kind):
     returns, steps = play(as_lanes(KINDS[kind]([RandomLength] * 7)), idle, 3, episode_seeds(200, 0))
-    assert (returns == returns[0]).all()
-    assert steps == returns.sum()
-    assert returns.mean() == pytest.approx(15.5, abs=3)
+    assert returns == [returns[0]] * 3
+    assert steps == np.sum(returns)
+    assert np.mean(returns) == pytest.approx(15.5, abs=3)
 
 
 def test_evaluation_does_not_depend_on_the_number_of_lanes():
@@ -123,9 +123,9 @@ def test_evaluation_does_not_depend_on_the_number_of_lanes():
 
 
 def test_an_endless_episode_is_cut_with_a_notice(caplog):
-    assert play(EnvLanes([Counter(10**9)]), idle, 1, [0])[0].item() == 10_000
+    assert play(EnvLanes([Counter(10**9)]), idle, 1, [0])[0] == [[10_000]]
     assert "no time limit" in caplog.text
-    assert play(EnvLanes([Counter(10**9)]), idle, 1, [0], limit=5)[0].item() == 5
+    assert play(EnvLanes([Counter(10**9)]), idle, 1, [0], limit=5)[0] == [[5]]
 
 
 @pytest.mark.parametrize(

@@ -178,8 +178,8 @@ def test_evaluation_gives_every_agent_the_same_episodes(opened, kind):
         for count in (3, 16)
     ]
     for returns, steps in results:
-        assert (returns == results[0][0][0]).all()
-        assert steps == returns.sum()
+        assert returns == [results[0][0][0]] * 3
+        assert steps == np.sum(returns)
     assert len(set(returns[0])) > 1
 
 
@@ -269,7 +269,7 @@ def test_a_failing_worker_is_an_error(opened, fault, message):
     lanes = opened(lambda: Dice(fault), 2, "subprocess")
     with pytest.raises(RuntimeError, match=message):
         walk(lanes, 3)
-    assert all(worker.poll() is not None for worker in lanes._workers)
+    assert all(worker.poll() is not None for worker in lanes._workers._processes)
     with pytest.raises(RuntimeError, match="closed"):
         walk(lanes, 3)
 
@@ -298,7 +298,7 @@ def make():
 
 lanes = open_lanes(make, 1, "subprocess")
 lanes.start([0], [0])
-print(lanes.obs[0], lanes._workers[0].pid, flush=True)
+print(lanes.obs[0], lanes._workers._processes[0].pid, flush=True)
 lanes.step(np.zeros(1, int), np.ones(1, bool))
 """
 

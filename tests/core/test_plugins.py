@@ -95,19 +95,17 @@ def test_a_strangers_algorithm_mutation_selection_and_reporter():
 
 def test_broken_plugins_are_shown_and_harm_no_other():
     install("good", GOOD)
-    install("agilerl-marl", "import pettingzoo_is_absent")
+    install("agilerl-bandits", "import pandas_is_absent")
     install("misspelt", "@hookimpl\ndef agilerl_algoritms(): return []")
     install("sloppy", "@hookimpl\ndef agilerl_algorithms(): return ['PPO']")
     rows = json.loads(run("-m", "agilerl", "plugins", "--json").stdout)["plugins"]
     errors = {row["distribution"]: row["error"] for row in rows}
     assert errors["good"] is errors["agilerl-core"] is None
-    assert "pettingzoo_is_absent" in errors["agilerl-marl"]
+    assert "pandas_is_absent" in errors["agilerl-bandits"]
     assert "agilerl_algoritms" in errors["misspelt"]
     assert "AlgorithmEntry" in errors["sloppy"]
     assert "Soft-Q" in run("-m", "agilerl", "algorithms").stdout
-    assert (
-        "pettingzoo_is_absent" in run("-m", "agilerl", "algorithms", "MADDPG", check=False).stderr
-    )
+    assert "pandas_is_absent" in run("-m", "agilerl", "algorithms", "NeuralTS", check=False).stderr
     assert (
         "No module named 'soft'" in run("-m", "agilerl", "algorithms", "SoftQ", check=False).stderr
     )
@@ -146,9 +144,8 @@ def test_flags_follow_installed_metadata():
 @pytest.mark.parametrize(
     ("statement", "extra"),
     [
-        ("from agilerl.algorithms import MADDPG", "marl"),
-        ("from agilerl.algorithms.maddpg import MADDPG", "marl"),
-        ("import agilerl.vector.pz_async_vec_env", "marl"),
+        ("from agilerl.algorithms import NeuralUCB", "bandits"),
+        ("import agilerl.algorithms.neural_ts_bandit", "bandits"),
         ("from agilerl.training.train_bandits import train_bandits", "bandits"),
     ],
 )
@@ -157,11 +154,12 @@ def test_an_absent_plugins_path_names_its_extra(statement, extra):
         exec(statement)
 
 
-def test_without_the_language_plugin_its_names_and_flags_name_the_extra():
+def test_without_a_plugin_its_names_and_flags_name_the_extra():
     script = """
 import importlib_metadata as metadata, pytest
 found = metadata.distributions
-metadata.distributions = lambda **query: (d for d in found(**query) if d.name != "agilerl-llm")
+hidden = ("agilerl-llm", "agilerl-marl")
+metadata.distributions = lambda **query: (d for d in found(**query) if d.name not in hidden)
 import agilerl
 from agilerl.cli import _main
 assert not agilerl.HAS_LLM_DEPENDENCIES
@@ -170,6 +168,12 @@ for path in (
     "utils.algo_utils CosineLRScheduleConfig", "utils.utils save_llm_checkpoint",
 ):
     with pytest.raises(ImportError, match=r"agilerl\\[llm\\]"):
+        exec("from agilerl.{} import {}".format(*path.split()))
+for path in (
+    "algorithms MADDPG", "vector.pz_async_vec_env AsyncPettingZooVecEnv", "self_play SelfPlay",
+    "algorithms.core MultiAgentRLAlgorithm", "utils.utils make_multi_agent_vect_envs",
+):
+    with pytest.raises(ImportError, match=r"agilerl\\[marl\\]"):
         exec("from agilerl.{} import {}".format(*path.split()))
 _main(["train", "GRPO", "sums.jsonl", "--model", "any"])
 """

@@ -13,7 +13,7 @@ from agilerl_marl._self_play._task import SelfPlay
 
 _KEPT, _ON_PANEL = 12, 4
 """Past champions, in all and in a rating."""
-_LESSON, _REVISION = 0.6, 0.2
+_LESSON, _REVISION = 0.75, 0.4
 """Shares of training games: against the current lesson, and of the rest against those passed."""
 _SLIP = 0.05
 """The chance of a random move by an agent that spars, which varies the games."""

@@ -29,6 +29,7 @@ _BOARD_NETWORK = {
     "encoder_config": {"hidden_size": []},
     "head_config": {
         "hidden_size": [128],
+        "layer_norm": True,
         "min_mlp_nodes": 97,
         "max_mlp_nodes": 128,
         "max_hidden_layers": 1,

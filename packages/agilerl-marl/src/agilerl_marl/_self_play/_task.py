@@ -47,7 +47,8 @@ class SelfPlay:
         if not callable(self.opponent) and not hasattr(self.opponent, "act"):
             raise UsageError(f"opponent must be a function or an agent, not {self.opponent!r}.")
         marks = self.promote_at
-        marks = marks if isinstance(marks, Sequence) else [marks] * len(self.curriculum)
+        if not isinstance(marks, list | tuple):
+            marks = [number("promote_at", marks, 0, 1)] * len(self.curriculum)
         if len(marks) != len(self.curriculum):
             raise UsageError(
                 f"promote_at has {len(marks)} shares for {len(self.curriculum)} lessons."

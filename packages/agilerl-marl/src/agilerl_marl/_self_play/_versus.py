@@ -27,7 +27,8 @@ class Versus(gymnasium.Env[Any, Any]):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         self.key, self.replies = -1 if seed is None else seed, []
-        self._recorded, self._season = self._league.recorded.pop(self.key, []), None
+        self._recorded = self._league.recorded.pop(self.key, [])
+        self._season: list[int] = []
         self._seed, self._seat = self.np_random.integers([2**31, 2]).tolist()
         for attempt in range(_TRIES):  # the opponent's first move may end the game
             self._game.start(self._seed + attempt)

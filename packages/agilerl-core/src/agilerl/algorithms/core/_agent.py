@@ -11,6 +11,7 @@ from agilerl.algorithms.core._networked import Networked
 from agilerl.engine._acting import Forward, infer, member_by_member
 from agilerl.envs._episodes import Policy, episode_seeds, play
 from agilerl.envs._lanes import Array, Lanes, as_lanes
+from agilerl.envs._masks import observed_mask
 from agilerl.envs._records import flat_mask, mask_width, one
 from agilerl.protocols import average
 
@@ -67,8 +68,7 @@ class RLAlgorithm(Networked):
         self._encoding.refuse_unknown_categories(raw)
         inputs = {f"obs{path}": value for path, value in raw.items()}
         shape = len(next(iter(raw.values()))), mask_width(self.action_space)
-        if action_mask is None and np.shape(own := raw.get('["action_mask"]')) == shape:
-            action_mask = own if own.any(1).all() else None  # type: ignore[union-attr]
+        action_mask = observed_mask(raw, shape[1]) if action_mask is None else action_mask
         if action_mask is None:
             return inputs, np.ones(shape, bool)
         if not shape[1]:
