@@ -121,7 +121,9 @@ def tiny_budget(monkeypatch):
     Path("examples").symlink_to(ROOT / "examples")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/training.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/training.md", "docs/multi-agent.md", "docs/self-play.md"]
+)
 def test_the_manuals_examples_run(page, tiny_budget):
     pytest.importorskip("Box2D")
     blocks = re.findall(r"```(\w+)\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
@@ -147,6 +149,8 @@ def test_a_pages_python_runs(page):
     ("name", "page"),
     [("DQN", "dqn"), ("RainbowDQN", "dqn"), ("CQN", "offline dqn"), ("PPO", "ppo")]
     + [(name, "continuous") for name in ("DDPG", "TD3", "SAC")]
+    + [(name, "multi-agent continuous") for name in ("MADDPG", "MATD3")]
+    + [(name, "multi-agent ppo") for name in ("IPPO", "MAPPO")]
     + [(name, "llm-algorithms") for name in ("GRPO", "DPO", "SFT")],
 )
 def test_the_manual_lists_the_declared_hyperparameters(name, page):

@@ -51,21 +51,23 @@ class Shrunk(BaseParallelWrapper):
         return {agent: self.frames[agent] for agent in observations}
 
 
-def space_invaders(max_cycles=4000):
+def space_invaders():
     options = {"obs_type": "grayscale_image", "auto_rom_install_path": ROMS}
-    game = pettingzoo.make("parallel", "atari/space_invaders-v2", max_cycles=max_cycles, **options)
-    return Shrunk(game)
+    return Shrunk(pettingzoo.make("parallel", "atari/space_invaders-v2", **options))
 
 
-if __name__ == "__main__":
-    steps = int(sys.argv[1]) if len(sys.argv) > 1 else 1_000_000
-    run = agilerl.train(
+def train(steps=1_000_000):
+    return agilerl.train(
         "MADDPG",
-        lambda: space_invaders(max_cycles=min(steps // 4, 4000)),  # a brief trial has brief games
+        space_invaders,
         steps=steps,
         population=2,
         seed=0,
         hyperparameters={"learn_step": 8, "batch_size": 32, "gamma": 0.99},
-        settings={"training.score_episodes": 10, "environment.num_envs": 2},
+        settings={"training.score_episodes": 10, "environment.num_envs": 4},
     )
+
+
+if __name__ == "__main__":
+    run = train(*map(int, sys.argv[1:]))
     print(f"After {run.updates} updates the champion scores {run.score:.1f}: {run.parts}")

@@ -9,14 +9,20 @@ from pettingzoo.utils.conversions import aec_to_parallel, turn_based_aec_to_para
 
 from agilerl.plugin_api import Players, UsageError
 from agilerl_marl._envs._team import ByAgent, Team
+from agilerl_marl._envs._trees import Array
 
 
 class Turn(NamedTuple):
     observations: ByAgent
     """Only of those who have one."""
     infos: ByAgent
-    players: Players
+    table: Array
+    """The fields of `players` as its rows. One array travels faster than four."""
     over: bool
+
+    @property
+    def players(self) -> Players:
+        return Players(*self.table)
 
 
 class Referee:
@@ -67,7 +73,7 @@ class Referee:
             (_number(rewards.get(a, 0)), a in terminated, a in truncated, a in present)
             for a in self.team.ids
         ]
-        return Turn(seen, infos, Players(*np.array(rows, np.float64).T), not playing)
+        return Turn(seen, infos, np.array(rows, np.float64).T, not playing)
 
 
 def _number(reward: Any) -> float:

@@ -13,6 +13,8 @@ Space = spaces.Space[Any]
 
 def mapped(function: Callable[..., Any], first: Any, *others: Any) -> Any:
     """`function` of each leaf of `first`, a value or a space, and of the others' same leaf."""
+    if isinstance(first, np.ndarray):  # the usual case, and far quicker to tell than the others
+        return function(first, *others)
     if isinstance(first, Mapping):
         return {
             key: mapped(function, part, *(o[key] for o in others)) for key, part in first.items()
@@ -23,7 +25,7 @@ def mapped(function: Callable[..., Any], first: Any, *others: Any) -> Any:
 
 
 def leaves(tree: Any) -> Iterator[Any]:
-    if isinstance(tree, Mapping | tuple | spaces.Tuple):
+    if not isinstance(tree, np.ndarray) and isinstance(tree, Mapping | tuple | spaces.Tuple):
         for part in tree.values() if isinstance(tree, Mapping) else tree:
             yield from leaves(part)
     else:

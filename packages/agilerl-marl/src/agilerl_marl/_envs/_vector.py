@@ -114,7 +114,7 @@ class SyncPettingZooVecEnv:
         """
         pairs = self._lanes.call("step", {i: (own,) for i, own in enumerate(self._split(actions))})
         results, turns = zip(*pairs, strict=True)
-        outcome = Players(*np.stack([result.players for result in results], 1))
+        outcome = Players(*_tables(results))
         over = np.array([result.over for result in results])
         ends = self._ends & (outcome.acting == 0) | (np.stack(outcome[1:3]) > 0)
         ends[0] |= over[:, None] & ~ends[1]  # also for those who never joined
@@ -164,7 +164,7 @@ class SyncPettingZooVecEnv:
                 raise UsageError(
                     f"Expected {count} actions of {space} for {agent}, not {actions[agent]!r}."
                 ) from None
-        return [mapped(lambda batch, i=i: batch[i], batches) for i in range(count)]
+        return [mapped(functools.partial(_row, place=i), batches) for i in range(count)]
 
     def _shown(self, turns: Sequence[Turn]) -> tuple[dict[Any, Any], dict[Any, Any]]:
         observations = Shown(self._observations(turns))
@@ -187,7 +187,7 @@ class SyncPettingZooVecEnv:
 
     def _infos(self, turns: Sequence[Turn]) -> dict[Any, Any]:
         infos: dict[Any, Any] = _gathered([turn.infos for turn in turns])
-        absent = np.array([turn.players.acting == 0 for turn in turns])
+        absent = Players(*_tables(turns)).acting == 0
         for agent, own in zip(self.agents, absent.T, strict=True):
             given = _gathered([turn.infos.get(agent) or {} for turn in turns])
             infos[agent] = given | {ABSENT: own}
@@ -216,6 +216,15 @@ def _makers(env_fns: Sequence[Callable[[], Any]]) -> list[Callable[[], _Lane]]:
     if not isinstance(env_fns, Sequence) or not env_fns or not all(map(callable, env_fns)):
         raise UsageError(f"env_fns must list functions that make environments, not {env_fns!r}.")
     return [functools.partial(_Lane, make) for make in env_fns]
+
+
+def _tables(turns: Sequence[Turn]) -> Array:
+    """[fields, environments, agents]."""
+    return np.array([turn.table for turn in turns]).swapaxes(0, 1)
+
+
+def _row(batch: Array, place: int) -> Any:
+    return batch[place].item() if batch.ndim == 1 and batch.dtype.kind == "i" else batch[place]
 
 
 def _description(team: Team) -> Any:
