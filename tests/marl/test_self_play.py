@@ -20,7 +20,7 @@ from agilerl_marl._self_play._game import Game
 from agilerl_marl._self_play._league import League
 from agilerl_marl._self_play._ratings import Result, rate
 from agilerl_marl._self_play._versus import Versus
-from support import ROOT, assert_same_runs
+from support import ROOT, assert_same_runs, dqn
 
 BRIEF = {"training.score_episodes": 3, "training.eval_episodes": 1, "environment.num_envs": 4}
 
@@ -63,6 +63,11 @@ class Nim(AECEnv):
 
     def _inform(self):
         self.infos = {a: {"action_mask": np.arange(1, 4) <= self.left} for a in self.agents}
+
+
+class Undying(Nim):
+    def _was_dead_step(self, action):
+        return None
 
 
 def timid(observation, mask, rng):
@@ -212,12 +217,49 @@ def test_the_command_line_takes_a_game_by_name_and_the_champion_reads_its_own_ma
         (lambda: SelfPlay(Nim, curriculum=[timid], promote_at=[1, 1]), {}, "2 shares for 1"),
         (lambda: SelfPlay(Nim, curriculum=[lambda *_: 4]), {}, "chose 4"),
         (lambda: Nim, {"settings": {"environment.vectorization": "subprocess"}}, "this process"),
+        (lambda: SelfPlay(Nim, curriculum=[timid, lambda obs: 1]), {}, "must take"),
+        (lambda: SelfPlay(Nim, opponent=dqn()), {}, "The opponent was built for"),
+        (lambda: SelfPlay(lambda env=Nim(): env), {}, "again and again"),  # noqa: B008
+        (lambda: Undying, {}, "_was_dead_step"),
         (lambda: Nim, {"dataset": "games.npz"}, "no dataset"),
     ],
 )
 def test_mistakes_are_named(task, options, cause):
     with pytest.raises(ValueError, match=cause):
         train(task=task(), steps=20, **options)
+
+
+@pytest.mark.parametrize(
+    ("game", "notice"), [({"sticks": 2}, "opening=0"), ({"longest": 2}, "equal")]
+)
+def test_ratings_that_mean_nothing_get_a_notice(game, notice, caplog):
+    train(task=SelfPlay(lambda: Nim(**game), opening=2 * ("sticks" in game)), steps=2)
+    assert notice in caplog.text
+
+
+def test_two_agents_meet_in_varied_games_and_from_both_seats():
+    agent = DQN(Nim().observation_space("left"), Nim().action_space("left"), seed=0)
+    returns = agilerl.evaluate(agent, SelfPlay(Nim, opponent=agent), episodes=20).returns
+    assert set(returns[::2]) == {1, -1} and returns[::2] == [-r for r in returns[1::2]]
+
+
+def test_a_move_that_has_become_illegal_ends_a_replayed_game():
+    env, _ = versus(Nim(sticks=2), seat=0)
+    env._league.resuming = True
+    assert env.step(3)[1:3] == (0, True)
+
+
+def test_act_takes_only_a_plain_mask_from_the_observation():
+    agent = DQN(spaces.Dict(action_mask=spaces.Box(-1e9, 1, (3,))), spaces.Discrete(3), seed=0)
+    assert [agent.act({"action_mask": mask}) for mask in np.eye(3)] == [0, 1, 2]
+    additive = {"action_mask": np.array([0, 0, -1e9])}
+    assert agent.act(additive) == agent.act(additive, np.ones(3))
+
+
+def test_a_team_too_needs_a_new_environment_each_time():
+    env = Nim()
+    with pytest.raises(ValueError, match="again and again"):
+        train("IPPO", lambda: env, steps=2)
 
 
 def test_the_examples_blocker_wins_first_and_else_blocks():

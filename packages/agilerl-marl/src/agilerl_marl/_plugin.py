@@ -1,6 +1,7 @@
 """What this plugin offers. Nothing heavy is imported until one of them is asked for."""
 
 import re
+import sys
 from types import ModuleType
 
 from agilerl.plugin_api import ON_POLICY, AlgorithmEntry, Entry, Option, TaskEntry, hookimpl
@@ -68,7 +69,8 @@ def agilerl_import_paths() -> list[Entry]:
 def _is_game(task: object) -> bool:
     """By names alone, so that a Gymnasium task is neither made nor slowed by an import."""
     if isinstance(task, str):
-        return bool(_GAME.fullmatch(task))
+        taken = getattr(sys.modules.get("gymnasium"), "registry", ())
+        return bool(_GAME.fullmatch(task)) and task not in taken
     if isinstance(task, ModuleType):
         return hasattr(task, "env")
     kinds = task.__mro__ if isinstance(task, type) else (task, *type(task).__mro__)

@@ -9,8 +9,6 @@ import numpy as np
 from gymnasium import spaces
 
 from agilerl._errors import UsageError
-from agilerl.envs._masks import observed_mask
-from agilerl.envs._nested import flatten
 from agilerl.envs._records import Array, flat_mask, one, writer
 from agilerl.envs._tasks import Task
 
@@ -62,8 +60,7 @@ class Group:
         self.envs, self.obs, self.mask = envs, obs, mask
         self._space = envs[0].action_space
         self._write = writer(envs[0].observation_space, swap_channels)
-        # Until a mask is seen, none needs clearing.
-        self._masked = observed_mask(flatten(obs), mask.shape[1]) is not None
+        self._masked = False  # until a mask is seen, none needs clearing
 
     def reset(self, lanes: Sequence[int], seeds: Sequence[int]) -> None:
         for lane, seed in zip(lanes, seeds, strict=True):
@@ -98,7 +95,6 @@ class Group:
         shape, given = self.mask.shape[1:], info.get("action_mask")
         if shape == (0,):
             return
-        given = observed_mask(flatten(self.obs[lane]), *shape) if given is None else given
         if type(given) is not np.ndarray or given.shape != shape or given.dtype.kind not in "biu":
             given = True if given is None else flat_mask(self._space, given)
             if np.size(given) > shape[0]:

@@ -13,8 +13,6 @@ from agilerl._errors import UsageError
 from agilerl.envs import _records
 from agilerl.envs._encoding import Encoding
 from agilerl.envs._group import Env, Group, close_all, time_limit
-from agilerl.envs._masks import observed_mask
-from agilerl.envs._nested import flatten
 from agilerl.envs._players import PATH, Players
 from agilerl.envs._records import Array as Array
 from agilerl.envs._records import Space
@@ -248,7 +246,7 @@ class VectorLanes(Lanes):
         if self._mode is AutoresetMode.SAME_STEP:
             for lane in ended.nonzero()[0]:
                 self._write(after, lane, info["final_obs"][lane])
-            np.copyto(mask, self._masks(info.get("final_info", {}), after), where=ended[:, None])
+            np.copyto(mask, self._masks(info.get("final_info", {})), where=ended[:, None])
         else:
             self._show(*self._env.reset(options={"reset_mask": ended.copy()}))
             self.obs[~ended], self.mask[~ended] = after[~ended], mask[~ended]
@@ -256,12 +254,11 @@ class VectorLanes(Lanes):
 
     def _show(self, obs: Any, info: Mapping[str, Any]) -> None:
         self._write(self.obs, slice(None), obs)
-        self.mask[:] = self._masks(info, self.obs)
+        self.mask[:] = self._masks(info)
 
-    def _masks(self, info: Mapping[str, Any], obs: Array) -> Any:
+    def _masks(self, info: Mapping[str, Any]) -> Any:
         if "action_mask" not in info:
-            observed = observed_mask(flatten(obs), self.mask.shape[1])
-            return True if observed is None else observed
+            return True
         masks = _records.flat_mask(self.action_space, info["action_mask"])
         return masks | ~info["_action_mask"][:, None] if "_action_mask" in info else masks
 

@@ -30,18 +30,6 @@ def flat_mask(space: spaces.Space[Any], value: Any) -> Mask:
         ) from None
 
 
-def observed_mask(leaves: Any, width: int) -> Any:
-    """The masks that Dict observations hold as `action_mask`, given by leaf, or else None.
-
-    An empty one, as at the end of a game, allows everything.
-    """
-    own = leaves.get('["action_mask"]')
-    if own is None or not width or own.shape[-1:] != (width,) or own.ndim > 2:
-        return None
-    own = np.asarray(own.cpu() if hasattr(own, "cpu") else own) != 0
-    return own | ~own.any(-1, keepdims=True)
-
-
 def _outline(space: Any) -> Any:
     """A dict or list of the parts' outlines, or the shape of one part's mask."""
     if isinstance(space, spaces.Discrete):

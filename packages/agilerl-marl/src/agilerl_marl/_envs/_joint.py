@@ -44,6 +44,11 @@ class Joint(gymnasium.Env[Any, Any]):
         self._shown = self._team.observe(self._latest, turn.infos, turn.players)
         return self._shown
 
+    @property
+    def unwrapped(self) -> Any:
+        """By this, the core tells whether a task makes a new environment each time."""
+        return getattr(self._referee.env, "unwrapped", self._referee.env)
+
     def close(self) -> None:
         self._referee.env.close()
 

@@ -60,14 +60,27 @@ class Game:
     def choice(self, player: Player | None, rng: np.random.Generator) -> Any:
         """A player's move, checked. Without a player it is random."""
         observation, mask = self.view()
-        action, space = player(observation, mask) if player else None, self.action_space
+        action = player(observation, mask) if player else None
         if action is None:
             return self._random(mask, rng)
-        if isinstance(space, spaces.Discrete):
-            whole = isinstance(action, int | np.integer) and 0 <= action - space.start < space.n
-            if not whole or not mask[action - space.start]:
-                raise UsageError(f"A player chose {action!r}, but the mask is {mask.astype(int)}.")
+        if not self.allows(action, mask):
+            raise UsageError(f"A player chose {action!r}, but the mask is {mask.astype(int)}.")
         return action
+
+    def allows(self, action: Any, mask: Array) -> bool:
+        """Moves of other kinds than Discrete are the game's to judge."""
+        if not isinstance(space := self.action_space, spaces.Discrete):
+            return True
+        whole = isinstance(action, int | np.integer) and 0 <= action - space.start < space.n
+        return bool(whole and mask[action - space.start])
+
+    def check_fits(self, agent: Any, role: str) -> None:
+        theirs = agent.observation_space, agent.action_space
+        if theirs != (self.observation_space, self.action_space):
+            raise UsageError(
+                f"The {role} was built for observations {theirs[0]} and actions {theirs[1]}, but "
+                f"the game has {self.observation_space} and {self.action_space}."
+            )
 
     def play(
         self, players: Sequence[Player], seed: int, opening: int = 0, limit: int | None = None
@@ -102,4 +115,9 @@ class Game:
             if not terminated:
                 self.cut[self.seat] = self.view()
             env.step(None)
+            if agent in env.agents:
+                raise UsageError(
+                    f"{agent} has ended, but is still among the game's agents after step(None). "
+                    "For such a player, `step` must call `self._was_dead_step(action)`."
+                )
         self.seat = None

@@ -1,14 +1,15 @@
 """Whom the members train against: each other, past champions, and a curriculum."""
 
 import dataclasses
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from agilerl.plugin_api import Lineup
+from agilerl.plugin_api import Lineup, UsageError
 from agilerl.protocols import State
-from agilerl_marl._self_play._game import Player
+from agilerl_marl._self_play._game import Game, Player
 from agilerl_marl._self_play._task import SelfPlay
 
 _KEPT, _ON_PANEL = 12, 4
@@ -40,6 +41,7 @@ class League:
         self.lineup = Lineup()
         self.season: list[int] = []
         """A new list for each generation, of what seeds its draws."""
+        self.resuming = False
         self.recorded: dict[int, list[Any]] = {}
         """While a run resumes: the opponent's moves in each open game, by its seed."""
 
@@ -76,6 +78,19 @@ class League:
             return lambda observation, mask: who(observation, mask, rng)
         getattr(who, "reset_memory", lambda: None)()  # it may be of another kind than the lineup
         return lambda observation, mask: who.act(observation, mask if mask.size else None)
+
+    def try_out(self, game: Game) -> None:
+        """So that a player who does not fit the game is found before any training."""
+        rng = np.random.default_rng(0)
+        game.start(0)
+        for rival in (self.yardstick, *self.curriculum):
+            if not callable(rival.who):
+                game.check_fits(rival.who, "opponent")
+                continue
+            try:
+                inspect.signature(rival.who).bind(*game.view(), rng)
+            except TypeError:
+                raise UsageError(f"{rival.name} must take (observation, mask, rng).") from None
 
     def begin(self, members: Sequence[Any], key: int) -> None:
         """For a generation, members meet each other as they were at its start."""

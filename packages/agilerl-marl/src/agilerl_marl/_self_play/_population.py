@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import itertools
+import logging
 from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
 from gymnasium import spaces
 
-from agilerl.plugin_api import Lineup, UsageError
+from agilerl.plugin_api import Lineup, UsageError, integer
 from agilerl.protocols import Purpose, Score, Setup, State
 from agilerl_marl._self_play._game import Game
 from agilerl_marl._self_play._league import League, Rival
@@ -17,6 +18,7 @@ from agilerl_marl._self_play._ratings import Result, rate
 from agilerl_marl._self_play._task import SelfPlay
 from agilerl_marl._self_play._versus import Versus
 
+_log = logging.getLogger("agilerl")
 _NEIGHBOURS = 2
 """In a ranking, each member meets this many of those after it, and as many before."""
 _CROWNING_ROUNDS, _LESSON_ROUNDS = 4, 20
@@ -47,6 +49,8 @@ class SelfPlayPopulation:
         self._task, self._game, self._seed = setup.task, game, setup.seed
         self._league, self._tables = League(setup.task), list[Versus]()
         self._limit, self._moves = setup.manifest["training"].get("eval_steps"), 0
+        self._league.try_out(game)
+        self._contested = self._decided = False
         own = setup.agent_options.keys() & {"net_config", "actor_network"}
         is_board = spaces.flatdim(game.observation_space) <= _BOARD
         self._network = _BOARD_NETWORK if is_board and not own else {}
@@ -80,17 +84,16 @@ class SelfPlayPopulation:
         """The returns of games against the task's opponent, from each seat in turn."""
         with contextlib.closing(task.game()) as env:
             game, league, rng = Game(env), League(task), np.random.default_rng([seed, *b"assess"])
-            theirs = game.observation_space, game.action_space
-            if (agent.observation_space, agent.action_space) != theirs:
-                raise UsageError(
-                    f"The agent was built for observations {agent.observation_space} and actions "
-                    f"{agent.action_space}, but the game has {theirs[0]} and {theirs[1]}."
-                )
+            game.check_fits(agent, "agent")
+            league.try_out(game)
+            limit = None if limit is None else integer("max_steps", limit)
+            opening = 0 if callable(task.opponent) else task.opening
+            seeds = rng.integers(2**31, size=episodes).repeat(2).tolist()  # one for both seats
             pair, scores = [Rival(agent), league.yardstick], list[float]()
             league.field(pair)
-            for seat in (np.arange(episodes) % 2).tolist():
+            for seat, own_seed in zip([0, 1] * episodes, seeds[:episodes], strict=False):
                 players = [league.player(rival, rng) for rival in (pair[seat], pair[1 - seat])]
-                totals = game.play(players, int(rng.integers(2**31)), 0, limit)
+                totals = game.play(players, own_seed, opening, limit)
                 lead = totals[seat] - totals[1 - seat]
                 parts = {"wins": lead > 0, "draws": lead == 0, "losses": lead < 0}
                 scores.append(Score(totals[seat], {k: float(v) for k, v in parts.items()}))
@@ -147,7 +150,17 @@ class SelfPlayPopulation:
                 (games,) = self._rounds([best], [league.lesson], _LESSON_ROUNDS, rng)
                 wins = np.mean([list(game.parts.values()) for game in games])
                 league.passed += bool(wins >= self._task.promote_at[league.passed])
+            self._warn_if_meaningless()
         return scores
+
+    def _warn_if_meaningless(self) -> None:
+        if not self._contested:
+            _log.warning("No rated game has outlasted its random opening. Give SelfPlay opening=0.")
+        elif not self._decided:
+            _log.warning(
+                "Both players have had equal returns in every rated game, so ratings mean nothing "
+                "yet. If they cooperate, use IPPO, MAPPO, MADDPG or MATD3."
+            )
 
     def _rating(self, rival: Rival, rounds: int, rng: np.random.Generator) -> float:
         return float(np.mean(self._rounds([rival], self._league.panel(), rounds, rng)))
@@ -190,6 +203,8 @@ class SelfPlayPopulation:
         players = [self._league.player(rival, rng) for rival in seated]
         first, second = self._game.play(players, seed, self._task.opening, self._limit)
         self._moves += self._game.moves
+        self._contested |= self._game.moves > self._task.opening
+        self._decided |= first != second
         if not np.isfinite(first - second):
             raise UsageError(f"The game gave the returns {first} and {second}.")
         return first - second
@@ -209,8 +224,9 @@ class SelfPlayPopulation:
         league.load_state_dict(state["league"], self.members[0])
         league.recorded, self._moves = dict(state["open"]), state["moves"]
         league.begin(self.members, 0)  # for games that do not replay, and so start again
+        league.resuming = True
         self._inner.load_state_dict(state["inner"])
-        league.recorded = {}
+        league.recorded, league.resuming = {}, False
 
     def close(self) -> None:
         with contextlib.closing(self._game.env):

@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 
 from agilerl.plugin_api import UsageError
-from agilerl_marl._self_play._game import Game
+from agilerl_marl._self_play._game import LONGEST_GAME, Game
 from agilerl_marl._self_play._league import League
 
 _TRIES = 1000
@@ -40,6 +40,8 @@ class Versus(gymnasium.Env[Any, Any]):
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         game = self._game
+        if self._cannot_replay(action):
+            return self._observation, 0.0, True, False, {}
         game.move(action)
         self._reply()
         reward, self._paid = game.totals[self._seat] - self._paid, game.totals[self._seat]
@@ -50,10 +52,15 @@ class Versus(gymnasium.Env[Any, Any]):
         return self._observation, reward, False, cut, {"action_mask": mask if mask.any() else None}
 
     def _reply(self) -> None:
+        start = self._game.moves
         while self._game.seat not in (None, self._seat):
-            if len(self.replies) < len(self._recorded):
-                action = self._recorded[len(self.replies)]
+            if self._game.moves - start > LONGEST_GAME:
+                raise UsageError(f"One player has had {LONGEST_GAME:,} moves in a row.")
+            logged = self._recorded[len(self.replies) : len(self.replies) + 1]
+            if logged and not self._cannot_replay(logged[0]):
+                action = logged[0]
             else:
+                self._recorded = []
                 if self._season is not self._league.season:
                     self._season = self._league.season
                     self._rng = np.random.default_rng([self._seed, *self._season])
@@ -61,6 +68,15 @@ class Versus(gymnasium.Env[Any, Any]):
                 action = self._game.choice(self._opponent, self._rng)
             self.replies.append(action)
             self._game.move(action)
+
+    def _cannot_replay(self, action: Any) -> bool:
+        """In a game that does not repeat itself from its seed, an old move may be illegal now."""
+        return self._league.resuming and not self._game.allows(action, self._game.view()[1])
+
+    @property
+    def unwrapped(self) -> Any:
+        """By this, the core tells whether a task makes a new environment each time."""
+        return self._game.env.unwrapped
 
     def close(self) -> None:
         self._game.env.close()

@@ -1,9 +1,11 @@
 """The base of single-agent algorithms: acting on observations, and evaluation."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 from torch import Tensor
 
 from agilerl._errors import UsageError, integer
@@ -11,7 +13,6 @@ from agilerl.algorithms.core._networked import Networked
 from agilerl.engine._acting import Forward, infer, member_by_member
 from agilerl.envs._episodes import Policy, episode_seeds, play
 from agilerl.envs._lanes import Array, Lanes, as_lanes
-from agilerl.envs._masks import observed_mask
 from agilerl.envs._records import flat_mask, mask_width, one
 from agilerl.protocols import average
 
@@ -34,6 +35,8 @@ class RLAlgorithm(Networked):
         return self._encoding(raw, self._learner.statistics()["observation_scales"])
 
     def act(self, observation: Any, action_mask: Any = None) -> Any:
+        if action_mask is None and isinstance(observation, Mapping):
+            action_mask = _own_mask(observation, self.action_space)
         inputs, mask = self._inputs(observation, action_mask)
         if len(mask) != 1:
             raise UsageError("`act` takes one observation. For a batch, use `get_action`.")
@@ -68,7 +71,6 @@ class RLAlgorithm(Networked):
         self._encoding.refuse_unknown_categories(raw)
         inputs = {f"obs{path}": value for path, value in raw.items()}
         shape = len(next(iter(raw.values()))), mask_width(self.action_space)
-        action_mask = observed_mask(raw, shape[1]) if action_mask is None else action_mask
         if action_mask is None:
             return inputs, np.ones(shape, bool)
         if not shape[1]:
@@ -85,3 +87,10 @@ class RLAlgorithm(Networked):
 
     def _leaves_a_choice(self, mask: Array) -> bool:
         return bool(mask.any(axis=-1).all())
+
+
+def _own_mask(observation: Mapping[str, Any], actions: spaces.Space[Any]) -> Any:
+    """The mask of a Discrete action that board games put in the observation, if this has one."""
+    own = observation.get("action_mask")
+    fits = isinstance(actions, spaces.Discrete) and np.shape(own) == (actions.n,)  # type: ignore[arg-type]
+    return own if fits and set(map(float, own)) - {0} == {1} else None  # type: ignore[arg-type]
