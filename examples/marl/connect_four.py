@@ -57,7 +57,7 @@ def train(steps=1_000_000, **options):
         population=2,
         # With little entropy, a player settles for stacking one column, which beats only chance.
         hyperparameters={
-            "ent_coef": (0.03, 0.07),
+            "ent_coef": (0.05, 0.08),
             "lr": (7e-4, 2e-3),
             "gamma": 0.97,
             "gae_lambda": 0.9,

@@ -14,7 +14,7 @@ from agilerl_marl._self_play._task import SelfPlay
 
 _KEPT, _ON_PANEL = 12, 4
 """Past champions, in all and in a rating."""
-_LESSON, _REVISION = 0.75, 0.4
+_LESSON, _REVISION = 2 / 3, 0.7
 """Shares of training games: against the current lesson, and of the rest against those passed."""
 _SLIP = 0.05
 """The chance of a random move by an agent that spars, which varies the games."""
