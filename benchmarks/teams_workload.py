@@ -63,7 +63,7 @@ def mean_return(agent: Any) -> float:
     env, total = make_env(), 0.0
     reset = env.reset
     for seed in range(EPISODES):
-        env.reset = lambda *_, seed=seed, **__: reset(seed=seed)  # type: ignore[misc]
+        env.reset = lambda *_, seed=seed, **__: reset(seed=seed)
         total += float(agent.test(env, loop=1))
     return total / EPISODES / len(env.possible_agents)
 

@@ -73,5 +73,6 @@ class PPO(OnPolicyAlgorithm):
     ) -> ActorCritic:
         """For `build_networks`: all of PPO for these actions, which may be one player's."""
         distribution = Distribution(action_space)
-        policy, loss = (functools.partial(each, distribution) for each in (decide, _loss))
+        policy = functools.partial(decide, distribution)
+        loss = functools.partial(_loss, distribution)
         return ActorCritic(self._networks_for(distribution, actor, critic), policy, loss)
