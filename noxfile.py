@@ -20,7 +20,7 @@ CORE_ONLY = """
 import sys, agilerl
 assert not (agilerl.HAS_LLM_DEPENDENCIES or agilerl.HAS_MARL_DEPENDENCIES)
 assert "torch" not in sys.modules
-for name, extra in (("GRPO", "llm"), ("MADDPG", "marl")):
+for name, extra in (("GRPO", "llm"), ("MADDPG", "marl"), ("NeuralUCB", "bandits")):
     try:
         agilerl.train(name, "task")
     except ImportError as error:
@@ -37,10 +37,20 @@ assert agilerl.train("SFT", rows, model=model, steps=4, population=2).updates
 """
 WITH_MARL = """
 import agilerl
-assert agilerl.HAS_MARL_DEPENDENCIES and not agilerl.HAS_LLM_DEPENDENCIES
+assert agilerl.HAS_MARL_DEPENDENCIES
 assert agilerl.train("MATD3", "mpe2.simple_speaker_listener_v4", steps=200, population=2).updates
 """
-WITH_PLUGIN = {"llm": WITH_LLM, "mpe": WITH_MARL}
+WITH_BANDITS = """
+import agilerl, pandas
+assert agilerl.HAS_BANDIT_DEPENDENCIES
+pandas.DataFrame({"x": [1.5, 2.5] * 10, "y": ["a", "b"] * 10}).to_parquet("table.parquet")
+assert agilerl.train("NeuralUCB", "table.parquet", label="y", steps=100, population=2).score == 1
+"""
+WITH_PLUGIN = {"llm": WITH_LLM, "mpe": WITH_MARL, "bandits": WITH_BANDITS}
+ALONE = """
+from importlib.util import find_spec
+assert sum(bool(find_spec(f"agilerl_{name}")) for name in ("llm", "marl", "bandits")) == 1
+"""
 
 
 @nox.session(python=False)
@@ -121,8 +131,55 @@ def teams(session: nox.Session) -> None:
     session.run(sys.executable, "benchmarks/teams.py", "--peer", peer, *session.posargs)
 
 
+@nox.session(python=False)
+def bandits_learning(session: nox.Session) -> None:
+    """Compare regret with LinUCB and epsilon-greedy on nonlinear tasks. About five minutes."""
+    session.run(sys.executable, "benchmarks/bandits_learning.py", *session.posargs)
+
+
+@nox.session(python=False)
+def bandits(session: nox.Session) -> None:
+    """Compare regret and speed on Iris and digits with the original AgileRL. About two hours."""
+    arguments = []
+    for version in PEERS:
+        peer = _peer(session, f"agilerl-{version}", f"agilerl=={version}", "pandas", "peft")
+        arguments += ["--peer", peer]
+    session.run(sys.executable, "benchmarks/bandits.py", *arguments, *session.posargs)
+
+
 @nox.session(venv_backend="venv", reuse_venv=False)
-@nox.parametrize("way", ["path", "editable", "git", "wheels", "uv", "core", "llm", "mpe"])
+def plugin_kit(session: nox.Session) -> None:
+    """Install only the core and the example plugin from wheels, use it, and take it away."""
+    scratch = Path(session.create_tmp()).resolve()
+    shutil.rmtree(scratch)
+    scratch.mkdir()
+    session.chdir(scratch)
+    session.install(_torch(), "pytest")
+    for source in ("packages/agilerl-core", "examples/plugin"):
+        session.run("pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", "dist", ROOT / source)
+    session.install(*map(str, Path("dist").glob("*.whl")))
+
+    def agilerl(command: str, expected: str, code: int = 0) -> str:
+        output = str(session.run("agilerl", *command.split(), silent=True, success_codes=[code]))
+        if expected not in output or "run stacked" in output:
+            session.error(f"Expected {expected!r}, and a compiled update:\n{output}")
+        return output
+
+    agilerl("algorithms", "MunchausenDQN")
+    evolution = "--selection truncation --set mutation.probabilities.shrink_perturb=1"
+    agilerl(f"train MunchausenDQN CartPole-v1 --steps 16000 --out run {evolution}", "Saved in")
+    session.log(agilerl("resume run --steps 32000", "after 32,000 steps"))
+    stored = "".join(Path("run", name).read_text() for name in ("config.yaml", "journal.jsonl"))
+    if "engine: compiled" not in stored or '"kind": "shrink_perturb"' not in stored:
+        session.error("The run did not evolve on the compiled path.")
+    session.run("pytest", "--quiet", ROOT / "examples/plugin/tests")
+    session.run("pip", "uninstall", "--quiet", "--yes", "agilerl-munchausen")
+    for command in ("eval", "resume"):
+        session.log(agilerl(f"{command} run", "agilerl-munchausen, which is not installed", 2))
+
+
+@nox.session(venv_backend="venv", reuse_venv=False)
+@nox.parametrize("way", ["path", "editable", "git", "wheels", "uv", "core", *WITH_PLUGIN])
 def installs(session: nox.Session, way: str) -> None:
     """Install the last commit in each supported way, and train outside the checkout."""
     scratch = Path(session.create_tmp()).resolve()
@@ -158,7 +215,7 @@ def installs(session: nox.Session, way: str) -> None:
     if way not in ("editable", "uv"):
         shutil.rmtree(clone)
     if way in WITH_PLUGIN:
-        session.run("python", "-c", WITH_PLUGIN[way])
+        session.run("python", "-c", ALONE + WITH_PLUGIN[way])
         return
     session.run("python", "-c", CORE_ONLY)
     task = "CartPole-v1" if way == "core" else "LunarLander-v3"

@@ -12,6 +12,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from types import ModuleType
 from typing import Any
 
 import teams_workload
@@ -20,10 +21,10 @@ from throughput import Runs, span
 TARGETS = {"MADDPG": 4, "IPPO": 2}
 
 
-def measure(python: str, cache: str, **options: object) -> dict[str, Any]:
+def measure(workload: ModuleType, python: str, cache: str, **options: object) -> dict[str, Any]:
     arguments = [f"--{name}={value}" for name, value in options.items()]
     done = subprocess.run(
-        [python, teams_workload.__file__, *arguments],
+        [python, str(workload.__file__), *arguments],
         capture_output=True,
         text=True,
         env={**os.environ, "AGILERL_CACHE": cache, "WANDB_MODE": "offline"},
@@ -31,8 +32,7 @@ def measure(python: str, cache: str, **options: object) -> dict[str, Any]:
     if done.returncode:
         raise ChildProcessError(done.stderr[-2000:])
     result = json.loads(done.stdout)
-    result["microseconds"] = 1e6 * result["seconds"] / result["transitions"]
-    print(json.dumps({**options, **result}), file=sys.stderr, flush=True)
+    print(json.dumps({**options, **result}, default=str), file=sys.stderr, flush=True)
     return result
 
 
@@ -42,11 +42,13 @@ def compare(algorithm: str, options: argparse.Namespace) -> dict[str, Runs]:
         same = {"algorithm": algorithm, "generations": options.generations, "seed": seed}
         for python in options.peer:
             for threads in options.threads:
-                result = measure(python, "", threads=threads, **same)
+                result = measure(teams_workload, python, "", threads=threads, **same)
                 sides.setdefault(f"AgileRL {result['version']}, {threads}", []).append(result)
         with tempfile.TemporaryDirectory() as cache:
             for side in ("ours, cold", "ours, warm")[: 1 + options.warm]:
-                sides.setdefault(side, []).append(measure(sys.executable, cache, **same))
+                sides.setdefault(side, []).append(
+                    measure(teams_workload, sys.executable, cache, **same)
+                )
     return sides
 
 
@@ -65,6 +67,8 @@ def main() -> None:
     )
     for algorithm in options.algorithms:
         sides = compare(algorithm, options)
+        for run in (run for runs in sides.values() for run in runs):
+            run["microseconds"] = 1e6 * run["seconds"] / run["transitions"]
         times = {k: statistics.median(r["microseconds"] for r in v) for k, v in sides.items()}
         fastest = min(time for side, time in times.items() if not side.startswith("ours"))
         for side, runs in sides.items():

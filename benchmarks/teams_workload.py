@@ -78,7 +78,6 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     from agilerl.utils.utils import create_population
 
     name, off_policy = options.algorithm, options.algorithm == "MADDPG"
-    vector: Any = import_module("agilerl.vector.pz_async_vec_env")
     loop = f"train_multi_agent_{'off' if off_policy else 'on'}_policy"
     train = getattr(import_module(f"agilerl.training.{loop}"), loop)
     torch.set_num_threads(options.threads)
@@ -92,7 +91,8 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         return adam_step(*arguments, **more)
 
     torch.optim.Adam.step = counted  # type: ignore[method-assign]
-    env = vector.AsyncPettingZooVecEnv([make_env] * ENVS)
+    # Each side's default: ours steps them in this process, and the original has only workers.
+    env = import_module("agilerl.utils.utils").make_multi_agent_vect_envs(make_env, ENVS)
     env.reset(seed=options.seed)
     agents = list(env.agents)
     block = {"hidden_size": [64], "layer_norm": True}

@@ -80,6 +80,7 @@ def test_the_public_api_is_the_recorded_one():
 
 def test_plugins_import_only_public_names_of_the_core():
     files = set(ROOT.glob("packages/*/src/**/*.py")) - set(ROOT.glob("packages/*-core/**/*.py"))
+    files |= set(ROOT.glob("examples/plugin/src/**/*.py"))
     nodes = [node for file in files for node in ast.walk(ast.parse(file.read_bytes()))]
     used = {
         (node.module, alias.name)
@@ -113,7 +114,8 @@ def tiny_budget(monkeypatch):
     train, resume = agilerl.train, agilerl.resume
 
     def short_train(*arguments, settings=None, **options):
-        settings = SMALL_RUN | {"training.eval_steps": 10} | (settings or {})
+        small = {} if options.get("label") else SMALL_RUN | {"training.eval_steps": 10}
+        settings = small | (settings or {})
         return train(*arguments, **options | {"steps": 160}, settings=settings)
 
     monkeypatch.setattr(agilerl, "train", short_train)
@@ -122,7 +124,14 @@ def tiny_budget(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/training.md", "docs/multi-agent.md", "docs/self-play.md"]
+    "page",
+    [
+        "README.md",
+        "docs/training.md",
+        "docs/multi-agent.md",
+        "docs/self-play.md",
+        "docs/bandits.md",
+    ],
 )
 def test_the_manuals_examples_run(page, tiny_budget):
     pytest.importorskip("Box2D")
@@ -151,7 +160,8 @@ def test_a_pages_python_runs(page):
     + [(name, "continuous") for name in ("DDPG", "TD3", "SAC")]
     + [(name, "multi-agent continuous") for name in ("MADDPG", "MATD3")]
     + [(name, "multi-agent ppo") for name in ("IPPO", "MAPPO")]
-    + [(name, "llm-algorithms") for name in ("GRPO", "DPO", "SFT")],
+    + [(name, "llm-algorithms") for name in ("GRPO", "DPO", "SFT")]
+    + [(name, "bandits") for name in ("NeuralUCB", "NeuralTS")],
 )
 def test_the_manual_lists_the_declared_hyperparameters(name, page):
     text = "".join((ROOT / f"docs/{each}.md").read_text(encoding="utf-8") for each in page.split())

@@ -4,6 +4,7 @@ import argparse
 
 import numpy as np
 from pettingzoo.classic.connect_four.connect_four import raw_env
+from torch import nn
 
 import agilerl
 from agilerl.self_play import SelfPlay, random_player
@@ -29,6 +30,17 @@ class QuickGame(raw_env):
         return (INCIDENCE @ np.equal(self.board, piece)).max() == 4
 
 
+class Lines(nn.Module):
+    """Reads every 4x4 square with the same weights, so a threat is learned only once."""
+
+    def __init__(self):
+        super().__init__()
+        self.squares = nn.Conv2d(2, 32, 4)
+
+    def forward(self, observation):
+        return self.squares(observation["observation"]).relu().flatten(1)
+
+
 def blocker(observation, mask, rng):
     """Wins or blocks when it can, and otherwise moves at random."""
     discs = observation["observation"].reshape(42, 2)
@@ -48,17 +60,18 @@ def wins(agent, opponent, games=200):
     return agilerl.evaluate(agent, SelfPlay(GAME, opponent=opponent), episodes=games).parts["wins"]
 
 
-def train(steps=1_000_000, **options):
+def train(steps=800_000, **options):
     curriculum = {"curriculum": [random_player, blocker], "promote_at": [0.7, 0.95]}
     return agilerl.train(
         "PPO",
         SelfPlay(QuickGame, **curriculum, opening=1),
         steps=steps,
         population=2,
+        network={"encoder_cls": Lines},
         # With little entropy, a player settles for stacking one column, which beats only chance.
         hyperparameters={
-            "ent_coef": (0.05, 0.08),
-            "lr": (7e-4, 2e-3),
+            "ent_coef": (0.04, 0.06),
+            "lr": (7e-4, 1.5e-3),
             "gamma": 0.97,
             "gae_lambda": 0.9,
             "update_epochs": 4,
@@ -72,7 +85,7 @@ def train(steps=1_000_000, **options):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("steps", nargs="?", type=int, default=1_000_000)
+    parser.add_argument("steps", nargs="?", type=int, default=800_000)
     parser.add_argument("--seed", type=int, default=0)
     run = train(**vars(parser.parse_args()))
     for opponent in (random_player, blocker):

@@ -23,7 +23,7 @@ from agilerl.envs._episodes import play
 from agilerl.envs._lanes import as_lanes
 from agilerl.envs._nested import flatten
 from agilerl.envs._pool import choose_vectorization, open_lanes
-from agilerl.envs._tasks import load_task
+from agilerl.envs._tasks import gymnasium_task
 from support import assert_same, environment
 
 
@@ -59,7 +59,7 @@ class Dice(gymnasium.Env):
 
 
 def cartpole(**config):
-    return load_task("CartPole-v1", {"config": config})
+    return gymnasium_task("CartPole-v1", {"config": config})
 
 
 def walk(lanes, steps, seed=0):
@@ -229,9 +229,9 @@ def test_native_is_taken_only_where_it_is_the_same_task(name, settings, reason, 
         spec.vector_entry_point = vector
         monkeypatch.setitem(gymnasium.registry, spec.id, spec)
     assert choose_vectorization(cartpole(), "auto", 8) == "native"
-    assert choose_vectorization(load_task(name, settings), "auto", 1) == "sync"
+    assert choose_vectorization(gymnasium_task(name, settings), "auto", 1) == "sync"
     with pytest.raises(UsageError, match=reason):
-        choose_vectorization(load_task(name, settings), "native", 8)
+        choose_vectorization(gymnasium_task(name, settings), "native", 8)
 
 
 def test_auto_takes_workers_for_slow_tasks_that_can_be_copied(two_cores):
@@ -324,11 +324,11 @@ def test_envpool_says_what_it_cannot_run(monkeypatch):
     pytest.importorskip("envpool")
     for task, reason in [
         (Dice, "neither a function"),
-        (load_task("CartPole-v1", {"wrappers": ["gymnasium:Wrapper"]}), "nor wrappers"),
-        (load_task("CartPol-v1", {}), "Did you mean 'CartPole-v1'"),
+        (gymnasium_task("CartPole-v1", {"wrappers": ["gymnasium:Wrapper"]}), "nor wrappers"),
+        (gymnasium_task("CartPol-v1", {}), "Did you mean 'CartPole-v1'"),
         (cartpole(gravity=3), "gravity"),
         (cartpole(seed=3), "sets EnvPool's seed"),
-        (load_task("TicTacToe-v1", {}), "several players"),
+        (gymnasium_task("TicTacToe-v1", {}), "several players"),
     ]:
         with pytest.raises(UsageError, match=reason):
             choose_vectorization(task, "envpool", 2)
@@ -339,16 +339,16 @@ def test_envpool_says_what_it_cannot_run(monkeypatch):
 
 def test_envpools_spaces_are_gymnasiums_where_they_fit(opened, caplog):
     pytest.importorskip("Box2D")
-    lander = load_task("LunarLander-v3", {})
+    lander = gymnasium_task("LunarLander-v3", {})
     assert opened(lander, 2, "envpool").observation_space == lander().observation_space
-    grid = opened(load_task("MiniGrid-Empty-5x5-v0", {}), 2, "envpool")
+    grid = opened(gymnasium_task("MiniGrid-Empty-5x5-v0", {}), 2, "envpool")
     assert '["image"]' in walk(grid, 3)[-1].next_obs.dtype.names
     assert not caplog.text
-    assert opened(load_task("Blackjack-v1", {}), 2, "envpool").obs.shape == (2, 3)
+    assert opened(gymnasium_task("Blackjack-v1", {}), 2, "envpool").obs.shape == (2, 3)
     assert "does not fit the other" in caplog.text
 
 
 def test_atari_ids_need_no_import():
     pytest.importorskip("ale_py")
-    code = "from agilerl.envs._tasks import load_task; load_task('ALE/Pong-v5', {})()"
+    code = "from agilerl.envs._tasks import gymnasium_task; gymnasium_task('ALE/Pong-v5', {})()"
     subprocess.run([sys.executable, "-c", code], check=True, env=environment(), timeout=60)

@@ -89,7 +89,7 @@ def test_a_strangers_algorithm_mutation_selection_and_reporter():
         "from agilerl.algorithms.soft_q import SoftQ as b;"
         "assert a is b is soft.SoftQ is type(agilerl.load('run'))",
     )
-    with pytest.raises(ValueError, match="Unknown algorithm 'Soft-Q'"):
+    with pytest.raises(ValueError, match="'Soft-Q' comes from good, which is not installed"):
         agilerl.load("run")
 
 
@@ -111,6 +111,19 @@ def test_broken_plugins_are_shown_and_harm_no_other():
     )
     needy = "from agilerl.plugins._registry import registry; registry().load('reporter', 'needy')"
     assert "pip install not-installed" in run("-c", needy, check=False).stderr
+
+
+def test_a_mismatch_of_versions_is_explained():
+    install("newer", "REQUIRES_API = 2\n@hookimpl\ndef agilerl_novelties(): return []")
+    install("eager", "from agilerl.plugin_api import Novelty")
+    install("vague", "REQUIRES_API = '1.x'")
+    listing = json.loads(run("-m", "agilerl", "plugins", "--json").stdout)
+    rows = {row["distribution"]: row for row in listing["plugins"]}
+    assert listing["api"] == rows["agilerl-bandits"]["requires_api"] == 1
+    assert "needs plugin API 2, but this agilerl offers 1. Upgrade" in rows["newer"]["error"]
+    assert "may need a plugin API newer than 1" in rows["eager"]["error"]
+    assert "whole number" in rows["vague"]["error"]
+    assert "needs plugin API 2" in run("-m", "agilerl", "algorithms", "Novel", check=False).stderr
 
 
 def test_two_claims_to_one_name_are_an_error_that_names_both():
@@ -136,29 +149,16 @@ def test_flags_follow_installed_metadata():
     install("agilerl-llm", "", requires=["agilerl-core", "torch", "absent"])
     names = "HAS_MARL_DEPENDENCIES, HAS_LLM_DEPENDENCIES, HAS_BANDIT_DEPENDENCIES"
     shown = run("-c", f"from agilerl import {names}; print({names})").stdout
-    assert shown.split() == ["True", "False", "False"]
+    assert shown.split() == ["True", "False", "True"]
     assert agilerl.get_extra_dependencies("agilerl", "wandb") == ["wandb"]
     assert agilerl.LLM_PACKAGES == ["accelerate", "datasets", "peft", "transformers"]
-
-
-@pytest.mark.parametrize(
-    ("statement", "extra"),
-    [
-        ("from agilerl.algorithms import NeuralUCB", "bandits"),
-        ("import agilerl.algorithms.neural_ts_bandit", "bandits"),
-        ("from agilerl.training.train_bandits import train_bandits", "bandits"),
-    ],
-)
-def test_an_absent_plugins_path_names_its_extra(statement, extra):
-    with pytest.raises(ImportError, match=rf"agilerl\[{extra}\]"):
-        exec(statement)
 
 
 def test_without_a_plugin_its_names_and_flags_name_the_extra():
     script = """
 import importlib_metadata as metadata, pytest
 found = metadata.distributions
-hidden = ("agilerl-llm", "agilerl-marl")
+hidden = ("agilerl-llm", "agilerl-marl", "agilerl-bandits")
 metadata.distributions = lambda **query: (d for d in found(**query) if d.name not in hidden)
 import agilerl
 from agilerl.cli import _main
@@ -174,6 +174,12 @@ for path in (
     "algorithms.core MultiAgentRLAlgorithm", "utils.utils make_multi_agent_vect_envs",
 ):
     with pytest.raises(ImportError, match=r"agilerl\\[marl\\]"):
+        exec("from agilerl.{} import {}".format(*path.split()))
+for path in (
+    "algorithms NeuralUCB", "algorithms.neural_ts_bandit NeuralTS", "wrappers.learning BanditEnv",
+    "training.train_bandits train_bandits",
+):
+    with pytest.raises(ImportError, match=r"agilerl\\[bandits\\]"):
         exec("from agilerl.{} import {}".format(*path.split()))
 _main(["train", "GRPO", "sums.jsonl", "--model", "any"])
 """

@@ -3,29 +3,46 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from agilerl._csv import read_csv
 from agilerl._errors import UsageError, integer, number, refuse_unbuilt, refuse_unknown, truth
 from agilerl.envs._players import PLAYERS, Players
-from agilerl.plugins._hooks import ON_POLICY, AlgorithmEntry, Entry, Option, TaskEntry, hookimpl
+from agilerl.plugins._hooks import (
+    API_VERSION,
+    ON_POLICY,
+    AlgorithmEntry,
+    Entry,
+    Option,
+    TaskEntry,
+    hookimpl,
+)
 
 if TYPE_CHECKING:
     from agilerl._storage import write_atomically
+    from agilerl.algorithms.core._engined import EngineAlgorithm
     from agilerl.algorithms.core._hyperparameter import Hyperparameter
     from agilerl.algorithms.core._lineup import Lineup
     from agilerl.algorithms.core._off_policy import OffPolicyAlgorithm
     from agilerl.engine._learner import Phase, Policy
     from agilerl.envs._masks import flat_mask
     from agilerl.envs._spaces import restore_space, space_state
-    from agilerl.envs._tasks import resolve, wrappers_of
+    from agilerl.envs._tasks import gymnasium_task, resolve, wrappers_of
     from agilerl.envs._vector import AfterReset
     from agilerl.envs._workers import Workers
     from agilerl.networks._builder import Part
+    from agilerl.networks._last_layer import last_layer
+    from agilerl.training._classic import ClassicCall
+    from agilerl.training._engined import EnginePopulation
     from agilerl.training._generations import run_generations
 
 __all__ = [
+    "API_VERSION",
     "ON_POLICY",
     "PLAYERS",
     "AfterReset",
     "AlgorithmEntry",
+    "ClassicCall",
+    "EngineAlgorithm",
+    "EnginePopulation",
     "Entry",
     "Hyperparameter",
     "Lineup",
@@ -39,9 +56,12 @@ __all__ = [
     "UsageError",
     "Workers",
     "flat_mask",
+    "gymnasium_task",
     "hookimpl",
     "integer",
+    "last_layer",
     "number",
+    "read_csv",
     "refuse_unbuilt",
     "refuse_unknown",
     "resolve",
@@ -55,6 +75,9 @@ __all__ = [
 
 _LAZY = {
     "AfterReset": "envs._vector",
+    "ClassicCall": "training._classic",
+    "EngineAlgorithm": "algorithms.core._engined",
+    "EnginePopulation": "training._engined",
     "Hyperparameter": "algorithms.core._hyperparameter",
     "Lineup": "algorithms.core._lineup",
     "OffPolicyAlgorithm": "algorithms.core._off_policy",
@@ -63,6 +86,8 @@ _LAZY = {
     "Policy": "engine._learner",
     "Workers": "envs._workers",
     "flat_mask": "envs._masks",
+    "gymnasium_task": "envs._tasks",
+    "last_layer": "networks._last_layer",
     "resolve": "envs._tasks",
     "restore_space": "envs._spaces",
     "run_generations": "training._generations",

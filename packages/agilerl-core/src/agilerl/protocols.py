@@ -9,7 +9,7 @@ or a score is belongs to the `Population`:
 | on-policy    | PPO       | rollouts, then epochs            | episode                        |
 | offline      | CQN       | updates, from a dataset          | episode                        |
 | self-play    | DQN, PPO  | moves against a league           | round of games, as a rating    |
-| bandit       | NeuralUCB | pulls                            | block of held-out rows         |
+| bandit       | NeuralUCB | pulls                            | held-out row                   |
 | language     | GRPO      | dataset rows, on one base model  | held-out row                   |
 
 The core provides the first three. A team of agents, as in MADDPG, is one member of those.
@@ -129,7 +129,9 @@ class Setup:
 
     algorithm: type[Any]
     task: Any
-    """What the task loader returned. If it has a `measure`, that says in words what scores are."""
+    """What the task loader returned. It may have a `measure`, which says in words what scores are,
+    and a number of `episodes` on which an agent is scored by default.
+    """
     agent_options: Mapping[str, Any]
     """Keywords for each member's constructor."""
     size: int

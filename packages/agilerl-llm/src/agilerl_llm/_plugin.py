@@ -2,6 +2,7 @@
 
 from agilerl.plugin_api import AlgorithmEntry, Entry, Option, hookimpl
 
+REQUIRES_API = 1
 _DATA = "environment.config"
 _OPTIONS = (
     Option("model", "network.model", "A name on the Hugging Face hub, or a folder."),

@@ -6,6 +6,7 @@ from types import ModuleType
 
 from agilerl.plugin_api import ON_POLICY, AlgorithmEntry, Entry, Option, TaskEntry, hookimpl
 
+REQUIRES_API = 1
 _OPTIONS = (
     Option(
         "aggregate",

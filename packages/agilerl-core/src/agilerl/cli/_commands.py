@@ -13,6 +13,7 @@ import agilerl
 from agilerl._errors import UsageError
 from agilerl.cli import _listings
 from agilerl.cli._plugin_options import WithAlgorithmOptions, WithExporters
+from agilerl.plugins._hooks import API_VERSION
 from agilerl.plugins._registry import agent_options, registry
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
@@ -85,7 +86,7 @@ def resume(quiet: bool, as_json: bool, **options: Any) -> None:
 
 @command.command("eval", cls=WithAlgorithmOptions)
 @click.argument("folder", metavar="DIR")
-@click.option("--episodes", default="100", metavar="N", show_default=True)
+@click.option("--episodes", metavar="N", help="By default 100, or all of a table's rows.")
 @click.option("--seed", default="0", metavar="N", show_default=True)
 @click.option("--task", metavar="ID", help="Another task than the run's own.")
 @_json
@@ -126,7 +127,8 @@ def algorithms(name: str | None) -> None:
 @_json
 def plugins(as_json: bool) -> None:
     """List the installed plugins, what each offers, and any that failed to load."""
-    click.echo(json.dumps({"plugins": _listings.plugin_rows()}) if as_json else _listings.plugins())
+    listing = {"api": API_VERSION, "plugins": _listings.plugin_rows()}
+    click.echo(json.dumps(listing) if as_json else _listings.plugins())
 
 
 def _aside(work: Callable[[], Any]) -> Any:

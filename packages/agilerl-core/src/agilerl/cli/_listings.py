@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from agilerl.plugins._hooks import API_VERSION
 from agilerl.plugins._registry import registry
 
 
@@ -35,7 +36,7 @@ def plugin_rows() -> list[dict[str, Any]]:
 
 
 def plugins() -> str:
-    lines = []
+    lines = [f"Plugin API {API_VERSION}"]
     for row in plugin_rows():
         lines.append(f"{row['distribution']} {row['version']} ({row['name']})")
         lines += [f"  {kind}s: {', '.join(names)}" for kind, names in row["offers"].items()]

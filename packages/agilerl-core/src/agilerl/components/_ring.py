@@ -60,7 +60,7 @@ class Ring:
         successor, columns = state["successor"].cpu().numpy(), state["columns"]
         if len(successor) != min(state["counter"], self.max_size):
             raise UsageError(f"The saved buffer's max_size was not {self.max_size}.")
-        self._allocate(columns)
+        self._allocate({**columns, **state["ends"]})
         self.counter = state["counter"]
         for name, saved in columns.items():
             self._columns[name][: len(self)] = saved
@@ -77,7 +77,7 @@ class Ring:
             for name, value in example.items()
             if field_of(name) != "next_obs"
         }
-        observations = {name: leaf for name, leaf in columns.items() if field_of(name) == "obs"}
+        observations = {name: leaf for name, leaf in columns.items() if f"next_{name}" in example}
         self._columns, self._links = columns, Links(self.max_size, observations)
 
     def _refuse_oversize(self, example: Mapping[str, Tensor]) -> None:
@@ -94,7 +94,7 @@ class Ring:
         rows |= {name: rows[name].float() for name in SCALARS}
         if not self._columns:
             before, after = (_shapes(leaves_of(rows, field)) for field in ("obs", "next_obs"))
-            if before != after:
+            if after and before != after:
                 both = {name: v for name, v in rows.items() if field_of(name).endswith("obs")}
                 raise UsageError(f"`obs` and `next_obs` must have equal shapes: {_shapes(both)}.")
             self._allocate(rows)

@@ -68,11 +68,13 @@ class ReplayBuffer(Ring):
         """Store a mapping of batched arrays. Further fields, such as `next_action_mask`, are kept.
 
         Observations may be dicts or tuples of arrays. A row continues the same row of the previous
-        call if it starts where that one stopped.
+        call if it starts where that one stopped. A bandit's pulls need only `obs` and `reward`.
         """
         rows = {name: value.to(self.device) for name, value in _tensors(batch).items()}
         fields = set(map(field_of, rows))
-        if missing := [name for name in _REQUIRED if name not in fields]:
+        if fields - {"action"} == {"obs", "reward"}:
+            rows["done"] = torch.ones(rows["reward"].numel(), device=self.device)
+        elif missing := [name for name in _REQUIRED if name not in fields]:
             raise UsageError(f"A transition needs {', '.join(_REQUIRED)}; missing: {missing}.")
         count = rows["reward"].numel()
         for name, value in rows.items():

@@ -23,7 +23,7 @@ _log = logging.getLogger("agilerl")
 
 PATHS = ("auto", "plain", "stacked", "compiled")
 _WORTH_COMPILING = 3_000
-"""Updates whose plain cost is that of tracing and compiling."""
+"""Updates of up to two networks whose plain cost is that of tracing and compiling."""
 _WASTE = 2.0
 """How many times the work of the tightest bucket is worth doing, to spare a compilation."""
 _ROUND = 128
@@ -43,6 +43,7 @@ def choose_path(wanted: str, learners: Sequence[Learner], updates: float) -> str
     # Padded to one shape, every member would pay for the deepest and widest convolutions.
     weights = (p for network in learners[0].networks.values() for p in network.parameters())
     images = learners[0].device.type == "cpu" and any(p.ndim > 2 for p in weights)
+    updates *= max(1, len(learners[0].moments) / 2)
     return "plain" if updates < _WORTH_COMPILING or images or _heavy(learners) else "compiled"
 
 

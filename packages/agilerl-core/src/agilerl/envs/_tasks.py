@@ -32,6 +32,16 @@ class Task:
 
     def __call__(self, *, checked: bool = True) -> gymnasium.Env[Any, Any]:
         """Gymnasium's checks cost time at every step, and one environment of many can make them."""
+        env = self.build(checked)
+        if not isinstance(env, gymnasium.Env):
+            raise UsageError(
+                f"The task made a {type(env).__name__}, not a gymnasium.Env."
+                + hasattr(env, "possible_agents") * _SEVERAL_AGENTS
+            )
+        return env
+
+    def build(self, checked: bool = True) -> Any:
+        """Whatever the source makes, with its wrappers."""
         try:
             if isinstance(self.source, str):
                 env = make_registered(self.source, **self.config)
@@ -46,15 +56,10 @@ class Task:
                 raise
             cause = f"{type(error).__name__}: {error}"
             raise UsageError(f"The environment could not be made. {cause}") from error
-        if not isinstance(env, gymnasium.Env):
-            raise UsageError(
-                f"The task made a {type(env).__name__}, not a gymnasium.Env."
-                + hasattr(env, "possible_agents") * _SEVERAL_AGENTS
-            )
         return env
 
 
-def load_task(task: Any, environment: Mapping[str, Any]) -> Task:
+def gymnasium_task(task: Any, environment: Mapping[str, Any]) -> Task:
     """`task` is an id, a factory, or None when the manifest gives an `entrypoint`."""
     if entrypoint := environment.get("entrypoint"):
         task = resolve(entrypoint)
@@ -68,7 +73,7 @@ def load_task(task: Any, environment: Mapping[str, Any]) -> Task:
 
 
 def as_task(task: EnvFactory) -> Task:
-    return task if isinstance(task, Task) else load_task(task, {})
+    return task if isinstance(task, Task) else gymnasium_task(task, {})
 
 
 def _unchecked(env: Any) -> Any:

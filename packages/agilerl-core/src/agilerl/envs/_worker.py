@@ -68,6 +68,9 @@ class _Host:
 
 def serve(requests: IO[bytes], replies: IO[bytes], parent: int) -> None:
     threading.Thread(target=_follow, args=[parent], daemon=True).start()
+    # On Linux, a worker that is woken must not push aside the parent, which has others to wake.
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if hasattr(os, "register_at_fork"):
         # An environment's own child must not keep the pipe open after this process has died.
         pipe, nowhere = replies.fileno(), os.open(os.devnull, os.O_WRONLY)

@@ -4,6 +4,8 @@ from typing import Any
 
 from agilerl.plugins._hooks import ON_POLICY, AlgorithmEntry, Entry, hookimpl
 
+REQUIRES_API = 1
+
 
 @hookimpl
 def agilerl_algorithms() -> list[AlgorithmEntry]:
@@ -41,7 +43,7 @@ def agilerl_selections() -> list[Entry]:
 
 @hookimpl
 def agilerl_task_loaders() -> list[Entry]:
-    return [Entry("gymnasium", "agilerl.envs._tasks:load_task")]
+    return [Entry("gymnasium", "agilerl.envs._tasks:gymnasium_task")]
 
 
 @hookimpl

@@ -21,6 +21,7 @@ _ATTRIBUTES = {
     "llm": "algorithms.core.LLMAlgorithm utils.algo_utils.CosineLRScheduleConfig "
     "utils.algo_utils.VLLMConfig utils.utils.save_llm_checkpoint",
     "marl": "algorithms.core.MultiAgentRLAlgorithm utils.utils.make_multi_agent_vect_envs",
+    "bandits": "wrappers.learning.BanditEnv",
 }
 
 ALGORITHM_EXTRAS = {name: extra for extra, names in _ALGORITHMS.items() for name in names.split()}

@@ -8,6 +8,11 @@ import pluggy
 hookspec = pluggy.HookspecMarker("agilerl")
 hookimpl = pluggy.HookimplMarker("agilerl")
 
+API_VERSION = 1
+"""It rises when `plugin_api` or the hooks gain something. Each version includes all earlier ones.
+
+A plugin's module states the one that it needs as `REQUIRES_API`.
+"""
 ON_POLICY = "agilerl.training._on_policy:OnPolicyPopulation"
 """The `population` that trains PPO and its subclasses."""
 

@@ -13,9 +13,10 @@ import pluggy
 from agilerl._errors import MissingPluginError, UsageError, unknown
 from agilerl.plugins._extras import ALGORITHM_EXTRAS, missing_extra
 from agilerl.plugins._flags import is_installed
-from agilerl.plugins._hooks import AlgorithmEntry, Entry, Hooks, Option
+from agilerl.plugins._hooks import API_VERSION, AlgorithmEntry, Entry, Hooks, Option
 
 KINDS = [name.removeprefix("agilerl_")[:-1] for name in vars(Hooks) if name.startswith("agilerl_")]
+_UPGRADE = "Upgrade agilerl, or install an older release of the plugin."
 
 
 def canonical(name: str) -> str:
@@ -29,6 +30,7 @@ class Plugin:
     version: str
     offers: dict[str, list[Entry]] = field(default_factory=dict)
     error: str | None = None
+    requires_api: int | None = None
 
 
 class Registry:
@@ -44,6 +46,24 @@ class Registry:
             for plugin, entry in self.entries(kind)
             if canonical(name) in map(canonical, (entry.name, *entry.aliases))
         ]
+
+    def provider(self, kind: str, name: str) -> str | None:
+        """The distribution that offers this, unless that is the core."""
+        names = [plugin.distribution for plugin, _ in self.claims(kind, name)]
+        return names[0] if names and names[0] != "agilerl-core" else None
+
+    def require(self, kind: str, name: str, distribution: str | None) -> None:
+        """Refuse a stored name that nobody offers, by the `distribution` that it came from."""
+        if distribution is None or name in ALGORITHM_EXTRAS or self.claims(kind, name):
+            return
+        states = {p.distribution: p.error for p in self.plugins}
+        if distribution not in states:
+            state = "is not installed. Install it to go on."
+        elif states[distribution]:
+            state = f"failed to load: {states[distribution]}"
+        else:
+            state = "does not offer it in the installed version."
+        raise MissingPluginError(f"The {kind} {name!r} comes from {distribution}, which {state}")
 
     def find(self, kind: str, name: str) -> Any:
         """The one entry with this name, whatever its case, spaces and hyphens."""
@@ -90,7 +110,9 @@ def _load(point: importlib_metadata.EntryPoint) -> Plugin:
     manager = pluggy.PluginManager("agilerl")
     manager.add_hookspecs(Hooks)
     try:
-        manager.register(point.load(), point.name)
+        module = point.load()
+        plugin.requires_api = _check_version(module)  # first, since it may explain a strange hook
+        manager.register(module, point.name)
         manager.check_pending()
         for kind in KINDS:
             entries = [e for result in getattr(manager.hook, f"agilerl_{kind}s")() for e in result]
@@ -99,9 +121,24 @@ def _load(point: importlib_metadata.EntryPoint) -> Plugin:
                 raise TypeError(f"agilerl_{kind}s must return {expected.__name__} records")
             if entries:
                 plugin.offers[kind] = entries
+    except UsageError as error:
+        plugin.offers, plugin.error = {}, str(error)
     except Exception as error:
         plugin.offers, plugin.error = {}, f"{type(error).__name__}: {error}"
+        if isinstance(error, ImportError) and error.name == "agilerl.plugin_api":
+            plugin.error += f". It may need a plugin API newer than {API_VERSION}. {_UPGRADE}"
     return plugin
+
+
+def _check_version(module: object) -> int:
+    needed = getattr(module, "REQUIRES_API", 1)
+    if type(needed) is not int or needed < 1:
+        raise UsageError(f"Its REQUIRES_API must be a whole number from 1 on, not {needed!r}.")
+    if needed > API_VERSION:
+        raise UsageError(
+            f"It needs plugin API {needed}, but this agilerl offers {API_VERSION}. {_UPGRADE}"
+        )
+    return needed
 
 
 @functools.cache

@@ -91,7 +91,7 @@ class Training(_Section):
     eval_steps: Count | None = None
     eval_loop: Count | None = None
     eval_episodes: Count | None = None
-    score_episodes: Count = 100
+    score_episodes: Count | None = None
     learning_delay: Natural = 0
     eps_start: Number | None = None
     eps_end: Number | None = None
@@ -145,6 +145,8 @@ class Manifest(_Section):
     reporters: dict[str, dict[str, Any] | None] = {}
     objects: Annotated[dict[str, str], BeforeValidator(plain_keys)] = {}
     """What the run was given as Python objects, and needs again: keyword to description."""
+    plugins: dict[str, str] = {}
+    """For each name that the run takes from a plugin, that plugin's distribution."""
 
     @classmethod
     def check(cls, given: Any, source: str) -> Self:
@@ -160,6 +162,15 @@ class Manifest(_Section):
                 cause = "it is required."
             message = f"{where} {cause[3:]}" if cause.startswith("it ") else f"{where}: {cause}"
             raise UsageError(f"{source}: {message.lstrip(': ')}") from None
+
+    def registered_names(self) -> list[tuple[str, str]]:
+        """Each name that some plugin must offer, after its kind."""
+        return [
+            ("algorithm", str(self.algorithm.get("name"))),
+            ("selection", self.training.selection),
+            *(("mutation", name) for name in self.mutation.probabilities),
+            *(("reporter", name) for name in self.reporters),
+        ]
 
     def data(self) -> dict[str, Any]:
         return self.model_dump(exclude_none=True)

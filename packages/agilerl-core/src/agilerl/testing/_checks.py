@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import pkgutil
 import statistics
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -22,11 +23,12 @@ from agilerl.runs._folder import RunFolder
 from agilerl.testing._probe import Probe
 from agilerl.training import _api
 from agilerl.training._assembly import assemble
+from agilerl.training._episodic import EpisodicPopulation
 
 _OBSERVATIONS = spaces.Box(-1, 1, (3,))
 _ACTIONS = spaces.Discrete(3, start=1), spaces.Box(1, 5, (2,))
 _PASS = 0.85
-_SETTINGS = {"environment.num_envs": 6, "environment.vectorization": "sync"}
+_LANES = {"environment.num_envs": 6, "environment.vectorization": "sync"}
 _BRIEF = 96
 """Each member's steps in a generation, where learning does not matter."""
 
@@ -160,9 +162,9 @@ def _options(
             kind(observations, actions := _ACTIONS[0], seed=0)
         except UsageError:
             actions = _ACTIONS[1]
-    settings = (
-        _SETTINGS | {"training.evo_steps": _BRIEF} | (settings or {}) | given.get("settings", {})
-    )
+    population = pkgutil.resolve_name(registry().find("algorithm", algorithm).population)
+    usual = _LANES if issubclass(population, EpisodicPopulation) else {}
+    settings = usual | {"training.evo_steps": _BRIEF} | (settings or {}) | given.get("settings", {})
     task = functools.partial(Probe, observations, actions)
     if hasattr(kind, "probe_task"):
         task = functools.partial(kind.probe_task, task)

@@ -19,7 +19,7 @@ from agilerl.protocols import Selection, average, parts_of
 from agilerl.runs import _yaml
 from agilerl.runs._folder import RunFolder
 from agilerl.runs._manifest import Manifest, override
-from agilerl.training._assembly import load_task, population_for
+from agilerl.training._assembly import episodes_for, load_task, population_for
 from agilerl.training._options import (
     accepted,
     declared_options,
@@ -132,6 +132,8 @@ def _with_options(
     """Apply the keywords that a plugin declares. `others` are offered for a misspelt one."""
     if "name" not in manifest.algorithm:
         return manifest, {}
+    for kind, name in manifest.registered_names():
+        registry().require(kind, name, manifest.plugins.get(name))
     declared = declared_options(name := manifest.algorithm["name"])
     changes, objects = split_options(declared, accepted(name, options, [*declared, *others]))
     if not changes:
@@ -216,12 +218,15 @@ def evaluate(
     agent: Any,
     task: Any,
     *,
-    episodes: int = 100,
+    episodes: int | None = None,
     seed: int = 0,
     max_steps: int | None = None,
     **options: Any,
 ) -> Evaluation:
-    """Play greedy episodes on a task or an environment. `max_steps` cuts each one short."""
+    """Play greedy episodes on a task or an environment. `max_steps` cuts each one short.
+
+    By default there are 100, or as many as the task says.
+    """
     if not hasattr(agent, "algo"):
         raise UsageError(f"Expected an agent, not {agent!r}. `agilerl.load` reads a saved one.")
     declared = {k: v for k, v in declared_options(agent.algo).items() if not v._for_agents}
@@ -231,7 +236,7 @@ def evaluate(
 
 
 def evaluate_run(
-    folder: PathLike, task: str | None, episodes: int, seed: int, **options: Any
+    folder: PathLike, task: str | None, episodes: int | None, seed: int, **options: Any
 ) -> Evaluation:
     """The champion on the run's own environment, with its options and wrappers, or on `task`."""
     for_agents = agent_options().keys()
@@ -255,7 +260,7 @@ def _evaluate(
     agent: Any,
     task: Any,
     environment: Mapping[str, Any],
-    episodes: int,
+    episodes: int | None,
     seed: int,
     limit: int | None,
 ) -> Evaluation:
@@ -263,8 +268,8 @@ def _evaluate(
     population = population_for(entry, task)
     if not isinstance(task, gymnasium.Env | gymnasium.vector.VectorEnv):
         task = load_task(entry, task, environment)
-    episodes, seed = integer("episodes", episodes), integer("seed", seed, low=0)
-    scores = population.assess(agent, task, episodes, seed, limit)
+    episodes = episodes_for(task) if episodes is None else integer("episodes", episodes)
+    scores = population.assess(agent, task, episodes, integer("seed", seed, low=0), limit)
     returns = list(map(float, scores))
     return Evaluation(
         statistics.fmean(returns), spread(returns), returns, parts_of(average(scores))

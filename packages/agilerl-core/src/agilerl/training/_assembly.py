@@ -18,7 +18,7 @@ from agilerl.training._loop import Loop, Plan
 from agilerl.training._options import declared_options, with_objects
 from agilerl.training._search import make_evolution, search_space
 
-_EVALUATION_EPISODES = 2
+_EVALUATION_EPISODES, _SCORE_EPISODES = 2, 100
 
 
 def assemble(manifest: Manifest, objects: Mapping[str, Any]) -> tuple[Loop, Manifest]:
@@ -53,6 +53,13 @@ def assemble(manifest: Manifest, objects: Mapping[str, Any]) -> tuple[Loop, Mani
         options["net_config"] = network
     given, usual = objects.get("task", environment.name), pkgutil.resolve_name(entry.population)
     task = load_task(entry, given, data["environment"])
+    training.score_episodes = training.score_episodes or episodes_for(task)
+    data["training"]["score_episodes"] = training.score_episodes
+    manifest.plugins = {
+        name: distribution
+        for kind, name in manifest.registered_names()
+        if (distribution := registry().provider(kind, name))
+    }
     setup = Setup(algorithm, task, options, training.pop_size, training.seed, data, dataset, usual)
     population: Population = population_for(entry, given).create(setup)
 
@@ -84,6 +91,10 @@ def assemble(manifest: Manifest, objects: Mapping[str, Any]) -> tuple[Loop, Mani
 def load_task(entry: Any, task: Any, environment: Mapping[str, Any]) -> Any:
     loader = claimant.name if (claimant := _claimant(entry, task)) else entry.task_loader
     return registry().load("task_loader", loader)(task, environment)
+
+
+def episodes_for(task: Any) -> int:
+    return getattr(task, "episodes", _SCORE_EPISODES)
 
 
 def population_for(entry: Any, task: Any) -> Any:

@@ -8,7 +8,6 @@ from typing import Any
 
 from agilerl._errors import UsageError, integer, number, refuse_unbuilt
 from agilerl._storage import PathLike
-from agilerl.envs._lanes import as_lanes
 from agilerl.hpo.mutation import Mutations
 from agilerl.hpo.tournament import TournamentSelection
 from agilerl.plugins._registry import registry
@@ -19,8 +18,8 @@ _CALLER = 4  # the stack level of the user's own call, for warnings
 
 
 @dataclass
-class Call:
-    """The arguments that every such function takes."""
+class ClassicCall:
+    """The arguments that every `train_*` function takes."""
 
     env: Any
     env_name: str
@@ -49,7 +48,7 @@ class Call:
     engine: str
 
     @classmethod
-    def of(cls, arguments: Mapping[str, Any], kind: type, description: str) -> "Call":
+    def of(cls, arguments: Mapping[str, Any], kind: type, description: str) -> "ClassicCall":
         """From the function's `locals()`. Its members must be of this `kind`."""
         call = cls(**{name: arguments[name] for name in cls.__dataclass_fields__})
         call._check(kind, description)
@@ -80,8 +79,13 @@ class Call:
                 setattr(self, name, integer(name, getattr(self, name)))
         self.target = None if self.target is None else number("target", self.target)
 
-    def run(self, make: Callable[..., Population]) -> tuple[list[Any], list[list[float]]]:
-        """`make(members, lanes, **options)` builds the population."""
+    def run(
+        self, make: Callable[..., Population], episodes: int = 1
+    ) -> tuple[list[Any], list[list[float]]]:
+        """`make(members, seed=, planned_steps=, eval_steps=, engine=)` builds the population.
+
+        A member is scored on `eval_loop` times this many `episodes`.
+        """
         pop = self.pop
         taken = min(member.steps[-1] for member in pop)
         steps = max(0, self.max_steps - taken) * len(pop)
@@ -89,16 +93,15 @@ class Call:
             warnings.warn(
                 f"The members have already taken max_steps={self.max_steps}.", stacklevel=3
             )
-        lanes = as_lanes(self.env, self.swap_channels)
         options = {"planned_steps": steps, "eval_steps": self.eval_steps, "engine": self.engine}
-        population = make(pop, lanes, seed=int(pop[0].rng.integers(2**31)), **options)
+        population = make(pop, seed=int(pop[0].rng.integers(2**31)), **options)
         wandb = {"api_key": self.wandb_api_key, **(self.wandb_kwargs or {})}
         fitnesses = run_generations(
             population,
             self.env_name,
             steps=steps,
             generation_steps=self.evo_steps * len(pop),
-            episodes=self.eval_loop * lanes.count,
+            episodes=self.eval_loop * episodes,
             tournament=self.tournament,
             mutation=self.mutation,
             target=self.target,

@@ -52,7 +52,7 @@ class Run:
 def start(manifest: Manifest, objects: Mapping[str, Any], out: Any, progress: bool) -> Run:
     if out is not None:
         RunFolder(out).refuse_if_taken()
-    loop, manifest = assemble(manifest, objects)
+    loop, manifest = _assemble(manifest, objects, progress)
     with contextlib.closing(loop.population):
         reporters = _reporters(manifest)
         label = f"{manifest.algorithm['name']} {manifest.environment.name}"
@@ -65,7 +65,7 @@ def proceed(
     folder: RunFolder, manifest: Manifest, objects: Mapping[str, Any], progress: bool
 ) -> Run:
     state = folder.read_checkpoint()
-    loop, manifest = assemble(manifest, objects)
+    loop, manifest = _assemble(manifest, objects, progress)
     with contextlib.closing(loop.population):
         reporters = _reporters(manifest)
         if state:
@@ -80,6 +80,14 @@ def proceed(
         folder.write_manifest(manifest)
         folder.journal.rewind(loop.generation)
         return _finish(loop, manifest, folder, reporters, progress)
+
+
+def _assemble(
+    manifest: Manifest, objects: Mapping[str, Any], progress: bool
+) -> tuple[Loop, Manifest]:
+    """What a population says of its data is part of the progress."""
+    with contextlib.closing(ConsoleReporter()) if progress else contextlib.nullcontext():
+        return assemble(manifest, objects)
 
 
 def _reporters(manifest: Manifest) -> list[Reporter]:
@@ -112,6 +120,7 @@ def _finish(
         if loop.champion is None:
             raise UsageError("No member earned a finite score, so there is no champion.")
         best, started = loop.champion.agent, time.perf_counter()
+        assert manifest.training.score_episodes
         scores = loop.population.evaluate([best], manifest.training.score_episodes, "score", [])[0]
         loop.seconds += time.perf_counter() - started
         result: dict[str, Any] = loop.totals() | {

@@ -23,6 +23,14 @@ _BETA = 0.4
 """For members that have no `beta` of their own."""
 
 
+def even_rows(memory: ReplayBuffer, members: Sequence[Any], counts: Any, width: int) -> Array:
+    """[turns, members, width] places in `memory`, from each member's own generator."""
+    rows = np.zeros((max(counts), len(members), width), np.int64)
+    for i, (member, count) in enumerate(zip(members, counts, strict=True)):
+        rows[:count, i, : member.batch_size] = memory._draw(member.rng, count, member.batch_size)
+    return rows
+
+
 class Sampler:
     """Replay is prioritised if `alpha` is given, or if the algorithm asks for it with its own.
 
@@ -57,7 +65,7 @@ class Sampler:
         self._measure()
         shape = int(counts.max()), len(members), self._engine.batch_size
         rows, fields = (
-            self._even(counts, shape)
+            (even_rows(memory, members, counts, shape[2]), {})
             if self.priorities is None
             else self._by_priority(counts, shape)
         )
@@ -78,14 +86,6 @@ class Sampler:
         batches |= {name: torch.from_numpy(value) for name, value in fields.items()}
         device = members[0].device
         self._engine.update({k: v.to(device) for k, v in batches.items()}, counts.tolist())
-
-    def _even(self, counts: Array, shape: tuple[int, ...]) -> tuple[Array, dict[str, Array]]:
-        rows = np.zeros(shape, np.int64)
-        for i, (member, count) in enumerate(zip(self._members, counts, strict=True)):
-            rows[:count, i, : member.batch_size] = self._memory._draw(
-                member.rng, count, member.batch_size
-            )
-        return rows, {}
 
     def _by_priority(self, counts: Array, shape: tuple[int, ...]) -> tuple[Array, dict[str, Array]]:
         assert self.priorities is not None

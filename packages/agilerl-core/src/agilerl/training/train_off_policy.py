@@ -14,9 +14,10 @@ from agilerl.components.replay_buffer import (
     PrioritizedReplayBuffer,
     ReplayBuffer,
 )
+from agilerl.envs._lanes import as_lanes
 from agilerl.hpo.mutation import Mutations
 from agilerl.hpo.tournament import TournamentSelection
-from agilerl.training._classic import Call
+from agilerl.training._classic import ClassicCall
 from agilerl.training._off_policy import OffPolicyPopulation
 
 __all__ = ["train_off_policy"]
@@ -70,7 +71,7 @@ def train_off_policy(
     Replay is prioritised if `memory` is a PrioritizedReplayBuffer, with priorities for each member.
     n-step windows come from `memory` too: a MultiStepReplayBuffer only sets the members' `n_step`.
     """
-    call = Call.of(locals(), OffPolicyAlgorithm, "off-policy")
+    call = ClassicCall.of(locals(), OffPolicyAlgorithm, "off-policy")
     if not isinstance(memory, ReplayBuffer):
         raise UsageError(f"`memory` must be a ReplayBuffer, not {memory!r}.")
     if per and not isinstance(memory, PrioritizedReplayBuffer):
@@ -85,9 +86,9 @@ def train_off_policy(
     delay = integer("learning_delay", learning_delay, low=0)
     for member in pop:
         _fix(member, fixed)
-    alpha = getattr(memory, "alpha", 0)
-    make = functools.partial(OffPolicyPopulation, memory=memory, learning_delay=delay, alpha=alpha)
-    return call.run(make)
+    lanes, alpha = as_lanes(env, swap_channels), getattr(memory, "alpha", 0)
+    options: dict[str, Any] = {"memory": memory, "learning_delay": delay, "alpha": alpha}
+    return call.run(functools.partial(OffPolicyPopulation, lanes=lanes, **options), lanes.count)
 
 
 def _fix(member: OffPolicyAlgorithm, values: Mapping[str, float]) -> None:

@@ -9,9 +9,10 @@ from agilerl._errors import UsageError
 from agilerl._storage import PathLike
 from agilerl.algorithms.core._off_policy import OffPolicyAlgorithm
 from agilerl.components.replay_buffer import ReplayBuffer
+from agilerl.envs._lanes import as_lanes
 from agilerl.hpo.mutation import Mutations
 from agilerl.hpo.tournament import TournamentSelection
-from agilerl.training._classic import Call
+from agilerl.training._classic import ClassicCall
 from agilerl.training._offline import OfflinePopulation
 
 __all__ = ["train_offline"]
@@ -54,7 +55,7 @@ def train_offline(
 
     `dataset` or `minari_dataset_id` is added to `memory`. Give neither to use what that holds.
     """
-    call = Call.of(locals(), OffPolicyAlgorithm, "off-policy")
+    call = ClassicCall.of(locals(), OffPolicyAlgorithm, "off-policy")
     if not isinstance(memory, ReplayBuffer):
         raise UsageError(f"`memory` must be a ReplayBuffer, not {memory!r}.")
     if minari_dataset_id is not None and dataset is not None and len(dataset):
@@ -63,5 +64,6 @@ def train_offline(
         read_dataset(source, pop[0].observation_space, pop[0].action_space).fill(memory)
     if not len(memory):
         raise UsageError("There is no data: give dataset or minari_dataset_id.")
-    alpha = getattr(memory, "alpha", 0)
-    return call.run(functools.partial(OfflinePopulation, memory=memory, alpha=alpha))
+    lanes, alpha = as_lanes(env, swap_channels), getattr(memory, "alpha", 0)
+    make = functools.partial(OfflinePopulation, lanes=lanes, memory=memory, alpha=alpha)
+    return call.run(make, lanes.count)

@@ -1,13 +1,15 @@
 """The generation loop, for on-policy agents and an environment that the caller has built."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from agilerl._storage import PathLike
 from agilerl.algorithms.core._on_policy import OnPolicyAlgorithm
+from agilerl.envs._lanes import as_lanes
 from agilerl.hpo.mutation import Mutations
 from agilerl.hpo.tournament import TournamentSelection
-from agilerl.training._classic import Call
+from agilerl.training._classic import ClassicCall
 from agilerl.training._on_policy import OnPolicyPopulation
 
 __all__ = ["train_on_policy"]
@@ -47,4 +49,6 @@ def train_on_policy(
 
     A generation is split into equal rollouts, as near to each member's `learn_step` as can be.
     """
-    return Call.of(locals(), OnPolicyAlgorithm, "on-policy").run(OnPolicyPopulation)
+    call = ClassicCall.of(locals(), OnPolicyAlgorithm, "on-policy")
+    lanes = as_lanes(env, swap_channels)
+    return call.run(functools.partial(OnPolicyPopulation, lanes=lanes), lanes.count)

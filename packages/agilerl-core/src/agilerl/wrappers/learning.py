@@ -5,8 +5,10 @@ from typing import Any
 import gymnasium
 
 from agilerl._errors import UsageError
+from agilerl.plugins._paths import plugin_attributes
 
 __all__ = ["Skill"]
+__getattr__ = plugin_attributes(__name__)
 
 
 class Skill(gymnasium.Wrapper[Any, Any, Any, Any]):

@@ -5,18 +5,16 @@ becomes 7 and NA becomes None. In JSON, 1 beside 2.5 becomes 1.0, "007" beside 1
 becomes a timestamp, and an integer past 64 bits fails. So the standard library reads these.
 """
 
-import csv
 import io
 import json
 from collections.abc import Iterator
-from itertools import islice, zip_longest
+from itertools import zip_longest
 from typing import Any
 
-from agilerl.plugin_api import UsageError
+from agilerl.plugin_api import UsageError, read_csv
 from agilerl_llm._data._columns import Columns, listed
 
 MAX_DEPTH = 100
-_HEADER_WITHIN = 50  # rows that are not empty
 
 Records = Iterator[tuple[int, Any]]
 
@@ -90,49 +88,7 @@ def _parse(text: str, name: str, line: int | None = None) -> Any:
 
 
 def csv_rows(text: str, name: str, columns: Columns, usual: str) -> Records:
-    csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
-    delimiter, start, header = _header(text[: 2**20], name, columns, usual)
-    if not header:
-        return
-    columns.match(header, name)
-    # A header typed as "question, answer" shows that the space belongs to the delimiter.
-    spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
-    for number, cells in _cells(text, name, delimiter, strict=True, skipinitialspace=spaced):
-        if number <= start:
-            continue
-        if len(cells) > len(header):
-            raise UsageError(
-                f"There are {len(cells)} cells in row {number} of {name}, but {len(header)} in "
-                f"the header. Put double quotes around text that contains {delimiter!r}."
-            )
-        yield number, dict(zip_longest(header, cells))
-
-
-def _header(text: str, name: str, columns: Columns, usual: str) -> tuple[str, int, list[str]]:
-    """The delimiter, number and cells of the early row that names most of our columns."""
-    best, header = (-1, False, 0, 0), (usual, 0, list[str]())
-    for delimiter in dict.fromkeys(usual + ",;\t|"):
-        widest = 0
-        for number, cells in islice(_cells(text, name, delimiter), _HEADER_WITHIN):
-            found, width = len(columns.candidates(cells)), sum(map(bool, cells))
-            if found == 1 and widest >= max(width, 2):
-                continue  # data that happens to hold the word, since a title would be narrower
-            widest = max(widest, width)
-            merit = (found, not found and width > 1, -number, len(cells))
-            if merit > best:
-                best, header = merit, (delimiter, number, cells)
-    return header
-
-
-def _cells(text: str, name: str, delimiter: str, **dialect: Any) -> Records:
-    number = 0
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, **dialect)
-    try:
-        for number, cells in enumerate(reader, 1):
-            if any(cell.strip() for cell in cells):
-                yield number, cells
-    except csv.Error as error:
-        raise UsageError(
-            f"A quote is out of place in row {number + 1} of {name} ({error}). Put the whole cell "
-            "in double quotes, and double each one inside it."
-        ) from None
+    _, header, rows = read_csv(text, name, lambda cells: len(columns.candidates(cells)), usual)
+    if header:
+        columns.match(header, name)
+    return ((number, dict(zip_longest(header, cells))) for number, cells in rows)

@@ -121,6 +121,7 @@ class EvolvableAlgorithm(ABC):
         """A copy of everything that makes this agent what it is."""
         return {
             "algo": self.algo,
+            "plugin": registry().provider("algorithm", self.algo),
             "hyperparameters": self.hyperparameters(),
             "search": {name: _range_state(value) for name, value in self.hp_config.items()},
             "rng": self.rng.bit_generator.state,
@@ -159,7 +160,10 @@ class EvolvableAlgorithm(ABC):
         passed again.
         """
         state = _storage.read(path, "agent")
-        kind = cls if hasattr(cls, "algo") else registry().load("algorithm", state["algo"])
+        kind = cls
+        if not hasattr(cls, "algo"):
+            registry().require("algorithm", state["algo"], state.get("plugin"))
+            kind = registry().load("algorithm", state["algo"])
         kind._check_kind(state)
         agent = kind.blank_for(state, device, **objects)
         agent.load_state_dict(state)

@@ -1,0 +1,64 @@
+"""NeuralUCB and NeuralTS on Iris and digits, here and in the original AgileRL, in turns.
+
+    python benchmarks/bandits.py --peer PATH/TO/python
+
+`nox -s bandits` builds the peer's environment first. Run nothing else meanwhile.
+"""
+
+import argparse
+import itertools
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+import bandits_workload
+from sklearn import datasets
+from throughput import Runs, span
+
+from teams import measure
+
+ALGORITHMS, TABLES = ("NeuralUCB", "NeuralTS"), ("iris", "digits")
+
+
+def compare(algorithm: str, table: Path, options: argparse.Namespace) -> dict[str, Runs]:
+    sides: dict[str, Runs] = {}
+    for seed in options.seeds:
+        same = {"algorithm": algorithm, "table": table, "generations": options.generations}
+        for python, threads in itertools.product(options.peer, options.threads):
+            result = measure(bandits_workload, python, "", threads=threads, seed=seed, **same)
+            sides.setdefault(f"AgileRL {result['version']}, {threads}", []).append(result)
+        with tempfile.TemporaryDirectory() as cache:
+            for side in ("ours, cold", "ours, warm")[: 1 + options.warm]:
+                result = measure(bandits_workload, sys.executable, cache, seed=seed, **same)
+                sides.setdefault(side, []).append(result)
+    return sides
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peer", action="append", required=True, help="a peer's interpreter")
+    parser.add_argument("--algorithms", nargs="+", choices=ALGORITHMS, default=ALGORITHMS)
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES)
+    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2], help="to try a peer on")
+    parser.add_argument("--seeds", type=int, nargs="+", default=list(range(5)))
+    parser.add_argument("--generations", type=int, default=4)
+    parser.add_argument("--warm", action=argparse.BooleanOptionalAction, default=True)
+    options = parser.parse_args()
+    print("| Algorithm | Table | Side, threads | Pulls | Regret | Pulls a second | Speed-up |")
+    print(f"{'|---' * 7}|")
+    with tempfile.TemporaryDirectory() as folder:
+        for name, algorithm in itertools.product(options.tables, options.algorithms):
+            table = Path(folder, f"{name}.csv")
+            getattr(datasets, f"load_{name}")(as_frame=True).frame.to_csv(table, index=False)
+            sides = compare(algorithm, table, options)
+            rates = {k: [run["pulls"] / run["seconds"] for run in v] for k, v in sides.items()}
+            fastest = max(statistics.median(v) for k, v in rates.items() if "ours" not in k)
+            for side, runs in sides.items():
+                cells = [span([run[key] for run in runs]) for key in ("pulls", "regret")]
+                cells += [span(rates[side]), f"{statistics.median(rates[side]) / fastest:.1f}"]
+                print(f"| {algorithm} | {name} | {side} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

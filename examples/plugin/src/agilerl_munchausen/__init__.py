@@ -1,0 +1,1 @@
+"""Munchausen DQN, a shrink-and-perturb mutation, and truncation selection."""

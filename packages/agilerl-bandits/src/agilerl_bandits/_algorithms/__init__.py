@@ -1,0 +1,1 @@
+"""NeuralUCB and NeuralTS, with what an agent remembers and how sure it is."""

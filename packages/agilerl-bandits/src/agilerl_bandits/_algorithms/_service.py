@@ -1,0 +1,124 @@
+"""A bandit as a service uses it: raw rows in, labels out, and rewards that come later."""
+
+import itertools
+import threading
+import uuid
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from agilerl.plugin_api import UsageError, number
+from agilerl.protocols import State
+from agilerl_bandits._algorithms._base import NeuralBandit
+from agilerl_bandits._form import Array
+from agilerl_bandits._tables._encoding import TableEncoding
+
+_TURN = threading.RLock()
+"""One for all agents, which so stay plain to copy. Their calls would queue for the GIL anyway."""
+
+
+class Pull(NamedTuple):
+    id: str | int
+    arm: Any
+
+
+class ServingBandit(NeuralBandit):
+    """Several threads may call `pull`, `report`, `act` and `save_checkpoint`."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._table: TableEncoding | None = None
+        self._awaited: dict[str | int, int] = {}  # from an id to the pull's number, oldest first
+
+    @property
+    def arms(self) -> list[Any]:
+        """What `act` and `pull` call each arm, in the order of masks and estimates."""
+        numbers = range(self.first_action, self.first_action + self._form.arms)
+        return list(self._table.label.arms if self._table else numbers)
+
+    @property
+    def pending(self) -> list[str | int]:
+        """The ids whose rewards may still be reported, oldest first."""
+        with _TURN:
+            self._expire()
+            return list(self._awaited)
+
+    def act(self, observation: Any, action_mask: Any = None) -> Any:
+        """The greedy arm. A table's agent takes a raw row, and gives a label."""
+        with _TURN:
+            return self._named(super().act(observation, action_mask))
+
+    def pull(self, context: Any, action_mask: Any = None, *, id: str | int | None = None) -> Pull:
+        """Choose an arm now, with exploration. Its reward is reported under the `id`."""
+        id = uuid.uuid4().hex if id is None else _plain(id)
+        with _TURN:
+            if not self.training:
+                raise UsageError("Out of training mode an agent does not learn. Use `act`.")
+            self._expire()
+            if id in self._awaited:
+                raise UsageError(f"A pull with the id {id!r} still awaits its reward.")
+            arm = self.get_action(context, action_mask)
+            self._awaited[id] = self._history.count - 1
+        return Pull(id, self._named(arm))
+
+    def report(self, id: str | int | Pull, reward: float) -> float:
+        """Learn from a pull's reward, at any later time and in any order. Returns the loss."""
+        id = _plain(id.id if isinstance(id, Pull) else id)
+        reward = number("reward", int(reward) if isinstance(reward, bool) else reward, -1e30, 1e30)
+        with _TURN:
+            self._expire()
+            if id not in self._awaited:
+                raise UsageError(
+                    f"No pull with the id {id!r} awaits a reward. It was reported before, was made "
+                    f"after this agent was saved, or is over history_size={self.history_size:,} "
+                    "pulls old."
+                )
+            history = self._history
+            place = self._awaited.pop(id) - history.oldest
+            history["reward"][place] = reward
+            self.observe(history["obs"][place : place + 1], [reward])
+            known = np.flatnonzero(np.isfinite(history["reward"].numpy()))
+            rows = known[self.rng.integers(len(known), size=(self.learn_step, self.batch_size))]
+            names = ("obs", "reward", "action")[: 2 + self._form.shared]
+            batches = ({name: history[name][own] for name in names} for own in torch.tensor(rows))
+            return float(np.mean([self.update(batch)["loss"] for batch in batches]))
+
+    def _expire(self) -> None:
+        oldest = self._history.oldest
+        for id, _ in list(itertools.takewhile(lambda p: p[1] < oldest, self._awaited.items())):
+            del self._awaited[id]
+
+    def _context(self, given: Any) -> Array:
+        if self._table is None and isinstance(given, Mapping):
+            raise UsageError("Only an agent that was trained on a table takes rows by column.")
+        return self._table.encode_row(given) if self._table else super()._context(given)
+
+    def _named(self, arm: int) -> Any:
+        return self._table.label.arms[arm] if self._table else arm
+
+    def state_dict(self) -> State:
+        with _TURN:
+            table = self._table and self._table.state()
+            awaited = [list(pair) for pair in self._awaited.items()]
+            return super().state_dict() | {"table": table, "awaited": awaited}
+
+    def load_state_dict(self, state: State) -> None:
+        with _TURN:
+            super().load_state_dict(state)
+            self._table = state["table"] and TableEncoding.restore(state["table"])
+            self._awaited = dict(state["awaited"])
+
+    def save_checkpoint(self, path: Any) -> None:
+        with _TURN:  # two writers of one path would share the file that is written aside
+            super().save_checkpoint(path)
+
+
+def _plain(id: Any) -> str | int:
+    """As JSON gives it back."""
+    if isinstance(id, int | np.integer):
+        return int(id)
+    if not isinstance(id, str | uuid.UUID):
+        raise UsageError(f"An id is text, a whole number or a UUID, not {id!r}.")
+    return str(id)

@@ -1,0 +1,50 @@
+"""What this plugin offers. Nothing heavy is imported until one of them is asked for."""
+
+from agilerl.plugin_api import AlgorithmEntry, Entry, Option, hookimpl
+
+REQUIRES_API = 1
+_OPTIONS = tuple(
+    Option(name, f"environment.config.{name}", text, data=True, lasting=lasting)
+    for name, text, lasting in (
+        ("label", "A table's column that names each row's right arm.", False),
+        ("ignore", "Columns to leave out, with commas between.", False),
+        ("categorical", "Columns to read as categories, though they look numeric.", False),
+        ("decimal", "point or comma, where the table leaves that open.", True),
+        ("dates", "dmy or mdy, where the table leaves that open.", True),
+        ("held_out", "How many rows to hold out, or what share.", False),
+    )
+)
+_PATHS = {
+    "algorithms.neural_ucb_bandit": "_algorithms.neural",
+    "algorithms.neural_ts_bandit": "_algorithms.neural",
+    "training.train_bandits": "_training.train_bandits",
+    "wrappers.learning.BanditEnv": "_envs:BanditEnv",
+}
+
+
+@hookimpl
+def agilerl_algorithms() -> list[AlgorithmEntry]:
+    return [
+        AlgorithmEntry(
+            name,
+            f"agilerl_bandits._algorithms.neural:{name}",
+            summary=summary,
+            population="agilerl_bandits._training._population:BanditPopulation",
+            task_loader="bandit",
+            options=_OPTIONS,
+        )
+        for name, summary in (
+            ("NeuralUCB", "A contextual bandit that pulls by upper confidence bounds"),
+            ("NeuralTS", "A contextual bandit that pulls by Thompson sampling"),
+        )
+    ]
+
+
+@hookimpl
+def agilerl_task_loaders() -> list[Entry]:
+    return [Entry("bandit", "agilerl_bandits._training._tasks:load_task")]
+
+
+@hookimpl
+def agilerl_import_paths() -> list[Entry]:
+    return [Entry(f"agilerl.{path}", f"agilerl_bandits.{own}") for path, own in _PATHS.items()]

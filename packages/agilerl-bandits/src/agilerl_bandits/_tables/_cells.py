@@ -1,0 +1,172 @@
+"""A table's cells as they were written, from CSV, TSV, Parquet or a data frame."""
+
+import gzip
+import itertools
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from agilerl.plugin_api import UsageError, read_csv
+from agilerl_bandits._form import Array
+
+MAX_BYTES, MAX_CELLS, MAX_COLUMNS = 2**31, 200_000_000, 20_000
+_SEPARATORS = {".csv": ",", ".txt": ",", ".data": ",", ".tsv": "\t", ".tab": "\t"}
+_PARQUET = (".parquet", ".pq")
+_ROWS_AT_ONCE = 50_000
+
+
+@dataclass(frozen=True)
+class Column:
+    """Row i holds `values[codes[i]]`, so each distinct value is looked at once."""
+
+    name: str
+    values: Any
+    """Text, or the numbers, dates and truth values of a typed table. An empty cell is ''."""
+    codes: Array
+
+    def take(self, rows: Array) -> "Column":
+        codes, used = pd.factorize(self.codes[rows])
+        return Column(self.name, self.values[used], codes)
+
+
+@dataclass(frozen=True)
+class Cells:
+    name: str
+    columns: list[Column]
+    numbers: Array
+    """By which a user finds each row."""
+    separator: str = ""
+
+    def take(self, rows: Array) -> "Cells":
+        columns = [column.take(rows) for column in self.columns]
+        return Cells(self.name, columns, self.numbers[rows], self.separator)
+
+    def where(self, column: Column, value: int) -> str:
+        """A value, and the first place at which it stands."""
+        row = self.numbers[(column.codes == value).argmax()]
+        return f"{column.values[value]!r:.60} in row {row}, column {column.name!r} of {self.name}"
+
+    def find(self, name: Any, purpose: str) -> Column:
+        """By its exact name, or else whatever its case and spaces."""
+        matches = [column for column in self.columns if column.name == str(name)]
+        matches = matches or [c for c in self.columns if folded(c.name) == folded(name)]
+        if len(matches) > 1:
+            raise UsageError(f"{len(matches)} columns of {self.name} are named {name!r}.")
+        if not matches:
+            raise UsageError(
+                f"There is no column {name!r} {purpose} in {self.name}, which has "
+                f"{listed([column.name for column in self.columns])}."
+            )
+        return matches[0]
+
+
+def folded(text: Any) -> str:
+    return " ".join(str(text).casefold().split())
+
+
+def listed(names: Sequence[Any], most: int = 30) -> str:
+    shown = ", ".join(f"{name!r:.60}" for name in names[:most])
+    return shown + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def read_cells(source: Any, expected: Sequence[Any]) -> Cells:
+    """A text file's header is the early row that has most of the `expected` names."""
+    if isinstance(source, pd.DataFrame):
+        return _typed(source, "the data frame")
+    path = Path(source)
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if not path.is_file():
+        raise UsageError(f"There is no such file: {source!r}.")
+    if suffix not in (*_SEPARATORS, *_PARQUET):
+        raise UsageError(f"{path.name} is not named as a table. Save it as .csv, .tsv or .parquet.")
+    try:
+        if suffix in _PARQUET:
+            return _parquet(path)
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            data = b"" if path.stat().st_size > MAX_BYTES else file.read(MAX_BYTES + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise UsageError(f"Cannot read {path.name}: {error}") from None
+    if max(len(data), path.stat().st_size) > MAX_BYTES:
+        raise UsageError(f"{path.name} has over {MAX_BYTES / 2**30:g} GiB. Use a part of it.")
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"Line {line} of {path.name} is not UTF-8. Save it as UTF-8.") from None
+    return _text(text, path.name, set(map(folded, expected)), _SEPARATORS[suffix])
+
+
+def _text(text: str, name: str, expected: set[str], usual: str) -> Cells:
+    def known(cells: list[str]) -> int:
+        return len(expected.intersection(map(folded, cells)))
+
+    separator, header, rows = read_csv(text, name, known, usual)
+    seen: list[dict[str, int]] = [{} for _ in header]
+    codes: list[list[Array]] = [[] for _ in header]
+    numbers: list[int] = []
+    rows = (row for row in rows if row[1] != header)  # as where files have been joined
+    while part := list(itertools.islice(rows, _ROWS_AT_ONCE)):
+        numbers += (number for number, _ in part)
+        _refuse_size(name, len(numbers), len(header))
+        padded = (cells + [""] * (len(header) - len(cells)) for _, cells in part)
+        for own, found, cells in zip(seen, codes, zip(*padded, strict=True), strict=True):
+            found.append(np.array([own.setdefault(c.strip(), len(own)) for c in cells], np.int32))
+    if not numbers:
+        raise UsageError(f"There are no rows in {name}.")
+    columns = [
+        Column(title.strip(), _objects(own), np.concatenate(found))
+        for title, own, found in zip(header, seen, codes, strict=True)
+    ]
+    return Cells(name, columns, np.array(numbers), separator)
+
+
+def _parquet(path: Path) -> Cells:
+    import pyarrow
+    from pyarrow.parquet import ParquetFile
+
+    try:
+        with ParquetFile(path) as file:
+            _refuse_size(path.name, file.metadata.num_rows, file.metadata.num_columns)
+            frame = file.read().to_pandas()
+    except pyarrow.ArrowException as error:
+        raise UsageError(f"Cannot read {path.name} as Parquet: {error}") from None
+    return _typed(frame, path.name)
+
+
+def _typed(frame: Any, name: str) -> Cells:
+    _refuse_size(name, *frame.shape)
+    if frame.empty:
+        raise UsageError(f"There are no rows in {name}.")
+    columns = []
+    for title, series in frame.items():
+        try:
+            codes, values = pd.factorize(series, use_na_sentinel=False)
+        except TypeError:  # lists and mappings, which a user may yet ignore
+            codes, values = np.arange(len(series)), series
+        columns.append(Column(str(title).strip(), _objects(map(plain, values.tolist())), codes))
+    return Cells(name, columns, np.arange(len(frame)) + 1)
+
+
+def plain(value: Any) -> Any:
+    """A cell without the types and gaps that are NumPy's or pandas' own."""
+    value = pd.Timestamp(value) if isinstance(value, np.datetime64) else value
+    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, str):
+        return value.strip()
+    return "" if pd.api.types.is_scalar(value) and pd.isna(value) else value
+
+
+def _objects(values: Iterable[Any]) -> Array:
+    return np.fromiter(values, object)
+
+
+def _refuse_size(name: str, rows: int, columns: int) -> None:
+    if rows * columns > MAX_CELLS or columns > MAX_COLUMNS:
+        raise UsageError(
+            f"{name} has over {MAX_CELLS:,} cells or {MAX_COLUMNS:,} columns. Use a part of it."
+        )

@@ -1,0 +1,174 @@
+"""How a table's rows become contexts. It is fitted to training rows, and saved with an agent."""
+
+import copy
+import dataclasses
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from agilerl.plugin_api import UsageError
+from agilerl.protocols import State
+from agilerl_bandits._form import Array
+from agilerl_bandits._tables._cells import Column, folded, listed, plain
+from agilerl_bandits._tables._labels import Label
+from agilerl_bandits._tables._reading import Reading, Values
+from agilerl_bandits._tables._spelling import as_category, as_days, as_number, is_gap
+
+_log = logging.getLogger("agilerl")
+_MOST_LEVELS = 256
+MAX_NUMBERS = 10**9
+"""In an encoded table."""
+
+
+@dataclass(frozen=True)
+class Feature:
+    """A number or date is standardised and then squashed, and flagged if it can be missing.
+
+    A category is one of `levels`, or else all zeros.
+    """
+
+    name: str
+    kind: str
+    centre: float = 0.0
+    scale: float = 1.0
+    flagged: bool = False
+    levels: list[str] = dataclasses.field(default_factory=list)
+
+    @classmethod
+    def fit(cls, name: str, values: Values, rows: Array) -> Self | None:
+        """None if the column tells these rows nothing."""
+        seen = values.column.values[values.column.codes[rows]]
+        if values.kind == "category":
+            codes, levels = pd.factorize(seen)
+            counts = np.bincount(codes)
+            common = np.argsort(-counts, kind="stable")[:_MOST_LEVELS]
+            kept = levels[common[counts[common] > 1]].tolist()
+            return cls(name, values.kind, levels=kept) if kept and len(levels) > 1 else None
+        known = seen[~np.isnan(seen)]
+        flagged = len(known) < len(seen)
+        if not len(known) or (known.min() == known.max() and not flagged):
+            return None
+        # A few wild values must not flatten all the others.
+        tamed = known.clip(*np.quantile(known, [0.01, 0.99], method="nearest"))
+        tamed = tamed if tamed.min() < tamed.max() else known
+        size = np.abs(tamed).max() or 1.0  # so that the squares stay finite
+        scale = size * (tamed / size).std() if tamed.min() < tamed.max() else size
+        return cls(name, values.kind, float(tamed.mean()), float(scale), flagged)
+
+    @property
+    def width(self) -> int:
+        return len(self.levels) or 1 + self.flagged
+
+    def write(self, column: Column, rows: Any, out: Array) -> None:
+        if self.levels:
+            places = {level: place for place, level in enumerate(self.levels)}
+            hot = np.array([places.get(value, -1) for value in column.values])[column.codes[rows]]
+            out[hot >= 0, hot[hot >= 0]] = 1
+            return
+        values = column.values[column.codes[rows]]
+        with np.errstate(over="ignore"):
+            squashed = np.arcsinh((values - self.centre) / self.scale)
+        out[:, 0] = np.nan_to_num(squashed).clip(-6, 6)
+        out[:, 1:] = np.isnan(values)[:, None]
+
+
+@dataclass(frozen=True)
+class TableEncoding:
+    label: Label
+    features: list[Feature]
+    order: list[str]
+    """The columns of a row that is given without names."""
+    spelling: dict[str, str | None]
+
+    @classmethod
+    def fit(cls, reading: Reading, rows: Array) -> Self:
+        reading.label.check_learnable(len(reading.arms))
+        fitted = {name: Feature.fit(name, own, rows) for name, own in reading.columns.items()}
+        features = [feature for feature in fitted.values() if feature]
+        if not features:
+            raise UsageError(f"No column but {reading.label.name!r} has anything to learn from.")
+        if idle := [name for name, feature in fitted.items() if not feature]:
+            _log.info("Left out, since they never vary or never recur: %s.", listed(idle, 10))
+        if (width := sum(feature.width for feature in features)) * len(reading.arms) > MAX_NUMBERS:
+            raise UsageError(
+                f"Encoded, the table has {width:,} columns and over {MAX_NUMBERS:,} numbers. Use "
+                "fewer rows, or --ignore columns that have many categories."
+            )
+        return cls(reading.label, features, list(reading.columns), reading.spelling)
+
+    @property
+    def kinds(self) -> dict[str, str]:
+        return {feature.name: feature.kind for feature in self.features}
+
+    def describe(self) -> str:
+        lines = [f"Arms: {listed(self.label.arms, 10)}."]
+        for kind, title in (("number", "Numbers"), ("date", "Dates"), ("category", "Categories")):
+            if names := [feature.name for feature in self.features if feature.kind == kind]:
+                lines.append(f"{title}: {listed(names, 10)}.")
+        return " ".join(lines)
+
+    def encode(self, columns: Mapping[str, Values], rows: Any = slice(None)) -> Array:
+        count = len(next(iter(columns.values())).column.codes[rows])
+        table, start = np.zeros((count, sum(f.width for f in self.features)), np.float32), 0
+        for feature in self.features:
+            end = start + feature.width
+            feature.write(columns[feature.name].column, rows, table[:, start:end])
+            start = end
+        return table
+
+    def encode_row(self, row: Any) -> Array:
+        """[1, width] from raw values: by column name, or in the table's order."""
+        cells, first = self._by_name(row), np.zeros(1, int)
+        columns = {}
+        for feature in self.features:
+            if folded(feature.name) not in cells:
+                raise UsageError(f"The row has no {feature.name!r}. For a gap, give None.")
+            value = self._read(feature, plain(cells[folded(feature.name)]))
+            columns[feature.name] = Values(feature.kind, Column("", np.array([value]), first))
+        return self.encode(columns)
+
+    def _by_name(self, row: Any) -> dict[str, Any]:
+        if isinstance(row, pd.DataFrame):
+            if len(row) != 1:
+                raise UsageError(f"Expected one row, not {len(row):,}.")
+            row = row.to_dict("records")[0]
+        row = row._asdict() if hasattr(row, "_asdict") else row
+        if hasattr(row, "items"):
+            return {folded(name): value for name, value in row.items()}
+        row = row.tolist() if hasattr(row, "tolist") else row
+        if isinstance(row, str) or not isinstance(row, Sequence) or len(row) != len(self.order):
+            raise UsageError(
+                f"A row is a mapping by column, or has {len(self.order)} values in this order: "
+                f"{listed(self.order)}. This is neither: {row!r:.200}."
+            )
+        return dict(zip(map(folded, self.order), row, strict=True))
+
+    def _read(self, feature: Feature, cell: Any) -> Any:
+        """Text is spelled as in the training table, or in any way that leaves no doubt."""
+        mark = self.spelling["decimal"] or "point"
+        if feature.kind == "category":
+            return "" if is_gap(cell) else as_category(cell, mark)
+        if is_gap(cell, among_numbers=True):
+            return math.nan
+        if feature.kind == "date":
+            value = as_days(cell, self.spelling["dates"])
+        else:
+            value = (number := as_number(cell)) and number.read(mark)
+        if value is None or math.isnan(value):
+            example = " that leaves no doubt, such as 2024-01-31" * (feature.kind == "date")
+            raise UsageError(f"{feature.name!r} must be a {feature.kind}{example}, not {cell!r}.")
+        return value
+
+    def state(self) -> State:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def restore(cls, state: State) -> Self:
+        state = copy.deepcopy(state)
+        features = [Feature(**own) for own in state["features"]]
+        return cls(Label(**state["label"]), features, state["order"], state["spelling"])

@@ -1,0 +1,123 @@
+"""What one cell may mean: a gap, a number with either decimal mark, a date, or a category."""
+
+import datetime
+import decimal
+import math
+import re
+from typing import Any, NamedTuple
+
+import dateutil.parser
+
+from agilerl_bandits._tables._cells import folded
+
+_GAPS = {"", "?", "na", "n/a", "n.a.", "nan", "null", "<na>", "nat", "#n/a", "#nv", "\\n"}
+_NUMERIC_GAPS = _GAPS | {"none", "nil", "missing", "unknown", "-", "--", "\u2013", "\u2014", "."}
+_SPREADSHEET_ERROR = re.compile(r"#[\w/]+[!?]")
+_MONEY = r"(?:[A-Z]{0,2}[$€£¥₹]|(?:USD|EUR|GBP|CHF|JPY)\s)"
+_NUMBER = re.compile(
+    rf"(?P<sign>[-+]?)\s?(?P<money>{_MONEY})?\s?(?P<inner>-?)"
+    r"(?P<digits>[\d.,]+(?:[\s'\u2019]\d[\d.,]*)*)(?:[eE](?P<power>[-+]?\d{1,4}))?"
+    r"\s?(?P<unit>[%$€£¥₹]|(?:°|[^\W\d_])[^\s\d]{0,5})?"
+)
+_DIGITS = {
+    mark: re.compile(
+        rf"(\d*|[1-9]\d{{0,2}}(?P<group>[{other}\s'\u2019])(?:\d{{2,3}}(?P=group))*\d{{3}})"
+        rf"(?:[{mark}](\d*))?"
+    )
+    for mark, other in (".,", ",.")
+}
+_DAY_AND_MONTH = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(\d{4}|(?<!\.)\d\d)\b")
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_OTHER_DATE = re.compile(
+    rf"\d{{4}}([-/.])\d\d?\1\d\d?(?!\d)|([a-z]+,? )?(\d\d?(st|nd|rd|th|\.)?[- ]{_MONTH}[- ,]+\d\d"
+    rf"|{_MONTH} \d\d?(st|nd|rd|th)?,? \d{{4}})",
+    re.IGNORECASE,
+)
+_EPOCH = datetime.datetime(1970, 1, 1)
+
+
+class Number(NamedTuple):
+    """A cell's value if its decimal mark is a point, and if it is a comma; NaN if it cannot be."""
+
+    point: float
+    comma: float
+    unit: str = ""
+
+    def read(self, mark: str) -> float:
+        """With this mark, unless it fits only the other."""
+        first, second = (self.comma, self.point) if mark == "comma" else (self.point, self.comma)
+        return second if math.isnan(first) else first
+
+
+def is_gap(cell: Any, among_numbers: bool = False) -> bool:
+    if not isinstance(cell, str):
+        return False
+    gaps = _NUMERIC_GAPS if among_numbers else _GAPS
+    return cell.casefold() in gaps or bool(cell[0] == "#" and _SPREADSHEET_ERROR.fullmatch(cell))
+
+
+def as_number(cell: Any) -> Number | None:
+    """As in -1,234.5, 1.234,5, 1 234, 1e-3, (12), 12%, $12 and 12 kg."""
+    if isinstance(cell, int | float | decimal.Decimal) and not isinstance(cell, bool):
+        return Number(float(cell), float(cell)) if abs(float(cell)) < 1e300 else None
+    if not isinstance(cell, str) or len(cell) > 400:
+        return None
+    if cell[:1] + cell[-1:] == "()":
+        cell = f"-{cell[1:-1]}"
+    match = _NUMBER.fullmatch(cell.replace("\u2212", "-"))
+    if not match:
+        return None
+    sign, unit = "-" * ("-" in match["sign"] + match["inner"]), match["unit"] or ""
+    power = int(match["power"] or 0) - 2 * (unit == "%")
+    values = []
+    for pattern in _DIGITS.values():
+        parts = pattern.fullmatch(match["digits"])
+        whole, fraction = (re.sub(r"\D", "", parts[1]), parts[3] or "") if parts else ("", "")
+        value = float(f"{sign}{whole}.{fraction}e{power}") if whole or fraction else math.nan
+        values.append(value if abs(value) < 1e300 else math.nan)
+    if all(map(math.isnan, values)):
+        return None
+    return Number(values[0], values[1], (match["money"] or "").strip() + unit.strip("%").casefold())
+
+
+def day_first(cell: Any) -> bool | None:
+    """Whether a date such as 31/1/2024 shows that its day comes first. Dots always do."""
+    match = isinstance(cell, str) and _DAY_AND_MONTH.match(cell)
+    if not match:
+        return None
+    if int(match[3]) > 12:
+        return False
+    return True if int(match[1]) > 12 or match[2] == "." else None
+
+
+def as_days(cell: Any, order: str | None) -> float | None:
+    """Since 1970, if it is a date. NaN if it would be one in either `order`, and that is None."""
+    if isinstance(cell, str):
+        parts = _DAY_AND_MONTH.match(cell)
+        if len(cell) > 60 or not (parts or _OTHER_DATE.match(cell)):
+            return None
+        first = day_first(cell)
+        undecided = parts and first is None and int(parts[1]) != int(parts[3])
+        try:
+            cell = datetime.datetime.fromisoformat(cell)
+        except ValueError:
+            try:
+                first = bool(parts) and (order == "dmy" if first is None else first)
+                cell = dateutil.parser.parse(cell, dayfirst=first)
+            except (ValueError, OverflowError):
+                return None
+        if undecided and order is None:
+            return math.nan
+    if not isinstance(cell, datetime.date):
+        return None
+    moment = datetime.datetime(*cell.timetuple()[:6])
+    offset = cell.utcoffset() if isinstance(cell, datetime.datetime) else None
+    return (moment - _EPOCH - (offset or datetime.timedelta())) / datetime.timedelta(days=1)
+
+
+def as_category(cell: Any, mark: str = "point") -> str:
+    """One text for all spellings of a category: 2, 2.0 and 2,0 agree, as do Red and RED."""
+    number = as_number(cell)
+    if number and not number.unit and not re.match(r"0\d|\d{16}", str(cell)):  # 007 is a code
+        return f"{number.read(mark):.15g}"
+    return folded(cell)

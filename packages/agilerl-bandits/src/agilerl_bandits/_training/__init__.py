@@ -1,0 +1,1 @@
+"""The population, its tasks, and `train_bandits`."""

@@ -1,0 +1,276 @@
+"""Tables as people save them."""
+
+import csv
+import datetime
+import gzip
+import io
+import math
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import agilerl
+from agilerl.plugin_api import UsageError
+from agilerl_bandits._tables import _cells
+from agilerl_bandits._tables._cells import read_cells
+from agilerl_bandits._tables._encoding import TableEncoding
+from agilerl_bandits._tables._reading import Reading
+from agilerl_bandits._tables._spelling import as_category, as_days, as_number
+
+HEADER = ["price", "colour", "share", "since", "member", "offer"]
+ROWS = [
+    [1234.5, "red", 0.25, datetime.date(2024, 1, 31), True, "A"],
+    [20.0, "blue, dark", 0.5, datetime.date(2024, 2, 1), False, "B"],
+    [None, "red", 0.125, datetime.date(2023, 12, 24), True, "A"],
+    [-7.25, None, 1.0, None, False, "C"],
+    [1000000.0, "blue, dark", 0.0, datetime.date(2024, 3, 4), True, "B"],
+    [3.0, None, 0.75, datetime.date(2024, 3, 4), False, "C"],
+]
+
+
+def text(number=str, date=str, word=str, gap="", header=HEADER, **dialect):
+    def spell(cell):
+        kinds = {float: number, datetime.date: date}
+        return gap if cell is None else kinds.get(type(cell), word)(cell)
+
+    file = io.StringIO()
+    csv.writer(file, **dialect).writerows([header, *(map(spell, row) for row in ROWS)])
+    return file.getvalue()
+
+
+def german(number):
+    return f"{number:,}".translate(str.maketrans(",.", ".,"))
+
+
+def read(source, label="offer", **options):
+    if isinstance(source, str) and "\n" in source:
+        Path("table.csv").write_bytes(source.encode())
+        source = "table.csv"
+    return Reading.of(read_cells(source, [label]), {"label": label, **options})
+
+
+def encoded(source, **options):
+    reading = read(source, **options)
+    encoding = TableEncoding.fit(reading, np.arange(len(reading.arms)))
+    return encoding.encode(reading.columns).tolist(), reading.arms.tolist()
+
+
+def column(*cells, separator=";", **options):
+    rows = "".join(f'"{cell}"{separator}{"ab"[i % 2]}\n' for i, cell in enumerate(cells))
+    kind, own = read(f"x{separator}offer\n{rows}", **options).columns["x"]
+    return kind, own.values[own.codes].tolist()
+
+
+SPELLINGS = {
+    "spreadsheet": "\ufeffOffers, March;;;;;\r\n;;;;;\r\n\r\n"
+    + text(german, lambda day: f"{day:%d.%m.%Y}", delimiter=";").replace("A\r\n", "A\r\n;;;;;\r\n"),
+    "separator line": "sep=;\n" + text(lambda x: str(x).replace(".", ","), delimiter=";"),
+    "tabs": text(delimiter="\t", lineterminator="\r") + "\n",
+    "quoted": text(quoting=csv.QUOTE_ALL),
+    "thousands": text(lambda x: f"{x:,}", lambda day: f"{day:%m/%d/%y}"),
+    "spaces": text(lambda x: f" {german(x).replace('.', chr(0x202F))} ", delimiter="|"),
+    "money": text(lambda x: f"(${-x})" if x < 0 else f"${x}", lambda day: f"{day:%B %d, %Y}"),
+    "percent": text(lambda x: f"{100 * x}%", lambda day: f"{day:%d-%b-%y}"),
+    "exponents": text(lambda x: f"{x:E}".replace("-7", "\u22127"), lambda day: f"{day}T00:00:00Z"),
+    "capitals": text(
+        word=lambda word: str(word).upper(), header=[f" {h.upper()} " for h in HEADER]
+    ),
+    "gaps": text(gap="#N/A", date=lambda day: f"{day:%d/%m/%Y}"),
+    "empty columns": text().replace("\r\n", ",,\r\n"),
+    "notes": text() + "Total,,2.625,,,sum\r\n\r\nExported by the shop\r\n",
+    "joined": text().replace("A\r\n", "A\r\n" + ",".join(HEADER) + "\r\n"),
+    "unlabelled": text().replace("A\r\n", "A\r\n5,green,1,,,\r\n", 1),
+    "index": pd.DataFrame(ROWS, columns=HEADER).to_csv(),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_an_export_reads_as_the_clean_file(spelling):
+    assert encoded(SPELLINGS[spelling]) == encoded(text())
+
+
+def test_typed_tables_and_other_files_read_as_the_clean_file():
+    frame = pd.DataFrame(ROWS, columns=HEADER)
+    frame.astype({"colour": "category", "since": "datetime64[s]"}).to_parquet("t.PARQUET")
+    frame.to_csv("t.tsv", sep="\t", index=False)
+    Path("t.csv.gz").write_bytes(gzip.compress(text().encode()))
+    for source in (frame, frame.convert_dtypes(), "t.PARQUET", "t.tsv", "t.csv.gz"):
+        assert encoded(source) == encoded(text())
+
+
+def test_the_encoding_worked_out_by_hand():
+    """x has mean 2 and deviation 1. Green occurs once, and so is no level."""
+    rows, arms = encoded("x,c,offer\n1,red,10\n3,RED,9\n,green,9\n1,,10\n3,n/a,9.0\n")
+    one = math.asinh(1)
+    expected = [[-one, 0, 1, 0], [one, 0, 1, 0], [0, 1, 0, 0], [-one, 0, 0, 1], [one, 0, 0, 1]]
+    assert np.array(rows) == pytest.approx(np.array(expected)) and arms == [1, 0, 0, 1, 0]
+
+
+def test_a_wild_value_does_not_flatten_the_others():
+    rows, _ = encoded(pd.DataFrame({"x": [1e200, *[1.0, 3.0] * 100], "offer": [0, 1, 2] * 67}))
+    assert [row[0] for row in rows[:3]] == pytest.approx([6, -0.88, 0.88], abs=0.01)
+
+
+@pytest.mark.parametrize("mark", [".", ","])
+def test_any_spelling_of_a_number_is_read_back(mark):
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        value = round(rng.normal() * 10.0 ** rng.integers(-2, 9), rng.integers(5))
+        group = rng.choice(["", " ", "'", "\xa0", ",."[mark == ","]])
+        cell = f"{value:,.4f}".translate({ord(","): group, ord("."): mark})
+        assert as_number(cell)[mark == ","] == value, cell
+
+
+@pytest.mark.parametrize(
+    "cell", ["1.2.3", "1,2,3", "12-3", "A4", "e5", "-", ".", "inf", "1e999", "0x1F"]
+)
+def test_what_is_no_number(cell):
+    assert as_number(cell) is None
+
+
+def test_dates_and_categories():
+    assert [as_days(cell, "mdy") for cell in ("1970-01-02", "1/2/1970 12:00", "2.1.1970")] == [
+        1,
+        1.5,
+        1,
+    ]
+    assert as_days("1970-01-02T00:00+06:00", None) == 0.75
+    assert [as_days(cell, "dmy") for cell in ("1.2.10", "May", "31/31/2020")] == [None] * 3
+    assert list(map(as_category, ("2,0", 2.0, " Dark  RED", "007"))) == [
+        "2",
+        "2",
+        "dark red",
+        "007",
+    ]
+
+
+def test_what_decides_the_decimal_mark():
+    assert column("1.234", "2.5") == ("number", [1.234, 2.5])
+    assert column("1.234", "2,5") == ("number", [1234, 2.5])
+    assert column("1.234", "12", separator=",") == ("number", [1.234, 12])
+    assert column("1.234", "12", decimal="Comma") == ("number", [1234, 12])
+    assert read("x;y;offer\n1.234;0,5;a\n2;1;b\n").columns["x"].column.values[0] == 1234
+    assert column("12 kg", "13.5 kg", "7") == ("number", [12, 13.5, 7])
+
+
+def test_numbers_become_categories_only_on_request_or_with_a_notice(caplog):
+    assert column("2", "1", "oops", categorical="X") == ("category", ["2", "1", "oops"])
+    assert not caplog.text
+    assert column(*["2", "4", "5more or so"] * 2)[0] == "category"
+    assert "'x' has text among its numbers ('5more or so')" in caplog.text
+
+
+def test_a_column_that_counts_the_rows_is_left_out(caplog):
+    frame = pd.DataFrame({"n": range(5, 35), "x": [1, 2, 3] * 10, "offer": [0] * 15 + [1] * 15})
+    assert list(read(frame).columns) == ["x"] and "'n' only numbers the rows" in caplog.text
+    assert list(read(text(), ignore="price, SINCE").columns) == ["colour", "share", "member"]
+
+
+@pytest.mark.parametrize(
+    ("labels", "arms"),
+    [
+        (["10", "9.0", "9"], [9, 10]),
+        (["No", "yes", "NO"], ["No", "yes"]),
+        (["TRUE", "false", "NA"], [False, True]),
+        (["NA", "EU", ""], ["EU", "NA"]),
+        (["007", "7", "7"], ["007", "7"]),
+    ],
+)
+def test_arms(labels, arms):
+    found = read("x,offer\n" + "".join(f"1,{label}\n" for label in labels)).label.arms
+    assert found == arms and list(map(type, found)) == list(map(type, arms))
+
+
+@pytest.mark.parametrize(
+    ("table", "options", "message"),
+    [
+        ("x;offer\n1.234;a\n5;b\n", {}, "'1.234' in row 2, column 'x' .* may be 1.234 or 1234"),
+        ('x,offer\n"1,234",a\n5,b\n', {}, "may be 1234 or 1.234. Give --decimal"),
+        ("x;offer\n1,5;a\n2,5;b\n3.5;b\n", {}, "'3.5' in row 4.* is not spelled as '1,5' is"),
+        ("x;offer\n1,5;a\n2;b\n", {"decimal": "point"}, "spelled as comma, not point"),
+        (
+            "x,offer\n1.5,a\n2,b\n3,a\n4O.5,b\n",
+            {},
+            "'4O.5' in row 5.* not a number.* --categorical",
+        ),
+        ("x,offer\n1,a\ninf,b\n2,b\n", {}, "'inf' in row 3"),
+        ("x,offer\n1 kg,a\n2 kg,b\n3 lb,a\n", {}, "'3 lb' in row 4.* another unit than 'kg'"),
+        ("x,offer\n1/2/2024,a\n3/4/2024,b\n", {}, "day or its month first. Give --dates"),
+        ("x,offer\n13/2/2024,a\n3/14/2024,b\n", {}, "is not spelled as"),
+        ("x,offer\n1,5,a\n", {}, "3 cells in row 2"),
+        ("x,X,offer\n1,2,a\n1,3,b\n", {}, "Several columns"),
+        ("x,y\n1,2\n", {}, "no column 'offer' for the label in table.csv, which has 'x', 'y'"),
+        ("x,offer\n1,a\n2,b\n", {"ignore": "z"}, "no column 'z' for ignore"),
+        ("x,offer\n1,a\n2,b\n", {"decimal": "coma"}, "Did you mean 'comma'"),
+        ("x,offer\n", {}, "no rows"),
+        ("\n", {}, "no rows"),
+        ("x,offer\n1,\n2,\n", {}, "No row"),
+        ("x,offer\n1,a\n2,a\n", {}, "Two arms"),
+        ("x,offer\n1,a\n1,b\n", {}, "anything to learn"),
+        ("x,offer\n" + "".join(f"1,{i}.5\n" for i in range(30)), {}, "like a measurement"),
+        (pd.DataFrame({"x": [[1], [2]], "offer": [0, 1]}), {}, "not one value"),
+    ],
+)
+def test_what_cannot_be_read_is_named(table, options, message):
+    with pytest.raises(ValueError, match=message):
+        encoded(table, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("t.csv", "x,offer\nb\xe4r,a".encode("latin-1"), "Line 2 of t.csv is not UTF-8"),
+        ("t.xlsx", b"PK", "Save it as .csv"),
+        ("t.parquet", b"x,offer", "as Parquet"),
+        ("t.csv.gz", b"x,offer", "Cannot read t.csv.gz"),
+        ("t.csv", b"x,offer\n" + b"1,a\n" * 51, "over 100 cells"),
+    ],
+)
+def test_a_file_that_cannot_be_opened_is_named(name, content, message, monkeypatch):
+    monkeypatch.setattr(_cells, "MAX_CELLS", 100)
+    Path(name).write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        read(name)
+
+
+def test_any_damage_gives_a_table_or_our_error():
+    rng, outcomes = np.random.default_rng(0), set()
+    for _ in range(300):
+        characters = list(SPELLINGS[rng.choice(list(SPELLINGS))])
+        for place in rng.integers(len(characters), size=rng.integers(1, 4)):
+            characters[place] = rng.choice(["", *',;.\n"-9e%/#: \0'])
+        try:
+            outcomes.add(bool(np.isfinite(encoded("".join(characters))[0]).all()))
+        except UsageError:
+            outcomes.add("refused")
+    assert outcomes == {True, "refused"}
+
+
+def test_a_saved_agent_takes_raw_rows_in_any_form():
+    Path("t.csv").write_text(SPELLINGS["spreadsheet"], encoding="utf-8", newline="")
+    options = {"label": "Offer", "held_out": 2, "steps": 4, "population": 1, "seed": 0}
+    agent = agilerl.load(agilerl.train("NeuralUCB", "t.csv", **options, progress=False).out)
+    frame = pd.DataFrame(ROWS, columns=HEADER)
+    typed = {
+        "PRICE": "1.234,5",
+        "colour": " Red",
+        "share": "25%",
+        "since": "31.1.2024",
+        "member": "true",
+    }
+    forms = [typed, ROWS[0][:-1], frame.iloc[0], frame[:1], next(frame.itertuples())]
+    assert len({agent._context(form).tobytes() for form in forms}) == 1
+    assert agent.arms == ["A", "B", "C"] and agent.act(typed, [0, 0, 1]) == "C"
+    assert agent.pull(typed | {"colour": "new", "PRICE": None}, [0, 1, 0]).arm == "B"
+    for row, message in (
+        ({"price": 1}, "The row has no"),
+        (typed | {"PRICE": "cheap"}, "'price' must be a number, not 'cheap'"),
+        ([1, 2], "5 values in this order"),
+        (frame, "one row, not 6"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            agent.act(row)
+    other = frame[HEADER[::-1]].assign(offer=agent.act(typed))[:1]
+    assert agilerl.evaluate(agent, other).returns == [1]

@@ -1,0 +1,62 @@
+"""The example plugin, from its wheel. `nox -s plugin_kit` does the same in a clean environment."""
+
+import re
+import zipfile
+from pathlib import Path
+
+import pytest
+from hatchling.builders.wheel import WheelBuilder
+
+import agilerl
+from support import ROOT, environment, python
+
+KIT = ROOT / "examples" / "plugin"
+USE = """
+import pathlib, torch, types
+from agilerl import testing
+from agilerl.cli import _main
+from agilerl_munchausen.algorithm import loss
+
+_main(["algorithms"])
+_main(
+    "train MunchausenDQN CartPole-v1 --steps 400 --population 4 --engine compiled --out run --quiet"
+    " --selection truncation --set mutation.probabilities.shrink_perturb=1 --seed 0"
+    " --set training.score_episodes=2 --set training.eval_steps=30".split()
+)
+_main("resume run --steps 480 --quiet".split())
+testing.check_learns("MunchausenDQN")
+
+# Equal values make π a half, and the soft value 0.1 ln 2 more than either.
+given = types.SimpleNamespace
+networks = given(actor=lambda x: x + 1, actor_target=lambda x: x)
+one, zeros = torch.ones(1), torch.zeros(1, 2)
+batch = given(obs=zeros, next_obs=zeros + 2, action=one, reward=one, discount=one / 2)
+error = 1 - (1 - 0.9 * 0.0693147 + 0.5 * 2.0693147)
+assert abs(loss(networks, batch, given(heat=0.1, habit=0.9)) - error**2) < 1e-5
+"""
+
+
+def test_the_example_plugin_trains_and_is_named_once_it_is_gone():
+    (wheel,) = WheelBuilder(str(KIT)).build(directory="dist", versions=["standard"])
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall("site")
+    done = python("-c", USE, env=environment(Path("site").absolute()))
+    assert re.search(r"MunchausenDQN +agilerl-munchausen", done.stdout)
+    assert "after 480 steps" in done.stdout and done.stderr == ""  # so it compiled
+    assert '"kind": "shrink_perturb"' in Path("run/journal.jsonl").read_text()
+    for reader, path in (
+        (agilerl.load, "run"),
+        (agilerl.resume, "run"),
+        (agilerl.train, "run/config.yaml"),
+    ):
+        with pytest.raises(ImportError, match="from agilerl-munchausen, which is not installed"):
+            reader(path)
+
+
+def test_the_manual_shows_the_example_as_it_is():
+    page = (ROOT / "docs" / "plugins.md").read_text(encoding="utf-8")
+    files = [path for path in KIT.rglob("*") if path.suffix in (".py", ".toml")]
+    sources = [path.read_text(encoding="utf-8") for path in files]
+    blocks = re.findall(r"```(?:python|toml)\n(.*?)```", page, re.DOTALL)
+    assert len(blocks) >= 5
+    assert [block for block in blocks if not any(block in source for source in sources)] == []
