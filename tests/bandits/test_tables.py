@@ -146,6 +146,12 @@ def test_dates_and_categories():
     ]
 
 
+def test_a_category_is_one_however_it_is_typed():
+    assert set(map(as_category, ("caf\xe9", "Cafe\u0301", "\uff23af\xe9", "caf\xe9."))) == {
+        "caf\xe9"
+    }
+
+
 def test_what_decides_the_decimal_mark():
     assert column("1.234", "2.5") == ("number", [1.234, 2.5])
     assert column("1.234", "2,5") == ("number", [1234, 2.5])

@@ -2,6 +2,7 @@
 
 import gzip
 import itertools
+import unicodedata
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -66,7 +67,7 @@ class Cells:
 
 
 def folded(text: Any) -> str:
-    return " ".join(str(text).casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", str(text)).casefold().split())
 
 
 def listed(names: Sequence[Any], most: int = 30) -> str:

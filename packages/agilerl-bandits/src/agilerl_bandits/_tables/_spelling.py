@@ -116,8 +116,8 @@ def as_days(cell: Any, order: str | None) -> float | None:
 
 
 def as_category(cell: Any, mark: str = "point") -> str:
-    """One text for all spellings of a category: 2, 2.0 and 2,0 agree, as do Red and RED."""
+    """One text for all spellings of a category: 2, 2.0 and 2,0 agree, as do "Red." and RED."""
     number = as_number(cell)
     if number and not number.unit and not re.match(r"0\d|\d{16}", str(cell)):  # 007 is a code
         return f"{number.read(mark):.15g}"
-    return folded(cell)
+    return folded(cell).rstrip(".\0") or folded(cell)
