@@ -142,8 +142,8 @@ def bandits(session: nox.Session) -> None:
     """Compare regret and speed on Iris and digits with the original AgileRL. About two hours."""
     arguments = []
     for version in PEERS:
-        peer = _peer(session, f"agilerl-{version}", f"agilerl=={version}", "pandas", "peft")
-        arguments += ["--peer", peer]
+        needs = (f"agilerl=={version}", "pandas", "peft", "scikit-learn")
+        arguments += ["--peer", _peer(session, f"agilerl-{version}", *needs)]
     session.run(sys.executable, "benchmarks/bandits.py", *arguments, *session.posargs)
 
 

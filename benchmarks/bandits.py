@@ -2,23 +2,29 @@
 
     python benchmarks/bandits.py --peer PATH/TO/python
 
-`nox -s bandits` builds the peer's environment first. Run nothing else meanwhile.
+`nox -s bandits` builds the peer's environment first, with scikit-learn for the tables.
+Run nothing else meanwhile.
 """
 
 import argparse
 import itertools
 import statistics
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import bandits_workload
-from sklearn import datasets
 from throughput import Runs, span
 
 from teams import measure
 
 ALGORITHMS, TABLES = ("NeuralUCB", "NeuralTS"), ("iris", "digits")
+WRITE = """
+import sys, sklearn.datasets
+load = getattr(sklearn.datasets, f"load_{sys.argv[1]}")
+load(as_frame=True).frame.to_csv(sys.argv[2], index=False)
+"""
 
 
 def compare(algorithm: str, table: Path, options: argparse.Namespace) -> dict[str, Runs]:
@@ -50,7 +56,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for name, algorithm in itertools.product(options.tables, options.algorithms):
             table = Path(folder, f"{name}.csv")
-            getattr(datasets, f"load_{name}")(as_frame=True).frame.to_csv(table, index=False)
+            subprocess.run([options.peer[0], "-c", WRITE, name, table], check=True)
             sides = compare(algorithm, table, options)
             rates = {k: [run["pulls"] / run["seconds"] for run in v] for k, v in sides.items()}
             fastest = max(statistics.median(v) for k, v in rates.items() if "ours" not in k)

@@ -170,6 +170,15 @@ def test_a_new_arm_is_tried_though_the_old_ones_pay_well(kind):
     assert 2 in [agent.pull(ARMS[0]).arm for _ in range(10)]
 
 
+def test_a_replayed_reward_counts_once_toward_the_spread():
+    """25 rewards of variance 0, beside 100 imagined ones of variance 1."""
+    agent = NeuralUCB(*SPACES)
+    for _ in range(25):
+        agent.get_action(ARMS)
+    agent.learn({"obs": np.zeros((3000, 4)), "reward": np.zeros(3000)})
+    assert agent._spread() ** 2 == pytest.approx(0.8)
+
+
 def test_out_of_training_mode_nothing_is_explored_or_counted():
     agent = NeuralTS(*SPACES, gamma=100)
     agent.set_training_mode(False)
@@ -194,17 +203,19 @@ def test_a_service_learns_from_late_rewards_in_any_order(kind, unit):
     assert agent.estimates(ARMS[1])[0] == pytest.approx([0, unit, 0], abs=0.25 * unit)
 
 
-def test_a_reloaded_service_goes_on_exactly():
-    def serve(agent, numbers):
+def test_a_reloaded_service_goes_on_exactly_whoever_watches():
+    def serve(agent, numbers, watched=False):
         for number in numbers:
             agent.pull(np.roll(ARMS, number, 1), id=number)
+            if watched:
+                agent.estimates(ARMS)
             if number % 2:
                 agent.report(number - 1, number % 3)
         return agent
 
     straight = serve(NeuralTS(*SPACES, seed=1, history_size=25), range(40))
     serve(NeuralTS(*SPACES, seed=1, history_size=25), range(21)).save_checkpoint("agent")
-    resumed = serve(agilerl.load("agent"), range(21, 40))
+    resumed = serve(agilerl.load("agent"), range(21, 40), watched=True)
     states = [agent.state_dict() for agent in (straight, resumed)]
     assert_same(*states, equal_nan=True)
 

@@ -13,6 +13,7 @@ import pytest
 
 import agilerl
 from agilerl.plugin_api import UsageError
+from agilerl.training._api import evaluate_run
 from agilerl_bandits._tables import _cells
 from agilerl_bandits._tables._cells import read_cells
 from agilerl_bandits._tables._encoding import TableEncoding
@@ -59,7 +60,7 @@ def encoded(source, **options):
 
 def column(*cells, separator=";", **options):
     rows = "".join(f'"{cell}"{separator}{"ab"[i % 2]}\n' for i, cell in enumerate(cells))
-    kind, own = read(f"x{separator}offer\n{rows}", **options).columns["x"]
+    kind, own, _ = read(f"x{separator}offer\n{rows}", **options).columns["x"]
     return kind, own.values[own.codes].tolist()
 
 
@@ -158,7 +159,44 @@ def test_what_decides_the_decimal_mark():
     assert column("1.234", "12", separator=",") == ("number", [1.234, 12])
     assert column("1.234", "12", decimal="Comma") == ("number", [1234, 12])
     assert read("x;y;offer\n1.234;0,5;a\n2;1;b\n").columns["x"].column.values[0] == 1234
-    assert column("12 kg", "13.5 kg", "7") == ("number", [12, 13.5, 7])
+    assert column("12 kg", "13.5 kg", "0") == ("number", [12, 13.5, 0])
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (("1 year", "25 years"), [1, 25]),
+        (("33 m2", "4,5 m2"), [33, 4.5]),
+        (("1585 sq ft", "7 sq ft"), [1585, 7]),
+        (("Rs. 288", "12"), [288, 12]),
+        (("163,- €", "1,50 €"), [163, 1.5]),
+        (("$ (126.00)", "$ 3.50"), [-126, 3.5]),
+        (("05:30", "17:00:36"), [5.5, 17.01]),
+        (("02.01.70", "1970-02"), [1, 31]),
+        (("12/31/29", "12/31/30"), [21914, -14246]),
+    ],
+)
+def test_quantities_with_units_clocks_and_short_dates(cells, values):
+    assert column(*cells)[1] == pytest.approx(values)
+
+
+@pytest.mark.parametrize(
+    "title", ["Offer", "OFFER;;", "Target;offer;", "Wine, offer, 2024", "A;B;2024"]
+)
+def test_a_title_is_not_the_header(title):
+    table = "x;z;offer\n1;2;a\n3;5;b\n"
+    assert encoded(f"{title}\n{table}") == encoded(table)
+
+
+def test_doubts_are_voiced(caplog):
+    assert column("1 kg", "2 lb", "3 g")[0] == "category" and "'x' has digits" in caplog.text
+    assert column("02134", "10001")[0] == "number" and "If '02134' is a code" in caplog.text
+    assert encoded("offer,x\na,1\nA,2\nb,3\nb Total,3\nb,1\nTotal (n=4),7\n")[1] == [0, 0, 1, 2, 1]
+    assert "spelling of one: 'A'" in caplog.text and "mistake: 'b Total'" in caplog.text
+    typed = pd.DataFrame(
+        {"x": pd.Categorical([1, 2]), "t": pd.to_timedelta([1, 2], "h"), "offer": 1}
+    )
+    assert [own.kind for own in read(typed).columns.values()] == ["category", "number"]
 
 
 def test_numbers_become_categories_only_on_request_or_with_a_notice(caplog):
@@ -205,6 +243,11 @@ def test_arms(labels, arms):
         ("x,offer\n1 kg,a\n2 kg,b\n3 lb,a\n", {}, "'3 lb' in row 4.* another unit than 'kg'"),
         ("x,offer\n1/2/2024,a\n3/4/2024,b\n", {}, "day or its month first. Give --dates"),
         ("x,offer\n13/2/2024,a\n3/14/2024,b\n", {}, "is not spelled as"),
+        ("x,offer\n950,a\n1.2K,b\n870,a\n", {}, "'1.2K' in row 3.* another unit"),
+        ("x\toffer\n950\ta\n1.200\tb\n", {}, "may be 1.2 or 1200"),
+        ("x,offer\n2024-01-15,a\n2024-01-15 22:00-24:00,b\n", {}, "row 3.* is not a date"),
+        ("5.1,3.5,offer\n4.9,3,offer\n7,3,b\n", {}, "Put a header row above"),
+        ("x offer\n1 a\n", {}, "needs a header row, with commas"),
         ("x,offer\n1,5,a\n", {}, "3 cells in row 2"),
         ("x,X,offer\n1,2,a\n1,3,b\n", {}, "Several columns"),
         ("x,y\n1,2\n", {}, "no column 'offer' for the label in table.csv, which has 'x', 'y'"),
@@ -280,3 +323,19 @@ def test_a_saved_agent_takes_raw_rows_in_any_form():
             agent.act(row)
     other = frame[HEADER[::-1]].assign(offer=agent.act(typed))[:1]
     assert agilerl.evaluate(agent, other).returns == [1]
+
+
+def test_an_agent_reads_as_it_learned_to():
+    rows = "900 kg\t02134\ttrue\t0\ta\n1.200 kg\t10001\tfalse\t1\tb\n"
+    Path("t.tsv").write_text("load\tzip\tnew\tflag\toffer\n" + 5 * rows)
+    options = {"decimal": "comma", "categorical": "zip", "population": 1, "progress": False}
+    run = agilerl.train("NeuralUCB", "t.tsv", label="offer", steps=30, seed=0, **options)
+    context = run.best._context
+    assert (context(["900 kg", "02134", "true", "0"]) == context([900, 2134, 1, False])).all()
+    assert agilerl.evaluate(run.best, "t.tsv").returns == [1] * 10
+    for row, message in ((["900 lb", 1, 1, 1], "the unit 'kg'"), ([1, [1], 1, 1], "one value")):
+        with pytest.raises(ValueError, match=message):
+            context(row)
+    Path("t.tsv").write_text("load\tzip\tnew\tflag\toffer\n" + 6 * rows)
+    with pytest.raises(ValueError, match="has changed since the run"):
+        evaluate_run(run.out, None, None, 0)

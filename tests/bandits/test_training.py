@@ -292,3 +292,7 @@ def test_the_loop_refuses_what_does_not_fit():
     ):
         with pytest.raises(ValueError, match=message):
             train_bandits(given, "x", "y", population(env), memory)
+    members = population(env)
+    members[0].get_action(env.reset()), members[1].pull(env.reset())
+    with pytest.raises(ValueError, match="still awaits rewards"):
+        train_bandits(env, "x", "y", members, ReplayBuffer(9))

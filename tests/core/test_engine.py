@@ -11,7 +11,7 @@ from agilerl.engine import _engine, _rounds
 from agilerl.engine._acting import member_by_member
 from agilerl.engine._engine import Engine, choose_path
 from agilerl.plugin_api import Hyperparameter, Phase
-from support import BOX, FOUR, assert_same, dqn, random_batch, trained
+from support import BOX, FOUR, SMALL_RUN, assert_same, dqn, random_batch, trained
 
 PATHS = ["stacked", "compiled"]
 
@@ -179,7 +179,8 @@ def test_without_a_compiler_it_says_so_once_and_runs_stacked(compiler, notice, m
     import agilerl
 
     monkeypatch.setenv("CXX", compiler)
-    options = {"steps": 900, "population": 3, "seed": 0, "progress": False}
+    options = {"steps": 200, "population": 2, "seed": 0, "progress": False}
+    options["settings"] = SMALL_RUN | {"training.eval_steps": 10, "training.evo_steps": 50}
     with caplog.at_level(logging.WARNING):
         fallen = agilerl.train("DQN", "CartPole-v1", engine="compiled", **options)
     assert [notice in message for message in caplog.messages] == [True]

@@ -30,6 +30,8 @@ class Form:
             )
         self.spaces, self.shared = (observation_space, action_space), shared
         self.arms, self.first = int(action_space.n), int(action_space.start)
+        self.names = ("obs", "reward", "action")[: 2 + shared]
+        """The columns of a batch."""
         self.outputs = self.arms if shared else 1
         self.shape = tuple(observation_space.shape or ())
         counted = isinstance(observation_space, spaces.Discrete | spaces.MultiDiscrete)
@@ -80,7 +82,7 @@ class Form:
 
     def batch(self, given: Mapping[str, Any]) -> dict[str, Array]:
         """The same columns from a user's batch."""
-        names = ["obs", "reward", "action"][: 2 + self.shared]
+        names = self.names
         if not hasattr(given, "keys") or not set(names) <= set(given.keys()):
             raise UsageError(f"A batch is a mapping with {', '.join(names)}.")
         batch = {"reward": _array("reward", given["reward"], np.dtype(np.float32)).ravel()}
@@ -104,8 +106,10 @@ def _array(name: str, given: Any, dtype: np.dtype[Any]) -> Array:
         with np.errstate(over="ignore"):
             host = given.numpy(force=True) if isinstance(given, torch.Tensor) else given
             values = np.array(host, dtype)
+            if dtype.kind != "f" and (values != host).any():
+                raise ValueError
     except (TypeError, ValueError, OverflowError):
-        raise UsageError(f"{name} must be an array of numbers, not {given!r:.200}.") from None
+        raise UsageError(f"{name} must be an array of {dtype}, not {given!r:.200}.") from None
     if not np.isfinite(values).all():
         raise UsageError(f"{name} holds NaN or infinity. Fill in what is missing.")
     return values

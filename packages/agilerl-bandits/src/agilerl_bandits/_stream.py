@@ -32,9 +32,15 @@ class Stream:
                 raise UsageError("Images are arranged by their space. Leave swap_channels out.")
             self.form = Form(env.observation_space, env.action_space, True)
             return
-        shape = np.shape(self._swapped(env.reset()))
+        first = env.reset()
+        try:
+            shape = np.shape(self._swapped(first))
+        except ValueError:
+            shape = ()
         if len(shape) < 2:
-            raise UsageError(f"reset() must give a context for each arm, not the shape {shape}.")
+            raise UsageError(
+                f"reset() must give one array with a context for each arm: {first!r:.200}"
+            )
         observed = spaces.Box(-np.inf, np.inf, shape[1:])
         self.form = Form(observed, spaces.Discrete(shape[0]), False)
 
@@ -54,7 +60,8 @@ class Stream:
             best, over = getattr(self._env, "best_reward", 1.0), False
         else:
             raise UsageError("step(arm) must return the next context and the reward.")
-        reward = number("The environment's reward", np.asarray(reward, float).item(), -1e30, 1e30)
+        reward = np.asarray(reward, float).item() if np.size(reward) == 1 else reward
+        reward = number("The environment's reward", reward, -1e30, 1e30)
         if not over:
             self._show(context, info)
         return reward, float(best) - reward, over

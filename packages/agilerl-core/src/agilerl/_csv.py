@@ -45,15 +45,18 @@ def read_csv(text: str, name: str, known: Callable[[list[str]], int], usual: str
 def _header(
     text: str, name: str, known: Callable[[list[str]], int], usual: str
 ) -> tuple[str, int, list[str]]:
-    best, header = (-1, False, 0, 0), (usual, 0, list[str]())
+    best, header = (-1, False, False, 0, 0), (usual, 0, list[str]())
     for delimiter in dict.fromkeys(usual + ",;\t|"):
         widest = 0
-        for number, cells in islice(_cells(text, name, delimiter), _HEADER_WITHIN):
+        rows = list(islice(_cells(text, name, delimiter), _HEADER_WITHIN))
+        for (number, cells), (_, below) in zip(rows, rows[1:] + rows[-1:], strict=True):
             found, width = known(cells), sum(map(bool, cells))
             if found == 1 and widest >= max(width, 2):
                 continue  # data that happens to hold the word, since a title would be narrower
             widest = max(widest, width)
-            merit = (found, not found and width > 1, -number, len(cells))
+            # A title may hold a name too, but it does not span the row below. An index has none.
+            spans = len(below) > 1 and width + (not cells[0]) >= sum(map(bool, below))
+            merit = (found, bool(found) and spans, not found and width > 1, -number, len(cells))
             if merit > best:
                 best, header = merit, (delimiter, number, cells)
     return header

@@ -111,14 +111,14 @@ class NeuralBandit(EngineAlgorithm):
         return reward * self.reward_scale, deviation * self.reward_scale
 
     def act(self, observation: Any, action_mask: Any = None) -> Any:
-        output = self.infer(self._context(observation))
-        return self._best(output, self._form.mask(action_mask)) + self.first_action
+        rows, mask = self._context(observation), self._form.mask(action_mask)
+        return self._greedy_arm(rows, mask) + self.first_action
 
     def get_action(self, context: Any, action_mask: Any = None) -> int:
         """Pull an arm, which makes the agent surer of it. In the mask, 1 marks a legal one."""
         rows, mask = self._context(context), self._form.mask(action_mask)
         if not self.training:
-            return self._best(self.infer(rows), mask) + self.first_action
+            return self._greedy_arm(rows, mask) + self.first_action
         arm = self._pull(self._look(rows)[0], mask)
         self._history.add(self._form.columns([rows], [arm], [math.nan]), self.history_size)
         return arm + self.first_action
@@ -129,6 +129,7 @@ class NeuralBandit(EngineAlgorithm):
         With a shared context, `action` says which arms they were.
         """
         batch = self._form.batch(experiences)
+        self._settle()
         self.observe(batch["obs"], batch["reward"])
         return self.update(batch)["loss"]
 
@@ -146,11 +147,8 @@ class NeuralBandit(EngineAlgorithm):
         """The mean return of `loop` greedy episodes of `max_steps` pulls. Joins `fitness`."""
         stream, seed = Stream(env, swap_channels), int(self.rng.integers(2**31))
         self._form.check_fits(stream.form)
-        returns = stream.score(
-            lambda rows, mask: self._best(self.infer(rows), mask),
-            range(seed, seed + integer("loop", loop)),
-            max_steps,
-        )
+        seeds = range(seed, seed + integer("loop", loop))
+        returns = stream.score(self._greedy_arm, seeds, max_steps)
         self.fitness.append(float(np.mean(returns)))
         return self.fitness[-1]
 
@@ -163,10 +161,15 @@ class NeuralBandit(EngineAlgorithm):
     def _best(self, output: Array, mask: Array) -> int:
         return int(self.choose(self._split(output)[0], mask))
 
+    def _greedy_arm(self, rows: Array, mask: Array) -> int:
+        return self._best(self.infer(rows), mask)
+
     def _spread(self) -> float:
         """The rescaled rewards' deviation, which is the unit of exploration."""
         count, _, squares = self._rewards
-        return math.sqrt((squares / self.reward_scale**2 + _IMAGINED) / (count + _IMAGINED))
+        variance = squares / max(count, 1) / self.reward_scale**2
+        count = min(count, self._history.count)  # `learn` sees each reward many times
+        return math.sqrt((count * variance + _IMAGINED) / (count + _IMAGINED))
 
     def _pull(self, output: Array, mask: Array) -> int:
         confidence = self._confidence
@@ -189,6 +192,11 @@ class NeuralBandit(EngineAlgorithm):
         if not confidence or confidence.width != self._split(output)[1].shape[1]:
             confidence = self._reassess()
         return output, confidence
+
+    def _settle(self) -> None:
+        """Called before learning, so that it makes no difference who has asked for estimates."""
+        if not self._current():
+            self._reassess()
 
     def _current(self) -> Confidence | None:
         confidence, mutated = self._confidence, self._mutation is not self.lineage["mutation"]

@@ -25,7 +25,7 @@ class Pull(NamedTuple):
 
 
 class ServingBandit(NeuralBandit):
-    """Several threads may call `pull`, `report`, `act` and `save_checkpoint`."""
+    """Several threads may call `pull`, `report`, `act`, `estimates` and `save_checkpoint`."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -49,6 +49,10 @@ class ServingBandit(NeuralBandit):
         """The greedy arm. A table's agent takes a raw row, and gives a label."""
         with _TURN:
             return self._named(super().act(observation, action_mask))
+
+    def estimates(self, context: Any) -> tuple[Array, Array]:
+        with _TURN:
+            return super().estimates(context)
 
     def pull(self, context: Any, action_mask: Any = None, *, id: str | int | None = None) -> Pull:
         """Choose an arm now, with exploration. Its reward is reported under the `id`."""
@@ -75,13 +79,14 @@ class ServingBandit(NeuralBandit):
                     f"after this agent was saved, or is over history_size={self.history_size:,} "
                     "pulls old."
                 )
+            self._settle()
             history = self._history
             place = self._awaited.pop(id) - history.oldest
             history["reward"][place] = reward
             self.observe(history["obs"][place : place + 1], [reward])
             known = np.flatnonzero(np.isfinite(history["reward"].numpy()))
             rows = known[self.rng.integers(len(known), size=(self.learn_step, self.batch_size))]
-            names = ("obs", "reward", "action")[: 2 + self._form.shared]
+            names = self._form.names
             batches = ({name: history[name][own] for name in names} for own in torch.tensor(rows))
             return float(np.mean([self.update(batch)["loss"] for batch in batches]))
 

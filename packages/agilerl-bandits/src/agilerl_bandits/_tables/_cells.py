@@ -1,5 +1,6 @@
 """A table's cells as they were written, from CSV, TSV, Parquet or a data frame."""
 
+import functools
 import gzip
 import itertools
 import unicodedata
@@ -29,10 +30,12 @@ class Column:
     values: Any
     """Text, or the numbers, dates and truth values of a typed table. An empty cell is ''."""
     codes: Array
+    kind: str = ""
+    """`category`, if a typed table says so."""
 
     def take(self, rows: Array) -> "Column":
         codes, used = pd.factorize(self.codes[rows])
-        return Column(self.name, self.values[used], codes)
+        return Column(self.name, self.values[used], codes, self.kind)
 
 
 @dataclass(frozen=True)
@@ -52,18 +55,32 @@ class Cells:
         row = self.numbers[(column.codes == value).argmax()]
         return f"{column.values[value]!r:.60} in row {row}, column {column.name!r} of {self.name}"
 
-    def find(self, name: Any, purpose: str) -> Column:
-        """By its exact name, or else whatever its case and spaces."""
-        matches = [column for column in self.columns if column.name == str(name)]
-        matches = matches or [c for c in self.columns if folded(c.name) == folded(name)]
+    def find(self, name: Any, purpose: str) -> int:
+        """A column's place, by its exact name, or else whatever its case and spaces."""
+        alike = self._places.get(folded(name), [])
+        matches = [place for place in alike if self.columns[place].name == str(name)] or alike
         if len(matches) > 1:
             raise UsageError(f"{len(matches)} columns of {self.name} are named {name!r}.")
         if not matches:
+            advice = " It needs a header row, with commas, semicolons, tabs or bars between."
             raise UsageError(
                 f"There is no column {name!r} {purpose} in {self.name}, which has "
                 f"{listed([column.name for column in self.columns])}."
+                + advice
+                * (len(self.columns) == 1 or self.starts_with_data)
             )
         return matches[0]
+
+    @property
+    def starts_with_data(self) -> bool:
+        return 2 * sum(column.name[:1].isdigit() for column in self.columns) >= len(self.columns)
+
+    @functools.cached_property
+    def _places(self) -> dict[str, list[int]]:
+        places: dict[str, list[int]] = {}
+        for place, column in enumerate(self.columns):
+            places.setdefault(folded(column.name), []).append(place)
+        return places
 
 
 def folded(text: Any) -> str:
@@ -104,13 +121,17 @@ def read_cells(source: Any, expected: Sequence[Any]) -> Cells:
 
 def _text(text: str, name: str, expected: set[str], usual: str) -> Cells:
     def known(cells: list[str]) -> int:
-        return len(expected.intersection(map(folded, cells)))
+        """A row of words is likelier to be the header than one with numbers."""
+        words = not any(cell.strip()[:1].isdigit() for cell in cells)
+        return len(expected.intersection(map(folded, cells))) * (1 + words)
 
     separator, header, rows = read_csv(text, name, known, usual)
     seen: list[dict[str, int]] = [{} for _ in header]
     codes: list[list[Array]] = [[] for _ in header]
     numbers: list[int] = []
-    rows = (row for row in rows if row[1] != header)  # as where files have been joined
+    rows = (
+        row for row in rows if [row[1][0].lstrip("\ufeff"), *row[1][1:]] != header
+    )  # as where files have been joined
     while part := list(itertools.islice(rows, _ROWS_AT_ONCE)):
         numbers += (number for number, _ in part)
         _refuse_size(name, len(numbers), len(header))
@@ -149,17 +170,24 @@ def _typed(frame: Any, name: str) -> Cells:
             codes, values = pd.factorize(series, use_na_sentinel=False)
         except TypeError:  # lists and mappings, which a user may yet ignore
             codes, values = np.arange(len(series)), series
-        columns.append(Column(str(title).strip(), _objects(map(plain, values.tolist())), codes))
+        kind = "category" * isinstance(series.dtype, pd.CategoricalDtype)
+        columns.append(
+            Column(str(title).strip(), _objects(map(plain, values.tolist())), codes, kind)
+        )
     return Cells(name, columns, np.arange(len(frame)) + 1)
 
 
 def plain(value: Any) -> Any:
     """A cell without the types and gaps that are NumPy's or pandas' own."""
-    value = pd.Timestamp(value) if isinstance(value, np.datetime64) else value
+    value = pd.Series([value])[0] if isinstance(value, np.datetime64 | np.timedelta64) else value
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, str):
         return value.strip()
     return "" if pd.api.types.is_scalar(value) and pd.isna(value) else value
+
+
+def is_nested(value: Any) -> bool:
+    return isinstance(value, list | tuple | set | dict | bytes | np.ndarray)
 
 
 def _objects(values: Iterable[Any]) -> Array:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import logging
 import math
 from collections.abc import Mapping, Sequence
@@ -14,13 +15,15 @@ import pandas as pd
 from agilerl.plugin_api import UsageError
 from agilerl.protocols import State
 from agilerl_bandits._form import Array
-from agilerl_bandits._tables._cells import Column, folded, listed, plain
+from agilerl_bandits._tables._cells import Column, folded, is_nested, listed, plain
+from agilerl_bandits._tables._columns import Values
 from agilerl_bandits._tables._labels import Label
-from agilerl_bandits._tables._reading import Reading, Values
+from agilerl_bandits._tables._reading import Reading
 from agilerl_bandits._tables._spelling import as_category, as_days, as_number, is_gap
 
 _log = logging.getLogger("agilerl")
 _MOST_LEVELS = 256
+_TRUTH = {"true": "1", "false": "0", "1": "true", "0": "false"}
 MAX_NUMBERS = 10**9
 """In an encoded table."""
 
@@ -37,6 +40,7 @@ class Feature:
     centre: float = 0.0
     scale: float = 1.0
     flagged: bool = False
+    unit: str = ""
     levels: list[str] = dataclasses.field(default_factory=list)
 
     @classmethod
@@ -58,19 +62,25 @@ class Feature:
         tamed = tamed if tamed.min() < tamed.max() else known
         size = np.abs(tamed).max() or 1.0  # so that the squares stay finite
         scale = size * (tamed / size).std() if tamed.min() < tamed.max() else size
-        return cls(name, values.kind, float(tamed.mean()), float(scale), flagged)
+        return cls(name, values.kind, float(tamed.mean()), float(scale), flagged, values.unit)
 
     @property
     def width(self) -> int:
         return len(self.levels) or 1 + self.flagged
 
-    def write(self, column: Column, rows: Any, out: Array) -> None:
+    @functools.cached_property
+    def _places(self) -> dict[str, int]:
+        """Also under what other programs make of a level: 7 of 007, and 1 of true."""
+        places = {level: place for place, level in enumerate(self.levels)}
+        plain = {str(int(k)): v for k, v in places.items() if k.isdecimal() and len(k) < 100}
+        return plain | {_TRUTH[k]: v for k, v in places.items() if k in _TRUTH} | places
+
+    def write(self, column: Column, out: Array) -> None:
         if self.levels:
-            places = {level: place for place, level in enumerate(self.levels)}
-            hot = np.array([places.get(value, -1) for value in column.values])[column.codes[rows]]
+            hot = np.array([self._places.get(v, -1) for v in column.values])[column.codes]
             out[hot >= 0, hot[hot >= 0]] = 1
             return
-        values = column.values[column.codes[rows]]
+        values = column.values[column.codes]
         with np.errstate(over="ignore"):
             squashed = np.arcsinh((values - self.centre) / self.scale)
         out[:, 0] = np.nan_to_num(squashed).clip(-6, 6)
@@ -87,23 +97,19 @@ class TableEncoding:
 
     @classmethod
     def fit(cls, reading: Reading, rows: Array) -> Self:
-        reading.label.check_learnable(len(reading.arms))
+        reading.label.check_learnable(reading.arms)
         fitted = {name: Feature.fit(name, own, rows) for name, own in reading.columns.items()}
         features = [feature for feature in fitted.values() if feature]
         if not features:
             raise UsageError(f"No column but {reading.label.name!r} has anything to learn from.")
         if idle := [name for name, feature in fitted.items() if not feature]:
-            _log.info("Left out, since they never vary or never recur: %s.", listed(idle, 10))
+            _log.warning("Left out, since they never vary or never recur: %s.", listed(idle, 10))
         if (width := sum(feature.width for feature in features)) * len(reading.arms) > MAX_NUMBERS:
             raise UsageError(
                 f"Encoded, the table has {width:,} columns and over {MAX_NUMBERS:,} numbers. Use "
                 "fewer rows, or --ignore columns that have many categories."
             )
         return cls(reading.label, features, list(reading.columns), reading.spelling)
-
-    @property
-    def kinds(self) -> dict[str, str]:
-        return {feature.name: feature.kind for feature in self.features}
 
     def describe(self) -> str:
         lines = [f"Arms: {listed(self.label.arms, 10)}."]
@@ -112,12 +118,12 @@ class TableEncoding:
                 lines.append(f"{title}: {listed(names, 10)}.")
         return " ".join(lines)
 
-    def encode(self, columns: Mapping[str, Values], rows: Any = slice(None)) -> Array:
-        count = len(next(iter(columns.values())).column.codes[rows])
+    def encode(self, columns: Mapping[str, Values]) -> Array:
+        count = len(next(iter(columns.values())).column.codes)
         table, start = np.zeros((count, sum(f.width for f in self.features)), np.float32), 0
         for feature in self.features:
             end = start + feature.width
-            feature.write(columns[feature.name].column, rows, table[:, start:end])
+            feature.write(columns[feature.name].column, table[:, start:end])
             start = end
         return table
 
@@ -151,6 +157,8 @@ class TableEncoding:
     def _read(self, feature: Feature, cell: Any) -> Any:
         """Text is spelled as in the training table, or in any way that leaves no doubt."""
         mark = self.spelling["decimal"] or "point"
+        if is_nested(cell):
+            raise UsageError(f"{feature.name!r} must be one value, not {cell!r:.200}.")
         if feature.kind == "category":
             return "" if is_gap(cell) else as_category(cell, mark)
         if is_gap(cell, among_numbers=True):
@@ -158,7 +166,12 @@ class TableEncoding:
         if feature.kind == "date":
             value = as_days(cell, self.spelling["dates"])
         else:
-            value = (number := as_number(cell)) and number.read(mark)
+            number = as_number(int(cell) if isinstance(cell, bool) else cell)
+            if number and number.unit not in ("", feature.unit or "%"):
+                raise UsageError(
+                    f"{feature.name!r} has the unit {feature.unit or None!r}: {cell!r}."
+                )
+            value = number and number.read(mark)
         if value is None or math.isnan(value):
             example = " that leaves no doubt, such as 2024-01-31" * (feature.kind == "date")
             raise UsageError(f"{feature.name!r} must be a {feature.kind}{example}, not {cell!r}.")

@@ -14,7 +14,9 @@ from agilerl_bandits._tables._spelling import as_category, is_gap
 
 _log = logging.getLogger("agilerl")
 MAX_ARMS = 2_000
-_TOTAL = re.compile(r"(grand |sub)?totals?|sum|summe|gesamt|average|mean")
+_TOTAL = re.compile(
+    r"((grand |sub)?totals?|sum|summe|gesamt\w*|ergebnis|average|mean)\W*(\(.*\))?$"
+)
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?")
 _TRUTH = {"true": True, "false": False}
 
@@ -34,6 +36,7 @@ class Label:
         named: dict[str, Any] = {}
         for key, value in zip(spelled, column.values, strict=True):
             named.setdefault(key, str(value))
+        first = named
         if all(map(_PLAIN_NUMBER.fullmatch, named)):
             named = {key: float(key) if "." in key else int(key) for key in named}
         elif named.keys() <= _TRUTH.keys():
@@ -46,9 +49,16 @@ class Label:
             )
         places = {key: place for place, key in enumerate(keys)}
         arms = np.array([places[key] for key in spelled])[column.codes]
+        if merged := [
+            v for key, v in zip(spelled, column.values, strict=True) if str(v) != first[key]
+        ]:
+            _log.warning(
+                "Labels that are taken for another spelling of one: %s.", listed(merged, 5)
+            )
         return cls(column.name, keys, [named[key] for key in keys]), arms
 
-    def check_learnable(self, rows: int) -> None:
+    def check_learnable(self, arms: Array) -> None:
+        rows = len(arms)
         if len(self.keys) < 2:
             raise UsageError(f"Every row's {self.name!r} is {self.arms[0]!r}. Two arms are needed.")
         fractions = any(isinstance(arm, float) for arm in self.arms)
@@ -57,6 +67,8 @@ class Label:
                 f"Column {self.name!r} has {len(self.keys):,} different values in {rows:,} rows, "
                 "like a measurement or an id. The label must name one of a few choices."
             )
+        if lonely := [self.arms[arm] for arm in np.flatnonzero(np.bincount(arms) == 1)]:
+            _log.warning("Arms that only one row has, perhaps by mistake: %s.", listed(lonely, 5))
 
     def arms_of(self, other: "Label") -> Array:
         """For each of another table's arms, this one's, or -1."""
@@ -74,6 +86,8 @@ class Label:
 def labelled_rows(cells: Cells, place: int) -> Cells:
     """Without rows that lack a label, and without the notes and totals under a table."""
     label, count = cells.columns[place], len(cells.numbers)
+    if cells.starts_with_data and label.name in label.values:
+        raise UsageError(f"{cells.name} seems to begin with data. Put a header row above it.")
     codes = all(len(str(value)) in (0, 2) and not str(value).isdigit() for value in label.values)
     # Among other codes of two letters, NA is North America or Namibia.
     gaps = np.array([is_gap(value) and not (codes and value == "NA") for value in label.values])
@@ -83,7 +97,7 @@ def labelled_rows(cells: Cells, place: int) -> Cells:
         filled = [(column, code) for column, code in own if not _is_empty(column.values[code])]
         column, code = filled[0] if filled else own[place]
         unique = (column.codes == code).sum() == 1
-        total = _TOTAL.fullmatch(folded(column.values[code]).rstrip(":"))
+        total = _TOTAL.match(folded(column.values[code]))
         if not (dropped[row] or (unique and (total or len(filled) == 1))):
             break
         dropped[row] = True

@@ -13,12 +13,14 @@ from agilerl_bandits._tables._cells import folded
 _GAPS = {"", "?", "na", "n/a", "n.a.", "nan", "null", "<na>", "nat", "#n/a", "#nv", "\\n"}
 _NUMERIC_GAPS = _GAPS | {"none", "nil", "missing", "unknown", "-", "--", "\u2013", "\u2014", "."}
 _SPREADSHEET_ERROR = re.compile(r"#[\w/]+[!?]")
-_MONEY = r"(?:[A-Z]{0,2}[$€£¥₹]|(?:USD|EUR|GBP|CHF|JPY)\s)"
+_MONEY = re.compile(r"[a-z]{0,2}[$€£¥₹]|usd|eur|gbp|chf|jpy|rs\.?|kr\.?", re.IGNORECASE)
 _NUMBER = re.compile(
-    rf"(?P<sign>[-+]?)\s?(?P<money>{_MONEY})?\s?(?P<inner>-?)"
-    r"(?P<digits>[\d.,]+(?:[\s'\u2019]\d[\d.,]*)*)(?:[eE](?P<power>[-+]?\d{1,4}))?"
-    r"\s?(?P<unit>[%$€£¥₹]|(?:°|[^\W\d_])[^\s\d]{0,5})?"
+    rf"(?P<sign>[-+]?)\s?(?P<money>{_MONEY.pattern})?\s*(?P<inner>-?)"
+    r"(?P<digits>[\d.,]+(?:[\s'\u2019]\d[\d.,]*)*)(?:(?<=[.,])-|e(?P<power>[-+]?\d{1,4}))?"
+    r"\s?(?P<unit>[%$€£¥₹]|(?:°|[^\W\d_])[^\d]{0,19}(?:(?<=m)[23])?)?",
+    re.IGNORECASE,
 )
+_CLOCK = re.compile(r"(\d{1,4}):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?")
 _DIGITS = {
     mark: re.compile(
         rf"(\d*|[1-9]\d{{0,2}}(?P<group>[{other}\s'\u2019])(?:\d{{2,3}}(?P=group))*\d{{3}})"
@@ -26,14 +28,24 @@ _DIGITS = {
     )
     for mark, other in (".,", ",.")
 }
-_DAY_AND_MONTH = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(\d{4}|(?<!\.)\d\d)\b")
+_DAY_AND_MONTH = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(\d{4}|(?<!\.)\d\d|(?<=\d\d\.\d\d\.)\d\d)\b")
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _OTHER_DATE = re.compile(
-    rf"\d{{4}}([-/.])\d\d?\1\d\d?(?!\d)|([a-z]+,? )?(\d\d?(st|nd|rd|th|\.)?[- ]{_MONTH}[- ,]+\d\d"
+    rf"\d{{4}}([-/.])\d\d?\1\d\d?(?!\d)|(19|20)\d\d-(0[1-9]|1[0-2])$"
+    rf"|([a-z]+,? )?(\d\d?(st|nd|rd|th|\.)?[- ]{_MONTH}[- ,]+\d\d"
     rf"|{_MONTH} \d\d?(st|nd|rd|th)?,? \d{{4}})",
     re.IGNORECASE,
 )
 _EPOCH = datetime.datetime(1970, 1, 1)
+
+
+class _Calendar(dateutil.parser.parserinfo):
+    def convertyear(self, year: int, century_specified: bool = False) -> int:
+        """As spreadsheets read a year of two digits. dateutil's own rule moves with the clock."""
+        return year if century_specified or year > 99 else year + (2000 if year < 30 else 1900)
+
+
+_DATES = dateutil.parser.parser(_Calendar())
 
 
 class Number(NamedTuple):
@@ -48,6 +60,11 @@ class Number(NamedTuple):
         first, second = (self.comma, self.point) if mark == "comma" else (self.point, self.comma)
         return second if math.isnan(first) else first
 
+    def fits(self, unit: str) -> bool:
+        """In a column of that unit, only a zero or a sum of money may stand without it."""
+        bare = not self.unit and (self.read("point") == 0 or bool(_MONEY.fullmatch(unit)))
+        return bare or self.unit == unit
+
 
 def is_gap(cell: Any, among_numbers: bool = False) -> bool:
     if not isinstance(cell, str):
@@ -57,13 +74,19 @@ def is_gap(cell: Any, among_numbers: bool = False) -> bool:
 
 
 def as_number(cell: Any) -> Number | None:
-    """As in -1,234.5, 1.234,5, 1 234, 1e-3, (12), 12%, $12 and 12 kg."""
+    """As in -1,234.5, 1.234,5, 1 234, 1e-3, (12), 12%, $12, 12 kg and 12:30."""
+    if isinstance(cell, datetime.timedelta):
+        return Number(hours := cell / datetime.timedelta(hours=1), hours)
+    cell = cell.isoformat() if isinstance(cell, datetime.time) else cell
     if isinstance(cell, int | float | decimal.Decimal) and not isinstance(cell, bool):
         return Number(float(cell), float(cell)) if abs(float(cell)) < 1e300 else None
     if not isinstance(cell, str) or len(cell) > 400:
         return None
-    if cell[:1] + cell[-1:] == "()":
-        cell = f"-{cell[1:-1]}"
+    if ":" in cell and (clock := _CLOCK.fullmatch(cell)):
+        hours = sum(float(part or 0) / 60**i for i, part in enumerate(clock.groups()))
+        return Number(hours, hours)
+    if cell.endswith((")", '"')):  # an accountant's minus, and a spreadsheet's way to keep zeros
+        cell = re.sub(r'^="(.*)"$', r"\1", re.sub(r"^(\D*)\((.*)\)$", r"-\1\2", cell))
     match = _NUMBER.fullmatch(cell.replace("\u2212", "-"))
     if not match:
         return None
@@ -77,7 +100,9 @@ def as_number(cell: Any) -> Number | None:
         values.append(value if abs(value) < 1e300 else math.nan)
     if all(map(math.isnan, values)):
         return None
-    return Number(values[0], values[1], (match["money"] or "").strip() + unit.strip("%").casefold())
+    return Number(
+        values[0], values[1], re.sub(r"(?<=\w\w)s$", "", folded((match["money"] or "") + unit))
+    )
 
 
 def day_first(cell: Any) -> bool | None:
@@ -103,7 +128,8 @@ def as_days(cell: Any, order: str | None) -> float | None:
         except ValueError:
             try:
                 first = bool(parts) and (order == "dmy" if first is None else first)
-                cell = dateutil.parser.parse(cell, dayfirst=first)
+                cell = _DATES.parse(cell, _EPOCH, dayfirst=first)
+                cell.utcoffset()  # a range of times may have passed for an impossible one
             except (ValueError, OverflowError):
                 return None
         if undecided and order is None:
@@ -118,6 +144,6 @@ def as_days(cell: Any, order: str | None) -> float | None:
 def as_category(cell: Any, mark: str = "point") -> str:
     """One text for all spellings of a category: 2, 2.0 and 2,0 agree, as do "Red." and RED."""
     number = as_number(cell)
-    if number and not number.unit and not re.match(r"0\d|\d{16}", str(cell)):  # 007 is a code
+    if number and not number.unit and not re.match(r"0\d|\d{16}|\d+:", str(cell)):  # 007 is a code
         return f"{number.read(mark):.15g}"
     return folded(cell).rstrip(".\0") or folded(cell)

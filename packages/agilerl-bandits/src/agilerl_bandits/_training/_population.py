@@ -30,7 +30,7 @@ class BanditPopulation(EnginePopulation):
 
     def __init__(
         self,
-        members: Sequence[NeuralBandit],
+        members: Sequence[Any],
         task: Simulation | Table,
         memory: ReplayBuffer,
         *,
@@ -42,6 +42,11 @@ class BanditPopulation(EnginePopulation):
     ) -> None:
         for member in members:
             member._form.check_fits(task.stream.form)
+            if member.pending not in ([], _most_experienced(members).pending):
+                raise UsageError(
+                    "Members go on from the longest history of pulls, but one with another history "
+                    "still awaits rewards. Report those first."
+                )
         updates = planned_steps * members[0].learn_step
         super().__init__(members, seed=seed, planned_updates=updates, engine=engine)
         self.fixed_episodes = isinstance(task, Table)
@@ -93,7 +98,7 @@ class BanditPopulation(EnginePopulation):
     def train(self, steps: int) -> list[dict[str, Any]]:
         """In stretches, after each of which the members take in everybody's pulls."""
         members, history = self.members, History()
-        history.load_state_dict(max((m._history for m in members), key=len).state_dict())
+        history.load_state_dict(_most_experienced(members)._history.state_dict())
         self._share(history)
         self._seeds = np.random.default_rng([self._seed, *b"pulls", self.steps])
         self._outcomes = np.zeros((steps, 2))  # each pull's reward and regret
@@ -199,6 +204,10 @@ class BanditPopulation(EnginePopulation):
 
     def close(self) -> None:
         self._task.close()
+
+
+def _most_experienced(members: Sequence[Any]) -> Any:
+    return max(members, key=lambda member: member._history.count)
 
 
 def _refuse_unused(setup: Setup) -> None:

@@ -20,7 +20,8 @@ from agilerl_bandits._tables._encoding import TableEncoding
 from agilerl_bandits._tables._reading import Reading
 
 _log = logging.getLogger("agilerl")
-_OPTIONS = ("label", "ignore", "categorical", "decimal", "dates", "held_out", "split_seed")
+_OPTIONS = ("label", "ignore", "categorical", "decimal", "dates", "held_out")
+_OF_A_RUN = ("split_seed", "fingerprint")
 _HELD_OUT, _MOST_HELD_OUT = 0.3, 20_000
 _AT_ONCE = 4096
 
@@ -69,7 +70,7 @@ class Simulation:
     def assess(self, agent: Any, episodes: int, seed: int, limit: int | None) -> list[float]:
         agent._form.check_fits(self.stream.form)
         seeds = np.random.default_rng([seed, *b"assess"]).integers(2**31, size=episodes).tolist()
-        return self.stream.score(lambda x, mask: agent._best(agent.infer(x), mask), seeds, limit)
+        return self.stream.score(agent._greedy_arm, seeds, limit)
 
     def close(self) -> None:
         if self._close:
@@ -84,7 +85,7 @@ class Table:
     """Every row that there is."""
 
     def __init__(self, source: Any, options: dict[str, Any]) -> None:
-        refuse_unknown("option of a table", options, _OPTIONS)
+        refuse_unknown("option of a table", options, _OPTIONS + _OF_A_RUN)
         self._options, self._source = options, source
         if not isinstance(source, pd.DataFrame):
             self._source = str(Path(source).expanduser().absolute())
@@ -100,7 +101,7 @@ class Table:
         self._held_out: dict[Purpose, Array] = {"select": select, "confirm": select, "score": score}
         count = len(self.encoding.label.arms)
         self.stream = Stream(Rows(self._features[train], self._arms[train], count))
-        self.fingerprint = f"{zlib.crc32(self._features.data)} {zlib.crc32(self._arms.data)}"
+        self.fingerprint = options["fingerprint"] = _fingerprint(self._features, self._arms)
         _log.info("%s", self.encoding.describe())
         _log.info(
             "%s rows train, %s rank the members and %s score the champion.",
@@ -143,21 +144,34 @@ class Table:
         if (encoding := agent._table) is None:
             raise UsageError("This agent was not trained on a table, so it cannot read one.")
         options = {"label": encoding.label.name} | self._options
-        of_a_run = "split_seed" in options
+        of_a_run = "fingerprint" in options
         if not of_a_run and (unused := options.keys() & {"ignore", "categorical", "held_out"}):
             raise UsageError(
                 f"{min(unused)} is for training. An agent reads rows as it learned to."
             )
-        cells = read_cells(self._source, [options["label"], *encoding.kinds])
-        reading = Reading.of(cells, options, like=encoding.kinds)
+        cells = read_cells(self._source, [options["label"], *(f.name for f in encoding.features)])
+        reading = Reading.of(cells, options, like=encoding)
+        features = encoding.encode(reading.columns)
+        if of_a_run and _fingerprint(features, reading.arms) != options["fingerprint"]:
+            raise UsageError(
+                f"{cells.name} has changed since the run, so its held-out rows are unknown. To "
+                "score all of a table's rows, give it with --task."
+            )
         rows = self._split(reading.arms)[2] if of_a_run else np.arange(len(reading.arms))
         if len(rows) > episodes:
             rows = np.random.default_rng(seed).choice(rows, episodes, replace=False)
         arms = encoding.label.arms_of(reading.label)[reading.arms[rows]]
-        return _rewards(agent, encoding.encode(reading.columns, rows), arms)
+        return _rewards(agent, features[rows], arms)
 
     def close(self) -> None:
         """Nothing is held open."""
+
+
+def _fingerprint(features: Array, arms: Array) -> str:
+    """Rounded, since machines differ in the last digit."""
+    return (
+        f"crc32 {zlib.crc32((features.round(2) + 0).data, zlib.crc32(arms.astype(np.int64).data))}"
+    )
 
 
 def _rewards(agent: Any, features: Array, arms: Array) -> list[float]:

@@ -16,6 +16,7 @@ environment:
   config:
     label: offer
     split_seed: 0
+    fingerprint: crc32 1400633907
   wrappers: []
 training:
   steps: 12

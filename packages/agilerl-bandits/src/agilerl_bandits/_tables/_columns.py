@@ -1,0 +1,160 @@
+"""Decides what one column is, and refuses to guess where that is open."""
+
+import collections
+import logging
+import math
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from agilerl.plugin_api import UsageError
+from agilerl_bandits._tables._cells import Cells, Column, is_nested, listed
+from agilerl_bandits._tables._spelling import as_category, as_days, as_number, day_first, is_gap
+
+_log = logging.getLogger("agilerl")
+CHOICES = {"decimal": ("point", "comma"), "dates": ("dmy", "mdy")}
+_FEW_LEVELS, _RECURRING = 12, 0.02
+"""Numbers mixed with text are categories if there are so few levels, and each text is so common."""
+_SAMPLE = 2000
+"""Distinct values that decide a column's kind."""
+
+Spelling = Mapping[str, str | None]
+"""For each of `CHOICES`, the one that holds, if that is known."""
+
+
+class Values(NamedTuple):
+    """A column whose distinct values are floats, with NaN for a gap, or else categories' text."""
+
+    kind: str
+    """number, date or category"""
+    column: Column
+    unit: str = ""
+
+
+class Parsed:
+    """One column, with its kind decided and its spelling perhaps still open.
+
+    A `kind` and `unit` are given where a user or an agent has settled them.
+    """
+
+    def __init__(self, cells: Cells, column: Column, kind: str = "", unit: str = "") -> None:
+        self._cells, self._column, self._fixed, self._unit = cells, column, bool(kind), unit
+        self.shows: dict[str, str | None] = dict.fromkeys(CHOICES)
+        for place, value in enumerate(column.values):
+            if is_nested(value):
+                where = cells.where(column, place)
+                raise UsageError(f"{where} is not one value. Split it up, or use --ignore.")
+        self._filled = [i for i, value in enumerate(column.values) if not is_gap(value, True)]
+        self.kind = kind or column.kind or self._decide()
+        if self.kind == "category":
+            return
+        texts = column.values[self._filled]
+        read = as_number if self.kind == "number" else lambda value: as_days(value, None)
+        self._read: list[Any] = list(map(read, texts))
+        if None in self._read:
+            raise self._misfit(self._read.index(None), f"is not a {self.kind}")
+        if self.kind == "date":
+            self._settle("dates", list(map(day_first, texts)))
+            return
+        for i, number in enumerate(self._read):
+            if not number.fits(self._unit) and (number.unit or not self._fixed):
+                raise self._misfit(i, f"has another unit than {self._unit or None!r}")
+        only_one = (math.isnan(n.point + n.comma) for n in self._read)
+        signs = (math.isnan(number.comma) for number in self._read)
+        self._settle(
+            "decimal", [s if one else None for s, one in zip(signs, only_one, strict=True)]
+        )
+
+    def _decide(self) -> str:
+        column, filled = self._column, self._filled
+        sample = filled[:: -(-len(filled) // _SAMPLE) or 1]
+        parsed = {i: number for i in sample if (number := as_number(column.values[i]))}
+        dates = [i for i in sample if as_days(column.values[i], None) is not None]
+        units = [
+            unit for unit, _ in collections.Counter(n.unit for n in parsed.values()).most_common(3)
+        ]
+        self._unit = max(units, key=lambda u: sum(n.fits(u) for n in parsed.values()), default="")
+        numbers = [i for i, number in parsed.items() if number.fits(self._unit)]
+        kind, fitting = ("date", dates) if len(dates) > len(numbers) else ("number", numbers)
+        others = sorted(set(sample) - set(fitting))
+        shown = listed(column.values[others[:3]].tolist())
+        if 2 * len(fitting) < max(len(sample), 1):
+            digits = sum(bool(re.search(r"\d", str(value))) for value in column.values[sample])
+            if 2 * digits > len(sample):
+                message = "Column %r has digits, but not as numbers that can be read (%s). %s"
+                _log.warning(message, column.name, shown, "It is read as categories.")
+            return "category"
+        least = max(2, _RECURRING * len(column.codes))
+        if (
+            others
+            and len(filled) <= _FEW_LEVELS
+            and np.bincount(column.codes)[others].min() >= least
+        ):
+            message = "Column %r has text among its %ss (%s), so it is read as categories."
+            _log.warning(message, column.name, kind, shown)
+            return "category"
+        if code := next(
+            (v for v in column.values[numbers] if re.fullmatch(r"0\d\d+", str(v))), None
+        ):
+            message = "Column %r is read as numbers. If %r is a code, give --categorical."
+            _log.warning(message, column.name, code)
+        return kind
+
+    def _settle(self, key: str, signs: list[bool | None]) -> None:
+        """`signs` says of each value whether it fits only the first choice, or only the second."""
+        if True in signs and False in signs:
+            rare, usual = map(signs.index, sorted((True, False), key=signs.count))
+            example = self._column.values[self._filled[usual]]
+            raise self._misfit(rare, f"is not spelled as {example!r} is")
+        if True in signs or False in signs:
+            self.shows[key] = CHOICES[key][False in signs]
+
+    def _where(self, i: int) -> str:
+        return self._cells.where(self._column, self._filled[i])
+
+    def _misfit(self, i: int, cause: str) -> UsageError:
+        name = self._column.name
+        options = f", or give --categorical {name!r} or --ignore {name!r}" * (not self._fixed)
+        return UsageError(
+            f"{self._where(i)} {cause}, though that column has {self.kind}s. Correct or empty the "
+            f"cell{options}."
+        )
+
+    def values(self, table: Spelling, given: Spelling) -> Values:
+        """Where its own cells leave the spelling open, it is the `table`'s."""
+        column, key = self._column, "dates" if self.kind == "date" else "decimal"
+        choice = self.shows[key] or table[key]
+        if self.kind == "category":
+            texts = ["" if is_gap(v) else as_category(v, choice or "point") for v in column.values]
+            return Values(self.kind, Column(column.name, np.array(texts, object), column.codes))
+        if given[key] and choice != given[key]:
+            raise UsageError(f"Column {column.name!r} is spelled as {choice}, not {given[key]}.")
+        values = np.full(len(column.values), math.nan)
+        values[self._filled] = self._numbers(choice) if key == "decimal" else self._dates(choice)
+        return Values(self.kind, Column(column.name, values, column.codes), self._unit)
+
+    def _numbers(self, mark: str | None) -> list[float]:
+        """A point marks decimals, unless the separator or whole numbers beside it raise a doubt."""
+        separator = self._cells.separator
+        whole = any(number.point == number.comma != 0 for number in self._read)
+        doubt = separator == ";" or (whole and separator in ("\t", "|"))
+        for i, (point, comma, _) in enumerate(self._read):
+            if mark is None and point != comma and (doubt or abs(point) > abs(comma)):
+                raise UsageError(
+                    f"{self._where(i)} may be {point:g} or {comma:g}. Give --decimal point or "
+                    "--decimal comma."
+                )
+        return [number.read(mark or "point") for number in self._read]
+
+    def _dates(self, order: str | None) -> list[Any]:
+        days = list(self._read)
+        for i in np.flatnonzero(np.isnan(days)):
+            if order is None:
+                raise UsageError(
+                    f"{self._where(i)} may have its day or its month first. Give --dates dmy or "
+                    "--dates mdy."
+                )
+            days[i] = as_days(self._column.values[self._filled[i]], order)
+        return days
