@@ -88,15 +88,16 @@ def test_episode_ends_in_every_autoreset_mode(flags, target, mode):
     assert returns(agent, agent._rollout) == pytest.approx([target] * 7)
 
 
+@pytest.mark.parametrize(("terminated", "target"), [(False, 10), (True, 1)])
 @pytest.mark.parametrize("recurrent", [False, True])
-def test_lists_bootstrap_at_a_truncation_where_the_arrays_tell_of_it(recurrent):
+def test_lists_bootstrap_at_a_truncation_where_the_arrays_tell_of_it(recurrent, terminated, target):
     agent = PPO(Counter.observation_space, Counter.action_space, gamma=0.9, recurrent=recurrent)
     agent.critic.head.output.weight.data.zero_(), agent.critic.head.output.bias.data.fill_(10)
-    env = make_vect_envs(make_env=lambda: Ending(False, True))
+    env = make_vect_envs(make_env=lambda: Ending(terminated, True))
     first, second = env.reset()[0], env.step([0])[0]
     action, log_prob, *_ = agent.get_action(first)
     experiences = [first], [action], [log_prob], [[1]], [[0]], [[0]], second, [1]
-    assert returns(agent, listed_rollout(agent, experiences)) == pytest.approx([10])
+    assert returns(agent, listed_rollout(agent, experiences)) == pytest.approx([target])
 
 
 def test_a_masked_action_has_no_probability_when_acting_or_learning():

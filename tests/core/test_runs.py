@@ -140,6 +140,13 @@ def test_a_champion_is_confirmed_on_fresh_episodes(fitness, scores, wins, solved
     )
 
 
+def test_where_scores_drift_a_champion_cannot_rest_on_an_old_one():
+    holder, population = Champion(dqn(), [999.0] * 10, 1), Scripted([60])
+    population.drifting_scores = True
+    assert challenge(holder, population, [50], None, 2) == Champion(holder.agent, [60] * 10, 1)
+    assert challenge(holder, population, [70], None, 2).generation == 2
+
+
 def test_members_at_the_target_play_off_for_the_challenge():
     class ByIndex:
         members = [dqn(index=index) for index in range(4)]  # noqa: RUF012

@@ -149,6 +149,9 @@ class Population(Protocol):
 
     One that scores on held-out data sets `fixed_episodes = True`. Its episodes depend on their
     purpose alone and may be fewer than were asked for, and the fittest member ever is champion.
+
+    One whose episodes change as it trains sets `drifting_scores = True`. Its champion is then
+    scored anew in each generation.
     """
 
     members: list[Any]

@@ -168,8 +168,8 @@ class NeuralBandit(EngineAlgorithm):
         """The rescaled rewards' deviation, which is the unit of exploration."""
         count, _, squares = self._rewards
         variance = squares / max(count, 1) / self.reward_scale**2
-        count = min(count, self._history.count)  # `learn` sees each reward many times
-        return math.sqrt((count * variance + _IMAGINED) / (count + _IMAGINED))
+        real = min(float(count), self._history.count)  # `learn` sees each reward many times
+        return math.sqrt((real * variance + _IMAGINED) / (real + _IMAGINED))
 
     def _pull(self, output: Array, mask: Array) -> int:
         confidence = self._confidence

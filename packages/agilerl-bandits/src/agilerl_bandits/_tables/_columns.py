@@ -150,7 +150,7 @@ class Parsed:
 
     def _dates(self, order: str | None) -> list[Any]:
         days = list(self._read)
-        for i in np.flatnonzero(np.isnan(days)):
+        for i in np.flatnonzero(np.isnan(days)).tolist():
             if order is None:
                 raise UsageError(
                     f"{self._where(i)} may have its day or its month first. Give --dates dmy or "

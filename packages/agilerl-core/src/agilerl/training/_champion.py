@@ -45,6 +45,10 @@ def challenge(
     goal = math.inf if target is None else target
     if getattr(population, "fixed_episodes", False):
         return _challenge_by_fitness(holder, population, fitness, goal, generation)
+    if holder and getattr(population, "drifting_scores", False):
+        key = [generation, _LOOKS[0]]  # the episodes that a challenger meets first
+        (scores,) = population.evaluate([holder.agent], _LOOKS[0], "confirm", key)
+        holder = Champion(holder.agent, scores, holder.generation)
     if holder and max(fitness) < min(holder.bound(-1), goal):
         return holder
     rival = Champion(_contender(population, fitness, goal, generation).clone(), [], generation)

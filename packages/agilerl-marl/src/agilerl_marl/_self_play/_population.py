@@ -45,6 +45,8 @@ class SelfPlayPopulation:
     An episode of evaluation is a round: two games against each rival, one from each seat.
     """
 
+    drifting_scores = True
+
     def __init__(self, setup: Setup, game: Game) -> None:
         self._task, self._game, self._seed = setup.task, game, setup.seed
         self._league, self._tables = League(setup.task), list[Versus]()
