@@ -139,12 +139,10 @@ def bandits_learning(session: nox.Session) -> None:
 
 @nox.session(python=False)
 def bandits(session: nox.Session) -> None:
-    """Compare regret and speed on Iris and digits with the original AgileRL. About two hours."""
-    arguments = []
-    for version in PEERS:
-        needs = (f"agilerl=={version}", "pandas", "peft", "scikit-learn")
-        arguments += ["--peer", _peer(session, f"agilerl-{version}", *needs)]
-    session.run(sys.executable, "benchmarks/bandits.py", *arguments, *session.posargs)
+    """Compare regret and speed on Iris and digits with the original AgileRL. About an hour."""
+    needs = (f"agilerl=={PEERS[-1]}", "pandas", "peft", "scikit-learn")
+    peer = _peer(session, f"agilerl-{PEERS[-1]}", *needs)
+    session.run(sys.executable, "benchmarks/bandits.py", "--peer", peer, *session.posargs)
 
 
 @nox.session(venv_backend="venv", reuse_venv=False)

@@ -48,7 +48,7 @@ def main() -> None:
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES)
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2], help="to try a peer on")
     parser.add_argument("--seeds", type=int, nargs="+", default=list(range(5)))
-    parser.add_argument("--generations", type=int, default=4)
+    parser.add_argument("--generations", type=int, default=2)
     parser.add_argument("--warm", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()
     print("| Algorithm | Table | Side, threads | Pulls | Regret | Pulls a second | Speed-up |")

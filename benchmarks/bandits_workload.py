@@ -56,14 +56,6 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     env = import_module("agilerl.wrappers.learning").BanditEnv(
         table.iloc[:, :-1], table.iloc[:, -1:]
     )
-    reset, step = env.reset, env.step
-
-    def single_step(arm: int) -> tuple[Any, Any]:
-        context, reward = step(arm)
-        return context.astype(np.float32, copy=False), np.float32(reward)
-
-    if version("agilerl") == "2.7.1":  # it cannot learn from its own contexts, which are doubles
-        env.reset, env.step = lambda: reset().astype(np.float32), single_step
     block = {"hidden_size": [64], "layer_norm": True}
     population = create_population(
         algo=options.algorithm,

@@ -16,6 +16,7 @@ from agilerl.plugins._flags import is_installed
 from agilerl.plugins._hooks import API_VERSION, AlgorithmEntry, Entry, Hooks, Option
 
 KINDS = [name.removeprefix("agilerl_")[:-1] for name in vars(Hooks) if name.startswith("agilerl_")]
+_CORE = "agilerl-core"
 _UPGRADE = "Upgrade agilerl, or install an older release of the plugin."
 
 
@@ -35,7 +36,8 @@ class Plugin:
 
 class Registry:
     def __init__(self, entry_points: Iterable[importlib_metadata.EntryPoint]) -> None:
-        self.plugins = [_load(point) for point in sorted(entry_points, key=lambda p: p.name)]
+        plugins = map(_load, entry_points)
+        self.plugins = sorted(plugins, key=lambda p: (p.distribution != _CORE, p.name))
 
     def entries(self, kind: str) -> list[tuple[Plugin, Entry]]:
         return [(plugin, entry) for plugin in self.plugins for entry in plugin.offers.get(kind, [])]
@@ -50,7 +52,7 @@ class Registry:
     def provider(self, kind: str, name: str) -> str | None:
         """The distribution that offers this, unless that is the core."""
         names = [plugin.distribution for plugin, _ in self.claims(kind, name)]
-        return names[0] if names and names[0] != "agilerl-core" else None
+        return names[0] if names and names[0] != _CORE else None
 
     def require(self, kind: str, name: str, distribution: str | None) -> None:
         """Refuse a stored name that nobody offers, by the `distribution` that it came from."""
