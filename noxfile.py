@@ -13,6 +13,7 @@ CONSTRAINTS = ROOT / "constraints.txt"
 PEERS = ("2.7.1", "2.58.0")
 STABLE_BASELINES = "2.9.2"
 TRL = "1.20.0"
+_WORKERS = ("--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal")
 
 nox.options.sessions = ["lint", "tests"]
 
@@ -65,8 +66,13 @@ def lint(session: nox.Session) -> None:
 @nox.session(python=False)
 def tests(session: nox.Session) -> None:
     """The test suite."""
-    workers = ("--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal")
-    session.run("pytest", *workers, *session.posargs)
+    session.run("pytest", *_WORKERS, *session.posargs)
+
+
+@nox.session(python=False)
+def slow(session: nox.Session) -> None:
+    """The tests that the suite leaves out to stay short. A few minutes."""
+    session.run("pytest", "-m", "slow", *_WORKERS, *session.posargs)
 
 
 @nox.session(python=False)

@@ -109,7 +109,7 @@ def main() -> None:
         for name in ("NeuralUCB", "NeuralTS")
     }
     for e in EPSILONS:
-        players[f"Epsilon {e:g}"] = lambda env, seed, e=e: neural(
+        players[f"Epsilon {e:g}" if e else "Greedy"] = lambda env, seed, e=e: neural(
             EpsilonGreedy, env, seed, pulls, epsilon=e
         )
     for a in ALPHAS:

@@ -23,9 +23,17 @@ CASES = {name: (name, {}) for name in ON_GYMNASIUM} | {
     ),
     "shared DDPG": ("DDPG", {"hyperparameters": {"share_encoders": True}}),
 }
+OF_STATE = [check for check in testing.CHECKS if check is not testing.check_engines]
 
 
-@pytest.mark.parametrize("check", testing.CHECKS, ids=lambda check: check.__name__)
+@pytest.mark.parametrize("path", ["compiled", pytest.param("stacked", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("case", CASES)
+def test_the_engines_agree(case, path):
+    name, options = CASES[case]
+    testing.check_engines(name, (path,), **options)
+
+
+@pytest.mark.parametrize("check", OF_STATE, ids=lambda check: check.__name__)
 @pytest.mark.parametrize("case", CASES)
 def test_contract(case, check):
     name, options = CASES[case]

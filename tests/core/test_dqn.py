@@ -169,7 +169,11 @@ def test_epsilon_is_the_share_of_random_steps_however_long_they_are_held(hold):
         (spaces.Box(-1, 1, (1,)), "compiled"),
         (spaces.Box(0, 3, (2, 2), np.uint8), "compiled"),
         (spaces.Discrete(5, start=-2), "compiled"),
-        (spaces.MultiDiscrete([[2, 3], [2, 2]], start=[[1, 1], [0, -1]]), "stacked"),
+        pytest.param(
+            spaces.MultiDiscrete([[2, 3], [2, 2]], start=[[1, 1], [0, -1]]),
+            "stacked",
+            marks=pytest.mark.slow,
+        ),
         (spaces.MultiBinary([2, 2]), "plain"),
     ],
     ids=str,

@@ -63,7 +63,7 @@ def install(name, code, requires=()):
     metadata.mkdir(parents=True)
     lines = [f"Name: {name}", "Version: 1.0", *(f"Requires-Dist: {need}" for need in requires)]
     (metadata / "METADATA").write_text("\n".join(["Metadata-Version: 2.1", *lines]))
-    module = name.replace("-", "_")
+    module = name.replace("-", "_") + "_hooks"
     (metadata / "entry_points.txt").write_text(f"[agilerl]\n{module} = {module}\n")
     Path("site", f"{module}.py").write_text(HEAD + code)
 

@@ -198,7 +198,9 @@ def test_the_final_score_comes_from_episodes_of_its_own():
     assert len(set(seeds[-20:]) - set(seeds[:-20])) == 20
 
 
-@pytest.mark.parametrize("engine", ["plain", "stacked", "compiled"])
+@pytest.mark.parametrize(
+    "engine", ["plain", pytest.param("stacked", marks=pytest.mark.slow), "compiled"]
+)
 def test_resuming_equals_running_straight(engine):
     options = {"engine": engine, "hyperparameters": {"learn_step": (2.7, 9), "batch_size": (8, 40)}}
     straight = train("straight", 1600, **options)
@@ -242,9 +244,9 @@ def undisturbed(tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "generation", "code", "new_interpreter"),
     [
-        ("SIGKILL", 0, -9, False),
+        pytest.param("SIGKILL", 0, -9, False, marks=pytest.mark.slow),
         ("SIGKILL", 5, -9, True),
-        ("SIGTERM", 3, 143, False),
+        pytest.param("SIGTERM", 3, 143, False, marks=pytest.mark.slow),
         ("SIGINT", 2, 130, False),
     ],
 )

@@ -44,7 +44,10 @@ def test_rescaling_can_be_off(options):
 
 
 @pytest.mark.parametrize(("size", "worth"), [(1e4, 1e-4), (1e-4, 1e4)])
-@pytest.mark.parametrize("algorithm", ["DQN", "RainbowDQN", "SAC", "PPO"])
+@pytest.mark.parametrize(
+    "algorithm",
+    ["DQN", "PPO", *(pytest.param(a, marks=pytest.mark.slow) for a in ("RainbowDQN", "SAC"))],
+)
 def test_scales_far_from_one_need_no_tuning(algorithm, size, worth):
     def task() -> gymnasium.Env:
         env = Probe(BOX, spaces.Box(-1, 1, (1,)) if algorithm == "SAC" else FOUR)
