@@ -82,9 +82,8 @@ class Form:
 
     def batch(self, given: Mapping[str, Any]) -> dict[str, Array]:
         """The same columns from a user's batch."""
-        names = self.names
-        if not hasattr(given, "keys") or not set(names) <= set(given.keys()):
-            raise UsageError(f"A batch is a mapping with {', '.join(names)}.")
+        if not hasattr(given, "keys") or not set(self.names) <= set(given.keys()):
+            raise UsageError(f"A batch is a mapping with {', '.join(self.names)}.")
         batch = {"reward": _array("reward", given["reward"], np.dtype(np.float32)).ravel()}
         count, obs = len(batch["reward"]), _array("obs", given["obs"], self._dtype)
         if not count or obs.size != count * self.example.size:

@@ -61,11 +61,7 @@ class Parsed:
         for i, number in enumerate(self._read):
             if not number.fits(self._unit) and (number.unit or not self._fixed):
                 raise self._misfit(i, f"has another unit than {self._unit or None!r}")
-        only_one = (math.isnan(n.point + n.comma) for n in self._read)
-        signs = (math.isnan(number.comma) for number in self._read)
-        self._settle(
-            "decimal", [s if one else None for s, one in zip(signs, only_one, strict=True)]
-        )
+        self._settle("decimal", [number.point_is_mark for number in self._read])
 
     def _decide(self) -> str:
         column, filled = self._column, self._filled

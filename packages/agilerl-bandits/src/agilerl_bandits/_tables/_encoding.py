@@ -1,6 +1,5 @@
 """How a table's rows become contexts. It is fitted to training rows, and saved with an agent."""
 
-import copy
 import dataclasses
 import functools
 import logging
@@ -182,6 +181,5 @@ class TableEncoding:
 
     @classmethod
     def restore(cls, state: State) -> Self:
-        state = copy.deepcopy(state)
         features = [Feature(**own) for own in state["features"]]
         return cls(Label(**state["label"]), features, state["order"], state["spelling"])

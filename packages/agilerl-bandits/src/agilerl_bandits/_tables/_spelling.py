@@ -55,6 +55,11 @@ class Number(NamedTuple):
     comma: float
     unit: str = ""
 
+    @property
+    def point_is_mark(self) -> bool | None:
+        """None if it fits either mark."""
+        return math.isnan(self.comma) if math.isnan(self.point + self.comma) else None
+
     def read(self, mark: str) -> float:
         """With this mark, unless it fits only the other."""
         first, second = (self.comma, self.point) if mark == "comma" else (self.point, self.comma)

@@ -169,9 +169,8 @@ class Table:
 
 def _fingerprint(features: Array, arms: Array) -> str:
     """Rounded, since machines differ in the last digit."""
-    return (
-        f"crc32 {zlib.crc32((features.round(2) + 0).data, zlib.crc32(arms.astype(np.int64).data))}"
-    )
+    of_arms = zlib.crc32(arms.astype(np.int64).data)
+    return f"crc32 {zlib.crc32((features.round(2) + 0).data, of_arms)}"
 
 
 def _rewards(agent: Any, features: Array, arms: Array) -> list[float]:

@@ -127,8 +127,10 @@ def algorithms(name: str | None) -> None:
 @_json
 def plugins(as_json: bool) -> None:
     """List the installed plugins, what each offers, and any that failed to load."""
-    listing = {"api": API_VERSION, "plugins": _listings.plugin_rows()}
-    click.echo(json.dumps(listing) if as_json else _listings.plugins())
+    if as_json:
+        click.echo(json.dumps({"api": API_VERSION, "plugins": _listings.plugin_rows()}))
+    else:
+        click.echo(_listings.plugins())
 
 
 def _aside(work: Callable[[], Any]) -> Any:
