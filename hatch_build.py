@@ -53,7 +53,8 @@ class Siblings(MetadataHookInterface):
                 extras[part] = sibling
             for extra, needs in project.get("optional-dependencies", {}).items():
                 extras[extra] = extras.get(extra, []) + sibling + needs
-        extras["all"] = sorted({need for needs in extras.values() for need in needs})
+        portable = extras.keys() - self.config["particular"]
+        extras["all"] = sorted({need for extra in portable for need in extras[extra]})
         extras["dev"] = extras["all"] + self.config["dev"]
         metadata["optional-dependencies"] = extras
 

@@ -1,14 +1,16 @@
 """Tiny real models, a tokenizer of single characters, and data for them."""
 
 import functools
+import runpy
 import string
+from pathlib import Path
 
 import numpy as np
 import tokenizers
 import torch
 import transformers
 
-from agilerl.llm_envs import PreferenceGym, ReasoningGym, SFTGym
+from agilerl.llm_envs import DialogueGym, MultiTurnGym, PreferenceGym, ReasoningGym, SFTGym
 
 SPECIAL = ["<pad>", "<end>", "<unk>", "<user>", "<assistant>", "<system>"]
 CHARACTERS = string.digits + string.ascii_lowercase + " +=?{}\n"
@@ -17,6 +19,9 @@ CHAT = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{{ '\n' }}{% endfor %}"
     "{% if add_generation_prompt %}<assistant>{% endif %}"
 )
+GUESS = Path(__file__).parents[1] / "examples/llm/guess.py"
+_guess = runpy.run_path(str(GUESS))
+GuessTheNumber, logged_games = _guess["GuessTheNumber"], _guess["logged_games"]
 _SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 _GATED = _SIZES | {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
 FAMILIES = {
@@ -103,13 +108,33 @@ def digits(completion, answer, question):
 def gym(algorithm, train=None, test=None, **options):
     data = (train or rows(), test or rows(8, seed=1), options.pop("tokenizer", None) or tokenizer())
     options = {"data_batch_size_per_gpu": 4} | options
+    if algorithm.algo in ("ILQL", "BC_LM"):
+        return DialogueGym(train or logged_games(24), test or logged_games(8), data[2], **options)
     if algorithm.algo in ("DPO", "SFT"):
         return (PreferenceGym if algorithm.algo == "DPO" else SFTGym)(*data, **options)
     return ReasoningGym(*data, **{"reward_fn": digits} | options)
 
 
+class Digits:
+    """A game of one to three turns, by its seed. Each earns the share of digits in it."""
+
+    def reset(self, seed):
+        self.left = 1 + seed % 3
+        return f"game {seed % 10}", {}
+
+    def step(self, action):
+        self.left -= 1
+        return f"{self.left} left", digits(action, None, None), not self.left, False, {}
+
+
+def games(factory=Digits, **options):
+    return MultiTurnGym(factory, tokenizer(), **{"data_batch_size_per_gpu": 4} | options)
+
+
 def experience(agent, env):
     """What `learn` takes, for the gym's next batch."""
+    if isinstance(env, MultiTurnGym):
+        return agent.play(env)
     if not isinstance(env, ReasoningGym):
         return env.reset()
     ids, masks = agent.get_action(env.reset())

@@ -1,4 +1,4 @@
-"""What the three examples share: their command line, and a test on rows that no run has seen."""
+"""What the examples share: their command line, and a test on rows that no run has seen."""
 
 import argparse
 import math
@@ -16,17 +16,17 @@ def arguments(steps):
     return vars(parser.parse_args())
 
 
-def compare(run, model, rows, **options):
+def compare(run, model, task, episodes=None, **options):
     """Prints the champion's gain over the bare model, and returns it in standard errors."""
     untrained = type(run.best)(model_name=model, max_output_tokens=run.best.max_output_tokens)
     before, after = (
-        agilerl.evaluate(agent, rows, episodes=len(rows), **options)
+        agilerl.evaluate(agent, task, episodes=episodes or len(task), **options)
         for agent in (untrained, run.best)
     )
     gains = [new - old for old, new in zip(before.returns, after.returns, strict=True)]
     error = statistics.stdev(gains) / len(gains) ** 0.5
     print(
-        f"On {len(rows)} further rows: {before.mean:.3f} before, {after.mean:.3f} after. "
+        f"On {len(gains)} further cases: {before.mean:.3f} before, {after.mean:.3f} after. "
         f"The gain's standard error is {error:.3f}."
     )
     gain = statistics.fmean(gains)

@@ -158,7 +158,7 @@ def assert_refused(result, cause):
     [
         ("train DQM CartPole-v1", "Did you mean 'DQN'? Available: CISPO, CQN, DDPG"),
         ("train neuralucb x --label y", "no such file"),
-        ("train ILQL x", "agilerl-llm does not offer ILQL"),
+        ("train ILQL x", "ILQL needs a model"),
         ("train DQN", "needs a task"),
         ("train DQN CartPol-v1", "Did you mean: `CartPole`"),
         ("train DQN CartPole-v9", "v9"),

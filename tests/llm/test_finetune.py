@@ -1,6 +1,7 @@
 import importlib
 import importlib.util
 import math
+import sys
 from pathlib import Path
 
 import peft
@@ -94,9 +95,13 @@ def test_init_hp_gives_the_cosine_schedule(form):
     assert agent.learn(gym(SFT).reset())["lr"] == pytest.approx(1e-2 / 4)
 
 
-@pytest.mark.parametrize("key", ["USE_VLLM", "USE_LIGER_LOSS"])
-def test_init_hp_cannot_ask_in_vain_for_what_is_not_built(key):
-    with pytest.raises(ValueError, match=key.lower()):
+@pytest.mark.parametrize(
+    ("key", "library", "extra"),
+    [("USE_VLLM", "vllm", "vllm"), ("USE_LIGER_LOSS", "liger_kernel", "liger")],
+)
+def test_a_back_end_that_is_not_installed_names_its_extra(key, library, extra, monkeypatch):
+    monkeypatch.setitem(sys.modules, library, None)
+    with pytest.raises(ImportError, match=rf"{key.lower()}.*agilerl\[{extra}\]"):
         population(GRPO, 1, {key: True})
 
 

@@ -14,6 +14,7 @@ from agilerl.utils.algo_utils import CosineLRScheduleConfig
 from agilerl_llm import _losses
 from language import END, agent, experience, gym, shaken
 from support import assert_same
+from updates import assert_learns_as, logprobs
 
 LN2 = math.log(2)
 
@@ -70,7 +71,8 @@ def test_the_kl_term_and_its_slope():
 def test_dpo_and_its_slope():
     # The chosen response is 3 times as likely as it was, the other a third: the margin is ln 9.
     logp = torch.tensor([[0.6, 0.5], [0.1, 1]]).log().requires_grad_()
-    loss = _losses.dpo(_losses.margins(logp, torch.tensor([[0.4, 0.25], [0.3, 1]]).log()), 0.5)
+    gains = (logp - torch.tensor([[0.4, 0.25], [0.3, 1]]).log()).sum(1)
+    loss = _losses.dpo(_losses.margins(gains), 0.5)
     loss.backward()
     assert loss.item() == pytest.approx(-math.log(0.75))  # sigmoid(ln 3) = 3 / 4
     assert logp.grad[:, 0].tolist() == pytest.approx([-0.125, 0.125])  # 0.5 (1 - 3 / 4)
@@ -84,38 +86,12 @@ def test_advantages_are_relative_to_their_group():
     assert_same(_losses.group_advantages(rewards, True), centred / deviations, rtol=1e-4)
 
 
-def logprobs(model, tokens, mask, temperature=1.0):
-    """Of one sequence, from all its logits."""
-    logits = model(input_ids=tokens[None]).logits[0, :-1] / temperature
-    return logits.log_softmax(-1).gather(1, tokens[1:, None])[mask, 0]
-
-
 def responses(batch, prefix=""):
     parts = batch[f"{prefix}input_ids"], batch[f"{prefix}attention_mask"], batch["prompt_lengths"]
     return [
         (ids, mask[1:].bool() & (torch.arange(1, len(ids)) >= length))
         for ids, mask, length in zip(*parts, strict=True)
     ]
-
-
-def adapter_of(model):
-    return {name: p.detach() for name, p in model.named_parameters() if "lora_" in name}
-
-
-def assert_learns_as(member, batch, minibatches, loss_of):
-    """`loss_of(model, rows)` is one step's loss, which torch's Adam lowers on a copy."""
-    model, steps = copy.deepcopy(member.actor), []
-    parameters = [p for p in model.parameters() if p.requires_grad]
-    optimiser = torch.optim.Adam(parameters, member.lr)
-    for rows in minibatches:
-        optimiser.zero_grad()
-        (loss := loss_of(model, rows)).backward()
-        norm = torch.nn.utils.clip_grad_norm_(parameters, member.max_grad_norm)
-        steps.append((loss.item(), norm.item()))
-        optimiser.step()
-    metrics = member.learn(batch)
-    assert [metrics["loss"], metrics["grad_norm"]] == pytest.approx(np.mean(steps, 0), 1e-3, 1e-6)
-    assert_same(adapter_of(member.actor), adapter_of(model), atol=member.lr / 20)
 
 
 @pytest.mark.parametrize(

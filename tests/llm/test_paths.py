@@ -15,22 +15,9 @@ from agilerl_llm._model import _scoring
 from agilerl_llm._model._trie import Trie
 from language import FAMILIES, VOCABULARY, agent, experience, gym, shaken
 from support import assert_same
+from updates import assert_learn_alike, learned
 
 REWARDS = torch.tensor([[0.0, 1, 3], [3, 0, 1], [1, 1, 0], [0, 0, 5]])
-
-
-def learned(member, batch):
-    """The metrics and gradient of a first step. Adam's mean then holds a tenth of the gradient."""
-    member.max_grad_norm = 1e9
-    metrics = member.learn(batch)
-    means = [mean.flatten() for mean, _ in member.state_dict()["adapter"]["moments"]]
-    return metrics, 10 * torch.cat(means)
-
-
-def assert_learn_alike(one, other, batch, tolerance=1e-4):
-    (metrics, gradient), (expected, wanted) = learned(one, batch), learned(other, batch)
-    assert metrics == pytest.approx(expected, rel=tolerance, abs=tolerance / 10)
-    assert torch.dist(gradient, wanted) < tolerance * wanted.norm()
 
 
 def batch_for(member):

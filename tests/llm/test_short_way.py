@@ -132,7 +132,8 @@ def test_steps_are_rows_and_held_out_rows_are_kept_apart():
     run = train(reward=recording(seen), steps=24, evo_steps=12, held_out=8)
     assert (run.steps, run.generations, run.evaluation_steps) == (24, 1, 12)
     trained, ranked, scored = seen[:96], seen[96:104], seen[104:]
-    assert trained[:48] == trained[48:] and ranked[:4] == ranked[4:]
+    batches = [trained[start : start + 16] for start in range(0, 96, 16)]  # members take turns
+    assert batches[0::2] == batches[1::2] and ranked[:4] == ranked[4:]
     assert [len(set(part)) for part in (trained, ranked, scored, seen)] == [12, 4, 4, 20]
     assert train("SFT", steps=7, population=3).steps == 7
 

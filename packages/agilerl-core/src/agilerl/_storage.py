@@ -31,7 +31,8 @@ def write_atomically(path: Path, content: bytes | Callable[[Path], object]) -> N
     `content` is bytes, or a function that writes a file at the path which it is given.
     """
     # A folder, since safetensors adds a file of its own, which a crash would leave behind.
-    folder = path.with_name(f".{path.name}.writing")
+    # The processes of one launch may all save the same agent.
+    folder = path.with_name(f".{path.name}.writing{os.environ.get('RANK', '')}")
     folder.mkdir(parents=True, exist_ok=True)
     try:
         aside = folder / path.name

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from agilerl._csv import read_csv
 from agilerl._errors import UsageError, integer, number, refuse_unbuilt, refuse_unknown, truth
 from agilerl.envs._players import PLAYERS, Players
+from agilerl.plugins._extras import import_extra
 from agilerl.plugins._hooks import (
     API_VERSION,
     ON_POLICY,
@@ -17,6 +18,7 @@ from agilerl.plugins._hooks import (
 )
 
 if TYPE_CHECKING:
+    from agilerl._ranks import Ranks
     from agilerl._storage import write_atomically
     from agilerl.algorithms.core._engined import EngineAlgorithm
     from agilerl.algorithms.core._hyperparameter import Hyperparameter
@@ -52,12 +54,14 @@ __all__ = [
     "Phase",
     "Players",
     "Policy",
+    "Ranks",
     "TaskEntry",
     "UsageError",
     "Workers",
     "flat_mask",
     "gymnasium_task",
     "hookimpl",
+    "import_extra",
     "integer",
     "last_layer",
     "number",
@@ -84,6 +88,7 @@ _LAZY = {
     "Part": "networks._builder",
     "Phase": "engine._learner",
     "Policy": "engine._learner",
+    "Ranks": "_ranks",
     "Workers": "envs._workers",
     "flat_mask": "envs._masks",
     "gymnasium_task": "envs._tasks",

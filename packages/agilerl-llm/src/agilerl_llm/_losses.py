@@ -4,9 +4,10 @@ Each returns one term for each completion or pair. A batch's loss is their weigh
 weights from the whole batch, so that micro-batches add up to exactly the same.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
@@ -25,6 +26,24 @@ def group_advantages(rewards: Tensor, scaled: bool) -> Tensor:
 
 def all_equal(rewards: Tensor) -> Tensor:
     return rewards.amax(1) == rewards.amin(1)
+
+
+def generalised_advantages(
+    rewards: np.ndarray, values: np.ndarray, discounts: np.ndarray, trace: float
+) -> np.ndarray:
+    """GAE over one episode's decisions. `discounts` come after each, and nothing after the last."""
+    advantages = rewards + discounts * np.append(values[1:], 0) - values
+    for t in reversed(range(len(rewards) - 1)):
+        advantages[t] += discounts[t] * trace * advantages[t + 1]
+    return advantages
+
+
+def whitened(episodes: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """To mean 0 and deviation 1 over all of them. If all are equal they become exactly zero."""
+    every = np.concatenate(episodes)
+    if not len(every) or every.min() == every.max():
+        return list(map(np.zeros_like, episodes))
+    return [(own - every.mean()) / (every.std(ddof=1) + _SMALLEST_DEVIATION) for own in episodes]
 
 
 def clipped(
@@ -86,11 +105,16 @@ POLICY_LOSSES = {
     "gspo": PolicyLoss(clipped_sequence, per_completion),
     "cispo": PolicyLoss(capped_weight, per_token),
 }
+BY_TOKEN = PolicyLoss(clipped, per_token)
 
 
-def margins(logp: Tensor, reference: Tensor) -> Tensor:
+def expectile(excess: Tensor, tau: float) -> Tensor:
+    """A squared error weighted by `tau` where the target is above, and else by the rest."""
+    return torch.where(excess > 0, tau, 1 - tau) * excess.square()
+
+
+def margins(gains: Tensor) -> Tensor:
     """How much more the policy has raised each chosen response than the rejected one after it."""
-    gains = (logp - reference).sum(1)
     return gains[0::2] - gains[1::2]
 
 

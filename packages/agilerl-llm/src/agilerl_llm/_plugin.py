@@ -8,6 +8,7 @@ _OPTIONS = (
     Option("model", "network.model", "A name on the Hugging Face hub, or a folder."),
     Option("tokenizer", "network.tokenizer", "The same, if it is not the model's."),
     Option("model_config", "network.model_config", "As in {dtype: bfloat16}.", data=True),
+    Option("use_liger_loss", "network.use_liger_loss", "true takes Liger's losses.", data=True),
     Option("test", f"{_DATA}.test", "Held-out rows, if they are apart from the others."),
     Option("held_out", f"{_DATA}.held_out", "Else how many to hold out, or what share.", data=True),
     Option(
@@ -20,16 +21,30 @@ _OPTIONS = (
 _REWARD = Option(
     "reward", f"{_DATA}.reward", "FILE.py:FUNCTION of (completion, answer, question).", lasting=True
 )
+_MAX_TURNS = Option(
+    "max_turns", f"{_DATA}.max_turns", "Of an episode in an environment.", data=True, lasting=True
+)
+_SAMPLING = (
+    _REWARD,
+    _MAX_TURNS,
+    Option("use_vllm", "network.use_vllm", "true generates with vLLM.", data=True),
+    Option("vllm_config", "network.vllm_config", "As in {sleep_mode: true}.", data=True),
+)
 _PATHS = {
     "algorithms.grpo": "_algorithms.grpo",
     "algorithms.gspo": "_algorithms.grpo",
     "algorithms.cispo": "_algorithms.grpo",
     "algorithms.dpo": "_algorithms.dpo",
     "algorithms.sft": "_algorithms.sft",
+    "algorithms.ppo_llm": "_algorithms.ppo_llm",
+    "algorithms.reinforce_llm": "_algorithms.reinforce_llm",
+    "algorithms.ilql": "_algorithms.ilql",
+    "algorithms.bc_lm": "_algorithms.bc_lm",
     "algorithms.core.LLMAlgorithm": "_algorithms._base:LLMAlgorithm",
-    "llm_envs": "_data._gyms",
+    "llm_envs": "_data.envs",
     "training.train_llm": "_training.train_llm",
-    "utils.llm_utils": "_data._gyms",
+    "utils.llm_utils": "_data.envs",
+    "utils.algo_utils.VLLMConfig": "_backends._vllm:VLLMConfig",
     "utils.algo_utils.CosineLRScheduleConfig": "_algorithms._schedule:CosineLRScheduleConfig",
     "utils.utils.save_llm_checkpoint": "_algorithms._member:save_llm_checkpoint",
 }
@@ -48,11 +63,17 @@ def agilerl_algorithms() -> list[AlgorithmEntry]:
         )
 
     return [
-        entry("GRPO", "grpo", "A language model learns from rewards; also Dr. GRPO, DAPO", _REWARD),
-        entry("GSPO", "grpo", "GRPO that clips whole completions", _REWARD),
-        entry("CISPO", "grpo", "GRPO that caps the ratio and keeps every token", _REWARD),
+        entry(
+            "GRPO", "grpo", "A language model learns from rewards; also Dr. GRPO, DAPO", *_SAMPLING
+        ),
+        entry("GSPO", "grpo", "GRPO that clips whole completions", *_SAMPLING),
+        entry("CISPO", "grpo", "GRPO that caps the ratio and keeps every token", *_SAMPLING),
+        entry("LLMPPO", "ppo_llm", "PPO for a language model, with a value head", *_SAMPLING),
+        entry("LLMREINFORCE", "reinforce_llm", "The same with no value head", *_SAMPLING),
         entry("DPO", "dpo", "A language model learns from preferences"),
         entry("SFT", "sft", "A language model learns from examples"),
+        entry("ILQL", "ilql", "A language model learns from scored dialogues", _MAX_TURNS),
+        entry("BC_LM", "bc_lm", "A language model imitates dialogues", _MAX_TURNS),
     ]
 
 

@@ -13,6 +13,7 @@ import agilerl
 from agilerl._errors import UsageError
 from agilerl.cli import _listings
 from agilerl.cli._plugin_options import WithAlgorithmOptions, WithExporters
+from agilerl.plugins._extras import import_extra
 from agilerl.plugins._hooks import API_VERSION
 from agilerl.plugins._registry import agent_options, registry
 
@@ -22,6 +23,9 @@ _target = click.option("--target", metavar="X", help="Stop once this score is co
 _device = click.option("--device", metavar="D", help="auto, cpu, cuda or cuda:N.")
 _dataset = click.option(
     "--dataset", metavar="DATA", help="Learn offline from a Minari id, or an HDF5 or npz file."
+)
+_accelerate = click.option(
+    "--accelerate", is_flag=True, help="Share the work among the processes of `accelerate launch`."
 )
 _quiet = click.option("--quiet", is_flag=True, help="Show no progress.")
 
@@ -52,9 +56,10 @@ def command() -> None:
     help="Fix a hyperparameter (lr=3e-4), search it (lr=[1e-4,1e-2]), or set any key of a "
     "manifest (training.evo_steps=500).",
 )
+@_accelerate
 @_quiet
 @_json
-def train(assignments: tuple[str, ...], quiet: bool, as_json: bool, **options: Any) -> None:
+def train(assignments: tuple[str, ...], **options: Any) -> None:
     """Evolve a population: `agilerl train DQN CartPole-v1`, or `agilerl train run.yaml`.
 
     By default 8 members take 400,000 steps between them. Some algorithms have other budgets.
@@ -67,7 +72,7 @@ def train(assignments: tuple[str, ...], quiet: bool, as_json: bool, **options: A
         if not (key.strip() and equals and value.strip()):
             raise UsageError(f"--set takes KEY=VALUE, not {assignment!r}.")
         settings[key.strip()] = _yaml.parse(value, f"--set {key}")
-    _show_run(lambda: agilerl.train(**options, settings=settings, progress=not quiet), as_json)
+    _run(agilerl.train, settings=settings, **options)
 
 
 @command.command(cls=WithAlgorithmOptions)
@@ -77,11 +82,12 @@ def train(assignments: tuple[str, ...], quiet: bool, as_json: bool, **options: A
 @_device
 @_dataset
 @click.option("--task", metavar="FILE", help="Where the run's data is now, if it has moved.")
+@_accelerate
 @_quiet
 @_json
-def resume(quiet: bool, as_json: bool, **options: Any) -> None:
+def resume(**options: Any) -> None:
     """Go on with a run from its last checkpoint."""
-    _show_run(lambda: agilerl.resume(**options, progress=not quiet), as_json)
+    _run(agilerl.resume, **options)
 
 
 @command.command("eval", cls=WithAlgorithmOptions)
@@ -154,8 +160,19 @@ def _parts(parts: Mapping[str, float]) -> str:
     return "".join(f"\n  {name}: {_rounded(value, 0)[0]}" for name, value in parts.items())
 
 
-def _show_run(work: Callable[[], Any], as_json: bool) -> None:
-    run = _aside(work)
+def _run(
+    work: Callable[..., Any], accelerate: bool, quiet: bool, as_json: bool, **options: Any
+) -> None:
+    from agilerl._ranks import Ranks
+
+    library = accelerate and import_extra("accelerate", "--accelerate", "accelerate")
+    accelerator = _aside(library.Accelerator) if library else None
+    run = _aside(lambda: work(**options, progress=not quiet, accelerator=accelerator))
+    if Ranks(accelerator).is_main:
+        _show_run(run, as_json)
+
+
+def _show_run(run: Any, as_json: bool) -> None:
     if as_json:
         fields = {k: v for k, v in vars(run).items() if k not in ("best", "history")}
         click.echo(_strict_json(fields | {"out": str(run.out)}))

@@ -1,12 +1,13 @@
 """Mutation of a whole population, for `train_off_policy` and hand-written loops."""
 
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from agilerl._errors import integer, number, refuse_unbuilt
+from agilerl._errors import integer, number
+from agilerl._ranks import Ranks
 from agilerl.hpo._evolution import NO_MUTATION, Mutator
 from agilerl.protocols import Algorithm, MutationSettings
 
@@ -20,7 +21,7 @@ class Mutations:
 
     `new_layer_prob` is the share of architecture mutations that change depth. Without `rand_seed`,
     a member draws from its own generator. A member always stays on its own device, whatever
-    `device` says.
+    `device` says. With an `accelerator`, all processes use the main one's `rand_seed`.
     """
 
     def __init__(
@@ -36,9 +37,8 @@ class Mutations:
         mutate_elite: bool = True,
         rand_seed: int | None = None,
         device: str | torch.device = "cpu",
-        accelerator: None = None,
+        accelerator: Any = None,
     ) -> None:
-        refuse_unbuilt(accelerator=accelerator)
         weights = {
             NO_MUTATION: number("no_mutation", no_mutation, low=0),
             "arch_mut": number("architecture", architecture, low=0),
@@ -52,6 +52,7 @@ class Mutations:
         self._mutator = Mutator(weights, settings)
         self.mutate_elite = mutate_elite
         seed = None if rand_seed is None else integer("rand_seed", rand_seed, low=0)
+        seed = Ranks(accelerator).on_main(lambda: seed)
         self._rng = None if seed is None else np.random.default_rng(seed)
 
     def mutation(

@@ -1,5 +1,8 @@
 """All that the core knows of the project's other distributions: which extra offers which name."""
 
+import importlib.util
+from types import ModuleType
+
 from agilerl._errors import MissingPluginError
 
 _ALGORITHMS = {
@@ -31,6 +34,13 @@ PATH_EXTRAS = {
     for extra, names in table.items()
     for name in names.split()
 }
+
+
+def import_extra(module: str, what: str, extra: str) -> ModuleType:
+    """Import a library that `what` needs, or name the extra that has it."""
+    if importlib.util.find_spec(module.partition(".")[0]) is None:
+        raise missing_extra(what, extra)
+    return importlib.import_module(module)
 
 
 def missing_extra(what: str, extra: str) -> MissingPluginError:

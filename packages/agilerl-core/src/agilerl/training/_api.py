@@ -1,6 +1,7 @@
 """The short way: `train`, `resume`, `load` and `evaluate`."""
 
 import os
+import re
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 
 from agilerl._errors import UsageError, integer
+from agilerl._ranks import Ranks
 from agilerl._storage import PathLike
 from agilerl.algorithms.core._member import EvolvableAlgorithm
 from agilerl.plugins._registry import agent_options, registry
@@ -74,6 +76,7 @@ def train(
     progress: bool = True,
     critic_network: nn.Module | Sequence[nn.Module] | None = None,
     dataset: Any = None,
+    accelerator: Any = None,
     **options: Any,
 ) -> Run:
     """Evolve a population, and return its champion with an honest score.
@@ -82,11 +85,12 @@ def train(
     over the population, which has 8 members by default. In `hyperparameters`, a value fixes one and
     a `(min, max)` pair searches it. `settings` reaches any key of a manifest by its dotted path, as
     in `{"training.evo_steps": 500}`. With a `dataset`, steps are updates and the task only scores.
-    `options` are those that the algorithm's plugin declares.
+    With an `accelerator`, every launched process makes this call. `options` are those that the
+    algorithm's plugin declares.
     """
     given = dict(locals())
-    del given["out"], given["progress"], given["options"]
-    return start(*describe(**given, **options), out, progress)
+    del given["out"], given["progress"], given["options"], given["accelerator"]
+    return start(*describe(**given, **options), out, progress, Ranks(accelerator))
 
 
 def describe(algorithm: Any, task: Any = None, **options: Any) -> tuple[Manifest, dict[str, Any]]:
@@ -135,7 +139,10 @@ def _with_options(
     for kind, name in manifest.registered_names():
         registry().require(kind, name, manifest.plugins.get(name))
     declared = declared_options(name := manifest.algorithm["name"])
-    changes, objects = split_options(declared, accepted(name, options, [*declared, *others]))
+    options = accepted(name, options, [*declared, *others])
+    # Scripts and manifests also give these beside the hyperparameters.
+    among = {key: manifest.algorithm.pop(key) for key in declared.keys() & manifest.algorithm}
+    changes, objects = split_options(declared, among | options)
     if not changes:
         return manifest, {}
     return Manifest.check(override(manifest.data(), changes), "The settings"), objects
@@ -164,6 +171,7 @@ def resume(
     critic_network: nn.Module | Sequence[nn.Module] | None = None,
     encoder_cls: type | None = None,
     dataset: Any = None,
+    accelerator: Any = None,
     **options: Any,
 ) -> Run:
     """Go on from the last checkpoint, exactly. `steps` is the new total.
@@ -180,14 +188,14 @@ def resume(
     if "environment.dataset" in changes and saved.environment.dataset is None:
         raise UsageError("This run was not started with a dataset's name or path.")
     if isinstance(task, str) and task != saved.environment.name:
-        if not Path(task).expanduser().exists():
+        if not Path(re.sub(r"(?<=\.py):[\w.]+$", "", task)).expanduser().exists():
             raise UsageError(f"This run's task is {saved.environment.name}, not {task}.")
         changes |= {"environment.name": task, "objects.task": None}
     if unwanted := set(objects) - set(saved.objects) - {"task"}:
         raise UsageError(f"This run was not started with {unwanted.pop()}=, so it takes none.")
     manifest = Manifest.check(override(saved.data(), changes), "The settings")
     manifest, more = _with_options(manifest, options)
-    return proceed(run, manifest, objects | more, progress)
+    return proceed(run, manifest, objects | more, progress, Ranks(accelerator))
 
 
 def load(

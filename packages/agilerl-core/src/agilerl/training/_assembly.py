@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from agilerl._errors import UsageError
+from agilerl._ranks import Ranks
 from agilerl.algorithms.core._member import EvolvableAlgorithm, resolve_device
 from agilerl.algorithms.core.registry import _range_state
 from agilerl.plugins._hooks import TaskEntry
@@ -21,9 +22,13 @@ from agilerl.training._search import make_evolution, search_space
 _EVALUATION_EPISODES, _SCORE_EPISODES = 2, 100
 
 
-def assemble(manifest: Manifest, objects: Mapping[str, Any]) -> tuple[Loop, Manifest]:
+def assemble(
+    manifest: Manifest, objects: Mapping[str, Any], ranks: Ranks | None = None
+) -> tuple[Loop, Manifest]:
     """Also returns the manifest with every default and automatic choice written out."""
-    manifest = manifest.model_copy(deep=True)
+    manifest, ranks = manifest.model_copy(deep=True), ranks or Ranks()
+    if manifest.training.seed is None:
+        manifest.training.seed = ranks.on_main(lambda: secrets.randbelow(2**31))
     for keyword, description in manifest.objects.items():
         if keyword not in objects:
             raise UsageError(
@@ -48,6 +53,7 @@ def assemble(manifest: Manifest, objects: Mapping[str, Any]) -> tuple[Loop, Mani
     assert training.steps and training.evo_steps and training.seed is not None
     options = {**values, "hp_config": ranges, "device": resolve_device(training.device)}
     options |= {key: objects[key] for key in ("actor_network", "critic_network") if key in objects}
+    options |= {"accelerator": ranks.accelerator} if ranks.accelerator else {}
     data = with_objects(manifest.data(), declared_options(entry.name), objects)
     if network := data["network"] | {k: v for k, v in objects.items() if k == "encoder_cls"}:
         options["net_config"] = network
@@ -115,5 +121,3 @@ def _resolve_schedule(manifest: Manifest, steps: int, evo_steps: int) -> None:
         # The algorithm's own, unless that makes fewer than 5 generations or more than 200.
         own = training.steps // training.pop_size
         training.evo_steps = max(min(evo_steps, -(-own // 5)), own // 200, 1)
-    if training.seed is None:
-        training.seed = secrets.randbelow(2**31)

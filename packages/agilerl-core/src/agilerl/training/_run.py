@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from agilerl._errors import UsageError
+from agilerl._ranks import Ranks
 from agilerl.plugins._registry import registry
 from agilerl.protocols import Reporter, average, parts_of
 from agilerl.report._console import ConsoleReporter
@@ -49,25 +50,27 @@ class Run:
     """The means of the score's parts, such as each agent's return."""
 
 
-def start(manifest: Manifest, objects: Mapping[str, Any], out: Any, progress: bool) -> Run:
+def start(
+    manifest: Manifest, objects: Mapping[str, Any], out: Any, progress: bool, ranks: Ranks
+) -> Run:
     if out is not None:
-        RunFolder(out).refuse_if_taken()
-    loop, manifest = _assemble(manifest, objects, progress)
+        ranks.on_main(RunFolder(out).refuse_if_taken)
+    loop, manifest = _assemble(manifest, objects, progress, ranks)
     with contextlib.closing(loop.population):
-        reporters = _reporters(manifest)
+        reporters = _reporters(manifest) if ranks.is_main else []
         label = f"{manifest.algorithm['name']} {manifest.environment.name}"
-        folder = RunFolder.claim(label) if out is None else RunFolder(out)
-        folder.write_manifest(manifest)
-        return _finish(loop, manifest, folder, reporters, progress)
+        folder = ranks.on_main(lambda: RunFolder.claim(label) if out is None else RunFolder(out))
+        ranks.on_main(lambda: folder.write_manifest(manifest))
+        return _finish(loop, manifest, folder, reporters, progress, ranks)
 
 
 def proceed(
-    folder: RunFolder, manifest: Manifest, objects: Mapping[str, Any], progress: bool
+    folder: RunFolder, manifest: Manifest, objects: Mapping[str, Any], progress: bool, ranks: Ranks
 ) -> Run:
     state = folder.read_checkpoint()
-    loop, manifest = _assemble(manifest, objects, progress)
+    loop, manifest = _assemble(manifest, objects, progress, ranks)
     with contextlib.closing(loop.population):
-        reporters = _reporters(manifest)
+        reporters = _reporters(manifest) if ranks.is_main else []
         if state:
             loop.load_state_dict(state)
         if loop.plan.steps < loop.population.steps:
@@ -77,17 +80,20 @@ def proceed(
             )
         if loop.solved:
             _log.warning("This run has met its target. To train it further, give a higher one.")
-        folder.write_manifest(manifest)
-        folder.journal.rewind(loop.generation)
-        return _finish(loop, manifest, folder, reporters, progress)
+        if len(set(ranks.each(loop.generation))) > 1:
+            raise UsageError(f"The processes see different runs in {folder.path}. Share it.")
+        ranks.on_main(lambda: folder.write_manifest(manifest))
+        ranks.on_main(lambda: folder.journal.rewind(loop.generation))
+        return _finish(loop, manifest, folder, reporters, progress, ranks)
 
 
 def _assemble(
-    manifest: Manifest, objects: Mapping[str, Any], progress: bool
+    manifest: Manifest, objects: Mapping[str, Any], progress: bool, ranks: Ranks
 ) -> tuple[Loop, Manifest]:
     """What a population says of its data is part of the progress."""
-    with contextlib.closing(ConsoleReporter()) if progress else contextlib.nullcontext():
-        return assemble(manifest, objects)
+    shown = progress and ranks.is_main
+    with contextlib.closing(ConsoleReporter()) if shown else contextlib.nullcontext():
+        return assemble(manifest, objects, ranks)
 
 
 def _reporters(manifest: Manifest) -> list[Reporter]:
@@ -98,21 +104,27 @@ def _reporters(manifest: Manifest) -> list[Reporter]:
 
 
 def _finish(
-    loop: Loop, manifest: Manifest, folder: RunFolder, reporters: list[Reporter], progress: bool
+    loop: Loop,
+    manifest: Manifest,
+    folder: RunFolder,
+    reporters: list[Reporter],
+    progress: bool,
+    ranks: Ranks,
 ) -> Run:
     saved = None
 
     def save_champion() -> None:
         nonlocal saved
-        if loop.champion is not None and loop.champion is not saved:
+        if ranks.is_main and loop.champion is not None and loop.champion is not saved:
             loop.champion.agent.save_checkpoint(folder.best)
             saved = loop.champion
 
     def checkpoint() -> None:
         save_champion()
-        folder.save_checkpoint(loop.generation, loop.state_dict())
+        ranks.on_main(lambda: folder.save_checkpoint(loop.generation, loop.state_dict()))
 
-    loop.reporters = [folder.journal, *reporters, *([ConsoleReporter()] if progress else [])]
+    if ranks.is_main:
+        loop.reporters = [folder.journal, *reporters, *([ConsoleReporter()] if progress else [])]
     with _resumable(folder, manifest), loop.running():
         save_champion()  # a crash may have left one that is newer than the checkpoint
         loop.announce(manifest.environment.name, manifest.data())
@@ -133,7 +145,7 @@ def _finish(
         result |= {"measure": loop.measure} if loop.measure else {}
         result |= {"parts": parts} if (parts := parts_of(average(scores))) else {}
         loop.report("result", result)
-    history = [event for event in folder.journal.events() if event["event"] == "generation"]
+    history = [row for row in ranks.on_main(folder.journal.events) if row["event"] == "generation"]
     return Run(best=best, out=folder.path, history=history, **result)
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from agilerl._errors import UsageError, refuse_unknown
-from agilerl.algorithms.core._hyperparameter import declared
+from agilerl.algorithms.core._hyperparameter import declared, spellings
 from agilerl.algorithms.core.registry import Choice
 from agilerl.hpo._evolution import NO_MUTATION, Evolution, Mutator
 from agilerl.hpo._selection import Tournament
@@ -26,7 +26,7 @@ def search_space(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The first member's hyperparameters, and the ranges of those that evolve."""
     fields = declared(algorithm)
-    spelling = {name.lower(): name for name in fields}  # a manifest's keys are in lower case
+    spelling = spellings(algorithm)  # a manifest's keys are in lower case
     given = {spelling.get(k, k): value for k, value in manifest.algorithm.items() if k != "name"}
     for name in ("eps_start", "eps_end", "eps_decay"):
         if (value := getattr(manifest.training, name)) is not None:

@@ -10,7 +10,7 @@ from torch import nn
 
 from agilerl._errors import UsageError, integer, nearest
 from agilerl.algorithms.core._agent import RLAlgorithm
-from agilerl.algorithms.core._hyperparameter import declared
+from agilerl.algorithms.core._hyperparameter import declared, spellings
 from agilerl.envs._spaces import channels_first
 from agilerl.plugins._paths import plugin_attributes
 from agilerl.plugins._registry import registry
@@ -61,9 +61,9 @@ def create_population(
     algorithm = registry().load("algorithm", algo)
     fields = declared(algorithm)
     options: dict[str, Any] = {"num_envs": num_envs} if "num_envs" in fields else {}
-    spellings = _SPELLINGS | {name.lower(): name for name in fields}
+    names = _SPELLINGS | spellings(algorithm)
     for key, value in (INIT_HP or {}).items():
-        name = spellings.get(str(key).lower(), str(key).lower())
+        name = names.get(str(key).lower(), str(key).lower())
         if name in fields:
             options[name] = value
         elif keyword := getattr(algorithm, "init_hp_keywords", {}).get(name):

@@ -9,29 +9,35 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from agilerl.algorithms.core.registry import RLParameter
 from agilerl.plugin_api import Hyperparameter, UsageError, integer, refuse_unbuilt
 from agilerl_llm._algorithms._member import AdapterAgent
+from agilerl_llm._algorithms._placement import Placement
+from agilerl_llm._algorithms._play import Player, Voice, play
 from agilerl_llm._algorithms._schedule import (
     CosineLRScheduleConfig,
     as_hyperparameters,
     cosine_factor,
 )
-from agilerl_llm._data._gyms import Gym
+from agilerl_llm._backends._liger import Liger
+from agilerl_llm._backends._vllm import Engine, VLLMConfig
+from agilerl_llm._data._dealing import Gym
+from agilerl_llm._data._games import MultiTurnGym
 from agilerl_llm._data._rows import Row
-from agilerl_llm._model._generation import generate
-from agilerl_llm._model._loading import model_settings, open_model
+from agilerl_llm._model._generation import Guide, OwnGenerator, Request
 from agilerl_llm._model._lora import Lora
 from agilerl_llm._model._sampling import Completion, Sampling
-from agilerl_llm._model._scoring import Sample, Scorer
+from agilerl_llm._model._scoring import IDLE, Pass, Sample, Scorer
+from agilerl_llm._model._trained import Trained
 
 _log = logging.getLogger("agilerl")
 _OUTPUT_TOKENS = 256
+_JUDGED_TOGETHER = 128
 _COSINE = "cosine_lr_schedule_config"
-Terms = Callable[[Tensor, slice], Mapping[str, Tensor]]
-"""From one pass's log-probabilities, and its place in the batch, to its share of each metric."""
+Terms = Callable[[Pass, slice], Mapping[str, Tensor]]
+"""From one pass, and its place in the batch, to its share of each metric."""
 
 
 class LLMAlgorithm(AdapterAgent):
@@ -50,7 +56,9 @@ class LLMAlgorithm(AdapterAgent):
         **dict.fromkeys(("target_modules", "lora_target_modules"), "lora_config.target_modules"),
         "lora_r": "lora_config.r",
     }
-    _gym: ClassVar[type[Gym]]
+    _gyms: ClassVar[tuple[type[Gym], ...]]
+    """Those that it learns from."""
+    _samples_to_learn: ClassVar[bool] = False
 
     lr = Hyperparameter(1e-4, "Adam's step size.", above=0, search=RLParameter(2e-5, 1e-3, 0.5, 2))
     batch_size = Hyperparameter(16, "Completions or rows in one step.", low=1, high=2**20)
@@ -96,39 +104,41 @@ class LLMAlgorithm(AdapterAgent):
         use_separate_reference_adapter: bool = False,
         use_liger_loss: bool = False,
         cosine_lr_schedule_config: CosineLRScheduleConfig | None = None,
-        accelerator: None = None,
+        accelerator: Any = None,
         seed: int | None = 42,
         *,
         tokenizer: Any = None,
         net_config: Mapping[str, Any] | None = None,
         device: str | torch.device | None = None,
         use_vllm: bool = False,
-        vllm_config: None = None,
+        vllm_config: VLLMConfig | Mapping[str, Any] | None = None,
         torch_compiler: None = None,
         calc_position_embeddings: bool = True,
         wrap: bool = True,
         **options: Any,
     ) -> None:
         named = {k: v for k, v in locals().items() if k in vars(LLMAlgorithm) and v is not None}
-        refuse_unbuilt(use_liger_loss=use_liger_loss, use_vllm=use_vllm, vllm_config=vllm_config)
         refuse_unbuilt(torch_compiler=torch_compiler)
+        placement = self._placement = Placement(accelerator, use_vllm, vllm_config, use_liger_loss)
+        if placement.vllm and not self._samples_to_learn:
+            raise UsageError(
+                f"{self.algo} generates nothing to learn from, so it takes no use_vllm."
+            )
+        placement.require_libraries()
         options = {name: value for name, value in options.items() if value is not None}
         if cosine_lr_schedule_config:
             options |= as_hyperparameters(cosine_lr_schedule_config)
         model = model_name if actor_network is None else actor_network
         if model is None:
             raise UsageError(f"{self.algo} needs a model: give model_name or actor_network.")
-        if device is None:
-            device = getattr(model, "device", "auto") if isinstance(model, nn.Module) else "auto"
-        super().__init__(device=device, accelerator=accelerator, seed=seed, **named, **options)
+        seed = self._ranks.on_main(lambda: int(torch.randint(2**31, ())) if seed is None else seed)
+        super().__init__(device=placement.device(device, model), seed=seed, **named, **options)
         if self.warmup_proportion and self.schedule_steps is None:
             raise UsageError("warmup_proportion is a share of schedule_steps, which is not set.")
-        self._build(
-            open_model(model, model_settings(model_config), self.device),
-            lora_config,
-            net_config,
-            tokenizer,
-        )
+        opened = placement.open(model, model_config, self.device)
+        self._build(opened, lora_config, net_config, tokenizer)
+        self._liger = Liger(self._backbone) if placement.liger else None
+        self._generator()
         if pad_token_id is None and pad_token is not None:
             pad_token_id = self.tokenizer.convert_tokens_to_ids(pad_token)
         self.pad_token_id = (
@@ -141,31 +151,42 @@ class LLMAlgorithm(AdapterAgent):
     def _rows_per_step(self) -> int:
         return self.batch_size
 
-    def _practise(self, gym: Any, rows: Sequence[Row]) -> dict[str, Any]:
-        """Learn from training rows, and return metrics for the journal."""
-        return self.learn(gym._batch(rows))
+    @classmethod
+    def _lessons(cls, agents: Sequence[Any], gym: Gym, rows: Sequence[Sequence[Row]]) -> list[Any]:
+        """From each agent's training rows to what it practises on."""
+        return [agent._batch_of(gym, own) for agent, own in zip(agents, rows, strict=True)]
 
-    @abstractmethod
-    def _judge(self, gym: Any, rows: Sequence[Row]) -> list[float]:
-        """A score for each row. It changes nothing, and draws nothing."""
+    def _practise(self, lesson: Any) -> dict[str, Any]:
+        """Learn, and return metrics for the journal."""
+        return self.learn(lesson)
+
+    def _batch_of(self, gym: Gym, rows: Sequence[Row]) -> Any:
+        """This process's part."""
+        return gym._batch(rows[self._ranks.span(len(rows))])
+
+    def _judge(self, batch: Any) -> list[float]:
+        """A score for each row of a gym that has no games."""
+        raise NotImplementedError
 
     def test(self, env: Gym, loop: int = 1) -> float:
         """The mean score of the first `loop` held-out batches, also appended to `fitness`."""
-        self._check_gym(env)
-        rows = env._test[: integer("loop", loop) * env.data_batch_size_per_gpu]
-        self.fitness.append(statistics.fmean(self._judge(env, rows)))
+        self._check_gym(env, MultiTurnGym)
+        rows = env._test[: integer("loop", loop) * env.data_batch_size_per_gpu * self._ranks.count]
+        self.fitness.append(statistics.fmean(judge([self], env, rows)[0]))
         return self.fitness[-1]
 
     def act(self, observation: Any) -> str:
         """The greedy answer to text or a list of messages, put as in training."""
         chat = self._chat()
-        prompt = chat.prompt(observation).tokens
-        ((completion,),) = self._generate([prompt], 1, None, chat.tokenizer.eos_token_id)
-        return chat.decode(completion.tokens)
+        voice = self._voice(chat.tokenizer.eos_token_id)
+        prompts = [chat.prompt(observation).tokens]
+        self._check_prompts(voice, prompts)
+        return chat.decode(self._generate(voice, prompts)[0].tokens)
 
-    def _check_gym(self, gym: object) -> None:
-        if not isinstance(gym, self._gym):
-            raise UsageError(f"{self.algo} needs a {self._gym.__name__}, not {type(gym).__name__}.")
+    def _check_gym(self, gym: object, *more: type[Gym]) -> None:
+        if not isinstance(gym, (*self._gyms, *more)):
+            names = " or a ".join(kind.__name__ for kind in self._gyms)
+            raise UsageError(f"{self.algo} needs a {names}, not {type(gym).__name__}.")
 
     def _context(self, *more: int | None) -> int | None:
         """The tightest limit on prompt and completion together."""
@@ -184,43 +205,45 @@ class LLMAlgorithm(AdapterAgent):
     def _sampling(self, end_tokens: set[int]) -> Sampling:
         return Sampling(end_tokens)
 
-    def _generate(
-        self,
-        prompts: Sequence[np.ndarray],
-        count: int,
-        rng: np.random.Generator | None,
-        end_token: int | None,
-        context: int | None = None,
-    ) -> list[list[Completion]]:
-        self._check_tokens(prompts)
-        context, limits = self._context(context), []
-        for i, prompt in enumerate(prompts, 1):
-            if not len(prompt):
-                raise UsageError(f"Prompt {i} is empty.")
-            limits.append(min(self._output_limit(), context - len(prompt) if context else 2**62))
-            if limits[-1] < 1:
-                raise UsageError(
-                    f"Prompt {i} has {len(prompt)} tokens, and the limit is {context}."
-                )
+    def _guide(self) -> Guide | None:
+        return None
+
+    def _generator(self) -> Engine | OwnGenerator:
+        if config := self._placement.vllm:
+            limits = self._adapter.max_rank, self._context()
+            return Engine.join(self._backbone, config, self._ranks, *limits)
+        return OwnGenerator(self._backbone)
+
+    def _voice(self, end_token: int | None, context: int | None = None) -> Voice:
         ends = self._backbone.end_tokens | ({end_token} if end_token is not None else set())
-        return generate(
-            self._backbone,
-            self._adapter.lora,
-            prompts,
-            limits,
-            count,
-            self._sampling(ends),
-            rng,
-            shared=self.share_prompts and self._backbone.shares,
-            singly=self.reduce_memory_peak,
-        )
+        ways = self.share_prompts and self._backbone.shares, self.reduce_memory_peak
+        request = Request(self._adapter.lora, self._sampling(ends), *ways, self._guide())
+        return Voice(self._generator(), request, self._output_limit(), self._context(context))
+
+    def _voice_in(self, gym: Gym) -> Voice:
+        return self._voice(gym.tokenizer.eos_token_id, gym.max_context_length)
+
+    def _generate(
+        self, voice: Voice, prompts: Sequence[np.ndarray], seeds: Sequence[int] | None = None
+    ) -> list[Completion]:
+        with voice.generator.ready():
+            return voice.generator.generate([voice.ask(prompts, seeds)])[0]
+
+    def _check_prompts(self, voice: Voice, prompts: Sequence[np.ndarray]) -> None:
+        self._check_tokens(prompts)
+        for i, prompt in enumerate(prompts, 1):
+            voice.check(prompt, f"Prompt {i}")
 
     def _scorer(self, unit: int = 1, temperature: float = 1.0) -> Scorer:
         """`unit` samples make one of the rows that `micro_batch_size_per_gpu` counts."""
         rows = self.micro_batch_size_per_gpu or (1 if self.reduce_memory_peak else None)
         shared = self.share_prompts and self._backbone.shares
-        size = rows and rows * unit
-        return Scorer(self._backbone, shared, temperature, unit, size, self.gradient_checkpointing)
+        sizes = unit, rows and rows * unit, self.gradient_checkpointing
+        return Scorer(self._backbone, self._ranks, shared, temperature, *sizes)
+
+    def _tensor(self, rows: Sequence[np.ndarray]) -> Tensor:
+        """Something for each scored token of some samples, as a pass has them."""
+        return torch.from_numpy(np.concatenate(rows)).to(self.device, torch.float32)
 
     def _is_at(self, frozen: Lora | None) -> bool:
         """Whether a training pass gives that adapter's log-probabilities, so that it needs none."""
@@ -234,32 +257,86 @@ class LLMAlgorithm(AdapterAgent):
                 order = self.rng.permutation(order.reshape(-1, block)).ravel()
             yield from np.split(order, range(size, count, size))
 
-    def _measure(self, scorer: Scorer, samples: Sequence[Sample], terms: Terms) -> dict[str, float]:
-        lora = self._adapter.lora
-        return _summed(terms(scorer(lora, samples[part]), part) for part in scorer.passes(samples))
+    def _fit(
+        self,
+        samples: Sequence[Sample],
+        terms_of: Callable[[Sequence[int]], Terms],
+        training: bool,
+        unit: int = 1,
+    ) -> dict[str, float]:
+        """Learn rows of `unit` samples in steps, or only measure them. `terms_of` takes the
+        positions of a step's samples.
+        """
+        self._check_tokens(sample.tokens for sample in samples)
+        scorer, steps = self._scorer(unit), []
+        if not training:
+            terms, passes = (
+                terms_of(range(len(samples))),
+                scorer.reading(self._adapter.lora, samples),
+            )
+            with torch.no_grad():
+                return self._summed([terms(scored, part) for part, scored in passes])
+        for rows in self._minibatches(len(samples) // unit, self.batch_size):
+            own = [unit * row + side for row in rows.tolist() for side in range(unit)]
+            steps.append(self._update(scorer, [samples[i] for i in own], terms_of(own)))
+        return mean_metrics(steps)
+
+    def _trained(self) -> list[tuple[Trained, float]]:
+        """Each network with its learning rate. The adapter is the first."""
+        return [(self._adapter, self.lr)]
 
     def _update(self, scorer: Scorer, samples: Sequence[Sample], terms: Terms) -> dict[str, float]:
         """One optimiser step on the metric `loss`. Returns the metrics, summed over the passes."""
-        adapter, passes = self._adapter, []
-        adapter.zero_grad()  # an error may have cut the last step short
+        adapter, trained, passes = self._adapter, self._trained(), []
+        for network, _ in trained:
+            network.zero_grad()  # an error may have cut the last step short
+        seed = int(self.rng.integers(2**62)) if adapter.dropout else 0
         for part in scorer.passes(samples):
-            dropout = (adapter.dropout, int(self.rng.integers(2**62))) if adapter.dropout else None
-            with scorer.learning(adapter.lora, samples[part], dropout) as logp:
-                passes.append(terms(logp, part))
-                passes[-1]["loss"].backward()
-        lr = self.lr
-        if self.schedule_steps:
-            lr *= cosine_factor(self.updates, self.schedule_steps, self.warmup_proportion)
-            if self.updates == self.schedule_steps:
-                _log.warning(
-                    "The schedule's %d steps are over, and lr stays at its last.", self.updates
-                )
-        return _summed(passes) | {"grad_norm": adapter.step(lr, self.max_grad_norm), "lr": lr}
+            offset = part.start << 20 if part else 0
+            dropout = (adapter.dropout, seed + offset) if adapter.dropout else None
+            with scorer.learning(
+                adapter.lora, samples[part] if part else [IDLE], dropout
+            ) as scored:
+                passes += [terms(scored, part)] if part else []
+                (passes[-1]["loss"] if part else 0 * scored.features.sum()).backward()
+        metrics, factor = self._summed(passes), self._schedule_factor()
+        norms = [self._placement.step(net, lr * factor, self.max_grad_norm) for net, lr in trained]
+        return metrics | {"grad_norm": norms[0], "lr": self.lr * factor}
+
+    def _schedule_factor(self) -> float:
+        if not self.schedule_steps:
+            return 1.0
+        if self.updates == self.schedule_steps:
+            _log.warning(
+                "The schedule's %d steps are over, and lr stays at its last.", self.updates
+            )
+        return cosine_factor(self.updates, self.schedule_steps, self.warmup_proportion)
+
+    def _summed(self, passes: Sequence[Mapping[str, Tensor]]) -> dict[str, float]:
+        """Over every process. Those must hold the same agent, or they would drift apart."""
+        own = [{name: float(value.detach()) for name, value in terms.items()} for terms in passes]
+        identity = (self._values, self._adapter.lora.rank, self.updates)
+        parts = self._ranks.each((identity, own))
+        if any(other != identity for other, _ in parts):
+            raise UsageError(
+                "The processes hold different agents. Each must select and mutate alike: give them "
+                "the same fitness, and seed whatever else decides."
+            )
+        every = [terms for _, part in parts for terms in part]
+        return {name: sum(terms[name] for terms in every) for name in every[0]}
 
 
-def _summed(passes: Iterable[Mapping[str, Tensor]]) -> dict[str, float]:
-    passes = list(passes)
-    return {name: sum(float(values[name].detach()) for values in passes) for name in passes[0]}
+def judge(agents: Sequence[LLMAlgorithm], gym: Gym, rows: Sequence[Row]) -> list[list[float]]:
+    """Each agent's score on each row. It changes nothing, and draws nothing."""
+    if (referee := gym._referee) is None:
+        return [agent._judge(agent._batch_of(gym, rows)) for agent in agents]
+    scores: list[list[float]] = [[] for _ in agents]
+    voices = [agent._voice_in(referee) for agent in agents]
+    for start in range(0, len(rows), _JUDGED_TOGETHER):
+        players = [Player(voice, rows[start : start + _JUDGED_TOGETHER]) for voice in voices]
+        for own, episodes in zip(scores, play(players, referee, agents[0]._ranks), strict=True):
+            own += [sum(episode.rewards) for episode in episodes]
+    return scores
 
 
 def mean_metrics(steps: Iterable[Mapping[str, Any]]) -> dict[str, Any]:

@@ -11,9 +11,11 @@ import torch
 from torch import nn
 
 from agilerl.algorithms.core import EvolvableAlgorithm
-from agilerl.plugin_api import UsageError, integer, refuse_unbuilt, refuse_unknown
+from agilerl.plugin_api import Ranks, UsageError, integer, refuse_unknown
 from agilerl.protocols import State
+from agilerl_llm._algorithms._placement import KEYWORDS, Placement
 from agilerl_llm._data._chat import Chat
+from agilerl_llm._data._conversation import Conversation
 from agilerl_llm._model import _peft
 from agilerl_llm._model._adapter import Adapter
 from agilerl_llm._model._loading import (
@@ -32,6 +34,23 @@ PathLike = str | os.PathLike[str]
 
 class AdapterAgent(EvolvableAlgorithm):
     pad_token_id: int | None
+    _placement: Placement
+
+    @property
+    def accelerator(self) -> Any:
+        return self._ranks.accelerator
+
+    @property
+    def use_vllm(self) -> bool:
+        return self._placement.vllm is not None
+
+    @property
+    def use_liger_loss(self) -> bool:
+        return self._placement.liger
+
+    @property
+    def _ranks(self) -> Ranks:
+        return self._placement.ranks
 
     def _build(
         self, opened: Opened, lora_config: Any, net_config: Mapping[str, Any] | None, tokenizer: Any
@@ -90,7 +109,16 @@ class AdapterAgent(EvolvableAlgorithm):
     def _chat(self) -> Chat:
         chat = self._format["chat"]
         chat = bool(self.tokenizer.chat_template) if chat is None else chat
-        return Chat(self.tokenizer, self._format["template"], chat)
+        kind = Conversation if self._format.get("turns") else Chat
+        return kind(self.tokenizer, self._format["template"], chat)
+
+    def _whole_model(self) -> Any:
+        if self._backbone.shards:
+            raise UsageError(
+                "Under ZeRO stage 3 no process has the whole model. Save the agent, and load it "
+                "without the accelerator."
+            )
+        return self._backbone.copy()
 
     @property
     def actor(self) -> Any:
@@ -98,11 +126,11 @@ class AdapterAgent(EvolvableAlgorithm):
         identity = [(p.data_ptr(), p.shape) for p in self._adapter.parameters()]
         if self._view is None or self._view[0] != identity or not _peft.is_unmerged(self._view[1]):
             adapter = self._adapter
-            model = _peft.as_peft_model(self._backbone.copy(), adapter.lora, adapter.dropout)
+            model = _peft.as_peft_model(self._whole_model(), adapter.lora, adapter.dropout)
             self._view = (identity, model)
         return self._view[1]
 
-    def networks(self) -> dict[str, nn.Module]:
+    def networks(self) -> dict[str, Any]:
         return {"adapter": self._adapter}
 
     @property
@@ -110,7 +138,7 @@ class AdapterAgent(EvolvableAlgorithm):
         return self._adapter.updates
 
     def is_finite(self) -> bool:
-        return self._adapter.is_finite()
+        return all(network.is_finite() for network in self.networks().values())
 
     def set_reference_policy(self, reference_update_tracker: int | None = None) -> None:
         """Make the present policy the reference. Given a count of passes, only when that grows."""
@@ -169,8 +197,8 @@ class AdapterAgent(EvolvableAlgorithm):
 
     @classmethod
     def blank_for(cls, state: State, device: str | torch.device, **objects: Any) -> Self:
-        refuse_unbuilt(accelerator=objects.pop("accelerator", None))
-        refuse_unknown("keyword", objects, ("model", "actor_network", "model_config", "tokenizer"))
+        known = ("model", "actor_network", "model_config", "tokenizer", *KEYWORDS)
+        refuse_unknown("keyword", objects, known)
         model = objects.pop("model", None)
         model = objects.pop("actor_network", model)
         if not isinstance(model, nn.Module):
@@ -194,7 +222,8 @@ class AdapterAgent(EvolvableAlgorithm):
             raise UsageError(f"A language agent is saved as a folder, but {path} is a file.")
         if weights_only:
             saved = self.clone()
-            saved._adapter.moments = []
+            for network in saved.networks().values():
+                network.moments = []  # type: ignore[assignment]
         EvolvableAlgorithm.save_checkpoint(saved, file)
         lora = self._adapter.lora
         config = _peft.describe(self._backbone.model, lora, self._adapter.dropout)
@@ -213,7 +242,7 @@ class AdapterAgent(EvolvableAlgorithm):
         folder = Path(folder).expanduser()
         if folder.exists() and (folder.is_file() or any(folder.iterdir())):
             raise UsageError(f"{folder} is not empty. Choose another folder.")
-        model = self._backbone.copy()
+        model = self._whole_model()
         _peft.merge(model, self._adapter.lora)
         if self._tokenizer or (self._tokenizer is None and self._backbone.name):
             self.tokenizer.save_pretrained(folder)

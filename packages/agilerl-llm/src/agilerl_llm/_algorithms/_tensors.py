@@ -2,30 +2,43 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from agilerl.plugin_api import UsageError
+from agilerl.plugin_api import Ranks, UsageError
 from agilerl_llm._model._scoring import Sample
 from agilerl_llm._model._trie import padded
 
 _log = logging.getLogger("agilerl")
 
 
-def prompt_tokens(prompts: Any) -> tuple[list[np.ndarray], int | None, int | None]:
+@dataclass(frozen=True)
+class Rollout:
+    samples: list[Sample]
+    """In the order of their groups."""
+    returns: Tensor  # [prompts, group]
+    rewards: list[np.ndarray]
+    """Each sample's, one for each of its turns."""
+
+
+def prompt_tokens(prompts: Any, ranks: Ranks) -> tuple[list[np.ndarray], int | None, int | None]:
     """Each prompt without padding; and the end token and limit of length, if a gym gave them."""
     prompts = [prompts] if isinstance(prompts, Mapping) else prompts
-    if not len(prompts) or not all(isinstance(p, Mapping) and "input_ids" in p for p in prompts):
+    if not any(ranks.each(len(prompts))) or not all(
+        isinstance(p, Mapping) and "input_ids" in p for p in prompts
+    ):
         raise UsageError("Expected prompts as a gym gives them: a list of dicts with `input_ids`.")
     rows = []
     for prompt in prompts:
         tokens, mask = _rows(prompt["input_ids"]), prompt.get("attention_mask")
         real = np.ones(tokens.shape, bool) if mask is None else _rows(mask).astype(bool)
         rows += [row[own] for row, own in zip(tokens, real, strict=True)]
-    return rows, prompts[0].get("eos_token_id"), prompts[0].get("max_context_length")
+    given = [(p.get("eos_token_id"), p.get("max_context_length")) for p in prompts[:1]]
+    return rows, *ranks.joined(given)[0]
 
 
 def as_tensors(
@@ -43,34 +56,59 @@ def as_tensors(
     return ids, masks
 
 
-def rollout_of(experiences: Sequence[Any], limit: int | None) -> tuple[list[Sample], Tensor]:
-    """Samples in the order of their groups, and the rewards as [prompts, group]."""
-    if not isinstance(experiences, Sequence) or len(experiences) != 3 or not len(experiences[0]):
+def rollout_of(experiences: Any, limit: int | None, least: int, ranks: Ranks) -> Rollout:
+    """Every process's, joined. A group has at least `least` samples."""
+    if not isinstance(experiences, Sequence) or len(experiences) != 3:
         raise UsageError("learn takes (completion_ids, action_masks, rewards).")
     ids, masks = (list(map(_rows, part)) for part in experiences[:2])
-    rewards = experiences[2]
-    rewards = np.array([_rows(part) for part in rewards], np.float64).ravel()
     if [(len(t), t.shape[1] - 1) for t in ids] != [mask.shape for mask in masks]:
         raise UsageError("Each mask must be one token shorter than its completion_ids.")
-    sizes = {len(group) for group in ids}
-    if len(sizes) > 1 or min(sizes) < 2 or len(rewards) != len(ids) * min(sizes):
+    pairs = (row for pair in zip(ids, masks, strict=True) for row in zip(*pair, strict=True))
+    samples = ranks.joined(Sample.masked(*row) for row in pairs)
+    sizes = ranks.joined(map(len, ids))
+    rewards = ranks.joined(_reward_rows(experiences[2], sum(map(len, ids))))
+    if not samples:
+        raise UsageError("learn takes (completion_ids, action_masks, rewards), and they are empty.")
+    if len(set(sizes)) > 1 or sizes[0] < least or len(rewards) != len(samples):
         raise UsageError(
-            "Every prompt needs the same number of completions, two or more, each with a reward. "
-            f"There are {[len(group) for group in ids]} completions and {len(rewards)} rewards."
+            f"Every prompt needs the same number of completions, {'two or more, ' * (least > 1)}"
+            f"each with a reward. There are {sizes} completions and {len(rewards)} rewards."
         )
-    if not (finite := np.isfinite(rewards).reshape(len(ids), -1).all(1)).all():
+    returns = np.array([row.sum() for row in rewards]).reshape(len(sizes), -1)
+    if not (finite := np.isfinite(returns).all(1)).all():
         raise UsageError(f"A reward for prompt {finite.argmin() + 1} is NaN or infinite.")
-    samples = [
-        Sample.masked(*row)
-        for pair in zip(ids, masks, strict=True)
-        for row in zip(*pair, strict=True)
-    ]
     if limit and (longest := max(len(sample.tokens) for sample in samples)) > limit:
         raise UsageError(f"A sequence has {longest} tokens, and the limit is {limit}.")
-    return samples, torch.from_numpy(rewards).view(len(ids), -1)
+    return Rollout(samples, torch.from_numpy(returns), list(map(_by_turn, samples, rewards)))
 
 
-def responses_of(batch: Any, prefixes: Sequence[str], limit: int | None) -> list[Sample]:
+def _reward_rows(given: Any, count: int) -> np.ndarray:
+    """[samples, turns]. There is one turn, unless there is an axis for them."""
+    rewards = np.array([_rows(part) for part in given], np.float64)
+    by_turn = count and rewards.size == count * rewards.shape[-1]
+    return rewards.reshape(count, -1) if by_turn else rewards.reshape(-1, 1)
+
+
+def _by_turn(sample: Sample, given: np.ndarray) -> np.ndarray:
+    """A single reward is the last turn's."""
+    turns = int(sample.turns.max(initial=-1)) + 1
+    if len(given) == 1:
+        return np.append(np.zeros(turns), given)[1:]
+    if len(given) < turns or given[turns:].any():
+        raise UsageError(f"A mask has {turns} turns, which the rewards {given} do not match.")
+    return given[:turns]
+
+
+def dialogues_of(batch: Any, limit: int | None, ranks: Ranks) -> Rollout:
+    names = ("input_ids", "action_mask", "rewards")
+    if not isinstance(batch, Mapping) or not set(names) <= batch.keys():
+        raise UsageError(f"Expected a gym's batch, with {', '.join(names)}.")
+    return rollout_of([batch[name] for name in names], limit, 1, ranks)
+
+
+def responses_of(
+    batch: Any, prefixes: Sequence[str], limit: int | None, ranks: Ranks
+) -> list[Sample]:
     """Each row's responses in turn, cut at `limit`. Rows that this leaves empty are left out."""
     names = [f"{prefix}{name}" for prefix in prefixes for name in ("input_ids", "attention_mask")]
     if not isinstance(batch, Mapping) or not {*names, "prompt_lengths"} <= batch.keys():
@@ -83,9 +121,10 @@ def responses_of(batch: Any, prefixes: Sequence[str], limit: int | None) -> list
         ]
         if 0 < length < min(map(len, rows)):
             samples += [Sample.after(row[:length], row[length:]) for row in rows]
+    samples, count = ranks.joined(samples), sum(ranks.each(len(lengths)))
     if not samples:
         raise UsageError(f"No row of the batch has a response within the limit of {limit} tokens.")
-    if dropped := len(lengths) - len(samples) // len(prefixes):
+    if dropped := count - len(samples) // len(prefixes):
         _log.warning("Dropped %d rows of a batch: no response within %s tokens.", dropped, limit)
     return samples
 

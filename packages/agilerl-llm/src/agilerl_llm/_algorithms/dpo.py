@@ -9,11 +9,10 @@ from torch import Tensor
 from agilerl.algorithms.core.registry import RLParameter
 from agilerl.plugin_api import Hyperparameter
 from agilerl_llm import _losses
-from agilerl_llm._algorithms._base import LLMAlgorithm, Terms, mean_metrics
+from agilerl_llm._algorithms._base import LLMAlgorithm, Terms
 from agilerl_llm._algorithms._tensors import responses_of
 from agilerl_llm._data._gyms import PreferenceGym
-from agilerl_llm._data._rows import Row
-from agilerl_llm._model._scoring import Sample
+from agilerl_llm._model._scoring import Pass, Sample
 
 __all__ = ["DPO"]
 
@@ -24,7 +23,7 @@ class DPO(LLMAlgorithm):
     """Raises each chosen response over the rejected one, relative to the reference."""
 
     algo = "DPO"
-    _gym = PreferenceGym
+    _gyms = (PreferenceGym,)
 
     lr = LLMAlgorithm.lr.with_default(5e-5, search=RLParameter(5e-6, 3e-4, 0.5, 2))
     beta = Hyperparameter(
@@ -34,53 +33,51 @@ class DPO(LLMAlgorithm):
 
     def learn(self, batch: Mapping[str, Any], training: bool = True) -> dict[str, float]:
         """Takes a batch of `PreferenceGym`. Out of training it only measures."""
-        samples = responses_of(batch, PreferenceGym._prefixes, self._context())
-        self._check_tokens(sample.tokens for sample in samples)
-        scorer = self._scorer(unit=2)
-        if not training:
-            return self._measure(scorer, samples, self._terms(samples))
-        steps = []
-        for rows in self._minibatches(len(samples) // 2, self.batch_size):
-            pairs = [samples[2 * row + side] for row in rows for side in (0, 1)]
-            steps.append(self._update(scorer, pairs, self._terms(pairs)))
-        return mean_metrics(steps)
+        samples = self._samples(batch)
+        return self._fit(samples, lambda rows: self._terms([samples[i] for i in rows]), training, 2)
+
+    def _samples(self, batch: Mapping[str, Any]) -> list[Sample]:
+        """They alternate: chosen, rejected."""
+        return responses_of(batch, PreferenceGym._prefixes, self._context(), self._ranks)
 
     def _terms(self, samples: Sequence[Sample]) -> Terms:
-        """`samples` alternate: chosen, rejected."""
-        scorer, pairs = self._scorer(unit=2), len(samples) // 2
-        chosen_tokens = sum(len(sample.scored) for sample in samples[::2])
-        known = {}
+        scorer, pairs, liger = self._scorer(unit=2), len(samples) // 2, self._liger
+        nll_weight = self.nll_alpha * pairs / sum(len(sample.scored) for sample in samples[::2])
+        frozen = None
         if not self._is_at(self._reference):
-            parts = scorer.passes(samples)
-            known = {
-                part.start: scorer.remembered(self._reference, samples[part]) for part in parts
-            }
+            if liger:  # it takes the reference's features, not its log-probabilities
+                frozen = scorer.each(self._reference, samples, lambda scored: scored.features)
+            else:
+                frozen = scorer.remembered(self._reference, samples)
 
-        def terms(logp: Tensor, part: slice) -> dict[str, Tensor]:
-            reference = known.get(part.start, logp.detach())
-            margin = _losses.margins(logp, reference)
-            loss = _losses.dpo(margin, self.beta).sum() / pairs
-            gains = self.beta * (logp - reference).detach().sum(1) / pairs
+        def terms(scored: Pass, part: slice) -> dict[str, Tensor]:
+            own = scored.features if liger else scored.logprobs
+            reference = torch.cat(frozen[part]) if frozen else own.detach()
+            if liger:
+                loss, gains = liger.preference(scored, reference, self.beta, nll_weight)
+            else:
+                gains = scored.spread(own - reference).sum(1)
+                loss = _losses.dpo(_losses.margins(gains), self.beta).sum()
+                loss = loss - nll_weight * scored.logp[::2].sum()
             return {
-                "loss": loss - self.nll_alpha * logp[::2].sum() / chosen_tokens,
-                "accuracy": _correct(margin).sum() / pairs,
-                "chosen_reward": gains[0::2].sum(),
-                "rejected_reward": gains[1::2].sum(),
+                "loss": loss / pairs,
+                "accuracy": _correct(_losses.margins(gains)).sum() / pairs,
+                "chosen_reward": self.beta * gains[0::2].sum() / pairs,
+                "rejected_reward": self.beta * gains[1::2].sum() / pairs,
             }
 
         return terms
 
-    def _judge(self, gym: PreferenceGym, rows: Sequence[Row]) -> list[float]:
+    def _judge(self, batch: Mapping[str, Any]) -> list[float]:
         """Against the policy that it started from, so that all members have the same measure."""
-        samples = responses_of(gym._batch(rows), gym._prefixes, self._context())
-        scorer, lora = self._scorer(unit=2), self._adapter.lora
+        samples, scorer, lora = self._samples(batch), self._scorer(unit=2), self._adapter.lora
         if lora.equals(self._start):
             return [0.5] * (len(samples) // 2)
-        parts = (samples[part] for part in scorer.passes(samples))
-        margins = [
-            _losses.margins(scorer(lora, p), scorer.remembered(self._start, p)) for p in parts
-        ]
-        return _correct(torch.cat(margins)).tolist()
+        pairs = zip(
+            scorer.each(lora, samples), scorer.remembered(self._start, samples), strict=True
+        )
+        gains = torch.stack([(own - start).sum() for own, start in pairs])
+        return _correct(_losses.margins(gains)).tolist()
 
 
 def _correct(margin: Tensor) -> Tensor:

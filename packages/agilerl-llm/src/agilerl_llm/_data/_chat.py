@@ -38,7 +38,7 @@ class Chat:
         if not callable(getattr(tokenizer, "apply_chat_template", None)):
             raise UsageError(f"Expected a tokenizer of transformers, not {tokenizer!r}.")
         self.tokenizer, self.chat = tokenizer, chat
-        self.template = None if template is None else _as_messages(template, "The template")
+        self.template = None if template is None else as_messages(template, "The template")
         if self.template and not self.uses("question"):
             raise UsageError("The template never uses {question}, so all prompts would be equal.")
         for message in self.template or ():
@@ -77,7 +77,7 @@ class Chat:
         if not structured and not str(question).strip():
             return Prompt("", np.empty(0, np.int32), [])
         if self.template is None:
-            messages = _as_messages(question if structured else str(question), "A prompt")
+            messages = as_messages(question if structured else str(question), "A prompt")
         elif structured:
             raise UsageError("A list of messages is a whole prompt, so it takes no template.")
         else:
@@ -113,9 +113,7 @@ class Chat:
     def _response_text(self, prompt: Prompt, response: Any) -> str:
         if not isinstance(response, list | tuple | Mapping):
             return str(response)
-        turns = _as_messages(
-            [response] if isinstance(response, Mapping) else response, "A response"
-        )
+        turns = as_messages([response] if isinstance(response, Mapping) else response, "A response")
         asked = [message["content"].strip() for message in prompt.messages] or [prompt.text.strip()]
         if turns[-1]["role"] != "assistant" or any(
             not any(turn["content"].strip() in text for text in asked) for turn in turns[:-1]
@@ -154,7 +152,7 @@ class Chat:
         return np.array(encoded["input_ids"], np.int32)
 
 
-def _as_messages(given: Any, what: str) -> Messages:
+def as_messages(given: Any, what: str) -> Messages:
     if isinstance(given, str):
         return [{"role": "user", "content": given}]
     if (

@@ -1,8 +1,8 @@
-"""Datasets as environments: batches of training rows in passes, and held-out rows apart."""
+"""Datasets as environments."""
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,18 +10,17 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from agilerl.plugin_api import UsageError, integer, refuse_unbuilt
+from agilerl.plugin_api import UsageError, integer
 from agilerl_llm._data._chat import Chat
+from agilerl_llm._data._dealing import Game, Gym
 from agilerl_llm._data._rewards import Reward, load_reward, reward_of
 from agilerl_llm._data._rows import Row, encode, scattered
 from agilerl_llm._data._tables import Table, read_splits
 
-__all__ = ["PreferenceGym", "ReasoningGym", "SFTGym"]
-
 _log = logging.getLogger("agilerl")
 
 
-class Gym:
+class TableGym(Gym):
     """A dataset is a `Dataset`, a list of dicts, a file or a hub id. `columns` maps our names for
     its columns to its own. A row is dropped, and counted in `dropped`, if its prompt leaves less
     than `min_completion_length` (by default 1) of `max_context_length` tokens.
@@ -37,18 +36,14 @@ class Gym:
         test_dataset: Any,
         chat: Chat,
         batch_size: int,
-        accelerator: None,
+        accelerator: Any,
         limit: int | None,
         seed: int,
         columns: Mapping[str, str] | None,
         room: int | None,
     ) -> None:
-        refuse_unbuilt(accelerator=accelerator)
-        self.tokenizer, self._chat, self._pad = chat.tokenizer, chat, chat.padding()
-        self.data_batch_size_per_gpu = integer("data_batch_size_per_gpu", batch_size)
-        self.max_context_length = None if limit is None else integer("max_context_length", limit, 2)
+        super().__init__(chat, batch_size, accelerator, limit, seed)
         self._room = integer("min_completion_length", room or 1)
-        self._seed = integer("seed", seed, low=0)
         train = self._read(train_dataset, columns, "the training data")[0]
         whole, own = self._read(test_dataset, columns, "the held-out data")
         test = own or whole
@@ -67,11 +62,6 @@ class Gym:
         self._test = [held_out[i] for i in scattered(row.prompt.tobytes() for row in held_out)]
         self.name = train.name
         self.dropped = len(train) + len(test) - len(self._train) - len(self._test)
-        self.evaluation_mode = False
-        self._position, self._start = 0, 0
-        """Rows dealt so far over all passes, and the same before the batch that is out."""
-        self._dealt: Sequence[Row] | None = None
-        self._order = (-1, np.empty(0, int))
 
     @classmethod
     def _read(
@@ -88,45 +78,16 @@ class Gym:
         columns = self._prompt, self._responses
         return encode(table, self._chat, *columns, self.max_context_length, self._room, role)
 
-    def __len__(self) -> int:
-        return len(self._test if self.evaluation_mode else self._train)
-
-    @property
-    def num_epochs(self) -> int:
-        """Passes that were complete when the present batch was dealt."""
-        return self._start // len(self)
-
     def reset(self, reset_dataloaders: bool = False) -> Any:
         """The next batch, or with `reset_dataloaders` the very first."""
-        self._start = 0 if reset_dataloaders else self._position
-        self._dealt = self._rows_at(self._start, self.data_batch_size_per_gpu)
-        self._position = self._start + len(self._dealt)
+        if reset_dataloaders:
+            self._position = 0
+        rows = self._deal(self._ranks)
+        self._dealt = rows[self._ranks.span(len(rows))]
         return self._batch(self._dealt)
 
-    @contextlib.contextmanager
-    def eval_mode(self) -> Iterator[None]:
-        """Deal held-out rows, from the first. Afterwards training goes on where it was."""
-        before = self.evaluation_mode, self._position, self._start, self._dealt
-        self.evaluation_mode, self._position, self._start, self._dealt = True, 0, 0, None
-        try:
-            yield
-        finally:
-            self.evaluation_mode, self._position, self._start, self._dealt = before
 
-    def _rows_at(self, position: int, count: int) -> list[Row]:
-        """Fewer than `count` at the end of a pass. Each pass over training rows has its order."""
-        epoch, start = divmod(position, len(self))
-        if self.evaluation_mode:
-            return self._test[start : start + count]
-        if self._order[0] != epoch:
-            self._order = (epoch, np.random.default_rng([self._seed, epoch]).permutation(len(self)))
-        return [self._train[i] for i in self._order[1][start : start + count]]
-
-    def _batch(self, rows: Sequence[Row]) -> Any:
-        raise NotImplementedError
-
-
-class ReasoningGym(Gym):
+class ReasoningGym(TableGym):
     """Rows of `question` and `answer`, marked by `reward_fn(completion, answer, question)`.
 
     Prompts always carry their `text`, which is what `return_raw_completions` asks for.
@@ -142,7 +103,7 @@ class ReasoningGym(Gym):
         reward_fn: Reward,
         conversation_template: Sequence[Mapping[str, str]] | str | None = None,
         data_batch_size_per_gpu: int = 8,
-        accelerator: None = None,
+        accelerator: Any = None,
         max_context_length: int | None = None,
         seed: int = 42,
         *,
@@ -165,8 +126,15 @@ class ReasoningGym(Gym):
         """Takes what `get_action` gave. Returns the next prompts, and [prompts, group] rewards."""
         if self._dealt is None:
             raise UsageError("Call reset() before step().")
-        rewards = self._mark(self._dealt, completion_ids)[1]
-        return self.reset(), rewards
+        if len(completion_ids) != len(self._dealt):
+            counts = f"{len(completion_ids)} of {len(self._dealt)}"
+            raise UsageError(f"There are completions for {counts} prompts.")
+        rewards = list(map(self._mark, self._dealt, completion_ids))
+        return self.reset(), torch.tensor(rewards, dtype=torch.float64)
+
+    @property
+    def _referee(self) -> Gym:
+        return self
 
     def _batch(self, rows: Sequence[Row]) -> list[dict[str, Any]]:
         return [
@@ -180,25 +148,27 @@ class ReasoningGym(Gym):
             for row in rows
         ]
 
-    def _mark(
-        self, rows: Sequence[Row], groups: Sequence[Tensor]
-    ) -> tuple[list[list[str]], Tensor]:
-        if len(groups) != len(rows):
-            raise UsageError(f"There are completions for {len(groups)} of {len(rows)} prompts.")
-        texts = []
-        for row, group in zip(rows, groups, strict=True):
-            tokens, length = np.atleast_2d(torch.as_tensor(group).cpu().numpy()), len(row.prompt)
-            if tokens.shape[1] < length or (tokens[:, :length] != row.prompt).any():
-                raise UsageError(f"The completions for {row.where} do not begin with its prompt.")
-            texts.append([self._chat.decode(completion) for completion in tokens[:, length:]])
-        rewards = [
-            [reward_of(self.reward_fn, text, row) for text in group]
-            for row, group in zip(rows, texts, strict=True)
-        ]
-        return texts, torch.tensor(rewards, dtype=torch.float64)
+    def _game(self, row: Row) -> contextlib.AbstractContextManager[Game]:
+        return contextlib.nullcontext(_Question(self, row))
+
+    def _mark(self, row: Row, group: Tensor) -> list[float]:
+        tokens, length = np.atleast_2d(torch.as_tensor(group).cpu().numpy()), len(row.prompt)
+        if tokens.shape[1] < length or (tokens[:, :length] != row.prompt).any():
+            raise UsageError(f"The completions for {row.where} do not begin with its prompt.")
+        return [_Question(self, row).step(completion)[0] for completion in tokens[:, length:]]
 
 
-class _ResponseGym(Gym):
+class _Question:
+    def __init__(self, gym: ReasoningGym, row: Row) -> None:
+        self._gym, self._row = gym, row
+        self.prompt, self.opening, self.transcript = row.prompt, row.text, ""
+
+    def step(self, completion: np.ndarray) -> tuple[float, None]:
+        self.transcript = self._gym._chat.decode(completion)
+        return reward_of(self._gym.reward_fn, self.transcript, self._row), None
+
+
+class ResponseGym(TableGym):
     """Text is used as it is, or with `chat` as a user's message and the assistant's reply."""
 
     _prefixes: ClassVar[tuple[str, ...]]
@@ -213,13 +183,19 @@ class _ResponseGym(Gym):
             "prompt_lengths": [len(row.prompt) for row in rows],
         }
         for i, prefix in enumerate(self._prefixes):
-            ids = [torch.from_numpy(np.append(row.prompt, row.responses[i])).long() for row in rows]
-            batch[f"{prefix}input_ids"] = pad_sequence(ids, True, self._pad)
-            batch[f"{prefix}attention_mask"] = pad_sequence(list(map(torch.ones_like, ids)), True)
+            ids = [np.append(row.prompt, row.responses[i]).astype(np.int64) for row in rows]
+            batch[f"{prefix}input_ids"] = stacked(ids, self._pad)
+            batch[f"{prefix}attention_mask"] = stacked(list(map(np.ones_like, ids)))
         return batch
 
 
-class PreferenceGym(_ResponseGym):
+def stacked(rows: Sequence[np.ndarray], fill: int = 0) -> Tensor:
+    """A process may be dealt no rows at the end of a pass."""
+    tensors = list(map(torch.from_numpy, rows))
+    return pad_sequence(tensors, True, fill) if rows else torch.zeros((0, 1), dtype=torch.int64)
+
+
+class PreferenceGym(ResponseGym):
     """Rows of `prompt`, `chosen` and `rejected`."""
 
     _responses, _prefixes = ("chosen", "rejected"), ("chosen_", "rejected_")
@@ -232,7 +208,7 @@ class PreferenceGym(_ResponseGym):
         data_batch_size_per_gpu: int = 8,
         max_context_length: int | None = None,
         *,
-        accelerator: None = None,
+        accelerator: Any = None,
         seed: int = 42,
         columns: Mapping[str, str] | None = None,
         chat: bool = False,
@@ -244,7 +220,7 @@ class PreferenceGym(_ResponseGym):
         super().__init__(train_dataset, test_dataset, form, *rest, min_completion_length)
 
 
-class SFTGym(_ResponseGym):
+class SFTGym(ResponseGym):
     """Rows of `prompt` and `target`. Only the target's tokens are learned."""
 
     _responses, _prefixes = ("target",), ("",)
@@ -258,7 +234,7 @@ class SFTGym(_ResponseGym):
         max_context_length: int | None = None,
         response_column: str = "target",
         *,
-        accelerator: None = None,
+        accelerator: Any = None,
         seed: int = 42,
         columns: Mapping[str, str] | None = None,
         chat: bool = False,

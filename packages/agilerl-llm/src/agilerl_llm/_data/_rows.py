@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,15 +58,20 @@ def encode(
             cut += any(len(tokens[:room]) < len(tokens) for tokens in answers)
             answers = [tokens[:room] for tokens in answers]
             rows.append(Row(where, values, asked.text, asked.tokens, tuple(answers)))
-    named = "; ".join(f"{where} ({why})" for where, why in list(dropped.items())[:_NAMED])
-    named += ", and more" * (len(dropped) > _NAMED)
-    if not rows:
-        raise UsageError(f"No row of {table.name} can be used: {named}.")
-    if dropped:
-        _log.warning("Dropped %d of %d rows of %s: %s.", len(dropped), len(table), role, named)
+    announce_dropped(dropped, table, role)
     if cut:
         _log.warning("Cut %d rows of %s to the limit of %d tokens.", cut, role, limit)
     return rows
+
+
+def announce_dropped(dropped: Mapping[str, str], table: Table, role: str) -> None:
+    """`dropped` maps each such row's place to the reason."""
+    named = "; ".join(f"{where} ({why})" for where, why in list(dropped.items())[:_NAMED])
+    named += ", and more" * (len(dropped) > _NAMED)
+    if len(dropped) == len(table):
+        raise UsageError(f"No row of {table.name} can be used: {named}.")
+    if dropped:
+        _log.warning("Dropped %d of %d rows of %s: %s.", len(dropped), len(table), role, named)
 
 
 def scattered(keys: Iterable[bytes]) -> list[int]:

@@ -5,7 +5,7 @@ import copy
 import functools
 import logging
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from agilerl.plugin_api import UsageError
 from agilerl_llm._model._lora import Lora, adapt
 from agilerl_llm._model._trie import Trie
 
@@ -31,6 +32,16 @@ class Layout(Protocol):
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
     ) -> Tensor: ...
+
+
+class Shards(Protocol):
+    """Holds the weights of a model's layers in parts, one on each process."""
+
+    def whole(self, layers: Sequence[nn.Module]) -> contextlib.AbstractContextManager[None]:
+        """Within this block, these layers have their weights. Every process must enter it."""
+
+
+Shard = Callable[[Sequence[nn.Module]], Shards]
 
 
 def _attention(
@@ -61,10 +72,15 @@ class Backbone:
     lender: Any = None
     """The object whose weights these are, kept so that its identity is not reused."""
 
-    def __init__(self, model: Any, settings: Mapping[str, Any]) -> None:
+    def __init__(
+        self, model: Any, settings: Mapping[str, Any], device: torch.device, shard: Shard | None
+    ) -> None:
         self.model, self.settings = skeleton(model), dict(settings)
         self.name: str = model.name_or_path
-        self.device: torch.device = model.device
+        self.fingerprint = _fingerprint(model)
+        self.layers = [m for m in self.model.modules() if isinstance(m, GradientCheckpointingLayer)]
+        self.shards = shard and shard(self.layers)
+        self.device: torch.device = self.model.to(device).device
         config = model.config.get_text_config()
         self.vocabulary: int = model.get_input_embeddings().weight.shape[0]
         self.context: int | None = getattr(config, "max_position_embeddings", None)
@@ -75,26 +91,17 @@ class Backbone:
         self.precise: bool = model.dtype.itemsize >= 4
         if model.dtype == torch.float16:
             _log.warning("Small gradients vanish in float16. Prefer bfloat16 or float32.")
-        self.known: dict[tuple[object, ...], Tensor] = {}
+        self.known: dict[tuple[object, ...], list[Tensor]] = {}
         """Results under frozen adapters, which are the same for every member."""
-        self.layers = [m for m in self.model.modules() if isinstance(m, GradientCheckpointingLayer)]
+        self.engine: Any = None
+        """The vLLM engine that serves every member on this model, once one has asked for it."""
         self._body = self.model.get_decoder()
         self._output: Any = None
-        with torch.no_grad():
+        with torch.no_grad(), self.wearing(None):
             self.shares = self._probe(config)
 
     def copy(self) -> Any:
         return skeleton(self.model)
-
-    @functools.cached_property
-    def fingerprint(self) -> int:
-        """Of a sample of the weights. It is the same in float32 and in bfloat16."""
-        total = 0
-        for parameter in self.model.parameters():
-            sample = parameter.flatten()[:: max(1, parameter.numel() // 251)]
-            sample = sample.to("cpu", torch.bfloat16).float().contiguous()
-            total = zlib.crc32(sample.numpy().data, total)
-        return total
 
     @contextlib.contextmanager
     def wearing(
@@ -107,11 +114,18 @@ class Backbone:
                 own = dropout and (dropout[0], dropout[1] + i)
                 hook = functools.partial(adapt, down, up, lora.scaling, own)
                 undo.enter_context(self.model.get_submodule(name).register_forward_hook(hook))
+            for layer in self.layers if self.shards else ():
+                gathering = functools.partial(_gathering, self.shards, layer, layer.forward)
+                undo.enter_context(_replaced(layer, gathering))
             # The model's own switch works only in training mode, which also turns on dropout.
             for layer in self.layers if recompute else ():
                 again = functools.partial(checkpoint, layer.forward, use_reentrant=False)
                 undo.enter_context(_replaced(layer, again))
             yield
+
+    def whole(self) -> contextlib.AbstractContextManager[None]:
+        """Within this block, a process can run the model without the others."""
+        return self.shards.whole(self.layers) if self.shards else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def sharing(self, shared: bool = True) -> Iterator[None]:
@@ -143,6 +157,25 @@ class Backbone:
         inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
         return self._body(**inputs, use_cache=False, token_layout=layout)[0].squeeze(0)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[list[Tensor]]:
+        """A list that holds the features of each row's last token in the latest pass."""
+        latest: list[Tensor] = []
+
+        def keep(body: nn.Module, arguments: Any, output: Any) -> None:
+            latest[:] = [output[0][:, -1]]
+
+        with self._body.register_forward_hook(keep):
+            yield latest
+
+    def output_layer(self, user: str) -> nn.Linear:
+        """The layer that takes the features. `user` is what needs them."""
+        layer = self.model.get_output_embeddings()
+        if self._output is None or not isinstance(layer, nn.Linear):
+            name = type(self.model).__name__
+            raise UsageError(f"{user} needs a model's last hidden states, which {name} hides.")
+        return layer
 
     def logits(self, features: Tensor) -> Tensor:
         """[n, width] to [n, vocabulary], in float32.
@@ -191,6 +224,21 @@ class Backbone:
             _log.info("%s cannot share prompts (%s), so it takes the plain path.", name, error)
             return False
         return True
+
+
+def _fingerprint(model: nn.Module) -> int:
+    """Of a sample of the weights. It is the same in float32 and in bfloat16."""
+    total = 0
+    for parameter in model.parameters():
+        sample = parameter.detach().flatten()[:: max(1, parameter.numel() // 251)]
+        sample = sample.to("cpu", torch.bfloat16).float().contiguous()
+        total = zlib.crc32(sample.numpy().data, total)
+    return total
+
+
+def _gathering(shards: Any, layer: nn.Module, forward: Any, *arguments: Any, **options: Any) -> Any:
+    with shards.whole([layer]):
+        return forward(*arguments, **options)
 
 
 def _weights_first(layer: nn.Linear, x: Tensor) -> Tensor:

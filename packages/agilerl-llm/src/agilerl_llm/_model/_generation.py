@@ -1,8 +1,11 @@
 """Running the model token by token: with each prompt held once, or through transformers."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -16,52 +19,105 @@ from agilerl_llm._model._sampling import Completion, Draft, Sampling
 from agilerl_llm._model._trie import Tokens, Trie, padded
 
 _CACHED_TOKENS, _ROWS = 32_768, 128
-"""The most that are generated together, unless one prompt's group alone has more."""
+"""The most that are generated together. One prompt's group alone may have more tokens."""
 _GROWTH = 32
 """Tokens for which the cache makes room at a time, since most completions end early."""
 
 
+Guide = Callable[[Tensor], Tensor]
+"""From features to what is added to their logits."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """One member's wish for a completion of each prompt. Without `seeds` they are greedy."""
+
+    lora: Lora
+    sampling: Sampling
+    shared: bool
+    singly: bool = False
+    guide: Guide | None = None
+    prompts: Sequence[Tokens] = ()
+    limits: Sequence[int] = ()
+    seeds: Sequence[int] | None = None
+
+
+class Generator(Protocol):
+    """A way to generate. Every process makes the same calls, each with prompts of its own."""
+
+    def ready(self) -> AbstractContextManager[None]:
+        """`generate` works within this block."""
+
+    def generate(self, requests: Sequence[Request]) -> list[list[Completion]]: ...
+
+
+@dataclass(frozen=True)
+class OwnGenerator:
+    """The model that trains, for one member at a time."""
+
+    backbone: Backbone
+
+    def ready(self) -> AbstractContextManager[None]:
+        return self.backbone.whole()
+
+    def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
+        return [_generate(self.backbone, r) if r.prompts else [] for r in requests]
+
+
 @torch.no_grad()
-def generate(
-    backbone: Backbone,
-    lora: Lora,
-    prompts: Sequence[Tokens],
-    limits: Sequence[int],
-    count: int,
-    settings: Sampling,
-    rng: np.random.Generator | None,
-    *,
-    shared: bool,
-    singly: bool = False,
-) -> list[list[Completion]]:
-    """`count` completions for each prompt, of at most its limit. Without `rng` they are greedy."""
+def _generate(backbone: Backbone, request: Request) -> list[Completion]:
+    prompts, limits, seeds, shared = request.prompts, request.limits, request.seeds, request.shared
+    keys = [prompt.tobytes() for prompt in prompts]
+    places = {key: i for i, key in enumerate(keys)}
+    if seeds is None and len(places) < len(keys):  # equal prompts have one greedy completion
+        prompts = [prompts[i] for i in places.values()]
+        limits = [limits[i] for i in places.values()]
+        found = _generate(backbone, replace(request, prompts=prompts, limits=limits))
+        return list(map(dict(zip(places, found, strict=True)).__getitem__, keys))
+    # Runs of `count` equal prompts hold their keys and values once.
+    runs = math.gcd(*(len(list(run)) for _, run in groupby(keys)))
+    count = max(n for n in range(1, min(runs, _ROWS) + 1) if runs % n == 0)
     longest = max(map(len, prompts)) * (1 if shared else count) + max(limits) * count
-    if not shared and max(map(len, prompts)) + max(limits) > (backbone.context or math.inf):
-        singly = True  # or a row that has ended would be fed on, past the model's last position
-    together = 1 if singly else max(1, min(_CACHED_TOKENS // longest, _ROWS // count))
-    uniforms = None if rng is None else rng.random((len(prompts), count, max(limits)))
+    # Or a row that has ended would be fed on, past the model's last position.
+    overruns = not shared and max(map(len, prompts)) + max(limits) > (backbone.context or math.inf)
+    groups = 1 if request.singly or overruns else min(_CACHED_TOKENS // longest, _ROWS // count)
+    together = max(1, groups) * count
     completions: list[Completion] = []
-    with backbone.wearing(lora), backbone.sharing(shared):
+    with backbone.wearing(request.lora), backbone.sharing(shared):
         for start in range(0, len(prompts), together):
             part = slice(start, start + together)
-            rows = [prompt for prompt in prompts[part] for _ in range(count)]
-            own = None if uniforms is None else uniforms[part].reshape(len(rows), -1)
-            draft = Draft(rows, np.repeat(limits[part], count), own, settings, backbone.device)
+            rows, steps = prompts[part], max(limits[part])
+            drawn = None if seeds is None else _uniforms(seeds[part], steps)
+            draft = Draft(rows, np.array(limits[part]), drawn, request.sampling, backbone.device)
             if shared:
-                _decode_shared(backbone, prompts[part], count, max(limits[part]), draft)
+                _decode_shared(backbone, rows[::count], count, steps, draft, request.guide)
             else:
-                _decode_plain(backbone, rows, max(limits[part]), draft)
+                _decode_plain(backbone, rows, steps, draft, request.guide)
             completions += draft.completions()
-    return [completions[start : start + count] for start in range(0, len(completions), count)]
+    return completions
+
+
+def _uniforms(seeds: Sequence[int], steps: int) -> np.ndarray:
+    """A row's draws depend on its seed alone, so it is the same however the rows are divided."""
+    return np.stack([np.random.default_rng(seed).random(steps) for seed in seeds])
 
 
 def _decode_shared(
-    backbone: Backbone, prompts: Sequence[Tokens], count: int, steps: int, draft: Draft
+    backbone: Backbone,
+    prompts: Sequence[Tokens],
+    count: int,
+    steps: int,
+    draft: Draft,
+    guide: Guide | None,
 ) -> None:
+    def logits_of(features: Tensor) -> Tensor:
+        logits = backbone.logits(features)
+        return logits + guide(features) if guide else logits
+
     trie = Trie(prompts, backbone.device)
     cache = _Cache(trie, count)
     features = backbone.packed_features(trie.tokens, trie.positions, cache)
-    logits = backbone.logits(features[cache.paths[:, -1]]).repeat_interleave(count, 0)
+    logits = logits_of(features[cache.paths[:, -1]]).repeat_interleave(count, 0)
     lengths = torch.tensor([len(prompt) for prompt in prompts], device=backbone.device)
     with backbone.few_rows(len(logits)):
         for step in range(steps):
@@ -70,7 +126,7 @@ def _decode_shared(
                 break
             cache.begin(step, live)
             features = backbone.packed_features(newest[live], lengths[live // count] + step, cache)
-            logits = backbone.logits(features)
+            logits = logits_of(features)
 
 
 class _Cache:
@@ -128,11 +184,14 @@ class _Cache:
         return grid
 
 
-def _decode_plain(backbone: Backbone, rows: Sequence[Tokens], steps: int, draft: Draft) -> None:
+def _decode_plain(
+    backbone: Backbone, rows: Sequence[Tokens], steps: int, draft: Draft, guide: Guide | None
+) -> None:
     """transformers keeps whatever cache the architecture has, and is told each token to take."""
 
     def choose(tokens: Tensor, logits: Tensor) -> Tensor:
-        newest = draft.extend(logits[draft.live].float())
+        own = logits[draft.live].float()
+        newest = draft.extend(own + guide(features[0][draft.live]) if guide else own)
         return torch.zeros_like(logits).scatter_(1, newest[:, None], 1.0)
 
     def ended(tokens: Tensor, *_: Any, **__: Any) -> Tensor:
@@ -144,14 +203,15 @@ def _decode_plain(backbone: Backbone, rows: Sequence[Tokens], steps: int, draft:
     # Or the model's own sampling settings would fill in for those that are left unset.
     own, model.generation_config = model.generation_config, transformers.GenerationConfig()
     try:
-        model.generate(
-            input_ids=torch.from_numpy(tokens).to(backbone.device, torch.int64),
-            attention_mask=torch.from_numpy(mask).to(backbone.device, torch.int64),
-            max_new_tokens=steps,
-            do_sample=False,
-            use_cache=True,
-            logits_processor=[choose],
-            stopping_criteria=[ended],
-        )
+        with backbone.watching() as features:
+            model.generate(
+                input_ids=torch.from_numpy(tokens).to(backbone.device, torch.int64),
+                attention_mask=torch.from_numpy(mask).to(backbone.device, torch.int64),
+                max_new_tokens=steps,
+                do_sample=False,
+                use_cache=True,
+                logits_processor=[choose],
+                stopping_criteria=[ended],
+            )
     finally:
         model.generation_config = own

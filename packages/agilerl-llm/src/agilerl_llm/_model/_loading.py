@@ -18,7 +18,7 @@ import yaml
 from transformers.utils import find_adapter_config_file
 
 from agilerl.plugin_api import UsageError
-from agilerl_llm._model._backbone import Backbone, skeleton
+from agilerl_llm._model._backbone import Backbone, Shard, skeleton
 from agilerl_llm._model._lora import Lora
 from agilerl_llm._model._peft import take_lora
 
@@ -55,11 +55,13 @@ def model_settings(given: Any) -> dict[str, Any]:
     return {"dtype" if key == "torch_dtype" else key: value for key, value in given.items()}
 
 
-def open_model(model: Any, settings: Mapping[str, Any], device: torch.device) -> Opened:
+def open_model(
+    model: Any, settings: Mapping[str, Any], device: torch.device, shard: Shard | None
+) -> Opened:
     if isinstance(model, torch.nn.Module):
         if settings:
             raise UsageError("model_config applies to a model that is loaded by name.")
-        return _open_object(model, device)
+        return _open_object(model, device, shard)
     if not isinstance(model, str | os.PathLike):
         raise UsageError(f"Expected a model, its name or its folder, not {model!r}.")
     name = locate(model)
@@ -67,11 +69,11 @@ def open_model(model: Any, settings: Mapping[str, Any], device: torch.device) ->
         raise UsageError(f"There is no folder {name}, and that is not a model's name on the hub.")
     try:
         if (adapter := _adapter_of(name, settings)) is None:
-            return Opened(_open_name(name, settings, device))
+            return Opened(_open_name(name, settings, device, shard))
         base = peft.PeftConfig.from_pretrained(adapter).base_model_name_or_path
         if not base:
             raise UsageError(f"The adapter {adapter} names no base model. Give a PeftModel.")
-        backbone = _open_name(locate(base), settings, device)
+        backbone = _open_name(locate(base), settings, device, shard)
         with torch.random.fork_rng([]):  # peft first fills the adapter from the global generator
             wrapped = peft.PeftModel.from_pretrained(backbone.copy(), adapter)
         _, lora, config = take_lora(wrapped)
@@ -108,24 +110,31 @@ def _adapter_of(name: str, settings: Mapping[str, Any]) -> str | None:
     return name if find_adapter_config_file(name, token=settings.get("token")) else None
 
 
-def _open_name(name: str, settings: Mapping[str, Any], device: torch.device) -> Backbone:
+def _open_name(
+    name: str, settings: Mapping[str, Any], device: torch.device, shard: Shard | None
+) -> Backbone:
     half = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     options = {"dtype": "bfloat16" if half else "float32", "trust_remote_code": False, **settings}
     files = Path(name).iterdir() if Path(name).is_dir() else ()
     written = max((file.stat().st_mtime_ns for file in files), default=0)
-    key = (name, written, repr(sorted(options.items())), device)
+    key = (name, written, repr(sorted(options.items())), device, shard)
     if (backbone := _in_use.get(key)) is None:
         with contextlib.ExitStack() as undo:
             if not sys.stderr.isatty() and transformers.logging.is_progress_bar_enabled():
                 transformers.logging.disable_progress_bar()  # it would litter a log file
                 undo.callback(transformers.logging.enable_progress_bar)
             model = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
-        backbone = _in_use[key] = Backbone(model.to(device), settings)
+        backbone = _in_use[key] = Backbone(model, settings, device, shard)
     return backbone
 
 
-def _open_object(given: Any, device: torch.device) -> Opened:
+def _open_object(given: Any, device: torch.device, shard: Shard | None) -> Opened:
     """The user's object lends its weights, and is itself left as it is."""
+    if any(hasattr(parameter, "ds_id") for parameter in given.parameters()):
+        raise UsageError(
+            "DeepSpeed divided this model as it was loaded. Give model_name instead, or load it "
+            "with zero3_init_flag off."
+        )
     model, lora, config = take_lora(skeleton(given))
     if not isinstance(model, transformers.GenerationMixin) or model.config.is_encoder_decoder:
         raise UsageError(f"Expected a causal language model, not a {type(model).__name__}.")
@@ -134,8 +143,8 @@ def _open_object(given: Any, device: torch.device) -> Opened:
             "The model is on %s, and is copied to the CPU, as `device` says.", model.device
         )
     model.name_or_path = model.name_or_path and locate(model.name_or_path)
-    key = (id(given), tuple(p.data_ptr() for p in model.parameters()), device)
+    key = (id(given), tuple(p.data_ptr() for p in model.parameters()), device, shard)
     if (backbone := _in_use.get(key)) is None:
-        backbone = _in_use[key] = Backbone(model.to(device), {"dtype": model.dtype})
+        backbone = _in_use[key] = Backbone(model, {"dtype": model.dtype}, device, shard)
         backbone.lender = given
     return Opened(backbone, lora and Lora.from_state(lora.state(), device), config)

@@ -86,10 +86,10 @@ class Lora:
 
     @functools.cached_property
     def checksum(self) -> int:
-        """Of a frozen one."""
+        """Of the weights when it is first asked for."""
         total = zlib.crc32(repr(self.scaling).encode())
         for tensor in (*self.down, *self.up):
-            total = zlib.crc32(tensor.cpu().contiguous().numpy().data, total)
+            total = zlib.crc32(tensor.detach().cpu().contiguous().numpy().data, total)
         return total
 
 

@@ -26,8 +26,8 @@ class Sampling:
 class Completion:
     tokens: Tokens
     """With the end token, if it got that far."""
-    logprobs: Tensor
-    """At the temperature, before any filter or penalty: what the trainer computes."""
+    logprobs: np.ndarray
+    """At the temperature. Our own come before any filter or penalty, as the trainer's do."""
 
 
 class Draft:
@@ -87,8 +87,8 @@ class Draft:
         return torch.searchsorted(totals, places, right=True)[:, 0].clamp(max=totals.shape[1] - 1)
 
     def completions(self) -> list[Completion]:
-        tokens = self._tokens.cpu().numpy()
+        tokens, logprobs = self._tokens.cpu().numpy(), self._logprobs.cpu().numpy()
         return [
-            Completion(tokens[row, :length], self._logprobs[row, :length])
+            Completion(tokens[row, :length], logprobs[row, :length])
             for row, length in enumerate(self._lengths.tolist())
         ]

@@ -1,8 +1,9 @@
 """Log-probabilities of chosen tokens, without the tensor of all logits."""
 
 import contextlib
+import functools
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from agilerl.plugin_api import Ranks
 from agilerl_llm._model._backbone import Backbone
 from agilerl_llm._model._heap import trimming
 from agilerl_llm._model._lora import Lora
@@ -21,7 +23,8 @@ _KEPT_BYTES = 2**31
 """What a pass may keep for its backward pass, unless the user sets its size."""
 _TRIMMED_BYTES = 2**29
 _RECOMPUTED_TOKENS, _FEWEST_TOKENS = 4096, 512
-_KNOWN_PASSES = 256
+_KNOWN_BATCHES = 256
+Head = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,15 +46,64 @@ class Sample:
         return cls(tokens[: scored.max(initial=0) + 1].astype(np.int64), scored)
 
     @property
+    def turns(self) -> np.ndarray:
+        """For each scored token, from 0. Tokens that are not scored lie between two turns."""
+        return np.cumsum(np.diff(self.scored, prepend=self.scored[:1]) > 1)
+
+    @property
     def key(self) -> str:
         return hashlib.blake2b(self.tokens.tobytes() + b"|" + self.scored.tobytes()).hexdigest()
 
 
+IDLE = Sample.after(np.zeros(1), np.zeros(1))
+
+
+@dataclass(eq=False)
+class Pass:
+    """What the model made of a few samples. A row is a scored token, sample after sample."""
+
+    scorer: "Scorer"
+    features: Tensor  # [rows, width]
+    targets: Tensor  # [rows]
+    mask: Tensor  # [samples, most scored]
+
+    @functools.cached_property
+    def logprobs(self) -> Tensor:
+        """[rows]"""
+        backbone, temperature = self.scorer.backbone, self.scorer.temperature
+        head = (backbone.logits, backbone.vocabulary)
+        return picked(self.features, self.targets, *head, temperature)
+
+    @property
+    def logp(self) -> Tensor:
+        return self.spread(self.logprobs)
+
+    def spread(self, rows: Tensor) -> Tensor:
+        """[rows, ...] to [samples, most scored, ...], with zeros where there are fewer."""
+        mask = self.mask.view(*self.mask.shape, *[1] * (rows.ndim - 1))
+        return rows.new_zeros((*self.mask.shape, *rows.shape[1:])).masked_scatter(mask, rows)
+
+    def split(self, rows: Tensor) -> Sequence[Tensor]:
+        return rows.split(self.mask.sum(1).tolist())
+
+
+Reading = Callable[[Pass], Tensor]
+"""From a pass to something for each of its rows."""
+
+
+def _logprobs(scored: Pass) -> Tensor:
+    return scored.logprobs
+
+
 @dataclass(frozen=True)
 class Scorer:
-    """Runs samples through the model in passes of a size that memory allows."""
+    """Runs samples through the model in passes of a size that memory allows.
+
+    Every process is given all the samples, and runs its own part of them.
+    """
 
     backbone: Backbone
+    ranks: Ranks
     shared: bool
     temperature: float = 1.0
     unit: int = 1
@@ -60,11 +112,20 @@ class Scorer:
     recompute: bool | None = None
     """Gradient checkpointing. None is for passes that would otherwise keep too much."""
 
-    def passes(self, samples: Sequence[Sample]) -> Iterator[slice]:
-        start = 0
-        while start < len(samples):
-            count = self.samples_per_pass or self._fitting(samples[start:])
-            end = min(start + max(self.unit, count // self.unit * self.unit), len(samples))
+    def passes(self, samples: Sequence[Sample]) -> list[slice | None]:
+        """This process's. None is one that it must make only to lend its shards to the others."""
+        spans = self.ranks.spans(len(samples) // self.unit)
+        plans = [
+            list(self._divide(samples, s.start * self.unit, s.stop * self.unit)) for s in spans
+        ]
+        own = plans[self.ranks.index]
+        idle = max(map(len, plans)) - len(own) if self.backbone.shards else 0
+        return [*own, *[None] * idle]
+
+    def _divide(self, samples: Sequence[Sample], start: int, stop: int) -> Iterator[slice]:
+        while start < stop:
+            count = self.samples_per_pass or self._fitting(samples[start:stop])
+            end = min(start + max(self.unit, count // self.unit * self.unit), stop)
             yield slice(start, end)
             start = end
 
@@ -92,13 +153,12 @@ class Scorer:
     @contextlib.contextmanager
     def learning(
         self, lora: Lora, samples: Sequence[Sample], dropout: tuple[float, int] | None
-    ) -> Iterator[Tensor]:
-        """Log-probabilities as [samples, most scored], zero where there are fewer.
-
-        The backward pass belongs inside the block.
-        """
+    ) -> Iterator[Pass]:
+        """One pass with gradient. The backward pass belongs inside the block."""
         kept = max(self._sizes(samples)) * self.backbone.token_bytes
-        recompute = kept > _KEPT_BYTES if self.recompute is None else self.recompute
+        # Without checkpointing, a pass would keep the weights of every layer that it gathered.
+        large = kept > _KEPT_BYTES or bool(self.backbone.shards)
+        recompute = large if self.recompute is None else self.recompute
         trims = self.backbone.device.type == "cpu" and kept > _TRIMMED_BYTES
         with (
             torch.enable_grad(),
@@ -108,31 +168,38 @@ class Scorer:
         ):
             yield self._score(samples)
 
+    def reading(self, lora: Lora | None, samples: Sequence[Sample]) -> Iterator[tuple[slice, Pass]]:
+        """This process's passes, without gradient."""
+        for part in self.passes(samples):
+            with torch.no_grad(), self.backbone.wearing(lora), self.backbone.sharing(self.shared):
+                scored = self._score(samples[part] if part else [IDLE])
+            if part:
+                yield part, scored
+
     @torch.no_grad()
-    def __call__(self, lora: Lora | None, samples: Sequence[Sample]) -> Tensor:
-        """The same without gradient."""
-        with self.backbone.wearing(lora), self.backbone.sharing(self.shared):
-            return self._score(samples)
+    def each(
+        self, lora: Lora | None, samples: Sequence[Sample], read: Reading = _logprobs
+    ) -> list[Tensor]:
+        """Each sample's rows, whichever process ran it. By default its log-probabilities."""
+        passes = self.reading(lora, samples)
+        own = [row.clone() for _, scored in passes for row in scored.split(read(scored).cpu())]
+        return [row.to(self.backbone.device) for row in self.ranks.joined(own)]
 
-    def each(self, lora: Lora | None, samples: Sequence[Sample]) -> list[Tensor]:
-        """For any number of samples, each one's own, without padding."""
-        rows = (row for part in self.passes(samples) for row in self(lora, samples[part]))
-        return [row[: len(sample.scored)] for row, sample in zip(rows, samples, strict=True)]
-
-    def remembered(self, frozen: Lora | None, samples: Sequence[Sample]) -> Tensor:
+    def remembered(self, frozen: Lora | None, samples: Sequence[Sample]) -> list[Tensor]:
         """Members meet the same rows, so the first one does this work for all.
 
-        Rounding depends on what shares a pass. The key is the whole pass, so that no result depends
-        on whether it was found here.
+        Rounding depends on what shares a pass. The key has all that decides this, so that no result
+        depends on whether it was found here.
         """
         known = self.backbone.known
-        key = (frozen and frozen.checksum, self.shared, self.temperature, *(s.key for s in samples))
-        known[key] = known.pop(key) if key in known else self(frozen, samples)
-        if len(known) > _KNOWN_PASSES:
+        settings = (self.shared, self.temperature, self.ranks.count, self.samples_per_pass)
+        key = (frozen and frozen.checksum, *settings, self.recompute, *(s.key for s in samples))
+        known[key] = known.pop(key) if key in known else self.each(frozen, samples)
+        if len(known) > _KNOWN_BATCHES:
             del known[next(iter(known))]
         return known[key]
 
-    def _score(self, samples: Sequence[Sample]) -> Tensor:
+    def _score(self, samples: Sequence[Sample]) -> Pass:
         backbone, inputs = self.backbone, [sample.tokens[:-1] for sample in samples]
 
         def tensor(array: np.ndarray) -> Tensor:
@@ -150,19 +217,16 @@ class Scorer:
             paths = list(np.arange(tokens.size).reshape(tokens.shape))
         nodes = np.concatenate([path[s.scored - 1] for path, s in zip(paths, samples, strict=True)])
         targets = np.concatenate([sample.tokens[sample.scored] for sample in samples])
-        flat = _Picked.apply(
-            rows_of(features, tensor(nodes)),
-            tensor(targets),
-            backbone,
-            self.temperature,
-        )
-        mask_of_scored = scored_mask(samples, backbone.device)
-        return flat.new_zeros(mask_of_scored.shape).masked_scatter(mask_of_scored, flat)
+        lengths = np.array([len(sample.scored) for sample in samples])
+        scored = tensor(np.arange(lengths.max()) < lengths[:, None])
+        return Pass(self, rows_of(features, tensor(nodes)), tensor(targets), scored)
 
 
-def scored_mask(samples: Sequence[Sample], device: torch.device) -> Tensor:
-    lengths = torch.tensor([len(sample.scored) for sample in samples])
-    return (torch.arange(int(lengths.max())) < lengths[:, None]).to(device)
+def picked(
+    features: Tensor, targets: Tensor, head: Head, vocabulary: int, temperature: float = 1.0
+) -> Tensor:
+    """The log-probability of each target under the softmax of `head`, which is frozen."""
+    return _Picked.apply(features, targets, head, vocabulary, temperature)
 
 
 class _Picked(torch.autograd.Function):
@@ -172,14 +236,14 @@ class _Picked(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, features: Tensor, targets: Tensor, backbone: Backbone, temperature: float
+        ctx: Any, features: Tensor, targets: Tensor, head: Head, vocabulary: int, temperature: float
     ) -> Tensor:
         values, slopes, wanted = [], [], ctx.needs_input_grad[0]
-        rows = max(1, _CHUNK // backbone.vocabulary)
+        rows = max(1, _CHUNK // vocabulary)
         for chunk, chosen in zip(features.split(rows), targets[:, None].split(rows), strict=True):
             with torch.set_grad_enabled(wanted):
                 chunk = chunk.detach().requires_grad_(wanted)
-                logits = backbone.logits(chunk)
+                logits = head(chunk)
             logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
             values.append(logprobs.gather(1, chosen)[:, 0])
             if wanted:  # the slope in the logits is (one-hot - probabilities) / temperature
@@ -190,6 +254,6 @@ class _Picked(torch.autograd.Function):
         return torch.cat(values)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None]:
         (slopes,) = ctx.saved_tensors
-        return (gradient[:, None] * slopes).to(slopes.dtype), None, None, None
+        return (gradient[:, None] * slopes).to(slopes.dtype), None, None, None, None

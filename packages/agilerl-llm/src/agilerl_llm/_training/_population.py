@@ -1,24 +1,28 @@
 """Adapters that take turns on one model. A step is a row of data, and so is an episode."""
 
+import contextlib
 import functools
 import logging
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
-import numpy as np
 import torch
 
 from agilerl.plugin_api import UsageError
 from agilerl.protocols import Purpose, Setup, State
-from agilerl_llm._algorithms._base import LLMAlgorithm, mean_metrics
-from agilerl_llm._data._gyms import Gym
-from agilerl_llm._data._rows import Row, fingerprint, halves
+from agilerl_llm._algorithms._base import LLMAlgorithm, judge, mean_metrics
+from agilerl_llm._data._dealing import Gym
+from agilerl_llm._data._games import MultiTurnGym
+from agilerl_llm._data._rows import Row, halves
 from agilerl_llm._model._loading import locate
 from agilerl_llm._training._task import Task
 
 _log = logging.getLogger("agilerl")
 RANKING_ROWS = 64
 _KEPT_SCORES = 100
+_KEYWORDS = ("model", "tokenizer", "model_config", "use_vllm", "vllm_config", "use_liger_loss")
+"""Under `network`, where the rest describes the adapter."""
 
 
 class LanguagePopulation:
@@ -41,7 +45,14 @@ class LanguagePopulation:
         self._resolved: dict[str, dict[str, Any]] = {
             "training": {"threads": torch.get_num_threads()}
         }
+        for member in self.members:
+            member._check_gym(gym)
         _check_fit(self.members, gym)
+        if not members[0].accelerator and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            _log.warning(
+                "Several processes were launched, but each will train alone. To share the work, "
+                "give --accelerate or accelerator=."
+            )
         for member in self.members:
             member._tokenizer, member._format = gym.tokenizer, gym._chat.state()
             if member._place[0] == self._fingerprint:  # it was saved part of the way through
@@ -53,8 +64,8 @@ class LanguagePopulation:
         training, task = setup.manifest["training"], setup.task
         options = dict(setup.agent_options)
         network = options["net_config"] = dict(options.get("net_config") or {})
-        parts = {name: network.pop(name, None) for name in ("model", "tokenizer", "model_config")}
-        if (model := parts.pop("model")) is not None:
+        parts = {name: network.pop(name) for name in _KEYWORDS if name in network}
+        if (model := parts.pop("model", None)) is not None:
             if "actor_network" in options:
                 raise UsageError("Give model or actor_network, not both.")
             options["actor_network"] = model
@@ -63,11 +74,13 @@ class LanguagePopulation:
         _refuse_unused(setup)
         options["share_prompts"] &= training["engine"] != "plain"
         members = setup.algorithm.population(setup.size, seed=setup.seed, **options, **parts)
-        gym = task.gym(members[0], setup.seed)
+        wanted = training.get("eval_episodes", RANKING_ROWS)
+        games = 2 * max(2 * wanted, training["score_episodes"])
+        gym = task.gym(members[0], setup.seed, setup.dataset, games)
         if len(gym._test) < 2:
             raise UsageError("At least 2 held-out rows are needed: one to rank by, one to score.")
         choosing, scoring = halves(gym._test)
-        ranking_rows = min(training.get("eval_episodes", RANKING_ROWS), len(choosing))
+        ranking_rows = min(wanted, len(choosing))
         score_rows = min(training["score_episodes"], len(scoring))
         confirming = choosing[ranking_rows:] if len(choosing) >= 2 * ranking_rows else choosing
         population = cls(
@@ -75,8 +88,9 @@ class LanguagePopulation:
         )
         population.position = 0
         _log.info(
-            "%s rows train, %d rank the members and %d score the champion.",
-            *(f"{len(gym._train):,}", ranking_rows, score_rows),
+            "%s train, %d rank the members and %d score the champion.",
+            "New episodes" if isinstance(gym, MultiTurnGym) else f"{len(gym._train):,} rows",
+            *(ranking_rows, score_rows),
         )
         if (batch := members[0]._rows_per_step()) > training["evo_steps"]:
             _log.warning(
@@ -85,13 +99,13 @@ class LanguagePopulation:
                 *(batch, training["evo_steps"]),
             )
         threads = training.get("threads") or torch.get_num_threads()
-        named = {"model": model, "tokenizer": parts["tokenizer"]}
+        named = {"model": model, "tokenizer": parts.get("tokenizer")}
         stored = {k: v for k, v in task.config.items() if k not in setup.manifest["objects"]}
         population._resolved = {
             "training": {"threads": threads, "eval_episodes": ranking_rows},
             "network": {k: locate(v) for k, v in named.items() if isinstance(v, str)},
             "environment": {"config": stored}
-            | ({"name": task.source} if isinstance(task.source, str) else {}),
+            | ({task.key: task.source} if isinstance(task.source, str) else {}),
         }
         return population
 
@@ -99,20 +113,17 @@ class LanguagePopulation:
     def assess(agent: Any, task: Task, episodes: int, seed: int, limit: int | None) -> list[float]:
         if limit is not None:
             raise UsageError("max_steps has no meaning for a language model.")
-        gym = task.gym(agent, seed, split=False)
-        _check_fit([agent], gym)
-        rows = halves(gym._test)[1] if task.of_a_run else gym._test
-        if len(rows) > episodes:
-            chosen = np.random.default_rng(seed).choice(len(rows), episodes, replace=False)
-            rows = [rows[i] for i in sorted(chosen)]
-        return agent._judge(gym, rows)
+        with contextlib.closing(task.exam(agent, seed)) as gym:
+            agent._check_gym(gym, MultiTurnGym)
+            _check_fit([agent], gym)
+            return judge([agent], gym, task.exam_rows(gym, episodes, seed))[0]
 
     def resolved(self) -> dict[str, dict[str, Any]]:
         return self._resolved
 
     def train(self, steps: int) -> list[dict[str, Any]]:
         each, extra = divmod(steps, len(self.members))
-        metrics = [self._train(m, each + (i < extra)) for i, m in enumerate(self.members)]
+        metrics = self._train([each + (i < extra) for i in range(len(self.members))])
         self.position += each + (extra > 0)
         self.steps += steps
         if all(own.get("equal_reward_groups") == 1 for own in metrics):
@@ -127,32 +138,44 @@ class LanguagePopulation:
     def _rows_per_batch(self, member: LLMAlgorithm) -> int:
         return member._rows_per_step()
 
-    def _train(self, member: LLMAlgorithm, quota: int) -> dict[str, Any]:
-        position, end, before = self.position, self.position + quota, member.updates
+    def _train(self, quotas: Sequence[int]) -> list[dict[str, Any]]:
+        """A batch for each member in turn, so that one engine can generate for them all."""
+        before = sum(member.updates for member in self.members)
+        courses = list(map(self._batches, self.members, quotas))
+        records: list[list[dict[str, Any]]] = [[] for _ in self.members]
+        while due := {i: rows for i, course in enumerate(courses) if (rows := next(course, None))}:
+            agents = [self.members[i] for i in due]
+            lessons = agents[0]._lessons(agents, self.gym, list(due.values()))
+            for i, lesson in zip(due, lessons, strict=True):
+                records[i].append(self._practise(self.members[i], lesson))
+        self.updates += sum(member.updates for member in self.members) - before
+        return list(map(mean_metrics, records))
+
+    def _batches(self, member: LLMAlgorithm, quota: int) -> Iterator[list[Row]]:
+        position, end = self.position, self.position + quota
         member.set_training_mode(True)
-        batches = []
         while position < end and member.is_finite():
             if member.use_separate_reference_adapter:
                 member.set_reference_policy(position // len(self.gym._train))
             rows = self.gym._rows_at(position, min(self._rows_per_batch(member), end - position))
-            metrics = member._practise(self.gym, rows)
-            rewards = metrics.pop("rewards", None)
-            if rewards is not None:
-                member.scores = [*member.scores, float(rewards.mean())][-_KEPT_SCORES:]
-                if self._max_reward is not None:
-                    metrics["accuracy"] = float((rewards >= self._max_reward).double().mean())
-            batches.append(metrics)
+            yield rows
             position += len(rows)
         member.steps.append(member.steps[-1] + quota)
-        self.updates += member.updates - before
-        return mean_metrics(batches)
+
+    def _practise(self, member: LLMAlgorithm, lesson: Any) -> dict[str, Any]:
+        metrics = member._practise(lesson)
+        if (rewards := metrics.pop("rewards", None)) is not None:
+            member.scores = [*member.scores, float(rewards.mean())][-_KEPT_SCORES:]
+            if self._max_reward is not None:
+                metrics["accuracy"] = float((rewards >= self._max_reward).mean())
+        return metrics
 
     def evaluate(
         self, agents: Sequence[Any], episodes: int, purpose: Purpose, key: Sequence[int]
     ) -> list[list[float]]:
         rows = self._rows[purpose][:episodes]
         self.evaluation_steps += len(rows) * len(agents)
-        return [agent._judge(self.gym, rows) for agent in agents]
+        return judge(agents, self.gym, rows)
 
     def state_dict(self) -> State:
         counts = {k: getattr(self, k) for k in ("steps", "evaluation_steps", "updates", "position")}
@@ -165,19 +188,18 @@ class LanguagePopulation:
 
     @functools.cached_property
     def _fingerprint(self) -> str:
-        return f"{self.gym._seed} {fingerprint([*self.gym._train, *self.gym._test])}"
+        return self.gym._fingerprint()
 
     def close(self) -> None:
-        """Nothing is held open."""
+        self.gym.close()
 
 
 def _check_fit(members: Sequence[LLMAlgorithm], gym: Gym) -> None:
     """Whatever a row would stop training with, it says now."""
-    rows = [*gym._train, *gym._test]
+    rows = gym._known_rows()
     longest = max(rows, key=lambda row: len(row.prompt))
     for member in members:
-        member._check_gym(gym)
-        if (limit := member._context()) and len(longest.prompt) >= limit:
+        if (limit := member._context(gym.max_context_length)) and len(longest.prompt) >= limit:
             raise UsageError(
                 f"The prompt of {longest.where} has {len(longest.prompt)} tokens, and the model's "
                 f"limit is {limit}. Raise max_model_len, or give the gym a max_context_length, "
@@ -193,7 +215,6 @@ def _refuse_unused(setup: Setup) -> None:
         "training.eval_loop": manifest["training"].get("eval_loop"),
         "training.learning_delay": manifest["training"]["learning_delay"],
         "replay_buffer": manifest["replay_buffer"],
-        "dataset": setup.dataset is not None,
         "critic_network": "critic_network" in setup.agent_options,
     }
     for name, value in unused.items():

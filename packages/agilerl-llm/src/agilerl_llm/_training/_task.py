@@ -1,19 +1,24 @@
-"""From a data source and a manifest's `environment` section to a gym."""
+"""From a task and a manifest's `environment` section to a gym."""
 
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import yaml
 
 from agilerl.plugin_api import UsageError, integer, number, refuse_unknown, truth
 from agilerl_llm._algorithms._base import LLMAlgorithm
-from agilerl_llm._data._gyms import Gym, ReasoningGym
-from agilerl_llm._data._rewards import load_reward, locate_reward
-from agilerl_llm._data._rows import hold_out
+from agilerl_llm._data._code import locate_code, names_code
+from agilerl_llm._data._dealing import Gym
+from agilerl_llm._data._dialogues import DialogueGym
+from agilerl_llm._data._games import MAX_TURNS, MultiTurnGym
+from agilerl_llm._data._gyms import ReasoningGym
+from agilerl_llm._data._rewards import load_reward
+from agilerl_llm._data._rows import Row, halves, hold_out
 from agilerl_llm._model._loading import locate
 
 _log = logging.getLogger("agilerl")
@@ -27,26 +32,84 @@ class Task:
     config: dict[str, Any]
     """Names of files are absolute here, so that a resumed run finds them from anywhere."""
     of_a_run: bool
+    is_game: bool
+    key: str
+    """Under which the manifest names the source."""
 
-    def gym(self, agent: LLMAlgorithm, seed: int, split: bool = True) -> Gym:
-        """Without `split`, a source that has no held-out rows of its own is all held out."""
+    def gym(self, agent: LLMAlgorithm, seed: int, dataset: Any, games: int) -> Gym:
+        """To train in. If the task is a game, that many of its seeds are held out."""
+        offline = self.is_game and DialogueGym in agent._gyms
+        if dataset is not None and not offline:
+            raise UsageError(f"dataset has no meaning for {agent.algo} on this task.")
+        if not self.is_game:
+            return self._table_gym(agent, seed, split=True)
+        if not offline and MultiTurnGym not in agent._gyms:
+            raise UsageError(f"{agent.algo} learns from data, not in an environment.")
+        env = self._game_gym(agent, seed, games, ("columns", "subset") if offline else ())
+        if not offline:
+            return env
+        if dataset is None:
+            raise UsageError(f"{agent.algo} needs logged dialogues: dataset=... or --dataset FILE.")
+        columns, subset = self.config.get("columns"), self.config.get("subset")
+        table = DialogueGym._read(dataset, columns, "the data", subset)[0]
+        form: Any = {"chat": env._chat.chat, "conversation_template": env._chat.template}
+        return DialogueGym(
+            table, None, agent.tokenizer, 1, agent._context(), env=env, seed=seed, **form
+        )
+
+    def exam(self, agent: LLMAlgorithm, seed: int) -> Gym:
+        """Only to score in. A source that has no held-out rows of its own is all held out."""
+        if self.is_game:
+            return self._game_gym(agent, seed, 1, ("columns", "subset"))
+        return self._table_gym(agent, seed, split=False)
+
+    def exam_rows(self, gym: Gym, count: int, seed: int) -> Sequence[Row]:
+        if isinstance(referee := gym._referee, MultiTurnGym):
+            return referee._fresh_rows(count, seed)
+        rows = halves(gym._test)[1] if self.of_a_run else gym._test
+        chosen = np.random.default_rng(seed).choice(len(rows), min(count, len(rows)), replace=False)
+        return [rows[i] for i in sorted(chosen)]
+
+    def _form(self, agent: LLMAlgorithm, seed: int) -> dict[str, Any]:
+        return {
+            "max_context_length": agent._context(),
+            "seed": seed,
+            "chat": self.config.get("chat", agent._format["chat"]),
+            "conversation_template": self.config.get("template", agent._format["template"]),
+        }
+
+    def _game_gym(
+        self, agent: LLMAlgorithm, seed: int, held_out: int, others: Sequence[str]
+    ) -> MultiTurnGym:
+        config = self.config
+        if unused := config.keys() & _READERS.keys() - {"chat", "template", "max_turns", *others}:
+            raise UsageError(f"{min(unused)} has no meaning for an environment.")
+        return MultiTurnGym(
+            self.source,
+            agent.tokenizer,
+            config.setdefault("max_turns", MAX_TURNS),
+            env_config={key: value for key, value in config.items() if key not in _READERS},
+            held_out=held_out,
+            **self._form(agent, seed),
+        )
+
+    def _table_gym(self, agent: LLMAlgorithm, seed: int, split: bool) -> Gym:
         if isinstance(self.source, Gym):
             if self.config:
                 raise UsageError(f"A gym has its own data, so it takes no {min(self.config)}.")
-            agent._check_gym(self.source)
             return self.source
-        kind, config, tokenizer = agent._gym, self.config, agent.tokenizer
-        options: dict[str, Any] = {"max_context_length": agent._context(), "seed": seed}
+        kind: Any = agent._gyms[0]
+        config, tokenizer, options = self.config, agent.tokenizer, self._form(agent, seed)
+        if "max_turns" in config and split:
+            raise UsageError("max_turns has no meaning for a dataset.")
         if kind is ReasoningGym:
             options["reward_fn"] = load_reward(config.get("reward"))
         elif "reward" in config:
             raise UsageError(f"{agent.algo} learns from its data alone, and takes no reward.")
-        options["chat"] = config.get("chat", agent._format["chat"])
         if options["chat"] is None:
             options["chat"] = kind is ReasoningGym or bool(tokenizer.chat_template)
             if not options["chat"]:
                 _log.warning("The model has no chat template, so text is used as it is.")
-        options["conversation_template"] = config.get("template", agent._format["template"])
 
         columns = config.get("columns")
         train, test = kind._read(self.source, columns, "the data", config.get("subset"))
@@ -63,14 +126,23 @@ class Task:
 
 
 def load_task(task: Any, environment: Mapping[str, Any]) -> Task:
-    for key in ("num_envs", "dataset", "entrypoint", "wrappers", "vectorization"):
+    """Of a game's `config`, what we do not read goes to its factory."""
+    for key in ("num_envs", "wrappers", "vectorization"):
         if environment.get(key) not in (None, [], "auto"):
             raise UsageError(f"environment.{key} has no meaning for a language model.")
-    given = environment.get("config") or {}
-    config = {_plain(key): value for key, value in given.items() if value is not None}
-    refuse_unknown("option of the data", config, _READERS)
-    config = {key: _READERS[key](value) for key, value in config.items()}
-    return Task(locate(task), config, "name" in environment)
+    key = "entrypoint" if environment.get("entrypoint") else "name"
+    source = environment["entrypoint"] if key == "entrypoint" else locate(task)
+    if isinstance(source, str):
+        is_game = key == "entrypoint" or (names_code(source) and not Path(source).exists())
+        source = locate_code(source, "environment") if is_game else source
+    else:
+        is_game = not isinstance(source, Gym) and (callable(source) or hasattr(source, "step"))
+    given = {k: v for k, v in (environment.get("config") or {}).items() if v is not None}
+    config = {_plain(k) if _plain(k) in _READERS or not is_game else k: v for k, v in given.items()}
+    if not is_game:
+        refuse_unknown("option of the data", config, _READERS)
+    config = {k: _READERS[k](v) if k in _READERS else v for k, v in config.items()}
+    return Task(source, config, "name" in environment, is_game, key)
 
 
 def _plain(key: object) -> str:
@@ -78,7 +150,7 @@ def _plain(key: object) -> str:
 
 
 def _reward(reward: Any) -> Any:
-    return locate_reward(reward) if isinstance(reward, str) else reward
+    return locate_code(reward, "reward") if isinstance(reward, str) else reward
 
 
 def _columns(given: Any) -> dict[str, str]:
@@ -114,6 +186,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "held_out": lambda value: number("held_out", value),
     "columns": _columns,
     "subset": str,
+    "max_turns": lambda value: integer("max_turns", value),
     "template": _template,
     "chat": lambda value: truth("chat", value),
 }

@@ -1,19 +1,29 @@
 """The generation loop, for language agents and a gym that the caller has built."""
 
+import contextlib
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from agilerl.hpo import Mutations, TournamentSelection
-from agilerl.plugin_api import UsageError, integer, number, refuse_unbuilt, run_generations
+from agilerl.plugin_api import Ranks, UsageError, integer, number, run_generations
 from agilerl_llm._algorithms._base import LLMAlgorithm
 from agilerl_llm._algorithms._member import PathLike
-from agilerl_llm._data._gyms import Gym, PreferenceGym, ReasoningGym, SFTGym
+from agilerl_llm._data._dealing import Gym
+from agilerl_llm._data._dialogues import DialogueGym
+from agilerl_llm._data._games import MultiTurnGym
+from agilerl_llm._data._gyms import PreferenceGym, ReasoningGym, SFTGym
 from agilerl_llm._training._population import RANKING_ROWS, LanguagePopulation
 
-__all__ = ["finetune_llm_preference", "finetune_llm_reasoning", "finetune_llm_sft"]
+__all__ = [
+    "finetune_llm_dialogue",
+    "finetune_llm_multiturn",
+    "finetune_llm_preference",
+    "finetune_llm_reasoning",
+    "finetune_llm_sft",
+]
 
 _Agent = TypeVar("_Agent", bound=LLMAlgorithm)
 
@@ -23,18 +33,22 @@ class _Batched(LanguagePopulation):
 
     intervals: Sequence[int] = ()
 
+    @property
+    def _size(self) -> int:
+        return self.gym.data_batch_size_per_gpu * self.members[0]._ranks.count
+
     def batches(self, position: int) -> int:
         """How many of them make up that many rows."""
-        size, (passes, rest) = self.gym.data_batch_size_per_gpu, divmod(position, len(self.gym))
+        size, (passes, rest) = self._size, divmod(position, len(self.gym))
         return passes * math.ceil(len(self.gym) / size) + math.ceil(rest / size)
 
     def _rows_per_batch(self, member: LLMAlgorithm) -> int:
-        return self.gym.data_batch_size_per_gpu
+        return self._size
 
     def train(self, steps: int) -> list[dict[str, Any]]:
         rows = 0
         while rows * len(self.members) < steps:
-            rows += len(self.gym._rows_at(self.position + rows, self.gym.data_batch_size_per_gpu))
+            rows += len(self.gym._rows_at(self.position + rows, self._size))
             if any(self.batches(self.position + rows) % every == 0 for every in self.intervals):
                 break
         metrics = super().train(min(steps, rows * len(self.members)))
@@ -59,7 +73,7 @@ def _finetuner(name: str, kind: type[Gym]) -> Any:
         evaluation_interval: int = 10,
         max_reward: float | None = None,
         verbose: bool = True,
-        accelerator: None = None,
+        accelerator: Any = None,
         max_steps: int | None = None,
         num_epochs: int | None = None,
         *,
@@ -74,18 +88,12 @@ def _finetuner(name: str, kind: type[Gym]) -> Any:
         they are scored, the best is saved to `elite_path`, and all are saved if another
         `checkpoint_steps` rows have gone by. `max_reward` is what counts as accurate in the logs.
         """
-        refuse_unbuilt(accelerator=accelerator)
         if not isinstance(env, kind):
             raise UsageError(f"{name} needs a {kind.__name__}, not {type(env).__name__}.")
         if env.evaluation_mode:
             raise UsageError("The gym is in eval_mode(), so it would train on held-out rows.")
-        if (
-            not isinstance(pop, Sequence)
-            or not pop
-            or not all(isinstance(m, LLMAlgorithm) for m in pop)
-        ):
-            raise UsageError("`pop` must be a list of one or more language agents.")
-        if max_reward is not None and kind is not ReasoningGym:
+        ranks = _ranks_of(pop, accelerator)
+        if max_reward is not None and kind not in (ReasoningGym, MultiTurnGym):
             raise UsageError(f"{name} has no rewards, so it takes no max_reward.")
         for path, switch, on in (
             (elite_path, "save_elite", save_elite),
@@ -126,14 +134,24 @@ def _finetuner(name: str, kind: type[Gym]) -> Any:
             evolves=lambda: population.batches(population.position) % evolution == 0,
             evolve_first=True,
             settings=init_hp,
-            wandb={"api_key": wandb_api_key, **(wandb_kwargs or {})} if wb else None,
-            verbose=verbose,
-            after=save,
+            wandb={"api_key": wandb_api_key, **(wandb_kwargs or {})}
+            if wb and ranks.is_main
+            else None,
+            verbose=verbose and ranks.is_main,
+            after=lambda: ranks.on_main(save),
         )
         return population.members  # type: ignore[return-value]
 
     finetune.__name__ = finetune.__qualname__ = name
     return finetune
+
+
+def _ranks_of(pop: Any, accelerator: Any) -> Ranks:
+    if not (isinstance(pop, Sequence) and pop and all(isinstance(m, LLMAlgorithm) for m in pop)):
+        raise UsageError("`pop` must be a list of one or more language agents.")
+    if accelerator is not None and any(member.accelerator is None for member in pop):
+        raise UsageError("Give the accelerator to the agents too, when you build them.")
+    return pop[0]._ranks
 
 
 def _budget(pop: Sequence[LLMAlgorithm], env: Gym, max_steps: Any, num_epochs: Any) -> int:
@@ -151,3 +169,39 @@ def _budget(pop: Sequence[LLMAlgorithm], env: Gym, max_steps: Any, num_epochs: A
 finetune_llm_reasoning = _finetuner("finetune_llm_reasoning", ReasoningGym)
 finetune_llm_preference = _finetuner("finetune_llm_preference", PreferenceGym)
 finetune_llm_sft = _finetuner("finetune_llm_sft", SFTGym)
+finetune_llm_dialogue = _finetuner("finetune_llm_dialogue", DialogueGym)
+_finetune_games = _finetuner("finetune_llm_multiturn", MultiTurnGym)
+
+
+def finetune_llm_multiturn(
+    pop: Sequence[_Agent],
+    max_turns: int,
+    env_factory: Callable[..., Any],
+    env_config: Mapping[str, Any] | None = None,
+    *,
+    tokenizer: Any = None,
+    data_batch_size_per_gpu: int | None = None,
+    chat: bool | None = None,
+    conversation_template: Sequence[Mapping[str, str]] | str | None = None,
+    seed: int = 42,
+    **options: Any,
+) -> list[_Agent]:
+    """As `finetune_llm_reasoning`, with its `options`, in a `MultiTurnGym`. A row is a seed, which
+    a member plays `group_size` times. By default a batch has the rows of one optimiser step.
+    """
+    count = _ranks_of(pop, options.get("accelerator")).count
+    if data_batch_size_per_gpu is None:
+        data_batch_size_per_gpu = math.ceil(pop[0]._rows_per_step() / count)
+    gym = MultiTurnGym(
+        env_factory,
+        pop[0].tokenizer if tokenizer is None else tokenizer,
+        max_turns,
+        data_batch_size_per_gpu,
+        env_config=env_config,
+        seed=seed,
+        chat=chat,
+        conversation_template=conversation_template,
+        held_out=integer("evaluation_rows", options.get("evaluation_rows", RANKING_ROWS)),
+    )
+    with contextlib.closing(gym):
+        return _finetune_games(pop, gym, **options)

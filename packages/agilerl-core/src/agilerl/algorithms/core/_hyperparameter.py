@@ -22,8 +22,11 @@ class Hyperparameter(Generic[T]):
     `low` and `high` bound the valid values, `above` is a bound that is itself invalid, and `search`
     is the range in which it evolves unless the user gives another. One whose default is None has
     the type `kind`, and while it is unset reads as NaN in a loss. A `fixed` one is used in
-    building an agent, so it cannot change afterwards. Text is one of `words`.
+    building an agent, so it cannot change afterwards. Text is one of `words`. A second attribute
+    that holds the same declaration is another name for it.
     """
+
+    name = ""
 
     def __init__(
         self,
@@ -45,11 +48,11 @@ class Hyperparameter(Generic[T]):
     def with_default(self, default: T, **changes: Any) -> Self:
         """The same declaration for a subclass, with another default."""
         twin = copy.copy(self)
-        vars(twin).update(changes, default=default)
+        vars(twin).update(changes, default=default, name="")
         return twin
 
     def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
+        self.name = self.name or name
         self.default = self._check(self.default)
         self.search = self.search and self._check_range(self.search)
 
@@ -148,9 +151,24 @@ class Hyperparameter(Generic[T]):
 
 
 def declared(algorithm: type) -> dict[str, Hyperparameter[Any]]:
-    return {
-        name: value
-        for base in reversed(algorithm.__mro__)
-        for name, value in vars(base).items()
-        if isinstance(value, Hyperparameter)
-    }
+    return {field.name: field for field in _attributes(algorithm).values()}
+
+
+def spellings(algorithm: type) -> dict[str, str]:
+    """From every name of a hyperparameter, in lower case, to its own."""
+    return {name.lower(): field.name for name, field in _attributes(algorithm).items()}
+
+
+def by_own_names(algorithm: type, given: Mapping[str, T]) -> dict[str, T]:
+    """`given`, with each hyperparameter under its own name. Any other key is refused."""
+    fields, keys = _attributes(algorithm), dict[str, str]()
+    refuse_unknown(f"{getattr(algorithm, 'algo', '')} hyperparameter", given, fields)
+    for key in given:
+        if (first := keys.setdefault(fields[key].name, key)) != key:
+            raise UsageError(f"{first} and {key} are one hyperparameter. Give one of them.")
+    return {name: given[key] for name, key in keys.items()}
+
+
+def _attributes(algorithm: type) -> dict[str, Hyperparameter[Any]]:
+    attributes = {k: v for base in reversed(algorithm.__mro__) for k, v in vars(base).items()}
+    return {name: value for name, value in attributes.items() if isinstance(value, Hyperparameter)}

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from agilerl import _storage
-from agilerl._errors import UsageError, integer, refuse_unbuilt, refuse_unknown
-from agilerl.algorithms.core._hyperparameter import declared
+from agilerl._errors import UsageError, integer, refuse_unbuilt
+from agilerl.algorithms.core._hyperparameter import by_own_names, declared
 from agilerl.algorithms.core.registry import HyperparameterConfig, _range_state, _restore_range
 from agilerl.plugins._registry import registry
 from agilerl.protocols import Range, State
@@ -59,8 +59,7 @@ class EvolvableAlgorithm(ABC):
         **hyperparameters: Any,
     ) -> None:
         refuse_unbuilt(accelerator=accelerator)
-        fields = declared(type(self))
-        refuse_unknown(f"{self.algo} hyperparameter", hyperparameters, fields)
+        fields, hyperparameters = declared(type(self)), by_own_names(type(self), hyperparameters)
         self._values: dict[str, Any] = {}
         for name, field in fields.items():
             setattr(self, name, hyperparameters.get(name, field.default))
@@ -82,8 +81,7 @@ class EvolvableAlgorithm(ABC):
 
     @hp_config.setter
     def hp_config(self, ranges: Mapping[str, Any]) -> None:
-        fields = declared(type(self))
-        refuse_unknown(f"{self.algo} hyperparameter", ranges, fields)
+        fields, ranges = declared(type(self)), by_own_names(type(self), ranges)
         checked = {name: fields[name]._check_range(value) for name, value in ranges.items()}
         self._hp_config = HyperparameterConfig(**checked)
 

@@ -1,0 +1,172 @@
+"""Logged dialogues, and the rewards that they earned, as a gym."""
+
+import contextlib
+import json
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from agilerl.plugin_api import UsageError
+from agilerl_llm._data._chat import as_messages
+from agilerl_llm._data._code import brief
+from agilerl_llm._data._conversation import Conversation, exchanges
+from agilerl_llm._data._dealing import Gym
+from agilerl_llm._data._games import MultiTurnGym
+from agilerl_llm._data._gyms import ResponseGym, stacked
+from agilerl_llm._data._rewards import NO_NUMBER, as_reward
+from agilerl_llm._data._rows import Row, announce_dropped
+from agilerl_llm._data._tables import Table
+
+_log = logging.getLogger("agilerl")
+_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
+
+
+@dataclass(frozen=True, eq=False)
+class Dialogue(Row):
+    """Its `responses` are by turns the assistant's tokens, and those up to its next turn."""
+
+    rewards: np.ndarray
+    """One for each turn of the assistant."""
+
+
+class DialogueGym(ResponseGym):
+    """Rows of `messages`. The row's `reward` goes to the assistant's last turn, and a message's own
+    `reward` to the latest turn so far. A dialogue over `max_context_length` is dropped.
+
+    An agent's score is its return in `env`, which takes the place of `test_dataset`. Without one,
+    it is the agent's log-probability per token of the held-out dialogues that did at least as well
+    as their mean.
+    """
+
+    _prompt, _optional = "messages", ("reward",)
+    _chat: Conversation
+
+    def __init__(
+        self,
+        train_dataset: Any,
+        test_dataset: Any,
+        tokenizer: Any,
+        data_batch_size_per_gpu: int = 8,
+        max_context_length: int | None = None,
+        *,
+        env: MultiTurnGym | None = None,
+        accelerator: Any = None,
+        seed: int = 42,
+        columns: Mapping[str, str] | None = None,
+        chat: bool | None = None,
+        conversation_template: Sequence[Mapping[str, str]] | str | None = None,
+    ) -> None:
+        if (test_dataset is None) == (env is None):
+            raise UsageError("Give either test_dataset or env, to score the agents by.")
+        if not isinstance(env, MultiTurnGym | None):
+            raise UsageError(f"env must be a MultiTurnGym, not {brief(env)}.")
+        form, self._env = Conversation(tokenizer, conversation_template, chat), env
+        rest = (data_batch_size_per_gpu, accelerator, max_context_length, seed, columns, None)
+        if env is None:
+            super().__init__(train_dataset, test_dataset, form, *rest)
+            returns = _returns(self._test)
+            least = min(returns.mean(), returns.max())  # a mean of equals can round upwards
+            self._test = [row for row, own in zip(self._test, returns, strict=True) if own >= least]
+        else:
+            if env._chat.state() != form.state():
+                raise UsageError("The dialogues and env need the same chat setting and template.")
+            table = self._read(train_dataset, columns, "the training data")[0]
+            super().__init__(table, table, form, *rest)
+            self._test, self.dropped = env._test, len(table) - len(self._train)
+        returns = _returns(self._train)
+        self._mean, self._deviation = float(returns.mean()), float(returns.std())
+
+    @property
+    def _referee(self) -> Gym | None:
+        return self._env
+
+    def _encode(self, table: Table, role: str) -> list[Row]:
+        rows, dropped, limit = list[Row](), {}, self.max_context_length or math.inf
+        unscored = []
+        for position, values in enumerate(table.rows):
+            where = table.where(position)
+            try:
+                parts, rewards, scored = _turns(values)
+                prompt, *rest = self._chat.pieces(parts) if len(rewards) else [np.empty(0)]
+            except UsageError as error:
+                raise UsageError(f"In {where}: {error}") from None
+            if not len(prompt):
+                dropped[where] = "it has no prompt with a reply of the assistant"
+            elif (length := len(prompt) + sum(map(len, rest))) > limit:
+                dropped[where] = f"it has {length} tokens, and the limit is {limit}"
+            else:
+                text = repr([message["content"] for part in parts for message in part])
+                answer = {"answer": rewards.tolist()}  # for the fingerprint
+                rows.append(Dialogue(where, answer, text, prompt, tuple(rest), rewards))
+                unscored += [where] * (not scored)
+        announce_dropped(dropped, table, role)
+        if 0 < len(unscored) < len(rows):
+            notice = "%d dialogues have no reward, so they count as 0. The first is %s."
+            _log.warning(notice, len(unscored), unscored[0])
+        return rows
+
+    def _known_rows(self) -> list[Row]:
+        return [*self._train, *self._env._known_rows()] if self._env else super()._known_rows()
+
+    def _batch(self, rows: Sequence[Any]) -> dict[str, Any]:
+        """`action_mask` is one shorter than `input_ids`, and `rewards` are [rows, most turns]."""
+        ids, masks = [], []
+        for row in rows:
+            pieces = (row.prompt, *row.responses)
+            ids.append(np.concatenate(pieces).astype(np.int64))
+            masks.append(np.repeat(np.arange(len(pieces)) % 2 == 1, list(map(len, pieces)))[1:])
+        return {
+            "input_ids": stacked(ids, self._pad),
+            "action_mask": stacked(masks),
+            "rewards": stacked([row.rewards for row in rows]),
+            "return_mean": self._mean,
+            "return_std": self._deviation,
+        }
+
+    def close(self) -> None:
+        if self._env:
+            self._env.close()
+
+
+def _returns(rows: Sequence[Any]) -> np.ndarray:
+    return np.array([row.rewards.sum() for row in rows])
+
+
+def _turns(values: Mapping[str, Any]) -> tuple[list[list[dict[str, Any]]], np.ndarray, bool]:
+    """The exchanges up to the assistant's last turn, each turn's reward, and whether it has any."""
+    given = values["messages"]
+    if isinstance(given, str):  # as in a CSV cell
+        try:
+            given = json.loads(given)
+        except (ValueError, RecursionError):
+            raise UsageError(f"messages must be a list, or its JSON, not {brief(given)}.") from None
+    if given == []:
+        return [], np.empty(0), False
+    if not isinstance(given, list):
+        raise UsageError(f"messages must be a list, not {brief(given)}.")
+    tidy = [{str(k).strip().lower(): v for k, v in m.items()} for m in given if isinstance(m, dict)]
+    messages = as_messages(tidy if len(tidy) == len(given) else given, "messages")
+    for message in messages:
+        role = message["role"].strip().lower()
+        message["role"] = _ROLES.get(role, role)
+    parts = exchanges(messages)
+    scored = any(holder.get("reward") not in (None, "") for holder in (values, *messages))
+    earned = [sum(_reward(message.pop("reward", None)) for message in part) for part in parts]
+    rewards = np.zeros(len(parts) // 2)
+    if len(rewards):
+        np.add.at(rewards, np.maximum(np.arange(len(parts)) - 1, 0) // 2, earned)
+        rewards[-1] += _reward(values.get("reward"))
+    return parts[: 2 * len(rewards)], rewards, scored
+
+
+def _reward(given: Any) -> float:
+    if isinstance(given, str):
+        with contextlib.suppress(ValueError):
+            given = float(given.strip() or 0)
+    if (reward := 0.0 if given is None else as_reward(given)) is None:
+        raise UsageError(f"The reward {brief(given)} is {NO_NUMBER}.")
+    return reward

@@ -1,0 +1,111 @@
+"""What each process of a launch runs, and what one process runs to compare it with.
+
+The arguments are ZeRO stages, where 0 is plain data parallelism.
+"""
+
+import os
+import sys
+
+import torch
+
+import agilerl
+import language
+from agilerl import algorithms
+from agilerl.hpo import Mutations, TournamentSelection
+from agilerl.training.train_llm import finetune_llm_multiturn
+
+CASES = {
+    "GRPO": {"group_size": 3, "batch_size": 6, "beta": 0.1, "update_epochs": 2},
+    "LLMPPO": {
+        "micro_batch_size_per_gpu": 1,
+        "batch_size": 3,
+    },  # the processes get 2 and 1, 1 and 0
+    "DPO": {"nll_alpha": 0.5},
+    "ILQL": {},
+}
+
+
+def updates(accelerator=None):
+    """Two batches, with a mutated rate, clip and rank in between."""
+    results, count = {}, accelerator.num_processes if accelerator else 1
+    for name, options in CASES.items():
+        algorithm = getattr(algorithms, name)
+        member = algorithm(
+            model_name="tiny",
+            lora_config={"r": 4},
+            max_output_tokens=3,
+            lr=1e-3,
+            accelerator=accelerator,
+            **options,
+        )
+        dealing = {"accelerator": accelerator, "data_batch_size_per_gpu": 4 // count}
+        plays = hasattr(member, "play")
+        env = language.games(**dealing) if plays else language.gym(algorithm, **dealing)
+        metrics = [language.shaken(member).learn(language.experience(member, env))]
+        member = member.clone()
+        member.lr, member.max_grad_norm = 5e-4, 0.01
+        member.networks()["adapter"].add_rank()
+        metrics.append(member.learn(language.experience(member, env)))
+        state = member.state_dict()
+        results[name] = {k: state.get(k) for k in ("adapter", "critic")} | {"metrics": metrics}
+    held = sum(p.untyped_storage().nbytes() for p in member._backbone.layers[0].parameters())
+    return results, held
+
+
+def train(out, steps, accelerator=None):
+    few = {"training.evo_steps": 3, "training.eval_episodes": 5, "training.score_episodes": 3}
+    run = agilerl.train(
+        "GRPO",
+        "language:Digits",
+        model="tiny",
+        population=2,
+        seed=0,
+        network={"r": 4},
+        hyperparameters={"max_output_tokens": 3, "group_size": 4, "lr": (5e-3, 3e-2)},
+        settings=few,
+        steps=steps,
+        out=out,
+        progress=False,
+        accelerator=accelerator,
+    )
+    return run.history
+
+
+def loop(out, accelerator=None):
+    options = {"model_name": "tiny", "max_output_tokens": 2, "group_size": 2, "batch_size": 4}
+    pop = algorithms.GRPO.population(2, seed=0, lr=1e-2, accelerator=accelerator, **options)
+    pop = finetune_llm_multiturn(
+        pop,
+        2,
+        language.Digits,
+        max_steps=12,
+        evo_steps=1,
+        evaluation_rows=3,
+        tournament=TournamentSelection(2, True, 2),
+        mutation=Mutations(0, 0.5, 0, 0, 0, 0.5, accelerator=accelerator),
+        verbose=False,
+        accelerator=accelerator,
+    )
+    pop[0].save_checkpoint(out)
+    return [(member.index, member.mut, member.lr, member.fitness) for member in pop]
+
+
+def main(stages):
+    from accelerate import Accelerator, DeepSpeedPlugin
+    from accelerate.state import AcceleratorState
+
+    for stage in stages:
+        AcceleratorState._reset_state(True)
+        os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)
+        plugin = DeepSpeedPlugin(zero_stage=stage) if stage else None
+        accelerator = Accelerator(cpu=not stage, deepspeed_plugin=plugin)
+        found = {"updates": updates(accelerator), "loop": loop(f"loop-{stage}", accelerator)}
+        train(f"run-{stage}", 12, accelerator)
+        run = agilerl.resume(f"run-{stage}", steps=18, accelerator=accelerator, progress=False)
+        found |= {"history": run.history, "best": run.best.state_dict()}
+        torch.save(found, f"found-{stage}-{os.environ['RANK']}.pt")
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(list(map(int, sys.argv[1:])))

@@ -1,0 +1,80 @@
+"""Two real processes, data-parallel and under each stage of ZeRO, against one process."""
+
+import json
+import os
+import socket
+import sys
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+
+import agilerl
+import language
+import launched
+from support import assert_same, environment, python
+
+pytest.importorskip("deepspeed")
+TOKENS = torch.arange(3, 20)[None]
+
+
+def launch(*command):
+    """DeepSpeed compiles a small library at its first start, with the ninja beside our Python."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    local = {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    place = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    return python(
+        "-m", "torch.distributed.run", *place, *command, env=environment(PATH=path, **local)
+    )
+
+
+def assert_close(found, expected):
+    """Floats to within rounding, and all else exactly."""
+    if isinstance(expected, dict):
+        assert found.keys() == expected.keys()
+        for key in expected.keys() - {"seconds"}:
+            assert_close(found[key], expected[key])
+    elif isinstance(expected, list | tuple):
+        for pair in zip(found, expected, strict=True):
+            assert_close(*pair)
+    elif isinstance(expected, torch.Tensor):
+        assert torch.dist(found, expected) <= 1e-3 * expected.norm()
+    else:
+        assert found == (
+            pytest.approx(expected, 1e-3, 1e-5) if type(expected) is float else expected
+        )
+
+
+def test_two_processes_do_what_one_does():
+    language.saved_model()
+    stages = (0, 1, 2, 3)
+    launch(launched.__file__, *stages)
+    (updates, size), loop = launched.updates(), launched.loop("loop")
+    history = launched.train("run", 18)
+    assert any(member["mut"] for row in history for member in row["members"])
+    for stage in stages:
+        main, other = (torch.load(f"found-{stage}-{i}.pt", weights_only=False) for i in (0, 1))
+        assert_same(main, other)
+        assert_close([main["updates"][0], main["loop"], main["history"]], [updates, loop, history])
+        assert main["updates"][1] < size / 100 if stage == 3 else main["updates"][1] >= size
+        for saved, alone in ((f"run-{stage}/best", "run"), (f"loop-{stage}", "loop")):
+            base = transformers.AutoModelForCausalLM.from_pretrained("tiny")
+            logits = peft.PeftModel.from_pretrained(base, f"{saved}/adapter")(TOKENS).logits
+            assert_close(logits, agilerl.load(alone).actor(TOKENS).logits)
+            assert torch.dist(logits, language.model()(TOKENS).logits) > 1
+    assert agilerl.resume("run-3", steps=24, progress=False).generations == 4
+
+
+@pytest.mark.slow
+def test_the_command_line_shares_a_run():
+    Path("data.jsonl").write_text("\n".join(map(json.dumps, language.rows())))
+    command = f"train SFT data.jsonl --model {language.saved_model()} --steps 32 --population 2"
+    command = [*command.split(), "--seed=0", "--json", "--quiet"]
+    shared = json.loads(launch("-m", "agilerl", *command, "--accelerate").stdout)
+    alone = json.loads(python("-m", "agilerl", *command, "--out=alone").stdout)
+    assert shared["score"] == pytest.approx(alone["score"], rel=1e-3)
+    assert len(list(Path("runs").iterdir())) == 1

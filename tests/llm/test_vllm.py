@@ -1,0 +1,178 @@
+"""A real vLLM engine, where it is installed: `nox -s vllm`."""
+
+import copy
+import inspect
+
+import pytest
+import torch
+
+import agilerl
+import language
+from agilerl.algorithms import GRPO, SFT
+from agilerl.utils.algo_utils import VLLMConfig
+from language import shaken
+from updates import assert_learns_as, logprobs
+
+needs_vllm = pytest.mark.skipif(not agilerl.HAS_VLLM, reason="vLLM is not installed")
+CONFIG = {"enforce_eager": True, "max_loras": 2, "max_num_seqs": 32}
+LONG = " ".join(map(str, range(100)))
+"""Longer than two blocks of the prefix cache, which have up to 128 tokens."""
+
+
+@pytest.fixture(scope="module")
+def first(tmp_path_factory):
+    """It keeps the engine alive. vLLM has no attention for heads as narrow as our usual ones."""
+    folder, config = str(tmp_path_factory.mktemp("model")), copy.deepcopy(language.model().config)
+    config.head_dim = 64
+    torch.manual_seed(0)
+    type(language.model())(config).save_pretrained(folder)
+    language.tokenizer().save_pretrained(folder)
+    options = {"max_output_tokens": 8, "max_model_len": 512, "lr": 1e-2, "group_size": 4}
+    return GRPO(model_name=folder, use_vllm=True, vllm_config=CONFIG, **options)
+
+
+def member(first, seed, **values):
+    twin = shaken(first.clone(), seed)
+    for name, value in values.items():
+        setattr(twin, name, value)
+    return twin
+
+
+def without_vllm(agent):
+    twin = GRPO(model_name=agent._backbone.name)
+    twin.load_state_dict(agent.state_dict())
+    return twin
+
+
+def sequences(batch):
+    return list(zip(*([row for group in part for row in group] for part in batch[:2]), strict=True))
+
+
+@needs_vllm
+def test_members_get_their_own_outputs_from_one_call(first, monkeypatch):
+    pop, env = [member(first, seed) for seed in range(3)], language.games()  # past max_loras
+    pop[0].act("start")
+    llm, calls = first._backbone.engine._llm, []
+    generate = llm.generate
+    monkeypatch.setattr(llm, "generate", lambda *a, **k: calls.append(1) or generate(*a, **k))
+    plain = list(map(without_vllm, pop))
+    for agent in pop + plain:
+        agent.set_training_mode(False)
+    rows = [env._test[:3]] * 3
+    together, alone = (
+        [[episode.tokens.tolist() for episode in own] for own in GRPO._lessons(agents, env, rows)]
+        for agents in (pop, plain)
+    )
+    assert together == alone and len(set(map(str, together))) == 3
+    assert len(calls) == 3  # one for each turn
+
+
+@needs_vllm
+def test_new_weights_take_effect_under_prefix_caching(first, monkeypatch):
+    agent = member(first, 0)
+    before = agent.act(LONG)
+    llm, cached = first._backbone.engine._llm, []
+    generate = llm.generate
+
+    def watched(*arguments, **options):
+        results = generate(*arguments, **options)
+        cached.append(results[0].num_cached_tokens)
+        return results
+
+    monkeypatch.setattr(llm, "generate", watched)
+    assert agent.act(LONG) == before and cached.pop() >= 256
+    for change in (
+        lambda: agent.learn(agent.play(language.games())),
+        lambda: shaken(agent, 1, 0.1).networks()["adapter"].add_rank(),
+        lambda: agent.networks()["adapter"].remove_rank() and shaken(agent, 2, 0.1),
+    ):
+        change()
+        assert before != (before := agent.act(LONG)) == without_vllm(agent).act(LONG)
+        assert cached[-1] == 0
+
+
+@needs_vllm
+@pytest.mark.parametrize("temperature", [0.6, 1.5])
+@pytest.mark.parametrize("filters", [{}, {"top_k": 5, "top_p": 0.9, "repetition_penalty": 1.3}])
+def test_log_probabilities_are_the_trainers(first, temperature, filters):
+    agent = member(first, 0, temperature=temperature, **filters)
+    batch = agent.play(language.games())
+    drawn = agent.state_dict()["sampled"]["logprobs"]
+    with torch.no_grad():
+        ours = [logprobs(agent.actor, *row, temperature) for row in sequences(batch)]
+    ours = {tuple(own.tolist()): own for own in ours}.values()
+    gap = (torch.cat(list(drawn.values())) - torch.cat(list(ours))).abs()
+    print(f"Largest gap at {temperature}: {gap.max():.1e}")
+    assert gap.max() < 1e-3 and agent.learn(batch)["sampler_gap"] < 1e-4
+
+
+@needs_vllm
+@pytest.mark.parametrize("corrected", [True, False])
+def test_tokens_are_weighted_by_the_trainers_chance_over_the_samplers(first, corrected):
+    agent = member(first, 0, vllm_importance_sampling_correction=corrected, lr=1e-3)
+    ids, masks, _ = agent.play(language.games(data_batch_size_per_gpu=1))
+    for logp, factor in zip(agent._sampled["logprobs"].values(), (1, 0.5, 1.5, 4), strict=True):
+        logp -= torch.tensor(factor).log()
+    rewards = torch.tensor([[0.0, 1, 2, 5]])
+    weights = (rewards[0] - 2) / rewards.std() * torch.tensor([1, 0.5, 1.5, 2]) ** corrected
+
+    def loss_of(model, _):
+        rows = [logprobs(model, *row) for row in sequences((ids, masks))]
+        return -(weights * torch.stack([(x - x.detach()).exp().mean() for x in rows])).mean()
+
+    assert_learns_as(agent, (ids, masks, rewards), [None], loss_of)
+
+
+@needs_vllm
+def test_a_population_evolves_on_one_engine_and_loads_without_it(first):
+    first.act("start")
+    engine = first._backbone.engine._llm
+    run = agilerl.train(
+        "GRPO",
+        language.Digits,
+        model=first._backbone.name,
+        use_vllm=True,
+        vllm_config=CONFIG,
+        population=3,
+        steps=48,
+        seed=0,
+        hyperparameters={"max_output_tokens": 3, "max_model_len": 512, "lr": (5e-3, 2e-2)},
+        settings={"training.eval_episodes": 6, "training.score_episodes": 6},
+        progress=False,
+    )
+    assert run.best._backbone.engine._llm is engine and run.score > 1.5
+    assert len(engine.llm_engine.list_loras()) <= 3
+    loaded = agilerl.load(run.out)
+    assert not loaded.use_vllm and loaded.act("game 1") == run.best.act("game 1")
+
+
+@needs_vllm
+def test_vllm_has_the_keywords_that_only_a_gpu_can_try():
+    import vllm
+
+    fields = vars(VLLMConfig()).keys() - {"sleep_mode", "engine_args"}
+    ours = fields | {"enable_sleep_mode", "distributed_executor_backend"}
+    assert ours <= inspect.signature(vllm.EngineArgs).parameters.keys()
+    assert "level" in inspect.signature(vllm.LLM.sleep).parameters
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"sleep": True}, "Did you mean 'sleep_mode'"),
+        ({"gpu_memory_utilization": 30}, "gpu_memory_utilization"),
+        ({"tensor_parallel_size": 0}, "at least 1"),
+        ({"engine_args": {"enable_lora": False}}, "enable_lora cannot"),
+        ("fast", "mapping"),
+    ],
+)
+def test_a_bad_configuration_is_refused_before_anything_starts(config, cause):
+    with pytest.raises(ValueError, match=cause):
+        language.agent(GRPO, use_vllm=True, vllm_config=config)
+
+
+def test_vllm_is_not_asked_for_in_vain():
+    with pytest.raises(ValueError, match="generates nothing"):
+        language.agent(SFT, use_vllm=True)
+    with pytest.warns(UserWarning, match="without use_vllm"):
+        language.agent(GRPO, vllm_config=VLLMConfig())
