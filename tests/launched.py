@@ -16,10 +16,8 @@ from agilerl.training.train_llm import finetune_llm_multiturn
 
 CASES = {
     "GRPO": {"group_size": 3, "batch_size": 6, "beta": 0.1, "update_epochs": 2},
-    "LLMPPO": {
-        "micro_batch_size_per_gpu": 1,
-        "batch_size": 3,
-    },  # the processes get 2 and 1, 1 and 0
+    # Of its steps' samples, the processes get 2 and 1, then 1 and none.
+    "LLMPPO": {"micro_batch_size_per_gpu": 1, "batch_size": 3, "share_prompts": False},
     "DPO": {"nll_alpha": 0.5},
     "ILQL": {},
 }
@@ -27,7 +25,7 @@ CASES = {
 
 def updates(accelerator=None):
     """Two batches, with a mutated rate, clip and rank in between."""
-    results, count = {}, accelerator.num_processes if accelerator else 1
+    results, count = {}, int(os.environ["WORLD_SIZE"]) if accelerator else 1
     for name, options in CASES.items():
         algorithm = getattr(algorithms, name)
         member = algorithm(
@@ -91,9 +89,12 @@ def loop(out, accelerator=None):
 
 
 def main(stages):
+    import deepspeed
     from accelerate import Accelerator, DeepSpeedPlugin
     from accelerate.state import AcceleratorState
 
+    # Or it would compile for two minutes, to add up tensors in shared memory rather than by gloo.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     for stage in stages:
         AcceleratorState._reset_state(True)
         os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)

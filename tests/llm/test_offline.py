@@ -155,7 +155,7 @@ def test_ilql_evolves_in_a_loop_and_a_clone_is_its_own():
 def test_a_run_on_a_log_is_scored_in_the_game_and_resumes(capsys):
     Path("log.jsonl").write_text("\n".join(map(json.dumps, logged_games(20))))
     start = ["train", "ILQL", f"{GUESS}:GuessTheNumber", "--model", language.saved_model()]
-    start += ["--dataset", "log.jsonl", "--max-turns", "3", "--population", "2", "--seed", "0", "--quiet"]
+    start += ["--dataset=log.jsonl", "--max-turns=3", "--population=2", "--seed=0", "--quiet"]
     few = ("max_output_tokens=1", "training.evo_steps=8", "training.score_episodes=4")
     start += [f"--set={setting}" for setting in (*few, "training.eval_episodes=4")]
     _main([*start, "--steps=32", "--out=whole"])

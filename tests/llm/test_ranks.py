@@ -1,9 +1,7 @@
 """Two real processes, data-parallel and under each stage of ZeRO, against one process."""
 
 import json
-import os
 import socket
-import sys
 from pathlib import Path
 
 import peft
@@ -21,15 +19,11 @@ TOKENS = torch.arange(3, 20)[None]
 
 
 def launch(*command):
-    """DeepSpeed compiles a small library at its first start, with the ninja beside our Python."""
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     local = {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     place = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    return python(
-        "-m", "torch.distributed.run", *place, *command, env=environment(PATH=path, **local)
-    )
+    return python("-m", "torch.distributed.run", *place, *command, env=environment(**local))
 
 
 def assert_close(found, expected):

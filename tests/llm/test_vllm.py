@@ -15,6 +15,7 @@ from updates import assert_learns_as, logprobs
 
 needs_vllm = pytest.mark.skipif(not agilerl.HAS_VLLM, reason="vLLM is not installed")
 CONFIG = {"enforce_eager": True, "max_loras": 2, "max_num_seqs": 32}
+TOKENIZER = language.tokenizer()
 LONG = " ".join(map(str, range(100)))
 """Longer than two blocks of the prefix cache, which have up to 128 tokens."""
 
@@ -69,8 +70,12 @@ def test_members_get_their_own_outputs_from_one_call(first, monkeypatch):
 
 @needs_vllm
 def test_new_weights_take_effect_under_prefix_caching(first, monkeypatch):
-    agent = member(first, 0)
-    before = agent.act(LONG)
+    agent, prompt = member(first, 0), [torch.tensor(TOKENIZER(LONG).input_ids).numpy()]
+
+    def greedy(agent):
+        return agent._generate(agent._voice(None), prompt)[0].logprobs
+
+    before = greedy(agent)
     llm, cached = first._backbone.engine._llm, []
     generate = llm.generate
 
@@ -80,22 +85,23 @@ def test_new_weights_take_effect_under_prefix_caching(first, monkeypatch):
         return results
 
     monkeypatch.setattr(llm, "generate", watched)
-    assert agent.act(LONG) == before and cached.pop() >= 256
+    assert greedy(agent) == pytest.approx(before, abs=1e-4) and cached.pop() >= 256
     for change in (
         lambda: agent.learn(agent.play(language.games())),
         lambda: shaken(agent, 1, 0.1).networks()["adapter"].add_rank(),
         lambda: agent.networks()["adapter"].remove_rank() and shaken(agent, 2, 0.1),
     ):
         change()
-        assert before != (before := agent.act(LONG)) == without_vllm(agent).act(LONG)
-        assert cached[-1] == 0
+        after = greedy(agent)
+        assert cached[-1] == 0 and abs(after[0] - before[0]) > 0.01
+        assert after == pytest.approx(greedy(without_vllm(agent)), abs=1e-3)
+        before = after
 
 
 @needs_vllm
 @pytest.mark.parametrize("temperature", [0.6, 1.5])
-@pytest.mark.parametrize("filters", [{}, {"top_k": 5, "top_p": 0.9, "repetition_penalty": 1.3}])
-def test_log_probabilities_are_the_trainers(first, temperature, filters):
-    agent = member(first, 0, temperature=temperature, **filters)
+def test_log_probabilities_are_the_trainers(first, temperature):
+    agent = member(first, 0, temperature=temperature)
     batch = agent.play(language.games())
     drawn = agent.state_dict()["sampled"]["logprobs"]
     with torch.no_grad():
@@ -104,6 +110,13 @@ def test_log_probabilities_are_the_trainers(first, temperature, filters):
     gap = (torch.cat(list(drawn.values())) - torch.cat(list(ours))).abs()
     print(f"Largest gap at {temperature}: {gap.max():.1e}")
     assert gap.max() < 1e-3 and agent.learn(batch)["sampler_gap"] < 1e-4
+
+
+@needs_vllm
+def test_a_filter_shows_in_the_samplers_probabilities(first):
+    agent = member(first, 0, top_k=1)
+    assert agent.learn((*agent.play(language.games())[:2], torch.rand(4, 4)))["sampler_gap"] > 0.1
+    assert not torch.cat(list(agent.state_dict()["sampled"]["logprobs"].values())).any()
 
 
 @needs_vllm

@@ -1,6 +1,7 @@
-"""What is installed, read from package metadata alone."""
+"""What is installed, found without importing it."""
 
 from collections.abc import Callable
+from importlib.util import find_spec
 
 import importlib_metadata
 from packaging.requirements import Requirement
@@ -45,7 +46,7 @@ _NAMES: dict[str, Callable[[], object]] = {
     "HAS_LLM_DEPENDENCIES": lambda: _is_usable("agilerl-llm"),
     "HAS_MARL_DEPENDENCIES": lambda: _is_usable("agilerl-marl"),
     "HAS_BANDIT_DEPENDENCIES": lambda: _is_usable("agilerl-bandits"),
-    "HAS_VLLM": lambda: is_installed("vllm"),
+    "HAS_VLLM": lambda: find_spec("vllm") is not None,  # its builds go by several names
     "HAS_DEEPSPEED": lambda: is_installed("deepspeed"),
     "HAS_LIGER_KERNEL": lambda: is_installed("liger-kernel"),
     "LLM_PACKAGES": lambda: get_extra_dependencies("agilerl", "llm"),

@@ -12,7 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from torch.nn.utils import parameters_to_vector
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from agilerl.plugin_api import Ranks, UsageError, import_extra
 from agilerl_llm._model._trained import BETAS, EPSILON, Trained
@@ -58,9 +60,16 @@ class Zero:
         }
         self._engines: dict[int, tuple[Any, torch.optim.Adam]] = {}
 
-    def loading(self) -> contextlib.AbstractContextManager[None]:
-        """Keeps transformers from dividing a model in a way of its own."""
-        return self._plugin.zero3_init_context_manager(enable=False)
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        """Keeps transformers from dividing a model in a way of its own, as under stage 3 it does
+        whatever Accelerate's `zero3_init_flag` says.
+        """
+        unset_hf_deepspeed_config()
+        try:
+            yield
+        finally:
+            self._plugin.set_deepspeed_weakref()
 
     def shard(self, layers: Sequence[nn.Module]) -> "_Shards":
         if not layers:
@@ -70,25 +79,28 @@ class Zero:
     def step(self, network: Trained, lr: float, max_norm: float) -> float:
         """As `network.step` would, on the sum of every process's gradient."""
         tools, parameters = self._library.utils, list(network.parameters())
-        gradient = parameters_to_vector(network.gradients())
+        sizes = [parameter.numel() for parameter in parameters]
+        spare = -sum(sizes) % (2 * self._ranks.count)  # DeepSpeed's setters need equal parts
+
+        def joined(parts: Sequence[Tensor]) -> Tensor:
+            return pad(parameters_to_vector(parts).detach(), (0, spare)).to(self._device)
+
+        def divided(vector: Tensor) -> Iterator[Tensor]:
+            parts = vector[: sum(sizes)].split(sizes)
+            return (part.view_as(p).clone() for part, p in zip(parts, parameters, strict=True))
+
+        gradient = joined(network.gradients())
         engine, adam = self._engine(len(gradient))
         slot = engine.module.weight
         network.count_step()
-        tools.safe_set_full_fp32_param(slot, parameters_to_vector(parameters).detach())
+        tools.safe_set_full_fp32_param(slot, joined(parameters))
         for name, parts in zip(_MOMENTS, zip(*network.moments, strict=True), strict=True):
-            tools.safe_set_full_optimizer_state(
-                slot, parameters_to_vector(parts).to(gradient), name
-            )
+            tools.safe_set_full_optimizer_state(slot, joined(parts), name)
         for state in adam.state.values():
             state["step"].fill_(network.adam_steps - 1)
         adam.param_groups[0]["lr"], engine.optimizer.clip_grad = lr, max_norm
         engine.backward(engine(gradient * self._ranks.count))  # the engine takes the mean
         engine.step()
-
-        def divided(vector: Tensor) -> Iterator[Tensor]:
-            parts = vector.split([parameter.numel() for parameter in parameters])
-            return (part.view_as(p).clone() for part, p in zip(parts, parameters, strict=True))
-
         weights = divided(tools.safe_get_full_fp32_param(slot))
         for parameter, new in zip(parameters, weights, strict=True):
             parameter.detach().copy_(new)
@@ -103,7 +115,7 @@ class Zero:
             adam = torch.optim.Adam(slot.parameters(), betas=BETAS, eps=EPSILON)
             zero = self._config["zero_optimization"] | {"offload_param": None}
             # By default it sets aside 500 million numbers for each of these.
-            zero |= {"reduce_bucket_size": size, "allgather_bucket_size": size + size % 2}
+            zero |= {"reduce_bucket_size": size, "allgather_bucket_size": size}
             config = self._config | {"zero_optimization": zero}
             engine = self._library.initialize(model=slot, optimizer=adam, config=config)[0]
             engine.backward(engine(torch.zeros(size, device=self._device)))

@@ -210,6 +210,7 @@ def _decode_plain(
                 max_new_tokens=steps,
                 do_sample=False,
                 use_cache=True,
+                synced_gpus=False,  # under ZeRO stage 3 the model is whole by now
                 logits_processor=[choose],
                 stopping_criteria=[ended],
             )
