@@ -52,7 +52,8 @@ def prefers_chosen(agent: Any, plain: Any, rows: list[dict[str, str]]) -> float:
 def check(name: str, seed: int, out: Path) -> bool:
     sys.argv = [name, "--seed", str(seed), "--out", str(out)]
     example = runpy.run_path(str(EXAMPLES / f"{name}.py"))
-    run, rows = example["run"], example["further"]
+    run = example["run"]
+    rows = example.get("further") or [{"prompt": example["opening"]}]
     base = AutoModelForCausalLM.from_pretrained(example["options"]["model"], dtype=torch.float32)
     plain = PeftModel.from_pretrained(base, out / "best" / "adapter")
     error = logit_error(run.best, plain, rows[:8])
@@ -73,7 +74,7 @@ def check(name: str, seed: int, out: Path) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--examples", nargs="+", default=["grpo", "dpo", "sft"])
+    parser.add_argument("--examples", nargs="+", default=["grpo", "dpo", "sft", "multiturn"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     options = parser.parse_args()
     sys.path.insert(0, str(EXAMPLES))

@@ -1,12 +1,14 @@
 """Tiny tasks with known answers, and comparisons that several test files share."""
 
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import gymnasium
 import numpy as np
+import pytest
 import torch
 from gymnasium import spaces
 
@@ -139,3 +141,29 @@ def python(*arguments, env=None, check=True):
     )
     assert not check or done.returncode == 0, done.stderr
     return done
+
+
+def launch(*command):
+    """Two processes, on loopback."""
+    local = {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    place = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    return python("-m", "torch.distributed.run", *place, *command, env=environment(**local))
+
+
+def assert_close(found, expected):
+    """Floats to within rounding, and all else exactly."""
+    if isinstance(expected, dict):
+        assert found.keys() == expected.keys()
+        for key in expected.keys() - {"seconds"}:
+            assert_close(found[key], expected[key])
+    elif isinstance(expected, list | tuple):
+        for pair in zip(found, expected, strict=True):
+            assert_close(*pair)
+    elif isinstance(expected, torch.Tensor):
+        assert torch.dist(found, expected) <= 1e-3 * expected.norm()
+    else:
+        assert found == (
+            pytest.approx(expected, 1e-3, 1e-5) if type(expected) is float else expected
+        )

@@ -160,7 +160,8 @@ def test_a_pages_python_runs(page):
     + [(name, "continuous") for name in ("DDPG", "TD3", "SAC")]
     + [(name, "multi-agent continuous") for name in ("MADDPG", "MATD3")]
     + [(name, "multi-agent ppo") for name in ("IPPO", "MAPPO")]
-    + [(name, "llm-algorithms") for name in ("GRPO", "DPO", "SFT")]
+    + [(name, "llm-algorithms") for name in ("GRPO", "LLMPPO", "LLMREINFORCE", "DPO", "SFT")]
+    + [(name, "llm-offline llm-algorithms") for name in ("ILQL", "BC_LM")]
     + [(name, "bandits") for name in ("NeuralUCB", "NeuralTS")],
 )
 def test_the_manual_lists_the_declared_hyperparameters(name, page):

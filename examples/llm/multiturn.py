@@ -18,4 +18,5 @@ run = agilerl.train(
     **options,
 )
 errors = compare(run, options["model"], GuessTheNumber, episodes=400, max_turns=3)
-print(repr(run.best.act("guess my number from 1 to 9")))
+opening, _ = GuessTheNumber().reset()
+print(repr(run.best.act(opening)))

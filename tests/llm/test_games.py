@@ -265,7 +265,7 @@ def test_the_held_out_score_rises(algorithm, several):
     member = agent(algorithm, group_size=4, max_output_tokens=3, lr=2e-2)
     env = games() if several else language.gym(algorithm)
     before = member.test(env, 2)
-    for _ in range(12):
+    for _ in range(24):
         member.learn(member.play(env))
     assert member.test(env, 2) > before + 0.5
 

@@ -4,6 +4,7 @@ import json
 import re
 import runpy
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
@@ -53,7 +54,18 @@ def test_the_page_of_algorithms_runs():
     assert [member.steps[-1] for member in run_page("llm-algorithms.md")["pop"]] == [12, 12]
 
 
-@pytest.mark.parametrize("name", ["grpo", "dpo", "sft"])
+def test_the_page_of_games_runs():
+    shutil.copy(language.GUESS, "guess.py")
+    assert [member.steps[-1] for member in run_page("llm-games.md")["pop"]] == [4, 4]
+
+
+def test_the_page_of_dialogues_runs():
+    shutil.copy(language.GUESS, "guess.py")
+    Path("log.jsonl").write_text("\n".join(map(json.dumps, language.logged_games(60))))
+    assert run_page("llm-offline.md")["run"].best.algo == "ILQL"
+
+
+@pytest.mark.parametrize("name", ["grpo", "dpo", "sft", "multiturn"])
 def test_an_example_runs(name, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [name])
     runpy.run_path(str(ROOT / f"examples/llm/{name}.py"), run_name="__main__")

@@ -113,8 +113,8 @@ def test_ilql_finds_the_values_of_a_small_tree():
     """
     ways = [("a", "x", 4), ("a", "y", 0), ("b", "y", 3), ("b", "y", 3), ("b", "y", 3)]
     batch = batch_of([dialogue("go", one, "on", two, reward=r) for one, two, r in ways])
-    options = {"tau": 0.9, "lr_critic": 5e-3, "alpha": 0.3, "cql_weight": 0, "update_epochs": 150}
-    member = agent(ILQL, tokenizer=TOKENIZER, max_output_tokens=1, schedule_steps=150, **options)
+    options = {"tau": 0.9, "lr_critic": 5e-3, "alpha": 0.3, "cql_weight": 0, "update_epochs": 300}
+    member = agent(ILQL, tokenizer=TOKENIZER, max_output_tokens=1, schedule_steps=300, **options)
     member.learn(batch)
 
     @torch.no_grad()

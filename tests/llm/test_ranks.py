@@ -1,7 +1,6 @@
 """Two real processes, data-parallel and under each stage of ZeRO, against one process."""
 
 import json
-import socket
 from pathlib import Path
 
 import peft
@@ -12,35 +11,10 @@ import transformers
 import agilerl
 import language
 import launched
-from support import assert_same, environment, python
+from support import assert_close, assert_same, launch, python
 
 pytest.importorskip("deepspeed")
 TOKENS = torch.arange(3, 20)[None]
-
-
-def launch(*command):
-    local = {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    place = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    return python("-m", "torch.distributed.run", *place, *command, env=environment(**local))
-
-
-def assert_close(found, expected):
-    """Floats to within rounding, and all else exactly."""
-    if isinstance(expected, dict):
-        assert found.keys() == expected.keys()
-        for key in expected.keys() - {"seconds"}:
-            assert_close(found[key], expected[key])
-    elif isinstance(expected, list | tuple):
-        for pair in zip(found, expected, strict=True):
-            assert_close(*pair)
-    elif isinstance(expected, torch.Tensor):
-        assert torch.dist(found, expected) <= 1e-3 * expected.norm()
-    else:
-        assert found == (
-            pytest.approx(expected, 1e-3, 1e-5) if type(expected) is float else expected
-        )
 
 
 def test_two_processes_do_what_one_does():

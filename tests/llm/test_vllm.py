@@ -2,6 +2,8 @@
 
 import copy
 import inspect
+import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ import language
 from agilerl.algorithms import GRPO, SFT
 from agilerl.utils.algo_utils import VLLMConfig
 from language import shaken
+from support import assert_close, launch
 from updates import assert_learns_as, logprobs
 
 needs_vllm = pytest.mark.skipif(not agilerl.HAS_VLLM, reason="vLLM is not installed")
@@ -157,6 +160,31 @@ def test_a_population_evolves_on_one_engine_and_loads_without_it(first):
     assert len(engine.llm_engine.list_loras()) <= 3
     loaded = agilerl.load(run.out)
     assert not loaded.use_vllm and loaded.act("game 1") == run.best.act("game 1")
+
+
+SHARED = """
+import accelerate, json, language, sys
+from agilerl.algorithms import GRPO
+accelerator = accelerate.Accelerator(cpu=True)
+config = {"enforce_eager": True, "tensor_parallel_size": int(sys.argv[2])}
+options = {"max_output_tokens": 4, "max_model_len": 256, "group_size": 4, "seed": 0}
+agent = GRPO(
+    model_name=sys.argv[1], use_vllm=True, vllm_config=config, accelerator=accelerator, **options
+)
+metrics = language.shaken(agent).learn(agent.play(language.games(accelerator=accelerator)))
+json.dump(metrics, open(f"{sys.argv[2]}-{accelerator.process_index}.json", "w"))
+"""
+
+
+@needs_vllm
+def test_two_processes_learn_the_same_with_an_engine_each_or_one_between_them(first, monkeypatch):
+    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    Path("shared.py").write_text(SHARED)
+    for size in (1, 2):
+        launch("shared.py", first._backbone.name, size)
+    found = [json.loads(file.read_text()) for file in Path().glob("?-?.json")]
+    assert_close(found, found[:1] * 4)
+    assert found[0]["sampler_gap"] < 1e-4 < found[0]["grad_norm"]
 
 
 @needs_vllm

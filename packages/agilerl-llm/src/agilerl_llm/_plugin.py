@@ -4,11 +4,17 @@ from agilerl.plugin_api import AlgorithmEntry, Entry, Option, hookimpl
 
 REQUIRES_API = 1
 _DATA = "environment.config"
+
+
+def _backend(name: str, text: str) -> Option:
+    return Option(name, f"network.{name}", text, data=True, exported=False)
+
+
 _OPTIONS = (
     Option("model", "network.model", "A name on the Hugging Face hub, or a folder."),
     Option("tokenizer", "network.tokenizer", "The same, if it is not the model's."),
     Option("model_config", "network.model_config", "As in {dtype: bfloat16}.", data=True),
-    Option("use_liger_loss", "network.use_liger_loss", "true takes Liger's losses.", data=True),
+    _backend("use_liger_loss", "true takes Liger's losses."),
     Option("test", f"{_DATA}.test", "Held-out rows, if they are apart from the others."),
     Option("held_out", f"{_DATA}.held_out", "Else how many to hold out, or what share.", data=True),
     Option(
@@ -27,8 +33,8 @@ _MAX_TURNS = Option(
 _SAMPLING = (
     _REWARD,
     _MAX_TURNS,
-    Option("use_vllm", "network.use_vllm", "true generates with vLLM.", data=True),
-    Option("vllm_config", "network.vllm_config", "As in {sleep_mode: true}.", data=True),
+    _backend("use_vllm", "true generates with vLLM."),
+    _backend("vllm_config", "As in {sleep_mode: true}."),
 )
 _PATHS = {
     "algorithms.grpo": "_algorithms.grpo",

@@ -22,7 +22,7 @@ _steps = click.option("--steps", metavar="N", help="Training steps, summed over 
 _target = click.option("--target", metavar="X", help="Stop once this score is confirmed.")
 _device = click.option("--device", metavar="D", help="auto, cpu, cuda or cuda:N.")
 _dataset = click.option(
-    "--dataset", metavar="DATA", help="Learn offline from a Minari id, or an HDF5 or npz file."
+    "--dataset", metavar="DATA", help="Learn offline: a Minari id, HDF5 or npz, or dialogues."
 )
 _accelerate = click.option(
     "--accelerate", is_flag=True, help="Share the work among the processes of `accelerate launch`."
@@ -111,7 +111,7 @@ def evaluate(as_json: bool, **options: Any) -> None:
 @click.argument("folder", metavar="DIR")
 def export(folder: str, **targets: str | None) -> None:
     """Write a run's champion, or a saved agent, in a form that needs no agilerl."""
-    loading: dict[str, Any] = {name: targets.pop(name) for name in agent_options()}
+    loading: dict[str, Any] = {name: targets.pop(name, None) for name in agent_options()}
     wanted = {name: path for name, path in targets.items() if path is not None}
     if not wanted:
         flags = " or ".join(f"--{name}" for name in targets)

@@ -21,7 +21,7 @@ def algorithm_options() -> dict[str, str]:
 def exporters() -> dict[str, str]:
     """With the options that loading the agent may need."""
     forms = {entry.name: entry.summary for _, entry in registry().entries("exporter")}
-    return forms | {name: option.help for name, option in agent_options().items()}
+    return forms | {k: option.help for k, option in agent_options().items() if option.exported}
 
 
 class _Extended(click.Command):

@@ -48,6 +48,8 @@ class Option:
     """Its lists, mappings and numbers are stored too."""
     lasting: bool = False
     """It also holds when `agilerl eval` scores the run's champion on another task."""
+    exported: bool = True
+    """Of one for the agents: `agilerl export` takes it too."""
 
     @property
     def _for_agents(self) -> bool:

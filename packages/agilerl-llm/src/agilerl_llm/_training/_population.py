@@ -78,7 +78,10 @@ class LanguagePopulation:
         games = 2 * max(2 * wanted, training["score_episodes"])
         gym = task.gym(members[0], setup.seed, setup.dataset, games)
         if len(gym._test) < 2:
-            raise UsageError("At least 2 held-out rows are needed: one to rank by, one to score.")
+            raise UsageError(
+                "At least 2 held-out rows are needed: one to rank by, one to score. Rows that do "
+                "not fit and dialogues below the mean reward do not count. Raise held_out."
+            )
         choosing, scoring = halves(gym._test)
         ranking_rows = min(wanted, len(choosing))
         score_rows = min(training["score_episodes"], len(scoring))
