@@ -77,6 +77,19 @@ def slow(session: nox.Session) -> None:
 
 
 @nox.session(python=False)
+def kills(session: nox.Session) -> None:
+    """Kill 51 runs at random moments, half of them in a write, and resume each. A few minutes."""
+    session.run("pytest", "-m", "", "tests/test_kills.py", *session.posargs)
+
+
+@nox.session(python=False)
+def scaling(session: nox.Session) -> None:
+    """Time one and two workers, and runs of ten times the usual size. About 20 minutes."""
+    session.run(sys.executable, "benchmarks/workers.py")
+    session.run(sys.executable, "benchmarks/growth.py")
+
+
+@nox.session(python=False)
 def learning(session: nox.Session) -> None:
     """Solve the classic tasks from five seeds each with the defaults. About an hour."""
     session.run(sys.executable, "benchmarks/learning.py", *session.posargs)

@@ -1,6 +1,8 @@
 """Guess the number: learning by playing, and ILQL against BC_LM on dialogues of mixed quality.
 
-It fails unless each gain is over three standard errors.
+It fails unless each gain is over three standard errors. The exception is a log with no plodders.
+There the best move is also the commonest, so greedy imitation can be perfect, and ILQL need only
+not lose.
 """
 
 import argparse
@@ -30,18 +32,21 @@ def trained(name: str, steps: int, seed: int, scratch: Path, **options: Any) -> 
         seed=seed,
         # A model of random weights needs larger steps than a pretrained one.
         hyperparameters={"max_output_tokens": 1, "lr": (5e-4, 5e-3)},
-        out=scratch / f"{name}-{seed}",
+        out=scratch / f"{name}-{seed}-{len(list(scratch.iterdir()))}",
         progress=False,
         **options,
     )
     return run.best
 
 
-def check(name: str, seed: int, scratch: Path) -> bool:
-    options = {"dataset": TINY["logged_games"](2000, seed=seed)} if name == "ILQL" else {}
+def check(name: str, seed: int, scratch: Path, plodding: float | None) -> bool:
+    options = {}
+    if plodding is not None:
+        options["dataset"] = TINY["logged_games"](2000, plodding=plodding, seed=seed)
     agent = trained(name, STEPS[name], seed, scratch, **options)
     if options:
-        print(f"The log's players: {statistics.fmean(r['reward'] for r in options['dataset']):.3f}")
+        logged = statistics.fmean(row["reward"] for row in options["dataset"])
+        print(f"With {plodding:.0%} plodders, the log's players score {logged:.3f}.")
         baseline = trained("BC_LM", STEPS[name], seed, scratch, **options)
     else:
         baseline = type(agent)(model_name=str(scratch / "model"), max_output_tokens=1)
@@ -55,18 +60,23 @@ def check(name: str, seed: int, scratch: Path) -> bool:
         f"{'for BC_LM' if options else 'untrained'}; standard error {error:.3f}",
         flush=True,
     )
-    return after.mean - before.mean > 3 * error
+    gain = after.mean - before.mean
+    return gain >= -3 * error if plodding == 0 else gain > 3 * error
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--algorithms", nargs="+", choices=list(STEPS), default=list(STEPS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--plodding", nargs="+", type=float, default=[0, 0.4])
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         TINY["saved_model"](Path(scratch, "model"))
         passed = [
-            check(n, seed, Path(scratch)) for seed in options.seeds for n in options.algorithms
+            check(name, seed, Path(scratch), plodding)
+            for seed in options.seeds
+            for name in options.algorithms
+            for plodding in (options.plodding if name == "ILQL" else [None])
         ]
     sys.exit(not all(passed))
 

@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 from gymnasium import spaces
-from pettingzoo import ParallelEnv
+from pettingzoo import AECEnv, ParallelEnv
 
 BOX, THREE = spaces.Box(-1, 1, (3,)), spaces.Discrete(3)
 FIELDS = ["state", "action", "reward", "next_state", "done"]
@@ -125,6 +125,46 @@ class Broken(Team):
         if self.dies:
             os._exit(7)
         raise ZeroDivisionError("the bridge is out")
+
+
+class Nim(AECEnv):
+    """Take one to three sticks; whoever takes the last wins. So leave a multiple of four."""
+
+    metadata = {"name": "nim"}  # noqa: RUF012
+
+    def __init__(self, sticks=7, longest=None):
+        self.possible_agents, self.sticks, self.longest = ["left", "right"], sticks, longest
+
+    def observation_space(self, agent):
+        return spaces.Discrete(self.sticks + 1)
+
+    def action_space(self, agent):
+        return spaces.Discrete(3, start=1)
+
+    def observe(self, agent):
+        return self.left
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.agent_selection = list(self.possible_agents), "left"
+        self.left, self.moves = self.sticks, 0
+        self.rewards, self._cumulative_rewards = (dict.fromkeys(self.agents, 0) for _ in range(2))
+        self.terminations, self.truncations = (dict.fromkeys(self.agents, False) for _ in range(2))
+        self._inform()
+
+    def step(self, action):
+        mover = self.agent_selection
+        if self.terminations[mover] or self.truncations[mover]:
+            return self._was_dead_step(action)
+        assert 1 <= action <= min(3, self.left)
+        self.left, self.moves = self.left - action, self.moves + 1
+        self.agent_selection = "right" if mover == "left" else "left"
+        self.rewards = {a: (self.left == 0) * (1 if a == mover else -1) for a in self.agents}
+        self.terminations = dict.fromkeys(self.agents, self.left == 0)
+        self.truncations = dict.fromkeys(self.agents, self.moves == self.longest)
+        return self._inform()
+
+    def _inform(self):
+        self.infos = {a: {"action_mask": np.arange(1, 4) <= self.left} for a in self.agents}
 
 
 def built(kind, env, **options):

@@ -26,14 +26,19 @@ class GuessTheNumber:
         return "higher" if self.secret > guess else "lower", 0.0, False, False, {}
 
 
-def logged_games(count, turns=3, skilled=0.2, seed=0):
-    """Dialogues of mixed quality. That share of players halve the range, and the rest guess."""
+def logged_games(count, turns=3, skilled=0.2, plodding=0.0, seed=0):
+    """Dialogues of mixed quality. Those shares of the players halve the range and count up from 1.
+    The rest guess at random.
+    """
     rng, game, rows = random.Random(seed), GuessTheNumber(), []
     for _ in range(count):
         told, _ = game.reset(rng.getrandbits(32))
-        low, high, halves, messages = 1, game.high, rng.random() < skilled, []
-        for _ in range(turns):
-            guess = (low + high) // 2 if halves else rng.randint(1, game.high)
+        low, high, player, messages = 1, game.high, rng.random(), []
+        for turn in range(turns):
+            if player < skilled:
+                guess = (low + high) // 2
+            else:
+                guess = turn + 1 if player < skilled + plodding else rng.randint(1, game.high)
             messages += [{"role": "user", "content": told}]
             messages += [{"role": "assistant", "content": str(guess)}]
             told, reward, over, _, _ = game.step(str(guess))

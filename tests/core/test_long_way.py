@@ -171,7 +171,7 @@ def test_test_is_the_mean_over_loop_episodes_in_each_sub_environment():
 @pytest.mark.parametrize(
     ("option", "cause"),
     [
-        ({"accelerator": object()}, "`accelerator` is not supported"),
+        ({"accelerator": object()}, "must be an accelerate.Accelerator"),
         ({"per": True}, "needs a PrioritizedReplayBuffer"),
         ({"n_step": True}, "needs an n_step_memory"),
         ({"n_step_memory": ReplayBuffer(1)}, "must be a MultiStepReplayBuffer"),

@@ -324,7 +324,7 @@ def test_a_folder_that_holds_a_run_is_refused_with_the_resume_command():
 def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(caplog):
     train("straight", 1200)
     shutil.copytree("straight", "damaged")
-    older, newest = sorted(Path("damaged/checkpoints").iterdir())
+    older, newest = sorted(Path("damaged/checkpoints").glob("generation-*"))
     newest.write_bytes(newest.read_bytes()[:-9])
     agilerl.resume("damaged", progress=False)
     assert f"{newest.name} is damaged" in caplog.text

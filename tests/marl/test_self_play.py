@@ -9,7 +9,6 @@ import numpy as np
 import pettingzoo
 import pytest
 from gymnasium import spaces
-from pettingzoo import AECEnv
 from pettingzoo.classic.tictactoe.tictactoe import raw_env as tictactoe
 
 import agilerl
@@ -21,48 +20,9 @@ from agilerl_marl._self_play._league import League
 from agilerl_marl._self_play._ratings import Result, rate
 from agilerl_marl._self_play._versus import Versus
 from support import ROOT, assert_same_runs, dqn
+from teams import Nim
 
 BRIEF = {"training.score_episodes": 3, "training.eval_episodes": 1, "environment.num_envs": 4}
-
-
-class Nim(AECEnv):
-    """Take one to three sticks; whoever takes the last wins. So leave a multiple of four."""
-
-    metadata = {"name": "nim"}  # noqa: RUF012
-
-    def __init__(self, sticks=7, longest=None):
-        self.possible_agents, self.sticks, self.longest = ["left", "right"], sticks, longest
-
-    def observation_space(self, agent):
-        return spaces.Discrete(self.sticks + 1)
-
-    def action_space(self, agent):
-        return spaces.Discrete(3, start=1)
-
-    def observe(self, agent):
-        return self.left
-
-    def reset(self, seed=None, options=None):
-        self.agents, self.agent_selection = list(self.possible_agents), "left"
-        self.left, self.moves = self.sticks, 0
-        self.rewards, self._cumulative_rewards = (dict.fromkeys(self.agents, 0) for _ in range(2))
-        self.terminations, self.truncations = (dict.fromkeys(self.agents, False) for _ in range(2))
-        self._inform()
-
-    def step(self, action):
-        mover = self.agent_selection
-        if self.terminations[mover] or self.truncations[mover]:
-            return self._was_dead_step(action)
-        assert 1 <= action <= min(3, self.left)
-        self.left, self.moves = self.left - action, self.moves + 1
-        self.agent_selection = "right" if mover == "left" else "left"
-        self.rewards = {a: (self.left == 0) * (1 if a == mover else -1) for a in self.agents}
-        self.terminations = dict.fromkeys(self.agents, self.left == 0)
-        self.truncations = dict.fromkeys(self.agents, self.moves == self.longest)
-        return self._inform()
-
-    def _inform(self):
-        self.infos = {a: {"action_mask": np.arange(1, 4) <= self.left} for a in self.agents}
 
 
 class Undying(Nim):

@@ -15,6 +15,19 @@ class MissingPluginError(UsageError, ImportError):
     """What was asked for lives in a distribution that is absent or broken."""
 
 
+class RunError(RuntimeError):
+    """A fault of the environment, the disk or a worker. The command line exits with 1."""
+
+
+class WriteError(RunError, OSError):
+    """A file could not be written, and has its old content."""
+
+    @classmethod
+    def of(cls, path: object, error: Exception) -> "WriteError":
+        cause = getattr(error, "strerror", None) or error
+        return cls(f"Cannot write {path}: {cause}. Check the folder and the space on its disk.")
+
+
 def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     """The known name that `name` is most likely a misspelling of."""
     spellings = {candidate.lower(): candidate for candidate in known}

@@ -13,6 +13,12 @@ from agilerl._errors import UsageError
 T = TypeVar("T")
 
 
+def spans(length: int, parts: int) -> list[slice]:
+    """Nearly equal parts of that many things, in order. Some may be empty."""
+    cuts = [-(-length * i // parts) for i in range(parts + 1)]
+    return list(map(slice, cuts, cuts[1:]))
+
+
 class Ranks:
     """Those of an `accelerate.Accelerator`, or without one this process alone.
 
@@ -44,9 +50,7 @@ class Ranks:
         return self.index == 0
 
     def spans(self, length: int) -> list[slice]:
-        """Each process's part of that many things, in order. The last ones may be empty."""
-        cuts = [-(-length * i // self.count) for i in range(self.count + 1)]
-        return list(map(slice, cuts, cuts[1:]))
+        return spans(length, self.count)
 
     def span(self, length: int) -> slice:
         return self.spans(length)[self.index]
@@ -79,6 +83,13 @@ class Ranks:
         """Replace each by its sum over the processes."""
         for tensor in tensors if self.count > 1 else ():
             distributed.all_reduce(tensor)
+
+    def blend(self, tensors: Sequence[torch.Tensor], weight: float) -> list[torch.Tensor]:
+        """Their sums over the processes, each with its own `weight`, in one exchange."""
+        flat = torch.cat([tensor.detach().flatten() for tensor in tensors]) * weight
+        self.add_up([flat])
+        parts = flat.split([tensor.numel() for tensor in tensors])
+        return [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)]
 
     def wait(self) -> None:
         self.each(None)

@@ -17,7 +17,7 @@ The core provides the first three. A team of agents, as in MADDPG, is one member
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self, runtime_checkable
 
@@ -29,8 +29,10 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Algorithm",
+    "Divisible",
     "Mutation",
     "MutationSettings",
+    "Piece",
     "Population",
     "Purpose",
     "Range",
@@ -43,6 +45,17 @@ __all__ = [
 
 State = dict[str, Any]
 """Nested dicts and lists of JSON values, tensors and arrays: all that a checkpoint can hold."""
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A part of a population's state that is made only if it is needed. It is read back as what
+    `make` gave. One with a `name` never changes, so a run writes it once for all its checkpoints.
+    """
+
+    make: Callable[[], State]
+    name: str | None = None
+
 
 Purpose = Literal["select", "confirm", "score"]
 """Why members are evaluated: to rank them, to check a would-be champion, or for the final score."""
@@ -142,6 +155,10 @@ class Setup:
     """What the user gave to learn from instead of the task: a name, a path or an object."""
     usual_population: Any = None
     """The algorithm's own class of population, for one that a `TaskEntry` puts around it."""
+    share: float = 1.0
+    """The share of the run's members that it trains, and so of `num_envs`. On a worker that is less
+    than 1, and in the process that only directs workers it is 0.
+    """
 
 
 class Population(Protocol):
@@ -185,6 +202,29 @@ class Population(Protocol):
     def load_state_dict(self, state: State) -> None: ...
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class Divisible(Protocol):
+    """What lets several populations, each with some of a run's members, pool what they learn.
+
+    A population without it also trains on workers, but nothing passes between them but members.
+    """
+
+    @property
+    def shared(self) -> Sequence[str]:
+        """The dotted paths in `state_dict` that `merge` makes the same in all of them."""
+
+    def branch(self, key: Sequence[int]) -> None:
+        """Drop open episodes and whatever else is not shared, so that the state fits a population
+        of any size. Training then draws numbers that depend on `key`.
+        """
+
+    def news(self) -> State:
+        """Hand over what has been gained since the last `merge`, which will follow."""
+
+    def merge(self, news: Sequence[State]) -> None:
+        """Take in everybody's news, its own too. It changes only the members and what is shared."""
 
 
 @runtime_checkable

@@ -46,6 +46,14 @@ class History:
         self._end += added
         self.count += len(pulls["reward"])
 
+    def up_to(self, count: int) -> "History":
+        """A copy without the pulls from that number on."""
+        earlier, kept = History(), max(0, count - self.oldest)
+        earlier.load_state_dict(
+            {"count": count, "columns": {k: self[k][:kept] for k in self._columns}}
+        )
+        return earlier
+
     def state_dict(self) -> State:
         if self._columns and len(self) < len(self._columns["reward"]):
             # Without room to spare, whoever adds to these must first move to columns of its own.

@@ -48,11 +48,12 @@ class BanditPopulation(EnginePopulation):
                     "still awaits rewards. Report those first."
                 )
         updates = planned_steps * members[0].learn_step
-        super().__init__(members, seed=seed, planned_updates=updates, engine=engine)
+        super().__init__(members, seed=seed, planned_updates=updates, engine=engine, memory=memory)
         self.fixed_episodes = isinstance(task, Table)
         self._task, self._memory, self._seed = task, memory, seed
         self._eval_steps, self._episode_steps = eval_steps, episode_steps
-        self._regret = 0.0
+        self._regret, self._alone = 0.0, True
+        self._news: State = {}
         self._resolved: dict[str, dict[str, Any]] = {}
 
     @classmethod
@@ -82,7 +83,7 @@ class BanditPopulation(EnginePopulation):
                 engine=training["engine"],
             )
             undo.pop_all()
-        population.threads = training.get("threads")
+        population.threads, population._alone = training.get("threads"), setup.share == 1
         population._resolved = resolved | {"replay_buffer": {"max_size": size}}
         return population
 
@@ -100,9 +101,10 @@ class BanditPopulation(EnginePopulation):
         members, history = self.members, History()
         history.load_state_dict(_most_experienced(members)._history.state_dict())
         self._share(history)
-        self._seeds = np.random.default_rng([self._seed, *b"pulls", self.steps])
+        self._seeds = np.random.default_rng([self._seed, *b"pulls", self.steps, *self.branch_key])
         self._outcomes = np.zeros((steps, 2))  # each pull's reward and regret
         done, losses = 0, np.zeros(len(members))
+        self._news = {"known": history.count, "regret_before": self._regret, "pulls": []}
         while done < steps:
             stretch = range(steps)[done : done + max(pulls_until_stale(len(history)), len(members))]
             turns = min(len(history) // _LAG, _ROUND // max(m.learn_step for m in members))
@@ -117,6 +119,7 @@ class BanditPopulation(EnginePopulation):
             new = {name: np.concatenate([columns[name] for columns in made]) for name in made[0]}
             history.add(new, max(member.history_size for member in members))
             self._share(history)
+            self._news["pulls"] += [] if self._alone else [new]
             for member in members:
                 member.observe(new["obs"], new["reward"])
             losses += self._counts(stretch) * [own.get("loss", 0) for own in mean_losses]
@@ -166,7 +169,8 @@ class BanditPopulation(EnginePopulation):
             return metrics
         totals = member.regret[-1] + regrets.cumsum()
         member.regret = (member.regret + totals.tolist())[-_KEPT_REGRETS:]
-        return metrics | {"regret": totals[-1], "population_regret": self._regret}
+        metrics |= {"regret": totals[-1], "new_regret": regrets.sum()}
+        return metrics | ({"population_regret": self._regret} if self._alone else {})
 
     def evaluate(
         self, agents: Sequence[Any], episodes: int, purpose: Purpose, key: Sequence[int]
@@ -188,9 +192,28 @@ class BanditPopulation(EnginePopulation):
             self.evaluation_steps += task.stream.scored
         return scores
 
+    @property
+    def shared(self) -> Sequence[str]:
+        return [*super().shared, "regret"]
+
+    def news(self) -> State:
+        own, self._news = self._news, {}
+        before = own.pop("regret_before", self._regret)
+        own["regret"], self._regret = self._regret - before, before
+        return super().news() | own
+
+    def merge(self, news: Sequence[State]) -> None:
+        """The members' history loses their own new pulls, and gains everybody's."""
+        super().merge(news)
+        self._regret += sum(own["regret"] for own in news)
+        if told := [own for own in news if own.get("pulls")]:
+            history = _most_experienced(self.members)._history.up_to(told[0]["known"])
+            for pulls in (pulls for own in told for pulls in own["pulls"]):
+                history.add(pulls, max(member.history_size for member in self.members))
+            self._share(history)
+
     def state_dict(self) -> State:
         return super().state_dict() | {
-            "memory": self._memory.state_dict(),
             "regret": np.array(self._regret),
             "fingerprint": self._task.fingerprint,
         }
@@ -199,7 +222,6 @@ class BanditPopulation(EnginePopulation):
         if state["fingerprint"] != self._task.fingerprint:
             raise UsageError("The table has changed since this run was saved.")
         super().load_state_dict(state)
-        self._memory.load_state_dict(state["memory"])
         self._regret = float(state["regret"])
 
     def close(self) -> None:

@@ -47,7 +47,7 @@ def train_bandits(
     elite_path: _Path | None = None,
     wb: bool = False,
     verbose: bool = True,
-    accelerator: None = None,
+    accelerator: Any = None,
     wandb_api_key: str | None = None,
     wandb_kwargs: Mapping[str, Any] | None = None,
     *,

@@ -4,17 +4,17 @@ import sys
 
 import click
 
-from agilerl._errors import UsageError
+from agilerl._errors import RunError, UsageError
 from agilerl.cli._commands import command
 
 
 def _main(arguments: list[str] | None = None) -> None:
-    """Exit with 2 for a user's mistake, 130 after Ctrl-C, and 143 after SIGTERM."""
+    """Exit with 2 for a user's mistake, 1 for a fault, 130 after Ctrl-C, and 143 after SIGTERM."""
     try:
         command.main(arguments, prog_name="agilerl", standalone_mode=False)
-    except UsageError as error:
-        click.echo(f"Error: {error}", err=True)
-        sys.exit(2)
+    except (UsageError, RunError) as error:
+        click.echo("\n".join([f"Error: {error}", *getattr(error, "__notes__", ())]), err=True)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
     except click.ClickException as error:
         error.show()
         sys.exit(error.exit_code)

@@ -27,6 +27,8 @@ _dataset = click.option(
 _accelerate = click.option(
     "--accelerate", is_flag=True, help="Share the work among the processes of `accelerate launch`."
 )
+_workers = click.option("--workers", metavar="N", help="Ray workers that share the members, or 0.")
+_ray = click.option("--ray", metavar="ADDRESS", help="Their cluster: HOST:PORT, auto or local.")
 _quiet = click.option("--quiet", is_flag=True, help="Show no progress.")
 
 
@@ -56,6 +58,8 @@ def command() -> None:
     help="Fix a hyperparameter (lr=3e-4), search it (lr=[1e-4,1e-2]), or set any key of a "
     "manifest (training.evo_steps=500).",
 )
+@_workers
+@_ray
 @_accelerate
 @_quiet
 @_json
@@ -82,6 +86,8 @@ def train(assignments: tuple[str, ...], **options: Any) -> None:
 @_device
 @_dataset
 @click.option("--task", metavar="FILE", help="Where the run's data is now, if it has moved.")
+@_workers
+@_ray
 @_accelerate
 @_quiet
 @_json

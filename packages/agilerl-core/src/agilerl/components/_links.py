@@ -15,9 +15,13 @@ class Links:
     """
 
     def __init__(self, capacity: int, observations: Mapping[str, Tensor]) -> None:
-        self.successor = np.zeros(capacity, np.int64)
-        """By place: the successor's place or, if negative, the complement of the row's slot."""
+        self._capacity = capacity
         self.pool = {"next_" + name: resized(leaf, 0) for name, leaf in observations.items()}
+        self.clear()
+
+    def clear(self) -> None:
+        self.successor = np.zeros(self._capacity, np.int64)
+        """By place: the successor's place or, if negative, the complement of the row's slot."""
         self._slots = 0  # how many have ever been in use
         self._free: list[int] = []
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from agilerl.envs._nested import leaves_of
 from agilerl.envs._players import PATH, Players, widened
 
 Array = NDArray[Any]
@@ -32,6 +33,13 @@ class Rollout:
         if (leaf := self.fields.get(f"obs{PATH}")) is None:
             return np.ones(self.reward.shape, bool)
         return Players.of(leaf).acting > 0
+
+    def spoiled(self) -> int:
+        """How many steps got NaN or infinity from the environment."""
+        given = [self.reward, *leaves_of(self.fields, "obs").values()]
+        floats = (x.reshape(*self.owner.shape, -1) for x in given if x.dtype.kind == "f")
+        finite = np.all([np.isfinite(x).all(2) for x in floats], axis=0)
+        return int(np.count_nonzero(~finite & (self.owner >= 0)))
 
     def advantages(self, gamma: Array, lam: Array) -> Array:
         """Generalised advantage estimates (Schulman et al., 2016). The rates are by member."""

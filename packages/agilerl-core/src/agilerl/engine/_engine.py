@@ -34,6 +34,10 @@ def choose_path(wanted: str, learners: Sequence[Learner], updates: float) -> str
     """The path for a run of about this many updates. It never depends on the clock or a cache."""
     if wanted not in PATHS:
         raise unknown("engine", wanted, PATHS)
+    if learners[0].ranks.count > 1:
+        if wanted in ("stacked", "compiled"):
+            raise UsageError(f"Several processes update on the plain engine, not on {wanted!r}.")
+        return "plain"
     if Bucket.around(learners) is None:
         if wanted in ("stacked", "compiled"):
             raise UsageError(f"These networks cannot be stacked, so engine={wanted!r} cannot run.")
@@ -62,7 +66,8 @@ def _apart(learners: Sequence[Learner]) -> bool:
     """Whether each may have a thread. A user's module may draw from torch's one generator."""
     parts = (part for net in learners[0].networks.values() for part in net.modules())
     ours = all(type(p).__module__.startswith(("agilerl.", "torch.nn.modules.cont")) for p in parts)
-    return ours and not learners[0].own_networks and len(learners) > 1
+    alone = learners[0].ranks.count == 1  # or the processes' exchanges would get out of order
+    return ours and alone and not learners[0].own_networks and len(learners) > 1
 
 
 class Engine:

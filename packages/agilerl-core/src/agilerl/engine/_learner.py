@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from agilerl._ranks import Ranks
 from agilerl.components._scales import Scales
 from agilerl.envs._encoding import Encoding
 from agilerl.envs._nested import field_of, leaves_of
@@ -89,6 +90,10 @@ class Learner:
     """Whether the user gave the actor."""
     span: int = 1
     """Transitions in one row of a batch. A recurrent agent's rows are sequences."""
+    ranks: Ranks = field(default_factory=Ranks)
+    """The processes whose gradients are averaged."""
+    in_step: bool = False
+    """Whether it is known to have the main process's weights."""
     updates: int = 0
     adam_steps: dict[str, int] = field(default_factory=dict)
     moments: dict[str, dict[str, Tensor]] = field(default_factory=dict)
@@ -149,6 +154,8 @@ class Learner:
     def update(self, raw: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Tensor]:
         """One update. Returns each due phase's loss, by any players, and the first's errors."""
         self.updates += 1
+        if self.ranks.count > 1 and not self.in_step:
+            self._take_the_main_weights()
         values, settings = self.hyperparameters, self.settings()
         batch, losses, errors = self.prepare(raw, settings), {}, []
         for phase in self.phases:
@@ -161,6 +168,12 @@ class Learner:
             losses[phase.name] = by_sample.detach().mean(0)
             errors.append(error)
         return losses, errors[0] if errors else torch.zeros(self.rows)
+
+    @torch.no_grad()
+    def _take_the_main_weights(self) -> None:
+        own: list[Tensor] = [p for network in self.networks.values() for p in network.parameters()]
+        torch._foreach_copy_(own, self.ranks.blend(own, self.ranks.is_main))
+        self.in_step = True
 
     @torch.no_grad()
     def _descend(self, phase: Phase, loss: Tensor) -> None:
@@ -176,6 +189,8 @@ class Learner:
             parameters: list[Tensor] = [parameter for parameter, _ in trained]
             means, squares = ([moments[row] for _, moments in trained] for row in (0, 1))
             gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+            if self.ranks.count > 1:
+                gradients = tuple(self.ranks.blend(gradients, 1 / self.ranks.count))
             if phase.clip:
                 norms = torch.stack(torch._foreach_norm(gradients))
                 factor = clip_factor(norms.square().sum(), values[phase.clip])

@@ -43,12 +43,14 @@ def pack(*makers: Callable[[], Any]) -> tuple[list[bytes], list[bytes]]:
 
 
 def _portable(spec: Any, local: set[str]) -> Any:
-    spec, entry = copy.copy(spec), spec.entry_point
+    spec = copy.copy(spec)
+    entry, vector = spec.entry_point, spec.vector_entry_point
     if isinstance(entry, str) and entry.partition(":")[0] in local:
         entry = load_env_creator(entry)
     if callable(entry):
         spec.entry_point = functools.partial(call_pickled, cloudpickle.dumps(entry))
-    spec.vector_entry_point = None
+    if not isinstance(vector, str) or vector.partition(":")[0] in local:
+        spec.vector_entry_point = None
     return spec
 
 

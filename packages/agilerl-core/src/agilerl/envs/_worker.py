@@ -14,7 +14,7 @@ import cloudpickle  # type: ignore[import-untyped]
 import gymnasium
 import psutil
 
-from agilerl._errors import UsageError
+from agilerl._errors import RunError, UsageError
 from agilerl.envs._group import close_all
 
 INSIDE = "AGILERL_ENVIRONMENT_WORKER"
@@ -41,6 +41,23 @@ def call_pickled(creator: bytes, /, **options: Any) -> Any:
 _loaded = functools.cache(pickle.loads)
 
 
+def register_all(specs: list[bytes]) -> None:
+    # A module that registers ids does so again when it is imported here.
+    warnings.filterwarnings("ignore", ".*Overriding environment")
+    for spec in specs:
+        with contextlib.suppress(Exception):  # matters only if the task then asks for that id
+            found = pickle.loads(spec)
+            gymnasium.registry[found.id] = found
+
+
+def unpack(packed: bytes) -> Any:
+    try:
+        return pickle.loads(packed)
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise UsageError(f"A worker process could not load the task. {cause}") from None
+
+
 class _Host:
     """Each method answers the request of its name."""
 
@@ -48,19 +65,8 @@ class _Host:
         self.objects: dict[int, Any] = {}
 
     def make(self, makers: dict[int, bytes], specs: list[bytes]) -> None:
-        # A module that registers ids does so again when it is imported here.
-        warnings.filterwarnings("ignore", ".*Overriding environment")
-        for spec in specs:
-            with contextlib.suppress(Exception):  # matters only if the task then asks for that id
-                found = pickle.loads(spec)
-                gymnasium.registry[found.id] = found
-        for place, packed in makers.items():
-            try:
-                maker = pickle.loads(packed)
-            except Exception as error:
-                cause = f"{type(error).__name__}: {error}"
-                raise UsageError(f"A worker process could not load the task. {cause}") from None
-            self.objects[place] = maker()
+        register_all(specs)
+        self.objects |= {place: unpack(packed)() for place, packed in makers.items()}
 
     def call(self, method: str, arguments: dict[int, Any]) -> dict[int, Any]:
         return {i: getattr(self.objects[i], method)(*own) for i, own in arguments.items()}
@@ -86,7 +92,7 @@ def serve(requests: IO[bytes], replies: IO[bytes], parent: int) -> None:
                 reply = pickle.dumps((UsageError(str(error)), None))
             except BaseException:
                 text = f"An environment failed in a worker process:\n{traceback.format_exc()}"
-                reply = pickle.dumps((RuntimeError(text.rstrip()), None))
+                reply = pickle.dumps((RunError(text.rstrip()), None))
             send(replies, reply)
     except (EOFError, OSError):  # the parent has closed the pipes
         with contextlib.suppress(OSError):

@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from agilerl._cores import cores
-from agilerl._errors import UsageError, integer
+from agilerl._errors import RunError, UsageError, integer
 from agilerl.envs._parcel import pack
 from agilerl.envs._worker import INSIDE, receive, send
 
@@ -134,7 +134,7 @@ class Workers:
                 raise
             code = self._processes[i].returncode
             cause = f"was ended by signal {-code}" if code < 0 else f"exited with code {code}"
-            raise RuntimeError(
+            raise RunError(
                 f"A worker process that held environments {cause}. It may have crashed or run "
                 f"out of memory. {self._advice}".rstrip()
             ) from None

@@ -8,6 +8,7 @@ import torch
 
 from agilerl._errors import integer, number
 from agilerl._ranks import Ranks
+from agilerl.algorithms.core._networked import agree
 from agilerl.hpo._evolution import NO_MUTATION, Mutator
 from agilerl.protocols import Algorithm, MutationSettings
 
@@ -64,4 +65,5 @@ class Mutations:
                 member.mut = "None"
             else:
                 self._mutator.mutate(member, self._rng or member.rng, always=pre_training_mut)
+        agree(population)
         return list(population)

@@ -6,6 +6,7 @@ from typing import TypeVar
 import numpy as np
 
 from agilerl._errors import integer
+from agilerl.algorithms.core._networked import agree
 from agilerl.hpo._evolution import offspring
 from agilerl.hpo._selection import Tournament, standing
 from agilerl.protocols import Algorithm
@@ -38,4 +39,6 @@ class TournamentSelection:
         elite = max(population, key=lambda member: standing(member, self.eval_loop))
         # Drawn from the members' own generators, so that their seed fixes the whole search.
         rng = np.random.default_rng([member.rng.integers(2**63) for member in population])
-        return elite.clone(), offspring(population, self.parents(population, rng))
+        elite, winners = elite.clone(), offspring(population, self.parents(population, rng))
+        agree([elite, *winners])
+        return elite, winners

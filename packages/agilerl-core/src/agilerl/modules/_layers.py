@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from agilerl._errors import unknown
+from agilerl.modules._allowance import spend
 from agilerl.modules.base import _crop, _extend
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -35,6 +36,7 @@ def activation_name(name: str | None) -> str:
 
 
 def uniform(rng: np.random.Generator, bound: float, *shape: int) -> Tensor:
+    spend(math.prod(shape))
     return torch.from_numpy(rng.uniform(-bound, bound, shape).astype(np.float32))
 
 

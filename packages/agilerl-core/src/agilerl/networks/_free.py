@@ -6,12 +6,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from agilerl.modules._allowance import spend
 from agilerl.modules.base import EvolvableModule
 
 
 class Free(EvolvableModule):
     def __init__(self, size: int, value: float = 0.0, seed: int = 0) -> None:
         super().__init__()
+        spend(size)
         self.value = nn.Parameter(torch.full((size,), value))
 
     @property

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from agilerl._errors import UsageError
+from agilerl.modules._allowance import allowing
 from agilerl.modules._kinds import BLOCKS
 from agilerl.networks._encoder_head import EncoderHead
 from agilerl.networks._foreign import architectures, full_name, rebuild
@@ -45,7 +46,9 @@ def restore_network(name: str, saved: State, present: nn.Module | None) -> nn.Mo
             init = dict(saved["init"][""])
             if encoder := foreign_encoder(saved):
                 init["encoder"] = rebuild(present.encoder, encoder["parts"])  # type: ignore[union-attr, arg-type]
-            network = STORABLE[saved["type"]](**init, seed=0)
+            # Twice, since some weights are drawn again.
+            with allowing(2 * sum(tensor.numel() for tensor in saved["tensors"].values())):
+                network = STORABLE[saved["type"]](**init, seed=0)
         else:
             network = rebuild(present, saved["init"])  # type: ignore[arg-type]
         network.load_state_dict(saved["tensors"])

@@ -112,12 +112,17 @@ class Gatherer:
         return self.rng.integers(2**31, size=count).tolist()
 
     def state_dict(self) -> State:
+        if not self.started:
+            return {}
         return {
             "lanes": self.lanes.state_dict(),
             "arrays": [array.copy() for array in (self._returns, self._state, self._rememberers)],
         }
 
     def load_state_dict(self, state: State) -> None:
+        self.started = bool(state)
+        if not state:
+            return
         self._returns, self._state, self._rememberers = (array.copy() for array in state["arrays"])
         lost = self.lanes.load_state_dict(state["lanes"])
-        self._returns[lost], self._rememberers[lost], self.started = 0, -1, True
+        self._returns[lost], self._rememberers[lost] = 0, -1

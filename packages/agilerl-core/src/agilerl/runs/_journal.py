@@ -3,9 +3,11 @@
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+from agilerl._errors import UsageError, WriteError
 
 
 def jsonable(value: Any) -> Any:
@@ -24,10 +26,13 @@ class Journal:
         self.path = path
 
     def record(self, event: Mapping[str, Any]) -> None:
-        with self.path.open("ab") as file:
-            file.write(json.dumps(event, allow_nan=False).encode() + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
+        try:
+            with self.path.open("ab") as file:
+                file.write(json.dumps(event, allow_nan=False).encode() + b"\n")
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            raise WriteError.of(self.path, error) from error
 
     def close(self) -> None:
         """Nothing is held open between rows."""
@@ -45,15 +50,25 @@ class Journal:
         if self.path.exists():
             os.truncate(self.path, max(kept, default=0))
 
-    def _rows(self) -> list[tuple[dict[str, Any], int]]:
+    def _rows(self) -> Iterator[tuple[dict[str, Any], int]]:
         """Each whole row, with the offset of its end. A crash may have torn the last one."""
-        rows, end = [], 0
-        for line in self.path.read_bytes().splitlines(keepends=True) if self.path.exists() else []:
-            end += len(line)
-            try:
-                event = json.loads(line)
-            except ValueError:
-                continue
-            if line.endswith(b"\n") and isinstance(event, dict) and "event" in event:
-                rows.append((event, end))
-        return rows
+        try:
+            with self.path.open("rb") as file:
+                for line in file:
+                    if line.endswith(b"\n") and (event := _event(line)):
+                        yield event, file.tell()
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            raise UsageError(f"Cannot read {self.path}: {error.strerror}.") from None
+
+
+def _event(line: bytes) -> dict[str, Any] | None:
+    try:
+        event = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(event, dict) or not isinstance(event.get("event"), str):
+        return None
+    counted = event["event"] == "generation" or "generation" in event
+    return None if counted and type(event.get("generation")) is not int else event

@@ -1,5 +1,6 @@
 """The sections of a manifest. Hyperparameters and networks are checked by their own classes."""
 
+import collections
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
@@ -38,7 +39,7 @@ def _plain_value(value: Any) -> Any:
 
 def _plain_level(mapping: Mapping[Any, Any]) -> dict[str, Any]:
     keys = [plain_key(key) for key in mapping]
-    if repeated := [key for key in keys if keys.count(key) > 1]:
+    if repeated := [key for key, count in collections.Counter(keys).items() if count > 1]:
         raise UsageError(f"{repeated[0]!r} is given twice.")
     return {k: v for k, v in zip(keys, mapping.values(), strict=True) if v is not None}
 
@@ -101,6 +102,10 @@ class Training(_Section):
     device: Word = "auto"
     engine: Word = "auto"
     threads: Annotated[int, _whole(1, 4096)] | None = None
+    workers: Annotated[int, _whole(0, 4096)] | None = None
+    ray: str | None = None
+    worker_cpus: Annotated[int, _whole(1, 4096)] | None = None
+    worker_gpus: Share | None = None
 
     @pydantic.model_validator(mode="after")
     def _one_of_each(self) -> Self:
@@ -109,7 +114,23 @@ class Training(_Section):
                 raise UsageError(f"Give {one} or {other}, not both.")
         return self
 
+    @pydantic.model_validator(mode="after")
+    def _workers_fit(self) -> Self:
+        if (self.workers or 0) > self.pop_size:
+            raise UsageError(f"{self.workers} workers need as many members, not {self.pop_size}.")
+        if self.on_workers and self.device not in ("auto", "cpu", "cuda"):
+            raise UsageError(f"On workers the device is auto, cpu or cuda, not {self.device!r}.")
+        for name in () if self.on_workers else FOR_WORKERS:
+            if getattr(self, name) is not None:
+                raise UsageError(f"{name} has no meaning without workers.")
+        return self
 
+    @property
+    def on_workers(self) -> bool:
+        return bool(self.ray if self.workers is None else self.workers)
+
+
+FOR_WORKERS = ("ray", "worker_cpus", "worker_gpus")
 ALTERNATIVES = [("steps", "max_steps"), ("eval_episodes", "eval_loop")]
 
 
@@ -197,6 +218,10 @@ def override(manifest: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[st
             level[key] = dict(_mapping(level.get(key), path))
             level = level[key]
         level[keys[-1]] = value
+    if str(changes.get("training.workers")).strip() == "0":
+        for name in FOR_WORKERS:
+            if f"training.{name}" not in changes:
+                result["training"].pop(name, None)
     return result
 
 

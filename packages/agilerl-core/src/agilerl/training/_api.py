@@ -16,12 +16,12 @@ from agilerl._errors import UsageError, integer
 from agilerl._ranks import Ranks
 from agilerl._storage import PathLike
 from agilerl.algorithms.core._member import EvolvableAlgorithm
+from agilerl.envs._faults import naming_the_environment
 from agilerl.plugins._registry import agent_options, registry
 from agilerl.protocols import Selection, average, parts_of
 from agilerl.runs import _yaml
 from agilerl.runs._folder import RunFolder
 from agilerl.runs._manifest import Manifest, override
-from agilerl.training._assembly import episodes_for, load_task, population_for
 from agilerl.training._options import (
     accepted,
     declared_options,
@@ -31,6 +31,7 @@ from agilerl.training._options import (
     with_objects,
 )
 from agilerl.training._run import Run, proceed, spread, start
+from agilerl.training._setup import episodes_for, load_task, population_for
 
 _PATHS = {
     "steps": "training.steps",
@@ -40,6 +41,8 @@ _PATHS = {
     "device": "training.device",
     "engine": "training.engine",
     "selection": "training.selection",
+    "workers": "training.workers",
+    "ray": "training.ray",
     "dataset": "environment.dataset",
 }
 _OBJECTS = ("selection", "dataset", "actor_network", "critic_network", "encoder_cls")
@@ -77,6 +80,8 @@ def train(
     critic_network: nn.Module | Sequence[nn.Module] | None = None,
     dataset: Any = None,
     accelerator: Any = None,
+    workers: int | None = None,
+    ray: str | None = None,
     **options: Any,
 ) -> Run:
     """Evolve a population, and return its champion with an honest score.
@@ -85,6 +90,7 @@ def train(
     over the population, which has 8 members by default. In `hyperparameters`, a value fixes one and
     a `(min, max)` pair searches it. `settings` reaches any key of a manifest by its dotted path, as
     in `{"training.evo_steps": 500}`. With a `dataset`, steps are updates and the task only scores.
+    `workers` share the members, on this machine or on the Ray cluster at the address `ray`.
     With an `accelerator`, every launched process makes this call. `options` are those that the
     algorithm's plugin declares.
     """
@@ -172,11 +178,14 @@ def resume(
     encoder_cls: type | None = None,
     dataset: Any = None,
     accelerator: Any = None,
+    workers: int | None = None,
+    ray: str | None = None,
     **options: Any,
 ) -> Run:
     """Go on from the last checkpoint, exactly. `steps` is the new total.
 
-    Whatever was given as a Python object is passed again, and so is a file that has moved.
+    Whatever was given as a Python object is passed again, and so is a file that has moved. With
+    another number of `workers`, or with 0, the run goes on just as well, but not in the same way.
     """
     changes, objects = _split(locals())
     task = os.fspath(task) if isinstance(task, os.PathLike) else task
@@ -277,7 +286,8 @@ def _evaluate(
     if not isinstance(task, gymnasium.Env | gymnasium.vector.VectorEnv):
         task = load_task(entry, task, environment)
     episodes = episodes_for(task) if episodes is None else integer("episodes", episodes)
-    scores = population.assess(agent, task, episodes, integer("seed", seed, low=0), limit)
+    with naming_the_environment():
+        scores = population.assess(agent, task, episodes, integer("seed", seed, low=0), limit)
     returns = list(map(float, scores))
     return Evaluation(
         statistics.fmean(returns), spread(returns), returns, parts_of(average(scores))

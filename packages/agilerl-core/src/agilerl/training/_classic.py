@@ -6,13 +6,16 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
-from agilerl._errors import UsageError, integer, number, refuse_unbuilt
+from agilerl._errors import UsageError, integer, number
+from agilerl._ranks import Ranks
 from agilerl._storage import PathLike
+from agilerl.algorithms.core._networked import agree
 from agilerl.hpo.mutation import Mutations
 from agilerl.hpo.tournament import TournamentSelection
 from agilerl.plugins._registry import registry
 from agilerl.protocols import Population
 from agilerl.training._generations import refuse_other_size, run_generations
+from agilerl.training._scale._data_parallel import DataParallel
 
 _CALLER = 4  # the stack level of the user's own call, for warnings
 
@@ -42,7 +45,7 @@ class ClassicCall:
     elite_path: PathLike | None
     wb: bool
     verbose: bool
-    accelerator: None
+    accelerator: Any
     wandb_api_key: str | None
     wandb_kwargs: Mapping[str, Any] | None
     engine: str
@@ -55,7 +58,6 @@ class ClassicCall:
         return call
 
     def _check(self, kind: type, description: str) -> None:
-        refuse_unbuilt(accelerator=self.accelerator)
         if not len(self.pop) or not all(isinstance(member, kind) for member in self.pop):
             raise UsageError(f"`pop` must be a list of one or more {description} agents.")
         refuse_other_size(self.tournament, self.pop)
@@ -87,6 +89,10 @@ class ClassicCall:
         A member is scored on `eval_loop` times this many `episodes`.
         """
         pop = self.pop
+        ranks = Ranks(self.accelerator or getattr(pop[0], "accelerator", None))
+        for member in pop if ranks.accelerator else ():
+            member._join(ranks)
+        agree(pop)
         taken = min(member.steps[-1] for member in pop)
         steps = max(0, self.max_steps - taken) * len(pop)
         if not steps:
@@ -94,7 +100,10 @@ class ClassicCall:
                 f"The members have already taken max_steps={self.max_steps}.", stacklevel=3
             )
         options = {"planned_steps": steps, "eval_steps": self.eval_steps, "engine": self.engine}
-        population = make(pop, seed=int(pop[0].rng.integers(2**31)), **options)
+        seed = ranks.on_main(lambda: int(pop[0].rng.integers(2**31)))
+        population: Any = make(pop, seed=seed, **options)
+        if ranks.count > 1:
+            population = DataParallel(population, ranks)
         wandb = {"api_key": self.wandb_api_key, **(self.wandb_kwargs or {})}
         fitnesses = run_generations(
             population,
@@ -106,9 +115,9 @@ class ClassicCall:
             mutation=self.mutation,
             target=self.target,
             settings={**(self.INIT_HP or {}), **(self.MUT_P or {})},
-            wandb=wandb if self.wb else None,
-            verbose=self.verbose,
-            after=lambda: self._save(population.members),
+            wandb=wandb if self.wb and ranks.is_main else None,
+            verbose=self.verbose and ranks.is_main,
+            after=lambda: ranks.on_main(lambda: self._save(population.members)),
         )
         return population.members, fitnesses
 

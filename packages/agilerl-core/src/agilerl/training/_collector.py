@@ -67,6 +67,8 @@ class Collector:
         self.recorder = Recorder(memory, lanes.count)
         self.started = False
         """False when the lanes need new episodes: at first, or after serving an evaluation."""
+        self.lanes_in_all = lanes.count
+        """With those of any other workers. Exploration ages by steps of that many."""
         self._owners = np.zeros(lanes.count, np.int64)
         self._returns = np.zeros(lanes.count)
         self._memory: dict[str, Array] = {}
@@ -89,7 +91,7 @@ class Collector:
     def step(self, forward: Forward) -> int:
         """Move every lane on, and return how many transitions count toward the quotas."""
         lanes, owners = self.lanes, self._owners
-        self._hp.age = (self._goals - self.remaining)[owners] / lanes.count
+        self._hp.age = (self._goals - self.remaining)[owners] / self.lanes_in_all
         agent = self._members[0]
         output = forward(owners, lanes.obs, **agent._acting_noise(self._members, self.rng))
         actions = agent.explore(output, lanes.mask, self._hp, self._memory, self.rng)
@@ -135,6 +137,8 @@ class Collector:
         return self.rng.integers(2**31, size=count).tolist()
 
     def state_dict(self) -> State:
+        if not self.started:
+            return {}
         return {
             "lanes": self.lanes.state_dict(),
             "tails": self.recorder.tails.copy(),
@@ -143,7 +147,9 @@ class Collector:
         }
 
     def load_state_dict(self, state: State) -> None:
+        self.started = bool(state)
+        if not state:
+            return
         self.recorder.tails, self._returns = state["tails"].copy(), state["returns"].copy()
         self._memory = {name: values.copy() for name, values in state["memory"].items()}
         self._forget(np.array(self.lanes.load_state_dict(state["lanes"]), np.int64))
-        self.started = True

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from agilerl._errors import UsageError
+from agilerl._errors import UsageError, integer
+from agilerl.components import _blocks
 from agilerl.components.replay_buffer import ReplayBuffer
 from agilerl.engine._engine import Engine, choose_path, choose_threads
 from agilerl.envs._lanes import Array
@@ -18,11 +19,18 @@ from agilerl.training._sampler import even_rows
 class EnginePopulation:
     """A subclass adds `create`, `assess`, `train`, `evaluate` and `close`, and counts the steps.
 
-    `engine` is a path, and `planned_updates` helps `auto` to choose one.
+    `engine` is a path, and `planned_updates` helps `auto` to choose one. A `memory` is part of the
+    state, and is what workers share.
     """
 
     def __init__(
-        self, members: Sequence[Any], *, seed: int, planned_updates: float, engine: str = "auto"
+        self,
+        members: Sequence[Any],
+        *,
+        seed: int,
+        planned_updates: float,
+        engine: str = "auto",
+        memory: ReplayBuffer | None = None,
     ) -> None:
         for member in members:
             for what, value in member._structure().items():
@@ -40,6 +48,9 @@ class EnginePopulation:
         self._rng = np.random.default_rng([seed, *b"train"])
         self._engine = Engine(choose_path(engine, [m._learner for m in members], planned_updates))
         self._learning = False
+        self._replay, self._merged = memory, 0
+        self.branch_key: list[int] = []
+        """What sets its training apart from that of others with its seed."""
 
     def resolved(self) -> dict[str, dict[str, Any]]:
         threads = self.threads or choose_threads([member._learner for member in self.members])
@@ -83,15 +94,43 @@ class EnginePopulation:
         device = self.members[0].device
         self._engine.update({k: v.to(device) for k, v in memory._rows(rows).items()}, counts)
 
+    @property
+    def shared(self) -> Sequence[str]:
+        return () if self._replay is None else ("memory",)
+
+    def branch(self, key: Sequence[int]) -> None:
+        self.branch_key, seed = list(key), int(self._rng.integers(2**63))
+        self._rng.bit_generator.state = np.random.default_rng([seed, *key]).bit_generator.state
+
+    def news(self) -> State:
+        """The new rows leave the replay. `merge` writes everybody's over them, in one order."""
+        if (ring := self._replay) is None or ring.counter == self._merged:
+            return {}
+        rows, ring.counter = _blocks.block(ring, self._merged, ring.counter), self._merged
+        return {"rows": rows}
+
+    def merge(self, news: Sequence[State]) -> None:
+        if self._replay is not None:
+            for rows in (own["rows"] for own in news if "rows" in own):
+                _blocks.extend(self._replay, rows)
+            self._merged = self._replay.counter
+
     def state_dict(self) -> State:
         return {
             "counts": [self.steps, self.evaluation_steps, self.updates],
             "rng": self._rng.bit_generator.state,
+            "branch": list(self.branch_key),
             "engine": {"path": self._engine.path, "outline": self._engine.outline},
+            **({} if self._replay is None else {"memory": _blocks.in_pieces(self._replay)}),
         }
 
     def load_state_dict(self, state: State) -> None:
-        self.steps, self.evaluation_steps, self.updates = state["counts"]
-        self._rng.bit_generator.state = state["rng"]
+        self.steps, self.evaluation_steps, self.updates = (
+            integer("A count", count, low=0) for count in state["counts"]
+        )
+        self._rng.bit_generator.state, self.branch_key = state["rng"], state.get("branch", [])
         self._engine.path = state["engine"]["path"]
         self._engine.outline = state["engine"]["outline"]
+        if self._replay is not None:
+            _blocks.restore(self._replay, state["memory"])
+            self._merged = self._replay.counter

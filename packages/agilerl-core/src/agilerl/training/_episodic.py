@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from agilerl._errors import RunError
 from agilerl.envs._episodes import episode_seeds, play
 from agilerl.envs._lanes import Array, Lanes, Step, as_lanes
 from agilerl.envs._pool import open_lanes
@@ -24,14 +25,15 @@ class EpisodicPopulation(EnginePopulation, ABC):
         evaluation_lanes: Lanes,
         *,
         seed: int,
-        planned_updates: float,
         eval_steps: int | None = None,
-        engine: str = "auto",
+        **options: Any,
     ) -> None:
         for member in members:
             evaluation_lanes.check_fits(member.observation_space, member.action_space)
-        super().__init__(members, seed=seed, planned_updates=planned_updates, engine=engine)
+        super().__init__(members, seed=seed, **options)
         self._seed, self._eval_steps, self._evaluation_lanes = seed, eval_steps, evaluation_lanes
+        self._spoiled = 0
+        """Steps of the last `_train` that held NaN or infinity."""
         self.opened: list[Lanes] = []
         """The lanes that are this population's to close."""
         self.environment: dict[str, Any] = {}
@@ -61,6 +63,12 @@ class EpisodicPopulation(EnginePopulation, ABC):
         with self.learning() as losses:
             finished = self._train(quotas)
         self.steps += steps
+        # A few such steps are only left out. A member that has diverged causes them itself.
+        if self._spoiled > max(steps / 2, 4) and all(member.is_finite() for member in members):
+            raise RunError(
+                f"{self._spoiled:,} of a generation's {steps:,} steps held NaN or infinity. Check "
+                "the environment's observations and rewards."
+            )
 
         metrics = []
         for member, quota, returns, loss in zip(members, quotas, finished, losses, strict=True):

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from agilerl._errors import UsageError
+from agilerl._errors import UsageError, integer, number
 from agilerl.protocols import Algorithm, Population, Reporter, State, average, parts_of
 from agilerl.runs._journal import jsonable
 from agilerl.training._champion import Champion, challenge
@@ -118,6 +118,9 @@ class Loop:
         }
 
     def state_dict(self) -> State:
+        population = (
+            self.population.state_dict()
+        )  # first, since it may bring the members up to date
         champion = self.champion and {
             **vars(self.champion),
             "agent": self.champion.agent.state_dict(),
@@ -127,7 +130,7 @@ class Loop:
             "seconds": self.seconds,
             "champion": champion,
             "members": [member.state_dict() for member in self.population.members],
-            "population": self.population.state_dict(),
+            "population": population,
         }
 
     def load_state_dict(self, state: State) -> None:
@@ -136,7 +139,12 @@ class Loop:
             member.load_state_dict(saved)
             return member
 
-        self.generation, self.seconds = state["generation"], state["seconds"]
+        self.generation = integer("The saved generation", state["generation"], low=0)
+        self.seconds = number("The saved time", state["seconds"])
+        if len(state["members"]) != len(self.population.members):
+            raise UsageError(
+                f"This run has {len(state['members'])} members, and keeps that number."
+            )
         if saved := state["champion"]:
             self.champion = Champion(**{**saved, "agent": revive(saved["agent"])})
         self.population.members = list(map(revive, state["members"]))

@@ -44,7 +44,8 @@ class OffPolicyPopulation(EpisodicPopulation):
         **options: Any,
     ) -> None:
         updates = planned_steps / members[0].learn_step
-        super().__init__(members, evaluation_lanes or lanes, planned_updates=updates, **options)
+        options |= {"planned_updates": updates, "memory": memory}
+        super().__init__(members, evaluation_lanes or lanes, **options)
         memory._reserve(example_row(lanes))
         self.memory, self._learning_delay = memory, learning_delay
         self._collector = Collector(lanes, memory, self._rng)
@@ -71,6 +72,7 @@ class OffPolicyPopulation(EpisodicPopulation):
                 learning_delay=setup.manifest["training"]["learning_delay"],
                 **opened.options,
             )
+            population._collector.lanes_in_all = opened.count
             return opened.hand_to(population)
 
     def resolved(self) -> dict[str, dict[str, Any]]:
@@ -89,21 +91,28 @@ class OffPolicyPopulation(EpisodicPopulation):
         rates = quotas / [member.learn_step for member in self.members] / steps
         self._owed = np.resize(self._owed, len(rates))
         full_round = engine.turns / rates.max()
-        while steps:
+        ranks, stored, going_on = self.members[0]._learner.ranks, self.memory.counter, True
+        while going_on:
             gathered = 0
             while gathered < min(full_round, _LONGEST_PAUSE, steps):
                 gathered += self._collector.step(engine.forward)
             steps -= gathered
             recorder.flush()
             self._owed += rates * np.clip(self.memory.counter - self._learning_delay, 0, gathered)
-            if len(self.memory) < min(engine.batch_size, self.memory.max_size):
+            # Processes that pool their gradients must take the same updates.
+            left, filled, owed = zip(
+                *ranks.each((steps, len(self.memory), self._owed)), strict=True
+            )
+            going_on, due = any(left), (np.min(owed, 0) + 1e-6).astype(np.int64)
+            if min(filled) < min(engine.batch_size, self.memory.max_size):
                 continue
-            least = engine.turns if steps and full_round <= _LONGEST_PAUSE else 1
-            while (due := (self._owed + 1e-6).astype(np.int64)).max() >= least:
+            least = engine.turns if going_on and full_round <= _LONGEST_PAUSE else 1
+            while due.max() >= least:
                 counts = np.minimum(due, engine.turns)
                 self._sampler.update(counts)
-                self._owed -= counts
+                self._owed, due = self._owed - counts, due - counts
         self._sampler.settle()
+        self._spoiled = self._room - (self.memory.counter - stored)
         return self._collector.finished
 
     @contextlib.contextmanager
@@ -120,10 +129,20 @@ class OffPolicyPopulation(EpisodicPopulation):
         yield keep if purpose == "select" and not borrowed else None
         recorder.flush()
 
+    def branch(self, key: Sequence[int]) -> None:
+        super().branch(key)
+        self._collector.started, self._owed = False, np.zeros(1)
+        self._sampler.forget()
+
+    def news(self) -> State:
+        news = super().news()
+        self._collector.recorder.tails[:] = -1  # those rows will get other numbers
+        self._sampler.rewind()
+        return news
+
     def state_dict(self) -> State:
         return super().state_dict() | {
             "owed": self._owed.copy(),
-            "memory": self.memory.state_dict(),
             "sampler": self._sampler.state_dict(),
             "collector": self._collector.state_dict(),
         }
@@ -131,6 +150,5 @@ class OffPolicyPopulation(EpisodicPopulation):
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
         self._owed = state["owed"].copy()
-        self.memory.load_state_dict(state["memory"])
         self._sampler.load_state_dict(state["sampler"])
         self._collector.load_state_dict(state["collector"])

@@ -58,6 +58,10 @@ class OfflinePopulation(EpisodicPopulation):
         self._sampler.settle()
         return [[] for _ in quotas]
 
+    def branch(self, key: Sequence[int]) -> None:
+        super().branch(key)
+        self._sampler.forget()
+
     def state_dict(self) -> State:
         own = {"sampler": self._sampler.state_dict(), "fingerprint": self._fingerprint}
         return super().state_dict() | own

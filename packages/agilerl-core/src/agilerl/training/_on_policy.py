@@ -54,9 +54,11 @@ class OnPolicyPopulation(EpisodicPopulation):
         """A quota is split into equal rollouts, as near to `learn_step` as can be."""
         self._gatherer.begin(self.members)
         rollouts = np.maximum(np.rint(quotas / [m.learn_step for m in self.members]), 1).astype(int)
+        self._spoiled = 0
         for turn in range(rollouts.max()):
             sizes = quotas * (turn + 1) // rollouts - quotas * turn // rollouts
             rollout = self._gatherer.gather(self._engine.forward, sizes * (turn < rollouts))
+            self._spoiled += rollout.spoiled()
             learn_from(rollout, self.members, self._engine)
         return self._gatherer.finished
 
@@ -64,6 +66,10 @@ class OnPolicyPopulation(EpisodicPopulation):
     def _watching(self, purpose: Purpose) -> Iterator[None]:
         self._gatherer.started &= self._evaluation_lanes is not self._gatherer.lanes
         yield None
+
+    def branch(self, key: Sequence[int]) -> None:
+        super().branch(key)
+        self._gatherer.started = False
 
     def state_dict(self) -> State:
         return super().state_dict() | {"gatherer": self._gatherer.state_dict()}

@@ -30,10 +30,12 @@ class Opened:
         environment, training = setup.manifest["environment"], setup.manifest["training"]
         self._task, self._undo, self._wanted = setup.task, undo, environment["vectorization"]
         self._threads = training.get("threads")
-        self._count = environment.get("num_envs") or default_count
-        self._kind = choose_vectorization(setup.task, self._wanted, self._count)
+        self.count = environment.get("num_envs") or default_count
+        self._own = max(1, math.ceil(round(self.count * setup.share, 6)))
+        self._kind = choose_vectorization(setup.task, self._wanted, self.count)
         self._lanes: list[Lanes] = []
-        self.evaluation = self._open(min(self._count, max(EVALUATION_LANES, 2 * setup.size)), True)
+        wanted = max(min(self._own, EVALUATION_LANES), 2 * setup.size) if setup.share else 1
+        self.evaluation = self._open(min(self.count, wanted), True)
         spaces = self.evaluation.observation_space, self.evaluation.action_space
         self.members = setup.algorithm.population(
             setup.size, *spaces, seed=setup.seed, **setup.agent_options
@@ -58,13 +60,13 @@ class Opened:
         return self._lanes[-1]
 
     def training(self) -> Lanes:
-        return self._open(self._count, False)
+        return self._open(self._own, False)
 
     def hand_to(self, population: _Population) -> _Population:
         population.opened, population.threads = self._lanes, self._threads
-        population.environment = {"num_envs": self._count}
+        population.environment = {"num_envs": self.count}
         if self._kind == "native":  # the others that `auto` may take give equal results
             population.environment["vectorization"] = self._kind
         elif self._wanted == "auto":
-            population.evaluation_steps += trial_steps(self._count)
+            population.evaluation_steps += trial_steps(self.count)
         return population

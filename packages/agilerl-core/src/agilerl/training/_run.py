@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import signal
 import statistics
 import threading
@@ -11,8 +12,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from agilerl._errors import UsageError
+from agilerl._errors import RunError, UsageError
 from agilerl._ranks import Ranks
+from agilerl._storage import interpreting
+from agilerl.envs._faults import naming_the_environment
 from agilerl.plugins._registry import registry
 from agilerl.protocols import Reporter, average, parts_of
 from agilerl.report._console import ConsoleReporter
@@ -20,6 +23,7 @@ from agilerl.runs._folder import RunFolder
 from agilerl.runs._manifest import Manifest
 from agilerl.training._assembly import assemble
 from agilerl.training._loop import Loop
+from agilerl.training._scale._on_ray import without_workers
 
 _log = logging.getLogger("agilerl")
 
@@ -59,20 +63,27 @@ def start(
     with contextlib.closing(loop.population):
         reporters = _reporters(manifest) if ranks.is_main else []
         label = f"{manifest.algorithm['name']} {manifest.environment.name}"
-        folder = ranks.on_main(lambda: RunFolder.claim(label) if out is None else RunFolder(out))
-        ranks.on_main(lambda: folder.write_manifest(manifest))
-        return _finish(loop, manifest, folder, reporters, progress, ranks)
+        path = ranks.on_main(lambda: RunFolder.claim(label).path if out is None else out)
+        with _locked(folder := RunFolder(path), ranks):
+            ranks.on_main(folder.refuse_if_taken)  # another may have begun meanwhile
+            ranks.on_main(lambda: folder.write_manifest(manifest))
+            return _finish(loop, manifest, folder, reporters, progress, ranks)
 
 
 def proceed(
     folder: RunFolder, manifest: Manifest, objects: Mapping[str, Any], progress: bool, ranks: Ranks
 ) -> Run:
-    state = folder.read_checkpoint()
-    loop, manifest = _assemble(manifest, objects, progress, ranks)
-    with contextlib.closing(loop.population):
+    with _locked(folder, ranks), contextlib.ExitStack() as undo:
+        state = folder.read_checkpoint()
+        loop, manifest = _assemble(manifest, objects, progress, ranks)
+        undo.callback(loop.population.close)
         reporters = _reporters(manifest) if ranks.is_main else []
-        if state:
-            loop.load_state_dict(state)
+        if state is not None:
+            with interpreting(str(folder.checkpoints.current)), naming_the_environment():
+                if not manifest.training.on_workers:
+                    state["population"] = without_workers(state["population"])
+                loop.load_state_dict(state)
+        del state  # it holds a second copy of the replay
         if loop.plan.steps < loop.population.steps:
             raise UsageError(
                 f"The run has already taken {loop.population.steps:,} steps. `steps` is the new "
@@ -85,6 +96,13 @@ def proceed(
         ranks.on_main(lambda: folder.write_manifest(manifest))
         ranks.on_main(lambda: folder.journal.rewind(loop.generation))
         return _finish(loop, manifest, folder, reporters, progress, ranks)
+
+
+@contextlib.contextmanager
+def _locked(folder: RunFolder, ranks: Ranks) -> Iterator[None]:
+    with contextlib.ExitStack() as held:
+        ranks.on_main(lambda: held.enter_context(folder.locked()))
+        yield
 
 
 def _assemble(
@@ -121,7 +139,7 @@ def _finish(
 
     def checkpoint() -> None:
         save_champion()
-        ranks.on_main(lambda: folder.save_checkpoint(loop.generation, loop.state_dict()))
+        ranks.on_main(lambda: folder.checkpoints.save(loop.generation, loop.state_dict()))
 
     if ranks.is_main:
         loop.reporters = [folder.journal, *reporters, *([ConsoleReporter()] if progress else [])]
@@ -134,6 +152,8 @@ def _finish(
         best, started = loop.champion.agent, time.perf_counter()
         assert manifest.training.score_episodes
         scores = loop.population.evaluate([best], manifest.training.score_episodes, "score", [])[0]
+        if not all(map(math.isfinite, scores)):
+            raise RunError("The champion's final episodes got NaN or infinite rewards.")
         loop.seconds += time.perf_counter() - started
         result: dict[str, Any] = loop.totals() | {
             "score": statistics.fmean(scores),
@@ -167,12 +187,18 @@ def _resumable(folder: RunFolder, manifest: Manifest) -> Iterator[None]:
     )
     if ours:
         signal.signal(signal.SIGTERM, stop)
+    again = "".join(f", {keyword}=..." for keyword in manifest.objects)
+    command = f"agilerl.resume({str(folder.path)!r}{again})" if again else folder.resume_command
     try:
-        yield
+        with naming_the_environment():
+            yield
     except (KeyboardInterrupt, SystemExit):
-        again = "".join(f", {keyword}=..." for keyword in manifest.objects)
-        call = f"agilerl.resume({str(folder.path)!r}{again})"
-        _log.warning("Stopped. Go on with: %s", call if again else folder.resume_command)
+        _log.warning("Stopped. Go on with: %s", command)
+        raise
+    except Exception as error:
+        error.add_note(
+            f"Finished generations are saved. When this is mended, go on with: {command}"
+        )
         raise
     finally:
         if ours:

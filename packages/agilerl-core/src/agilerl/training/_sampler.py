@@ -133,6 +133,16 @@ class Sampler:
         memory = self._memory
         return np.arange(max(count, memory.counter - len(memory)), memory.counter) % memory.max_size
 
+    def rewind(self) -> None:
+        """The replay has given up its newest rows."""
+        self._prioritised_up_to = min(self._prioritised_up_to, self._memory.counter)
+        self._measured_up_to = min(self._measured_up_to, self._memory.counter)
+
+    def forget(self) -> None:
+        """Any members may come next, and start with equal priorities."""
+        self.priorities = self.priorities and Priorities(1, self._memory.max_size)
+        self._indices, self._prioritised_up_to = [], 0
+
     def state_dict(self) -> State:
         return {
             "indices": list(self._indices),

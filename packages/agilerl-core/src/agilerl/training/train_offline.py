@@ -44,7 +44,7 @@ def train_offline(
     elite_path: PathLike | None = None,
     wb: bool = False,
     verbose: bool = True,
-    accelerator: None = None,
+    accelerator: Any = None,
     minari_dataset_id: str | None = None,
     wandb_api_key: str | None = None,
     wandb_kwargs: Mapping[str, Any] | None = None,

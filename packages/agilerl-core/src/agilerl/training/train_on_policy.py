@@ -39,7 +39,7 @@ def train_on_policy(
     elite_path: PathLike | None = None,
     wb: bool = False,
     verbose: bool = True,
-    accelerator: None = None,
+    accelerator: Any = None,
     wandb_api_key: str | None = None,
     wandb_kwargs: Mapping[str, Any] | None = None,
     *,

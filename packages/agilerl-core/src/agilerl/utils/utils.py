@@ -45,7 +45,7 @@ def create_population(
     population_size: int = 1,
     num_envs: int = 1,
     device: str | torch.device = "cpu",
-    accelerator: None = None,
+    accelerator: Any = None,
     torch_compiler: str | None = None,
     tokenizer: Any = None,
     model_name: str | None = None,

@@ -223,7 +223,7 @@ class AdapterAgent(EvolvableAlgorithm):
         if weights_only:
             saved = self.clone()
             for network in saved.networks().values():
-                network.moments = []  # type: ignore[assignment]
+                network.moments = []
         EvolvableAlgorithm.save_checkpoint(saved, file)
         lora = self._adapter.lora
         config = _peft.describe(self._backbone.model, lora, self._adapter.dropout)

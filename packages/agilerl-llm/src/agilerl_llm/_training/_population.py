@@ -29,6 +29,7 @@ class LanguagePopulation:
     """In a generation every member learns from the same rows, so luck with data ranks nobody."""
 
     fixed_episodes = True
+    shared = ("position",)
 
     def __init__(
         self,
@@ -179,6 +180,15 @@ class LanguagePopulation:
         rows = self._rows[purpose][:episodes]
         self.evaluation_steps += len(rows) * len(agents)
         return judge(agents, self.gym, rows)
+
+    def branch(self, key: Sequence[int]) -> None:
+        """Members draw from their own generators, and on any worker get the same rows."""
+
+    def news(self) -> State:
+        return {"position": self.position}
+
+    def merge(self, news: Sequence[State]) -> None:
+        self.position = max(own["position"] for own in news)
 
     def state_dict(self) -> State:
         counts = {k: getattr(self, k) for k in ("steps", "evaluation_steps", "updates", "position")}

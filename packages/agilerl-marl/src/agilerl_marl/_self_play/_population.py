@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from agilerl.plugin_api import Lineup, UsageError, integer
-from agilerl.protocols import Purpose, Score, Setup, State
+from agilerl.protocols import Divisible, Purpose, Score, Setup, State
 from agilerl_marl._self_play._game import Game
 from agilerl_marl._self_play._league import League, Rival
 from agilerl_marl._self_play._ratings import Result, rate
@@ -39,6 +39,13 @@ _BOARD_NETWORK = {
 }
 
 
+def _of_the_inner(name: str) -> Any:
+    return property(
+        lambda self: getattr(self._inner, name),
+        lambda self, value: setattr(self._inner, name, value),
+    )
+
+
 class SelfPlayPopulation:
     """The algorithm's usual population does the training. A step is one of a member's own moves.
 
@@ -46,13 +53,16 @@ class SelfPlayPopulation:
     """
 
     drifting_scores = True
+    members, steps, updates = map(_of_the_inner, ("members", "steps", "updates"))
 
     def __init__(self, setup: Setup, game: Game) -> None:
         self._task, self._game, self._seed = setup.task, game, setup.seed
         self._league, self._tables = League(setup.task), list[Versus]()
-        self._limit, self._moves = setup.manifest["training"].get("eval_steps"), 0
+        self._limit = setup.manifest["training"].get("eval_steps")
+        self.evaluation_steps = 0
+        """Both players' moves."""
         self._league.try_out(game)
-        self._contested = self._decided = False
+        self._contested = self._decided = self._ranked = False
         own = setup.agent_options.keys() & {"net_config", "actor_network"}
         is_board = spaces.flatdim(game.observation_space) <= _BOARD
         self._network = _BOARD_NETWORK if is_board and not own else {}
@@ -105,27 +115,6 @@ class SelfPlayPopulation:
         self._tables.append(Versus(Game(self._task.game()), self._league))
         return self._tables[-1]
 
-    @property
-    def members(self) -> list[Any]:
-        return self._inner.members
-
-    @members.setter
-    def members(self, members: list[Any]) -> None:
-        self._inner.members = members
-
-    @property
-    def steps(self) -> int:
-        return self._inner.steps
-
-    @property
-    def updates(self) -> int:
-        return self._inner.updates
-
-    @property
-    def evaluation_steps(self) -> int:
-        """Both players' moves."""
-        return self._moves
-
     def resolved(self) -> dict[str, dict[str, Any]]:
         return self._inner.resolved() | {"network": self._network}
 
@@ -153,6 +142,7 @@ class SelfPlayPopulation:
                 wins = np.mean([list(game.parts.values()) for game in games])
                 league.passed += bool(wins >= self._task.promote_at[league.passed])
             self._warn_if_meaningless()
+            self._ranked = True
         return scores
 
     def _warn_if_meaningless(self) -> None:
@@ -204,18 +194,39 @@ class SelfPlayPopulation:
         rng = np.random.default_rng([seed, 1])
         players = [self._league.player(rival, rng) for rival in seated]
         first, second = self._game.play(players, seed, self._task.opening, self._limit)
-        self._moves += self._game.moves
+        self.evaluation_steps += self._game.moves
         self._contested |= self._game.moves > self._task.opening
         self._decided |= first != second
         if not np.isfinite(first - second):
             raise UsageError(f"The game gave the returns {first} and {second}.")
         return first - second
 
+    @property
+    def shared(self) -> Sequence[str]:
+        return ["league", *(f"inner.{path}" for path in getattr(self._inner, "shared", ()))]
+
+    def branch(self, key: Sequence[int]) -> None:
+        if isinstance(self._inner, Divisible):
+            self._inner.branch(key)
+
+    def news(self) -> State:
+        """The league changes only where the members are ranked."""
+        news = {"league": self._league.state_dict()} if self._ranked else {}
+        return news | {"inner": self._inner.news() if isinstance(self._inner, Divisible) else {}}
+
+    def merge(self, news: Sequence[State]) -> None:
+        if isinstance(self._inner, Divisible):
+            self._inner.merge([own["inner"] for own in news])
+        for own in () if self._ranked else news:
+            if "league" in own:
+                self._league.load_state_dict(own["league"], self.members[0])
+        self._ranked = False
+
     def state_dict(self) -> State:
         return {
             "inner": self._inner.state_dict(),
             "league": self._league.state_dict(),
-            "moves": self._moves,
+            "moves": self.evaluation_steps,
             "open": [[table.key, list(table.replies)] for table in self._tables if table.key >= 0],
         }
 
@@ -224,7 +235,7 @@ class SelfPlayPopulation:
         if len(state["league"]["lessons"]) > len(league.curriculum):
             raise UsageError("This run had a longer curriculum. Pass the same task again.")
         league.load_state_dict(state["league"], self.members[0])
-        league.recorded, self._moves = dict(state["open"]), state["moves"]
+        league.recorded, self.evaluation_steps = dict(state["open"]), state["moves"]
         league.begin(self.members, 0)  # for games that do not replay, and so start again
         league.resuming = True
         self._inner.load_state_dict(state["inner"])

@@ -22,6 +22,13 @@ def needs_errors(members: Sequence[Any]) -> bool:
 def learn_from(rollout: Rollout, members: Sequence[Any], engine: Engine) -> None:
     """The engine has begun with these members, keeping errors if they need that."""
     fields, rows, seen = _targets(rollout, members)
+    # Processes that pool their gradients must take the same updates.
+    ranks = members[0]._learner.ranks
+    fewest = np.min(ranks.each(list(map(len, rows))), 0)
+    rows = [
+        own if len(own) == count else member.rng.permutation(own)[:count]
+        for member, own, count in zip(members, rows, fewest, strict=True)
+    ]
     epochs = [m.update_epochs if len(own) else 0 for m, own in zip(members, rows, strict=True)]
     # Unless someone may stop early, all epochs go as one, which makes fuller rounds.
     stride = 1 if (measure := needs_errors(members)) else max(*epochs, 1)
@@ -30,7 +37,7 @@ def learn_from(rollout: Rollout, members: Sequence[Any], engine: Engine) -> None
             _minibatches(member, own, min(stride, left))
             for member, own, left in zip(members, rows, epochs, strict=True)
         ]
-        divergences = _run(plans, fields, engine, measure)
+        divergences = np.mean(ranks.each(_run(plans, fields, engine, measure)), 0)
         for i, member in enumerate(members):
             too_far = member.target_kl is not None and divergences[i] > member.target_kl
             epochs[i] = 0 if too_far else max(0, epochs[i] - stride)

@@ -13,6 +13,7 @@ from agilerl import _storage
 from agilerl._errors import UsageError, integer, refuse_unbuilt
 from agilerl.algorithms.core._hyperparameter import by_own_names, declared
 from agilerl.algorithms.core.registry import HyperparameterConfig, _range_state, _restore_range
+from agilerl.components._columns import refuse_beyond_memory
 from agilerl.plugins._registry import registry
 from agilerl.protocols import Range, State
 
@@ -148,7 +149,8 @@ class EvolvableAlgorithm(ABC):
         _storage.save(path, "agent", self.state_dict())
 
     def load_checkpoint(self, path: _storage.PathLike) -> None:
-        self.load_state_dict(_storage.read(path, "agent"))
+        with _storage.interpreting(path):
+            self.load_state_dict(_storage.read(path, "agent"))
 
     @classmethod
     def load(
@@ -157,14 +159,14 @@ class EvolvableAlgorithm(ABC):
         """Read a saved agent. Your own `actor_network`, `critic_network` or `encoder_cls` is
         passed again.
         """
-        state = _storage.read(path, "agent")
-        kind = cls
-        if not hasattr(cls, "algo"):
-            registry().require("algorithm", state["algo"], state.get("plugin"))
-            kind = registry().load("algorithm", state["algo"])
-        kind._check_kind(state)
-        agent = kind.blank_for(state, device, **objects)
-        agent.load_state_dict(state)
+        state, kind = _storage.read(path, "agent"), cls
+        with _storage.interpreting(path):
+            if not hasattr(cls, "algo"):
+                registry().require("algorithm", state["algo"], state.get("plugin"))
+                kind = registry().load("algorithm", state["algo"])
+            kind._check_kind(state)
+            agent = kind.blank_for(state, device, **objects)
+            agent.load_state_dict(state)
         return agent
 
     @classmethod
@@ -184,7 +186,11 @@ class EvolvableAlgorithm(ABC):
         """`size` agents with the constructor's arguments, each with weights of its own."""
         if wrapper_kwargs and wrapper_cls is None:
             raise UsageError("wrapper_kwargs were given, but no wrapper.")
-        agents = [cls(*arguments, index=i, **options) for i in range(integer("size", size))]
+        size, agents = integer("size", size), [cls(*arguments, index=0, **options)]
+        own = sum(p.nbytes for net in agents[0].networks().values() for p in net.parameters())
+        what, advice = f"A population of {size:,} such agents", "Use fewer, or smaller networks."
+        refuse_beyond_memory(what, 3 * own * size, advice, agents[0].device)  # with Adam's moments
+        agents += [cls(*arguments, index=i, **options) for i in range(1, size)]
         return [wrapper_cls(a, **wrapper_kwargs or {}) for a in agents] if wrapper_cls else agents
 
     def clean_up(self) -> None:

@@ -13,13 +13,16 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
-from agilerl._errors import UsageError, refuse_unbuilt
+from agilerl import _storage
+from agilerl._errors import UsageError
+from agilerl._ranks import Ranks
 from agilerl.algorithms.core._hyperparameter import Hyperparameter, declared
-from agilerl.algorithms.core._member import EvolvableAlgorithm
+from agilerl.algorithms.core._member import EvolvableAlgorithm, resolve_device
 from agilerl.components._scales import Scales
 from agilerl.engine._learner import Learner, Phase, Policy
 from agilerl.envs._encoding import Encoding
 from agilerl.envs._spaces import restore_space, space_state
+from agilerl.modules._allowance import allowing
 from agilerl.modules.base import EvolvableModule, _Change
 from agilerl.networks._builder import Builder, Part
 from agilerl.networks._state import copies, network_state, objects_for, restore_network
@@ -61,7 +64,7 @@ class Networked(EvolvableAlgorithm):
         actor_network: nn.Module | None = None,
         critic_network: nn.Module | Sequence[nn.Module] | None = None,
         device: str | torch.device = "cpu",
-        accelerator: None = None,
+        accelerator: Any = None,
         seed: int | None = None,
         normalize_images: bool = True,
         mut: str | None = None,
@@ -69,11 +72,11 @@ class Networked(EvolvableAlgorithm):
         torch_compiler: str | None = None,
         **hyperparameters: Any,
     ) -> None:
+        self._ranks = Ranks(accelerator)
         super().__init__(
             index=index,
             hp_config=hp_config,
-            device=device,
-            accelerator=accelerator,
+            device=device if accelerator is None else _device_of(accelerator),
             seed=seed,
             mut=mut,
             **hyperparameters,
@@ -83,7 +86,8 @@ class Networked(EvolvableAlgorithm):
         own = actor_network is not None
         encoding = Encoding(observation_space, normalize_images, arrange=not own)
         self._builder = Builder(encoding, net_config, actor_network, critic_network, self.rng)
-        networks = {name: net.to(self.device) for name, net in self.build_networks().items()}
+        with allowing():
+            networks = {name: net.to(self.device) for name, net in self.build_networks().items()}
         self._builder.refuse_unused(self.algo)
         self._net_config = self._builder.config_as_data()
         del self._builder
@@ -93,6 +97,21 @@ class Networked(EvolvableAlgorithm):
                 target = copy.deepcopy(networks[name]).requires_grad_(False).eval()
                 networks[f"{name}_target"] = target
         self._install(networks, encoding, own)
+        self._draw_apart()
+
+    @property
+    def accelerator(self) -> Any:
+        """With one, each update averages the gradients of all its processes."""
+        return self._ranks.accelerator
+
+    def _join(self, ranks: Ranks) -> None:
+        """As if it had been built with their accelerator."""
+        self._ranks, self.device = ranks, resolve_device(_device_of(ranks.accelerator))
+        self.load_state_dict(self.state_dict())
+
+    def _draw_apart(self) -> None:
+        if not self._ranks.is_main:
+            self.rng = np.random.default_rng([int(self.rng.integers(2**63)), self._ranks.index])
 
     def _install(self, networks: dict[str, nn.Module], encoding: Encoding, own: bool) -> None:
         wiring = Wiring.of(networks)
@@ -107,6 +126,7 @@ class Networked(EvolvableAlgorithm):
             self.device,
             own,
             self._span(),
+            self._ranks,
         )
         self._listen()
 
@@ -249,11 +269,23 @@ class Networked(EvolvableAlgorithm):
 
     @classmethod
     def blank_for(cls, state: State, device: str | torch.device, **objects: Any) -> Self:
-        refuse_unbuilt(accelerator=objects.pop("accelerator", None))
         observed, actions = (restore_space(state[k]) for k in ("observation_space", "action_space"))
         fixed = {k: state["hyperparameters"][k] for k, v in declared(cls).items() if v._fixed}
         options = objects_for(state["networks"], state["net_config"], objects)
         return cls(observed, actions, device=device, seed=0, **fixed, **options)
+
+
+def agree(members: Sequence[Any]) -> None:
+    """Make every process's members what the main one's are, but for their random numbers."""
+    if members and isinstance(members[0], Networked) and (ranks := members[0]._ranks).count > 1:
+        sent = ranks.on_main(lambda: _storage.dumps([member.state_dict() for member in members]))
+        for member, state in zip(members, _storage.loads(sent), strict=True):
+            member.load_state_dict(state)
+            member._draw_apart()
+
+
+def _device_of(accelerator: Any) -> str | torch.device:
+    return "cpu" if accelerator.device.type == "cpu" else accelerator.device
 
 
 def _with_lender(phases: Sequence[Phase], wiring: Wiring) -> tuple[Phase, ...]:

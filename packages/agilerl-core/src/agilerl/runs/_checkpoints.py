@@ -1,0 +1,93 @@
+"""A run's newest checkpoints, and the pieces of the replay that they have in common."""
+
+import logging
+import re
+import shutil
+from pathlib import Path
+
+from agilerl import _storage
+from agilerl._errors import UsageError
+from agilerl._storage import DamagedFileError
+from agilerl.protocols import Piece, State
+
+_log = logging.getLogger("agilerl")
+_KEPT = 2
+_NAME = r"[\w-]+"
+
+
+class Checkpoints:
+    """A checkpoint refers to a piece as "NAME CHECKSUM"."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._pieces = path, path / "pieces"
+        self.current: Path | None = None
+        """The one that was last read or written."""
+        self._known: dict[str, str] = {}
+        """The checksums of its pieces, by name."""
+
+    def save(self, generation: int, state: State) -> None:
+        used: dict[str, str] = {}
+
+        def apart(piece: Piece) -> str:
+            name = str(piece.name)
+            if name in used or not re.fullmatch(_NAME, name):
+                raise UsageError(f"A piece needs a name of its own, in one word, not {name!r}.")
+            used[name] = self._known.get(name) or _storage.save(
+                self._file(name), "piece", piece.make()
+            )
+            return f"{name} {used[name]}"
+
+        newest = self.path / f"generation-{generation:06}.safetensors"
+        _storage.save(newest, "checkpoint", state, apart)
+        saved = self._saved()
+        for old in saved[saved.index(newest) + _KEPT :]:
+            old.unlink()
+        needed = set(map(self._file, [*used, *self._known]))
+        for old in set(self._pieces.glob("*.safetensors")) - needed:
+            old.unlink()
+        for abandoned in list(self.path.glob("**/.*.writing*")):
+            shutil.rmtree(abandoned, ignore_errors=True)
+        self.current, self._known = newest, used
+
+    def read(self, reached: int) -> State | None:
+        """The newest one that is whole, or None to begin again. The journal has `reached` that
+        generation.
+        """
+        failures, saved = list[str](), self._saved()
+        for path in saved:
+            self._known = {}
+            try:
+                state = _storage.read(path, "checkpoint", self._piece)
+            except DamagedFileError as failure:
+                failures += [str(failure)] * (str(failure) not in failures)
+                continue
+            if failures:
+                _log.warning("%s Going on from %s.", " ".join(failures), path.name)
+            self.current = path
+            return state
+        self._known = {}
+        if reached > 1 or len(saved) > 1:
+            raise UsageError(
+                f"No checkpoint can be read. {' '.join(failures)}"
+                if failures
+                else f"The checkpoints in {self.path} are missing."
+            )
+        if failures:
+            _log.warning("%s It was the first, so the run begins again.", failures[0])
+        return None
+
+    def _piece(self, reference: str) -> State:
+        name, checksum = reference.split()
+        if not re.fullmatch(_NAME, name) or name in self._known:
+            raise ValueError(f"a piece is called {name!r}")
+        if not self._file(name).is_file():
+            raise DamagedFileError(f"{self._file(name)} is missing.")
+        self._known[name] = checksum
+        return _storage.read(self._file(name), "piece", crc32=checksum)
+
+    def _file(self, name: str) -> Path:
+        return self._pieces / f"{name}.safetensors"
+
+    def _saved(self) -> list[Path]:
+        paths = self.path.glob("generation-*.safetensors")
+        return sorted(paths, key=lambda path: (len(path.name), path.name), reverse=True)

@@ -1,0 +1,1 @@
+"""Populations that put another one to work in several processes."""

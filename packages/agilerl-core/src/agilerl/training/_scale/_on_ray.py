@@ -1,0 +1,134 @@
+"""A population whose members train and are scored on Ray's workers."""
+
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from agilerl._cores import LIMIT
+from agilerl._ranks import spans
+from agilerl._storage import dumps, loads
+from agilerl.envs._parcel import pack
+from agilerl.envs._tasks import Task
+from agilerl.protocols import Divisible, Population, Purpose, State
+from agilerl.runs._manifest import Manifest
+from agilerl.training._scale._actor import Recipe
+from agilerl.training._scale._around import COUNTS, Around, branch, scores_of
+from agilerl.training._scale._cluster import Cluster
+from agilerl.training._scale._crew import Call, Crew
+
+_log = logging.getLogger("agilerl")
+WORKERS = "agilerl:workers"
+"""The key of the workers' own states. The rest of the state suits a run with no workers."""
+
+
+class OnRay(Around):
+    """The inner population never trains. It has the members between generations, and merges all
+    that the workers share, so that a checkpoint or a new worker needs nothing from them.
+    """
+
+    def __init__(self, inner: Population, manifest: Manifest, objects: Mapping[str, Any]) -> None:
+        super().__init__(inner)
+        needed = {keyword: value for keyword, value in objects.items() if keyword != "selection"}
+        # With the task's id, so that one which cannot travel is an error now.
+        (packed, _), specs = pack(needed.copy, Task(manifest.environment.name, {}, []))
+        self._cluster = cluster = Cluster(manifest.training)
+        data = manifest.data()
+        data["objects"].pop("selection", None)
+        variables = cluster.variables | {LIMIT: str(cluster.resources["num_cpus"])}
+        search_path = list(map(os.path.abspath, sys.path))
+        self._recipe = Recipe(data, packed, specs, variables, search_path, str(Path.cwd()))
+        self._spans = spans(len(inner.members), cluster.workers)
+        self._states: Sequence[bytes] = []
+        self._crew: Crew | None = None
+        self._settled = True
+        _log.info("%d workers share the members.", cluster.workers)
+
+    @property
+    def crew(self) -> Crew:
+        """Workers start when they are first needed, by when any checkpoint has been loaded."""
+        if self._crew is None:
+            states: Sequence[bytes | None] = self._states
+            if len(states) != len(self._spans):
+                branch(self.inner, 0)
+                states = [None] * len(self._spans)
+            sizes = [span.stop - span.start for span in self._spans]
+            self._crew = Crew(self._cluster, self._recipe, sizes, states, self._whole)
+        return self._crew
+
+    def _whole(self) -> bytes:
+        return dumps(self.inner.state_dict())
+
+    def _ask(self, calls: Mapping[int, Call]) -> dict[int, Any]:
+        replies, self._settled = self.crew.ask(calls), False
+        for i, name in enumerate(COUNTS):
+            more = sum(reply.counts[i] for reply in replies.values())
+            setattr(self.inner, name, getattr(self.inner, name) + more)
+        return {place: reply.result for place, reply in replies.items()}
+
+    def train(self, steps: int) -> list[dict[str, Any]]:
+        self._settle()
+        members, (each, extra) = self.members, divmod(steps, len(self.members))
+        quotas = [each + (place < extra) for place in range(len(members))]
+        calls = {
+            place: ("train", _packed(members[span]), sum(quotas[span]))
+            for place, span in enumerate(self._spans)
+            if any(quotas[span])
+        }
+        metrics: list[dict[str, Any]] = [{} for _ in members]
+        for place, (states, own) in self._ask(calls).items():
+            metrics[span := self._spans[place]] = own
+            for member, state in zip(members[span], loads(states), strict=True):
+                member.load_state_dict(state)
+        return metrics
+
+    def evaluate(
+        self, agents: Sequence[Any], episodes: int, purpose: Purpose, key: Sequence[int]
+    ) -> list[list[float]]:
+        if getattr(self.inner, "drifting_scores", False):  # evaluating is part of how they drift
+            return self.inner.evaluate(agents, episodes, purpose, key)
+        errands = self._errands(len(agents), episodes, key, len(self._spans))
+        parts = {own.agents.indices(len(agents)): own.agents for own in errands.values()}
+        packed = {bounds: _packed(agents[span]) for bounds, span in parts.items()}
+        calls = {
+            i: ("evaluate", packed[own.agents.indices(len(agents))], own.episodes, purpose, own.key)
+            for i, own in errands.items()
+        }
+        return scores_of(len(agents), errands, self._ask(calls))
+
+    def _settle(self) -> None:
+        if self._settled:
+            return
+        news, self._states = self.crew.settle()
+        if isinstance(self.inner, Divisible):
+            news.insert(0, dumps(self.inner.news()))
+            self.crew.spread(news)
+            self.inner.merge(list(map(loads, news)))
+        self._settled = True
+
+    def state_dict(self) -> State:
+        self._settle()
+        states = [np.frombuffer(state, np.uint8) for state in self._states]
+        return self.inner.state_dict() | {WORKERS: states}
+
+    def load_state_dict(self, state: State) -> None:
+        self._states = [own.tobytes() for own in state.get(WORKERS, ())]
+        self.inner.load_state_dict(without_workers(state))
+
+    def close(self) -> None:
+        with contextlib.closing(self.inner), contextlib.closing(self._cluster):
+            if self._crew:
+                self._crew.close()
+
+
+def without_workers(state: State) -> State:
+    return {key: value for key, value in state.items() if key != WORKERS}
+
+
+def _packed(agents: Sequence[Any]) -> bytes:
+    return dumps([agent.state_dict() for agent in agents])

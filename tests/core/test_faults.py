@@ -1,0 +1,149 @@
+"""Faults on one machine end in a message that names them, and a run that resumes."""
+
+import contextlib
+import resource
+import shutil
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+import yaml
+
+import agilerl
+from agilerl import _storage
+from agilerl.cli import _main
+from agilerl.runs._folder import RunFolder
+from support import SMALL_RUN, Counter, assert_same_runs, dqn, python
+
+
+def command(algorithm, out, steps=800):
+    manifest = {
+        "algorithm": {"name": algorithm, "learn_step": 20},
+        "environment": {"name": "mine", "entrypoint": "faulty:Pole", "config": {"after": 130}},
+        "training": {"pop_size": 2, "seed": 0, "evo_steps": 100, "eval_steps": 5},
+    }
+    Path("run.yaml").write_text(yaml.safe_dump(manifest))
+    settings = [f"--set={key}={value}" for key, value in SMALL_RUN.items()]
+    return ["train", "run.yaml", f"--steps={steps}", f"--out={out}", "--quiet", *settings]
+
+
+def failure(arguments, capsys):
+    with pytest.raises(SystemExit) as stop:
+        _main(arguments)
+    assert stop.value.code == 1
+    message = capsys.readouterr().err
+    assert "go on with: agilerl resume run" in message and "Traceback" not in message
+    return message
+
+
+@pytest.mark.parametrize("algorithm", ["DQN", "PPO"])
+@pytest.mark.parametrize(
+    ("cue", "cause"),
+    [("raise", "step raised KeyError: 'wheel'"), ("nan", "steps held NaN or infinity")],
+)
+def test_an_environment_that_fails(algorithm, cue, cause, capsys):
+    Path(cue).touch()
+    assert cause in failure(command(algorithm, "run"), capsys)
+    assert RunFolder("run").read_checkpoint()["generation"] >= 2
+    Path(cue).unlink()
+    assert agilerl.resume("run", progress=False).steps == 800
+    if cue == "raise":
+        _main(command(algorithm, "undisturbed"))
+        assert_same_runs("run", "undisturbed")
+
+
+def test_a_few_nans_are_left_out_with_a_notice(caplog):
+    def task():
+        return gymnasium.wrappers.TransformObservation(
+            Counter(20), lambda o: o * np.nan if o == 9 else o, None
+        )
+
+    run = agilerl.train("DQN", task, steps=400, population=2, settings=SMALL_RUN, progress=False)
+    assert run.best.is_finite() and "NaN or infinity are left out" in caplog.text
+
+
+@contextlib.contextmanager
+def room(size):
+    """As on a full disk, writes stop part of the way."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+@pytest.mark.parametrize("file", ["journal.jsonl", "generation-000003"])
+def test_a_full_disk(file, capsys, monkeypatch):
+    _main(command("DQN", "undisturbed"))
+    _main(command("DQN", "run", 400))
+    size = Path("run/journal.jsonl").stat().st_size + 100
+    if file != "journal.jsonl":
+        size = Path("run/checkpoints/generation-000002.safetensors").stat().st_size
+    monkeypatch.setattr(type(agilerl.load("run")), "save_checkpoint", lambda *_: None)
+    with room(size):
+        message = failure(["resume", "run", "--steps=800", "--quiet"], capsys)
+    assert "Cannot write run/" in message and file in message
+    monkeypatch.delattr(type(agilerl.load("run")), "save_checkpoint")
+    assert not list(Path("run").rglob(".*writing*"))
+    _main(["resume", "run", "--quiet"])
+    assert_same_runs("run", "undisturbed")
+
+
+def test_a_damaged_first_checkpoint_begins_the_run_again(caplog):
+    _main(command("DQN", "undisturbed", 200))
+    shutil.copytree("undisturbed", "run")
+    Path("run/checkpoints/generation-000001.safetensors").write_bytes(b"\0" * 99)
+    agilerl.resume("run", progress=False)
+    assert "begins again" in caplog.text
+    assert_same_runs("run", "undisturbed")
+
+
+def test_two_processes_cannot_write_to_one_folder():
+    _main(command("DQN", "run", 200))
+    before = {path: path.read_bytes() for path in Path("run").rglob("*.*")}
+    with RunFolder("run").locked():
+        other = python("-m", "agilerl", "resume", "run", "--steps=400", check=False)
+        assert other.returncode == 2 and "Another process is training in run" in other.stderr
+        assert agilerl.load("run").updates
+    assert before == {path: path.read_bytes() for path in before}
+    with RunFolder("new").locked(), pytest.raises(ValueError, match="Another process"):
+        agilerl.train("run.yaml", out="new", progress=False)
+    assert agilerl.resume("run", steps=400, progress=False).steps == 400
+
+
+def test_loading_follows_no_code_that_a_run_names():
+    _main(command("DQN", "run", 200))
+    Path("marks.py").write_text("open('ran', 'w').close()")
+    config = Path("run/config.yaml")
+    config.write_text(config.read_text().replace("faulty:", "marks:"))
+    assert agilerl.load("run").updates and not Path("ran").exists()
+    with pytest.raises(ValueError, match="marks:Pole"):
+        agilerl.resume("run")
+    assert Path("ran").exists()
+
+
+def test_a_declared_network_is_refused_before_it_is_made():
+    huge = {"head_config": {"hidden_size": [16_384] * 64}}
+    with pytest.raises(ValueError, match="may have only 250,000,000"):
+        agilerl.train("DQN", "CartPole-v1", network=huge)
+    wide = {"head_config": {"hidden_size": [4096, 4096]}}
+    with pytest.raises(ValueError, match="population of 4,096 such agents needs"):
+        agilerl.train("DQN", "CartPole-v1", network=wide, population=4096)
+    state = dqn().state_dict()
+    state["networks"]["actor"]["init"][""]["head"]["hidden_size"] = [8000] * 3
+    _storage.save("agent", "agent", state)
+    with pytest.raises(ValueError, match="declared network has at least"):
+        agilerl.load("agent")
+
+
+def test_a_long_state_is_stored_beside_the_tensors_and_a_deep_one_is_refused(monkeypatch):
+    monkeypatch.setattr(_storage, "_IN_HEADER", 100)
+    _storage.save("long", "agent", state := {"scores": list(range(1000)), "name": "é"})
+    assert _storage.read("long", "agent") == state
+    for _ in range(100):
+        state = [state]
+    _storage.save("deep", "agent", {"state": state})
+    with pytest.raises(ValueError, match="more than 100 levels"):
+        _storage.read("deep", "agent")

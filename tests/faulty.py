@@ -1,0 +1,38 @@
+"""Environments that fail on cue. Files in the working folder give the cues, in any process."""
+
+import os
+import signal
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+
+
+class Pole(gymnasium.Wrapper):
+    """At its `after`th step it does what a file says: `die-once`, `die`, `raise` or `nan`."""
+
+    def __init__(self, after=30):
+        super().__init__(gymnasium.make("CartPole-v1"))
+        self.left = after
+
+    def step(self, action):
+        observation, *rest = super().step(action)
+        self.left -= 1
+        if self.left == 0:
+            if node := os.environ.get("RAY_RAYLET_PID"):
+                Path(f"node-{node}").touch()
+            die_on_cue()
+            if Path("raise").exists():
+                raise KeyError("wheel")
+        if self.left <= 0 and Path("nan").exists():
+            observation = observation * np.nan
+        return observation, *rest
+
+
+def die_on_cue():
+    try:
+        Path("die-once").unlink()
+    except FileNotFoundError:
+        if not Path("die").exists():
+            return
+    os.kill(os.getpid(), signal.SIGKILL)
