@@ -132,7 +132,7 @@ def test_a_declared_network_is_refused_before_it_is_made():
     with pytest.raises(ValueError, match="population of 4,096 such agents needs"):
         agilerl.train("DQN", "CartPole-v1", network=wide, population=4096)
     state = dqn().state_dict()
-    state["networks"]["actor"]["init"][""]["head"]["hidden_size"] = [8000] * 3
+    state["networks"]["actor"]["init"][""]["head"]["hidden_size"] = [16_000]
     _storage.save("agent", "agent", state)
     with pytest.raises(ValueError, match="declared network has at least"):
         agilerl.load("agent")
