@@ -41,7 +41,8 @@ class Cluster:
                 with on_loopback(Path(home)):
                     self._start(undo, address=LOCAL, num_cpus=wanted * cpus)
             elif not ray.is_initialized():
-                self._start(undo, address=training.ray, runtime_env={"py_modules": _own_code()})
+                own = _own_code()  # Ray fails on an empty list
+                self._start(undo, address=training.ray, runtime_env={"py_modules": own or None})
             self.close = undo.pop_all().close
         offered = ray.cluster_resources()
         fitting = max(1, int(offered.get("CPU", 0)) // cpus)
