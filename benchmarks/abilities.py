@@ -116,7 +116,7 @@ def offline(seeds: list[int]) -> Iterator[Row]:
                 runs = [train(algorithm, "CartPole-v1", seed=seed, **options) for seed in seeds]
                 yield f"{algorithm}, population={population}: champion", [r.score for r in runs]
                 # A champion is picked by playing, which a user with only data may be unable to do.
-                last = [member["fitness"] for run in runs for member in run.history[-1]["members"]]
+                last = [member["fitness"] for run in runs for member in run.journal[-1]["members"]]
                 yield f"{algorithm}, population={population}: members at the end", last
 
 

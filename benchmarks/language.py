@@ -57,7 +57,7 @@ def check(name: str, seed: int, out: Path) -> bool:
     base = AutoModelForCausalLM.from_pretrained(example["options"]["model"], dtype=torch.float32)
     plain = PeftModel.from_pretrained(base, out / "best" / "adapter")
     error = logit_error(run.best, plain, rows[:8])
-    mutations = [m["mut"] for row in run.history for m in row["members"] if m["mut"]]
+    mutations = [m["mut"] for row in run.journal for m in row["members"] if m["mut"]]
     print(
         f"{name}, seed {seed}: {example['errors']:.1f} standard errors; score {run.score:.3f}; "
         f"{run.steps} rows in {run.seconds:.0f} s; logits within {error:.1e} of peft's; "

@@ -63,7 +63,7 @@ def trial(workers: int, generations: int, seed: int) -> dict[str, float]:
             out=out,
             progress=False,
         )
-    first, last = run.history[0], run.history[-1]
+    first, last = run.journal[0], run.journal[-1]
     steps = sum(last[key] - first[key] for key in ("steps", "evaluation_steps"))
     seconds = last["seconds"] - first["seconds"]
     found = {

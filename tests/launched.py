@@ -66,7 +66,7 @@ def train(out, steps, accelerator=None):
         progress=False,
         accelerator=accelerator,
     )
-    return run.history
+    return run.journal
 
 
 def loop(out, accelerator=None):
@@ -103,7 +103,7 @@ def main(stages):
         found = {"updates": updates(accelerator), "loop": loop(f"loop-{stage}", accelerator)}
         train(f"run-{stage}", 12, accelerator)
         run = agilerl.resume(f"run-{stage}", steps=18, accelerator=accelerator, progress=False)
-        found |= {"history": run.history, "best": run.best.state_dict()}
+        found |= {"history": run.journal, "best": run.best.state_dict()}
         torch.save(found, f"found-{stage}-{os.environ['RANK']}.pt")
     torch.distributed.destroy_process_group()
 

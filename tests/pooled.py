@@ -76,7 +76,7 @@ def main():
         "selected": states([*pop, run.best]),
         "loops": {name: (states(members), rows) for name, (members, rows) in loops.items()},
         "experience": memory.state_dict()["columns"]["obs"][:5].tolist(),
-        "history": run.history,
+        "history": run.journal,
     }
     torch.save(found, f"found-{rank}.pt")
     torch.distributed.destroy_process_group()

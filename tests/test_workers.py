@@ -50,7 +50,7 @@ def test_two_nodes_solve_cartpole_though_a_worker_is_killed(address, caplog):
     assert run.solved and run.score > 475 and not ray.is_initialized()
     assert caplog.text.count("has died") == 1 and len(list(Path().glob("node-*"))) == 2
     assert generations(run.out) == list(range(1, run.generations + 1))
-    for row in run.history:
+    for row in run.journal:
         assert row["steps"] == 4 * 4096 * row["generation"]
         assert all(member["metrics"] and member["fitness"] for member in row["members"])
 
@@ -133,12 +133,12 @@ def test_deaths_and_resuming_change_nothing_and_the_count_of_workers_can_change(
     for generation, workers in enumerate((0, 1), 5):
         where = {"workers": workers} | ({"ray": address} if workers else {})
         run = agilerl.resume("parts", **objects, steps=generation * each, **where)
-    assert [row["steps"] for row in run.history] == [each * n for n in range(1, 7)]
-    updates = [row["updates"] for row in run.history]
+    assert [row["steps"] for row in run.journal] == [each * n for n in range(1, 7)]
+    updates = [row["updates"] for row in run.journal]
     assert updates == sorted(set(updates)) and "does not repeat" not in caplog.text
     state = RunFolder("parts").read_checkpoint()
     if name == "NeuralUCB":  # everybody's pulls reached the replay, the history and the regret
-        metrics = [member["metrics"] for row in run.history for member in row["members"]]
+        metrics = [member["metrics"] for row in run.journal for member in row["members"]]
         assert state["population"]["regret"] == sum(own["new_regret"] for own in metrics)
         assert sum(len(p["gaps"]) for p in state["population"]["memory"]["pieces"]) == 6 * each
         assert {member["history"]["count"] for member in state["members"]} == {6 * each}

@@ -172,7 +172,7 @@ def test_an_environment_gives_masks_and_the_best_reward():
     env = OneAway(np.eye(6), [0, 1, 2] * 2)  # the right arm is always the closed one
     run = agilerl.train("NeuralTS", env, steps=20, settings={"training.eval_steps": 2}, **QUICK)
     assert run.score == 0 == agilerl.evaluate(run.best, env, episodes=2).mean
-    metrics = [event["members"][0]["metrics"] for event in run.history]
+    metrics = [event["members"][0]["metrics"] for event in run.journal]
     assert [(m["regret"], m["population_regret"]) for m in metrics] == [
         (10 * n, 20 * n) for n in range(1, 6)
     ]
@@ -181,7 +181,7 @@ def test_an_environment_gives_masks_and_the_best_reward():
 def test_a_gymnasium_task_has_masks_and_returns_but_no_regret():
     settings = {"training.eval_steps": 5, "training.score_episodes": 2}
     run = agilerl.train("NeuralUCB", Masked, steps=20, settings=settings, **QUICK)
-    assert run.score == 2 and "regret" not in run.history[-1]["members"][0]["metrics"]
+    assert run.score == 2 and "regret" not in run.journal[-1]["members"][0]["metrics"]
 
 
 @pytest.mark.parametrize(
@@ -235,7 +235,7 @@ def test_held_out_rows_are_never_trained_on():
     frame = pd.DataFrame(rng.normal(size=(300, 20))).assign(arm=rng.integers(2, size=300))
     run = agilerl.train("NeuralUCB", frame, label="arm", held_out=240, steps=300, **QUICK)
     assert len(run.best._history["obs"].unique(dim=0)) <= 60
-    assert run.history[-1]["members"][0]["metrics"]["training_reward"] > 0.85 > 0.65 > run.score
+    assert run.journal[-1]["members"][0]["metrics"]["training_reward"] > 0.85 > 0.65 > run.score
 
 
 def test_a_table_run_resumes_exactly_from_anywhere_but_not_on_other_data(monkeypatch):

@@ -85,7 +85,7 @@ def test_a_manifest(cli):
     Path("run.yaml").write_text(MANIFEST)
     run = agilerl.train("run.yaml", out="run", progress=False)
     assert (run.steps, run.generations, run.score, run.best.actor.latent_dim) == (300, 2, 0, 8)
-    members = [member["hyperparameters"] for member in run.history[0]["members"]]
+    members = [member["hyperparameters"] for member in run.journal[0]["members"]]
     assert members[0]["lr"] == 1e-3 and len({values["lr"] for values in members}) == 3
     assert {(v["batch_size"], v["eps_end"], v["gamma"]) for v in members} == {(16, 0.2, 0.99)}
     assert json.loads(cli("eval", "run", "--json")[1])["mean"] == 0  # with the config and wrapper

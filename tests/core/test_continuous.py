@@ -153,5 +153,5 @@ def test_a_name_in_mixed_case_works_in_settings_and_in_the_stored_config():
     settings = SMALL_RUN | {"o_u_noise": [True, False], "training.eval_steps": 2}
     run = agilerl.train("DDPG", "Pendulum-v1", steps=6, population=3, seed=0, settings=settings)
     again = agilerl.train(run.out / "config.yaml")
-    assert {m["hyperparameters"]["O_U_noise"] for m in run.history[0]["members"]} == {True, False}
-    assert_same(again.history, run.history)
+    assert {m["hyperparameters"]["O_U_noise"] for m in run.journal[0]["members"]} == {True, False}
+    assert_same(again.journal, run.journal)

@@ -46,7 +46,7 @@ def test_a_batch_of_one_gives_a_finite_loss_and_moments_fit_after_mutations(name
     settings = SMALL_RUN | {"training.eval_steps": 2, "training.evo_steps": 3}
     options = {"steps": 3, "population": 1, "seed": 0, "settings": settings, "progress": False}
     run = agilerl.train(name, task, hyperparameters={"batch_size": 1}, **options)
-    assert np.isfinite(list(run.history[0]["members"][0]["metrics"].values())).all()
+    assert np.isfinite(list(run.journal[0]["members"][0]["metrics"].values())).all()
     for _ in range(20):
         Mutations(0, 1, 0.3, 0, 0, 0).mutation([agent := run.best])
     for slot, moments in agent._learner.moments.items():

@@ -185,7 +185,7 @@ def test_without_a_compiler_it_says_so_once_and_runs_stacked(compiler, notice, m
         fallen = agilerl.train("DQN", "CartPole-v1", engine="compiled", **options)
     assert [notice in message for message in caplog.messages] == [True]
     stacked = agilerl.train("DQN", "CartPole-v1", engine="stacked", **options)
-    assert_same(fallen.history, stacked.history)
+    assert_same(fallen.journal, stacked.journal)
 
 
 def test_the_automatic_choice():

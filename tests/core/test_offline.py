@@ -53,7 +53,7 @@ def test_from_the_command_line_with_an_exact_resume(capsys, tmp_path, monkeypatc
     _main([*command, "--steps", "10", "--out", "stopped"])
     monkeypatch.chdir("straight")
     resumed = agilerl.resume(tmp_path / "stopped", steps=30, progress=False)
-    assert_same(resumed.history, agilerl.resume(".", progress=False).history)
+    assert_same(resumed.journal, agilerl.resume(".", progress=False).journal)
     assert "eps_end" not in resumed.best.search_space()
     write("other.npz", seed=1)
     with pytest.raises(ValueError, match="dataset has changed"):

@@ -299,7 +299,7 @@ def test_a_run_on_a_fast_environment_resumes_exactly(kind):
     options = {"population": 2, "seed": 0, "settings": settings, "progress": False}
     straight = agilerl.train("PPO", "CartPole-v1", steps=300, **options)
     stopped = agilerl.train("PPO", "CartPole-v1", steps=100, **options)
-    assert_same(agilerl.resume(stopped.out, steps=300, progress=False).history, straight.history)
+    assert_same(agilerl.resume(stopped.out, steps=300, progress=False).journal, straight.journal)
 
 
 @pytest.mark.parametrize(

@@ -62,11 +62,11 @@ def test_the_folder_and_the_counts():
     assert len(list((run.out / "checkpoints").iterdir())) == 2
     assert (run.steps, run.updates, run.generations, run.score) == (1001, 2002, 3, 7)
     assert run.steps + run.evaluation_steps == sum(env.steps_taken for env in envs)
-    assert [row["steps"] for row in run.history] == [400, 800, 1001]
+    assert [row["steps"] for row in run.journal] == [400, 800, 1001]
 
 
 def test_the_journal_shows_hyperparameters_and_architectures_evolving():
-    history = train("run", 4000, settings={"tournament_selection.turnover": 1}).history
+    history = train("run", 4000, settings={"tournament_selection.turnover": 1}).journal
     kinds = {m["mutation"]["kind"] for row in history for m in row["members"] if m["mutation"]}
     assert kinds == {"rl_hp_mut", "arch_mut"}
     for earlier, later in zip(history, history[1:], strict=False):  # noqa: RUF007
@@ -78,27 +78,27 @@ def test_the_journal_shows_hyperparameters_and_architectures_evolving():
 
 
 def test_without_selection_the_members_start_spread_and_stay():
-    first, *_, last = train("run", selection="none").history
+    first, *_, last = train("run", selection="none").journal
     assert len({member["hyperparameters"]["lr"] for member in first["members"]}) == 4
     for key in ("index", "hyperparameters", "architecture"):
         assert [m[key] for m in first["members"]] == [m[key] for m in last["members"]]
 
 
 def test_a_population_of_one_is_ordinary_training():
-    for row in train("run", 300, population=1, hyperparameters={}).history:
+    for row in train("run", 300, population=1, hyperparameters={}).journal:
         assert row["members"][0]["hyperparameters"] == dqn().hyperparameters()
 
 
 def test_a_value_fixes_a_hyperparameter_and_a_range_searches_it():
     run = train("run", 1600, hyperparameters=FEW_UPDATES | {"lr": 0.002, "batch_size": (8, 16)})
-    seen = [member["hyperparameters"] for row in run.history for member in row["members"]]
+    seen = [member["hyperparameters"] for row in run.journal for member in row["members"]]
     assert {values["lr"] for values in seen} == {0.002}
     assert set() < {values["batch_size"] for values in seen} <= set(range(8, 17))
 
 
 def test_a_member_that_diverges_ranks_last_and_is_replaced():
     rates = {"lr": {"choices": [1e-3, 1e-3, 1e30]}}
-    first, second = train("run", hyperparameters=FEW_UPDATES | rates).history
+    first, second = train("run", hyperparameters=FEW_UPDATES | rates).journal
     lost = {m["index"] for m in first["members"] if m["fitness"] is None}
     assert lost == {m["index"] for m in first["members"] if m["hyperparameters"]["lr"] > 1} != set()
     assert not lost & {member["parent"] for member in second["members"]}
@@ -284,7 +284,7 @@ def test_objects_are_passed_again():
         with pytest.raises(ValueError, match=f"as {missing}="):
             agilerl.resume("halves", **objects() | {missing: None})
     resumed = agilerl.resume("halves", steps=800, progress=False, **objects())
-    assert_same(resumed.history, straight.history)
+    assert_same(resumed.journal, straight.journal)
 
 
 def test_an_environment_that_ignores_its_seed_restarts_its_episodes_and_says_so(caplog):
@@ -392,5 +392,5 @@ def test_a_run_stored_in_format_1_opens_and_goes_on(algorithm):
     assert agent.action_space.contains(agent.act(np.zeros(agent.observation_space.shape)))
     before = RunFolder("run").journal.events()[1]
     run = agilerl.resume("run", steps=2 * before["steps"] * 2, progress=False)
-    assert run.history[0] == before
+    assert run.journal[0] == before
     assert run.generations == 4

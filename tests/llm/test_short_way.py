@@ -104,7 +104,7 @@ def config(folder):
 
 def assert_same_runs(*runs, **objects):
     assert_same(*(RunFolder(run.out).read_checkpoint() for run in runs))
-    assert_same(*([run.history, run.score] for run in runs))
+    assert_same(*([run.journal, run.score] for run in runs))
     assert_same(*(agilerl.load(run.out, **objects).state_dict() for run in runs))
 
 
@@ -155,7 +155,7 @@ def test_held_out_rows_that_are_also_training_rows_get_a_notice(caplog):
 def test_the_final_score_shares_no_prompt_with_the_ranking():
     seen = []
     run = train(reward=recording(seen), steps=1, population=1, test=rows(24)[21:] * 2)
-    end = 4 + run.history[0]["evaluation_steps"]
+    end = 4 + run.journal[0]["evaluation_steps"]
     assert not set(seen[4:end]) & set(seen[end:])
 
 
@@ -186,7 +186,7 @@ def test_the_journal_has_completions_and_the_share_of_groups_with_equal_rewards(
         return 0 if len(calls) <= 4 else len(calls) % 4
 
     run = train(reward=reward, steps=4, evo_steps=4, population=1)
-    (metrics,) = [member["metrics"] for member in run.history[0]["members"]]
+    (metrics,) = [member["metrics"] for member in run.journal[0]["members"]]
     assert metrics["equal_reward_groups"] == 0.25 and metrics["reward"] == 1.125
     assert {sample["reward"] for sample in metrics["samples"]} == {0, 3}
     shown = {(f"<user>{question}<end>\n<assistant>", text) for question, text in calls}
@@ -195,7 +195,7 @@ def test_the_journal_has_completions_and_the_share_of_groups_with_equal_rewards(
 
 def test_rank_and_hyperparameters_both_evolve():
     run = train("SFT", steps=64, population=4, held_out=2)
-    members = [member for row in run.history for member in row["members"]]
+    members = [member for row in run.journal for member in row["members"]]
     assert len({member["parameters"] for member in members}) > 1
     rates = [member["hyperparameters"]["lr"] for member in members]
     assert set(rates[4:]) - set(rates[:4])
@@ -279,9 +279,9 @@ def test_a_manifest_runs_and_the_config_that_it_leaves_runs_it_again(monkeypatch
     Path("run.yaml").write_text(MANIFEST)
     run = agilerl.train("run.yaml", out=Path("run").absolute(), progress=False)
     assert (run.steps, run.generations) == (8, 2)
-    sample = run.history[0]["members"][0]["metrics"]["samples"][0]
+    sample = run.journal[0]["members"][0]["metrics"]["samples"][0]
     assert sample["prompt"].startswith("<system>Add Up<end>\n<user>is ")
-    assert run.history[0]["members"][0]["parameters"] == 2 * 2 * (32 + 32)
+    assert run.journal[0]["members"][0]["parameters"] == 2 * 2 * (32 + 32)
     monkeypatch.chdir("run")
     assert_same_runs(run, agilerl.train("config.yaml", progress=False))
 
@@ -352,7 +352,7 @@ def test_an_sft_run_is_the_model_of_a_dpo_run(cli):
     own = ["--model=sft", "--set=lr=1e-9", "--held-out=0.2", "--out=dpo"]
     assert cli("train", "DPO", "data.jsonl", *QUICK, *own)[0] == 0
     run = resume("dpo", steps=12)
-    assert run.history[0]["members"][0]["metrics"]["loss"] == pytest.approx(math.log(2))
+    assert run.journal[0]["members"][0]["metrics"]["loss"] == pytest.approx(math.log(2))
     logits = (agent.actor(TOKENS).logits for agent in (agilerl.load("dpo"), tuned))
     torch.testing.assert_close(*logits, atol=1e-4, rtol=0)
 

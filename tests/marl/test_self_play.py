@@ -112,7 +112,7 @@ def test_a_lesson_is_passed_only_at_its_mark():
 
     task = SelfPlay(Nim, curriculum=[timid, perfect, watched], promote_at=[0, 1, 0])
     run = train(task=task, steps=120, settings={"training.evo_steps": 20})
-    assert [row["members"][0]["metrics"]["lessons_passed"] for row in run.history] == [0, 1, 1]
+    assert [row["members"][0]["metrics"]["lessons_passed"] for row in run.journal] == [0, 1, 1]
     assert not seen and "wins against perfect" in run.parts
 
 

@@ -134,7 +134,7 @@ def test_on_policy_advantages_and_loss(case, way, monkeypatch):
     # Standardised advantages add up to zero, which leaves the critic's squared error.
     losses = np.nansum(expected**2, axis=1) / steps
     if way == "short":
-        (member,) = short_way("IPPO", lives, steps, hyperparameters).history[0]["members"]
+        (member,) = short_way("IPPO", lives, steps, hyperparameters).journal[0]["members"]
         assert member["metrics"]["loss"] == pytest.approx(losses.mean(), rel=1e-4)
     elif way == "by hand":
         learned = agent.learn(gather(agent, vector, steps)[0])

@@ -180,7 +180,7 @@ def _run(
 
 def _show_run(run: Any, as_json: bool) -> None:
     if as_json:
-        fields = {k: v for k, v in vars(run).items() if k not in ("best", "history")}
+        fields = {k: v for k, v in vars(run).items() if k not in ("best", "journal")}
         click.echo(_strict_json(fields | {"out": str(run.out)}))
         return
     score, deviation = _rounded(run.score, run.score_std)

@@ -29,6 +29,8 @@ class RunFolder:
         self.journal = Journal(self.path / "journal.jsonl")
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.best = self.path / "best" / "agent.safetensors"
+        self.report = self.path / "report.html"
+        self.schedule = self.path / "schedule.yaml"
 
     @classmethod
     def claim(cls, label: str) -> Self:
@@ -85,5 +87,5 @@ class RunFolder:
         return Manifest.check(_yaml.read(self.config), str(self.config))
 
     def read_checkpoint(self) -> State | None:
-        rows = self.journal.events()
-        return self.checkpoints.read(max((row.get("generation", 0) for row in rows), default=0))
+        reached = max((row.get("generation", 0) for row in self.journal), default=0)
+        return self.checkpoints.read(reached)

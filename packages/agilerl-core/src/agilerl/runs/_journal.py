@@ -38,7 +38,13 @@ class Journal:
         """Nothing is held open between rows."""
 
     def events(self) -> list[dict[str, Any]]:
-        return [event for event, _ in self._rows()]
+        return list(self)
+
+    def generations(self) -> list[dict[str, Any]]:
+        return [event for event in self if event["event"] == "generation"]
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return (event for event, _ in self._rows())
 
     def rewind(self, generation: int) -> None:
         """Drop what came after this generation, since a resumed run will write it again."""

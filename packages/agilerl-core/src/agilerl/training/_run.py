@@ -1,6 +1,7 @@
 """Runs a loop in a run folder: checkpoints, interruption and the final score."""
 
 import contextlib
+import functools
 import logging
 import math
 import signal
@@ -20,6 +21,7 @@ from agilerl.plugins._registry import registry
 from agilerl.protocols import Reporter, average, parts_of
 from agilerl.report._console import ConsoleReporter
 from agilerl.runs._folder import RunFolder
+from agilerl.runs._history import flat_rows
 from agilerl.runs._manifest import Manifest
 from agilerl.training._assembly import assemble
 from agilerl.training._loop import Loop
@@ -46,12 +48,17 @@ class Run:
     seconds: float
     seed: int
     out: Path
-    history: list[dict[str, Any]] = field(repr=False)
+    journal: list[dict[str, Any]] = field(repr=False)
     """The journal's row for each generation."""
     measure: str = ""
     """What the score is, in words, where the task says so."""
     parts: Mapping[str, float] = field(default_factory=dict)
     """The means of the score's parts, such as each agent's return."""
+
+    @functools.cached_property
+    def history(self) -> list[dict[str, Any]]:
+        """A flat row for each member in each generation, as `pandas.DataFrame` takes them."""
+        return flat_rows(self.journal)
 
 
 def start(
@@ -165,8 +172,8 @@ def _finish(
         result |= {"measure": loop.measure} if loop.measure else {}
         result |= {"parts": parts} if (parts := parts_of(average(scores))) else {}
         loop.report("result", result)
-    history = [row for row in ranks.on_main(folder.journal.events) if row["event"] == "generation"]
-    return Run(best=best, out=folder.path, history=history, **result)
+    journal = ranks.on_main(folder.journal.generations)
+    return Run(best=best, out=folder.path, journal=journal, **result)
 
 
 def spread(scores: list[float]) -> float:
