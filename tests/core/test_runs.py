@@ -57,7 +57,7 @@ def test_the_folder_and_the_counts():
 
     run = train("run", 1001, task, hyperparameters={"learn_step": 0.5, "batch_size": 8})
     assert sorted(path.name for path in run.out.iterdir()) == [
-        "best", "checkpoints", "config.yaml", "journal.jsonl",
+        "best", "checkpoints", "config.yaml", "journal.jsonl", "report.html",
     ]  # fmt: skip
     assert len(list((run.out / "checkpoints").iterdir())) == 2
     assert (run.steps, run.updates, run.generations, run.score) == (1001, 2002, 3, 7)

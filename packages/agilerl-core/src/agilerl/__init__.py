@@ -10,6 +10,7 @@ from agilerl.plugins import _paths
 
 if TYPE_CHECKING:
     from agilerl.plugins._flags import get_extra_dependencies
+    from agilerl.report._page._write import write_report
     from agilerl.training._api import evaluate, load, resume, train
 
     HAS_BANDIT_DEPENDENCIES: bool
@@ -33,12 +34,15 @@ __all__ = [
     "load",
     "resume",
     "train",
+    "write_report",
 ]
 
 
 def __getattr__(name: str) -> Any:
     if name in ("train", "resume", "load", "evaluate"):
         value = getattr(import_module("agilerl.training._api"), name)
+    elif name == "write_report":
+        value = import_module("agilerl.report._page._write").write_report
     elif name in __all__ or name == "__version__":
         value = import_module("agilerl.plugins._flags").read(name)
     else:

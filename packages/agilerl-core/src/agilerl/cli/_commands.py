@@ -113,6 +113,14 @@ def evaluate(as_json: bool, **options: Any) -> None:
     click.echo(_strict_json(dataclasses.asdict(result)) if as_json else text)
 
 
+@command.command()
+@click.argument("folders", metavar="DIR...", nargs=-1, required=True)
+@click.option("--out", metavar="FILE", help="By default DIR/report.html, or comparison.html.")
+def report(folders: tuple[str, ...], out: str | None) -> None:
+    """Write a run's page of charts, or a page that compares several runs."""
+    click.echo(agilerl.write_report(folders, out))
+
+
 @command.command(cls=WithExporters)
 @click.argument("folder", metavar="DIR")
 def export(folder: str, **targets: str | None) -> None:

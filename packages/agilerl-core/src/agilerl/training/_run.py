@@ -20,6 +20,7 @@ from agilerl.envs._faults import naming_the_environment
 from agilerl.plugins._registry import registry
 from agilerl.protocols import Reporter, average, parts_of
 from agilerl.report._console import ConsoleReporter
+from agilerl.report._page._write import PageReporter
 from agilerl.runs._folder import RunFolder
 from agilerl.runs._history import flat_rows
 from agilerl.runs._manifest import Manifest
@@ -149,7 +150,8 @@ def _finish(
         ranks.on_main(lambda: folder.checkpoints.save(loop.generation, loop.state_dict()))
 
     if ranks.is_main:
-        loop.reporters = [folder.journal, *reporters, *([ConsoleReporter()] if progress else [])]
+        console = [ConsoleReporter()] if progress else []
+        loop.reporters = [folder.journal, PageReporter(folder), *reporters, *console]
     with _resumable(folder, manifest), loop.running():
         save_champion()  # a crash may have left one that is newer than the checkpoint
         loop.announce(manifest.environment.name, manifest.data())

@@ -1,0 +1,121 @@
+// Who descends from whom. A `position` counts the run's generations from 0.
+
+class Family {
+  constructor(run) {
+    Object.assign(this, run.family);
+    this.generation = run.generation;
+    this.members = new Map(run.family.members.map((member) => [member.index, member]));
+  }
+
+  /** A member as it was in one generation. */
+  node(position, lane) {
+    const member = this.members.get(this.lanes[position][lane]);
+    const before = this.lanes[position - 1] ?? [];
+    const born = !before.includes(member.index);
+    const fitness = this.fitness[position][lane];
+    const all = this.fitness[position];
+    const beats = (a, b) => a !== null && (b === null || a > b);
+    return {
+      position,
+      lane,
+      member,
+      born,
+      fitness,
+      generation: this.generation[position],
+      rank: 1 + all.filter((other) => beats(other, fitness)).length,
+      beaten: all.filter((other) => beats(fitness, other)).length,
+      laneBefore: before.indexOf(born ? member.parent : member.index),
+    };
+  }
+
+  /** The champion's ancestor in each generation, and at last the champion. */
+  ancestors() {
+    return this.line.flatMap((lane, position) => (lane === null ? [] : this.node(position, lane)));
+  }
+
+  /** Undefined if that member was not alive then. */
+  fitnessOf(index, position) {
+    return this.fitness[position][this.lanes[position].indexOf(index)];
+  }
+
+  values(member) {
+    return this.searched.map((name, i) => `${name} ${member.values[i]}`);
+  }
+}
+
+function origin(member) {
+  return member.parent === null ? "of the first generation" : `a copy of member ${member.parent}`;
+}
+
+function standing({ rank, beaten }, population) {
+  return `${rank} of ${population}${rank + beaten < population ? ", tied" : ""}`;
+}
+
+function lineSection(run, family) {
+  const ancestors = family.ancestors();
+  if (!ancestors.length) return null;
+  return section(
+    "line",
+    "The champion's line",
+    element("p", {}, story(ancestors)),
+    largeCharts(birthsTable(run, family, ancestors), valuesTable(run, family, ancestors)),
+  );
+}
+
+function story(ancestors) {
+  const [founder, champion] = [ancestors[0], ancestors.at(-1)];
+  const copies = ancestors.filter((node) => node.born).length - 1;
+  const leading = ancestors.filter((node) => node.beaten >= node.rank).length;
+  return [
+    `The champion is member ${champion.member.index}, as it was in generation`,
+    `${brief(champion.generation)}.`,
+    copies
+      ? `It descends from member ${founder.member.index} through ${counted(copies, "mutation")}.`
+      : "It has lived since the first generation, with the settings that it began with.",
+    `Its line beat more members than it lost to in ${brief(leading)} of`,
+    `${counted(ancestors.length, "generation")}.`,
+  ].join(" ");
+}
+
+function birthsTable(run, family, ancestors) {
+  const births = ancestors.filter((node) => node.born);
+  const rows = births.map((node) => {
+    const { index, parent, changes } = node.member;
+    const parents = family.fitnessOf(parent, node.position);
+    return [
+      brief(node.generation),
+      String(index),
+      (parent === null ? ["first generation", ...changes] : changes).join("\n") || "no change",
+      briefFitness(node.fitness),
+      parents === undefined ? "" : briefFitness(parents),
+      standing(node, run.population).replaceAll(" of ", "\u00a0of\u00a0"),
+    ];
+  });
+  return element(
+    "div",
+    {},
+    table(["Generation", "Member", "Change", "Fitness", "Parent's", "Rank"], rows),
+    births.length > 1 &&
+      note("A copy and its parent are compared on a few episodes, so one gap may well be luck."),
+  );
+}
+
+function valuesTable(run, family, ancestors) {
+  const [founder, champion] = [ancestors[0].member, ancestors.at(-1).member];
+  const columns = [
+    ["Starting value", family.node(0, 0).member],
+    ...(founder === champion ? [] : [["First ancestor", founder]]),
+    ["Champion", champion],
+  ];
+  const row = (name, valueOf) => [name, ...columns.map(([, member]) => valueOf(member))];
+  const rows = [
+    ...family.searched.map((name, i) => row(name, (member) => member.values[i])),
+    row("weights", (member) => brief(member.size)),
+  ];
+  return element(
+    "div",
+    {},
+    table(["", ...columns.map(([title]) => title)], rows),
+    folded("The champion's weight matrices", table(["Network", "Shapes"], run.shapes)),
+  );
+}
