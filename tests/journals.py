@@ -19,11 +19,10 @@ def start(population, searched, task="Task-v0", **training):
 
 
 def member(index, parent, fitness, hyperparameters, size=100, mutation=None, mut=None, **metrics):
-    return {
-        **{"index": index, "parent": parent, "mutation": mutation, "mut": mut, "fitness": fitness},
-        **{"metrics": metrics, "hyperparameters": hyperparameters, "parameters": size},
-        "architecture": {"actor": {"weight": [size // 10, 10]}},
-    }
+    lineage = {"index": index, "parent": parent, "mutation": mutation, "mut": mut}
+    network = {"parameters": size, "architecture": {"actor": {"weight": [size // 10, 10]}}}
+    rest = {"fitness": fitness, "metrics": metrics, "hyperparameters": hyperparameters}
+    return lineage | network | rest
 
 
 def generation(number, champion, members):

@@ -21,7 +21,7 @@ from agilerl.runs._history import Row, champion_line
 from agilerl.runs._journal import Journal
 
 _SAMPLED_GENERATIONS = 50
-_SHOWN_OTHERWISE = ("samples", "new_regret", "population_regret")
+_SHOWN_OTHERWISE = ("new_regret", "population_regret")
 
 
 def digest(journal: Journal, detailed: bool) -> dict[str, Any]:
@@ -114,8 +114,9 @@ class _Details:
     """What the page of a single run adds."""
 
     def __init__(self, outline: _Outline) -> None:
+        start = outline.start
         self._length, self._crowned = 0, max(outline.line, default=None)
-        self._family = Family([exact(name) for name in outline.start["searched"]])
+        self._family = Family(start["population"], list(map(exact, start["searched"])))
         self._size = Series()
         self._parts, self._hyperparameters, self._metrics = Group(), Group(), Group()
         self._sampled = _spread(outline.length, _SAMPLED_GENERATIONS)
@@ -129,11 +130,7 @@ class _Details:
         self._size.add(position, [member["parameters"] for member in members], ancestor)
         self._parts.add(position, [member.get("parts", {}) for member in members], ancestor)
         self._hyperparameters.add(position, [m["hyperparameters"] for m in members], ancestor)
-        metrics = [
-            {k: v for k, v in member["metrics"].items() if k not in _SHOWN_OTHERWISE}
-            for member in members
-        ]
-        self._metrics.add(position, metrics, ancestor)
+        self._metrics.add(position, list(map(_charted, members)), ancestor)
         crowned = row["generation"] == self._crowned
         if crowned or position in self._sampled:
             self._sample(row, ancestor)
@@ -146,7 +143,7 @@ class _Details:
         samples = [
             {key: exact(sample[key]) for key in ("prompt", "completion")}
             | {"reward": optional_number(sample["reward"])}
-            for sample in member["metrics"].get("samples", [])
+            for sample in _completions(member)
         ]
         if samples:
             source = {"generation": row["generation"], "member": member["index"]}
@@ -177,6 +174,19 @@ def _numbers(row: Row, *keys: str) -> dict[str, Number]:
 def _spread(length: int, count: int) -> set[int]:
     """Up to `count` even positions, with the first and the last."""
     return {round(i * (length - 1) / (count - 1)) for i in range(count)}
+
+
+def _completions(member: Row) -> list[Row]:
+    """A plugin may mean something else by `samples`."""
+    samples = member["metrics"].get("samples")
+    if type(samples) is not list:
+        return []
+    return [own for own in samples if type(own) is dict and "completion" in own]
+
+
+def _charted(member: Row) -> Row:
+    left_out = (*_SHOWN_OTHERWISE, "samples") if _completions(member) else _SHOWN_OTHERWISE
+    return {name: value for name, value in member["metrics"].items() if name not in left_out}
 
 
 def _fittest(members: Sequence[Row]) -> Row:

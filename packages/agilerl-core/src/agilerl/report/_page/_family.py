@@ -8,8 +8,8 @@ from agilerl.runs._history import Row
 
 
 class Family:
-    def __init__(self, searched: Sequence[str]) -> None:
-        self._searched = searched
+    def __init__(self, population: Number, searched: Sequence[str]) -> None:
+        self._population, self._searched = population, searched
         self._lanes: list[list[Number]] = []
         self._fitness: list[list[Number | None]] = []
         self._line: list[int | None] = []
@@ -17,8 +17,8 @@ class Family:
 
     def add(self, members: Sequence[Row], ancestor: int | None) -> None:
         living = {number(member["index"]): member for member in members}
-        if not living or len(living) != len(members):
-            raise ValueError("a generation needs members with an index each")
+        if not len(living) == len(members) == self._population:
+            raise ValueError(f"a generation must have {self._population} distinct members")
         for index, member in living.items():
             if index not in self._members:
                 self._members[index] = self._birth(member)
@@ -40,8 +40,6 @@ class Family:
         """A survivor keeps its lane. Copies fill the free ones in their parents' order, so that
         their edges never cross each other."""
         before = {index: lane for lane, index in enumerate(self._lanes[-1])}
-        if len(before) != len(living):
-            raise ValueError("the number of members changes")
         copies = [index for index in living if index not in before]
         waiting = iter(sorted(copies, key=lambda index: before.get(living[index]["parent"], 0)))
         return [index if index in living else next(waiting) for index in before]
@@ -81,7 +79,7 @@ def describe(mutation: Row | None) -> list[str]:
 
 def _call(name: str, arguments: Row) -> str:
     shown = ", ".join(
-        f"{len(value)} units" if key == "units" else f"{key} {brief(value)}"
+        f"{len(value)} units" if key == "units" and type(value) is list else f"{key} {brief(value)}"
         for key, value in arguments.items()
         if key != "seed"
     )

@@ -21,7 +21,9 @@ def write_report(folders: PathLike | Iterable[PathLike], out: PathLike | None = 
 
     By default that is the run's own report.html, or comparison.html in the working directory.
     """
-    given = list(folders) if isinstance(folders, Iterable) and type(folders) is not str else [folders]
+    given = (
+        list(folders) if isinstance(folders, Iterable) and type(folders) is not str else [folders]
+    )
     if not given:
         raise UsageError("A report needs at least one run folder.")
     runs = [RunFolder(_path("A run folder", folder)) for folder in given]
@@ -57,10 +59,12 @@ class PageReporter:
 
     def _write(self) -> None:
         started = monotonic()
-        write_report(self._folder.path)
-        ended = monotonic()
-        self._due = ended + max(_LEAST_PAUSE, (ended - started) / _SHARE_OF_TIME)
-        self._stale = False
+        try:
+            write_report(self._folder.path)
+            self._stale = False
+        finally:
+            ended = monotonic()
+            self._due = ended + max(_LEAST_PAUSE, (ended - started) / _SHARE_OF_TIME)
 
 
 def _path(name: str, value: Any) -> Path:

@@ -93,17 +93,19 @@ function curve(name, x, y, line, further) {
   return { type: "scatter", mode: "lines", name, x, y, line, ...dots, ...further };
 }
 
+/** Thick lines would hide each other in a long run. */
+const stroke = (color, width, x) => ({ color, width: x.length > 200 ? 0.55 * width : width });
+
 /** The population's range and median, under the champion's line. */
 function bandTraces(run, x, band) {
-  const line = { color: COLOURS.line, width: x.length > 200 ? 1.2 : 2.2 };
+  const line = stroke(COLOURS.line, 2.2, x);
   if (run.population === 1) return [curve("the member", x, band.median, line)];
   const edge = () => ({ color: COLOURS.band, width: 1 });
-  // Plotly would close the area across a gap in any case, but with a slanted edge.
-  const joined = { connectgaps: true };
+  const joined = { connectgaps: true }; // the area between them is filled across gaps in any case
   return [
     curve("highest", x, band.high, edge(), joined),
     curve("lowest", x, band.low, edge(), { ...joined, fill: "tonexty", fillcolor: COLOURS.band }),
-    curve("median", x, band.median, { color: COLOURS.median, width: 1.5 }),
+    curve("median", x, band.median, stroke(COLOURS.median, 1.5, x)),
     curve("champion's line", x, band.line, line),
   ];
 }
@@ -125,7 +127,7 @@ function bandChart(run, title, band, logAbove = Infinity) {
   const asides = [champion !== null && `champion ${brief(champion)}`, log && "log scale"];
   return chart(title, asides.filter(Boolean).join(", "), bandTraces(run, run.generation, band), {
     xaxis: generationAxis(run.generation.length),
-    yaxis: log ? logAxis(span) : {},
+    yaxis: log ? logAxis(span) : { rangemode: span === 1 ? "tozero" : "normal" },
   });
 }
 
@@ -154,8 +156,8 @@ function choicesChart(run, title, { labels, counts, line }) {
     hovertext: dots.map((dot) => `${text(dot.y)}: ${counted(dot.count, "member")}`),
     hoverinfo: "x+text",
   };
-  const stroke = { color: COLOURS.line, width: 2.2 };
-  const ancestors = curve("champion's line", run.generation, line, stroke, { hoverinfo: "skip" });
+  const orange = stroke(COLOURS.line, 2.2, line);
+  const ancestors = curve("champion's line", run.generation, line, orange, { hoverinfo: "skip" });
   const champion = labels[lastKnown(line)];
   return chart(title, champion && `champion ${champion}`, [members, ancestors], {
     hovermode: "closest",

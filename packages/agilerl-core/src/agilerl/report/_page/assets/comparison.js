@@ -53,23 +53,24 @@ function comparedFitness(lines) {
   const tracesOf = (toX) =>
     lines.flatMap(({ run, name, color }) => {
       const [x, { fitness, result }] = [positions(run, toX), run];
-      const dotted = { color, width: 1.2, dash: "dot" };
+      const faint = { opacity: 0.5, hoverinfo: "skip" };
       return [
-        fitness && curve(`${name}, median`, x, fitness.median, dotted, { hoverinfo: "skip" }),
-        curve(name, x, run.scores, { color, width: 2.2, shape: "hv" }),
+        fitness && curve(`${name}, median`, x, fitness.median, { color, width: 1 }, faint),
+        curve(name, x, run.scores, { color, width: 2.6, shape: "hv" }),
         result && finalScore(`${name}, final`, toX(result.steps, result.seconds), result, color),
       ].filter(Boolean);
     });
   const runs = lines.map(({ run }) => run);
+  const anyTarget = runs.some((run) => run.target !== null);
   return section(
     "fitness",
     "Fitness",
     key(lines.map(runKey)),
     key(
       keyEntry("champion's score", COLOURS.edge, "stroke"),
-      keyEntry("median fitness", COLOURS.edge, "stroke dotted"),
+      keyEntry("median fitness", COLOURS.edge, "stroke thin"),
       keyEntry("final score, on fresh episodes", COLOURS.edge, "★"),
-      runs.some((run) => run.target !== null) && keyEntry("target", COLOURS.target, "stroke dashed"),
+      anyTarget && keyEntry("target", COLOURS.target, "stroke dashed"),
     ),
     againstStepsAndTime(runs, tracesOf),
   );
@@ -78,7 +79,10 @@ function comparedFitness(lines) {
 function differences(runs) {
   const settings = runs.map((run) => new Map(run.settings));
   const names = [...new Set(settings.flatMap((own) => [...own.keys()]))];
+  // Settings that every run has come first, since the others mostly follow from the algorithm.
+  const lacking = (name) => settings.some((own) => !own.has(name));
   const rows = names
+    .sort((a, b) => lacking(a) - lacking(b))
     .map((name) => [name, ...settings.map((own) => own.get(name) ?? "–")])
     .filter(([, ...values]) => new Set(values).size > 1);
   if (!rows.length) return note("None.");

@@ -51,7 +51,8 @@ function escaped(text) {
 }
 
 function clipped(text, length) {
-  return text.length > length ? `${text.slice(0, length - 1)}…` : text;
+  const characters = [...text];
+  return characters.length > length ? `${characters.slice(0, length - 1).join("")}…` : text;
 }
 
 const FOUR_DIGITS = new Intl.NumberFormat("en", { maximumSignificantDigits: 4 });

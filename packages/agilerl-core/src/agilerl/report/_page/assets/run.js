@@ -88,15 +88,15 @@ function fitnessSection(run) {
 
 function regretSection(run) {
   if (!run.regrets) return null;
-  const inherited = (band) => bandChart(run, "Of each member and its ancestors", band);
+  const bands = run.population > 1 ? run.metrics.filter(isRegret) : [];
   return section(
     "regret",
     "Regret",
     note("The reward lost by not pulling the best arm in training. A step is one pull."),
-    run.population > 1 && key(keyEntry("all pulls", COLOURS.score, "stroke"), bandKey(run)),
+    key(keyEntry("all pulls", COLOURS.score, "stroke"), bands.length > 0 && bandKey(run)),
     largeCharts(
       regretCharts([{ run, name: "regret", color: COLOURS.score }]),
-      run.population > 1 && run.metrics.filter(isRegret).map(inherited),
+      bands.map((band) => bandChart(run, "Of each member and its ancestors", band)),
     ),
   );
 }
@@ -113,11 +113,12 @@ function hyperparametersSection(run) {
     ...(choices ? [choicesChart(run, name, choices)] : []),
   ];
   const anyChoices = run.evolved.some((own) => own.choices);
+  const dots = anyChoices && keyEntry("members with a value, by area", COLOURS.median, "●");
   const fixed = `${counted(run.fixed.length, "hyperparameter")} that never changed`;
   return section(
     "hyperparameters",
     "Network size and hyperparameters",
-    key(bandKey(run), anyChoices && keyEntry("members with a value, by area", COLOURS.median, "●")),
+    key(bandKey(run), dots),
     smallCharts([{ name: "weights", band: run.size }, ...run.evolved], toCharts),
     run.fixed.length > 0 && folded(fixed, table(["Hyperparameter", "Value"], run.fixed)),
   );

@@ -1,4 +1,4 @@
-// A language model's completions: the earliest, beside those of a generation of the reader's choice.
+// A language model's completions: the earliest, beside those of a chosen generation.
 
 function samplesSection(run) {
   const [earliest, ...later] = run.samples;
@@ -13,7 +13,7 @@ function samplesSection(run) {
     "samples",
     "Completions",
     note("Sampled in training: the best and the worst of one batch or group."),
-    mover && element("label", { className: "controls" }, "Generation on the right", mover),
+    mover && element("label", { className: "controls" }, "The later generation", mover),
     largeCharts(element("div", {}, completions(earliest)), chosen),
   );
 }

@@ -4,14 +4,15 @@ const MOST_NODES = 2500;
 const LEAST_COLUMN_PIXELS = 11;
 const TREE_MARGIN = { l: 10, r: 90, t: 10, b: 40 };
 const SHADES = [[0, "#e3ecc4"], [0.35, "#7cc7b4"], [0.7, "#2f7fb8"], [1, "#14235f"]];
-const SHADE_BAR = { thickness: 10, outlinewidth: 0, lenmode: "pixels", len: 100, y: 1, yanchor: "top" };
+const SHADE_BAR = { thickness: 10, outlinewidth: 0, lenmode: "pixels", len: 100 };
 
 function treeSection(run, family) {
   const count = run.generation.length;
   const lanePixels = Math.max(11, Math.min(32, 700 / run.population));
   const room = 26 / lanePixels; // in lanes, for a label at the top or the bottom
   const plot = element("div", { className: "plot" });
-  plot.style.height = `${(run.population - 1 + 2 * room) * lanePixels + TREE_MARGIN.t + TREE_MARGIN.b}px`;
+  const height = (run.population - 1 + 2 * room) * lanePixels;
+  plot.style.height = `${height + TREE_MARGIN.t + TREE_MARGIN.b}px`;
 
   // The window opens on the champion, with a little of what came after.
   let end = Math.min(count, (family.ancestors().at(-1)?.position ?? count) + 4);
@@ -38,7 +39,7 @@ function treeSection(run, family) {
     const pixels = Math.max(7, Math.min(13, 0.62 * Math.min(lanePixels, width / size)));
     const onLine = nodes.filter((node) => family.line[node.position] === node.lane);
     const traces = [
-      edges("descent", family, nodes, { color: COLOURS.edge, width: 1 }),
+      edges("descent", family, nodes, { color: COLOURS.edge, width: lanePixels < 20 ? 0.5 : 1 }),
       edges("champion's line", family, onLine, { color: COLOURS.line, width: 4 }),
       memberMarkers(run, family, nodes, shade.value, pixels),
     ];
@@ -54,13 +55,14 @@ function treeSection(run, family) {
   shade.addEventListener("change", redraw);
   window.addEventListener("resize", redraw);
 
+  const anyDiverged = family.fitness.some((row) => row.includes(null));
   return section(
     "tree",
     "Family tree",
     key(
       keyEntry("a member that went on", COLOURS.median, "●"),
-      keyEntry("a mutated copy: hover to see what changed", COLOURS.median, "◆"),
-      family.fitness.some((row) => row.includes(null)) && keyEntry("diverged", COLOURS.score, "✕"),
+      keyEntry("a mutated copy (hover for the change)", COLOURS.median, "◆"),
+      anyDiverged && keyEntry("diverged", COLOURS.score, "✕"),
       keyEntry("champion's line", COLOURS.line, "stroke"),
       keyEntry("champion", COLOURS.line, "★"),
       element("label", {}, "shaded by ", shade),
@@ -92,7 +94,8 @@ function memberMarkers(run, family, nodes, shade, pixels) {
     if (isChampion(node)) return { ...rim, symbol: "star", size: 1.3 * pixels + 8 };
     if (node.fitness === null) return { rim: COLOURS.score, width: 2, symbol: "x-thin", size: 7 };
     const copy = node.born && node.member.parent !== null;
-    return { ...rim, symbol: copy ? "diamond" : "circle", size: copy ? pixels : 0.85 * pixels };
+    const size = (copy ? 1 : 0.85) * (onLine ? Math.max(pixels, 11) : pixels);
+    return { ...rim, symbol: copy ? "diamond" : "circle", size };
   }
   const looks = nodes.map(look);
   return {
