@@ -42,7 +42,7 @@ def shortened(text: str) -> str:
 
 def dotted(mapping: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested keys joined with dots, as `--set` takes them."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in mapping.items():
         if type(value) is dict:
             flat |= dotted(value, f"{prefix}{key}.")
