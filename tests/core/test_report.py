@@ -74,7 +74,7 @@ def test_the_page_shows_the_values_worked_out_by_hand_and_words_stay_text(page):
     assert page.texts("#tree .annotation-text") == [HOSTILE[:19] + "…", "add_node"]
 
     assert "from member 1 through 2 mutations" in (story := page.texts("#line p")[0])
-    assert "in 2 of 3 generations" in story
+    assert "in 2 of 3 generations, and level in 1." in story
     grown = "actor.add_node (numb_new_nodes 5)\nweights 100 → 150"
     assert page.rows("#line table")[3][:5] == ["3", "4", grown, "9", "7"]
 

@@ -79,12 +79,17 @@ function comparedFitness(lines) {
 function differences(runs) {
   const settings = runs.map((run) => new Map(run.settings));
   const names = [...new Set(settings.flatMap((own) => [...own.keys()]))];
-  // Settings that every run has come first, since the others mostly follow from the algorithm.
-  const lacking = (name) => settings.some((own) => !own.has(name));
   const rows = names
-    .sort((a, b) => lacking(a) - lacking(b))
     .map((name) => [name, ...settings.map((own) => own.get(name) ?? "–")])
     .filter(([, ...values]) => new Set(values).size > 1);
   if (!rows.length) return note("None.");
-  return table(["Setting", ...runs.map((run) => run.name)], rows);
+  const tableOf = (some) => table(["Setting", ...runs.map((run) => run.name)], some);
+  if (new Set(runs.map((run) => run.algorithm)).size === 1) return tableOf(rows);
+  // Each algorithm has dozens of settings of its own, which would bury the rest.
+  const shared = ([name]) => settings.every((own) => own.has(name));
+  const others = rows.filter((row) => !shared(row));
+  return [
+    tableOf(rows.filter(shared)),
+    others.length > 0 && folded("Settings that only some of the runs have", tableOf(others)),
+  ];
 }

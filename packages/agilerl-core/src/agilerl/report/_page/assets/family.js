@@ -65,15 +65,17 @@ function lineSection(run, family) {
 function story(ancestors) {
   const [founder, champion] = [ancestors[0], ancestors.at(-1)];
   const copies = ancestors.filter((node) => node.born).length - 1;
-  const leading = ancestors.filter((node) => node.beaten >= node.rank).length;
+  const margins = ancestors.map((node) => node.beaten - (node.rank - 1));
+  const ahead = margins.filter((margin) => margin > 0).length;
+  const level = margins.filter((margin) => margin === 0).length;
   return [
     `The champion is member ${champion.member.index}, as it was in generation`,
     `${brief(champion.generation)}.`,
     copies
       ? `It descends from member ${founder.member.index} through ${counted(copies, "mutation")}.`
       : "It has lived since the first generation, with the settings that it began with.",
-    `Its line beat more members than it lost to in ${brief(leading)} of`,
-    `${counted(ancestors.length, "generation")}.`,
+    `Its line was ahead of the middle rank in ${brief(ahead)} of`,
+    `${counted(ancestors.length, "generation")}${level ? `, and level in ${brief(level)}` : ""}.`,
   ].join(" ");
 }
 
