@@ -51,7 +51,7 @@ def test_two_nodes_solve_cartpole_though_a_worker_is_killed(address, caplog):
     assert caplog.text.count("has died") == 1 and len(list(Path().glob("node-*"))) == 2
     assert generations(run.out) == list(range(1, run.generations + 1))
     for row in run.journal:
-        assert row["steps"] == 4 * 4096 * row["generation"]
+        assert row["steps"] == 4_000_000 // 200 * row["generation"]
         assert all(member["metrics"] and member["fitness"] for member in row["members"])
 
 

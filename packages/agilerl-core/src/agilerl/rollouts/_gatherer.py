@@ -120,8 +120,9 @@ class Gatherer:
         }
 
     def load_state_dict(self, state: State) -> None:
-        self.started = bool(state)
-        if not state:
+        # A run that goes on with workers has other lanes, and so new episodes.
+        self.started = bool(state) and len(state["arrays"][0]) == self.lanes.count
+        if not self.started:
             return
         self._returns, self._state, self._rememberers = (array.copy() for array in state["arrays"])
         lost = self.lanes.load_state_dict(state["lanes"])

@@ -147,8 +147,9 @@ class Collector:
         }
 
     def load_state_dict(self, state: State) -> None:
-        self.started = bool(state)
-        if not state:
+        # A run that goes on with workers has other lanes, and so new episodes.
+        self.started = bool(state) and len(state["returns"]) == self.lanes.count
+        if not self.started:
             return
         self.recorder.tails, self._returns = state["tails"].copy(), state["returns"].copy()
         self._memory = {name: values.copy() for name, values in state["memory"].items()}

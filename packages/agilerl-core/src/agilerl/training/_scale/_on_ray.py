@@ -47,6 +47,8 @@ class OnRay(Around):
         self._states: Sequence[bytes] = []
         self._crew: Crew | None = None
         self._settled = True
+        self._before: State = {}
+        """The inner state as the generation began. Its pieces are made only for a new worker."""
         _log.info("%d workers share the members.", cluster.workers)
 
     @property
@@ -62,10 +64,13 @@ class OnRay(Around):
         return self._crew
 
     def _whole(self) -> bytes:
-        return dumps(self.inner.state_dict())
+        return dumps(self._before)
 
     def _ask(self, calls: Mapping[int, Call]) -> dict[int, Any]:
-        replies, self._settled = self.crew.ask(calls), False
+        crew = self.crew
+        if self._settled:
+            self._before = self.inner.state_dict()
+        replies, self._settled = crew.ask(calls), False
         for i, name in enumerate(COUNTS):
             more = sum(reply.counts[i] for reply in replies.values())
             setattr(self.inner, name, getattr(self.inner, name) + more)
