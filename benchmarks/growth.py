@@ -83,7 +83,9 @@ def main() -> None:
         for size in (USUAL[case], 10 * USUAL[case]):
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 found.append(own := pool.apply(trial, (case, size)))
-            print(f"{case} {size:,}:", "; ".join(f"{k} {v:.2f}" for k, v in own.items()), flush=True)
+            print(
+                f"{case} {size:,}:", "; ".join(f"{k} {v:.2f}" for k, v in own.items()), flush=True
+            )
         passed &= all(found[1][key] <= 12 * found[0][key] for key in ("seconds", "peak MB"))
         passed &= case != "generations" or own["MB at the end"] <= CREEP * own["MB halfway"]
     sys.exit(not passed)

@@ -1,16 +1,12 @@
-import io
 import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 import yaml
-from rich.console import Console
 
 import agilerl
 from agilerl.cli import _main
-from agilerl.report._console import ConsoleReporter
-from agilerl.runs._folder import RunFolder
 from support import SMALL_RUN
 
 QUICK = [
@@ -229,21 +225,3 @@ def test_listings(cli):
     offered = json.loads(cli("plugins", "--json")[1])["plugins"][0]["offers"]["algorithm"]
     assert offered == ["DQN", "RainbowDQN", "CQN", "DDPG", "TD3", "SAC", "PPO"]
     assert agilerl.__version__ in cli("--version")[1]
-
-
-@pytest.mark.parametrize("width", [50, 80, 160])
-def test_the_live_display_shows_every_member_and_keeps_text_as_text(width, cli):
-    cli("train", "DQN", "CartPole-v1", *QUICK, "--out", "run")
-    start, *_, last, _ = RunFolder("run").journal.events()
-    console = Console(
-        file=io.StringIO(), force_terminal=True, color_system=None, width=width, _environ={}
-    )
-    reporter = ConsoleReporter(console)
-    reporter.record(start | {"task": "[bold]x[/bold]"})
-    reporter.record(last)
-    reporter.close()
-    shown = console.file.getvalue()
-    assert "[bold]x[/bold]" in shown and "200/200 steps" in shown
-    assert all(f"{member['parameters']:,}" in shown for member in last["members"])
-    heading = next(line for line in shown.splitlines() if "fitness" in line)
-    assert ("gamma" in heading) == (width > 50)

@@ -29,6 +29,9 @@ _accelerate = click.option(
 )
 _workers = click.option("--workers", metavar="N", help="Ray workers that share the members, or 0.")
 _ray = click.option("--ray", metavar="ADDRESS", help="Their cluster: HOST:PORT, auto or local.")
+_reporter = click.option(
+    "--reporter", "reporters", multiple=True, metavar="NAME", help="tensorboard or wandb."
+)
 _quiet = click.option("--quiet", is_flag=True, help="Show no progress.")
 
 
@@ -61,6 +64,7 @@ def command() -> None:
 @_workers
 @_ray
 @_accelerate
+@_reporter
 @_quiet
 @_json
 def train(assignments: tuple[str, ...], **options: Any) -> None:
@@ -89,6 +93,7 @@ def train(assignments: tuple[str, ...], **options: Any) -> None:
 @_workers
 @_ray
 @_accelerate
+@_reporter
 @_quiet
 @_json
 def resume(**options: Any) -> None:

@@ -58,7 +58,7 @@ class Mutator:
                     1.0 if position == 0 and self.settings.new_layer else self.settings.new_layer
                 )
                 settings = dataclasses.replace(self.settings, new_layer=share)
-                self._kinds["arch_mut"](member, rng, settings)
+                self._apply("arch_mut", member, rng, settings)
 
     def _apply(
         self, name: str, agent: Algorithm, rng: np.random.Generator, settings: MutationSettings

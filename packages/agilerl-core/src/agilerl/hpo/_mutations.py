@@ -35,7 +35,7 @@ def mutate_architecture(
     shares: dict[_Kind, float] = {"layer": settings.new_layer, "node": 1 - settings.new_layer}
     kinds = [kind for kind, share in shares.items() if share]
     for kind in kinds if rng.random() < settings.new_layer else reversed(kinds):
-        methods = _methods(agent, kind)
+        methods = methods_of(agent, kind)
         for path in rng.permutation(list(methods)).tolist():
             if (arguments := methods[path](seed=int(rng.integers(2**31)))) is not None:
                 return {"label": path.partition(".")[2], "method": path, "arguments": arguments}
@@ -45,7 +45,7 @@ def mutate_architecture(
 def mutate_activation(
     agent: Algorithm, rng: np.random.Generator, settings: MutationSettings
 ) -> Record:
-    methods = _methods(agent, "activation")
+    methods = methods_of(agent, "activation")
     for activation in rng.permutation(settings.activations).tolist():
         if changed := [path for path, method in methods.items() if method(activation=activation)]:
             return {"label": "act", "activation": activation, "methods": changed}
@@ -71,9 +71,10 @@ def mutate_weights(
     return {"label": "param", "mutation_sd": settings.mutation_sd}
 
 
-def _methods(agent: Algorithm, kind: _Kind) -> dict[str, Any]:
+def methods_of(agent: Algorithm, *kinds: _Kind) -> dict[str, Any]:
     return {
         f"{name}.{path}": method
+        for kind in kinds
         for name, network in agent.networks().items()
         for path, method in _mutations(network, kind).items()
     }

@@ -48,4 +48,8 @@ def agilerl_task_loaders() -> list[Entry]:
 
 @hookimpl
 def agilerl_reporters() -> list[Entry]:
-    return [Entry("wandb", "agilerl.report._wandb:WandbReporter", needs=("wandb",))]
+    board = "agilerl.report._tensorboard:TensorBoardReporter"
+    return [
+        Entry("tensorboard", board, needs=("tensorboard",)),
+        Entry("wandb", "agilerl.report._wandb:WandbReporter", needs=("wandb",)),
+    ]

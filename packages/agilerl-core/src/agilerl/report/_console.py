@@ -1,18 +1,44 @@
-"""Progress on standard error: a live table in a terminal, and plain lines anywhere else."""
+"""Progress: a live table in a terminal or a notebook, and plain lines anywhere else."""
 
+import importlib
+import io
 import logging
 from collections.abc import Mapping
 from typing import Any
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Console
 from rich.live import Live
-from rich.progress_bar import ProgressBar
 from rich.spinner import Spinner
-from rich.table import Table
 from rich.text import Text
 
+from agilerl.report._table import Overview
+
 _log = logging.getLogger("agilerl")
-_ROWS = 16
+
+
+class _StandardError(Console):
+    def __init__(self) -> None:
+        super().__init__(stderr=True, markup=False, highlight=False, emoji=False)
+
+    def on_broken_pipe(self) -> None:
+        """Rich would end the process."""
+        self.quiet = True
+
+
+class _Cell:
+    """One output of a notebook, which is replaced in place. It needs no widgets."""
+
+    def __init__(self) -> None:
+        display = importlib.import_module("IPython.display").display
+        self._handle = display({"text/plain": "Training"}, raw=True, display_id=True)
+
+    def update(self, view: Overview) -> None:
+        text = io.StringIO()
+        Console(file=text, width=110, height=40, force_jupyter=False, color_system=None).print(view)
+        self._handle.update({"text/plain": text.getvalue()}, raw=True)
+
+    def stop(self) -> None:
+        """The last view stays."""
 
 
 class ConsoleReporter(logging.Handler):
@@ -20,15 +46,19 @@ class ConsoleReporter(logging.Handler):
 
     def __init__(self, console: Console | None = None) -> None:
         super().__init__()
-        self._console = console or Console(stderr=True, markup=False, highlight=False, emoji=False)
-        self._live: Live | None = None
+        self.name = "The progress display"
+        self._console = console or _StandardError()
+        self._live: Live | _Cell | None = None
         self._start: Mapping[str, Any] = {}
         self._level = _log.level
         _log.addHandler(self)
         _log.setLevel(min(_log.getEffectiveLevel(), logging.INFO))
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._say(record.getMessage())
+        try:
+            self._say(record.getMessage())
+        except OSError:
+            self.handleError(record)
 
     def record(self, event: Mapping[str, Any]) -> None:
         if event["event"] == "start":
@@ -38,64 +68,31 @@ class ConsoleReporter(logging.Handler):
                 f"up to {event['budget']:,} steps."
                 + (f" A score is {event['measure']}." if "measure" in event else "")
             )
-            if self._console.is_terminal and not self._console.is_dumb_terminal:
-                waiting = Spinner("dots", "Training")
-                self._live = Live(waiting, console=self._console, redirect_stdout=False)
-                self._live.start()
+            self._live = self._go_live()
         elif event["event"] == "generation":
+            view = Overview(self._start, event)
             if self._live:
-                self._live.update(self._view(event))
+                self._live.update(view)
             else:
-                self._say(self._summary(event))
+                self._say("  ".join(view.summary()))
+
+    def _go_live(self) -> Live | _Cell | None:
+        console = self._console
+        if console.is_jupyter:
+            return _Cell()
+        # With FORCE_COLOR, rich takes a log file for a terminal.
+        if not (console.is_terminal and console.file.isatty()) or console.is_dumb_terminal:
+            return None
+        live = Live(Spinner("dots", "Training"), console=console, redirect_stdout=False)
+        live.start()
+        return live
 
     def close(self) -> None:
-        if self._live:
-            self._live.stop()
         _log.removeHandler(self)
         _log.setLevel(self._level)
         super().close()
+        if self._live:
+            self._live.stop()
 
     def _say(self, message: str) -> None:
         self._console.print(Text(message), soft_wrap=True)
-
-    def _summary(self, event: Mapping[str, Any]) -> str:
-        best = max(
-            (m["fitness"] for m in event["members"] if m["fitness"] is not None), default=None
-        )
-        parts = [
-            f"generation {event['generation']}",
-            f"{event['steps']:,}/{self._start['budget']:,} steps",
-            f"{event['seconds']:.0f} s",
-            f"best {_brief(best)}",
-        ]
-        if event["champion"]:
-            parts.append(f"champion {_brief(event['champion']['score'])}")
-        return "  ".join(parts)
-
-    def _view(self, event: Mapping[str, Any]) -> RenderableType:
-        members = sorted(
-            event["members"], key=lambda m: (m["fitness"] is None, -(m["fitness"] or 0))
-        )
-        first = members[0]["hyperparameters"]
-        searched = [name for name in first if name in self._start["searched"]]
-        # Hyperparameters give way, from the right, in a narrow terminal.
-        searched = searched[: max(0, (self._console.width - 48) // 10)]
-        table = Table(box=None, pad_edge=False, collapse_padding=True, header_style="bold")
-        for heading in ("member", "fitness", *searched, "weights"):
-            table.add_column(Text(heading), justify="right", no_wrap=True)
-        table.add_column(" mutation", no_wrap=True, max_width=23)
-        for member in members[:_ROWS]:
-            values = [member["fitness"], *(member["hyperparameters"][name] for name in searched)]
-            cells = [member["index"], *map(_brief, values), f"{member['parameters']:,}"]
-            change = "" if member["mut"] in (None, "None") else f" {member['mut']}"
-            table.add_row(*(Text(str(cell)) for cell in (*cells, change)))
-        bar = ProgressBar(self._start["budget"], event["steps"], width=min(60, self._console.width))
-        return Group(Text(self._summary(event)), bar, Text(""), table)
-
-
-def _brief(value: Any) -> str:
-    if value is None:
-        return "diverged"
-    if isinstance(value, float):
-        return f"{value:.1f}" if abs(value) >= 10 else f"{value:.3g}"
-    return str(value)

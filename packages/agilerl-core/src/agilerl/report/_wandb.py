@@ -7,6 +7,7 @@ from typing import Any
 import wandb
 
 from agilerl._errors import refuse_unknown
+from agilerl.report._scalars import scalars
 
 
 class WandbReporter:
@@ -27,25 +28,10 @@ class WandbReporter:
             options["config"] = {**event["settings"], **options.get("config", {})}
             self._run = wandb.init(**options)
         elif event["event"] == "generation":
-            self._run.log(_metrics(event), step=event["steps"])
+            self._run.log(scalars(event), step=event["steps"])
         elif event["event"] == "result":
             self._run.summary.update({key: event[key] for key in ("score", "solved")})
 
     def close(self) -> None:
         if self._run is not None:
             self._run.finish()
-
-
-def _metrics(event: Mapping[str, Any]) -> dict[str, Any]:
-    healthy = [member for member in event["members"] if member["fitness"] is not None]
-    metrics = {key: event[key] for key in ("generation", "evaluation_steps", "updates")}
-    if healthy:
-        best = max(healthy, key=lambda member: member["fitness"])
-        metrics["fitness/mean"] = sum(member["fitness"] for member in healthy) / len(healthy)
-        metrics["fitness/best"] = best["fitness"]
-        metrics["best/parameters"] = best["parameters"]
-        own = best["hyperparameters"] | best["metrics"]
-        metrics |= {f"best/{k}": v for k, v in own.items() if not isinstance(v, list)}
-    if event["champion"]:
-        metrics["champion/score"] = event["champion"]["score"]
-    return metrics

@@ -154,6 +154,17 @@ class TournamentSettings(_Section):
     turnover: Share = 0.25
 
 
+class Reshaping(_Section):
+    method: str
+    arguments: dict[str, Any] = {}
+
+
+class Change(_Section):
+    generation: Count
+    hyperparameters: dict[str, Any] = {}
+    architecture: list[Reshaping] = []
+
+
 class Manifest(_Section):
     format: Count = FORMAT
     algorithm: Settings
@@ -163,11 +174,21 @@ class Manifest(_Section):
     mutation: Mutation = Field(default_factory=Mutation)
     replay_buffer: Replay = Field(default_factory=Replay)
     tournament_selection: TournamentSettings = Field(default_factory=TournamentSettings)
+    schedule: list[Change] | None = None
     reporters: dict[str, dict[str, Any] | None] = {}
     objects: Annotated[dict[str, str], BeforeValidator(plain_keys)] = {}
     """What the run was given as Python objects, and needs again: keyword to description."""
     plugins: dict[str, str] = {}
     """For each name that the run takes from a plugin, that plugin's distribution."""
+
+    @pydantic.model_validator(mode="after")
+    def _schedule_fits(self) -> Self:
+        generations = [change.generation for change in self.schedule or ()]
+        if len(set(generations)) < len(generations):
+            raise UsageError("The schedule names a generation twice.")
+        if generations and self.training.pop_size > 1:
+            raise UsageError("A schedule is for one agent, so training.pop_size must be 1.")
+        return self
 
     @classmethod
     def check(cls, given: Any, source: str) -> Self:
@@ -209,6 +230,8 @@ def override(manifest: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[st
         # An override also displaces whatever else would decide the same thing.
         if section == "algorithm":
             _without(result, ["mutation", "rl_hp_selection", keys[0]])
+            if isinstance(result.get("schedule"), list):
+                result["schedule"] = [_unscheduled(own, keys[0]) for own in result["schedule"]]
             if keys[0].startswith("eps_"):
                 _without(result, ["training", keys[0]])
         for pair in ALTERNATIVES:
@@ -223,6 +246,12 @@ def override(manifest: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[st
             if f"training.{name}" not in changes:
                 result["training"].pop(name, None)
     return result
+
+
+def _unscheduled(change: Any, name: str) -> dict[str, Any]:
+    change = _plain_level(_mapping(change, "schedule"))
+    values = _mapping(change.get("hyperparameters"), "schedule")
+    return change | {"hyperparameters": {k: v for k, v in values.items() if plain_key(k) != name}}
 
 
 def _mapping(value: Any, where: str) -> Mapping[str, Any]:

@@ -19,6 +19,7 @@ from agilerl.algorithms.core._member import EvolvableAlgorithm
 from agilerl.envs._faults import naming_the_environment
 from agilerl.plugins._registry import agent_options, registry
 from agilerl.protocols import Selection, average, parts_of
+from agilerl.report._guard import as_reporters
 from agilerl.runs import _yaml
 from agilerl.runs._folder import RunFolder
 from agilerl.runs._manifest import Manifest, override
@@ -30,7 +31,7 @@ from agilerl.training._options import (
     split_options,
     with_objects,
 )
-from agilerl.training._run import Run, proceed, spread, start
+from agilerl.training._run import Audience, Run, proceed, spread, start
 from agilerl.training._setup import episodes_for, load_task, population_for
 
 _PATHS = {
@@ -46,6 +47,7 @@ _PATHS = {
     "dataset": "environment.dataset",
 }
 _OBJECTS = ("selection", "dataset", "actor_network", "critic_network", "encoder_cls")
+_APART = ("out", "progress", "accelerator", "reporters", "callback", "options")
 _SECTIONS = {"network": "network.", "hyperparameters": "algorithm.", "settings": ""}
 
 
@@ -82,6 +84,8 @@ def train(
     accelerator: Any = None,
     workers: int | None = None,
     ray: str | None = None,
+    reporters: str | Sequence[str] | Mapping[str, Any] = (),
+    callback: Any = None,
     **options: Any,
 ) -> Run:
     """Evolve a population, and return its champion with an honest score.
@@ -91,12 +95,14 @@ def train(
     a `(min, max)` pair searches it. `settings` reaches any key of a manifest by its dotted path, as
     in `{"training.evo_steps": 500}`. With a `dataset`, steps are updates and the task only scores.
     `workers` share the members, on this machine or on the Ray cluster at the address `ray`.
-    With an `accelerator`, every launched process makes this call. `options` are those that the
-    algorithm's plugin declares.
+    With an `accelerator`, every launched process makes this call. `reporters` are names, such as
+    "tensorboard", or their options by name. `callback` is called with each generation's row of the
+    journal. `options` are those that the algorithm's plugin declares.
     """
-    given = dict(locals())
-    del given["out"], given["progress"], given["options"], given["accelerator"]
-    return start(*describe(**given, **options), out, progress, Ranks(accelerator))
+    given = {keyword: value for keyword, value in locals().items() if keyword not in _APART}
+    manifest, objects = describe(**given, **options)
+    audience = Audience(progress, as_reporters(callback))
+    return start(_with_reporters(manifest, reporters), objects, out, audience, Ranks(accelerator))
 
 
 def describe(algorithm: Any, task: Any = None, **options: Any) -> tuple[Manifest, dict[str, Any]]:
@@ -154,6 +160,18 @@ def _with_options(
     return Manifest.check(override(manifest.data(), changes), "The settings"), objects
 
 
+def _with_reporters(manifest: Manifest, wanted: Any) -> Manifest:
+    """They join the manifest's own, and a bare name keeps the options that it has there."""
+    wanted = [wanted] if isinstance(wanted, str) else wanted or ()
+    if not isinstance(wanted, Mapping | list | tuple):
+        raise UsageError(f"reporters must be names, or their options by name, not {wanted!r}.")
+    found = {registry().find("reporter", k).name: v for k, v in manifest.reporters.items()}
+    for given in wanted:
+        name = registry().find("reporter", str(given)).name
+        found[name] = (wanted[given] if isinstance(wanted, Mapping) else None) or found.get(name)
+    return Manifest.check(manifest.data() | {"reporters": found}, "The settings")
+
+
 def _split(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Keywords as changes to a manifest, and as objects."""
     given = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()}
@@ -180,6 +198,8 @@ def resume(
     accelerator: Any = None,
     workers: int | None = None,
     ray: str | None = None,
+    reporters: str | Sequence[str] | Mapping[str, Any] = (),
+    callback: Any = None,
     **options: Any,
 ) -> Run:
     """Go on from the last checkpoint, exactly. `steps` is the new total.
@@ -204,7 +224,9 @@ def resume(
         raise UsageError(f"This run was not started with {unwanted.pop()}=, so it takes none.")
     manifest = Manifest.check(override(saved.data(), changes), "The settings")
     manifest, more = _with_options(manifest, options)
-    return proceed(run, manifest, objects | more, progress, Ranks(accelerator))
+    manifest = _with_reporters(manifest, reporters)
+    audience = Audience(progress, as_reporters(callback))
+    return proceed(run, manifest, objects | more, audience, Ranks(accelerator))
 
 
 def load(

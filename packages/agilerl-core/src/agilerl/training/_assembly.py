@@ -8,13 +8,15 @@ from typing import Any
 from agilerl._errors import UsageError
 from agilerl._ranks import Ranks
 from agilerl.algorithms.core._networked import Networked
+from agilerl.hpo._evolution import Evolution
+from agilerl.hpo._schedule import Schedule
 from agilerl.plugins._extras import import_extra
 from agilerl.plugins._registry import registry
 from agilerl.runs._manifest import Manifest
 from agilerl.training._loop import Loop, Plan
 from agilerl.training._scale._data_parallel import DataParallel
 from agilerl.training._scale._on_ray import OnRay
-from agilerl.training._search import make_evolution
+from agilerl.training._search import make_evolution, make_schedule
 from agilerl.training._setup import make_population
 
 _EVALUATION_EPISODES = 2
@@ -29,7 +31,7 @@ def assemble(
     if training.seed is None:
         training.seed = ranks.on_main(lambda: secrets.randbelow(2**31))
     _check(manifest, objects, ranks)
-    evolution = make_evolution(manifest, objects.get("selection"))
+    evolution: Evolution | Schedule = make_evolution(manifest, objects.get("selection"))
     population: Any
     population, task = make_population(manifest, objects, ranks.accelerator)
     manifest.plugins = {
@@ -39,6 +41,8 @@ def assemble(
     }
     with contextlib.ExitStack() as undo:
         undo.callback(population.close)
+        if manifest.schedule:
+            evolution = make_schedule(manifest, type(population.members[0]))
         evolution.start(population.members)
         for section, choices in population.resolved().items():
             for key, value in choices.items():

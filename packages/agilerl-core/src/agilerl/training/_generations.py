@@ -9,6 +9,7 @@ from agilerl.hpo.tournament import TournamentSelection
 from agilerl.plugins._registry import registry
 from agilerl.protocols import Population, Reporter
 from agilerl.report._console import ConsoleReporter
+from agilerl.report._guard import Guarded
 from agilerl.training._loop import Loop, Plan
 
 
@@ -58,7 +59,7 @@ def run_generations(
         reporters.append(registry().load("reporter", "wandb")(**wandb))
     if verbose:
         reporters.append(ConsoleReporter())
-    loop = Loop(population, evolve, plan, reporters)
+    loop = Loop(population, evolve, plan, list(map(Guarded, reporters)))
     with loop.running():
         loop.announce(task, settings or {})
         loop.run(after or (lambda: None))

@@ -91,10 +91,11 @@ class Loop:
         for reporter in self.reporters:
             reporter.record(row)
 
-    def announce(self, task: str, settings: Mapping[str, Any]) -> None:
+    def announce(self, task: str, settings: Mapping[str, Any], out: str | None = None) -> None:
         members = self.population.members
         fields = {"algorithm": members[0].algo, "task": task, "population": len(members)}
         fields |= {"measure": self.measure} if self.measure else {}
+        fields |= {"out": out} if out else {}
         searched = list(members[0].search_space())
         self.report(
             "start",

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from agilerl._errors import RunError, UsageError
 from agilerl._ranks import Ranks
@@ -20,6 +20,8 @@ from agilerl.envs._faults import naming_the_environment
 from agilerl.plugins._registry import registry
 from agilerl.protocols import Reporter, average, parts_of
 from agilerl.report._console import ConsoleReporter
+from agilerl.report._guard import Guarded
+from agilerl.report._schedule import ScheduleReporter
 from agilerl.runs._folder import RunFolder
 from agilerl.runs._history import flat_rows
 from agilerl.runs._manifest import Manifest
@@ -61,12 +63,19 @@ class Run:
         return flat_rows(self.journal)
 
 
+class Audience(NamedTuple):
+    """Who follows a run, besides the reporters that its manifest names."""
+
+    progress: bool
+    callbacks: list[Reporter]
+
+
 def start(
-    manifest: Manifest, objects: Mapping[str, Any], out: Any, progress: bool, ranks: Ranks
+    manifest: Manifest, objects: Mapping[str, Any], out: Any, audience: Audience, ranks: Ranks
 ) -> Run:
     if out is not None:
         ranks.on_main(RunFolder(out).refuse_if_taken)
-    loop, manifest = _assemble(manifest, objects, progress, ranks)
+    loop, manifest = _assemble(manifest, objects, audience.progress, ranks)
     with contextlib.closing(loop.population):
         reporters = _reporters(manifest) if ranks.is_main else []
         label = f"{manifest.algorithm['name']} {manifest.environment.name}"
@@ -74,15 +83,19 @@ def start(
         with _locked(folder := RunFolder(path), ranks):
             ranks.on_main(folder.refuse_if_taken)  # another may have begun meanwhile
             ranks.on_main(lambda: folder.write_manifest(manifest))
-            return _finish(loop, manifest, folder, reporters, progress, ranks)
+            return _finish(loop, manifest, folder, reporters, audience, ranks)
 
 
 def proceed(
-    folder: RunFolder, manifest: Manifest, objects: Mapping[str, Any], progress: bool, ranks: Ranks
+    folder: RunFolder,
+    manifest: Manifest,
+    objects: Mapping[str, Any],
+    audience: Audience,
+    ranks: Ranks,
 ) -> Run:
     with _locked(folder, ranks), contextlib.ExitStack() as undo:
         state = folder.read_checkpoint()
-        loop, manifest = _assemble(manifest, objects, progress, ranks)
+        loop, manifest = _assemble(manifest, objects, audience.progress, ranks)
         undo.callback(loop.population.close)
         reporters = _reporters(manifest) if ranks.is_main else []
         if state is not None:
@@ -102,7 +115,7 @@ def proceed(
             raise UsageError(f"The processes see different runs in {folder.path}. Share it.")
         ranks.on_main(lambda: folder.write_manifest(manifest))
         ranks.on_main(lambda: folder.journal.rewind(loop.generation))
-        return _finish(loop, manifest, folder, reporters, progress, ranks)
+        return _finish(loop, manifest, folder, reporters, audience, ranks)
 
 
 @contextlib.contextmanager
@@ -133,7 +146,7 @@ def _finish(
     manifest: Manifest,
     folder: RunFolder,
     reporters: list[Reporter],
-    progress: bool,
+    audience: Audience,
     ranks: Ranks,
 ) -> Run:
     saved = None
@@ -149,10 +162,13 @@ def _finish(
         ranks.on_main(lambda: folder.checkpoints.save(loop.generation, loop.state_dict()))
 
     if ranks.is_main:
-        loop.reporters = [folder.journal, *reporters, *([ConsoleReporter()] if progress else [])]
+        reporters = [*reporters, *audience.callbacks, ScheduleReporter(folder)]
+        shown = [ConsoleReporter()] if audience.progress else []
+        # They close in reverse, and the display should be there to tell of the others' failures.
+        loop.reporters = [folder.journal, *map(Guarded, [*shown, *reporters])]
     with _resumable(folder, manifest), loop.running():
         save_champion()  # a crash may have left one that is newer than the checkpoint
-        loop.announce(manifest.environment.name, manifest.data())
+        loop.announce(manifest.environment.name, manifest.data(), str(folder.path))
         loop.run(checkpoint)
         if loop.champion is None:
             raise UsageError("No member earned a finite score, so there is no champion.")

@@ -6,10 +6,11 @@ from agilerl._errors import UsageError, refuse_unknown
 from agilerl.algorithms.core._hyperparameter import declared, spellings
 from agilerl.algorithms.core.registry import Choice
 from agilerl.hpo._evolution import NO_MUTATION, Evolution, Mutator
+from agilerl.hpo._schedule import Schedule
 from agilerl.hpo._selection import Tournament
 from agilerl.plugins._registry import registry
 from agilerl.protocols import MutationSettings, Selection
-from agilerl.runs._manifest import Manifest, TournamentSettings
+from agilerl.runs._manifest import Manifest, TournamentSettings, plain_key
 
 _PROBABILITIES = {
     NO_MUTATION: 0.0,
@@ -102,3 +103,11 @@ def make_evolution(manifest: Manifest, selection: Any) -> Evolution:
     assert manifest.training.seed is not None
     seed = manifest.training.seed if mutation.rand_seed is None else mutation.rand_seed
     return Evolution(selection, mutator, seed)
+
+
+def make_schedule(manifest: Manifest, algorithm: type[Any]) -> Schedule:
+    spelling = spellings(algorithm)
+    for change in manifest.schedule or ():
+        values = change.hyperparameters.items()
+        change.hyperparameters = {spelling.get(plain_key(k), k): value for k, value in values}
+    return Schedule(manifest.data()["schedule"])

@@ -1,0 +1,86 @@
+"""The changes along the champion's line, as a manifest that replays them with one agent."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from agilerl._storage import write_atomically
+from agilerl.plugins._hooks import ON_POLICY
+from agilerl.plugins._registry import registry
+from agilerl.runs._folder import RunFolder
+from agilerl.runs._history import Row, champion_line
+from agilerl.runs._manifest import FOR_WORKERS
+
+_HEADING = """\
+# One agent that goes through the same changes as this run's champion and its ancestors.
+# Replay it with: agilerl train schedule.yaml
+"""
+_OF_THE_SEARCH = ("mutation", "tournament_selection", "reporters", "plugins", "schedule")
+_OF_THE_RUN = ("target_score", "selection", "device", "engine", "threads", "workers", *FOR_WORKERS)
+
+
+class ScheduleReporter:
+    """It writes when the run ends or stops."""
+
+    name = "Writing schedule.yaml"
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._settings: Mapping[str, Any] = {}
+
+    def record(self, event: Mapping[str, Any]) -> None:
+        self._settings = event.get("settings", self._settings)
+
+    def close(self) -> None:
+        journal = self._folder.journal
+        line = champion_line(row for row in journal if row["event"] == "generation")
+        ancestors = [
+            member | {"generation": row["generation"], "steps": row["steps"]}
+            for row in journal
+            for member in row.get("members", ())
+            if line.get(row["generation"]) == member["index"]
+        ]
+        if ancestors:
+            manifest = _manifest(self._settings, ancestors)
+            text = yaml.safe_dump(manifest, sort_keys=False, allow_unicode=True)
+            write_atomically(self._folder.schedule, (_HEADING + text).encode())
+
+
+def _manifest(settings: Mapping[str, Any], ancestors: list[dict[str, Any]]) -> dict[str, Any]:
+    manifest = copy.deepcopy({k: v for k, v in settings.items() if k not in _OF_THE_SEARCH})
+    manifest["objects"].pop("selection", None)
+    training, environment = manifest["training"], manifest["environment"]
+    size = training["pop_size"]
+    manifest["training"] = {k: v for k, v in training.items() if k not in _OF_THE_RUN} | {
+        "pop_size": 1,
+        "steps": max(1, ancestors[-1]["steps"] // size),
+    }
+    # Off-policy members take turns in all the environments, and on-policy ones have their own.
+    if registry().find("algorithm", manifest["algorithm"]["name"]).population == ON_POLICY:
+        environment["num_envs"] = max(1, environment["num_envs"] // size)
+    first = ancestors[0]["hyperparameters"]
+    manifest["algorithm"] |= {name: value for name, value in first.items() if value is not None}
+    values, manifest["schedule"] = manifest["algorithm"], []
+    for member in ancestors:
+        changes = {k: v for k, v in member["hyperparameters"].items() if v != values.get(k)}
+        values = member["hyperparameters"]
+        entry = {"hyperparameters": changes, "architecture": _reshaping(member["mutation"] or {})}
+        if entry := {key: value for key, value in entry.items() if value}:
+            manifest["schedule"].append({"generation": member["generation"], **entry})
+    return {key: value for key, value in manifest.items() if value}
+
+
+def _reshaping(record: Row) -> list[Row]:
+    """The calls that repeat what a mutation did to the networks' form."""
+    if record.get("skipped"):
+        return []
+    if record.get("kind") == "arch_mut":
+        return [{"method": record["method"], "arguments": record["arguments"]}]
+    if record.get("kind") == "act_mut":
+        return [
+            {"method": method, "arguments": {"activation": record["activation"]}}
+            for method in record["methods"]
+        ]
+    return record["architecture"] if record.get("kind") == "schedule" else []
