@@ -65,7 +65,7 @@ class Browser:
         self.wait(drawn)
 
     def wait(self, condition):
-        return WebDriverWait(self.driver, 120, 0.03).until(lambda _: condition())
+        return WebDriverWait(self.driver, 60, 0.03).until(lambda _: condition())
 
     def console(self):
         return [entry["message"] for entry in self.driver.get_log("browser")]

@@ -107,6 +107,7 @@ def test_a_real_run_writes_its_page(page):
     assert plotted["median"]["x"] == [row["steps"] for row in run.journal]
     assert plotted["median"]["y"] == [2] * run.generations and plotted["final score"]["y"] == [2]
     assert len(page.charts("tree")[""]["members"]["x"]) == 2 * run.generations
+    assert page.hover("tree", 1, 1)[0] == "Member 1, of the first generation"
     assert "loss" in page.charts("losses") and "lr" in page.charts("hyperparameters")
 
 

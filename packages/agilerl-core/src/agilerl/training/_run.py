@@ -163,7 +163,12 @@ def _finish(
         ranks.on_main(lambda: folder.checkpoints.save(loop.generation, loop.state_dict()))
 
     if ranks.is_main:
-        reporters = [*reporters, *audience.callbacks, ScheduleReporter(folder), PageReporter(folder)]
+        reporters = [
+            *reporters,
+            *audience.callbacks,
+            ScheduleReporter(folder),
+            PageReporter(folder),
+        ]
         shown = [ConsoleReporter()] if audience.progress else []
         # They close in reverse, and the display should be there to tell of the others' failures.
         loop.reporters = [folder.journal, *map(Guarded, [*shown, *reporters])]

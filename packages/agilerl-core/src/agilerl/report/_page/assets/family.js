@@ -38,8 +38,14 @@ class Family {
     return this.fitness[position][this.lanes[position].indexOf(index)];
   }
 
-  values(member) {
-    return this.searched.map((name, i) => `${name} ${member.values[i]}`);
+  /** Its size and searched hyperparameters, several to a line. */
+  traits(member) {
+    const lines = [`${brief(member.size)} weights`];
+    for (const [i, name] of this.searched.entries()) {
+      const trait = `${name} ${member.values[i]}`;
+      lines.push(lines.at(-1).length + trait.length < 44 ? `${lines.pop()}, ${trait}` : trait);
+    }
+    return lines;
   }
 }
 

@@ -11,7 +11,10 @@ function treeSection(run, family) {
   const lanePixels = Math.max(11, Math.min(32, 700 / run.population));
   const room = 26 / lanePixels; // in lanes, for a label at the top or the bottom
   const plot = element("div", { className: "plot" });
-  const height = (run.population - 1 + 2 * room) * lanePixels;
+  // Plotly shows no hover label at all if it is taller than the chart.
+  const linesOf = (member) => 3 + member.changes.length + family.traits(member).length;
+  const tallest = 17 * most([...family.members.values()].map(linesOf));
+  const height = Math.max(tallest, (run.population - 1 + 2 * room) * lanePixels);
   plot.style.height = `${height + TREE_MARGIN.t + TREE_MARGIN.b}px`;
 
   // The window opens on the champion, with a little of what came after.
@@ -137,11 +140,9 @@ function hoverText(run, family, node) {
   return [
     `<b>Member ${member.index}</b>, ${origin(member)}`,
     ...member.changes.map((change) => (born ? `<b>${plain(change)}</b>` : plain(change))),
-    " ",
     `generation ${generation}`,
     `fitness ${briefFitness(fitness)}, rank ${standing(node, run.population)}`,
-    ...family.values(member).map(plain),
-    `${brief(member.size)} weights`,
+    ...family.traits(member).map(plain),
   ].join("<br>");
 }
 
