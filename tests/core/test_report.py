@@ -100,6 +100,7 @@ def test_the_page_shows_the_values_worked_out_by_hand_and_words_stay_text(page):
     assert not page.texts("main img, main b") and page.console() == page.requests() == []
 
 
+@pytest.mark.slow
 def test_a_real_run_writes_its_page(page):
     run = train(Counter)
     page.open(run.out / "report.html")
