@@ -1,4 +1,4 @@
-"""What the project promises beyond its code: its public names, its examples and its manual."""
+"""What the project promises beyond its code: its public names and its examples."""
 
 import ast
 import importlib
@@ -6,7 +6,6 @@ import inspect
 import os
 import pkgutil
 import re
-import shlex
 import tomllib
 from pathlib import Path
 
@@ -14,15 +13,13 @@ import click
 import pytest
 
 import agilerl
-from agilerl.cli import _listings, _main
 from agilerl.cli._commands import command
 from agilerl.plugins._registry import registry
 from agilerl.training._api import Evaluation
 from agilerl.training._run import Run
-from support import ROOT, SMALL_RUN, python
+from support import ROOT, python
 
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def signature(function):
@@ -41,7 +38,8 @@ def describe(path, value):
         ours = [base for base in value.__mro__ if base.__module__.startswith("agilerl")]
         for name in sorted({name for base in ours for name in vars(base) if name[0] != "_"}):
             member = getattr(value, name)
-            yield f"{path}.{name}{signature(member) if inspect.isroutine(member) else ''}"
+            is_method = inspect.isroutine(member) and callable(member)
+            yield f"{path}.{name}{signature(member) if is_method else ''}"
     else:
         yield path
 
@@ -107,70 +105,3 @@ def test_an_example_runs_under_spawn(script):
         f"runpy.run_path({str(script)!r}, run_name='__main__')"
     )
     assert python("-c", code, 80).stdout
-
-
-@pytest.fixture
-def tiny_budget(monkeypatch):
-    train, resume = agilerl.train, agilerl.resume
-
-    def short_train(*arguments, settings=None, **options):
-        small = {} if options.get("label") else SMALL_RUN | {"training.eval_steps": 10}
-        settings = small | (settings or {})
-        return train(*arguments, **options | {"steps": 160}, settings=settings)
-
-    monkeypatch.setattr(agilerl, "train", short_train)
-    monkeypatch.setattr(agilerl, "resume", lambda *a, **k: resume(*a, **k | {"steps": 320}))
-    Path("examples").symlink_to(ROOT / "examples")
-
-
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        "docs/training.md",
-        "docs/multi-agent.md",
-        "docs/self-play.md",
-        "docs/bandits.md",
-    ],
-)
-def test_the_manuals_examples_run(page, tiny_budget):
-    pytest.importorskip("Box2D")
-    blocks = re.findall(r"```(\w+)\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
-    scope = {}
-    for language, block in blocks:
-        if language == "python":
-            exec(block, scope)
-        for line in re.findall(r"(?:^|&& )agilerl (.*)", block, re.MULTILINE) * (language == "sh"):
-            _main(shlex.split(line, comments=True))
-    assert list(Path("runs").glob("*/best/agent.safetensors"))
-
-
-@pytest.mark.parametrize("page", ["networks.md", "ppo.md", "environments.md"])
-def test_a_pages_python_runs(page):
-    text, scope = (ROOT / "docs" / page).read_text(encoding="utf-8"), {}
-    blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    assert blocks
-    for block in blocks:
-        exec(block, scope)
-
-
-@pytest.mark.parametrize(
-    ("name", "page"),
-    [("DQN", "dqn"), ("RainbowDQN", "dqn"), ("CQN", "offline dqn"), ("PPO", "ppo")]
-    + [(name, "continuous") for name in ("DDPG", "TD3", "SAC")]
-    + [(name, "multi-agent continuous") for name in ("MADDPG", "MATD3")]
-    + [(name, "multi-agent ppo") for name in ("IPPO", "MAPPO")]
-    + [(name, "llm-algorithms") for name in ("GRPO", "LLMPPO", "LLMREINFORCE", "DPO", "SFT")]
-    + [(name, "llm-offline llm-algorithms") for name in ("ILQL", "BC_LM")]
-    + [(name, "bandits") for name in ("NeuralUCB", "NeuralTS")],
-)
-def test_the_manual_lists_the_declared_hyperparameters(name, page):
-    text = "".join((ROOT / f"docs/{each}.md").read_text(encoding="utf-8") for each in page.split())
-    rows = {tuple(line.split()) for line in _listings.hyperparameters(name).splitlines()}
-    assert rows <= {tuple(line.split()) for line in text.splitlines()}
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
-def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [link for link in links if not (page.parent / link).exists()] == []

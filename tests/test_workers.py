@@ -14,6 +14,7 @@ import pytest
 import agilerl
 import faulty
 import language
+import manual
 from agilerl.cli import _main
 from agilerl.runs._folder import RunFolder
 from agilerl.self_play import SelfPlay
@@ -53,6 +54,11 @@ def test_two_nodes_solve_cartpole_though_a_worker_is_killed(address, caplog):
     for row in run.journal:
         assert row["steps"] == 4_000_000 // 200 * row["generation"]
         assert all(member["metrics"] and member["fitness"] for member in row["members"])
+
+
+def test_the_manuals_commands_run(address):
+    manual.run_page("docs/scaling.md", replace=("HEAD:6379", address))
+    assert RunFolder("runs/wide").read_checkpoint()["population"]["steps"] == 320
 
 
 def table():

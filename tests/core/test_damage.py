@@ -113,6 +113,7 @@ def test_journals(sound):
         assert journal.events()[-1] == {"event": "result"}
 
     assert outcomes(sound, damage, read) == [CASES, 0]
+    assert outcomes(sound, damage, lambda: agilerl.history("run"))[0]
 
 
 def test_damaged_bytes_of_the_newest_checkpoint_cost_one_generation(sound):

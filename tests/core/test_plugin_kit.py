@@ -12,7 +12,7 @@ from support import ROOT, environment, python
 
 KIT = ROOT / "examples" / "plugin"
 USE = """
-import pathlib, torch, types
+import manual, torch, types
 from agilerl import testing
 from agilerl.cli import _main
 from agilerl_munchausen.algorithm import loss
@@ -25,6 +25,7 @@ _main(
 )
 _main("resume run --steps 480 --quiet".split())
 testing.check_learns("MunchausenDQN")
+manual.run_page("docs/plugins.md", replace=("--selection", "--quiet --selection"))
 
 # Equal values make π a half, and the soft value 0.1 ln 2 more than either.
 given = types.SimpleNamespace

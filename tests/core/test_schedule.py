@@ -35,10 +35,21 @@ def test_the_champions_line_ends_where_it_was_crowned():
     ]
     assert champion_line(rows[:2]) == {1: 0} and champion_line(rows) == {1: 1, 2: 2, 3: 3}
     assert flat_rows(rows)[3] == {
-        "generation": 2, "steps": 20, "evaluation_steps": 0, "updates": 0, "seconds": 1.0,
-        "member": 2, "parent": 1, "mutation": "lr", "champion_line": True, "fitness": 1.0,
-        "parameters": 9, "fitness.a": 2.0, "lr": 0.1,
-        "hyperparameters.steps": 3, "metrics.lr": 0.2,
+        "generation": 2,
+        "steps": 20,
+        "evaluation_steps": 0,
+        "updates": 0,
+        "seconds": 1.0,
+        "member": 2,
+        "parent": 1,
+        "mutation": "lr",
+        "champion_line": True,
+        "fitness": 1.0,
+        "parameters": 9,
+        "fitness.a": 2.0,
+        "lr": 0.1,
+        "hyperparameters.steps": 3,
+        "metrics.lr": 0.2,
     }
 
 

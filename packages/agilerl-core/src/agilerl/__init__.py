@@ -10,7 +10,7 @@ from agilerl.plugins import _paths
 
 if TYPE_CHECKING:
     from agilerl.plugins._flags import get_extra_dependencies
-    from agilerl.training._api import evaluate, load, resume, train
+    from agilerl.training._api import evaluate, history, load, resume, train
 
     HAS_BANDIT_DEPENDENCIES: bool
     HAS_DEEPSPEED: bool
@@ -30,6 +30,7 @@ __all__ = [
     "LLM_PACKAGES",
     "evaluate",
     "get_extra_dependencies",
+    "history",
     "load",
     "resume",
     "train",
@@ -37,7 +38,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("train", "resume", "load", "evaluate"):
+    if name in ("train", "resume", "load", "evaluate", "history"):
         value = getattr(import_module("agilerl.training._api"), name)
     elif name in __all__ or name == "__version__":
         value = import_module("agilerl.plugins._flags").read(name)

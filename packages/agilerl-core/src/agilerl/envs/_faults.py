@@ -28,6 +28,6 @@ def naming_the_environment() -> Iterator[None]:
 
 def _plays(frame: FrameType) -> bool:
     ours = str(frame.f_globals.get("__name__")).startswith(("agilerl.", "agilerl_"))
-    kind = type(frame.f_locals.get("self"))
+    kind = type(frame.f_locals.get(next(iter(frame.f_code.co_varnames), "")))
     is_environment = hasattr(kind, "step") and hasattr(kind, "reset")
     return frame.f_code.co_name in ("step", "reset") and is_environment and not ours

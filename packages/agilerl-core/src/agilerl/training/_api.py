@@ -14,7 +14,7 @@ from torch import nn
 
 from agilerl._errors import UsageError, integer
 from agilerl._ranks import Ranks
-from agilerl._storage import PathLike
+from agilerl._storage import PathLike, interpreting
 from agilerl.algorithms.core._member import EvolvableAlgorithm
 from agilerl.envs._faults import naming_the_environment
 from agilerl.plugins._registry import agent_options, registry
@@ -22,6 +22,7 @@ from agilerl.protocols import Selection, average, parts_of
 from agilerl.report._guard import as_reporters
 from agilerl.runs import _yaml
 from agilerl.runs._folder import RunFolder
+from agilerl.runs._history import flat_rows
 from agilerl.runs._manifest import Manifest, override
 from agilerl.training._options import (
     accepted,
@@ -251,6 +252,15 @@ def load(
     return EvolvableAlgorithm.load(
         path, device, **objects, **accepted("load", options, agent_options())
     )
+
+
+def history(folder: PathLike) -> list[dict[str, Any]]:
+    """A run's `history` so far: a flat row for each member in each generation."""
+    journal = RunFolder(folder).journal
+    if not journal.path.is_file():
+        raise UsageError(f"{folder} is not a run folder: it has no {journal.path.name}.")
+    with interpreting(journal.path):
+        return flat_rows(journal.generations())
 
 
 def evaluate(

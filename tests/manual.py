@@ -1,0 +1,90 @@
+"""Runs a page's code blocks in order, on a tiny budget, in the working folder.
+
+A block whose first line is a comment with a file's name is saved under it. One that begins with
+`# needs a GPU` is left out, and `text` blocks are tables or output.
+"""
+
+import contextlib
+import importlib.metadata
+import json
+import re
+import shlex
+import sys
+import tomllib
+from pathlib import Path
+from unittest import mock
+
+import yaml
+
+import agilerl
+from agilerl.cli import _main
+from support import ROOT, SMALL_RUN
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page):
+    text = Path(ROOT, page).read_text(encoding="utf-8")
+    found = re.findall(r"^ *```(\w*)\n(.*?)^ *```", text, re.DOTALL | re.MULTILINE)
+    return [(k, b) for k, b in found if k != "text" and not b.startswith("# needs a GPU")]
+
+
+@contextlib.contextmanager
+def tiny_budget():
+    train, resume, evaluate = agilerl.train, agilerl.resume, agilerl.evaluate
+
+    def short_train(*arguments, settings=None, **options):
+        steps, small = 160, SMALL_RUN | {"training.eval_steps": 10, "training.evo_steps": 40}
+        if not str(arguments[0] if arguments else options["algorithm"]).endswith(".yaml"):
+            options["population"] = 2
+        if options.get("label"):
+            small = {}
+        elif options.get("model"):
+            steps, small = 16, {"training.evo_steps": 2}
+            small |= {"training.eval_episodes": 4, "training.score_episodes": 4}
+        return train(*arguments, **options | {"steps": steps}, settings=(settings or {}) | small)
+
+    with mock.patch.multiple(
+        agilerl,
+        train=short_train,
+        resume=lambda *a, **k: resume(*a, **k | {"steps": 320}),
+        evaluate=lambda *a, **k: evaluate(*a, **k | {"episodes": 4}),
+    ):
+        yield
+
+
+def run_page(page, around=None, replace=("", "")):
+    """`around` has the sections that a part of a manifest lacks. Returns the Python's names."""
+    scope = {}
+    Path("examples").symlink_to(ROOT / "examples")
+    with tiny_budget(), mock.patch.object(sys, "path", [str(Path.cwd()), *sys.path]):
+        for kind, block in blocks(page):
+            block = block.replace(*replace)
+            if name := re.match(r"# (\S+\.(?:py|yaml))\n", block):
+                Path(name[1]).write_text(block)
+            if kind == "python":
+                exec(block, scope)
+            elif kind == "sh":
+                for line in re.split(r"\n|&&", block.replace("\\\n", " ")):
+                    run_command(shlex.split(line, comments=True))
+            elif kind == "yaml" and not name:
+                Path("block.yaml").write_text(json.dumps((around or {}) | yaml.safe_load(block)))
+                assert agilerl.train("block.yaml").steps
+            elif not name:
+                assert {"json": json.loads, "toml": tomllib.loads}[kind](block)
+    return scope
+
+
+def run_command(words):
+    """Installing and `nox` are how the tests came to run, so only their names are checked."""
+    match words:
+        case ["agilerl", *arguments]:
+            _main(arguments)
+        case ["nox", "-s", session, *_]:
+            assert f"def {session}(session" in (ROOT / "noxfile.py").read_text()
+        case ["pip" | "uv", *arguments]:
+            offered = importlib.metadata.metadata("agilerl").get_all("Provides-Extra")
+            for extras in re.findall(r"\[(.*?)\]", " ".join(arguments)):
+                assert set(extras.split(",")) <= set(offered)
+        case _:
+            assert words in ([], ["nox"]), f"Nothing runs {words}."
