@@ -20,7 +20,10 @@ from support import ROOT
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ELSEWHERE = {"plugins.md": "core/test_plugin_kit.py", "scaling.md": "test_workers.py"}
 AROUND = {
-    "environments.md": {"algorithm": {"name": "DQN", "learn_step": 80}, "training": {"pop_size": 1}},
+    "environments.md": {
+        "algorithm": {"name": "DQN", "learn_step": 80},
+        "training": {"pop_size": 1},
+    },
     "multi-agent.md": {
         "algorithm": {"name": "IPPO"},
         "environment": {"name": "mpe2.simple_speaker_listener_v4"},

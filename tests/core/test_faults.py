@@ -91,6 +91,15 @@ def test_a_full_disk(file, capsys, monkeypatch):
     assert_same_runs("run", "undisturbed")
 
 
+def test_a_repeated_generation_is_in_the_journal_once_whatever_followed_it():
+    _main(command("DQN", "run", 400))
+    _main(["resume", "run", "--quiet"])
+    file = Path("run/checkpoints/generation-000002.safetensors")
+    file.write_bytes(file.read_bytes().replace(b'"checkpoint"', b'"checkpoinu"'))
+    run = agilerl.resume("run", steps=600, progress=False)
+    assert [row["generation"] for row in run.journal] == [1, 2, 3]
+
+
 def test_a_damaged_first_checkpoint_begins_the_run_again(caplog):
     _main(command("DQN", "undisturbed", 200))
     shutil.copytree("undisturbed", "run")

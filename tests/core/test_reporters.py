@@ -1,5 +1,6 @@
 """Callbacks, TensorBoard and the progress display."""
 
+import datetime
 import io
 import os
 import sys
@@ -186,3 +187,24 @@ def test_a_notebook_has_one_table_that_is_updated_in_place():
     texts = [own.get("text") or own["data"]["text/plain"] for own in book.cells[0].outputs]
     (table,) = (text for text in texts if "fitness" in text)
     assert "120/120 steps" in table and "\x1b" not in table and len(texts) == 2
+
+
+def test_secrets_stay_out_of_the_journal_and_what_is_made_of_it():
+    def task(**config):
+        return Counter()
+
+    config = {"token": "KEY1", "server": [{"API_KEY": "KEY2"}], "pad_token": "<pad>"}
+    settings = SHORT | {"environment.config": config | {"day": datetime.date(2020, 1, 2)}}
+    agilerl.train("DQN", task, steps=40, population=2, settings=settings, out="run")
+    hidden = {"token": "hidden", "server": [{"API_KEY": "hidden"}], "day": "2020-01-02"}
+    assert (
+        RunFolder("run").journal.events()[0]["settings"]["environment"]["config"] == config | hidden
+    )
+    assert RunFolder("run").read_manifest().environment.config["token"] == "KEY1"
+
+
+def test_a_resumed_run_keeps_its_reporters_until_one_is_taken_away():
+    train(steps=40, reporters={"tensorboard": {"log_dir": Path("board")}})
+    for steps, reporters in ((80, "tensorboard"), (120, {"tensorboard": False})):
+        agilerl.resume("run", task=Counter, steps=steps, reporters=reporters)
+    assert [event.step for event in read_board("board").Scalars("fitness/best")] == [40, 80]

@@ -8,7 +8,9 @@ import yaml
 
 import agilerl
 import language
+from agilerl.runs._folder import RunFolder
 from agilerl.runs._history import champion_line, flat_rows
+from agilerl.training._api import describe
 from support import SMALL_RUN, Counter, assert_same_runs
 
 EVERYTHING = {f"mutation.probabilities.{name}_mut": 1 for name in ("rl_hp", "arch", "act")}
@@ -128,13 +130,14 @@ schedule:
 """
 
 
-def test_a_schedule_written_by_hand_resumes_and_yields_to_a_setting():
+def test_a_schedule_written_by_hand_resumes_and_yields_to_a_setting(caplog):
     Path("s.yaml").write_text(BY_HAND)
     frame = pd.DataFrame(agilerl.train("s.yaml", out="whole").history)
     assert list(frame.lr) == [1e-2, 1e-3, 1e-3, 1e-3]
     assert list(frame.mutation.fillna("")) == ["", "lr+gamma", "", "head.add_node"]
     assert frame.parameters[3] > frame.parameters[2] == frame.parameters[0]
     agilerl.train("s.yaml", steps=20, out="parts")
+    assert "last change, in generation 4" in caplog.text
     agilerl.resume("parts", steps=40)
     assert_same_runs("whole", "parts")
     frame = pd.DataFrame(agilerl.train("s.yaml", hyperparameters={"lr": 0.5}).history)
@@ -158,3 +161,36 @@ def test_a_bad_schedule_is_refused_before_training(old, new, cause):
     with pytest.raises(ValueError, match=cause):
         agilerl.train("s.yaml")
     assert not Path("runs").exists()
+
+
+def test_an_extended_run_is_replayed_whole_in_the_same_environment():
+    config, seen = {"bonus": {1: 10}, "limit": float("inf")}, []
+
+    def task(**given):
+        seen.append(given)
+        return Counter()
+
+    settings = SMALL_RUN | {"training.evo_steps": 10, "training.learning_delay": 20}
+    options = {"task": task, "selection": Newest(), "progress": False}
+    settings |= {"environment.config": config}
+    agilerl.train("DQN", **options, population=2, steps=22, seed=0, settings=settings, out="run")
+    for steps in (44, 66):
+        run = agilerl.resume("run", **options, steps=steps)
+    again = agilerl.train("run/schedule.yaml", task, out="again", progress=False)
+    assert (run.generations, again.generations, again.steps) == (6, 4, 33)
+    assert line_of(again)[-1] == line_of(run)[-1] and all(own == config for own in seen)
+    assert RunFolder("again").read_manifest().training.learning_delay == 10
+
+
+def test_a_setting_displaces_a_range_and_a_schedule_under_any_of_its_names():
+    manifest = {
+        "algorithm": {"name": "LLMPPO", "lr_actor": 0.5},
+        "environment": {"name": "rows.jsonl"},
+        "training": {"pop_size": 1},
+        "mutation": {"rl_hp_selection": {"lr_actor": [0.1, 1]}},
+        "schedule": [{"generation": 2, "hyperparameters": {"lr_actor": 0.2}}],
+    }
+    Path("s.yaml").write_text(yaml.safe_dump(manifest))
+    found = describe("s.yaml", hyperparameters={"lr": 0.3})[0]
+    assert found.algorithm == {"name": "LLMPPO", "lr": 0.3}
+    assert found.mutation.rl_hp_selection == found.schedule[0].hyperparameters == {}

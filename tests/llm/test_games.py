@@ -223,7 +223,7 @@ def test_an_environment_that_breaks_the_contract_is_named(method, result, cause)
             raise result
         return result
 
-    with pytest.raises(ValueError, match=cause):
+    with pytest.raises(RuntimeError if isinstance(result, Exception) else ValueError, match=cause):
         agent(GRPO).play(games(type("Broken", (Endless,), {method: broken})))
 
 

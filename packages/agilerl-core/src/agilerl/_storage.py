@@ -22,6 +22,7 @@ from agilerl.protocols import Piece
 FORMAT = 1
 MAX_DEPTH, MAX_TEXT = 100, 10**9
 """Of a state's JSON: its levels, and its bytes."""
+_KINDS = ("agent", "checkpoint", "piece")
 _IN_HEADER = 10**7
 """Longer JSON goes among the tensors, since safetensors reads no header over 100 MB."""
 _MISFITS = (
@@ -99,6 +100,8 @@ def read(
     refuse_newer(version, path)
     if {header.get("crc32"), crc32} - {None} != {_crc32(text, tensors)} or "crc32" not in header:
         raise DamagedFileError(f"{path} is damaged: its checksum does not match its content.")
+    if found not in _KINDS:
+        raise DamagedFileError(f"{path} is damaged: it calls itself {found!r}.")
     if found != kind:
         raise UsageError(f"{path} holds a saved {found}, not a saved {kind}.")
     with interpreting(path):

@@ -4,7 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from agilerl._csv import read_csv
-from agilerl._errors import UsageError, integer, number, refuse_unbuilt, refuse_unknown, truth
+from agilerl._errors import (
+    RunError,
+    UsageError,
+    integer,
+    number,
+    refuse_unbuilt,
+    refuse_unknown,
+    truth,
+)
 from agilerl.envs._players import PLAYERS, Players
 from agilerl.plugins._extras import import_extra
 from agilerl.plugins._hooks import (
@@ -55,6 +63,7 @@ __all__ = [
     "Players",
     "Policy",
     "Ranks",
+    "RunError",
     "TaskEntry",
     "UsageError",
     "Workers",

@@ -26,18 +26,17 @@ class ScheduleReporter:
 
     name = "Writing schedule.yaml"
 
-    def __init__(self, folder: RunFolder) -> None:
-        self._folder = folder
-        self._settings: Mapping[str, Any] = {}
+    def __init__(self, folder: RunFolder, settings: Mapping[str, Any]) -> None:
+        self._folder, self._settings = folder, settings
 
     def record(self, event: Mapping[str, Any]) -> None:
-        self._settings = event.get("settings", self._settings)
+        """It reads the journal instead, which also has the rows from before a resume."""
 
     def close(self) -> None:
         journal = self._folder.journal
         line = champion_line(row for row in journal if row["event"] == "generation")
         ancestors = [
-            member | {"generation": row["generation"], "steps": row["steps"]}
+            member | {"steps": row["steps"]}
             for row in journal
             for member in row.get("members", ())
             if line.get(row["generation"]) == member["index"]
@@ -56,20 +55,35 @@ def _manifest(settings: Mapping[str, Any], ancestors: list[dict[str, Any]]) -> d
     manifest["training"] = {k: v for k, v in training.items() if k not in _OF_THE_RUN} | {
         "pop_size": 1,
         "steps": max(1, ancestors[-1]["steps"] // size),
+        "learning_delay": training["learning_delay"] // size,
     }
     # Off-policy members take turns in all the environments, and on-policy ones have their own.
     if registry().find("algorithm", manifest["algorithm"]["name"]).population == ON_POLICY:
         environment["num_envs"] = max(1, environment["num_envs"] // size)
     first = ancestors[0]["hyperparameters"]
     manifest["algorithm"] |= {name: value for name, value in first.items() if value is not None}
-    values, manifest["schedule"] = manifest["algorithm"], []
-    for member in ancestors:
-        changes = {k: v for k, v in member["hyperparameters"].items() if v != values.get(k)}
-        values = member["hyperparameters"]
-        entry = {"hyperparameters": changes, "architecture": _reshaping(member["mutation"] or {})}
-        if entry := {key: value for key, value in entry.items() if value}:
-            manifest["schedule"].append({"generation": member["generation"], **entry})
+    manifest["schedule"] = _changes(manifest["algorithm"], ancestors, size * training["evo_steps"])
     return {key: value for key, value in manifest.items() if value}
+
+
+def _changes(values: Row, ancestors: list[dict[str, Any]], generation_steps: int) -> list[Row]:
+    """A run that was extended has short generations, so several of its may fall in one."""
+    entries: dict[int, dict[str, Any]] = {}
+    steps = 0
+    for member in ancestors:
+        empty: dict[str, Any] = {"hyperparameters": {}, "architecture": []}
+        entry, own = (
+            entries.setdefault(steps // generation_steps + 1, empty),
+            member["hyperparameters"],
+        )
+        entry["hyperparameters"] |= {k: v for k, v in own.items() if v != values.get(k)}
+        entry["architecture"] += _reshaping(member["mutation"] or {})
+        values, steps = own, member["steps"]
+    return [
+        {"generation": generation} | {key: value for key, value in entry.items() if value}
+        for generation, entry in entries.items()
+        if any(entry.values())
+    ]
 
 
 def _reshaping(record: Row) -> list[Row]:

@@ -1,24 +1,40 @@
 """The append-only record of a run, as JSON Lines."""
 
+import itertools
 import json
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from agilerl._errors import UsageError, WriteError
 
+_SECRET = re.compile(r"(api_?key|password|secret|(^|access_|api_|auth_|hf_)token)$", re.IGNORECASE)
+
 
 def jsonable(value: Any) -> Any:
-    """Strict JSON has no NaN or infinity, so those become null."""
+    """Strict JSON has no NaN or infinity, so those become null. Other objects become text."""
     if isinstance(value, Mapping):
         return {str(key): jsonable(child) for key, child in value.items()}
     if isinstance(value, list | tuple):
         return [jsonable(child) for child in value]
     if hasattr(value, "tolist"):
         return jsonable(value.tolist())
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if isinstance(value, int | str | None) else str(value)
+
+
+def without_secrets(value: Any) -> Any:
+    """Settings go on to dashboards and reports, which others read."""
+    if isinstance(value, Mapping):
+        return {
+            key: "hidden" if own and _SECRET.search(str(key)) else without_secrets(own)
+            for key, own in value.items()
+        }
+    return list(map(without_secrets, value)) if isinstance(value, list) else value
 
 
 class Journal:
@@ -48,11 +64,10 @@ class Journal:
 
     def rewind(self, generation: int) -> None:
         """Drop what came after this generation, since a resumed run will write it again."""
-        kept = [
-            end
-            for event, end in self._rows()
-            if event["event"] != "result" and event.get("generation", 0) <= generation
-        ]
+        rows = itertools.takewhile(
+            lambda row: row[0].get("generation", 0) <= generation, self._rows()
+        )
+        kept = [end for event, end in rows if event["event"] != "result"]
         if self.path.exists():
             os.truncate(self.path, max(kept, default=0))
 

@@ -2,7 +2,7 @@
 
 import collections
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Annotated, Any, Self
 
 import pydantic
@@ -218,8 +218,14 @@ class Manifest(_Section):
         return self.model_dump(exclude_none=True)
 
 
-def override(manifest: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Apply changes by dotted path. A path without a dot names a hyperparameter."""
+def override(
+    manifest: Mapping[str, Any],
+    changes: Mapping[str, Any],
+    names_of: Callable[[str], Collection[str]] = lambda name: [name],
+) -> dict[str, Any]:
+    """Apply changes by dotted path. A path without a dot names a hyperparameter, and `names_of`
+    gives all the names that one has.
+    """
     result = _plain_level(manifest)
     for path, value in changes.items():
         section, *keys = path.split(".") if "." in path else ("algorithm", path)
@@ -228,12 +234,14 @@ def override(manifest: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[st
             section = "algorithm"
         level = result[section] = _plain_level(_mapping(result.get(section), section))
         # An override also displaces whatever else would decide the same thing.
-        if section == "algorithm":
-            _without(result, ["mutation", "rl_hp_selection", keys[0]])
+        for name in names_of(keys[0]) if section == "algorithm" else ():
+            if name != keys[0]:
+                level.pop(name, None)
+            _without(result, ["mutation", "rl_hp_selection", name])
             if isinstance(result.get("schedule"), list):
-                result["schedule"] = [_unscheduled(own, keys[0]) for own in result["schedule"]]
-            if keys[0].startswith("eps_"):
-                _without(result, ["training", keys[0]])
+                result["schedule"] = [_unscheduled(own, name) for own in result["schedule"]]
+            if name.startswith("eps_"):
+                _without(result, ["training", name])
         for pair in ALTERNATIVES:
             if keys[0] in pair:
                 level.pop(pair[pair[0] == keys[0]], None)

@@ -26,7 +26,7 @@ def read(path: Path) -> Any:
 
 def parse(content: str | bytes, source: str) -> Any:
     try:
-        _check_nesting(content, source)
+        _check_size(content, source)
         _check(yaml.compose(content, yaml.SafeLoader), source)
         return yaml.safe_load(content)
     except (yaml.YAMLError, ValueError) as error:
@@ -38,14 +38,17 @@ def parse(content: str | bytes, source: str) -> Any:
         raise UsageError(f"{source} is not valid YAML: {detail}") from None
 
 
-def _check_nesting(content: str | bytes, source: str) -> None:
+def _check_size(content: str | bytes, source: str) -> None:
     """On the stream of events, since building a deep tree would itself overflow the stack."""
-    depth = 0
+    depth = values = 0
     for event in yaml.parse(content, yaml.SafeLoader):
         depth += isinstance(event, yaml.CollectionStartEvent)
         depth -= isinstance(event, yaml.CollectionEndEvent)
         if depth > MAX_DEPTH:
             raise UsageError(f"{source} nests more than {MAX_DEPTH} levels deep.")
+        values += isinstance(event, yaml.NodeEvent)
+        if values > MAX_VALUES:
+            raise UsageError(f"{source} has more than {MAX_VALUES:,} values.")
 
 
 def _check(root: yaml.Node | None, source: str) -> None:

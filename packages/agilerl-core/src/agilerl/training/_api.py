@@ -15,6 +15,7 @@ from torch import nn
 from agilerl._errors import UsageError, integer
 from agilerl._ranks import Ranks
 from agilerl._storage import PathLike, interpreting
+from agilerl.algorithms.core._hyperparameter import spellings
 from agilerl.algorithms.core._member import EvolvableAlgorithm
 from agilerl.envs._faults import naming_the_environment
 from agilerl.plugins._registry import agent_options, registry
@@ -23,7 +24,7 @@ from agilerl.report._guard import as_reporters
 from agilerl.runs import _yaml
 from agilerl.runs._folder import RunFolder
 from agilerl.runs._history import flat_rows
-from agilerl.runs._manifest import Manifest, override
+from agilerl.runs._manifest import Manifest, override, plain_key, plain_keys
 from agilerl.training._options import (
     accepted,
     declared_options,
@@ -137,10 +138,20 @@ def describe(algorithm: Any, task: Any = None, **options: Any) -> tuple[Manifest
         if not isinstance(entries := options.get(keyword) or {}, Mapping):
             raise UsageError(f"Expected a mapping of settings, not {entries!r}.")
         changes |= {f"{prefix}{key}": value for key, value in entries.items()}
-    manifest = Manifest.check(override(given, changes), source)
+    manifest = Manifest.check(override(given, changes, lambda key: _names_of(given, key)), source)
     rest = {k: v for k, v in options.items() if k not in (*_PATHS, *_OBJECTS, *_SECTIONS)}
     manifest, more = _with_options(manifest, rest, [*_PATHS, *_OBJECTS, *_SECTIONS])
     return manifest, objects | more
+
+
+def _names_of(given: Mapping[str, Any], name: str) -> list[str]:
+    """Every name of one of the algorithm's hyperparameters, such as `lr` and `lr_actor`."""
+    try:
+        section = next(own for key, own in given.items() if plain_key(key) == "algorithm")
+        spelling = spellings(registry().load("algorithm", str(plain_keys(section)["name"])))
+    except (StopIteration, LookupError, TypeError, UsageError):  # the manifest's checks say why
+        return [name]
+    return [key for key, own in spelling.items() if own == spelling.get(name)] or [name]
 
 
 def _with_options(
@@ -162,14 +173,23 @@ def _with_options(
 
 
 def _with_reporters(manifest: Manifest, wanted: Any) -> Manifest:
-    """They join the manifest's own, and a bare name keeps the options that it has there."""
+    """They join the manifest's own, as do their options. False takes one away."""
     wanted = [wanted] if isinstance(wanted, str) else wanted or ()
     if not isinstance(wanted, Mapping | list | tuple):
         raise UsageError(f"reporters must be names, or their options by name, not {wanted!r}.")
     found = {registry().find("reporter", k).name: v for k, v in manifest.reporters.items()}
     for given in wanted:
         name = registry().find("reporter", str(given)).name
-        found[name] = (wanted[given] if isinstance(wanted, Mapping) else None) or found.get(name)
+        options = wanted[given] if isinstance(wanted, Mapping) else None
+        if options is False:
+            found.pop(name, None)
+        elif isinstance(options, Mapping):
+            plain = {
+                k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()
+            }
+            found[name] = (found.get(name) or {}) | plain
+        else:
+            found[name] = found.get(name) if options in (None, True) else options
     return Manifest.check(manifest.data() | {"reporters": found}, "The settings")
 
 

@@ -78,6 +78,13 @@ def _check(manifest: Manifest, objects: Mapping[str, Any], ranks: Ranks) -> None
             )
     if "name" not in manifest.algorithm:
         raise UsageError("algorithm.name is required.")
+    if ranks.accelerator and manifest.training.device not in (
+        "auto",
+        ranks.accelerator.device.type,
+    ):
+        raise UsageError(
+            f"The accelerator has chosen {ranks.accelerator.device}. Leave device out."
+        )
     if manifest.training.on_workers:
         import_extra("ray", "Training on workers", "ray")
         if ranks.accelerator:

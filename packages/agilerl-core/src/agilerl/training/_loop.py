@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from agilerl._errors import UsageError, integer, number
+from agilerl._errors import RunError, UsageError, integer, number
 from agilerl.protocols import Algorithm, Population, Reporter, State, average, parts_of
-from agilerl.runs._journal import jsonable
+from agilerl.runs._journal import jsonable, without_secrets
 from agilerl.training._champion import Champion, challenge
 
 _log = logging.getLogger("agilerl")
@@ -77,10 +77,10 @@ class Loop:
         for i, own in zip(healthy, scores, strict=True):
             fitness[i] = average(own) if all(map(math.isfinite, own)) else -math.inf
         if max(fitness) == -math.inf:
-            cause = (
-                "got NaN or infinite rewards" if healthy else "diverged. Lower the learning rate"
-            )
-            raise UsageError(f"In generation {self.generation} every member {cause}.")
+            every = f"In generation {self.generation} every member"
+            if healthy:
+                raise RunError(f"{every} got NaN or infinite rewards. Check the environment.")
+            raise UsageError(f"{every} diverged. Lower the learning rate.")
         for member, value in zip(members, fitness, strict=True):
             member.fitness.append(value)
         self.fitnesses.append(fitness)
@@ -97,10 +97,8 @@ class Loop:
         fields |= {"measure": self.measure} if self.measure else {}
         fields |= {"out": out} if out else {}
         searched = list(members[0].search_space())
-        self.report(
-            "start",
-            fields | {"budget": self.plan.steps, "searched": searched, "settings": settings},
-        )
+        fields |= {"budget": self.plan.steps, "searched": searched}
+        self.report("start", fields | {"settings": without_secrets(settings)})
 
     def totals(self) -> dict[str, Any]:
         counts = {k: getattr(self.population, k) for k in ("steps", "evaluation_steps", "updates")}

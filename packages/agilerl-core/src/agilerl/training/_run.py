@@ -162,7 +162,7 @@ def _finish(
         ranks.on_main(lambda: folder.checkpoints.save(loop.generation, loop.state_dict()))
 
     if ranks.is_main:
-        reporters = [*reporters, *audience.callbacks, ScheduleReporter(folder)]
+        reporters = [*reporters, *audience.callbacks, ScheduleReporter(folder, manifest.data())]
         shown = [ConsoleReporter()] if audience.progress else []
         # They close in reverse, and the display should be there to tell of the others' failures.
         loop.reporters = [folder.journal, *map(Guarded, [*shown, *reporters])]
@@ -171,7 +171,7 @@ def _finish(
         loop.announce(manifest.environment.name, manifest.data(), str(folder.path))
         loop.run(checkpoint)
         if loop.champion is None:
-            raise UsageError("No member earned a finite score, so there is no champion.")
+            raise RunError("Every would-be champion got NaN or infinite rewards.")
         best, started = loop.champion.agent, time.perf_counter()
         assert manifest.training.score_episodes
         scores = loop.population.evaluate([best], manifest.training.score_episodes, "score", [])[0]

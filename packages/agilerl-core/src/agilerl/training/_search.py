@@ -1,5 +1,6 @@
 """From a manifest to what is searched, and how."""
 
+import logging
 from typing import Any
 
 from agilerl._errors import UsageError, refuse_unknown
@@ -12,6 +13,7 @@ from agilerl.plugins._registry import registry
 from agilerl.protocols import MutationSettings, Selection
 from agilerl.runs._manifest import Manifest, TournamentSettings, plain_key
 
+_log = logging.getLogger("agilerl")
 _PROBABILITIES = {
     NO_MUTATION: 0.0,
     "rl_hp_mut": 0.7,
@@ -110,4 +112,8 @@ def make_schedule(manifest: Manifest, algorithm: type[Any]) -> Schedule:
     for change in manifest.schedule or ():
         values = change.hyperparameters.items()
         change.hyperparameters = {spelling.get(plain_key(k), k): value for k, value in values}
+    training, last = manifest.training, max(c.generation for c in manifest.schedule or ())
+    assert training.steps and training.evo_steps
+    if (last - 1) * training.evo_steps >= training.steps:
+        _log.warning("The steps end before the schedule's last change, in generation %d.", last)
     return Schedule(manifest.data()["schedule"])

@@ -78,7 +78,8 @@ class DialogueGym(ResponseGym):
             super().__init__(table, table, form, *rest)
             self._test, self.dropped = env._test, len(table) - len(self._train)
         returns = _returns(self._train)
-        self._mean, self._deviation = float(returns.mean()), float(returns.std())
+        self._mean = float(returns.mean())
+        self._deviation = float((returns - returns[0]).std())  # exactly 0 if they are equal
 
     @property
     def _referee(self) -> Gym | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from agilerl.plugin_api import UsageError
+from agilerl.plugin_api import RunError, UsageError
 from agilerl_llm._data._code import brief, raised
 from agilerl_llm._data._isolation import own_randomness
 from agilerl_llm._data._rewards import NO_NUMBER, as_reward
@@ -80,7 +80,8 @@ class Environment:
             with own_randomness(self._seed + self._turn * _STRIDE):
                 return work()
         except Exception as error:
-            raise self._failure(method, raised(error)) from error
+            failure = self._failure(method, raised(error))
+            raise (failure if method == "factory" else RunError(str(failure))) from error
 
     def _failure(self, method: str, what: str) -> UsageError:
         return UsageError(f"The environment's {method} {what}{self._where}.")

@@ -20,6 +20,7 @@ from agilerl._errors import UsageError
 from agilerl.plugins._extras import import_extra
 from agilerl.runs._manifest import Training
 
+_log = logging.getLogger("agilerl")
 LOCAL = "local"
 _HOMES = ("HOME", "USERPROFILE")
 
@@ -43,6 +44,10 @@ class Cluster:
             elif not ray.is_initialized():
                 own = _own_code()  # Ray fails on an empty list
                 self._start(undo, address=training.ray, runtime_env={"py_modules": own or None})
+            elif training.ray not in (None, "auto", used := ray.get_runtime_context().gcs_address):
+                _log.warning(
+                    "Ray is already initialised at %s, so %s is not used.", used, training.ray
+                )
             self.close = undo.pop_all().close
         offered = ray.cluster_resources()
         fitting = max(1, int(offered.get("CPU", 0)) // cpus)
