@@ -5,6 +5,7 @@ import pytest
 import torch
 
 os.environ.update(WANDB_MODE="offline", WANDB_SILENT="true", WANDB_ERROR_REPORTING="false")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"  # for subprocesses, since the workers already fill the cores
 torch.set_num_threads(1)
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from agilerl.plugins import _paths
 
 if TYPE_CHECKING:
+    from agilerl._export._api import export
     from agilerl.plugins._flags import get_extra_dependencies
     from agilerl.training._api import evaluate, load, resume, train
 
@@ -29,6 +30,7 @@ __all__ = [
     "HAS_VLLM",
     "LLM_PACKAGES",
     "evaluate",
+    "export",
     "get_extra_dependencies",
     "load",
     "resume",
@@ -39,6 +41,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name in ("train", "resume", "load", "evaluate"):
         value = getattr(import_module("agilerl.training._api"), name)
+    elif name == "export":
+        value = import_module("agilerl._export._api").export
     elif name in __all__ or name == "__version__":
         value = import_module("agilerl.plugins._flags").read(name)
     else:

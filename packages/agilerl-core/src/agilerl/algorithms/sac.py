@@ -1,6 +1,7 @@
 """Soft actor-critic (Haarnoja et al., 2018), with a temperature that is learned too."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -86,6 +87,12 @@ class SAC(ContinuousAlgorithm):
 
     def choose(self, output: Array, mask: Array) -> Array:
         return self._to_env(np.tanh(output[:, : output.shape[1] // 2]))
+
+    def _greedy_step(
+        self, policy: Callable[..., Tensor], mask: Tensor, state: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        actions = self._count_actions()
+        return super()._greedy_step(lambda: policy()[:, :actions].tanh(), mask, state)
 
     def explore(
         self,

@@ -15,7 +15,6 @@ from agilerl.cli import _listings
 from agilerl.cli._plugin_options import WithAlgorithmOptions, WithExporters
 from agilerl.plugins._extras import import_extra
 from agilerl.plugins._hooks import API_VERSION
-from agilerl.plugins._registry import agent_options, registry
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 _steps = click.option("--steps", metavar="N", help="Training steps, summed over the population.")
@@ -101,6 +100,7 @@ def resume(**options: Any) -> None:
 @click.option("--episodes", metavar="N", help="By default 100, or all of a table's rows.")
 @click.option("--seed", default="0", metavar="N", show_default=True)
 @click.option("--task", metavar="ID", help="Another task than the run's own.")
+@click.option("--video", metavar="FILE", help="Film the first episode: .mp4, .webm or .gif.")
 @_json
 def evaluate(as_json: bool, **options: Any) -> None:
     """Score a run's champion, or a saved agent, on fresh episodes."""
@@ -117,14 +117,7 @@ def evaluate(as_json: bool, **options: Any) -> None:
 @click.argument("folder", metavar="DIR")
 def export(folder: str, **targets: str | None) -> None:
     """Write a run's champion, or a saved agent, in a form that needs no agilerl."""
-    loading: dict[str, Any] = {name: targets.pop(name, None) for name in agent_options()}
-    wanted = {name: path for name, path in targets.items() if path is not None}
-    if not wanted:
-        flags = " or ".join(f"--{name}" for name in targets)
-        raise UsageError(f"Say what to write, with {flags}." if flags else "No plugin exports.")
-    agent = _aside(lambda: agilerl.load(folder, **loading))
-    for name, path in wanted.items():
-        registry().load("exporter", name)(agent, path)
+    for path in _aside(lambda: agilerl.export(folder, **targets)):
         click.echo(f"Saved in {path}")
 
 

@@ -33,13 +33,14 @@ def infer(learner: Learner, raw: Mapping[str, Any]) -> Array:
     try:
         for module in training:
             vars(module)["training"] = False  # a module's own __setattr__ is slow
-        return _decide(learner, networks, raw, learner.statistics()).cpu().numpy()
+        return run_policy(learner, networks, raw, learner.statistics()).cpu().numpy()
     finally:
         for module in training:
             vars(module)["training"] = True
 
 
-def _decide(learner: Learner, networks: Any, raw: Any, statistics: Tensors) -> Tensor:
+def run_policy(learner: Learner, networks: Any, raw: Any, statistics: Tensors) -> Tensor:
+    """The policy's output for a flat table of raw inputs."""
     return learner.policy.function(
         learner.wiring.connect(networks), learner.prepare(raw, statistics)
     )
@@ -99,7 +100,7 @@ class AllAtOnce:
     def _one(self, own: dict[str, Any], raw: Tensors) -> Tensor:
         networks = {n: self._bucket.layouts[n].bind(*own[n]) for n in self._learner.policy.networks}
         raw = {name: v if name == WEIGHT_NOISE else v[None] for name, v in raw.items()}
-        return _decide(self._learner, networks, raw, {"observation_scales": own[""]})[0]
+        return run_policy(self._learner, networks, raw, {"observation_scales": own[""]})[0]
 
     def _traced(self, raw: Tensors) -> Callable[[Array, dict[str, Array]], Array]:
         def by_row(held: dict[str, Any], owners: Tensor, raw: Tensors) -> Tensor:

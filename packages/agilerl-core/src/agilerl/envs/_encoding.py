@@ -70,7 +70,7 @@ class Leaf:
             raw = raw.reshape(-1, *self.shape)
             if self._arrange:  # a stack of colour frames becomes more channels
                 raw = raw.movedim(-1, -3) if self._channels_last else raw
-                raw = raw.reshape(len(raw), -1, *raw.shape[-2:])
+                raw = raw.reshape(raw.shape[0], -1, *raw.shape[-2:])
                 if raw.stride(1) != 1 and self.is_large:
                     # Convolutions are quicker with channels last in memory, and bytes move faster.
                     raw = torch.stack(raw.unbind(1), -1).movedim(-1, 1)

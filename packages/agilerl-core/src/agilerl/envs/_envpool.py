@@ -1,5 +1,6 @@
 """Lanes over EnvPool's C++ versions of common tasks."""
 
+import dataclasses
 import importlib
 import logging
 import warnings
@@ -11,6 +12,7 @@ from gymnasium import spaces
 
 from agilerl._errors import MissingPluginError, UsageError, nearest
 from agilerl.envs import _records
+from agilerl.envs._camera import Camera
 from agilerl.envs._lanes import Array, Lanes, Step
 from agilerl.envs._nested import flatten
 from agilerl.envs._records import Space
@@ -98,12 +100,18 @@ class _Pool(Lanes):
     independent, seeds_each = False, True
 
     def __init__(self, task: Task, count: int, announce: bool = True) -> None:
+        self._camera = next((w for w, _ in task.wrappers if isinstance(w, Camera)), None)
+        task = dataclasses.replace(
+            task, wrappers=[w for w in task.wrappers if w[0] != self._camera]
+        )
         self._name, spec = envpool_spec(task)
         limit = spec.config.max_episode_steps
         self.time_limit = None if limit == _NO_LIMIT else limit
         super().__init__(count, *_spaces(task, spec, announce), False, bool(self.time_limit))
         self._config, self._write = task.config, _records.writer(self.observation_space, False)
         self._pool: Any = None
+        if self._camera:
+            self._camera.aim(lambda: self._pool.render([0])[0], {})
 
     def start(self, lanes: Sequence[int], seeds: Sequence[int]) -> None:
         each = seeds[0] + np.arange(self.count)
@@ -114,6 +122,8 @@ class _Pool(Lanes):
         )
         with warnings.catch_warnings(action="ignore"):  # about the precision of its own bounds
             self._show(*self._pool.reset())
+        if self._camera:
+            self._camera.after_reset()
 
     def renew(self, lanes: Sequence[int], seeds: Sequence[int]) -> None:
         """Nothing is left to do: `step` has seen to it."""
@@ -128,6 +138,8 @@ class _Pool(Lanes):
         self._show(obs, info)
         after, mask = self.obs.take(lanes, 0), self.mask.take(lanes, 0)
         ended = terminated | truncated
+        if self._camera and active[0]:
+            self._camera.after_step()
         if ended.any():
             self._show(*self._pool.reset(lanes[ended].astype(np.int32)))
         return Step(lanes, before, actions, reward.astype(float), after, mask, terminated, ended)

@@ -113,7 +113,9 @@ def wrappers_of(environment: Mapping[str, Any]) -> list[tuple[Any, Mapping[str, 
 
 
 def _wrapper(entry: Any) -> tuple[Callable[..., Any], Mapping[str, Any]]:
-    """A wrapper is a path, or a mapping from one path to its options."""
+    """A wrapper is a path, a mapping from one path to its options, or a video's camera."""
+    if callable(entry):
+        return entry, {}
     if isinstance(entry, str):
         return resolve(entry), {}
     if not isinstance(entry, Mapping) or len(entry) != 1:

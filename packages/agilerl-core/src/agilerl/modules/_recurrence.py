@@ -32,7 +32,7 @@ def recur(
         entering = layer["weight"].flatten(0, 1) @ x.flatten(1) + layer["bias"].flatten()[:, None]
         h, c = [x.new_zeros(width, batch)] * 2 if state is None else state[i, :, :width].unbind()
         outputs = []
-        for sums, clear in zip(entering.split(batch, 1), cleared, strict=True):
+        for sums, clear in zip(_by_step(entering, steps, batch), cleared, strict=True):
             if clear is not None:
                 # Not a product with zero, which would keep a NaN for ever.
                 h, c = torch.where(clear, 0, h), torch.where(clear, 0, c)
@@ -44,6 +44,12 @@ def recur(
         x = y + layer["keep"] * x if "keep" in layer else y
         finals += [h, c]
     return x, torch.stack(finals).unflatten(0, (-1, 2))
+
+
+def _by_step(x: Tensor, steps: int, batch: int) -> Sequence[Tensor]:
+    if torch.compiler.is_exporting():  # ONNX's optimiser fails on a split by the batch size
+        return x.unflatten(1, (steps, batch)).unbind(1)
+    return x.split(batch, 1)
 
 
 def unpack(state: Tensor, shape: Sequence[int]) -> Tensor:

@@ -148,7 +148,7 @@ class EvolvableLSTM(Block):
         `state` is [B, state_size]. It is zeroed before each step at which `starts` [B, T] is true.
         """
         self._check(x)
-        if state.shape != (len(x), self.state_size) or starts.shape != x.shape[:2]:
+        if state.shape != (x.shape[0], self.state_size) or starts.shape != x.shape[:2]:
             raise UsageError(
                 f"state must be {[len(x), self.state_size]} and starts {list(x.shape[:2])} in "
                 f"shape, not {list(state.shape)} and {list(starts.shape)}."

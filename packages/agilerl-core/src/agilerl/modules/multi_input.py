@@ -166,7 +166,7 @@ def _features(shapes: _Shapes, parts: list[Any], x: Any) -> Tensor:
         elif not leaf.ndim or math.prod(leaf.shape[1:]) != math.prod(shape):
             raise UsageError(f"{name} must be a batch of {shape}, not {list(leaf.shape)}.")
         else:
-            vectors.append(leaf.reshape(len(leaf), math.prod(shape)))
+            vectors.append(leaf.reshape(leaf.shape[0], math.prod(shape)))
     inputs = [*images, torch.cat(vectors, 1)] if vectors else images
     encoded = [encode(leaf) for encode, leaf in zip(parts, inputs, strict=False)]
     return torch.cat(encoded + inputs[len(parts) :], 1)

@@ -49,3 +49,12 @@ def agilerl_task_loaders() -> list[Entry]:
 @hookimpl
 def agilerl_reporters() -> list[Entry]:
     return [Entry("wandb", "agilerl.report._wandb:WandbReporter", needs=("wandb",))]
+
+
+@hookimpl
+def agilerl_exporters() -> list[Entry]:
+    module = "agilerl._export._onnx"
+    return [
+        Entry("onnx", f"{module}:write", summary="A file for the greedy policy, as ONNX."),
+        Entry("onnx_masked", f"{module}:write_masked", summary="The same, with an action_mask."),
+    ]

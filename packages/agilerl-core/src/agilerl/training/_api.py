@@ -8,20 +8,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import gymnasium
 import torch
 from torch import nn
 
-from agilerl._errors import UsageError, integer
+from agilerl._errors import UsageError
 from agilerl._ranks import Ranks
 from agilerl._storage import PathLike
 from agilerl.algorithms.core._member import EvolvableAlgorithm
-from agilerl.envs._faults import naming_the_environment
 from agilerl.plugins._registry import agent_options, registry
 from agilerl.protocols import Selection, average, parts_of
 from agilerl.runs import _yaml
 from agilerl.runs._folder import RunFolder
 from agilerl.runs._manifest import Manifest, override
+from agilerl.training._assessment import Assessment
 from agilerl.training._options import (
     accepted,
     declared_options,
@@ -31,7 +30,6 @@ from agilerl.training._options import (
     with_objects,
 )
 from agilerl.training._run import Run, proceed, spread, start
-from agilerl.training._setup import episodes_for, load_task, population_for
 
 _PATHS = {
     "steps": "training.steps",
@@ -238,30 +236,31 @@ def evaluate(
     episodes: int | None = None,
     seed: int = 0,
     max_steps: int | None = None,
+    video: PathLike | None = None,
     **options: Any,
 ) -> Evaluation:
     """Play greedy episodes on a task or an environment. `max_steps` cuts each one short.
 
-    By default there are 100, or as many as the task says.
+    By default there are 100, or as many as the task says. `video` is a file for the first one.
     """
     if not hasattr(agent, "algo"):
         raise UsageError(f"Expected an agent, not {agent!r}. `agilerl.load` reads a saved one.")
     declared = {k: v for k, v in declared_options(agent.algo).items() if not v._for_agents}
     options = accepted(agent.algo, options, declared)
     environment = with_objects({}, declared, options).get("environment", {})
-    return _evaluate(agent, task, environment, episodes, seed, max_steps)
+    return _evaluate(agent, task, environment, episodes, seed, max_steps, video)
 
 
 def evaluate_run(
     folder: PathLike, task: str | None, episodes: int | None, seed: int, **options: Any
 ) -> Evaluation:
     """The champion on the run's own environment, with its options and wrappers, or on `task`."""
-    for_agents = agent_options().keys()
+    for_agents, video = agent_options().keys(), options.pop("video", None)
     agent = load(folder, **{name: options.pop(name) for name in for_agents & options.keys()})
     manifest = RunFolder(folder).read_manifest() if RunFolder(folder).config.exists() else None
     if task is not None:
         options = lasting_options(agent.algo, manifest.data() if manifest else {}, options)
-        return evaluate(agent, task, episodes=episodes, seed=seed, **options)
+        return evaluate(agent, task, episodes=episodes, seed=seed, video=video, **options)
     if manifest is None or "task" in manifest.objects:
         cause = "does not name its task as data" if manifest else "is a saved agent, with no task"
         raise UsageError(f"{folder} {cause}. Give one with --task.")
@@ -270,7 +269,7 @@ def evaluate_run(
         name = min(needed)
         raise UsageError(f"{folder} does not name its {name} as data. Give one with --{name}.")
     name, limit = manifest.environment.name, manifest.training.eval_steps
-    return _evaluate(agent, name, manifest.data()["environment"], episodes, seed, limit)
+    return _evaluate(agent, name, manifest.data()["environment"], episodes, seed, limit, video)
 
 
 def _evaluate(
@@ -280,14 +279,9 @@ def _evaluate(
     episodes: int | None,
     seed: int,
     limit: int | None,
+    video: PathLike | None,
 ) -> Evaluation:
-    entry = registry().find("algorithm", agent.algo)
-    population = population_for(entry, task)
-    if not isinstance(task, gymnasium.Env | gymnasium.vector.VectorEnv):
-        task = load_task(entry, task, environment)
-    episodes = episodes_for(task) if episodes is None else integer("episodes", episodes)
-    with naming_the_environment():
-        scores = population.assess(agent, task, episodes, integer("seed", seed, low=0), limit)
+    scores = Assessment(agent, task, episodes, seed, limit).scores(environment, video)
     returns = list(map(float, scores))
     return Evaluation(
         statistics.fmean(returns), spread(returns), returns, parts_of(average(scores))

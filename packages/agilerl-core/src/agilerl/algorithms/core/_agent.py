@@ -1,10 +1,11 @@
 """The base of single-agent algorithms: acting on observations, and evaluation."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import spaces
 from torch import Tensor
 
@@ -44,6 +45,25 @@ class RLAlgorithm(Networked):
 
     def _act(self, inputs: dict[str, Tensor], mask: Array) -> Array:
         return self.choose(infer(self._learner, inputs), mask)
+
+    @property
+    def _state_size(self) -> int:
+        """Of the memory that acting carries from step to step."""
+        return 0
+
+    def _greedy_step(
+        self, policy: Callable[..., Tensor], mask: Tensor, state: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """`_act` on tensors alone, for export. `policy` takes any inputs beside the observation.
+
+        Returns flat actions, with choices counted from 0 and Boxes not yet cut at their bounds,
+        and the next state.
+        """
+        if not isinstance(self.action_space, spaces.Discrete):
+            raise UsageError("only its own `choose` knows how outputs become actions")
+        values = policy()
+        values = torch.where(values.isnan(), -torch.inf, values).clamp(min=-1e38)
+        return torch.where(mask, values, -torch.inf).argmax(1, keepdim=True), state
 
     def test(
         self, env: Any, swap_channels: bool = False, max_steps: int | None = None, loop: int = 1

@@ -1,7 +1,7 @@
 """The base of off-policy actor-critics, whose networks see actions from -1 to 1."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -59,6 +59,15 @@ class ContinuousAlgorithm(OffPolicyAlgorithm):
         action = action.round() if space.low.dtype.kind != "f" else action
         action = np.minimum(np.maximum(action.reshape(-1, *space.shape), space.low), space.high)
         return action.astype(space.dtype)
+
+    def _greedy_step(
+        self, policy: Callable[..., Tensor], mask: Tensor, state: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        unit, dtype = policy(), self.action_space.low.dtype
+        unit = torch.where(unit.isnan(), 0, unit if dtype == np.float32 else unit.double())
+        centre, half = unit.new_tensor(self._range)
+        action = centre + half * unit
+        return action if dtype.kind == "f" else action.round(), state
 
     def _own_actions(self, stored: Tensor, *batch_shape: int) -> Tensor:
         centre, half = torch.tensor(self._range, device=stored.device)

@@ -3,7 +3,7 @@
 import collections
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,7 +57,7 @@ def evaluate(
 
 
 def decide(distribution: Distribution, networks: Any, inputs: Any) -> Tensor:
-    going_on = inputs.noise.new_zeros(len(inputs.noise), 1, dtype=torch.bool)
+    going_on = inputs.noise.new_zeros(inputs.noise.shape[0], 1, dtype=torch.bool)
     reading, value, states = evaluate(networks, inputs, going_on)
     action = distribution.sample(reading, inputs.noise)
     scalars = torch.stack([*distribution.score(reading, action), value], 1)
@@ -153,10 +153,14 @@ class OnPolicyAlgorithm(RLAlgorithm):
     def _leaves_a_choice(self, mask: Array) -> bool:
         return self._distribution.leaves_a_choice(mask)
 
+    @property
+    def _state_size(self) -> int:
+        return 2 * self.actor.memory.state_size if self.recurrent else 0
+
     def get_initial_hidden_state(self, num_envs: int | None = None) -> Array:
         """Zeros, with a row for each environment. Zero a row again when its episode ends."""
-        size = 2 * self.actor.memory.state_size if self.recurrent else 0
-        return np.zeros((integer("num_envs", num_envs or self.num_envs), size), np.float32)
+        rows = integer("num_envs", num_envs or self.num_envs)
+        return np.zeros((rows, self._state_size), np.float32)
 
     def reset_memory(self) -> None:
         """Tell a recurrent agent's `act` that a new episode begins."""
@@ -183,6 +187,15 @@ class OnPolicyAlgorithm(RLAlgorithm):
         output = infer(self._learner, inputs | self._extras(mask, self._memory))
         self._memory = self._decision(output).state
         return self.choose(output, mask)
+
+    def _greedy_step(
+        self, policy: Callable[..., Tensor], mask: Tensor, state: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        noise = state.new_zeros(state.shape[0], self._distribution.outputs)
+        extras = {"noise": noise, "mask": mask, "state": state}
+        output = policy(**{name: x for name, x in extras.items() if x.shape[1]})
+        end, size = output.shape[1], state.shape[1]
+        return output.narrow(1, 0, self._distribution.width), output.narrow(1, end - size, size)
 
     def _greedy(self, forward: Forward) -> Player:
         state = self.get_initial_hidden_state(1)

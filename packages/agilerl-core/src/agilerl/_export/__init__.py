@@ -1,0 +1,1 @@
+"""Agents in forms that need no agilerl."""
