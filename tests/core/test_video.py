@@ -101,7 +101,8 @@ def test_a_bandit_in_an_environment_is_filmed():
     agent = agilerl.train("NeuralUCB", Lamp, steps=10, population=1, progress=False).best
     result = agilerl.evaluate(agent, Lamp, episodes=2, video="a.mp4")
     assert result == agilerl.evaluate(agent, Lamp, episodes=2)
-    assert len(watch("a.mp4")[0]) == int(result.returns[0]) + 1
+    frames, _ = watch("a.mp4")
+    assert len(frames) == round(frames[..., 1].mean() / 20) + 1
 
 
 def test_a_fast_gif_keeps_its_duration():
