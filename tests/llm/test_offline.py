@@ -90,7 +90,7 @@ def test_dialogues_with_no_reply_or_too_many_tokens_are_dropped_with_a_notice(ca
 
 def test_ilql_needs_rewards_that_differ():
     with pytest.raises(ValueError, match="same return"):
-        agent(ILQL).learn(batch_of([dialogue("a", "b"), dialogue("a", "c")]))
+        agent(ILQL).learn(batch_of([dialogue("a", reply, reward=0.1) for reply in "bcd"]))
 
 
 def test_the_expectile_loss():

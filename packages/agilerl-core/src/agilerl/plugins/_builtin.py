@@ -53,3 +53,12 @@ def agilerl_reporters() -> list[Entry]:
         Entry("tensorboard", board, needs=("tensorboard",)),
         Entry("wandb", "agilerl.report._wandb:WandbReporter", needs=("wandb",)),
     ]
+
+
+@hookimpl
+def agilerl_exporters() -> list[Entry]:
+    module = "agilerl._export._onnx"
+    return [
+        Entry("onnx", f"{module}:write", summary="A file for the greedy policy, as ONNX."),
+        Entry("onnx_masked", f"{module}:write_masked", summary="The same, with an action_mask."),
+    ]
