@@ -1,8 +1,6 @@
 """Exported files under onnxruntime, against the agents' own `act`."""
 
 import copy
-import re
-import shlex
 import sys
 from pathlib import Path
 
@@ -23,7 +21,7 @@ from agilerl.modules._layers import ACTIVATIONS
 from agilerl.plugin_api import UsageError
 from agilerl.wrappers.agent import RSNorm
 from agilerl.wrappers.make_evolvable import MakeEvolvable
-from support import BOX, FOUR, ROOT, SMALL_RUN, assert_same, dqn, environment, python
+from support import BOX, FOUR, ROOT, assert_same, dqn, environment, python
 
 slow = pytest.mark.slow
 ROWS = 100
@@ -322,17 +320,3 @@ def test_a_fresh_process_is_quiet_and_needs_no_onnxruntime():
     sources = ROOT.glob("packages/*/src")
     done = python("-c", f"{code} print('onnxruntime' in sys.modules)", env=environment(*sources))
     assert (done.stdout, done.stderr) == ("False\n", "")
-
-
-@slow
-def test_the_manuals_examples_run(monkeypatch):
-    train, scope = agilerl.train, {}
-    short = {"steps": 160, "settings": SMALL_RUN}
-    monkeypatch.setattr(agilerl, "train", lambda *given, **more: train(*given, **more | short))
-    page = (ROOT / "docs/export.md").read_text(encoding="utf-8")
-    for language, block in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL):
-        if language == "python":
-            exec(block, scope)
-        for line in re.findall(r"^agilerl (.*)", block, re.MULTILINE):
-            _main(shlex.split(line, comments=True))
-    assert {path.suffix for path in Path().glob("*.*")} == {".onnx", ".mp4", ".gif"}

@@ -10,7 +10,7 @@ import agilerl
 from agilerl import _storage
 from agilerl.components import ReplayBuffer, _blocks
 from agilerl.runs._folder import RunFolder
-from agilerl.training._api import describe
+from agilerl.training._keywords import describe
 from agilerl.training._scale._around import Around, scores_of
 from agilerl.training._setup import make_population
 from support import SMALL_RUN, Masked, assert_same, assert_same_runs

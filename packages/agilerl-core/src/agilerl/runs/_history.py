@@ -9,7 +9,7 @@ _TOTALS = ("generation", "steps", "evaluation_steps", "updates", "seconds")
 
 class _Link(NamedTuple):
     generation: int
-    index: int
+    member: int
     parent: "_Link | None"
 
 
@@ -26,7 +26,7 @@ def champion_line(generations: Iterable[Row]) -> dict[int, int]:
             link = alive[row["champion"]["index"]]
     line = []
     while link:
-        line.append((link.generation, link.index))
+        line.append((link.generation, link.member))
         link = link.parent
     return dict(reversed(line))
 

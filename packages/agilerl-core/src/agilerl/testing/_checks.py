@@ -24,6 +24,7 @@ from agilerl.testing._probe import Probe
 from agilerl.training import _api
 from agilerl.training._assembly import assemble
 from agilerl.training._episodic import EpisodicPopulation
+from agilerl.training._keywords import describe
 
 _OBSERVATIONS = spaces.Box(-1, 1, (3,))
 _ACTIONS = spaces.Discrete(3, start=1), spaces.Box(1, 5, (2,))
@@ -174,7 +175,7 @@ def _options(
 @contextlib.contextmanager
 def _trained(algorithm: str, options: Mapping[str, Any]) -> Iterator[Any]:
     """A population after one brief generation."""
-    loop, _ = assemble(*_api.describe(algorithm, **options))
+    loop, _ = assemble(*describe(algorithm, **options))
     with contextlib.closing(loop.population) as population, loop.running():
         population.train(_BRIEF * len(population.members))
         yield population

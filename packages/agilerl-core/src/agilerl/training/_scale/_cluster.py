@@ -42,8 +42,8 @@ class Cluster:
                 with on_loopback(Path(home)):
                     self._start(undo, address=LOCAL, num_cpus=wanted * cpus)
             elif not ray.is_initialized():
-                own = _own_code()  # Ray fails on an empty list
-                self._start(undo, address=training.ray, runtime_env={"py_modules": own or None})
+                modules = _own_code() or None  # Ray fails on an empty list
+                self._start(undo, address=training.ray, runtime_env={"py_modules": modules})
             elif training.ray not in (None, "auto", used := ray.get_runtime_context().gcs_address):
                 _log.warning(
                     "Ray is already initialised at %s, so %s is not used.", used, training.ray

@@ -136,7 +136,8 @@ class Crew:
         def missing(seconds: float) -> int:
             return len(self._ray.wait(signs, num_returns=len(signs), timeout=seconds)[1])
 
-        need = "{num_cpus} CPUs and {num_gpus:g} GPUs each".format(**self._cluster.resources)
+        resources: dict[str, Any] = self._cluster.resources
+        need = "{num_cpus} CPUs and {num_gpus:g} GPUs each".format(**resources)
         if count := missing(_NOTICE_AFTER):
             _log.warning("Waiting for Ray to start %d workers, with %s.", count, need)
         if count := missing(_GIVE_UP_AFTER - _NOTICE_AFTER):

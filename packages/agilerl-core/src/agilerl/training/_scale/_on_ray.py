@@ -38,7 +38,7 @@ class OnRay(Around):
         # With the task's id, so that one which cannot travel is an error now.
         (packed, _), specs = pack(needed.copy, Task(manifest.environment.name, {}, []))
         self._cluster = cluster = Cluster(manifest.training)
-        data = manifest.data() | {"reporters": {}}
+        data: dict[str, Any] = manifest.data() | {"reporters": {}}
         data["objects"].pop("selection", None)
         variables = cluster.variables | {LIMIT: str(cluster.resources["num_cpus"])}
         search_path = list(map(os.path.abspath, sys.path))
