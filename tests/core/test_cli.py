@@ -152,7 +152,7 @@ def assert_refused(result, cause):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ("train DQM CartPole-v1", "Did you mean 'DQN'? Available: CISPO, CQN, DDPG"),
+        ("train DQM CartPole-v1", "Did you mean 'DQN'? Available: BC_LM, CISPO, CQN"),
         ("train neuralucb x --label y", "no such file"),
         ("train ILQL x", "ILQL needs a model"),
         ("train DQN", "needs a task"),
