@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 from agilerl.plugins import _paths
 
 if TYPE_CHECKING:
+    from agilerl._export._api import export
     from agilerl.plugins._flags import get_extra_dependencies
     from agilerl.report._page._write import write_report
-    from agilerl.training._api import evaluate, load, resume, train
+    from agilerl.training._api import evaluate, history, load, resume, train
 
     HAS_BANDIT_DEPENDENCIES: bool
     HAS_DEEPSPEED: bool
@@ -30,7 +31,9 @@ __all__ = [
     "HAS_VLLM",
     "LLM_PACKAGES",
     "evaluate",
+    "export",
     "get_extra_dependencies",
+    "history",
     "load",
     "resume",
     "train",
@@ -39,10 +42,12 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("train", "resume", "load", "evaluate"):
+    if name in ("train", "resume", "load", "evaluate", "history"):
         value = getattr(import_module("agilerl.training._api"), name)
     elif name == "write_report":
         value = import_module("agilerl.report._page._write").write_report
+    elif name == "export":
+        value = import_module("agilerl._export._api").export
     elif name in __all__ or name == "__version__":
         value = import_module("agilerl.plugins._flags").read(name)
     else:
