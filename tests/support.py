@@ -14,6 +14,8 @@ from gymnasium import spaces
 
 import agilerl
 from agilerl.algorithms import DQN
+from agilerl.components import ReplayBuffer
+from agilerl.components._blocks import restore
 from agilerl.plugins._registry import registry
 from agilerl.runs._folder import RunFolder
 
@@ -127,6 +129,12 @@ def assert_same_runs(a, b):
     assert_same(a.read_checkpoint(), b.read_checkpoint())
     assert_same(*([e for e in run.journal.events() if e["event"] != "start"] for run in (a, b)))
     assert_same(*(agilerl.load(run.best).state_dict() for run in (a, b)))
+
+
+def saved_replay(folder):
+    state = RunFolder(folder).read_checkpoint()["population"]["memory"]
+    restore(buffer := ReplayBuffer(state["max_size"]), state)
+    return buffer
 
 
 def environment(*paths, **variables):

@@ -58,7 +58,7 @@ def test_two_nodes_solve_cartpole_though_a_worker_is_killed(address, caplog):
 
 def test_the_manuals_commands_run(address):
     manual.run_page("docs/scaling.md", replace=("HEAD:6379", address))
-    assert RunFolder("runs/wide").read_checkpoint()["population"]["steps"] == 320
+    assert generations("runs/wide") == [1, 2, 3, 4]
 
 
 def table():

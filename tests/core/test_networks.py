@@ -12,8 +12,7 @@ from agilerl.algorithms import DDPG, DQN, PPO, SAC
 from agilerl.hpo.mutation import Mutations
 from agilerl.modules import EvolvableResNet
 from agilerl.networks._joined import as_vector
-from agilerl.runs._folder import RunFolder
-from support import BOX, FOUR, SMALL_RUN, assert_same
+from support import BOX, FOUR, SMALL_RUN, assert_same, saved_replay
 
 IMAGE, UNIT = spaces.Box(0, 255, (6, 6, 3), np.uint8), spaces.Box(-1, 1, (2,))
 ENCODERS = {
@@ -138,7 +137,7 @@ def test_a_run_stores_images_once_as_bytes_and_refuses_a_replay_that_cannot_fit(
         "hyperparameters": {"learn_step": 50},
     }
     run = agilerl.train("DQN", task, settings=SMALL_RUN, **options)
-    memory = RunFolder(run.out).read_checkpoint()["population"]["memory"]
+    memory = saved_replay(run.out).state_dict()
     frames = memory["columns"]["obs"], memory["ends"]["next_obs"]
     assert {each.dtype for each in frames} == {torch.uint8}
     assert sum(map(len, frames)) <= 1.5 * memory["counter"] + 4  # episodes have two steps

@@ -21,7 +21,16 @@ from agilerl.cli import _main
 from agilerl.hpo import TournamentSelection
 from agilerl.runs._folder import RunFolder
 from agilerl.training._champion import Champion, challenge
-from support import SMALL_RUN, Counter, assert_same, assert_same_runs, dqn, environment, python
+from support import (
+    SMALL_RUN,
+    Counter,
+    assert_same,
+    assert_same_runs,
+    dqn,
+    environment,
+    python,
+    saved_replay,
+)
 
 SETTINGS = SMALL_RUN | {
     "training.evo_steps": 100,
@@ -57,7 +66,8 @@ def test_the_folder_and_the_counts():
 
     run = train("run", 1001, task, hyperparameters={"learn_step": 0.5, "batch_size": 8})
     assert sorted(path.name for path in run.out.iterdir()) == [
-        "best", "checkpoints", "config.yaml", "journal.jsonl", "report.html",
+        ".lock", "best", "checkpoints", "config.yaml", "journal.jsonl", "report.html",
+        "schedule.yaml",
     ]  # fmt: skip
     assert len(list((run.out / "checkpoints").iterdir())) == 2
     assert (run.steps, run.updates, run.generations, run.score) == (1001, 2002, 3, 7)
@@ -102,7 +112,7 @@ def test_a_member_that_diverges_ranks_last_and_is_replaced():
     lost = {m["index"] for m in first["members"] if m["fitness"] is None}
     assert lost == {m["index"] for m in first["members"] if m["hyperparameters"]["lr"] > 1} != set()
     assert not lost & {member["parent"] for member in second["members"]}
-    memory = RunFolder("run").read_checkpoint()["population"]["memory"]["columns"]
+    memory = saved_replay("run").state_dict()["columns"]
     assert all(column.isfinite().all() for column in memory.values())
     with pytest.raises(ValueError, match="every member diverged"):
         train("hopeless", hyperparameters=FEW_UPDATES | {"lr": 1e30})

@@ -16,11 +16,10 @@ import agilerl
 from agilerl.algorithms import DDPG, IPPO, MADDPG
 from agilerl.components._rollout import Rollout
 from agilerl.components.multi_agent_replay_buffer import MultiAgentReplayBuffer
-from agilerl.components.replay_buffer import ReplayBuffer
-from agilerl.runs._folder import RunFolder
 from agilerl.training.train_multi_agent_off_policy import train_multi_agent_off_policy
 from agilerl.training.train_multi_agent_on_policy import train_multi_agent_on_policy
 from agilerl.utils.utils import make_multi_agent_vect_envs
+from support import saved_replay
 from teams import FIELDS, HEAD, SMALL_RUN, Scripted, built, fill, gather
 
 OFF = {"gamma": 0.5, "n_step": 1, "rescale": False, "lr_critic": 1e-12}
@@ -96,9 +95,7 @@ def test_off_policy_targets(case, way):
     memory, bare = MultiAgentReplayBuffer(20, FIELDS, agent.agent_ids), Scripted(**lives)
     if way == "short":
         run = short_way("MADDPG", lives, 2 * steps, OFF)
-        state = RunFolder(run.out).read_checkpoint()["population"]["memory"]
-        memory._joint = ReplayBuffer(1000)
-        memory._joint.load_state_dict(state)
+        memory._joint = saved_replay(run.out)
     elif way.endswith("loop"):
         env = bare if way == "bare loop" else vector
         train_multi_agent_off_policy(env, "", "", [agent], memory, **quietly(2 * steps))

@@ -28,5 +28,5 @@ class Truncation:
 
     def parents(self, members: Sequence[Algorithm], rng: np.random.Generator) -> list[int]:
         ranked = sorted(range(len(members)), key=lambda i: -members[i].fitness[-1])
-        cut = max(len(ranked) // 4, len(ranked) > 1)
+        cut = max(len(ranked) // 4, int(len(ranked) > 1))
         return ranked[: len(ranked) - cut] + rng.choice(ranked[:cut], cut).tolist()

@@ -100,7 +100,7 @@ def read(
     refuse_newer(version, path)
     if {header.get("crc32"), crc32} - {None} != {_crc32(text, tensors)} or "crc32" not in header:
         raise DamagedFileError(f"{path} is damaged: its checksum does not match its content.")
-    if found not in _KINDS:
+    if found not in (kind, *_KINDS):
         raise DamagedFileError(f"{path} is damaged: it calls itself {found!r}.")
     if found != kind:
         raise UsageError(f"{path} holds a saved {found}, not a saved {kind}.")
