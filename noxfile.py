@@ -84,7 +84,7 @@ def kills(session: nox.Session) -> None:
 
 @nox.session(python=False)
 def scaling(session: nox.Session) -> None:
-    """Time one and two workers, and runs of ten times the usual size. About 20 minutes."""
+    """Time one and two workers, and runs of ten times the usual size. About 15 minutes."""
     session.run(sys.executable, "benchmarks/workers.py")
     session.run(sys.executable, "benchmarks/growth.py")
 
