@@ -1,4 +1,5 @@
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,7 @@ import yaml
 
 import agilerl
 from agilerl.cli import _main
-from support import SMALL_RUN
+from support import SMALL_RUN, Counter
 
 QUICK = [
     "--seed=0",
@@ -225,3 +226,33 @@ def test_listings(cli):
     offered = json.loads(cli("plugins", "--json")[1])["plugins"][0]["offers"]["algorithm"]
     assert offered == ["DQN", "RainbowDQN", "CQN", "DDPG", "TD3", "SAC", "PPO"]
     assert agilerl.__version__ in cli("--version")[1]
+
+
+@pytest.mark.parametrize("named", ["in a manifest", "as the task", "only later"])
+def test_a_class_of_ones_own_is_found_again_from_another_folder(named, cli, monkeypatch):
+    Path("own").mkdir()
+    Path("own/boat.py").write_text("from support import Counter as Boat")
+    Path("own/a.yaml").write_text("algorithm: {name: DQN}\nenvironment: {name: 'boat:Boat'}")
+    home, path, task = Path.cwd(), list(sys.path), []
+    monkeypatch.setattr(sys, "path", list(path))
+    if named == "in a manifest":
+        cli("train", "own/a.yaml", *QUICK, "--out", "run")
+    elif named == "as the task":
+        monkeypatch.chdir("own")
+        cli("train", "DQN", "boat:Boat", *QUICK, "--out", "../run")
+    else:
+        options = {"steps": 200, "population": 2, "settings": SMALL_RUN, "progress": False}
+        agilerl.train("DQN", Counter, out="run", **options)
+        assert_refused(cli("resume", "run"), "module:Class")
+        task = ["--task", "support:Counter"]
+    sys.path[:] = path
+    sys.modules.pop("boat", None)
+    monkeypatch.chdir(home.parent)
+    assert "after 240 steps" in cli("resume", str(home / "run"), "--steps", "240", *task)[1]
+    assert "Mean 2.000" in cli("eval", str(home / "run"))[1]
+    sys.modules.pop("boat", None)
+
+
+def test_a_hyperparameter_given_as_a_keyword_is_shown_its_place():
+    with pytest.raises(ValueError, match=r"Give lr as hyperparameters={'lr': 0.1}"):
+        agilerl.train("DQN", "CartPole-v1", lr=0.1)

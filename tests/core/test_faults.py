@@ -156,3 +156,22 @@ def test_a_long_state_is_stored_beside_the_tensors_and_a_deep_one_is_refused(mon
     _storage.save("deep", "agent", {"state": state})
     with pytest.raises(ValueError, match="more than 100 levels"):
         _storage.read("deep", "agent")
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"reset": lambda _, seed: np.zeros(2)}, r"reset must return \(observation, info\)"),
+        ({"reset": lambda _: (np.zeros(2), {})}, "reset must take `seed"),
+        ({"reset": lambda _, seed: (np.zeros(3), {})}, r"shape \(3,\), but .* \(2,\)"),
+        ({"step": lambda *_: (np.zeros(2), 0, False, {})}, "step must return .*truncated, info"),
+        ({"step": lambda *_: (0.5, 0, False, False, {})}, r"step gave .* shape \(\), but"),
+        ({"step": lambda *_: (np.zeros(2), None, False, False, {})}, "one number, not None"),
+        ({"action_space": None}, "needs an `action_space`"),
+    ],
+)
+def test_an_environment_that_breaks_the_interface_is_told_how(changes, cause):
+    sound = {"observation_space": gymnasium.spaces.Box(-1, 1, (2,))}
+    sound["reset"] = lambda _, seed: (np.zeros((1, 2)), {})
+    with pytest.raises(ValueError, match=cause):
+        agilerl.train("DQN", type("Broken", (Counter,), sound | changes), steps=40, population=2)

@@ -34,7 +34,8 @@ def generation(number):
         for i in range(20)
     ]
     totals = {"steps": 300 * number, "seconds": 2.0, "evaluation_steps": 0, "updates": 0}
-    row = {"event": "generation", "generation": number, "champion": {"score": 180.25}}
+    champion = {"score": 180.25, "generation": 1}
+    row = {"event": "generation", "generation": number, "champion": champion}
     return row | totals | {"members": members}
 
 
@@ -164,7 +165,8 @@ def test_the_live_table_fits_a_terminal_and_is_redrawn_in_place(width, height, h
 def test_a_log_file_gets_plain_lines_even_if_colour_is_forced():
     shown = show(Console(file=io.StringIO(), width=20, _environ={"FORCE_COLOR": "1"}))
     assert shown.splitlines()[1:] == [
-        f"generation {n}  {300 * n}/900 steps  2 s  best 190.0  champion 180.2" for n in (1, 2, 3)
+        f"generation {n}  {300 * n}/900 steps  2 s  best 190.0  champion 180.2 (gen. 1)"
+        for n in (1, 2, 3)
     ]
 
 

@@ -150,6 +150,21 @@ def test_a_champion_is_confirmed_on_fresh_episodes(fitness, scores, wins, solved
     )
 
 
+@pytest.mark.parametrize(("lead", "wins"), [(0.5, True), (-0.5, False)])
+def test_a_close_challenge_is_decided_on_the_same_episodes(lead, wins):
+    """The holder met easy episodes, with a mean of 10. On these it has 5."""
+
+    class Common:
+        members = [dqn(index=1)]  # noqa: RUF012
+
+        def evaluate(self, agents, episodes, purpose, key):
+            return [[score + lead * agents[0].index for score in [-5, 15] * 5]]
+
+    holder = Champion(dqn(), [0.0, 20.0] * 5, 1)
+    assert (challenge(holder, Common(), [20], None, 2) is not holder) == wins
+    assert holder.mean == 7.5
+
+
 def test_where_scores_drift_a_champion_cannot_rest_on_an_old_one():
     holder, population = Champion(dqn(), [999.0] * 10, 1), Scripted([60])
     population.drifting_scores = True
@@ -255,7 +270,7 @@ def undisturbed(tmp_path_factory):
     ("name", "generation", "code", "new_interpreter"),
     [
         pytest.param("SIGKILL", 0, -9, False, marks=pytest.mark.slow),
-        ("SIGKILL", 5, -9, True),
+        pytest.param("SIGKILL", 5, -9, True, marks=pytest.mark.slow),
         pytest.param("SIGTERM", 3, 143, False, marks=pytest.mark.slow),
         ("SIGINT", 2, 130, False),
     ],

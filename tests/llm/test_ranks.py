@@ -17,9 +17,9 @@ pytest.importorskip("deepspeed")
 TOKENS = torch.arange(3, 20)[None]
 
 
-def test_two_processes_do_what_one_does():
+@pytest.mark.parametrize("stages", [(0, 3), pytest.param((1, 2), marks=pytest.mark.slow)], ids=str)
+def test_two_processes_do_what_one_does(stages):
     language.saved_model()
-    stages = (0, 1, 2, 3)
     launch(launched.__file__, *stages)
     (updates, size), loop = launched.updates(), launched.loop("loop")
     history = launched.train("run", 18)
@@ -34,7 +34,7 @@ def test_two_processes_do_what_one_does():
             logits = peft.PeftModel.from_pretrained(base, f"{saved}/adapter")(TOKENS).logits
             assert_close(logits, agilerl.load(alone).actor(TOKENS).logits)
             assert torch.dist(logits, language.model()(TOKENS).logits) > 1
-    assert agilerl.resume("run-3", steps=24, progress=False).generations == 4
+    assert agilerl.resume(f"run-{stage}", steps=24, progress=False).generations == 4
 
 
 @pytest.mark.slow

@@ -88,7 +88,7 @@ def train(assignments: tuple[str, ...], **options: Any) -> None:
 @_target
 @_device
 @_dataset
-@click.option("--task", metavar="FILE", help="Where the run's data is now, if it has moved.")
+@click.option("--task", help="The run's data if it has moved, or `module:Class` for a Python task.")
 @_workers
 @_ray
 @_accelerate
@@ -104,7 +104,7 @@ def resume(**options: Any) -> None:
 @click.argument("folder", metavar="DIR")
 @click.option("--episodes", metavar="N", help="By default 100, or all of a table's rows.")
 @click.option("--seed", default="0", metavar="N", show_default=True)
-@click.option("--task", metavar="ID", help="Another task than the run's own.")
+@click.option("--task", help="Another task than the run's own: an id, or `module:Class`.")
 @click.option("--video", metavar="FILE", help="Film the first episode: .mp4, .webm or .gif.")
 @_json
 def evaluate(as_json: bool, **options: Any) -> None:
@@ -192,7 +192,7 @@ def _show_run(run: Any, as_json: bool) -> None:
     score, deviation = _rounded(run.score, run.score_std)
     click.echo(
         f"{'Solved' if run.solved else 'Finished'} after {run.steps:,} steps and "
-        f"{run.seconds:.0f} s. On fresh episodes the champion scores {score} "
+        f"{run.seconds:.0f} s.\nOn fresh episodes the champion scores {score} "
         f"(deviation {deviation}){run.measure and f', as {run.measure}'}."
         f"{_parts(run.parts)}\nSaved in {run.out}"
     )

@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from agilerl._errors import UsageError
+from agilerl.envs._contract import first_reset, first_step
 from agilerl.envs._records import Array, flat_mask, one, writer
 from agilerl.envs._tasks import Task
 
@@ -61,10 +62,12 @@ class Group:
         self._space = envs[0].action_space
         self._write = writer(envs[0].observation_space, swap_channels)
         self._masked = False  # until a mask is seen, none needs clearing
+        self._stepped = False  # until then, what the environments return is checked
 
     def reset(self, lanes: Sequence[int], seeds: Sequence[int]) -> None:
         for lane, seed in zip(lanes, seeds, strict=True):
-            obs, info = self.envs[lane].reset(seed=seed)
+            env = self.envs[lane]
+            obs, info = env.reset(seed=seed) if self._stepped else first_reset(env, seed=seed)
             self._write(self.obs, lane, obs)
             if self._masked or "action_mask" in info:
                 self._read_mask(lane, info)
@@ -74,13 +77,15 @@ class Group:
         envs, rows, write = self.envs, self.obs, self._write
         rewards, terminals, ends = [], [], []
         for lane, action in zip(lanes.tolist(), self._values(actions), strict=True):
-            obs, reward, terminated, truncated, info = envs[lane].step(action)
+            result = envs[lane].step(action) if self._stepped else first_step(envs[lane], action)
+            obs, reward, terminated, truncated, info = result
             write(rows, lane, obs)
             if self._masked or "action_mask" in info:
                 self._read_mask(lane, info)
             rewards.append(reward.item() if type(reward) is np.ndarray else reward)
             terminals.append(bool(terminated))
             ends.append(bool(terminated or truncated))
+        self._stepped = True
         return np.array(rewards, np.float64), np.array(terminals, bool), np.array(ends, bool)
 
     def _values(self, actions: Array) -> Any:

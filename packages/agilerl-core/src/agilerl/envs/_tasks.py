@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 import sys
+import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,6 +39,9 @@ class Task:
                 f"The task made a {type(env).__name__}, not a gymnasium.Env."
                 + hasattr(env, "possible_agents") * _SEVERAL_AGENTS
             )
+        for name in ("observation_space", "action_space"):
+            if not isinstance(getattr(env, name, None), gymnasium.Space):
+                raise UsageError(f"The environment needs an `{name}`, from gymnasium.spaces.")
         return env
 
     def build(self, checked: bool = True) -> Any:
@@ -63,6 +67,8 @@ def gymnasium_task(task: Any, environment: Mapping[str, Any]) -> Task:
     """`task` is an id, a factory, or None when the manifest gives an `entrypoint`."""
     if entrypoint := environment.get("entrypoint"):
         task = resolve(entrypoint)
+    elif isinstance(task, str) and ":" in task:
+        task = _id_or_factory(task)
     if not isinstance(task, str) and not callable(task):
         raise UsageError(
             "The task must be a Gymnasium id or a function that makes an environment, not "
@@ -70,6 +76,14 @@ def gymnasium_task(task: Any, environment: Mapping[str, Any]) -> Task:
         )
     config = dict(environment.get("config") or {})
     return Task(task, config, wrappers_of(environment), environment.get("vectorization", "auto"))
+
+
+def _id_or_factory(path: str) -> Any:
+    """`module:Name` is an id that the module registers, or else a class or function in it."""
+    module, _, name = path.partition(":")
+    found = getattr(resolve(module), name, None)
+    registered = any(spec.name == name for spec in gymnasium.registry.values())
+    return found if callable(found) and not registered else path
 
 
 def as_task(task: EnvFactory) -> Task:
@@ -104,7 +118,8 @@ def make_registered(name: Any, /, **config: Any) -> gymnasium.Env[Any, Any]:
         advice = 'Run: pip install ".[box2d]"' if "box2d" in str(error).lower() else str(error)
         raise MissingPluginError(f"{name} needs a package that is missing. {advice}") from None
     except gymnasium.error.Error as error:
-        raise UsageError(f"Unknown task {name!r}. {error}") from None
+        advice = f" Name a class in it, as in {name[:-3]}:MyEnv." * name.endswith(".py")
+        raise UsageError(f"Unknown task {name!r}. {error}{advice}") from None
 
 
 def wrappers_of(environment: Mapping[str, Any]) -> list[tuple[Any, Mapping[str, Any]]]:
@@ -132,4 +147,7 @@ def resolve(path: str) -> Any:
     try:
         return pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
-        raise UsageError(f"Cannot import {path!r}: {error}") from None
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [f" ({f.filename}, line {f.lineno})" for f in frames if f.name == "<module>"]
+        where = own[0] if own else ". Modules are looked for in the working folder too"
+        raise UsageError(f"Cannot import {path!r}: {error}{where}.") from None

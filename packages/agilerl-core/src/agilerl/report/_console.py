@@ -50,6 +50,7 @@ class ConsoleReporter(logging.Handler):
         self._console = console or _StandardError()
         self._live: Live | _Cell | None = None
         self._start: Mapping[str, Any] = {}
+        self._widths: dict[str, int] = {}
         self._level = _log.level
         _log.addHandler(self)
         _log.setLevel(min(_log.getEffectiveLevel(), logging.INFO))
@@ -70,7 +71,7 @@ class ConsoleReporter(logging.Handler):
             )
             self._live = self._go_live()
         elif event["event"] == "generation":
-            view = Overview(self._start, event)
+            view = Overview(self._start, event, self._widths)
             if self._live:
                 self._live.update(view)
             else:

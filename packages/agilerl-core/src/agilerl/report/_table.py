@@ -11,13 +11,17 @@ from rich.text import Text
 
 from agilerl.report._scalars import best_member
 
-_ROWS, _GAP, _MUTATION = 16, "  ", 24
+_ROWS, _GAP = 16, "  "
+_USUAL_MUTATION, _MUTATION = 13, 24
+"""Characters that are kept free for its name, and the most that are shown."""
 
 
 @dataclass
 class Overview:
     start: Mapping[str, Any]
     event: Mapping[str, Any]
+    widths: dict[str, int]
+    """Of the hyperparameters' columns. They only grow during a run, so none comes and goes."""
 
     def summary(self) -> list[str]:
         event = self.event
@@ -27,8 +31,9 @@ class Overview:
             f"{event['seconds']:.0f} s",
             f"best {_brief(best_member(event)['fitness'])}",
         ]
-        champion = event["champion"]
-        return [*parts, f"champion {_brief(champion['score'])}"] if champion else parts
+        if champion := event["champion"]:
+            parts.append(f"champion {_brief(champion['score'])} (gen. {champion['generation']})")
+        return parts
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         width, top = options.max_width, [""]
@@ -57,12 +62,15 @@ class Overview:
         mutation = [c if len(c) <= _MUTATION else f"{c[: _MUTATION - 1]}…" for c in changes]
         room = width - _width([*first, weights]) - len(_GAP + "mutation")
         last = [weights, ["mutation", *mutation]] if room >= 0 else [weights]
-        room -= min(16, max(0, max(map(len, mutation)) - len("mutation")))
+        room -= _USUAL_MUTATION - len("mutation")
         searched: list[list[str]] = []
         for name in self.start["searched"]:
-            column = _column(name, [_brief(m["hyperparameters"][name]) for m in members])
-            if _width([*searched, column]) + len(_GAP) <= room:
-                searched.append(column)
+            values = [_brief(m["hyperparameters"][name]) for m in members]
+            column = _column(name, values, self.widths.get(name, 0))
+            self.widths[name] = len(column[0])
+            if _width([*searched, column]) + len(_GAP) > room:
+                break
+            searched.append(column)
         lines = [_GAP.join(cells).rstrip() for cells in zip(*first, *searched, *last, strict=True)]
         return lines + [f"and {hidden} more"] * (hidden > 0)
 
@@ -71,9 +79,9 @@ def _line(text: str, style: str = "") -> Text:
     return Text(text, style, no_wrap=True, overflow="ellipsis")
 
 
-def _column(heading: str, values: list[Any]) -> list[str]:
+def _column(heading: str, values: list[Any], least: int = 0) -> list[str]:
     cells = [heading, *map(str, values)]
-    return [cell.rjust(max(map(len, cells))) for cell in cells]
+    return [cell.rjust(max(least, *map(len, cells))) for cell in cells]
 
 
 def _width(columns: list[list[str]]) -> int:

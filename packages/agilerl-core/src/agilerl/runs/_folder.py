@@ -83,7 +83,8 @@ class RunFolder:
 
     def read_manifest(self) -> Manifest:
         if not self.config.is_file():
-            raise UsageError(f"{self.path} is not a run folder: it has no config.yaml.")
+            cause = "it has no config.yaml" if self.path.exists() else "it does not exist"
+            raise UsageError(f"{self.path} is not a run folder: {cause}.")
         return Manifest.check(_yaml.read(self.config), str(self.config))
 
     def read_checkpoint(self) -> State | None:

@@ -80,6 +80,7 @@ class Environment(_Section):
     dataset: str | None = None
     config: Annotated[dict[str, Any], BeforeValidator(_numbers)] = {}
     entrypoint: str | None = None
+    folder: str | None = None
     wrappers: Annotated[list[Any], BeforeValidator(_numbers)] = []
 
 

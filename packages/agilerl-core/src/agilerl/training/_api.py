@@ -23,6 +23,7 @@ from agilerl.runs._history import flat_rows
 from agilerl.runs._manifest import Manifest, override
 from agilerl.training._assessment import Assessment
 from agilerl.training._keywords import (
+    APART,
     describe,
     objects_among,
     split_keywords,
@@ -36,8 +37,6 @@ from agilerl.training._options import (
     with_objects,
 )
 from agilerl.training._run import Audience, Run, proceed, spread, start
-
-_APART = ("out", "progress", "accelerator", "reporters", "callback", "options")
 
 
 @dataclass(frozen=True)
@@ -88,7 +87,8 @@ def train(
     "tensorboard", or their options by name. `callback` is called with each generation's row of the
     journal. `options` are those that the algorithm's plugin declares.
     """
-    given = {keyword: value for keyword, value in locals().items() if keyword not in _APART}
+    given = {keyword: value for keyword, value in locals().items() if keyword not in APART}
+    del given["options"]
     manifest, objects = describe(**given, **options)
     audience = Audience(progress, as_reporters(callback))
     return start(with_reporters(manifest, reporters), objects, out, audience, Ranks(accelerator))
@@ -129,7 +129,8 @@ def resume(
     if "environment.dataset" in changes and saved.environment.dataset is None:
         raise UsageError("This run was not started with a dataset's name or path.")
     if isinstance(task, str) and task != saved.environment.name:
-        if not Path(re.sub(r"(?<=\.py):[\w.]+$", "", task)).expanduser().exists():
+        moved = Path(re.sub(r"(?<=\.py):[\w.]+$", "", task)).expanduser().exists()
+        if not moved and not (":" in task and "task" in saved.objects):
             raise UsageError(f"This run's task is {saved.environment.name}, not {task}.")
         changes |= {"environment.name": task, "objects.task": None}
     if unwanted := set(objects) - set(saved.objects) - {"task"}:
@@ -208,7 +209,7 @@ def evaluate_run(
         return evaluate(agent, task, episodes=episodes, seed=seed, video=video, **options)
     if manifest is None or "task" in manifest.objects:
         cause = "does not name its task as data" if manifest else "is a saved agent, with no task"
-        raise UsageError(f"{folder} {cause}. Give one with --task.")
+        raise UsageError(f"{folder} {cause}. Give one with --task, as an id or `module:Class`.")
     manifest = with_options(manifest, options)[0]
     if needed := manifest.objects.keys() & declared_options(agent.algo).keys() - for_agents:
         name = min(needed)

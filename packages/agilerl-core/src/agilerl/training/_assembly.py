@@ -75,6 +75,8 @@ def _check(manifest: Manifest, objects: Mapping[str, Any], ranks: Ranks) -> None
             raise UsageError(
                 f"This run's {keyword} is a Python object ({description}), which is not stored as "
                 f"data. Pass it again from Python, as {keyword}=..."
+                + (keyword == "task")
+                * " On the command line, give the task as `module:Class`."
             )
     if "name" not in manifest.algorithm:
         raise UsageError("algorithm.name is required.")

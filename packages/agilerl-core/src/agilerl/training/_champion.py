@@ -26,9 +26,13 @@ class Champion:
     def mean(self) -> float:
         return statistics.fmean(self.scores or self.agent.fitness[-1:])
 
+    @property
+    def error(self) -> float:
+        return _error(self.scores)
+
     def bound(self, errors: float) -> float:
         """The mean, moved by this many standard errors."""
-        return self.mean + errors * statistics.stdev(self.scores) / len(self.scores) ** 0.5
+        return self.mean + errors * self.error
 
     def meets(self, target: float | None) -> bool:
         return target is not None and len(self.scores) >= self.enough and self.bound(-2) >= target
@@ -45,8 +49,8 @@ def challenge(
     goal = math.inf if target is None else target
     if getattr(population, "fixed_episodes", False):
         return _challenge_by_fitness(holder, population, fitness, goal, generation)
-    if holder and getattr(population, "drifting_scores", False):
-        key = [generation, _LOOKS[0]]  # the episodes that a challenger meets first
+    key = [generation, _LOOKS[0]]  # the episodes that a challenger meets first
+    if (drifting := getattr(population, "drifting_scores", False)) and holder:
         (scores,) = population.evaluate([holder.agent], _LOOKS[0], "confirm", key)
         holder = Champion(holder.agent, scores, holder.generation)
     if holder and max(fitness) < min(holder.bound(-1), goal):
@@ -61,7 +65,21 @@ def challenge(
             return rival
         if rival.mean < goal:
             break
-    return rival if holder is None or rival.bound(-1) >= holder.bound(-1) else holder
+    if holder is None:
+        return rival
+    if not drifting and abs(rival.mean - holder.mean) < 2 * math.hypot(rival.error, holder.error):
+        # The holder may owe its score to easy episodes, so it plays the rival's.
+        (again,) = population.evaluate([holder.agent], _LOOKS[0], "confirm", key)
+        if all(map(math.isfinite, again)):
+            holder.scores = (holder.scores + again)[-_LOOKS[-1] :]
+            leads = [own - other for own, other in zip(rival.scores, again, strict=False)]
+            if abs(lead := statistics.fmean(leads)) > 2 * _error(leads):
+                return rival if lead > 0 else holder
+    return rival if rival.bound(-1) >= holder.bound(-1) else holder
+
+
+def _error(scores: Sequence[float]) -> float:
+    return statistics.stdev(scores) / len(scores) ** 0.5
 
 
 def _challenge_by_fitness(

@@ -1,6 +1,7 @@
 """From the keywords of `train` and its kin to a manifest, and the objects beside it."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from agilerl._errors import UsageError
 from agilerl.algorithms.core._hyperparameter import spellings
 from agilerl.plugins._registry import registry
 from agilerl.runs import _yaml
-from agilerl.runs._manifest import Manifest, override, plain_key, plain_keys
+from agilerl.runs._manifest import Environment, Manifest, override, plain_key, plain_keys
 from agilerl.training._options import (
     accepted,
     declared_options,
@@ -30,6 +31,8 @@ _PATHS = {
     "dataset": "environment.dataset",
 }
 _OBJECTS = ("selection", "dataset", "actor_network", "critic_network", "encoder_cls")
+APART = ("out", "progress", "accelerator", "reporters", "callback")
+"""The keywords of `train` that are not given to `describe`."""
 _SECTIONS = {"network": "network.", "hyperparameters": "algorithm.", "settings": ""}
 
 
@@ -58,16 +61,27 @@ def describe(algorithm: Any, task: Any = None, **options: Any) -> tuple[Manifest
         task = os.fspath(task) if isinstance(task, os.PathLike) else task
         objects |= objects_among(task=task)
         changes["environment.name"] = describe_object(task) if "task" in objects else task
-        changes["environment.entrypoint"] = None
+        changes |= {"environment.entrypoint": None, "objects.task": None}
     changes |= {f"objects.{keyword}": describe_object(value) for keyword, value in objects.items()}
     for keyword, prefix in _SECTIONS.items():
         if not isinstance(entries := options.get(keyword) or {}, Mapping):
             raise UsageError(f"Expected a mapping of settings, not {entries!r}.")
         changes |= {f"{prefix}{key}": value for key, value in entries.items()}
     manifest = Manifest.check(override(given, changes, lambda key: _names_of(given, key)), source)
+    _locate_modules(manifest.environment, [Path(source).expanduser().parent, Path()])
     rest = {k: v for k, v in options.items() if k not in (*_PATHS, *_OBJECTS, *_SECTIONS)}
-    manifest, more = with_options(manifest, rest, [*_PATHS, *_OBJECTS, *_SECTIONS])
+    manifest, more = with_options(manifest, rest, [*_PATHS, *_OBJECTS, *_SECTIONS, *APART])
     return manifest, objects | more
+
+
+def _locate_modules(environment: Environment, folders: list[Path]) -> None:
+    """Note where the user's own modules lie, so that the run finds them from anywhere."""
+    paths = [environment.entrypoint or environment.name * (":" in environment.name)]
+    paths += [str(next(iter(w), "") if isinstance(w, Mapping) else w) for w in environment.wrappers]
+    modules = [found[0] for path in paths if (found := re.match(r"\w{1,200}", path))]
+    holders = (f for f in folders for m in modules if (f / m).is_dir() or (f / f"{m}.py").is_file())
+    if folder := environment.folder or next(holders, None):
+        environment.folder = str(Path(folder).expanduser().resolve())
 
 
 def _names_of(given: Mapping[str, Any], name: str) -> list[str]:
@@ -89,6 +103,9 @@ def with_options(
     for kind, name in manifest.registered_names():
         registry().require(kind, name, manifest.plugins.get(name))
     declared = declared_options(name := manifest.algorithm["name"])
+    for key in options.keys() - declared if others else ():
+        if options[key] is not None and key in spellings(registry().load("algorithm", name)):
+            raise UsageError(f"Give {key} as hyperparameters={{{key!r}: {options[key]!r}}}.")
     options = accepted(name, options, [*declared, *others])
     # Scripts and manifests also give these beside the hyperparameters.
     among = {key: manifest.algorithm.pop(key) for key in declared.keys() & manifest.algorithm}

@@ -222,7 +222,7 @@ def _resumable(folder: RunFolder, manifest: Manifest) -> Iterator[None]:
         raise
     except Exception as error:
         error.add_note(
-            f"Finished generations are saved. When this is mended, go on with: {command}"
+            f"Any finished generations are saved. When this is mended, go on with: {command}"
         )
         raise
     finally:

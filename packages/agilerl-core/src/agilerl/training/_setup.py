@@ -1,6 +1,7 @@
 """From a manifest to its population, in the run's own process or in a worker."""
 
 import pkgutil
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -52,6 +53,8 @@ def make_population(
 
 
 def load_task(entry: Any, task: Any, environment: Mapping[str, Any]) -> Any:
+    if (folder := environment.get("folder")) and folder not in sys.path:
+        sys.path.append(folder)
     loader = claimant.name if (claimant := _claimant(entry, task)) else entry.task_loader
     return registry().load("task_loader", loader)(task, environment)
 

@@ -28,7 +28,7 @@ _HOMES = ("HOME", "USERPROFILE")
 class Cluster:
     """It also settles how many workers there are, and what each one gets."""
 
-    def __init__(self, training: Training) -> None:
+    def __init__(self, training: Training, folder: str | None) -> None:
         self.ray = ray = import_extra("ray", "Training on workers", "ray")
         self.variables: dict[str, str] = {}
         """For the environment of a worker."""
@@ -42,7 +42,7 @@ class Cluster:
                 with on_loopback(Path(home)):
                     self._start(undo, address=LOCAL, num_cpus=wanted * cpus)
             elif not ray.is_initialized():
-                modules = _own_code() or None  # Ray fails on an empty list
+                modules = _own_code(folder) or None  # Ray fails on an empty list
                 self._start(undo, address=training.ray, runtime_env={"py_modules": modules})
             elif training.ray not in (None, "auto", used := ray.get_runtime_context().gcs_address):
                 _log.warning(
@@ -101,10 +101,12 @@ def on_loopback(home: Path) -> Iterator[None]:
             shutil.copytree(copied, own, dirs_exist_ok=True)
 
 
-def _own_code() -> list[str]:
-    """The imported modules and packages that lie in the working folder, or beside the script."""
+def _own_code(folder: str | None) -> list[str]:
+    """The imported modules that lie in `folder`, in the working folder, or beside the script."""
     script = getattr(sys.modules.get("__main__"), "__file__", None)
-    folders, found = {Path.cwd(), *([Path(script).resolve().parent] if script else [])}, []
+    folders = {Path.cwd(), Path(folder or "").resolve()}
+    folders |= {Path(script).resolve().parent} if script else set()
+    found = []
     for name, module in list(sys.modules.items()):
         file = Path(getattr(module, "__dict__", {}).get("__file__") or "")
         path = file.parent if file.name == "__init__.py" else file

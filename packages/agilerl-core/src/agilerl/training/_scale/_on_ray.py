@@ -37,7 +37,7 @@ class OnRay(Around):
         needed = {keyword: value for keyword, value in objects.items() if keyword != "selection"}
         # With the task's id, so that one which cannot travel is an error now.
         (packed, _), specs = pack(needed.copy, Task(manifest.environment.name, {}, []))
-        self._cluster = cluster = Cluster(manifest.training)
+        self._cluster = cluster = Cluster(manifest.training, manifest.environment.folder)
         data: dict[str, Any] = manifest.data() | {"reporters": {}}
         data["objects"].pop("selection", None)
         variables = cluster.variables | {LIMIT: str(cluster.resources["num_cpus"])}
