@@ -12,6 +12,7 @@ VERSION = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["
 CONSTRAINTS = ROOT / "constraints.txt"
 PEERS = ("2.7.1", "2.58.0")
 STABLE_BASELINES = "2.9.2"
+OPTUNA = "5.1.0"
 TRL = "1.20.0"
 VLLM = "0.32.0"
 _WORKERS = ("--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal")
@@ -109,7 +110,7 @@ def language(session: nox.Session) -> None:
 
 @nox.session(python=False)
 def games(session: nox.Session) -> None:
-    """Guess the number with a tiny model, by playing and from a log. About half an hour."""
+    """Guess the number with a tiny model, by playing and from a log. Over an hour."""
     session.run(sys.executable, "benchmarks/games.py", *session.posargs)
 
 
@@ -142,6 +143,14 @@ def throughput(session: nox.Session) -> None:
     """Time PPO and TD3 populations against Stable-Baselines3. About 12 minutes a repeat."""
     peer = _peer(session, "stable-baselines3", f"stable-baselines3=={STABLE_BASELINES}")
     session.run(sys.executable, "benchmarks/throughput.py", "--peer", peer, *session.posargs)
+
+
+@nox.session(python=False)
+def solving(session: nox.Session) -> None:
+    """Time until solved, against Optuna, tuned settings and no selection. Hours, but it resumes."""
+    needs = (f"stable-baselines3=={STABLE_BASELINES}", f"optuna=={OPTUNA}", "gymnasium[box2d]")
+    peer = _peer(session, "optuna", *needs)
+    session.run(sys.executable, "benchmarks/solving.py", "--peer", peer, *session.posargs)
 
 
 @nox.session(python=False)
