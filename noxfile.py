@@ -73,7 +73,7 @@ def tests(session: nox.Session) -> None:
 
 @nox.session(python=False)
 def slow(session: nox.Session) -> None:
-    """The tests that the suite leaves out to stay short. A few minutes."""
+    """The tests that the suite leaves out to stay short. About a quarter of an hour."""
     session.run("pytest", "-m", "slow", *_WORKERS, *session.posargs)
 
 

@@ -86,6 +86,11 @@ class Masked(Counter):
         return *super().step(action)[:4], self._info()
 
 
+def with_slow(cases, *slow):
+    """The cases, of which those named are left to `nox -s slow`."""
+    return [pytest.param(case, marks=[pytest.mark.slow] * (case in slow)) for case in cases]
+
+
 def dqn(**options):
     return DQN(BOX, FOUR, **{"seed": 0, **options})
 

@@ -119,10 +119,8 @@ def killing(monkeypatch):
     return moments
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(n, marks=[pytest.mark.slow] * (n != "RainbowDQN")) for n in FAMILIES],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FAMILIES)
 def test_deaths_and_resuming_change_nothing_and_the_count_of_workers_can_change(
     name, address, killing, caplog
 ):

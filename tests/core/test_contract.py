@@ -9,7 +9,7 @@ from agilerl import testing
 from agilerl.algorithms import DQN, PPO
 from agilerl.hpo.mutation import Mutations
 from agilerl.plugin_api import Phase
-from support import ON_GYMNASIUM, SMALL_RUN
+from support import ON_GYMNASIUM, SMALL_RUN, with_slow
 
 MIXED = spaces.Dict(
     move=spaces.Box(-2, 2, (2,)),
@@ -27,14 +27,14 @@ OF_STATE = [check for check in testing.CHECKS if check is not testing.check_engi
 
 
 @pytest.mark.parametrize("path", ["compiled", pytest.param("stacked", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", with_slow(CASES, "DDPG", "CQN", "shared DDPG", "mixed shared PPO"))
 def test_the_engines_agree(case, path):
     name, options = CASES[case]
     testing.check_engines(name, (path,), **options)
 
 
 @pytest.mark.parametrize("check", OF_STATE, ids=lambda check: check.__name__)
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", with_slow(CASES, "DDPG", "shared DDPG"))
 def test_contract(case, check):
     name, options = CASES[case]
     check(name, **options)
@@ -54,7 +54,7 @@ def test_a_batch_of_one_gives_a_finite_loss_and_moments_fit_after_mutations(name
         assert {k: v.shape[1:] for k, v in moments.items()} == {k: p.shape for k, p in live}
 
 
-@pytest.mark.parametrize("name", ["RainbowDQN", "PPO"])
+@pytest.mark.parametrize("name", with_slow(["RainbowDQN", "PPO"], "RainbowDQN"))
 def test_a_compiled_run_resumes_exactly(name):
     probabilities = {"mutation.probabilities.rl_hp_mut": 1}
     testing.check_resumes(name, engine="compiled", settings=probabilities)

@@ -165,7 +165,7 @@ def test_epsilon_is_the_share_of_random_steps_however_long_they_are_held(hold):
     ("space", "engine"),
     [
         (spaces.Box(-1, 1, (3,), np.float64), "plain"),
-        (spaces.Box(-1, 1, ()), "stacked"),
+        pytest.param(spaces.Box(-1, 1, ()), "stacked", marks=pytest.mark.slow),
         (spaces.Box(-1, 1, (1,)), "compiled"),
         (spaces.Box(0, 3, (2, 2), np.uint8), "compiled"),
         (spaces.Discrete(5, start=-2), "compiled"),

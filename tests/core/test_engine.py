@@ -11,7 +11,7 @@ from agilerl.engine import _engine, _rounds
 from agilerl.engine._acting import member_by_member
 from agilerl.engine._engine import Engine, choose_path
 from agilerl.plugin_api import Hyperparameter, Phase
-from support import BOX, FOUR, SMALL_RUN, assert_same, dqn, random_batch, trained
+from support import BOX, FOUR, SMALL_RUN, assert_same, dqn, random_batch, trained, with_slow
 
 PATHS = ["stacked", "compiled"]
 
@@ -108,7 +108,7 @@ class TwoPhases(DQN):
         return {"actor": self.make_actor(4), "critic": self.make_actor(4)}
 
 
-@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("path", with_slow(PATHS, "stacked"))
 def test_a_delayed_second_phase(path):
     def make():
         members = mixed_population(kind=TwoPhases)
@@ -132,7 +132,7 @@ def test_the_plain_path_is_torchs_adam():
     assert_same(agent.actor.state_dict(), network.state_dict(), atol=1e-5)
 
 
-@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("path", with_slow(PATHS, "stacked"))
 def test_one_members_nan_reaches_no_other(path):
     healthy, members = mixed_population(), mixed_population()
     with torch.no_grad():
@@ -173,7 +173,11 @@ def test_acting_for_all_at_once_is_each_members_own_forward_pass(path):
 
 
 @pytest.mark.parametrize(
-    ("compiler", "notice"), [("no-such-compiler", "No C++ compiler"), ("false", "Compiling failed")]
+    ("compiler", "notice"),
+    [
+        ("no-such-compiler", "No C++ compiler"),
+        pytest.param("false", "Compiling failed", marks=pytest.mark.slow),
+    ],
 )
 def test_without_a_compiler_it_says_so_once_and_runs_stacked(compiler, notice, monkeypatch, caplog):
     import agilerl

@@ -12,7 +12,7 @@ from agilerl.algorithms import DDPG, DQN, PPO, SAC
 from agilerl.hpo.mutation import Mutations
 from agilerl.modules import EvolvableResNet
 from agilerl.networks._joined import as_vector
-from support import BOX, FOUR, SMALL_RUN, assert_same, saved_replay
+from support import BOX, FOUR, SMALL_RUN, assert_same, saved_replay, with_slow
 
 IMAGE, UNIT = spaces.Box(0, 255, (6, 6, 3), np.uint8), spaces.Box(-1, 1, (2,))
 ENCODERS = {
@@ -24,7 +24,7 @@ ENCODERS = {
 }
 
 
-@pytest.mark.parametrize("kind", ENCODERS)
+@pytest.mark.parametrize("kind", with_slow(ENCODERS, "EvolvableResNet", "EvolvableSimBa"))
 def test_each_encoder_learns_mutates_and_stacks(kind):
     space, config = ENCODERS[kind]
     assert type(DQN(space, FOUR, net_config=config).actor.encoder).__name__ == kind

@@ -7,7 +7,7 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
 from agilerl.plugins._registry import registry
 from agilerl.testing import check_learns
-from support import BOX, FOUR, ON_GYMNASIUM
+from support import BOX, FOUR, ON_GYMNASIUM, with_slow
 
 OBSERVATIONS = {
     "box": Box(-np.inf, np.inf, (2, 2), np.float64),
@@ -46,7 +46,7 @@ def quick(algorithm):
 
 
 @pytest.mark.parametrize("space", OBSERVATIONS)
-@pytest.mark.parametrize("algorithm", ON_GYMNASIUM)
+@pytest.mark.parametrize("algorithm", with_slow(ON_GYMNASIUM, "DDPG", "CQN"))
 def test_every_observation_space(algorithm, space):
     check_learns(algorithm, observation_space=OBSERVATIONS[space], hyperparameters=quick(algorithm))
 

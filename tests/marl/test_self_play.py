@@ -90,7 +90,10 @@ def test_ratings_recover_true_strengths_through_each_other():
 
 @pytest.mark.parametrize(
     ("algorithm", "options"),
-    [("DQN", {"learn_step": 4, "n_step": 1, "eps_hold": 1}), ("PPO", {"learn_step": 128})],
+    [
+        ("DQN", {"learn_step": 4, "n_step": 1, "eps_hold": 1}),
+        pytest.param("PPO", {"learn_step": 128}, marks=pytest.mark.slow),
+    ],
 )
 def test_self_play_alone_finds_perfect_play(algorithm, options):
     settings = {"training.evo_steps": 400, "training.eval_episodes": 3}
