@@ -3,7 +3,7 @@
 No operation here reduces across members, so one member's NaN reaches no other.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -78,12 +78,15 @@ class Stack:
                     losses[i][name] = float(self.state[f"loss/{name}"][i]) / (after - before)
         return losses
 
-    def step(self, phase: Phase, state: Tensors, fixed: Any, batch: Tensors) -> Tensors:
+    def step(
+        self, phase: Phase, state: Tensors, fixed: Any, batch: Tensors, mapped: bool = False
+    ) -> Tensors:
         """One member's phase, whether due or not, as a pure function of its rows."""
         hp, trainable = fixed["hp"], fixed["trainable"]  # zero for padding and frozen parameters
-        differentiate = torch.func.grad_and_value(self._loss, has_aux=True)
         trained = {name: state[name] for name in phase.trains}
-        gradients, (loss, errors) = differentiate(trained, phase, state, fixed, batch)
+        # Only `torch.func` works under `vmap`, but its first use takes a second of imports.
+        differentiate = _by_transform if mapped else _by_autograd
+        gradients, (loss, errors) = differentiate(self._loss, trained, phase, state, fixed, batch)
         gradients = {name: gradient * trainable[name] for name, gradient in gradients.items()}
         if phase.clip:
             factor = clip_factor(sum((g * g).sum() for g in gradients.values()), hp[phase.clip])
@@ -111,7 +114,7 @@ class Stack:
             state = state | {"updates": state["updates"] + on}
             for phase in self.learners[0].phases:
                 due = on & (state["updates"] % fixed["hp"][phase.every] == 0) if phase.every else on
-                state |= _where(due, self.step(phase, state, fixed, batch), state)
+                state |= _where(due, self.step(phase, state, fixed, batch, mapped=True), state)
             return state
 
         return torch.vmap(one)(state, fixed, on, batch)
@@ -130,6 +133,18 @@ class Stack:
 
 def scales_of(learners: Sequence[Learner]) -> Tensor:
     return torch.stack([each.statistics()["observation_scales"] for each in learners])
+
+
+def _by_transform(function: Callable[..., Any], trained: Tensors, *rest: Any) -> Any:
+    return torch.func.grad_and_value(function, has_aux=True)(trained, *rest)
+
+
+@torch.enable_grad()
+def _by_autograd(function: Callable[..., Any], trained: Tensors, *rest: Any) -> Any:
+    trained = {name: value.detach().requires_grad_() for name, value in trained.items()}
+    loss, errors = function(trained, *rest)
+    gradients = torch.autograd.grad(loss, list(trained.values()), materialize_grads=True)
+    return dict(zip(trained, gradients, strict=True)), (loss.detach(), errors)
 
 
 def _where(condition: Tensor, new: Tensors, old: Tensors) -> Tensors:

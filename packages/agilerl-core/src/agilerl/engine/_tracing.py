@@ -1,11 +1,16 @@
 """Turns a function of nested tensors into a flat graph of torch's operators."""
 
-from collections.abc import Callable, Mapping
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_aggregate
+from torch.utils._python_dispatch import TorchDispatchMode
+
+aten = torch.ops.aten
 
 
 def leaves(tree: Any) -> list[Tensor]:
@@ -27,21 +32,75 @@ def trace(
     function: Callable[..., Any], *arguments: Any, rewrites: Mapping[Any, Any] | None = None
 ) -> GraphModule:
     """A graph from the leaves of `arguments` to the leaves of the result."""
-    from torch.fx.experimental.proxy_tensor import make_fx
 
-    def flat(*tensors: Tensor) -> tuple[Tensor, ...]:
+    def flat(*tensors: Tensor) -> list[Tensor]:
         remaining = iter(tensors)
-        return tuple(leaves(function(*transform(arguments, lambda _: next(remaining)))))
+        return leaves(function(*transform(arguments, lambda _: next(remaining))))
 
     # Copies, since a tensor passed twice would become one input.
     examples = [leaf.clone() for leaf in leaves(arguments)]
-    graph = make_fx(flat, rewrites)(*examples)
-    schemas = [getattr(node.target, "_schema", None) for node in graph.graph.nodes]
-    if any(schema and schema.is_mutable for schema in schemas):  # some gradients work in place
-        graph = make_fx(torch.func.functionalize(graph), rewrites)(*examples)
-    for node in graph.graph.nodes:
-        if node.target in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
-            node.replace_all_uses_with(node.args[0])
-    graph.graph.eliminate_dead_code()
-    graph.recompile()
+    recorder = _Recorder(rewrites or {})
+    graph = recorder.record(flat, examples)
+    if recorder.in_place:  # as some gradients are
+        graph = _Recorder(rewrites or {}).record(torch.func.functionalize(graph), examples)
     return graph
+
+
+class _Recorder(TorchDispatchMode):
+    """Runs a function and notes each operator. Torch's `make_fx` takes seconds to import."""
+
+    def __init__(self, rewrites: Mapping[Any, Any]) -> None:
+        super().__init__()
+        self.in_place = False
+        self._rewrites, self._graph = rewrites, Graph()
+        self._nodes: dict[Tensor, Node] = {}
+        self._constants: dict[str, Tensor] = {}
+        self._varying: set[Node] = set()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or it would be imported, just to be switched off
+
+    def record(self, function: Callable[..., Any], examples: Sequence[Tensor]) -> GraphModule:
+        graph = self._graph
+        self._nodes = {x: graph.placeholder(f"input{i}") for i, x in enumerate(examples)}
+        self._varying = set(self._nodes.values())
+        with self:
+            results = function(*examples)
+        graph.output(tuple(map(self._node, results)))
+        if not self.in_place:
+            graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
+        return GraphModule(self._constants, graph)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with self:  # `decompose` takes apart an operator that is only a name for others
+            result = self._rewrites.get(func, func.decompose)(*args, **kwargs)
+        if result is not NotImplemented:
+            return result
+        # A tensor that the function makes from numbers must be a new one in every call.
+        func = aten.lift_fresh_copy.default if func is aten.lift_fresh.default else func
+        result = func(*args, **kwargs)
+        if func in (aten.detach.default, aten.alias.default):
+            self._nodes[result] = self._node(args[0])
+            return result
+        node = self._graph.call_function(func, *map_aggregate((args, kwargs), self._node))
+        if not self._varying.isdisjoint(node.all_input_nodes):
+            if torch.Tag.data_dependent_output in func.tags:
+                raise RuntimeError("A loss or policy must not branch on a tensor's value.")
+            self._varying.add(node)
+        self.in_place |= func._schema.is_mutable
+        if isinstance(result, Tensor):
+            self._nodes[result] = node
+        for i, part in enumerate(result if isinstance(result, list | tuple) else ()):
+            self._nodes[part] = self._graph.call_function(operator.getitem, (node, i))
+            self._varying |= {self._nodes[part]} if node in self._varying else set()
+        return result
+
+    def _node(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if value not in self._nodes:
+            name = f"constant{len(self._constants)}"
+            self._constants[name], self._nodes[value] = value, self._graph.get_attr(name)
+        return self._nodes[value]

@@ -14,16 +14,31 @@ aten = torch.ops.aten
 def rewrites() -> dict[Any, Callable[..., Any]]:
     from torch._decomp import get_decompositions
 
+    # Torch's rewrites import its compiler, which takes seconds. So the commonest are our own.
     from_torch = """
-        _log_softmax _log_softmax_backward_data _softmax _softmax_backward_data addcdiv addcmul
-        addmm clamp clamp_max clamp_min dot elu elu_backward gelu gelu_backward hardtanh
-        hardtanh_backward huber_loss huber_loss_backward leaky_relu leaky_relu_backward lerp
-        log_sigmoid_backward log_sigmoid_forward logsumexp masked_fill mish mish_backward mse_loss
-        mse_loss_backward mv rsub select_backward sgn sigmoid_backward silu silu_backward
-        slice_backward smooth_l1_loss smooth_l1_loss_backward softplus softplus_backward stack
-        tanh_backward threshold_backward
+        addcdiv addcmul addmm dot elu elu_backward gelu gelu_backward hardtanh hardtanh_backward
+        huber_loss huber_loss_backward leaky_relu leaky_relu_backward lerp log_sigmoid_backward
+        log_sigmoid_forward logsumexp mish mish_backward mse_loss mse_loss_backward mv sgn silu
+        silu_backward smooth_l1_loss smooth_l1_loss_backward
     """
     return get_decompositions([getattr(aten, name) for name in from_torch.split()]) | {
+        **dict.fromkeys([aten.clamp.default, aten.clamp.Tensor], _clamp),
+        **dict.fromkeys([aten.clamp_min.default, aten.clamp_min.Tensor], _clamp),
+        **dict.fromkeys([aten.clamp_max.default, aten.clamp_max.Tensor], _at_most),
+        **dict.fromkeys([aten.masked_fill.Scalar, aten.masked_fill.Tensor], _fill),
+        **dict.fromkeys([aten.rsub.Scalar, aten.rsub.Tensor], lambda x, y, alpha=1: -alpha * x + y),
+        aten._log_softmax.default: _log_softmax,
+        aten._log_softmax_backward_data.default: _log_softmax_backward,
+        aten._softmax.default: _softmax,
+        aten._softmax_backward_data.default: _softmax_backward,
+        aten.softplus.default: _softplus,
+        aten.softplus_backward.default: _softplus_backward,
+        aten.select_backward.default: functools.partial(_into_zeros, aten.select_scatter),
+        aten.sigmoid_backward.default: lambda gradient, y: gradient * (y - y * y),
+        aten.slice_backward.default: functools.partial(_into_zeros, aten.slice_scatter),
+        aten.stack.default: lambda parts, dim=0: torch.cat([x.unsqueeze(dim) for x in parts], dim),
+        aten.tanh_backward.default: lambda gradient, y: gradient * (1 - y * y),
+        aten.threshold_backward.default: lambda gradient, x, low: _fill(gradient, x <= low, 0),
         aten.argmax.default: _argmax,
         aten.constant_pad_nd.default: _pad,
         aten.gather.default: _gather,
@@ -35,6 +50,56 @@ def rewrites() -> dict[Any, Callable[..., Any]]:
         aten.scatter.src: functools.partial(_scatter, add=False),
         aten.scatter_add.default: _scatter,
     }
+
+
+def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    for bound, choose in ((min, torch.maximum), (max, torch.minimum)):
+        if bound is not None:
+            x = choose(
+                x,
+                bound
+                if isinstance(bound, Tensor)
+                else torch.tensor(bound, dtype=torch.result_type(x, bound)),
+            )
+    return x
+
+
+def _at_most(x: Tensor, bound: Any) -> Tensor:
+    return _clamp(x, max=bound)
+
+
+def _fill(x: Tensor, mask: Tensor, value: Any) -> Tensor:
+    return torch.where(mask, torch.as_tensor(value, dtype=x.dtype), x)
+
+
+def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
+    return torch.where(beta * x > threshold, x, (beta * x).exp().log1p() / beta)
+
+
+def _softplus_backward(gradient: Tensor, x: Tensor, beta: float, threshold: float) -> Tensor:
+    return torch.where(beta * x > threshold, gradient, gradient * (beta * x).sigmoid())
+
+
+def _softmax(x: Tensor, dim: int, _: bool) -> Tensor:
+    x = (x - x.amax(dim, keepdim=True)).exp()
+    return x / x.sum(dim, keepdim=True)
+
+
+def _softmax_backward(gradient: Tensor, y: Tensor, dim: int, _: torch.dtype) -> Tensor:
+    return y * (gradient - (gradient * y).sum(dim, keepdim=True))
+
+
+def _log_softmax(x: Tensor, dim: int, _: bool) -> Tensor:
+    x = x - x.amax(dim, keepdim=True)
+    return x - x.exp().sum(dim, keepdim=True).log()
+
+
+def _log_softmax_backward(gradient: Tensor, y: Tensor, dim: int, _: torch.dtype) -> Tensor:
+    return gradient - y.exp() * gradient.sum(dim, keepdim=True)
+
+
+def _into_zeros(scatter: Any, gradient: Tensor, shape: Sequence[int], *where: int) -> Tensor:
+    return scatter(gradient.new_zeros(shape), gradient, *where)
 
 
 def _positions(x: Tensor, dim: int) -> Tensor:
