@@ -44,7 +44,7 @@ class Mutator:
     def spread(self, members: Sequence[Algorithm], rng: np.random.Generator) -> None:
         """Scatter a first generation. Its first member keeps the starting values.
 
-        The others' hyperparameters form a Latin hypercube, and each takes one step in architecture.
+        The others' hyperparameters form a Latin hypercube, and each takes one step in width.
         """
         others = members[1:]
         for name, values in members[0].search_space().items():
@@ -52,12 +52,10 @@ class Mutator:
             for member, quantile in zip(others, quantiles, strict=True):
                 setattr(member, name, values.at(quantile))
         if self.weights.get("arch_mut"):
-            for position, member in enumerate(others):
-                # The second member tries depth, so that the stack starts in a shape that will last.
-                share = (
-                    1.0 if position == 0 and self.settings.new_layer else self.settings.new_layer
-                )
-                settings = dataclasses.replace(self.settings, new_layer=share)
+            # Padded to one shape, all members would pay for the deepest before it has earned that.
+            only_depth = self.settings.new_layer == 1
+            settings = dataclasses.replace(self.settings, new_layer=float(only_depth))
+            for member in others:
                 self._apply("arch_mut", member, rng, settings)
 
     def _apply(

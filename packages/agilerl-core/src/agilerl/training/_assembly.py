@@ -19,8 +19,6 @@ from agilerl.training._scale._on_ray import OnRay
 from agilerl.training._search import make_evolution, make_schedule
 from agilerl.training._setup import make_population
 
-_EVALUATION_EPISODES = 2
-
 
 def assemble(
     manifest: Manifest, objects: Mapping[str, Any], ranks: Ranks | None = None
@@ -51,7 +49,6 @@ def assemble(
         if training.eval_loop:
             training.eval_episodes = training.eval_loop * (manifest.environment.num_envs or 1)
         training.eval_loop = None
-        training.eval_episodes = training.eval_episodes or _EVALUATION_EPISODES
         if training.on_workers:
             population = OnRay(population, manifest, objects)
         elif ranks.count > 1 and isinstance(population.members[0], Networked):

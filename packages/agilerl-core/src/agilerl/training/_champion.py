@@ -11,7 +11,7 @@ from agilerl.protocols import Population
 _LOOKS = (10, 30, 60, 100)
 """Episodes after which a challenger is looked at. One with no prospect is dropped there."""
 _ENOUGH = 30
-_PLAYOFF_MEMBERS, _PLAYOFF_EPISODES = 4, 8
+_PLAYOFF_MEMBERS, _PLAYOFF_EPISODES = 4, 4
 
 
 @dataclass
@@ -44,8 +44,12 @@ def challenge(
     fitness: Sequence[float],
     target: float | None,
     generation: int,
+    thrifty: bool = False,
 ) -> Champion | None:
-    """Try the generation's best member on fresh episodes, and return whoever is champion then."""
+    """Try the generation's best member on fresh episodes, and return whoever is champion then.
+
+    If `thrifty`, episodes are only spent on a member that may meet the target.
+    """
     goal = math.inf if target is None else target
     if getattr(population, "fixed_episodes", False):
         return _challenge_by_fitness(holder, population, fitness, goal, generation)
@@ -53,7 +57,7 @@ def challenge(
     if (drifting := getattr(population, "drifting_scores", False)) and holder:
         (scores,) = population.evaluate([holder.agent], _LOOKS[0], "confirm", key)
         holder = Champion(holder.agent, scores, holder.generation)
-    if holder and max(fitness) < min(holder.bound(-1), goal):
+    if holder and max(fitness) < (goal if thrifty else min(holder.bound(-1), goal)):
         return holder
     rival = Champion(_contender(population, fitness, goal, generation).clone(), [], generation)
     for look in _LOOKS:
@@ -67,7 +71,8 @@ def challenge(
             break
     if holder is None:
         return rival
-    if not drifting and abs(rival.mean - holder.mean) < 2 * math.hypot(rival.error, holder.error):
+    close = abs(rival.mean - holder.mean) < 2 * math.hypot(rival.error, holder.error)
+    if close and not drifting and not thrifty:
         # The holder may owe its score to easy episodes, so it plays the rival's.
         (again,) = population.evaluate([holder.agent], _LOOKS[0], "confirm", key)
         if all(map(math.isfinite, again)):

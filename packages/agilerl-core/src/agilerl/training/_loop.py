@@ -16,6 +16,8 @@ from agilerl.runs._journal import jsonable, without_secrets
 from agilerl.training._champion import Champion, challenge
 
 _log = logging.getLogger("agilerl")
+_RANKING_SHARE, _MOST_EPISODES = 0.25, 16
+_CHAMPION_EVERY = 4
 
 
 @dataclass(frozen=True)
@@ -23,8 +25,8 @@ class Plan:
     steps: int
     """Training steps, summed over the population, as are `generation_steps`."""
     generation_steps: int
-    episodes: int
-    """For each member in each generation."""
+    episodes: int | None
+    """For each member in each generation. None is as many as a share of its steps pays for."""
     target: float | None
     keep_champion: bool
     threads: int
@@ -59,21 +61,30 @@ class Loop:
             fitness = self._evaluate()
             if plan.keep_champion:
                 self.champion = challenge(
-                    self.champion, population, fitness, plan.target, self.generation
+                    self.champion,
+                    population,
+                    fitness,
+                    plan.target,
+                    self.generation,
+                    self._thrifty(),
                 )
             self.seconds = time.perf_counter() - started
             self.report("generation", self._describe(metrics))
             checkpoint()
+
+    def _thrifty(self) -> bool:
+        """Whether keeping the champion up to date would only delay a run that has a target."""
+        population, plan = self.population, self.plan
+        dear = population.evaluation_steps > _RANKING_SHARE * population.steps
+        due = self.generation % _CHAMPION_EVERY == 0 or population.steps >= plan.steps
+        return plan.target is not None and dear and not due
 
     def _evaluate(self) -> list[float]:
         """A member that has diverged scores minus infinity, without playing."""
         members = self.population.members
         healthy = [i for i, member in enumerate(members) if member.is_finite()]
         fitness = [-math.inf] * len(members)
-        agents, key = [members[i] for i in healthy], [self.generation]
-        scores = (
-            self.population.evaluate(agents, self.plan.episodes, "select", key) if agents else []
-        )
+        scores = self._rank([members[i] for i in healthy]) if healthy else []
         for i, own in zip(healthy, scores, strict=True):
             fitness[i] = average(own) if all(map(math.isfinite, own)) else -math.inf
         if max(fitness) == -math.inf:
@@ -85,6 +96,17 @@ class Loop:
             member.fitness.append(value)
         self.fitnesses.append(fitness)
         return fitness
+
+    def _rank(self, agents: Sequence[Any]) -> list[list[float]]:
+        """Unless the plan has a number of episodes, the first shows how many are affordable."""
+        population, plan, before = self.population, self.plan, self.population.evaluation_steps
+        scores = population.evaluate(agents, plan.episodes or 1, "select", [self.generation])
+        cost = max(population.evaluation_steps - before, 1)
+        affordable = min(int(_RANKING_SHARE * plan.generation_steps / cost), _MOST_EPISODES)
+        if plan.episodes or affordable < 2:
+            return scores
+        more = population.evaluate(agents, affordable - 1, "select", [self.generation, 1])
+        return [[*first, *rest] for first, rest in zip(scores, more, strict=True)]
 
     def report(self, event: str, fields: Mapping[str, Any]) -> None:
         row = jsonable({"event": event, **fields})
