@@ -106,6 +106,30 @@ def summarise(results: list[Result]) -> None:
         )
 
 
+def plot(results: list[Result], path: Path) -> None:
+    """A dot for each run. One that was cut off is an arrow."""
+    from matplotlib.figure import Figure
+
+    figure = Figure((10, 5), layout="constrained")
+    both, cases = figure.subplots(1, 2, sharey=True), list(BUDGETS)
+    for axes, key, label in zip(
+        both, ("seconds", "steps"), ("Seconds", "Training steps"), strict=True
+    ):
+        for place, name in enumerate(SEEDS):
+            for solved, marker in ((True, "o"), (False, ">")):
+                if runs := among(results, contestant=name, solved=solved):
+                    rows = [cases.index((run["algorithm"], run["task"])) for run in runs]
+                    x, y = [run[key] for run in runs], [row + 0.18 * (place - 1.5) for row in rows]
+                    entry = name if solved else f"{name}, cut off"
+                    axes.scatter(x, y, 22, f"C{place}", marker=marker, alpha=0.7, label=entry)
+        axes.set(xscale="log", xlabel=f"{label} until solved", ylim=(len(cases) - 0.5, -0.5))
+        axes.set_yticks(range(len(cases)), map(", ".join, cases))
+        axes.set_yticks([row + 0.5 for row in range(len(cases))], minor=True)
+        axes.grid(axis="y", which="minor")
+    figure.legend(*both[0].get_legend_handles_labels(), loc="outside upper center", ncols=6)
+    figure.savefig(path)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -118,6 +142,7 @@ def main() -> None:
     parser.add_argument("--cutoff", type=float, default=12, help="a peer's, in our median times")
     parser.add_argument("--zoo-threads", type=int, default=1)
     parser.add_argument("--results", type=Path, default=Path(".nox/solving.jsonl"))
+    parser.add_argument("--plot", type=Path, help="a picture to write; it needs matplotlib")
     options = parser.parse_args()
     names = [name for name in SEEDS if name in (options.contestant or SEEDS)]
     if {"zoo", "optuna"} & set(names) and not options.peer:
@@ -146,6 +171,8 @@ def main() -> None:
             print(json.dumps(results[-1]), file=file)
         print(*key.values(), found["solved"], f"{found['seconds']:.0f} s", file=sys.stderr)
     summarise(results)
+    if options.plot:
+        plot(results, options.plot)
 
 
 if __name__ == "__main__":
