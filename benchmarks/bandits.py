@@ -10,14 +10,10 @@ import argparse
 import itertools
 import statistics
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
-import bandits_workload
-from throughput import Runs, span
-
-from teams import measure
+from measuring import column, in_turns, span
 
 ALGORITHMS, TABLES = ("NeuralUCB", "NeuralTS"), ("iris", "digits")
 WRITE = """
@@ -25,20 +21,6 @@ import sys, sklearn.datasets
 load = getattr(sklearn.datasets, f"load_{sys.argv[1]}")
 load(as_frame=True).frame.to_csv(sys.argv[2], index=False)
 """
-
-
-def compare(algorithm: str, table: Path, options: argparse.Namespace) -> dict[str, Runs]:
-    sides: dict[str, Runs] = {}
-    for seed in options.seeds:
-        same = {"algorithm": algorithm, "table": table, "generations": options.generations}
-        for python, threads in itertools.product(options.peer, options.threads):
-            result = measure(bandits_workload, python, "", threads=threads, seed=seed, **same)
-            sides.setdefault(f"AgileRL {result['version']}, {threads}", []).append(result)
-        with tempfile.TemporaryDirectory() as cache:
-            for side in ("ours, cold", "ours, warm")[: 1 + options.warm]:
-                result = measure(bandits_workload, sys.executable, cache, seed=seed, **same)
-                sides.setdefault(side, []).append(result)
-    return sides
 
 
 def main() -> None:
@@ -57,11 +39,12 @@ def main() -> None:
         for name, algorithm in itertools.product(options.tables, options.algorithms):
             table = Path(folder, f"{name}.csv")
             subprocess.run([options.peer[0], "-c", WRITE, name, table], check=True)
-            sides = compare(algorithm, table, options)
+            same = {"algorithm": algorithm, "table": table, "generations": options.generations}
+            sides = in_turns("bandits", options, **same)
             rates = {k: [run["pulls"] / run["seconds"] for run in v] for k, v in sides.items()}
             fastest = max(statistics.median(v) for k, v in rates.items() if "ours" not in k)
             for side, runs in sides.items():
-                cells = [span([run[key] for run in runs]) for key in ("pulls", "regret")]
+                cells = [column(runs, key) for key in ("pulls", "regret")]
                 cells += [span(rates[side]), f"{statistics.median(rates[side]) / fastest:.1f}"]
                 print(f"| {algorithm} | {name} | {side} | {' | '.join(cells)} |", flush=True)
 

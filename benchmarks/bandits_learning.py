@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium import spaces
-from throughput import span
+from measuring import span
 
 from agilerl import algorithms
 from agilerl.components.replay_buffer import ReplayBuffer

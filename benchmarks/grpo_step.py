@@ -9,16 +9,11 @@ rank 16 once, in float32. Each run is a process of its own, whose first step is 
 """
 
 import argparse
-import json
-import os
 import statistics
-import subprocess
 import sys
-from typing import Any
 
-import grpo_step_workload
 from grpo_step_workload import MODEL, OURS, SET_UPS, WORKLOADS
-from throughput import Runs, span
+from measuring import Runs, measure, span
 
 MEMBERS = 5
 SPEED_TARGET, MEMBER_TARGET = 2, 5
@@ -29,23 +24,6 @@ USUAL_SET_UPS = {
 }
 
 
-def measure(python: str, **options: object) -> dict[str, Any]:
-    arguments = [f"--{name}={value}" for name, value in options.items() if value is not None]
-    done = subprocess.run(
-        [python, grpo_step_workload.__file__, *arguments],
-        capture_output=True,
-        text=True,
-        env={**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1"},
-    )
-    if done.returncode:
-        raise ChildProcessError(
-            f"it exited with {done.returncode} on {' '.join(arguments)}\n{done.stderr[-2000:]}"
-        )
-    result = json.loads(done.stdout)
-    print(json.dumps({**options, **result}), file=sys.stderr, flush=True)
-    return result
-
-
 def compare(workload: str, options: argparse.Namespace) -> dict[str, Runs]:
     """The runs of each side. Ours go first and last, since a machine's speed drifts."""
     set_ups = list(dict.fromkeys(options.set_ups or USUAL_SET_UPS[workload]))
@@ -53,9 +31,11 @@ def compare(workload: str, options: argparse.Namespace) -> dict[str, Runs]:
     runs: dict[str, Runs] = {}
     for side in [*OURS, *[*set_ups, *OURS] * options.repeats]:
         if side in OURS:
-            result = measure(sys.executable, side=side, **same)
+            result = measure("grpo_step", sys.executable, side=side, **same)
         else:
-            result = measure(options.peer, side=side, threads=options.peer_threads, **same)
+            result = measure(
+                "grpo_step", options.peer, side=side, threads=options.peer_threads, **same
+            )
         runs.setdefault(side, []).append(result)
     return runs
 
@@ -110,11 +90,13 @@ def same_work(*sides: Runs) -> bool:
 
 
 def member_rows(model: str) -> list[list[str]]:
-    steady = measure(sys.executable, workload="members", members=MEMBERS, model=model)
+    steady = measure("grpo_step", sys.executable, workload="members", members=MEMBERS, model=model)
     sizes = {"after a GRPO step each": (steady["rss_bytes"][0], steady["rss_bytes"][-1])}
     for algorithm in ("SFT", "GRPO"):
         one, many = (
-            measure(sys.executable, workload=algorithm, members=members, model=model)["peak_bytes"]
+            measure("grpo_step", sys.executable, workload=algorithm, members=members, model=model)[
+                "peak_bytes"
+            ]
             for members in (1, MEMBERS)
         )
         sizes[f"peak of two {algorithm} generations"] = one, many

@@ -7,13 +7,14 @@ Exits with 1 if a run is unsolved, or its champion falls three standard errors s
 import argparse
 import json
 import math
-import statistics
 import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+
+from measuring import column
 
 THRESHOLDS = {
     "CartPole-v1": 475,
@@ -65,11 +66,6 @@ def trial(algorithm: str, task: str, seed: int) -> dict[str, Any]:
     return run
 
 
-def span(runs: list[dict[str, Any]], key: str, unit: float = 1) -> str:
-    values = [run[key] / unit for run in runs]
-    return f"{statistics.median(values):,.0f} ({min(values):,.0f} to {max(values):,.0f})"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--algorithm", action="append", choices=CASES)
@@ -89,8 +85,8 @@ def main() -> None:
         runs = [run for run in results if (run["algorithm"], run["task"]) == (name, task)]
         solved = sum(run["solved"] for run in runs)
         cells = [name, f"{task} ({THRESHOLDS[task]})", f"{solved} of {len(runs)}"]
-        cells += [span(runs, key, 1000) for key in ("steps", "evaluation_steps")]
-        cells += [span(runs, key) for key in ("seconds", "score", "fresh")]
+        cells += [column(runs, key, 1000) for key in ("steps", "evaluation_steps")]
+        cells += [column(runs, key) for key in ("seconds", "score", "fresh")]
         print(f"| {' | '.join(cells)} |")
     sys.exit(not all(run["solved"] and run["holds"] for run in results))
 

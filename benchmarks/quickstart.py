@@ -6,47 +6,24 @@
 """
 
 import argparse
-import json
-import os
-import statistics
-import subprocess
+import functools
 import sys
 import tempfile
-from pathlib import Path
 from typing import Any
 
-WORKLOAD = Path(__file__).with_name("quickstart_workload.py")
+from measuring import Runs, column, measure, median
+
+time_it = functools.partial(measure, "quickstart")
 TARGETS = {"default": 10, "layer_norm": 7, "architecture": 7}
 
 
-def measure(python: str, cache: str, **options: object) -> dict[str, Any]:
-    arguments = [f"--{name}={value}" for name, value in options.items()]
-    done = subprocess.run(
-        [python, WORKLOAD, *arguments],
-        capture_output=True,
-        text=True,
-        env={**os.environ, "AGILERL_CACHE": cache, "WANDB_MODE": "offline"},
-    )
-    if done.returncode:
-        raise ChildProcessError(done.stderr)
-    result = json.loads(done.stdout)
-    result["microseconds"] = 1e6 * result["seconds"] / result["transitions"]
-    print(json.dumps({**options, **result}), file=sys.stderr, flush=True)
-    return result
-
-
-def median(runs: list[dict[str, Any]], key: str = "microseconds") -> float:
-    return statistics.median(run[key] for run in runs)
-
-
-def row(variant: str, side: str, runs: list[dict[str, Any]], peer: float) -> str:
-    times = [run["microseconds"] for run in runs]
+def row(variant: str, side: str, runs: Runs, peer: float) -> str:
     cells = [
         variant,
         side,
-        f"{median(runs):,.0f} ({min(times):,.0f} to {max(times):,.0f}, n={len(runs)})",
+        column(runs, "microseconds"),
         *(f"{median(runs, key):,.0f}" for key in ("transitions", "updates", "evaluation_steps")),
-        f"{peer / median(runs):.1f}",
+        f"{peer / median(runs, 'microseconds'):.1f}",
     ]
     return f"| {' | '.join(cells)} |"
 
@@ -63,7 +40,7 @@ def main() -> None:
 
     # The fastest peer and thread count on the first variant is the one to beat throughout.
     def trial(python: str, threads: int) -> tuple[dict[str, Any], str, int]:
-        return measure(python, "", variant=variants[0], threads=threads, seed=0), python, threads
+        return time_it(python, variant=variants[0], threads=threads, seed=0), python, threads
 
     def fastest(trials: list[Any]) -> Any:
         return min(trials, key=lambda trial: trial[0]["microseconds"])
@@ -77,13 +54,13 @@ def main() -> None:
     ]
     for variant in variants:
         theirs = []
-        cold: list[dict[str, Any]] = []
-        warm: list[dict[str, Any]] = []
+        cold: Runs = []
+        warm: Runs = []
         for seed in range(options.repeats):
             same = {"variant": variant, "seed": seed}
             known = (variant, seed) == (variants[0], 0)
             try:
-                theirs.append(first if known else measure(peer, "", threads=threads, **same))
+                theirs.append(first if known else time_it(peer, threads=threads, **same))
             except ChildProcessError as failure:
                 print(f"The peer failed on {same}; its first run stands in for that one.")
                 print(failure, file=sys.stderr)
@@ -91,10 +68,11 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as cache:
                 for runs in (cold, warm):
                     runs.append(
-                        measure(sys.executable, cache, generations=options.generations, **same)
+                        time_it(sys.executable, cache, generations=options.generations, **same)
                     )
         sides = {f"AgileRL {first['version']}": theirs, "ours, cold": cold, "ours, warm": warm}
-        lines += [row(variant, side, runs, median(theirs)) for side, runs in sides.items()]
+        slow = median(theirs, "microseconds")
+        lines += [row(variant, side, runs, slow) for side, runs in sides.items()]
     print("\n".join(lines))
     print(f"\nPeer threads: {threads}. torch {first['torch']}. Targets: {TARGETS}.")
 

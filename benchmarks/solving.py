@@ -22,15 +22,16 @@ from pathlib import Path
 from typing import Any
 
 from learning import THRESHOLDS
+from measuring import column, median
 from solving_settings import BUDGETS
 
 Result = dict[str, Any]
 SEEDS = {"ours": 5, "none": 5, "zoo": 3, "optuna": 3}
 
 
-def ours(algorithm: str, task: str, seed: int, selection: str) -> Result:
+def ours(algorithm: str, task: str, seed: int, **options: object) -> Result:
     with tempfile.TemporaryDirectory() as scratch:
-        options = {"target": THRESHOLDS[task], "seed": seed, "selection": selection}
+        options |= {"target": THRESHOLDS[task], "seed": seed}
         command = [sys.executable, "-m", "agilerl", "train", algorithm, task, "--quiet"]
         command += [f"--{name}={value}" for name, value in options.items()]
         variables, started = os.environ | {"AGILERL_CACHE": scratch}, time.time()
@@ -63,21 +64,10 @@ def among(results: list[Result], **wanted: Any) -> list[Result]:
     return [result for result in results if wanted.items() <= result.items()]
 
 
-def median(results: list[Result], key: str) -> float:
-    return statistics.median(result[key] for result in results)
-
-
 def bounded(results: list[Result]) -> bool:
     """Whether their median is only a lower bound, since a run at or below it was cut off."""
     ranked = sorted(results, key=lambda result: result["seconds"])
     return not all(result["solved"] for result in ranked[: len(ranked) // 2 + 1])
-
-
-def span(results: list[Result], key: str, unit: float = 1) -> str:
-    values = [result[key] / unit for result in results if result[key] is not None]
-    if len(values) < 2:
-        return "".join(f"{value:,.0f}" for value in values)
-    return f"{statistics.median(values):,.0f} ({min(values):,.0f} to {max(values):,.0f})"
 
 
 def summarise(results: list[Result]) -> None:
@@ -92,11 +82,14 @@ def summarise(results: list[Result]) -> None:
             runs = among(case, contestant=name)
             shares = (r["evaluation_steps"] / (r["steps"] + r["evaluation_steps"]) for r in runs)
             cells = [f"{algorithm}, {task}" * (name == "ours"), name]
-            cells += [f"{sum(run['solved'] for run in runs)} of {len(runs)}", span(runs, "seconds")]
-            cells += [span(runs, "steps", 1000), f"{statistics.median(shares):.0%}"]
+            cells += [
+                f"{sum(run['solved'] for run in runs)} of {len(runs)}",
+                column(runs, "seconds"),
+            ]
+            cells += [column(runs, "steps", 1000), f"{statistics.median(shares):.0%}"]
             slower, longer = (median(runs, key) / median(own, key) for key in ("seconds", "steps"))
             both = [f"{'>' * bounded(runs)}{x:.2f}" * (name != "ours") for x in (slower, longer)]
-            print(f"| {' | '.join([*cells, span(runs, 'score'), *both])} |")
+            print(f"| {' | '.join([*cells, column(runs, 'score'), *both])} |")
             ratios.setdefault(name, []).append((slower, longer, bounded(runs)))
     for name in (name for name in ratios if name != "ours"):
         times, steps, bounds = zip(*ratios[name], strict=True)
@@ -161,7 +154,7 @@ def main() -> None:
     for key in (key for key in keys if not among(results, **key)):
         name, algorithm, task, seed = key.values()
         if name in ("ours", "none"):
-            found = ours(algorithm, task, seed, "tournament" if name == "ours" else "none")
+            found = ours(algorithm, task, seed, **({} if name == "ours" else {"selection": name}))
         elif own := among(results, contestant="ours", algorithm=algorithm, task=task):
             found = peer(key, own, options)
         else:

@@ -47,7 +47,7 @@ def searched(
 ) -> dict[str, Any]:
     """A draw from agilerl's `ranges`, with its `values` for the rest, in the library's terms.
 
-    The library has no held random actions, no double targets in DQN, and one learning rate in TD3.
+    The library has no held discrete noise, no double targets, and one learning rate in TD3.
     """
 
     def draw(name: str) -> Any:

@@ -6,50 +6,10 @@
 """
 
 import argparse
-import json
-import os
-import statistics
-import subprocess
-import sys
-import tempfile
-from types import ModuleType
-from typing import Any
 
-import teams_workload
-from throughput import Runs, span
+from measuring import column, in_turns, median, span
 
 TARGETS = {"MADDPG": 4, "IPPO": 2}
-
-
-def measure(workload: ModuleType, python: str, cache: str, **options: object) -> dict[str, Any]:
-    arguments = [f"--{name}={value}" for name, value in options.items()]
-    done = subprocess.run(
-        [python, str(workload.__file__), *arguments],
-        capture_output=True,
-        text=True,
-        env={**os.environ, "AGILERL_CACHE": cache, "WANDB_MODE": "offline"},
-    )
-    if done.returncode:
-        raise ChildProcessError(done.stderr[-2000:])
-    result = json.loads(done.stdout)
-    print(json.dumps({**options, **result}, default=str), file=sys.stderr, flush=True)
-    return result
-
-
-def compare(algorithm: str, options: argparse.Namespace) -> dict[str, Runs]:
-    sides: dict[str, Runs] = {}
-    for seed in options.seeds:
-        same = {"algorithm": algorithm, "generations": options.generations, "seed": seed}
-        for python in options.peer:
-            for threads in options.threads:
-                result = measure(teams_workload, python, "", threads=threads, **same)
-                sides.setdefault(f"AgileRL {result['version']}, {threads}", []).append(result)
-        with tempfile.TemporaryDirectory() as cache:
-            for side in ("ours, cold", "ours, warm")[: 1 + options.warm]:
-                sides.setdefault(side, []).append(
-                    measure(teams_workload, sys.executable, cache, **same)
-                )
-    return sides
 
 
 def main() -> None:
@@ -66,15 +26,11 @@ def main() -> None:
         f"| Speed-up | Target |\n{'|---' * 8}|"
     )
     for algorithm in options.algorithms:
-        sides = compare(algorithm, options)
-        for run in (run for runs in sides.values() for run in runs):
-            run["microseconds"] = 1e6 * run["seconds"] / run["transitions"]
-        times = {k: statistics.median(r["microseconds"] for r in v) for k, v in sides.items()}
+        sides = in_turns("teams", options, algorithm=algorithm, generations=options.generations)
+        times = {side: median(runs, "microseconds") for side, runs in sides.items()}
         fastest = min(time for side, time in times.items() if not side.startswith("ours"))
         for side, runs in sides.items():
-            cells = [
-                span([run[k] for run in runs]) for k in ("transitions", "updates", "microseconds")
-            ]
+            cells = [column(runs, key) for key in ("transitions", "updates", "microseconds")]
             cells += [span([run["return"] for run in runs], ".1f"), f"{fastest / times[side]:.1f}"]
             print(
                 f"| {algorithm} | {side} | {' | '.join(cells)} | {TARGETS[algorithm]} |", flush=True

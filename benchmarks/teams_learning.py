@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from throughput import span
+from measuring import span
 
 import agilerl
 

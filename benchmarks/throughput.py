@@ -10,39 +10,18 @@ with more than two cores, confine both sides to two, as with `taskset -c 0,1`.
 """
 
 import argparse
-import json
 import math
-import os
-import statistics
-import subprocess
 import sys
 import tempfile
 from typing import Any
 
-import throughput_workload
+from measuring import Runs, column, measure, span
 from throughput_workload import AT_ONCE, CASES, MEMBERS
-
-Runs = list[dict[str, Any]]
 
 HEADING = (
     "| Case | Side | Transitions | Updates | Evaluation steps | Seconds | µs per transition "
     "| Speed-up | Target |\n|---|---|---|---|---|---|---|---|---|"
 )
-
-
-def measure(python: str, cache: str, **options: object) -> dict[str, Any]:
-    arguments = [f"--{name}={value}" for name, value in options.items()]
-    done = subprocess.run(
-        [python, throughput_workload.__file__, *arguments],
-        stdout=subprocess.PIPE,
-        env={**os.environ, "AGILERL_CACHE": cache},
-    )
-    if done.returncode:
-        raise ChildProcessError(f"it exited with {done.returncode} on {' '.join(arguments)}")
-    result = json.loads(done.stdout)
-    result["microseconds"] = 1e6 * result["seconds"] / result["transitions"]
-    print(json.dumps({**options, **result}), file=sys.stderr, flush=True)
-    return result
 
 
 def compare(name: str, options: argparse.Namespace) -> tuple[Runs, Runs, Runs]:
@@ -52,21 +31,18 @@ def compare(name: str, options: argparse.Namespace) -> tuple[Runs, Runs, Runs]:
     warm: Runs = []
     for seed in range(options.repeats):
         same = {"case": name, "scale": options.scale, "seed": seed}
-        theirs.append(measure(options.peer, "", side="peer", runs=options.peer_runs, **same))
+        theirs.append(
+            measure("throughput", options.peer, side="peer", runs=options.peer_runs, **same)
+        )
         with tempfile.TemporaryDirectory() as cache:
             for runs in (cold, warm):
-                runs.append(measure(sys.executable, cache, side="ours", **same))
+                runs.append(measure("throughput", sys.executable, cache, side="ours", **same))
     return theirs, cold, warm
-
-
-def span(values: list[float], style: str = ",.0f") -> str:
-    low, high = f"{min(values):{style}}", f"{max(values):{style}}"
-    return f"{statistics.median(values):{style}}" + (f" ({low} to {high})" if low != high else "")
 
 
 def row(name: str, side: str, runs: Runs, theirs: Runs | None = None) -> str:
     keys = ("transitions", "updates", "evaluation_steps", "seconds", "microseconds")
-    cells = [name, side, *(span([run[key] for run in runs]) for key in keys)]
+    cells = [name, side, *(column(runs, key) for key in keys)]
     if theirs is None:
         cells += ["", ""]
     else:

@@ -150,6 +150,27 @@ def test_deaths_and_resuming_change_nothing_and_the_count_of_workers_can_change(
         assert state["population"]["position"] == 6 * 4
 
 
+class Breathing:
+    def parents(self, members, rng):
+        return [0, 0, 0] if len(members) == 1 else [2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_family_trains_generations_of_any_size(name, workers, address):
+    objects, options = FAMILIES[name]()
+    options = {"settings": SHORT, "population": 3, "seed": 0, "workers": workers} | options
+    options |= {"ray": address} if workers else {}
+    each = options["settings"]["training.evo_steps"]
+    objects |= {"progress": False, "selection": Breathing()}
+    agilerl.train(name, **objects, **options, steps=4 * each, out="parts")
+    run = agilerl.resume("parts", **objects, steps=7 * each)
+    assert [row["steps"] for row in run.journal] == [3 * each, 4 * each, 7 * each]
+    agilerl.train(name, **objects, **options, steps=7 * each, out="whole")
+    assert_same_runs("whole", "parts")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("cue", "cause"),

@@ -73,6 +73,7 @@ def train(steps=800_000, **options):
             "ent_coef": (0.04, 0.06),
             "lr": (7e-4, 1.5e-3),
             "gamma": 0.97,
+            "noise_hold": 1,
             "gae_lambda": 0.9,
             "update_epochs": 4,
             "learn_step": 2048,

@@ -210,7 +210,7 @@ def test_a_tournament_of_one_is_a_random_draw():
 def test_only_copies_are_mutated_and_only_the_worst_places_turn_over():
     members = scored(*range(8))
     evolve = Evolution(
-        Tournament(8, turnover=0.25), Mutator({"rl_hp_mut": 1}, MutationSettings()), 0
+        Tournament(8, turnover=0.25), Mutator({"rl_hp_mut": 1}, MutationSettings()), 0, 8
     )
     children = evolve(members, 1)
     assert [child.index for child in children] == [7, 6, 5, 4, 3, 2, 8, 9]

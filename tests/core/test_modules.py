@@ -122,3 +122,11 @@ def test_buckets():
 def test_nonsense_is_refused(options, cause):
     with pytest.raises(ValueError, match=cause):
         EvolvableMLP(5, 3, **{"hidden_size": [16], **options})
+
+
+@pytest.mark.parametrize("units", [[32], [-1], [3, 3], ["a"]])
+def test_units_that_a_layer_lacks_cannot_be_removed(units):
+    network = EvolvableMLP(2, 2, [32])
+    with pytest.raises(ValueError, match="different numbers from 0 to 31"):
+        network.remove_node(0, units=units)
+    assert network.hidden_size == [32]

@@ -22,6 +22,8 @@ from agilerl.training.train_on_policy import train_on_policy
 from agilerl.utils.utils import create_population, make_vect_envs
 from support import BOX, SMALL_RUN, Counter, Masked, assert_same
 
+SAME_STEP = {"autoreset_mode": AutoresetMode.SAME_STEP}
+
 
 def constant(*values):
     network = nn.Linear(1, len(values))
@@ -151,6 +153,16 @@ def test_sampling_follows_the_probabilities_and_every_parts_mask():
     assert [*choices.mean(0), *bits.mean(0)] == pytest.approx([0.75, 0.5, 0.8, 0], abs=0.025)
     with pytest.raises(ValueError, match="no legal action"):
         agent.get_action([0.0], [0, 0, 1, 1, 1, 1, 1])
+
+
+@pytest.mark.parametrize(("hold", "length", "same"), [(1, 500, 0.5), (5, 500, 0.9), (5, 1, 0.5)])
+def test_noise_is_held_within_an_episode(hold, length, same):
+    """A fair coin is thrown again on 1 step in `hold`, and then repeats itself half of the time."""
+    agent = tabular([0, 0], 0, noise_hold=hold)
+    collect_rollouts(agent, SyncVectorEnv([lambda: Counter(length)] * 8, **SAME_STEP), 4000)
+    actions = agent._rollout.fields["action"]
+    assert (actions[1:] == actions[:-1]).mean() == pytest.approx(same, abs=0.03)
+    assert actions.mean() == pytest.approx(0.5, abs=0.07)
 
 
 def test_the_clipped_loss_by_hand():

@@ -100,6 +100,20 @@ def test_the_page_shows_the_values_worked_out_by_hand_and_words_stay_text(page):
     assert not page.texts("main img, main b") and page.console() == page.requests() == []
 
 
+def test_a_smaller_generation_leaves_lanes_empty(page):
+    families = [[(0, None), (1, None), (2, None)], [(2, 2), (1, 1)], [(2, 2), (6, 2), (7, 2)]]
+    rows = [
+        journals.generation(n, (2, 1, 5), [journals.member(i, p, i, {"lr": 1}) for i, p in family])
+        for n, family in enumerate(families, 1)
+    ]
+    page.open(agilerl.write_report(journals.write("run", [journals.start(3, ["lr"]), *rows])))
+    members = page.charts("tree")[""]["members"]
+    assert members["x"] == [1, 1, 1, 2, 2, 3, 3, 3] and members["y"] == [0, 1, 2, 1, 2, 0, 1, 2]
+    assert "fitness 1, rank 2 of 2" in page.hover("tree", 2, 1)
+    assert page.hover("tree", 3, 0)[0] == "Member 6, a copy of member 2"
+    assert "diverged" not in page.texts("#tree .key")[0]
+
+
 @pytest.mark.slow
 def test_a_real_run_writes_its_page(page):
     run = train(Counter)

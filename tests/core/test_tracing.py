@@ -16,10 +16,18 @@ def in_place(x, y):
     return [total]
 
 
+def filled_under_a_view(x, y):
+    total = x + y
+    view = total[1:]
+    return [view, total.masked_fill_(x > 0, 7)]
+
+
 @pytest.mark.parametrize(
     "function",
     [
         in_place,
+        filled_under_a_view,
+        lambda x, y: [z := x + y, 2 * z, z.masked_fill_((x > 0).logical_and_(y < 1), 7), z + 1],
         lambda x, y: [y, x.detach(), *x.split(2), *torch.max(x * y, 0)],
         lambda x, y: [x * int(torch.ones(2).sum()), torch.eye(3) @ y],
         lambda x, y: [torch.vmap(torch.func.grad(lambda a, b: a.minimum(b) * a))(x, y)],
@@ -40,14 +48,15 @@ def test_a_branch_on_an_input_is_refused(read):
         trace(lambda x: [x if read(x) else -x], torch.ones(3))
 
 
-def test_a_compiled_run_does_not_import_torchs_compiler(tmp_path):
-    program = """
+@pytest.mark.parametrize(("name", "task"), [("DQN", "FrozenLake-v1"), ("PPO", "Pendulum-v1")])
+def test_a_compiled_run_does_not_import_torchs_compiler(name, task, tmp_path):
+    program = f"""
 import sys, agilerl
 agilerl.train(
-    "DQN", "FrozenLake-v1", steps=400, population=2, engine="compiled", out="run", seed=0,
-    progress=False, settings={"training.score_episodes": 2},
+    {name!r}, {task!r}, steps=400, population=2, engine="compiled", out="run", seed=0,
+    progress=False, settings={{"training.score_episodes": 2}},
 )
-assert "torch._dynamo" not in sys.modules
+assert "torch._dynamo" not in sys.modules and "sympy" not in sys.modules
 """
     done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")

@@ -234,7 +234,8 @@ class Selection(Protocol):
     def parents(self, members: Sequence[Algorithm], rng: Generator) -> list[int]:
         """One position in `members` for each member of the next generation.
 
-        A member goes on unchanged for its first mention; each further one is a mutated copy.
+        A member goes on unchanged for its first mention; each further one is a mutated copy. A
+        generation may have fewer members than the first, and then takes fewer steps.
         """
 
 

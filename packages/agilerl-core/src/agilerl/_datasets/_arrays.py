@@ -10,8 +10,9 @@ import numpy as np
 from torch import Tensor
 
 from agilerl._datasets._dataset import Array
-from agilerl._errors import MissingPluginError, UsageError
+from agilerl._errors import UsageError
 from agilerl._storage import DamagedFileError
+from agilerl.plugins._extras import missing_extra
 
 
 @contextlib.contextmanager
@@ -22,9 +23,7 @@ def reading(what: str) -> Iterator[None]:
     except (UsageError, MemoryError):
         raise
     except ImportError as error:
-        raise MissingPluginError(
-            f'Reading {what} needs the offline extra: pip install ".[offline]" ({error})'
-        ) from None
+        raise missing_extra(f"Reading {what} ({error})", "offline") from None
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
         raise DamagedFileError(f"Cannot read {what}; it may be damaged ({cause}).") from None

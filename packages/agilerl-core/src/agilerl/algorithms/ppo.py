@@ -48,8 +48,9 @@ class PPO(OnPolicyAlgorithm):
     """A clipped policy gradient, for any action space."""
 
     algo = "PPO"
+    _halves = True
 
-    lr = Hyperparameter(1e-3, "Adam's step size.", above=0, search=RLParameter(2e-4, 2e-3, 0.5, 2))
+    lr = Hyperparameter(1e-3, "Adam's step size.", above=0, search=RLParameter(2e-4, 1e-3, 0.5, 2))
     clip_coef = Hyperparameter(
         0.2,
         "How far an action's probability ratio may move from 1.",

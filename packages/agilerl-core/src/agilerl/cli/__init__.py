@@ -1,5 +1,6 @@
 """The `agilerl` command. It imports torch only when it must train or evaluate."""
 
+import gc
 import sys
 
 import click
@@ -10,6 +11,7 @@ from agilerl.cli._commands import command
 
 def _main(arguments: list[str] | None = None) -> None:
     """Exit with 2 for a user's mistake, 1 for a fault, 130 after Ctrl-C, and 143 after SIGTERM."""
+    gc.set_threshold(20_000)  # at the usual 700, collecting is an eighth of torch's import
     try:
         command.main(arguments, prog_name="agilerl", standalone_mode=False)
     except (UsageError, RunError) as error:

@@ -51,7 +51,7 @@ def command() -> None:
 @_device
 @_dataset
 @click.option("--engine", metavar="PATH", help="auto, plain, stacked or compiled.")
-@click.option("--selection", metavar="NAME", help="tournament, none, or a plugin's rule.")
+@click.option("--selection", metavar="NAME", help="tournament, halving, none, or a plugin's.")
 @click.option(
     "--set",
     "assignments",

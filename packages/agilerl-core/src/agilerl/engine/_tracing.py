@@ -11,6 +11,11 @@ from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
 
 aten = torch.ops.aten
+_WITHOUT_WRITING: dict[Any, Callable[..., Tensor]] = {
+    aten.logical_and_.default: lambda x, y: x.logical_and(y).to(x.dtype),
+    aten.masked_fill_.Scalar: aten.masked_fill.Scalar,
+}
+"""What the gradients of `clamp` and `minimum` write with. It spares importing `functionalize`."""
 
 
 def leaves(tree: Any) -> list[Tensor]:
@@ -41,13 +46,13 @@ def trace(
     examples = [leaf.clone() for leaf in leaves(arguments)]
     recorder = _Recorder(rewrites or {})
     graph = recorder.record(flat, examples)
-    if recorder.in_place:  # as some gradients are
+    if recorder.in_place:
         graph = _Recorder(rewrites or {}).record(torch.func.functionalize(graph), examples)
     return graph
 
 
 class _Recorder(TorchDispatchMode):
-    """Runs a function and notes each operator. Torch's `make_fx` takes seconds to import."""
+    """Runs a function and notes each operator. Torch's `make_fx` takes a second to import."""
 
     def __init__(self, rewrites: Mapping[Any, Any]) -> None:
         super().__init__()
@@ -78,6 +83,11 @@ class _Recorder(TorchDispatchMode):
             result = self._rewrites.get(func, func.decompose)(*args, **kwargs)
         if result is not NotImplemented:
             return result
+        if func in _WITHOUT_WRITING and self._is_sole(args[0]):
+            with self:
+                result = _WITHOUT_WRITING[func](*args, **kwargs)
+            self._nodes[args[0]] = self._nodes[result]
+            return func(*args, **kwargs)
         # A tensor that the function makes from numbers must be a new one in every call.
         func = aten.lift_fresh_copy.default if func is aten.lift_fresh.default else func
         result = func(*args, **kwargs)
@@ -96,6 +106,12 @@ class _Recorder(TorchDispatchMode):
             self._nodes[part] = self._graph.call_function(operator.getitem, (node, i))
             self._varying |= {self._nodes[part]} if node in self._varying else set()
         return result
+
+    def _is_sole(self, tensor: Tensor) -> bool:
+        """Whether the function made it, and nothing else shares its memory."""
+        memory = tensor.untyped_storage().data_ptr()
+        sharing = [n for x, n in self._nodes.items() if x.untyped_storage().data_ptr() == memory]
+        return tensor in self._nodes and [node.op for node in sharing] == ["call_function"]
 
     def _node(self, value: Any) -> Any:
         if not isinstance(value, Tensor):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from agilerl._errors import MissingPluginError, UsageError, nearest
+from agilerl._errors import UsageError, nearest
 from agilerl.envs import _records
 from agilerl.envs._camera import Camera
 from agilerl.envs._lanes import Array, Lanes, Step
@@ -18,6 +18,7 @@ from agilerl.envs._nested import flatten
 from agilerl.envs._records import Space
 from agilerl.envs._replayed import Replayed
 from agilerl.envs._tasks import Task
+from agilerl.plugins._extras import missing_extra
 
 _log = logging.getLogger("agilerl")
 _OURS_TO_SET = ("num_envs", "batch_size", "seed", "env_seed")
@@ -29,9 +30,7 @@ def envpool_spec(task: Task) -> tuple[str, Any]:
     try:
         envpool = importlib.import_module("envpool")
     except ImportError as error:
-        raise MissingPluginError(
-            f'Vectorization "envpool" needs EnvPool ({error}). Run: pip install ".[envpool]"'
-        ) from None
+        raise missing_extra(f'Vectorization "envpool" ({error})', "envpool") from None
     if task.id is None or task.wrappers:
         raise UsageError(
             "EnvPool runs its own versions of tasks, so it takes an id, and neither a function "

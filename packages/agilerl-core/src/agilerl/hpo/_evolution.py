@@ -69,9 +69,12 @@ class Mutator:
         agent.lineage = {**agent.lineage, "mutation": record}
 
 
-def offspring(members: Sequence[Algorithm], parents: Sequence[int]) -> list[Any]:
-    """A copy of each parent. The first copy of a member keeps its index; others get new ones."""
-    newest = max(member.index for member in members)
+def offspring(members: Sequence[Algorithm], parents: Sequence[int], taken: int = 0) -> list[Any]:
+    """A copy of each parent. The first copy of a member keeps its index.
+
+    Others get new ones, which are above the members' own and at least `taken`.
+    """
+    newest = max(taken - 1, *(member.index for member in members))
     children = []
     for place, parent in enumerate(parents):
         if parent in parents[:place]:
@@ -91,6 +94,8 @@ class Evolution:
     selection: Selection
     mutator: Mutator
     seed: int
+    places: int
+    """The size of the first generation, which no other exceeds."""
 
     def start(self, members: Sequence[Algorithm]) -> None:
         if len(members) > 1:
@@ -99,12 +104,14 @@ class Evolution:
     def __call__(self, members: list[Any], generation: int) -> list[Any]:
         rng = self._rng(generation)
         parents = [int(parent) for parent in self.selection.parents(members, rng)]
-        if len(parents) != len(members) or not all(0 <= p < len(members) for p in parents):
+        if not 0 < len(parents) <= self.places or not all(0 <= p < len(members) for p in parents):
             raise UsageError(
-                f"The selection rule must name one of the {len(members)} members for each of the "
-                f"{len(members)} places, but gave {parents}."
+                f"The selection rule must name one of the {len(members)} members for each of 1 to "
+                f"{self.places} places, but gave {parents}."
             )
-        children = offspring(members, parents)
+        # Those that a smaller generation has dropped may have had the highest indices.
+        taken = generation * self.places if len(members) < self.places else 0
+        children = offspring(members, parents, taken)
         for place, child in enumerate(children):
             if parents[place] in parents[:place]:
                 self.mutator.mutate(child, rng)

@@ -52,6 +52,31 @@ class Tournament:
         return winners
 
 
+@dataclass
+class Halving:
+    """Successive halving (Jamieson and Talwalkar, 2016), in cycles of `period` generations.
+
+    The better half goes on, with any that tie with its last, until two are left. Nobody is mutated
+    meanwhile: two members' few episodes are mostly luck, and following it spoils good values. A
+    cycle ends by filling all `places` again with copies of the better half.
+    """
+
+    places: int
+    period: int = 12
+
+    def parents(self, members: Sequence[Algorithm], rng: np.random.Generator) -> list[int]:
+        scores = list(map(standing, members))
+        ranked = sorted(range(len(members)), key=lambda i: -scores[i])
+        healthy = [i for i in ranked if scores[i] > -math.inf] or ranked
+        half = -(-len(members) // 2)
+        if len(members[0].fitness) % self.period == 0:
+            size, best = self.places, healthy[:half]
+        else:
+            size = max(half, min(2, len(members)))
+            best = [i for i in healthy if scores[i] >= scores[ranked[size - 1]]]
+        return [best[place % len(best)] for place in range(max(size, len(best)))]
+
+
 class KeepAll:
     """Everyone goes on, so nobody is copied or mutated."""
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from agilerl._errors import unknown
+from agilerl._errors import UsageError, unknown
 from agilerl.modules._allowance import spend
 from agilerl.modules.base import _crop, _extend
 
@@ -178,7 +178,10 @@ def weakest(usefulness: Tensor, count: int) -> list[int]:
 
 
 def others(width: int, removed: list[int], device: torch.device) -> Tensor:
-    return torch.tensor(sorted(set(range(width)) - set(removed)), device=device)
+    kept = sorted(set(range(width)) - set(removed))
+    if len(kept) + len(removed) != width:
+        raise UsageError(f"units must be different numbers from 0 to {width - 1}, not {removed}.")
+    return torch.tensor(kept, device=device)
 
 
 def draw_count(width: int, rng: np.random.Generator) -> int:

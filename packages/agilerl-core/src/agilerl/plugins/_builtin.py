@@ -37,6 +37,7 @@ def agilerl_mutations() -> list[Entry]:
 def agilerl_selections() -> list[Entry]:
     return [
         Entry("tournament", "agilerl.hpo._selection:Tournament"),
+        Entry("halving", "agilerl.hpo._selection:Halving"),
         Entry("none", "agilerl.hpo._selection:KeepAll"),
     ]
 

@@ -35,12 +35,11 @@ class ScheduleReporter:
     def close(self) -> None:
         journal = self._folder.journal
         line = champion_line(row for row in journal if row["event"] == "generation")
-        ancestors = [
-            member | {"steps": row["steps"]}
-            for row in journal
-            for member in row.get("members", ())
-            if line.get(row["generation"]) == member["index"]
-        ]
+        ancestors, steps, own = [], 0, 0.0
+        for row in (row for row in journal if row["event"] == "generation"):
+            steps, own = row["steps"], own + (row["steps"] - steps) / len(row["members"])
+            on_line = (m for m in row["members"] if line.get(row["generation"]) == m["index"])
+            ancestors += [member | {"steps": int(own)} for member in on_line]
         if ancestors:
             manifest = _manifest(self._settings, ancestors)
             text = yaml.safe_dump(manifest, sort_keys=False, allow_unicode=True)
@@ -54,7 +53,7 @@ def _manifest(settings: Mapping[str, Any], ancestors: list[dict[str, Any]]) -> d
     size = training["pop_size"]
     manifest["training"] = {k: v for k, v in training.items() if k not in _OF_THE_RUN} | {
         "pop_size": 1,
-        "steps": max(1, ancestors[-1]["steps"] // size),
+        "steps": max(1, ancestors[-1]["steps"]),
         "learning_delay": training["learning_delay"] // size,
     }
     # Off-policy members take turns in all the environments, and on-policy ones have their own.
@@ -62,18 +61,18 @@ def _manifest(settings: Mapping[str, Any], ancestors: list[dict[str, Any]]) -> d
         environment["num_envs"] = max(1, environment["num_envs"] // size)
     first = ancestors[0]["hyperparameters"]
     manifest["algorithm"] |= {name: value for name, value in first.items() if value is not None}
-    manifest["schedule"] = _changes(manifest["algorithm"], ancestors, size * training["evo_steps"])
+    manifest["schedule"] = _changes(manifest["algorithm"], ancestors, training["evo_steps"])
     return {key: value for key, value in manifest.items() if value}
 
 
-def _changes(values: Row, ancestors: list[dict[str, Any]], generation_steps: int) -> list[Row]:
+def _changes(values: Row, ancestors: list[dict[str, Any]], evo_steps: int) -> list[Row]:
     """A run that was extended has short generations, so several of its may fall in one."""
     entries: dict[int, dict[str, Any]] = {}
     steps = 0
     for member in ancestors:
         empty: dict[str, Any] = {"hyperparameters": {}, "architecture": []}
         entry, own = (
-            entries.setdefault(steps // generation_steps + 1, empty),
+            entries.setdefault(steps // evo_steps + 1, empty),
             member["hyperparameters"],
         )
         entry["hyperparameters"] |= {k: v for k, v in own.items() if v != values.get(k)}

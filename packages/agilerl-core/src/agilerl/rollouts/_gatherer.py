@@ -39,6 +39,8 @@ class Gatherer:
             self._state, self._rememberers[:] = blank, -1
         self._members, self.finished = members, [[] for _ in members]
         self._indices = np.array([member.index for member in members])
+        self._holds = np.array([member.noise_hold for member in members])
+        self._noise: Array | None = None
 
     def clear_memories(self) -> None:
         self._rememberers[:] = -1
@@ -64,6 +66,7 @@ class Gatherer:
         starts = self._rememberers != self._indices[owners]
         self._state[starts], self._rememberers[starts] = 0, -1
         obs, extras = lanes.obs.copy(), agent._extras(lanes.mask.copy(), self._state, self.rng)
+        extras["noise"] = self._noise = self._held(extras["noise"], starts)
         output = forward(owners, obs, **extras)
         decision = agent._decision(output)
         step = lanes.step(agent.choose(output, lanes.mask), self._active)
@@ -93,6 +96,13 @@ class Gatherer:
         row |= {"obs": obs, "action": decision.action, "log_prob": decision.log_prob}
         row |= {"owner": np.where(counted, owners, -1), "reward": reward, "stops": stops}
         return row | {"value": decision.value, "cut": cut, "final": final}
+
+    def _held(self, fresh: Array, starts: Array) -> Array:
+        """Held noise explores further, since a policy strays in one direction for longer."""
+        if self._noise is None or self._holds.max() == 1:
+            return fresh
+        kept = ~starts & (self.rng.random(len(fresh)) * self._holds[self._owners] >= 1)
+        return np.where(kept[:, None], self._noise, fresh)
 
     def _share(self, remaining: Array) -> tuple[Array, Array]:
         """Each lane's member, and whether that one needs its next step."""

@@ -99,7 +99,7 @@ class Training(_Section):
     eps_end: Number | None = None
     eps_decay: Number | None = None
     seed: Natural | None = None
-    selection: str = "tournament"
+    selection: str | None = None
     device: Word = "auto"
     engine: Word = "auto"
     threads: Annotated[int, _whole(1, 4096)] | None = None
@@ -210,7 +210,7 @@ class Manifest(_Section):
         """Each name that some plugin must offer, after its kind."""
         return [
             ("algorithm", str(self.algorithm.get("name"))),
-            ("selection", self.training.selection),
+            ("selection", self.training.selection or "tournament"),
             *(("mutation", name) for name in self.mutation.probabilities),
             *(("reporter", name) for name in self.reporters),
         ]

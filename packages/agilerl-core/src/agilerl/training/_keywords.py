@@ -68,6 +68,8 @@ def describe(algorithm: Any, task: Any = None, **options: Any) -> tuple[Manifest
             raise UsageError(f"Expected a mapping of settings, not {entries!r}.")
         changes |= {f"{prefix}{key}": value for key, value in entries.items()}
     manifest = Manifest.check(override(given, changes, lambda key: _names_of(given, key)), source)
+    if "tournament_selection" in manifest.model_fields_set:
+        manifest.training.selection = manifest.training.selection or "tournament"
     _locate_modules(manifest.environment, [Path(source).expanduser().parent, Path()])
     rest = {k: v for k, v in options.items() if k not in (*_PATHS, *_OBJECTS, *_SECTIONS)}
     manifest, more = with_options(manifest, rest, [*_PATHS, *_OBJECTS, *_SECTIONS, *APART])

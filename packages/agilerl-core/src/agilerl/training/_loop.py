@@ -17,14 +17,15 @@ from agilerl.training._champion import Champion, challenge
 
 _log = logging.getLogger("agilerl")
 _RANKING_SHARE, _MOST_EPISODES = 0.25, 16
-_CHAMPION_EVERY = 4
+_DEAR_SHARE, _CHAMPION_EVERY = 0.25, 4
 
 
 @dataclass(frozen=True)
 class Plan:
     steps: int
-    """Training steps, summed over the population, as are `generation_steps`."""
+    """Training steps, summed over the population."""
     generation_steps: int
+    """The same for a generation of the first one's size. A smaller one is shorter in proportion."""
     episodes: int | None
     """For each member in each generation. None is as many as a share of its steps pays for."""
     target: float | None
@@ -46,6 +47,13 @@ class Loop:
     fitnesses: list[list[float]] = field(default_factory=list)
     """A row for each generation that this object has run."""
 
+    def __post_init__(self) -> None:
+        self._places = len(self.population.members)
+
+    @property
+    def _generation_steps(self) -> int:
+        return self.plan.generation_steps * len(self.population.members) // self._places
+
     @property
     def solved(self) -> bool:
         return self.champion is not None and self.champion.meets(self.plan.target)
@@ -57,7 +65,7 @@ class Loop:
             if self.generation:
                 population.members = self.evolve(population.members, self.generation)
             self.generation += 1
-            metrics = population.train(min(plan.generation_steps, plan.steps - population.steps))
+            metrics = population.train(min(self._generation_steps, plan.steps - population.steps))
             fitness = self._evaluate()
             if plan.keep_champion:
                 self.champion = challenge(
@@ -75,7 +83,7 @@ class Loop:
     def _thrifty(self) -> bool:
         """Whether keeping the champion up to date would only delay a run that has a target."""
         population, plan = self.population, self.plan
-        dear = population.evaluation_steps > _RANKING_SHARE * population.steps
+        dear = population.evaluation_steps > _DEAR_SHARE * population.steps
         due = self.generation % _CHAMPION_EVERY == 0 or population.steps >= plan.steps
         return plan.target is not None and dear and not due
 
@@ -102,7 +110,7 @@ class Loop:
         population, plan, before = self.population, self.plan, self.population.evaluation_steps
         scores = population.evaluate(agents, plan.episodes or 1, "select", [self.generation])
         cost = max(population.evaluation_steps - before, 1)
-        affordable = min(int(_RANKING_SHARE * plan.generation_steps / cost), _MOST_EPISODES)
+        affordable = min(int(_RANKING_SHARE * self._generation_steps / cost), _MOST_EPISODES)
         if plan.episodes or affordable < 2:
             return scores
         more = population.evaluate(agents, affordable - 1, "select", [self.generation, 1])
@@ -150,6 +158,7 @@ class Loop:
             "generation": self.generation,
             "seconds": self.seconds,
             "champion": champion,
+            "places": self._places,
             "members": [member.state_dict() for member in self.population.members],
             "population": population,
         }
@@ -162,10 +171,8 @@ class Loop:
 
         self.generation = integer("The saved generation", state["generation"], low=0)
         self.seconds = number("The saved time", state["seconds"])
-        if len(state["members"]) != len(self.population.members):
-            raise UsageError(
-                f"This run has {len(state['members'])} members, and keeps that number."
-            )
+        if (places := state.get("places", len(state["members"]))) != self._places:
+            raise UsageError(f"This run has {places} members, and keeps that number.")
         if saved := state["champion"]:
             self.champion = Champion(**{**saved, "agent": revive(saved["agent"])})
         self.population.members = list(map(revive, state["members"]))

@@ -8,7 +8,7 @@ from agilerl.algorithms.core._hyperparameter import declared, spellings
 from agilerl.algorithms.core.registry import Choice
 from agilerl.hpo._evolution import NO_MUTATION, Evolution, Mutator
 from agilerl.hpo._schedule import Schedule
-from agilerl.hpo._selection import Tournament
+from agilerl.hpo._selection import Halving, Tournament
 from agilerl.plugins._registry import registry
 from agilerl.protocols import MutationSettings, Selection
 from agilerl.runs._manifest import Manifest, TournamentSettings, plain_key
@@ -71,7 +71,7 @@ def _contains(values: Any, value: Any) -> bool:
 
 
 def make_evolution(manifest: Manifest, selection: Any) -> Evolution:
-    mutation, tournament = manifest.mutation, manifest.tournament_selection
+    mutation, training = manifest.mutation, manifest.training
     # Given any probability, those left out are zero.
     weights = dict(mutation.probabilities)
     new_layer = weights.pop("new_layer", _PROBABILITIES["new_layer"])
@@ -88,23 +88,31 @@ def make_evolution(manifest: Manifest, selection: Any) -> Evolution:
     mutator = Mutator(weights, settings)
     mutation.probabilities = mutator.weights | {"new_layer": mutator.settings.new_layer}
 
-    if selection is None:
-        rule = registry().load("selection", manifest.training.selection)
-        is_tournament = rule is Tournament
-        selection = (
-            rule(tournament.tournament_size, tournament.elitism, tournament.turnover)
-            if is_tournament
-            else rule()
-        )
-    else:
-        is_tournament = False
-    if not isinstance(selection, Selection):
-        raise UsageError(f"selection must be a name, or have a `parents` method: {selection!r}.")
-    if not is_tournament and tournament != TournamentSettings():
+    assert training.seed is not None
+    seed = training.seed if mutation.rand_seed is None else mutation.rand_seed
+    return Evolution(_selection(manifest, selection), mutator, seed, training.pop_size)
+
+
+def _selection(manifest: Manifest, given: Any) -> Selection:
+    training, settings = manifest.training, manifest.tournament_selection
+    if given is None:
+        training.selection = training.selection or _usual_selection(manifest)
+        rule = registry().load("selection", training.selection)
+        if rule is Tournament:
+            return Tournament(settings.tournament_size, settings.elitism, settings.turnover)
+        given = Halving(training.pop_size) if rule is Halving else rule()
+    if not isinstance(given, Selection):
+        raise UsageError(f"selection must be a name, or have a `parents` method: {given!r}.")
+    if settings != TournamentSettings():
         raise UsageError("tournament_selection applies only when selection is tournament.")
-    assert manifest.training.seed is not None
-    seed = manifest.training.seed if mutation.rand_seed is None else mutation.rand_seed
-    return Evolution(selection, mutator, seed)
+    return given
+
+
+def _usual_selection(manifest: Manifest) -> str:
+    """On workers, a smaller generation would be no quicker."""
+    algorithm = registry().load("algorithm", str(manifest.algorithm["name"]))
+    hurried = manifest.training.target_score is not None and not manifest.training.on_workers
+    return "halving" if hurried and getattr(algorithm, "_halves", False) else "tournament"
 
 
 def make_schedule(manifest: Manifest, algorithm: type[Any]) -> Schedule:

@@ -107,10 +107,13 @@ class IPPO(MultiAgentRLAlgorithm, PPO):
 
     algo = "IPPO"
     schedule = (1_000_000, 4_096)
+    _halves = False
     _central_critics: ClassVar[bool] = False
 
     share_policies = MultiAgentRLAlgorithm.share_policies.with_default(True)
     gamma = PPO.gamma.with_default(0.95, search=RLParameter(0.9, 0.99, 0.5, 2, scale="horizon"))
+    lr = PPO.lr.with_default(1e-3, search=RLParameter(2e-4, 2e-3, 0.5, 2))
+    noise_hold = PPO.noise_hold.with_default(1.0, search=None)
 
     def build_networks(self) -> dict[str, nn.Module]:
         team, networks, shares = self._team, dict[str, nn.Module](), []

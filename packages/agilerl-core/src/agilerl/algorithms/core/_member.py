@@ -47,6 +47,8 @@ class EvolvableAlgorithm(ABC):
     """
     _exploration: ClassVar[tuple[str, ...]] = ()
     """Hyperparameters that matter only when gathering experience."""
+    _halves: ClassVar[bool] = False
+    """Whether halving reaches a target sooner than a tournament, as has been measured."""
 
     def __init__(
         self,

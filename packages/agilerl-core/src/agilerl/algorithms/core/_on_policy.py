@@ -86,6 +86,12 @@ class OnPolicyAlgorithm(RLAlgorithm):
         high=1,
         search=RLParameter(0.85, 0.98, 0.6, 1.6, scale="horizon"),
     )
+    noise_hold = Hyperparameter(
+        1.0,
+        "The mean number of a rollout's steps that draw their actions with the same noise.",
+        low=1,
+        search=RLParameter(1, 16, 0.5, 2),
+    )
     target_kl = Hyperparameter[float | None](
         None, "The mean divergence in an epoch after which no more follow.", above=0
     )

@@ -14,7 +14,7 @@ aten = torch.ops.aten
 def rewrites() -> dict[Any, Callable[..., Any]]:
     from torch._decomp import get_decompositions
 
-    # Torch's rewrites import its compiler, which takes seconds. So the commonest are our own.
+    # Torch's rewrites import its compiler, which takes a second. So the commonest are our own.
     from_torch = """
         addcdiv addcmul addmm dot elu elu_backward gelu gelu_backward hardtanh hardtanh_backward
         huber_loss huber_loss_backward leaky_relu leaky_relu_backward lerp log_sigmoid_backward
@@ -55,12 +55,7 @@ def rewrites() -> dict[Any, Callable[..., Any]]:
 def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     for bound, choose in ((min, torch.maximum), (max, torch.minimum)):
         if bound is not None:
-            x = choose(
-                x,
-                bound
-                if isinstance(bound, Tensor)
-                else torch.tensor(bound, dtype=torch.result_type(x, bound)),
-            )
+            x = choose(x, torch.as_tensor(bound, dtype=torch.result_type(x, bound)))
     return x
 
 

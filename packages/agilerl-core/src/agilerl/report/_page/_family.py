@@ -10,21 +10,25 @@ from agilerl.runs._history import Row
 class Family:
     def __init__(self, population: Number, searched: Sequence[str]) -> None:
         self._population, self._searched = population, searched
-        self._lanes: list[list[Number]] = []
+        self._lanes: list[list[Number | None]] = []
+        """By generation, each lane's member. A smaller generation leaves some empty."""
         self._fitness: list[list[Number | None]] = []
         self._line: list[int | None] = []
         self._members: dict[Number, dict[str, Any]] = {}
 
     def add(self, members: Sequence[Row], ancestor: int | None) -> None:
         living = {number(member["index"]): member for member in members}
-        if not len(living) == len(members) == self._population:
-            raise ValueError(f"a generation must have {self._population} distinct members")
+        if not 0 < len(living) == len(members) <= self._population:
+            raise ValueError(f"a generation must have 1 to {self._population} distinct members")
+        if not self._lanes and len(members) < self._population:
+            raise ValueError(f"the first generation must have {self._population} members")
         for index, member in living.items():
             if index not in self._members:
                 self._members[index] = self._birth(member)
-        lanes = self._next_lanes(living) if self._lanes else list(living)
+        lanes: list[float | None] = self._next_lanes(living) if self._lanes else [*living]
+        fitness = {index: optional_number(member["fitness"]) for index, member in living.items()}
         self._lanes.append(lanes)
-        self._fitness.append([optional_number(living[index]["fitness"]) for index in lanes])
+        self._fitness.append([None if index is None else fitness[index] for index in lanes])
         self._line.append(None if ancestor is None else lanes.index(members[ancestor]["index"]))
 
     def data(self) -> dict[str, Any]:
@@ -36,13 +40,13 @@ class Family:
             "members": list(self._members.values()),
         }
 
-    def _next_lanes(self, living: Mapping[Number, Row]) -> list[Number]:
+    def _next_lanes(self, living: Mapping[Number, Row]) -> list[Number | None]:
         """A survivor keeps its lane. Copies fill the free ones in their parents' order, so that
         their edges never cross each other."""
         before = {index: lane for lane, index in enumerate(self._lanes[-1])}
         copies = [index for index in living if index not in before]
         waiting = iter(sorted(copies, key=lambda index: before.get(living[index]["parent"], 0)))
-        return [index if index in living else next(waiting) for index in before]
+        return [index if index in living else next(waiting, None) for index in self._lanes[-1]]
 
     def _birth(self, member: Row) -> dict[str, Any]:
         parent, size = optional_number(member["parent"]), number(member["parameters"])

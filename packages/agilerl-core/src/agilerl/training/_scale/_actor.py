@@ -46,6 +46,7 @@ class Actor(logging.Handler):
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
         self._population: Any = None
+        self._members: list[Any] = []
         self._spares: list[Any] = []
         self._notices: list[str] = []
         self._failure: Exception | None = None
@@ -85,6 +86,7 @@ class Actor(logging.Handler):
         register_all(recipe.specs)
         manifest = Manifest.check(recipe.manifest, "The settings")
         self._population = make_population(manifest, unpack(recipe.objects)(), size=size)[0]
+        self._members = list(self._population.members)
         torch.set_num_threads(min(manifest.training.threads or 1, cpus))
         self._notices.clear()  # the run's own process has given these
 
@@ -105,20 +107,22 @@ class Actor(logging.Handler):
 
     def _train(self, members: bytes, steps: int) -> tuple[bytes, list[dict[str, Any]]]:
         population = self._population
-        for member, state in zip(population.members, loads(members), strict=True):
-            member.load_state_dict(state)
+        population.members = self._revive(members, self._members)
         metrics = population.train(steps)
         return dumps([member.state_dict() for member in population.members]), metrics
 
     def _evaluate(
         self, agents: bytes, episodes: int, purpose: Purpose, key: list[int]
     ) -> list[list[float]]:
-        states = loads(agents)
-        while len(self._spares) < len(states):
-            self._spares.append(self._population.members[0].clone())
-        for spare, state in zip(self._spares, states, strict=False):
-            spare.load_state_dict(state)
-        return self._population.evaluate(self._spares[: len(states)], episodes, purpose, key)
+        return self._population.evaluate(self._revive(agents, self._spares), episodes, purpose, key)
+
+    def _revive(self, packed: bytes, agents: list[Any]) -> list[Any]:
+        """The first of `agents`, with these states. The list grows if it is too short."""
+        states = loads(packed)
+        agents += [self._members[0].clone() for _ in states[len(agents) :]]
+        for agent, state in zip(agents, states, strict=False):
+            agent.load_state_dict(state)
+        return agents[: len(states)]
 
     def _settle(self) -> tuple[bytes, bytes]:
         """Its news, and its state without what is shared."""

@@ -43,7 +43,9 @@ class OnRay(Around):
         variables = cluster.variables | {LIMIT: str(cluster.resources["num_cpus"])}
         search_path = list(map(os.path.abspath, sys.path))
         self._recipe = Recipe(data, packed, specs, variables, search_path, str(Path.cwd()))
-        self._spans = spans(len(inner.members), cluster.workers)
+        self._sizes = [
+            span.stop - span.start for span in spans(len(inner.members), cluster.workers)
+        ]
         self._states: Sequence[bytes] = []
         self._crew: Crew | None = None
         self._settled = True
@@ -56,11 +58,10 @@ class OnRay(Around):
         """Workers start when they are first needed, by when any checkpoint has been loaded."""
         if self._crew is None:
             states: Sequence[bytes | None] = self._states
-            if len(states) != len(self._spans):
+            if len(states) != len(self._sizes):
                 branch(self.inner, 0)
-                states = [None] * len(self._spans)
-            sizes = [span.stop - span.start for span in self._spans]
-            self._crew = Crew(self._cluster, self._recipe, sizes, states, self._whole)
+                states = [None] * len(self._sizes)
+            self._crew = Crew(self._cluster, self._recipe, self._sizes, states, self._whole)
         return self._crew
 
     def _whole(self) -> bytes:
@@ -80,14 +81,15 @@ class OnRay(Around):
         self._settle()
         members, (each, extra) = self.members, divmod(steps, len(self.members))
         quotas = [each + (place < extra) for place in range(len(members))]
+        shares = spans(len(members), len(self._sizes))
         calls = {
             place: ("train", _packed(members[span]), sum(quotas[span]))
-            for place, span in enumerate(self._spans)
+            for place, span in enumerate(shares)
             if any(quotas[span])
         }
         metrics: list[dict[str, Any]] = [{} for _ in members]
         for place, (states, own) in self._ask(calls).items():
-            metrics[span := self._spans[place]] = own
+            metrics[span := shares[place]] = own
             for member, state in zip(members[span], loads(states), strict=True):
                 member.load_state_dict(state)
         return metrics
@@ -97,7 +99,7 @@ class OnRay(Around):
     ) -> list[list[float]]:
         if getattr(self.inner, "drifting_scores", False):  # evaluating is part of how they drift
             return self.inner.evaluate(agents, episodes, purpose, key)
-        errands = self._errands(len(agents), episodes, key, len(self._spans))
+        errands = self._errands(len(agents), episodes, key, len(self._sizes))
         parts = {own.agents.indices(len(agents)): own.agents for own in errands.values()}
         packed = {bounds: _packed(agents[span]) for bounds, span in parts.items()}
         calls = {

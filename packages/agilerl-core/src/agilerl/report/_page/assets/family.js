@@ -7,13 +7,18 @@ class Family {
     this.members = new Map(run.family.members.map((member) => [member.index, member]));
   }
 
+  /** The lanes that hold a member. A smaller generation leaves some empty. */
+  taken(position) {
+    return this.lanes[position].flatMap((index, lane) => (index === null ? [] : lane));
+  }
+
   /** A member as it was in one generation. */
   node(position, lane) {
     const member = this.members.get(this.lanes[position][lane]);
     const before = this.lanes[position - 1] ?? [];
     const born = !before.includes(member.index);
     const fitness = this.fitness[position][lane];
-    const all = this.fitness[position];
+    const all = this.taken(position).map((own) => this.fitness[position][own]);
     const beats = (a, b) => a !== null && (b === null || a > b);
     return {
       position,
@@ -22,9 +27,10 @@ class Family {
       born,
       fitness,
       generation: this.generation[position],
+      among: all.length,
       rank: 1 + all.filter((other) => beats(other, fitness)).length,
       beaten: all.filter((other) => beats(fitness, other)).length,
-      laneBefore: before.indexOf(born ? member.parent : member.index),
+      laneBefore: before.indexOf(born ? (member.parent ?? -1) : member.index),
     };
   }
 
@@ -35,7 +41,7 @@ class Family {
 
   /** Undefined if that member was not alive then. */
   fitnessOf(index, position) {
-    return this.fitness[position][this.lanes[position].indexOf(index)];
+    return this.fitness[position][this.lanes[position].indexOf(index ?? -1)];
   }
 
   /** Its size and searched hyperparameters, several to a line. */
@@ -53,8 +59,8 @@ function origin(member) {
   return member.parent === null ? "of the first generation" : `a copy of member ${member.parent}`;
 }
 
-function standing({ rank, beaten }, population) {
-  return `${rank} of ${population}${rank + beaten < population ? ", tied" : ""}`;
+function standing({ rank, beaten, among }) {
+  return `${rank} of ${among}${rank + beaten < among ? ", tied" : ""}`;
 }
 
 function lineSection(run, family) {
@@ -64,7 +70,7 @@ function lineSection(run, family) {
     "line",
     "The champion's line",
     element("p", {}, story(ancestors)),
-    largeCharts(birthsTable(run, family, ancestors), valuesTable(run, family, ancestors)),
+    largeCharts(birthsTable(family, ancestors), valuesTable(run, family, ancestors)),
   );
 }
 
@@ -85,7 +91,7 @@ function story(ancestors) {
   ].join(" ");
 }
 
-function birthsTable(run, family, ancestors) {
+function birthsTable(family, ancestors) {
   const births = ancestors.filter((node) => node.born);
   const rows = births.map((node) => {
     const { index, parent, changes } = node.member;
@@ -96,7 +102,7 @@ function birthsTable(run, family, ancestors) {
       (parent === null ? ["first generation", ...changes] : changes).join("\n") || "no change",
       briefFitness(node.fitness),
       parents === undefined ? "" : briefFitness(parents),
-      standing(node, run.population).replaceAll(" of ", "\u00a0of\u00a0"),
+      standing(node).replaceAll(" of ", "\u00a0of\u00a0"),
     ];
   });
   return element(

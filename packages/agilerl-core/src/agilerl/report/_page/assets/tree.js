@@ -38,7 +38,7 @@ function treeSection(run, family) {
 
     const nodes = family.lanes
       .slice(first, first + size)
-      .flatMap((lanes, i) => lanes.map((_, lane) => family.node(first + i, lane)));
+      .flatMap((_, i) => family.taken(first + i).map((lane) => family.node(first + i, lane)));
     const pixels = Math.max(7, Math.min(13, 0.62 * Math.min(lanePixels, width / size)));
     const onLine = nodes.filter((node) => family.line[node.position] === node.lane);
     const traces = [
@@ -58,7 +58,9 @@ function treeSection(run, family) {
   shade.addEventListener("change", redraw);
   window.addEventListener("resize", redraw);
 
-  const anyDiverged = family.fitness.some((row) => row.includes(null));
+  const anyDiverged = family.fitness.some((row, i) =>
+    family.taken(i).some((lane) => row[lane] === null),
+  );
   return section(
     "tree",
     "Family tree",
@@ -107,7 +109,7 @@ function memberMarkers(run, family, nodes, shade, pixels) {
     name: "members",
     x: nodes.map((node) => node.generation),
     y: nodes.map((node) => node.lane),
-    hovertext: nodes.map((node) => hoverText(run, family, node)),
+    hovertext: nodes.map((node) => hoverText(family, node)),
     hoverinfo: "text",
     marker: {
       symbol: looks.map((own) => own.symbol),
@@ -134,14 +136,14 @@ function shadesOfFitness(nodes) {
   return { color, cmin, cmax: sorted.at(-1), colorbar: { ...SHADE_BAR } };
 }
 
-function hoverText(run, family, node) {
+function hoverText(family, node) {
   const { member, generation, fitness, born } = node;
   const plain = (text) => escaped(clipped(text, 70));
   return [
     `<b>Member ${member.index}</b>, ${origin(member)}`,
     ...member.changes.map((change) => (born ? `<b>${plain(change)}</b>` : plain(change))),
     `generation ${generation}`,
-    `fitness ${briefFitness(fitness)}, rank ${standing(node, run.population)}`,
+    `fitness ${briefFitness(fitness)}, rank ${standing(node)}`,
     ...family.traits(member).map(plain),
   ].join("<br>");
 }
