@@ -6,7 +6,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from agilerl.algorithms import DQN
+from agilerl.algorithms import DQN, PPO
 from agilerl.engine import _engine, _rounds
 from agilerl.engine._acting import member_by_member
 from agilerl.engine._engine import Engine, choose_path
@@ -200,5 +200,7 @@ def test_the_automatic_choice():
     assert choose_path("auto", small, 1e6) == "compiled"
     assert choose_path("auto", large, 1e6) == choose_path("auto", custom, 1e6) == "plain"
     assert choose_path("auto", [DQN(spaces.Box(0, 1, (1, 5, 5)), FOUR)._learner], 1e6) == "plain"
+    recurrent = PPO(spaces.Box(0, 1, (5,)), FOUR, recurrent=True)
+    assert choose_path("auto", [recurrent._learner], 1e6) == "compiled"
     with pytest.raises(ValueError, match="cannot be stacked"):
         choose_path("compiled", custom, 1e6)

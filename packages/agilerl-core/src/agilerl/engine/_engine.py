@@ -46,7 +46,7 @@ def choose_path(wanted: str, learners: Sequence[Learner], updates: float) -> str
         return wanted
     # Padded to one shape, every member would pay for the deepest and widest convolutions.
     weights = (p for network in learners[0].networks.values() for p in network.parameters())
-    images = learners[0].device.type == "cpu" and any(p.ndim > 2 for p in weights)
+    images = learners[0].device.type == "cpu" and any(p.ndim > 3 for p in weights)  # LSTMs have 3
     updates *= max(1, len(learners[0].moments) / 2)
     return "plain" if updates < _WORTH_COMPILING or images or _heavy(learners) else "compiled"
 
