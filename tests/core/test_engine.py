@@ -200,7 +200,8 @@ def test_the_automatic_choice():
     assert choose_path("auto", small, 1e6) == "compiled"
     assert choose_path("auto", large, 1e6) == choose_path("auto", custom, 1e6) == "plain"
     assert choose_path("auto", [DQN(spaces.Box(0, 1, (1, 5, 5)), FOUR)._learner], 1e6) == "plain"
-    recurrent = PPO(spaces.Box(0, 1, (5,)), FOUR, recurrent=True)
-    assert choose_path("auto", [recurrent._learner], 1e6) == "compiled"
+    for length, path in ((32, "compiled"), (64, "plain")):
+        recurrent = PPO(spaces.Box(0, 1, (5,)), FOUR, recurrent=True, max_seq_len=length)
+        assert choose_path("auto", [recurrent._learner], 1e6) == path
     with pytest.raises(ValueError, match="cannot be stacked"):
         choose_path("compiled", custom, 1e6)

@@ -24,6 +24,8 @@ _log = logging.getLogger("agilerl")
 PATHS = ("auto", "plain", "stacked", "compiled")
 _WORTH_COMPILING = 3_000
 """Updates of up to two networks whose plain cost is that of tracing and compiling."""
+_LONGEST_SPAN = 32
+"""Compiling sequences this long takes about a minute, and the time grows faster than they do."""
 _WASTE = 2.0
 """How many times the work of the tightest bucket is worth doing, to spare a compilation."""
 _ROUND = 128
@@ -48,7 +50,8 @@ def choose_path(wanted: str, learners: Sequence[Learner], updates: float) -> str
     weights = (p for network in learners[0].networks.values() for p in network.parameters())
     images = learners[0].device.type == "cpu" and any(p.ndim > 3 for p in weights)  # LSTMs have 3
     updates *= max(1, len(learners[0].moments) / 2)
-    return "plain" if updates < _WORTH_COMPILING or images or _heavy(learners) else "compiled"
+    slow_to_compile = updates < _WORTH_COMPILING or learners[0].span > _LONGEST_SPAN
+    return "plain" if slow_to_compile or images or _heavy(learners) else "compiled"
 
 
 def choose_threads(learners: Sequence[Learner]) -> int:
