@@ -8,12 +8,11 @@ Run nothing else meanwhile.
 
 import argparse
 import itertools
-import statistics
 import subprocess
 import tempfile
 from pathlib import Path
 
-from measuring import column, in_turns, span
+from measuring import column, in_turns, span, speed_up
 
 ALGORITHMS, TABLES = ("NeuralUCB", "NeuralTS"), ("iris", "digits")
 WRITE = """
@@ -41,11 +40,9 @@ def main() -> None:
             subprocess.run([options.peer[0], "-c", WRITE, name, table], check=True)
             same = {"algorithm": algorithm, "table": table, "generations": options.generations}
             sides = in_turns("bandits", options, **same)
-            rates = {k: [run["pulls"] / run["seconds"] for run in v] for k, v in sides.items()}
-            fastest = max(statistics.median(v) for k, v in rates.items() if "ours" not in k)
             for side, runs in sides.items():
-                cells = [column(runs, key) for key in ("pulls", "regret")]
-                cells += [span(rates[side]), f"{statistics.median(rates[side]) / fastest:.1f}"]
+                cells = [column(runs, key) for key in ("transitions", "regret")]
+                cells += [span(1e6 / run["microseconds"] for run in runs), speed_up(sides, side)]
                 print(f"| {algorithm} | {name} | {side} | {' | '.join(cells)} |", flush=True)
 
 

@@ -86,7 +86,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         verbose=False,
     )
     seconds = time.perf_counter() - started
-    result = {"version": version("agilerl"), "seconds": seconds, "pulls": len(rewards)}
+    result = {"version": version("agilerl"), "seconds": seconds, "transitions": len(rewards)}
     return result | {"regret": len(rewards) - sum(rewards)}
 
 

@@ -35,18 +35,38 @@ def measure(name: str, python: str, cache: str = "", /, **options: object) -> di
     return result
 
 
+def ours(workload: str, warm: bool = True, **same: object) -> dict[str, dict[str, Any]]:
+    """Our run with an empty compile cache, and then with what that left in it."""
+    with tempfile.TemporaryDirectory() as cache:
+        sides = ("ours, cold", "ours, warm")[: 1 + warm]
+        return {side: measure(workload, sys.executable, cache, **same) for side in sides}
+
+
+def by_side(turns: Iterable[dict[str, dict[str, Any]]]) -> dict[str, Runs]:
+    sides: dict[str, Runs] = {}
+    for turn in turns:
+        for side, run in turn.items():
+            sides.setdefault(side, []).append(run)
+    return sides
+
+
 def in_turns(workload: str, options: Namespace, **same: object) -> dict[str, Runs]:
     """For each seed, every AgileRL on every count of threads, and then ours."""
-    sides: dict[str, Runs] = {}
+    turns = []
     for seed in options.seeds:
         for python, threads in itertools.product(options.peer, options.threads):
             result = measure(workload, python, threads=threads, seed=seed, **same)
-            sides.setdefault(f"AgileRL {result['version']}, {threads}", []).append(result)
-        with tempfile.TemporaryDirectory() as cache:
-            for side in ("ours, cold", "ours, warm")[: 1 + options.warm]:
-                result = measure(workload, sys.executable, cache, seed=seed, **same)
-                sides.setdefault(side, []).append(result)
-    return sides
+            turns.append({f"AgileRL {result['version']}, {threads}": result})
+        turns.append(ours(workload, options.warm, seed=seed, **same))
+    return by_side(turns)
+
+
+def speed_up(sides: dict[str, Runs], side: str) -> str:
+    """Over the fastest peer. Each run is against the one next to it, since a machine drifts."""
+    peers = [runs for name, runs in sides.items() if not name.startswith("ours")]
+    fastest = min(peers, key=lambda runs: median(runs, "microseconds"))
+    pairs = zip(fastest, sides[side], strict=True)
+    return span((peer["microseconds"] / run["microseconds"] for peer, run in pairs), ".2f")
 
 
 def median(runs: Runs, key: str) -> float:

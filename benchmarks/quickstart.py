@@ -8,23 +8,25 @@
 import argparse
 import functools
 import sys
-import tempfile
 from typing import Any
 
-from measuring import Runs, column, measure, median
+from measuring import Runs, by_side, column, measure, ours, speed_up
 
 time_it = functools.partial(measure, "quickstart")
 TARGETS = {"default": 10, "layer_norm": 7, "architecture": 7}
 
 
-def row(variant: str, side: str, runs: Runs, peer: float) -> str:
-    cells = [
-        variant,
-        side,
-        column(runs, "microseconds"),
-        *(f"{median(runs, key):,.0f}" for key in ("transitions", "updates", "evaluation_steps")),
-        f"{peer / median(runs, 'microseconds'):.1f}",
-    ]
+def peer_run(python: str, threads: int, variant: str, seed: int) -> dict[str, Any]:
+    try:
+        return time_it(python, threads=threads, variant=variant, seed=seed)
+    except ChildProcessError as failure:
+        print(f"The peer's default variant stands in, since {failure}", file=sys.stderr)
+        return time_it(python, threads=threads, variant="default", seed=seed)
+
+
+def row(variant: str, side: str, sides: dict[str, Runs]) -> str:
+    keys = ("microseconds", "transitions", "updates", "evaluation_steps")
+    cells = [variant, side, *(column(sides[side], key) for key in keys), speed_up(sides, side)]
     return f"| {' | '.join(cells)} |"
 
 
@@ -47,33 +49,19 @@ def main() -> None:
 
     best = fastest([trial(python, options.threads[0]) for python in options.peer])
     first, peer, threads = fastest([best, *(trial(best[1], n) for n in options.threads[1:])])
-    lines = [
+    print(
         "| Variant | Side | µs per transition and update | Transitions | Updates "
-        "| Evaluation steps | Speed-up |",
-        "|---|---|---|---|---|---|---|",
-    ]
+        f"| Evaluation steps | Speed-up |\n{'|---' * 7}|"
+    )
     for variant in variants:
-        theirs = []
-        cold: Runs = []
-        warm: Runs = []
+        turns = []
         for seed in range(options.repeats):
-            same = {"variant": variant, "seed": seed}
             known = (variant, seed) == (variants[0], 0)
-            try:
-                theirs.append(first if known else time_it(peer, threads=threads, **same))
-            except ChildProcessError as failure:
-                print(f"The peer failed on {same}; its first run stands in for that one.")
-                print(failure, file=sys.stderr)
-                theirs.append(first)
-            with tempfile.TemporaryDirectory() as cache:
-                for runs in (cold, warm):
-                    runs.append(
-                        time_it(sys.executable, cache, generations=options.generations, **same)
-                    )
-        sides = {f"AgileRL {first['version']}": theirs, "ours, cold": cold, "ours, warm": warm}
-        slow = median(theirs, "microseconds")
-        lines += [row(variant, side, runs, slow) for side, runs in sides.items()]
-    print("\n".join(lines))
+            theirs = first if known else peer_run(peer, threads, variant, seed)
+            own = ours("quickstart", variant=variant, seed=seed, generations=options.generations)
+            turns.append({f"AgileRL {theirs['version']}": theirs} | own)
+        sides = by_side(turns)
+        print("\n".join(row(variant, side, sides) for side in sides), flush=True)
     print(f"\nPeer threads: {threads}. torch {first['torch']}. Targets: {TARGETS}.")
 
 

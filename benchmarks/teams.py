@@ -7,7 +7,7 @@
 
 import argparse
 
-from measuring import column, in_turns, median, span
+from measuring import column, in_turns, span, speed_up
 
 TARGETS = {"MADDPG": 4, "IPPO": 2}
 
@@ -27,11 +27,9 @@ def main() -> None:
     )
     for algorithm in options.algorithms:
         sides = in_turns("teams", options, algorithm=algorithm, generations=options.generations)
-        times = {side: median(runs, "microseconds") for side, runs in sides.items()}
-        fastest = min(time for side, time in times.items() if not side.startswith("ours"))
         for side, runs in sides.items():
             cells = [column(runs, key) for key in ("transitions", "updates", "microseconds")]
-            cells += [span([run["return"] for run in runs], ".1f"), f"{fastest / times[side]:.1f}"]
+            cells += [span([run["return"] for run in runs], ".1f"), speed_up(sides, side)]
             print(
                 f"| {algorithm} | {side} | {' | '.join(cells)} | {TARGETS[algorithm]} |", flush=True
             )

@@ -12,10 +12,9 @@ with more than two cores, confine both sides to two, as with `taskset -c 0,1`.
 import argparse
 import math
 import sys
-import tempfile
 from typing import Any
 
-from measuring import Runs, column, measure, span
+from measuring import Runs, by_side, column, measure, ours, speed_up
 from throughput_workload import AT_ONCE, CASES, MEMBERS
 
 HEADING = (
@@ -24,33 +23,21 @@ HEADING = (
 )
 
 
-def compare(name: str, options: argparse.Namespace) -> tuple[Runs, Runs, Runs]:
-    """The peer's runs, and ours with an empty compile cache and then with what that left in it."""
-    theirs: Runs = []
-    cold: Runs = []
-    warm: Runs = []
+def compare(name: str, options: argparse.Namespace) -> dict[str, Runs]:
+    turns = []
     for seed in range(options.repeats):
         same = {"case": name, "scale": options.scale, "seed": seed}
-        theirs.append(
-            measure("throughput", options.peer, side="peer", runs=options.peer_runs, **same)
-        )
-        with tempfile.TemporaryDirectory() as cache:
-            for runs in (cold, warm):
-                runs.append(measure("throughput", sys.executable, cache, side="ours", **same))
-    return theirs, cold, warm
+        run = measure("throughput", options.peer, side="peer", runs=options.peer_runs, **same)
+        peer = f"Stable-Baselines3 {run['version']}, {options.peer_runs} runs"
+        turns.append({peer: run} | ours("throughput", True, side="ours", **same))
+    return by_side(turns)
 
 
-def row(name: str, side: str, runs: Runs, theirs: Runs | None = None) -> str:
+def row(name: str, side: str, sides: dict[str, Runs]) -> str:
     keys = ("transitions", "updates", "evaluation_steps", "seconds", "microseconds")
-    cells = [name, side, *(column(runs, key) for key in keys)]
-    if theirs is None:
-        cells += ["", ""]
-    else:
-        # Each against the peer's run next to it in time, since a machine's speed drifts.
-        pairs = list(zip(theirs, runs, strict=True))
-        speed_up = span([peer["microseconds"] / run["microseconds"] for peer, run in pairs], ".2f")
-        equal = all(same_work(*pair) for pair in pairs)
-        cells += [speed_up if equal else f"{speed_up}, **unequal work**", str(CASES[name].target)]
+    cells = [name, side, *(column(sides[side], key) for key in keys)]
+    equal = all(map(same_work, next(iter(sides.values())), sides[side]))
+    cells += [speed_up(sides, side) + ", **unequal work**" * (not equal), str(CASES[name].target)]
     return f"| {' | '.join(cells)} |"
 
 
@@ -81,15 +68,12 @@ def main() -> None:
     failed = False
     for name in options.case or CASES:
         try:
-            theirs, cold, warm = compare(name, options)
+            sides = compare(name, options)
         except ChildProcessError as failure:
             print(f"{name} is left out: {failure}", file=sys.stderr)
             failed = True
             continue
-        peer = f"Stable-Baselines3 {theirs[0]['version']}, {options.peer_runs} runs"
-        print(row(name, peer, theirs))
-        print(row(name, "ours, cold", cold, theirs))
-        print(row(name, "ours, warm", warm, theirs), flush=True)
+        print("\n".join(row(name, side, sides) for side in sides), flush=True)
     print(f"\nRepeats: {options.repeats}. Our times include evaluation; the peer does none.")
     sys.exit(failed)
 

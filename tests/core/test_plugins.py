@@ -45,8 +45,10 @@ def cool(agent, rng, settings):
     return {"heat": agent.heat}
 
 class First:
+    def __init__(self, places):
+        self.places = places
     def parents(self, members, rng):
-        return [0] * len(members)
+        return [0] * self.places
 
 class Tally:
     def __init__(self, path):

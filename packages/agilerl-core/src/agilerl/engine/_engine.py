@@ -47,8 +47,7 @@ def choose_path(wanted: str, learners: Sequence[Learner], updates: float) -> str
     if wanted != "auto":
         return wanted
     # Padded to one shape, every member would pay for the deepest and widest convolutions.
-    weights = (p for network in learners[0].networks.values() for p in network.parameters())
-    images = learners[0].device.type == "cpu" and any(p.ndim > 3 for p in weights)  # LSTMs have 3
+    images = learners[0].device.type == "cpu" and _convolves(learners[0])
     updates *= max(1, len(learners[0].moments) / 2)
     slow_to_compile = updates < _WORTH_COMPILING or learners[0].span > _LONGEST_SPAN
     return "plain" if slow_to_compile or images or _heavy(learners) else "compiled"
@@ -59,6 +58,11 @@ def choose_threads(learners: Sequence[Learner]) -> int:
     if not _heavy(learners):
         return 1
     return max(1, torch.get_num_threads() // (len(learners) if _apart(learners) else 1))
+
+
+def _convolves(learner: Learner) -> bool:
+    """Told by a kernel's four axes, which holds for a plugin's module too. An LSTM's have three."""
+    return any(p.ndim > 3 for network in learner.networks.values() for p in network.parameters())
 
 
 def _heavy(learners: Sequence[Learner]) -> bool:

@@ -40,6 +40,7 @@ class Gatherer:
         self._members, self.finished = members, [[] for _ in members]
         self._indices = np.array([member.index for member in members])
         self._holds = np.array([member.noise_hold for member in members])
+        self._holding = self._holds.max() > 1
         self._noise: Array | None = None
 
     def clear_memories(self) -> None:
@@ -99,7 +100,7 @@ class Gatherer:
 
     def _held(self, fresh: Array, starts: Array) -> Array:
         """Held noise explores further, since a policy strays in one direction for longer."""
-        if self._noise is None or self._holds.max() == 1:
+        if self._noise is None or not self._holding:
             return fresh
         kept = ~starts & (self.rng.random(len(fresh)) * self._holds[self._owners] >= 1)
         return np.where(kept[:, None], self._noise, fresh)

@@ -210,7 +210,7 @@ class Manifest(_Section):
         """Each name that some plugin must offer, after its kind."""
         return [
             ("algorithm", str(self.algorithm.get("name"))),
-            ("selection", self.training.selection or "tournament"),
+            *([("selection", self.training.selection)] if self.training.selection else []),
             *(("mutation", name) for name in self.mutation.probabilities),
             *(("reporter", name) for name in self.reporters),
         ]

@@ -1,5 +1,6 @@
 """From a manifest to what is searched, and how."""
 
+import inspect
 import logging
 from typing import Any
 
@@ -8,7 +9,7 @@ from agilerl.algorithms.core._hyperparameter import declared, spellings
 from agilerl.algorithms.core.registry import Choice
 from agilerl.hpo._evolution import NO_MUTATION, Evolution, Mutator
 from agilerl.hpo._schedule import Schedule
-from agilerl.hpo._selection import Halving, Tournament
+from agilerl.hpo._selection import Tournament
 from agilerl.plugins._registry import registry
 from agilerl.protocols import MutationSettings, Selection
 from agilerl.runs._manifest import Manifest, TournamentSettings, plain_key
@@ -100,7 +101,10 @@ def _selection(manifest: Manifest, given: Any) -> Selection:
         rule = registry().load("selection", training.selection)
         if rule is Tournament:
             return Tournament(settings.tournament_size, settings.elitism, settings.turnover)
-        given = Halving(training.pop_size) if rule is Halving else rule()
+        places = inspect.signature(rule).parameters.get("places")
+        given = (
+            rule(places=training.pop_size) if places and places.default is places.empty else rule()
+        )
     if not isinstance(given, Selection):
         raise UsageError(f"selection must be a name, or have a `parents` method: {given!r}.")
     if settings != TournamentSettings():
