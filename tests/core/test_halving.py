@@ -86,6 +86,9 @@ def test_a_rule_cannot_empty_or_outgrow_the_population(given):
     [
         ("PPO", {"target": 9}, "halving"),
         ("PPO", {}, "tournament"),
+        ("PPO", {"target": 9, "hyperparameters": {"recurrent": "False"}}, "halving"),
+        ("PPO", {"target": 9, "hyperparameters": {"recurrent": True}}, "tournament"),
+        ("PPO", {"target": 9, "settings": {"network.recurrent": True}}, "tournament"),
         ("DQN", {"target": 9}, "tournament"),
         ("PPO", {"target": 9, "selection": "none"}, "none"),
         ("PPO", {"target": 9, "settings": {"tournament_selection.elitism": True}}, "tournament"),

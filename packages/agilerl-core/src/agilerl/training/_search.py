@@ -4,7 +4,7 @@ import inspect
 import logging
 from typing import Any
 
-from agilerl._errors import UsageError, refuse_unknown
+from agilerl._errors import UsageError, refuse_unknown, truth
 from agilerl.algorithms.core._hyperparameter import declared, spellings
 from agilerl.algorithms.core.registry import Choice
 from agilerl.hpo._evolution import NO_MUTATION, Evolution, Mutator
@@ -113,10 +113,13 @@ def _selection(manifest: Manifest, given: Any) -> Selection:
 
 
 def _usual_selection(manifest: Manifest) -> str:
-    """On workers, a smaller generation would be no quicker."""
+    """Halving is no quicker on workers, and reaches a target less often with recurrent members."""
     algorithm = registry().load("algorithm", str(manifest.algorithm["name"]))
     hurried = manifest.training.target_score is not None and not manifest.training.on_workers
-    return "halving" if hurried and getattr(algorithm, "_halves", False) else "tournament"
+    sections = (manifest.algorithm, manifest.network)
+    recurrent = (truth("recurrent", section.get("recurrent", False)) for section in sections)
+    halves = getattr(algorithm, "_halves", False) and hurried and not any(recurrent)
+    return "halving" if halves else "tournament"
 
 
 def make_schedule(manifest: Manifest, algorithm: type[Any]) -> Schedule:
