@@ -20,7 +20,8 @@ def peer_run(python: str, threads: int, variant: str, seed: int) -> dict[str, An
     try:
         return time_it(python, threads=threads, variant=variant, seed=seed)
     except ChildProcessError as failure:
-        print(f"The peer's default variant stands in, since {failure}", file=sys.stderr)
+        print(f"The peer failed on {variant} with seed {seed}; its default variant stands in.")
+        print(failure, file=sys.stderr)
         return time_it(python, threads=threads, variant="default", seed=seed)
 
 

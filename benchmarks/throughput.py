@@ -36,8 +36,9 @@ def compare(name: str, options: argparse.Namespace) -> dict[str, Runs]:
 def row(name: str, side: str, sides: dict[str, Runs]) -> str:
     keys = ("transitions", "updates", "evaluation_steps", "seconds", "microseconds")
     cells = [name, side, *(column(sides[side], key) for key in keys)]
-    equal = all(map(same_work, next(iter(sides.values())), sides[side]))
-    cells += [speed_up(sides, side) + ", **unequal work**" * (not equal), str(CASES[name].target)]
+    theirs, *_ = sides.values()
+    warning = "" if all(map(same_work, theirs, sides[side])) else ", **unequal work**"
+    cells += [speed_up(sides, side) + warning, str(CASES[name].target)]
     return f"| {' | '.join(cells)} |"
 
 
