@@ -202,7 +202,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
         ("algorithm: {lr: 1}\nenvironment: {name: x}", "algorithm.name is required"),
         (MANIFEST + "traning: {}", "Did you mean 'training'"),
         (MANIFEST + "network: {}", "line 22: 'network' is given twice"),
-        (MANIFEST + "format: 2", "newer agilerl"),
+        (MANIFEST + "format: 3", "newer agilerl"),
         (MANIFEST.replace("seed: 1", "steps: 5"), "steps or max_steps"),
         (MANIFEST.replace("lr: 1e-3", "lr: 0,001"), "lr must be a number, not '0,001'"),
         (MANIFEST.replace("  lr: 1e-3", "\tlr: 1e-3"), "line 4"),

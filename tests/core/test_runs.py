@@ -388,7 +388,7 @@ def test_a_tensor_is_stored_once_in_a_file_with_the_usual_permissions():
 
 def test_other_files_are_refused_by_name():
     torch.save({"weights": torch.zeros(1)}, "pickled.pt")
-    safetensors.torch.save_file({}, "future", {"format": "2", "kind": "agent", "state": "{}"})
+    safetensors.torch.save_file({}, "future", {"format": "3", "kind": "agent", "state": "{}"})
     _storage.save("stranger", "agent", {"algo": "Theirs", "plugin": "their-plugin"})
     _storage.save("whole", "checkpoint", {})
     causes = {

@@ -19,7 +19,7 @@ import torch
 from agilerl._errors import RunError, UsageError, WriteError
 from agilerl.protocols import Piece
 
-FORMAT = 1
+FORMAT = 2
 MAX_DEPTH, MAX_TEXT = 100, 10**9
 """Of a state's JSON: its levels, and its bytes."""
 _KINDS = ("agent", "checkpoint", "piece")

@@ -159,6 +159,8 @@ class Setup:
     """The share of the run's members that it trains, and so of `num_envs`. On a worker that is less
     than 1, and in the process that only directs workers it is 0.
     """
+    defaults: frozenset[str] = frozenset()
+    """Which of `steps` and `evo_steps` the user left out, so that `resolved` may choose them."""
 
 
 class Population(Protocol):

@@ -95,6 +95,7 @@ class Training(_Section):
     eval_episodes: Count | None = None
     score_episodes: Count | None = None
     learning_delay: Natural = 0
+    conservative: bool | None = None
     eps_start: Number | None = None
     eps_end: Number | None = None
     eps_decay: Number | None = None
@@ -168,6 +169,7 @@ class Change(_Section):
 
 class Manifest(_Section):
     format: Count = FORMAT
+    """The one that the run began in. A resumed run keeps the ways of that release."""
     algorithm: Settings
     environment: Environment
     training: Training = Field(default_factory=Training)

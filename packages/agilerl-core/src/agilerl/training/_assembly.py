@@ -63,7 +63,7 @@ def assemble(
         keep_champion=True,
         threads=training.threads or 1,
     )
-    return Loop(population, evolution, plan, measure=getattr(task, "measure", "")), manifest
+    return Loop(population, evolution, plan, task_measure=getattr(task, "measure", "")), manifest
 
 
 def _check(manifest: Manifest, objects: Mapping[str, Any], ranks: Ranks) -> None:

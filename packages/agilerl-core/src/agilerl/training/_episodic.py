@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from agilerl._errors import RunError
-from agilerl.envs._episodes import episode_seeds, play
+from agilerl.envs._episodes import episode_seeds
 from agilerl.envs._lanes import Array, Lanes, Step, as_lanes
 from agilerl.envs._pool import open_lanes
 from agilerl.protocols import Purpose
@@ -84,8 +84,8 @@ class EpisodicPopulation(EnginePopulation, ABC):
         seeds = episode_seeds(episodes, self._seed, *purpose.encode(), *key)
         lanes, policy = self._evaluation_lanes, agents[0]._greedy(forward)
         with self._watching(purpose) as watch:
-            returns, steps = play(
-                lanes, policy, len(agents), seeds, self._eval_steps, watch, agents[0].players
+            returns, steps = agents[0]._play_episodes(
+                lanes, policy, len(agents), seeds, self._eval_steps, watch
             )
         self.evaluation_steps += steps
         return returns

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from agilerl._errors import UsageError
+from agilerl._storage import FORMAT
 from agilerl.algorithms.core._hyperparameter import spellings
 from agilerl.plugins._registry import registry
 from agilerl.runs import _yaml
@@ -68,6 +69,7 @@ def describe(algorithm: Any, task: Any = None, **options: Any) -> tuple[Manifest
             raise UsageError(f"Expected a mapping of settings, not {entries!r}.")
         changes |= {f"{prefix}{key}": value for key, value in entries.items()}
     manifest = Manifest.check(override(given, changes, lambda key: _names_of(given, key)), source)
+    manifest.format = FORMAT  # also of a new run from an old run's config.yaml
     if "tournament_selection" in manifest.model_fields_set:
         manifest.training.selection = manifest.training.selection or "tournament"
     _locate_modules(manifest.environment, [Path(source).expanduser().parent, Path()])

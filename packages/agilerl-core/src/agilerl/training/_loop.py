@@ -39,8 +39,7 @@ class Loop:
     evolve: Callable[[list[Any], int], list[Any]]
     plan: Plan
     reporters: Sequence[Reporter] = ()
-    measure: str = ""
-    """What a score is, in words, unless it is simply a return."""
+    task_measure: str = ""
     generation: int = 0
     seconds: float = 0.0
     champion: Champion | None = None
@@ -53,6 +52,11 @@ class Loop:
     @property
     def _generation_steps(self) -> int:
         return self.plan.generation_steps * len(self.population.members) // self._places
+
+    @property
+    def measure(self) -> str:
+        """What a score is, in words, unless it is simply a return."""
+        return getattr(self.population, "measure", "") or self.task_measure
 
     @property
     def solved(self) -> bool:

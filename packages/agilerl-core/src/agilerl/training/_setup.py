@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from agilerl._errors import UsageError
 from agilerl.algorithms.core._member import EvolvableAlgorithm, resolve_device
 from agilerl.algorithms.core.registry import _range_state
 from agilerl.plugins._hooks import TaskEntry
@@ -24,11 +25,14 @@ def make_population(
     """With its task. Defaults are written into `manifest`. `size` counts a worker's members."""
     entry = registry().find("algorithm", str(manifest.algorithm["name"]))
     algorithm = registry().load("algorithm", entry.name)
-    _resolve_schedule(manifest, *getattr(algorithm, "schedule", EvolvableAlgorithm.schedule))
+    schedule = getattr(algorithm, "schedule", EvolvableAlgorithm.schedule)
+    defaults = _resolve_schedule(manifest, *schedule)
     environment, training = manifest.environment, manifest.training
     if environment.dataset and (path := Path(environment.dataset).expanduser()).exists():
         environment.dataset = str(path.absolute())  # so that a resume finds it from anywhere
     dataset = objects.get("dataset", environment.dataset)
+    if training.conservative is not None and dataset is None:
+        raise UsageError("training.conservative has no meaning without a dataset.")
     values, ranges = search_space(algorithm, manifest, offline=dataset is not None)
     manifest.algorithm = {"name": entry.name, **values}
     manifest.mutation.rl_hp_selection = {name: _range_state(r) for name, r in ranges.items()}
@@ -48,7 +52,7 @@ def make_population(
     size = size or training.pop_size
     share = 0 if directs else size / training.pop_size
     assert training.seed is not None
-    setup = Setup(algorithm, task, options, size, training.seed, data, dataset, usual, share)
+    setup = Setup(algorithm, task, options, size, training.seed, data, dataset, usual, share, defaults)
     return population_for(entry, given).create(setup), task
 
 
@@ -72,12 +76,15 @@ def _claimant(entry: Any, task: Any) -> TaskEntry | None:
     return next((e for e in loaders if e.instead_of == entry.task_loader and e.claims(task)), None)
 
 
-def _resolve_schedule(manifest: Manifest, steps: int, evo_steps: int) -> None:
+def _resolve_schedule(manifest: Manifest, steps: int, evo_steps: int) -> frozenset[str]:
+    """Returns the settings that were left out."""
     training = manifest.training
     if training.max_steps:
         training.steps, training.max_steps = training.max_steps * training.pop_size, None
+    left_out = frozenset(key for key in ("steps", "evo_steps") if getattr(training, key) is None)
     training.steps = training.steps or steps
     if training.evo_steps is None:
         # The algorithm's own, unless that makes fewer than 5 generations or more than 200.
         own = training.steps // training.pop_size
         training.evo_steps = max(min(evo_steps, -(-own // 5)), own // 200, 1)
+    return left_out

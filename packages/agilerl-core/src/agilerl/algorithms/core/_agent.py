@@ -1,7 +1,7 @@
 """The base of single-agent algorithms: acting on observations, and evaluation."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from agilerl._errors import UsageError, integer
 from agilerl.algorithms.core._networked import Networked
 from agilerl.engine._acting import Forward, infer, member_by_member
 from agilerl.envs._episodes import Policy, episode_seeds, play
-from agilerl.envs._lanes import Array, Lanes, as_lanes
+from agilerl.envs._lanes import Array, Lanes, Step, as_lanes
 from agilerl.envs._records import flat_mask, mask_width, one
 from agilerl.protocols import average
 
@@ -79,7 +79,19 @@ class RLAlgorithm(Networked):
         lanes.check_fits(self.observation_space, self.action_space)
         limit = None if limit is None else integer("max_steps", limit)
         policy = self._greedy(member_by_member([self._learner]))
-        return play(lanes, policy, 1, seeds, limit, players=self.players)[0][0]
+        return self._play_episodes(lanes, policy, 1, seeds, limit)[0][0]
+
+    def _play_episodes(
+        self,
+        lanes: Lanes,
+        policy: Policy,
+        agents: int,
+        seeds: Sequence[int],
+        limit: int | None,
+        watch: Callable[[Step], None] | None = None,
+    ) -> tuple[list[list[float]], int]:
+        """The scores of `agents` members like this one, and the steps taken."""
+        return play(lanes, policy, agents, seeds, limit, watch, self.players)
 
     def _greedy(self, forward: Forward) -> Policy:
         """Play for any members like this one."""
