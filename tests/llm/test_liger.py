@@ -1,7 +1,7 @@
 """Liger's losses and gradients are ours."""
 
 import pytest
-import torch
+from torch.nn.modules.module import register_module_forward_hook
 
 import language
 from agilerl.algorithms import BC_LM, CISPO, DPO, GRPO, GSPO, LLMPPO, LLMREINFORCE, SFT
@@ -28,18 +28,17 @@ pytest.importorskip("liger_kernel")
         (BC_LM, {}),
     ],
 )
-def test_a_fused_loss_and_its_gradient_are_ours(algorithm, options, monkeypatch):
+def test_a_fused_loss_and_its_gradient_are_ours(algorithm, options):
     plays = hasattr(algorithm, "play")
     options |= {"group_size": 3} if plays else {}
     fused, ours = (shaken(agent(algorithm, use_liger_loss=on, **options)) for on in (True, False))
     for member in (fused, ours):
         batch = experience(member, language.games() if plays else language.gym(algorithm))
         shaken(member, seed=1, size=0.02)  # away from the sampling policy, so that clipping acts
-    apply, used = torch.autograd.Function.apply.__func__, []
-    watched = classmethod(lambda cls, *a: used.append(cls.__module__) or apply(cls, *a))
-    monkeypatch.setattr(torch.autograd.Function, "apply", watched)
-    assert_learn_alike(fused, ours, batch)
-    assert any(module.startswith("liger_kernel") for module in used)
+    used = set()
+    with register_module_forward_hook(lambda module, *_: used.add(type(module).__name__)):
+        assert_learn_alike(fused, ours, batch)
+    assert used & {"LigerFusedLinearGRPOLoss", "LigerFusedLinearDPOLoss"}
 
 
 @pytest.mark.parametrize("family", ["granite", "gemma2"])
