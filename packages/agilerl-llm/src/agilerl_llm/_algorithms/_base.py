@@ -16,6 +16,7 @@ from agilerl.plugin_api import Hyperparameter, UsageError, integer, refuse_unbui
 from agilerl_llm._algorithms._member import AdapterAgent
 from agilerl_llm._algorithms._placement import Placement
 from agilerl_llm._algorithms._play import Player, Voice, play
+from agilerl_llm._algorithms._questions import one_question, several_questions
 from agilerl_llm._algorithms._schedule import (
     CosineLRScheduleConfig,
     as_hyperparameters,
@@ -175,13 +176,21 @@ class LLMAlgorithm(AdapterAgent):
         self.fitness.append(statistics.fmean(judge([self], env, rows)[0]))
         return self.fitness[-1]
 
-    def act(self, observation: Any) -> str:
-        """The greedy answer to text or a list of messages, put as in training."""
-        chat = self._chat()
+    def act(self, observation: Any) -> Any:
+        """The greedy answer to text or a list of messages, put as in training. A list of either
+        gets a list of answers.
+        """
+        chat, several = self._chat(), several_questions(observation)
         voice = self._voice(chat.tokenizer.eos_token_id)
-        prompts = [chat.prompt(observation).tokens]
+        questions = [observation] if several is None else several
+        prompts = [chat.prompt(one_question(question)).tokens for question in questions]
         self._check_prompts(voice, prompts)
-        return chat.decode(self._generate(voice, prompts)[0].tokens)
+        said = [completion.tokens for completion in self._generate(voice, prompts)]
+        ends, unset = voice.request.sampling.end_tokens, not self.max_output_tokens
+        if unset and any(len(own) == _OUTPUT_TOKENS and own[-1] not in ends for own in said):
+            _log.warning("An answer was cut at %d tokens. Set max_output_tokens.", _OUTPUT_TOKENS)
+        answers = list(map(chat.decode, said))
+        return answers[0] if several is None else answers
 
     def _check_gym(self, gym: object, *more: type[Gym]) -> None:
         if not isinstance(gym, (*self._gyms, *more)):

@@ -76,15 +76,17 @@ class AdapterAgent(EvolvableAlgorithm):
                     stacklevel=3,
                 )
             config = opened.lora_config
-        low = min(_RANKS[0], lora.rank) if bounds[0] is None else bounds[0]
+        self._start = self._reference = None if lora.equals(None) else lora
+        """Frozen adapters, or None for the bare model."""
+        # Below the rank of its start, a member could not hold what it is compared with.
+        floor = lora.rank if self._start else min(_RANKS[0], lora.rank)
+        low = floor if bounds[0] is None else bounds[0]
         high = max(_RANKS[1], lora.rank) if bounds[1] is None else bounds[1]
         low, high = (
             integer("min_rank", low, 1, lora.rank),
             integer("max_rank", high, lora.rank, 4096),
         )
         self._adapter = Adapter(lora, config.lora_dropout, low, high)
-        self._start = self._reference = None if lora.equals(None) else lora
-        """Frozen adapters, or None for the bare model."""
         self._reference_pass = 0
         self._place: list[Any] = [None, 0]
         """The fingerprint of the data that a loop last trained it on, and the rows dealt."""
@@ -111,6 +113,15 @@ class AdapterAgent(EvolvableAlgorithm):
         chat = bool(self.tokenizer.chat_template) if chat is None else chat
         kind = Conversation if self._format.get("turns") else Chat
         return kind(self.tokenizer, self._format["template"], chat)
+
+    def _adopt(self, chat: Chat) -> None:
+        """Put questions from now on as this chat does."""
+        self._tokenizer, self._format = chat.tokenizer, chat.state()
+
+    def _note_format(self, batch: object, training: bool = True) -> None:
+        """A gym's batch tells how its text was put."""
+        if training and isinstance(batch, Mapping) and isinstance(chat := batch.get("chat"), Chat):
+            self._adopt(chat)
 
     def _whole_model(self) -> Any:
         if self._backbone.shards:

@@ -52,7 +52,10 @@ class SamplingAlgorithm(LLMAlgorithm):
         shorter and true where the next token is the completion's. Out of training, one greedy row.
         """
         tokens, end, context = prompt_tokens(prompts, self._ranks)
-        voice, training = self._voice(end, context), training and self.training
+        training = training and self.training
+        for prompt in [prompts] if isinstance(prompts, Mapping) else prompts[:1]:
+            self._note_format(prompt, training)
+        voice = self._voice(end, context)
         self._check_prompts(voice, tokens)
         count, seeds = self.group_size if training else 1, None
         tokens = [prompt for prompt in tokens for _ in range(count)]
@@ -71,6 +74,8 @@ class SamplingAlgorithm(LLMAlgorithm):
         true only for the agent's own tokens, and rewards are [prompts, group, most turns].
         """
         self._check_gym(env)
+        if self.training:
+            self._adopt(env._chat)
         (episodes,) = self._lessons([self], env, [env._deal(self._ranks)])
         env._dealt = None
         return self._experiences(episodes)

@@ -11,6 +11,9 @@ from agilerl.protocols import State
 from agilerl_llm._model._lora import Lora
 from agilerl_llm._model._trained import Trained
 
+_IDLE = 1e-6
+"""Directions this much weaker than the strongest have learned nothing."""
+
 
 def fresh_down(shape: Sequence[int], generator: torch.Generator) -> Tensor:
     """As peft starts them."""
@@ -68,12 +71,22 @@ class Adapter(Trained):
 
     @mutation()
     def remove_rank(self, seed: int = 0) -> dict[str, Any] | None:
-        """Halve the rank, within its bound, keeping each layer's closest approximation."""
+        """Halve the rank, within its bound, keeping each layer's closest approximation.
+
+        Until its first step, an adapter has to compute what it started as.
+        """
         kept = max(self.lora.rank // 2, self.min_rank)
         if kept >= self.lora.rank or not self.is_finite():
             return None
+        idle = all(up[..., kept:].abs().max() <= _IDLE * up.abs().max() for up in self.up)
+        if not (idle or self.updates):
+            return None
         for i, (down, up) in enumerate(zip(self.down, self.up, strict=True)):
-            mix_down, mix_up = _leading_directions(down, up, kept)
+            if idle:  # in another basis the same function would round differently
+                mix_down = torch.eye(kept, down.shape[1], device=down.device)
+                mix_up = mix_down.mT
+            else:
+                mix_down, mix_up = _leading_directions(down, up, kept)
             down.data, up.data = mix_down @ down, up @ mix_up
             if self.moments:  # each factor's gradient changes as the other factor does
                 j = i + len(self.down)

@@ -55,7 +55,7 @@ class LanguagePopulation:
                 "give --accelerate or accelerator=."
             )
         for member in self.members:
-            member._tokenizer, member._format = gym.tokenizer, gym._chat.state()
+            member._adopt(gym._chat)
             if member._place[0] == self._fingerprint:  # it was saved part of the way through
                 self.position = max(self.position, member._place[1])
             member._reference_pass = min(member._reference_pass, self.position // len(gym._train))
