@@ -270,8 +270,7 @@ def test_what_cannot_be_read_is_named(table, options, message):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("t.csv", "x,offer\nb\xe4r,a".encode("latin-1"), "Line 2 of t.csv is not UTF-8"),
-        ("t.xlsx", b"PK", "Save it as .csv"),
+        ("t.xls", b"PK", "Save it as .csv"),
         ("t.parquet", b"x,offer", "as Parquet"),
         ("t.csv.gz", b"x,offer", "Cannot read t.csv.gz"),
         ("t.csv", b"x,offer\n" + b"1,a\n" * 51, "over 100 cells"),

@@ -3,7 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from agilerl._csv import read_csv
 from agilerl._errors import (
     RunError,
     UsageError,
@@ -13,6 +12,9 @@ from agilerl._errors import (
     refuse_unknown,
     truth,
 )
+from agilerl._files._csv import read_csv
+from agilerl._files._table import TABLE_SUFFIXES, read_table
+from agilerl._files._text import read_text, suffix_of
 from agilerl.envs._players import PLAYERS, Players
 from agilerl.plugins._extras import import_extra
 from agilerl.plugins._hooks import (
@@ -48,6 +50,7 @@ __all__ = [
     "API_VERSION",
     "ON_POLICY",
     "PLAYERS",
+    "TABLE_SUFFIXES",
     "AfterReset",
     "AlgorithmEntry",
     "ClassicCall",
@@ -75,12 +78,15 @@ __all__ = [
     "last_layer",
     "number",
     "read_csv",
+    "read_table",
+    "read_text",
     "refuse_unbuilt",
     "refuse_unknown",
     "resolve",
     "restore_space",
     "run_generations",
     "space_state",
+    "suffix_of",
     "truth",
     "wrappers_of",
     "write_atomically",

@@ -1,11 +1,9 @@
-"""A table's cells as they were written, from CSV, TSV, Parquet or a data frame."""
+"""A table's cells as they were written, from a file or a data frame."""
 
 import functools
-import gzip
 import itertools
 import unicodedata
-import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,11 +11,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from agilerl.plugin_api import UsageError, read_csv
+from agilerl.plugin_api import TABLE_SUFFIXES, UsageError, read_table, suffix_of
 from agilerl_bandits._form import Array
 
-MAX_BYTES, MAX_CELLS, MAX_COLUMNS = 2**31, 200_000_000, 20_000
-_SEPARATORS = {".csv": ",", ".txt": ",", ".data": ",", ".tsv": "\t", ".tab": "\t"}
+MAX_CELLS, MAX_COLUMNS = 200_000_000, 20_000
 _PARQUET = (".parquet", ".pq")
 _ROWS_AT_ONCE = 50_000
 
@@ -92,40 +89,31 @@ def listed(names: Sequence[Any], most: int = 30) -> str:
     return shown + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
-def read_cells(source: Any, expected: Sequence[Any]) -> Cells:
-    """A text file's header is the early row that has most of the `expected` names."""
+def read_cells(source: Any, expected: Sequence[Any], every_row: bool = False) -> Cells:
+    """A file's header is the early row that has most of the `expected` names."""
     if isinstance(source, pd.DataFrame):
         return _typed(source, "the data frame")
-    path = Path(source)
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    path, names = Path(source), set(map(folded, expected))
     if not path.is_file():
         raise UsageError(f"There is no such file: {source!r}.")
-    if suffix not in (*_SEPARATORS, *_PARQUET):
-        raise UsageError(f"{path.name} is not named as a table. Save it as .csv, .tsv or .parquet.")
-    try:
-        if suffix in _PARQUET:
-            return _parquet(path)
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            data = b"" if path.stat().st_size > MAX_BYTES else file.read(MAX_BYTES + 1)
-    except (OSError, EOFError, zlib.error) as error:
-        raise UsageError(f"Cannot read {path.name}: {error}") from None
-    if max(len(data), path.stat().st_size) > MAX_BYTES:
-        raise UsageError(f"{path.name} has over {MAX_BYTES / 2**30:g} GiB. Use a part of it.")
-    try:
-        text = data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"Line {line} of {path.name} is not UTF-8. Save it as UTF-8.") from None
-    return _text(text, path.name, set(map(folded, expected)), _SEPARATORS[suffix])
+    if suffix_of(path.name) in _PARQUET:
+        return _parquet(path)
+    if suffix_of(path.name) not in TABLE_SUFFIXES:
+        raise UsageError(
+            f"{path.name} is not named as a table. Save it as .csv, .tsv, .xlsx or .parquet."
+        )
 
-
-def _text(text: str, name: str, expected: set[str], usual: str) -> Cells:
     def known(cells: list[str]) -> int:
         """A row of words is likelier to be the header than one with numbers."""
         words = not any(cell.strip()[:1].isdigit() for cell in cells)
-        return len(expected.intersection(map(folded, cells))) * (1 + words)
+        return len(names.intersection(map(folded, cells))) * (1 + words)
 
-    separator, header, rows = read_csv(text, name, known, usual)
+    return _coded(path.name, *read_table(path, known, every_row=every_row))
+
+
+def _coded(
+    name: str, separator: str, header: list[str], rows: Iterator[tuple[int, list[str]]]
+) -> Cells:
     seen: list[dict[str, int]] = [{} for _ in header]
     codes: list[list[Array]] = [[] for _ in header]
     numbers: list[int] = []
@@ -155,7 +143,7 @@ def _parquet(path: Path) -> Cells:
         with ParquetFile(path) as file:
             _refuse_size(path.name, file.metadata.num_rows, file.metadata.num_columns)
             frame = file.read().to_pandas()
-    except pyarrow.ArrowException as error:
+    except (OSError, pyarrow.ArrowException) as error:
         raise UsageError(f"Cannot read {path.name} as Parquet: {error}") from None
     return _typed(frame, path.name)
 

@@ -94,7 +94,8 @@ class Table:
         """Read and split it, and return the manifest's entries that repeat this."""
         options = self._options
         options.setdefault("split_seed", seed)
-        reading = Reading.of(read_cells(self._source, [options.get("label")]), options)
+        cells = read_cells(self._source, [options.get("label")], manifest["format"] == 1)
+        reading = Reading.of(cells, options)
         train, select, score = self._split(reading.arms)
         self.encoding = TableEncoding.fit(reading, train)
         self._features, self._arms = self.encoding.encode(reading.columns), reading.arms

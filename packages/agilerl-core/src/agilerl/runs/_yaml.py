@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 
 from agilerl._errors import UsageError
+from agilerl._files._text import read_text
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
@@ -14,17 +15,10 @@ MAX_VALUES = 100_000
 
 
 def read(path: Path) -> Any:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
-    if len(content) > MAX_BYTES:
-        raise UsageError(f"{path} is larger than a manifest may be ({MAX_BYTES:,} bytes).")
-    return parse(content, str(path))
+    return parse(read_text(path, str(path), MAX_BYTES), str(path))
 
 
-def parse(content: str | bytes, source: str) -> Any:
+def parse(content: str, source: str) -> Any:
     try:
         _check_size(content, source)
         _check(yaml.compose(content, yaml.SafeLoader), source)
@@ -38,7 +32,7 @@ def parse(content: str | bytes, source: str) -> Any:
         raise UsageError(f"{source} is not valid YAML: {detail}") from None
 
 
-def _check_size(content: str | bytes, source: str) -> None:
+def _check_size(content: str, source: str) -> None:
     """On the stream of events, since building a deep tree would itself overflow the stack."""
     depth = values = 0
     for event in yaml.parse(content, yaml.SafeLoader):

@@ -52,7 +52,9 @@ def make_population(
     size = size or training.pop_size
     share = 0 if directs else size / training.pop_size
     assert training.seed is not None
-    setup = Setup(algorithm, task, options, size, training.seed, data, dataset, usual, share, defaults)
+    setup = Setup(
+        algorithm, task, options, size, training.seed, data, dataset, usual, share, defaults
+    )
     return population_for(entry, given).create(setup), task
 
 

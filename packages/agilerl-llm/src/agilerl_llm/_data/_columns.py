@@ -1,10 +1,15 @@
 """Which of a source's columns are the ones that a task reads."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from agilerl.plugin_api import UsageError, refuse_unknown
+
+
+class MissingColumn(UsageError):
+    """A source lacks a column that is required."""
 
 
 @dataclass(frozen=True)
@@ -12,6 +17,7 @@ class Columns:
     required: Sequence[str]
     optional: Sequence[str]
     renamed: Mapping[str, str]  # from our name to the source's
+    every_row: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.renamed, Mapping):
@@ -38,7 +44,7 @@ class Columns:
         found = self.candidates(names)
         for ours in (*self.required, *self.renamed):
             if ours not in found:
-                raise UsageError(
+                raise MissingColumn(
                     f"There is no column {self.renamed.get(ours, ours)!r} in {source}, which has "
                     f"{listed(names)}. Say which to use: "
                     f'columns={{"{ours}": "NAME"}} in Python, or --columns {ours}=NAME.'
@@ -57,6 +63,12 @@ def listed(names: Sequence[Any]) -> str:
     return shown + (f" and {len(names) - 30:,} more" if len(names) > 30 else "")
 
 
-def _like(wanted: Any, names: Iterable[Any]) -> list[Any]:
+def _like(wanted: Any, names: Sequence[Any]) -> list[Any]:
+    """Whatever the case; and if there is none such, whatever stands between the words."""
     folded = str(wanted).strip().casefold()
-    return [name for name in names if str(name).strip().casefold() == folded]
+    same = [name for name in names if str(name).strip().casefold() == folded]
+    return same or [name for name in names if _words(name) == _words(wanted)]
+
+
+def _words(name: object) -> list[str]:
+    return re.split(r"(?<=\w)[-\s_]+(?=\w)", str(name)[:200].strip().casefold())

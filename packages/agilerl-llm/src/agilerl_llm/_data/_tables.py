@@ -8,19 +8,20 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from agilerl.plugin_api import UsageError
+from agilerl.plugin_api import TABLE_SUFFIXES, UsageError, read_table, read_text, suffix_of
 from agilerl_llm._data import _text
 from agilerl_llm._data._columns import Columns, listed
 
 MAX_ROWS = 5_000_000
 MAX_BYTES = 2**31
 _HELD_OUT = ("test", "validation", "valid", "dev", "eval")
-_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-_OTHER_FILES = (".arrow", ".txt", ".xls", ".xlsx", ".zip")
+_JSON = (".jsonl", ".ndjson", ".json")
+_FILES = (*_JSON, ".csv", ".tsv", ".parquet", ".arrow", ".txt", ".xls", ".xlsx", ".zip")
 # The owner is needed: `datasets` takes a bare "json" or "text" to mean all of the current folder.
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
@@ -32,6 +33,7 @@ class Table:
     rows: list[dict[str, Any]]
     numbers: list[int]  # by which a user finds each row in the source, from 1
     unit: str = "row"  # what those numbers count
+    padded: bool = False  # by Arrow, which gives every nested dict all keys, with None if absent
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -52,12 +54,14 @@ def read_splits(
     columns: Mapping[str, str] | None = None,
     subset: str | None = None,
     name: str = "the data",
+    every_row: bool = False,
 ) -> tuple[Table, Table | None]:
     """The training rows, and the held-out rows if the source has its own.
 
-    `name` stands in messages for a source in memory. A missing optional value is None.
+    `name` stands in messages for a source in memory. A missing optional value is None. With
+    `every_row`, a table's units, totals and notes stay in, as in a run that began in format 1.
     """
-    wanted = Columns(required, optional, columns or {})
+    wanted = Columns(required, optional, columns or {}, every_row)
     if isinstance(source, str | os.PathLike):
         tables = _named(source, subset, wanted)
     else:
@@ -75,7 +79,7 @@ def _named(source: str | os.PathLike[str], subset: str | None, wanted: Columns) 
         if path.is_file():
             _refuse_subset(subset, path.name)
             return [_file(path, path.name, wanted)]
-    is_file = _suffix(given) in _SUFFIXES + _OTHER_FILES
+    is_file = suffix_of(given) in _FILES
     if is_file or not isinstance(source, str) or not _HUB_ID.fullmatch(source):
         hint = "" if is_file else " A dataset on the hub is a string such as 'openai/gsm8k'."
         raise UsageError(f"There is no such file or folder: {str(path.absolute())!r}.{hint}")
@@ -84,26 +88,31 @@ def _named(source: str | os.PathLike[str], subset: str | None, wanted: Columns) 
 
 
 def _file(path: Path, name: str, wanted: Columns) -> Table:
-    suffix = _suffix(name)
-    if suffix not in _SUFFIXES:
-        raise UsageError(f"The suffix of {name} is unknown. Use one of {', '.join(_SUFFIXES)}.")
-    _refuse_size(name, size=path.stat().st_size)
-    with gzip.open(path) if name.lower().endswith(".gz") else path.open("rb") as file:
-        if suffix == ".parquet":
+    suffix = suffix_of(name)
+    if suffix == ".parquet":
+        _refuse_size(name, size=path.stat().st_size)
+        with gzip.open(path) if name.lower().endswith(".gz") else path.open("rb") as file:
             return _parquet(file, name, wanted)
-        data = file.read(MAX_BYTES + 1)
-    _refuse_size(name, size=len(data))
-    try:
-        text = data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"Line {line} of {name} is not UTF-8. Save the file as UTF-8.") from None
-    if suffix in (".csv", ".tsv"):
-        usual = "," if suffix == ".csv" else "\t"
-        return _table(_text.csv_rows(text, name, wanted, usual), name, wanted)
+    if suffix in TABLE_SUFFIXES:
+        return _table(_sheet(path, name, wanted), name, wanted)
+    if suffix not in _JSON:
+        raise UsageError(
+            f"The suffix of {name} is unknown. Save it as .jsonl, .json, .csv, .tsv, .xlsx or "
+            ".parquet."
+        )
+    text = read_text(path, name)
     if _text.is_json_lines(text, suffix):
         return _table(_text.json_lines(text, name), name, wanted, "line")
     return _table(_text.json_document(text, name, wanted), name, wanted)
+
+
+def _sheet(path: Path, name: str, wanted: Columns) -> _text.Records:
+    _, header, rows = read_table(
+        path, lambda cells: len(wanted.candidates(cells)), name=name, every_row=wanted.every_row
+    )
+    if header:
+        wanted.match(header, name)
+    return ((number, dict(zip_longest(header, cells))) for number, cells in rows)
 
 
 def _parquet(file: Any, name: str, wanted: Columns) -> Table:
@@ -191,7 +200,8 @@ def _dataset(dataset: Any, name: str, wanted: Columns) -> Table:
     if not len(dataset):
         return _table(iter(()), name, wanted)
     used = set(wanted.match(dataset.column_names, name).values())
-    return _table(enumerate(dataset.with_format(None, list(used)), 1), name, wanted)
+    table = _table(enumerate(dataset.with_format(None, list(used)), 1), name, wanted)
+    return replace(table, padded=True)
 
 
 def _table(records: _text.Records, name: str, wanted: Columns, unit: str = "row") -> Table:
@@ -236,10 +246,6 @@ def _plain(value: Any, where: str, depth: int = 0) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item, where, depth + 1) for item in value]
     return value
-
-
-def _suffix(name: str) -> str:
-    return Path(name.lower().removesuffix(".gz")).suffix
 
 
 def _refuse_size(name: str, rows: int = 0, size: int = 0) -> None:

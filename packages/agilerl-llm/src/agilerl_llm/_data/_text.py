@@ -1,17 +1,16 @@
-"""Numbered records from JSON and CSV text.
+"""Numbered records from JSON text.
 
-The readers of `datasets` guess one type for each column, which changes answers. In CSV, 007
-becomes 7 and NA becomes None. In JSON, 1 beside 2.5 becomes 1.0, "007" beside 1 becomes 7, a date
-becomes a timestamp, and an integer past 64 bits fails. So the standard library reads these.
+The reader of `datasets` guesses one type for each column, which changes answers: 1 beside 2.5
+becomes 1.0, "007" beside 1 becomes 7, a date becomes a timestamp, and an integer past 64 bits
+fails. So the standard library reads these.
 """
 
 import io
 import json
 from collections.abc import Iterator
-from itertools import zip_longest
 from typing import Any
 
-from agilerl.plugin_api import UsageError, read_csv
+from agilerl.plugin_api import UsageError
 from agilerl_llm._data._columns import Columns, listed
 
 MAX_DEPTH = 100
@@ -85,10 +84,3 @@ def _parse(text: str, name: str, line: int | None = None) -> Any:
         raise UsageError(f"A number in {where} has too many digits. Put it in quotes.") from None
     except RecursionError:
         raise too_deep(where) from None
-
-
-def csv_rows(text: str, name: str, columns: Columns, usual: str) -> Records:
-    _, header, rows = read_csv(text, name, lambda cells: len(columns.candidates(cells)), usual)
-    if header:
-        columns.match(header, name)
-    return ((number, dict(zip_longest(header, cells))) for number, cells in rows)
