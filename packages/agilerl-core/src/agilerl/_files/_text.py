@@ -45,10 +45,13 @@ def read_text(path: str | os.PathLike[str], name: str | None = None, most: int =
     from bs4 import UnicodeDammit
 
     name = name or Path(path).name
-    found = UnicodeDammit(read_bytes(Path(path), name, most), user_encodings=["utf-8", _WESTERN])
+    if not (data := read_bytes(Path(path), name, most)):
+        return ""
+    found = UnicodeDammit(data, user_encodings=["utf-8", _WESTERN])
     text, encoding = found.unicode_markup, found.original_encoding or "utf-8"
     known = encoding.startswith("utf-") or encoding == _WESTERN
-    if text is None or found.contains_replacement_characters or not known or "\0" in text[:2]:
+    replaced = bool(text) and found.contains_replacement_characters
+    if text is None or replaced or not known or "\0" in text[:2]:
         raise UsageError(
             f"{name} is not text in UTF-8, Windows-1252, or UTF-16 with a byte-order mark. "
             "Save it as UTF-8."
