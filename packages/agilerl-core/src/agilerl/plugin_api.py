@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from agilerl.algorithms.core._lineup import Lineup
     from agilerl.algorithms.core._off_policy import OffPolicyAlgorithm
     from agilerl.engine._learner import Phase, Policy
+    from agilerl.envs._lanes import Lanes, Step, as_lanes
     from agilerl.envs._masks import flat_mask
     from agilerl.envs._spaces import restore_space, space_state
     from agilerl.envs._tasks import gymnasium_task, resolve, wrappers_of
@@ -44,7 +45,10 @@ if TYPE_CHECKING:
     from agilerl.networks._last_layer import last_layer
     from agilerl.training._classic import ClassicCall
     from agilerl.training._engined import EnginePopulation
+    from agilerl.training._episodic import EpisodicPopulation
     from agilerl.training._generations import run_generations
+    from agilerl.training._off_policy import OffPolicyPopulation
+    from agilerl.training._on_policy import OnPolicyPopulation
 
 __all__ = [
     "API_VERSION",
@@ -57,9 +61,13 @@ __all__ = [
     "EngineAlgorithm",
     "EnginePopulation",
     "Entry",
+    "EpisodicPopulation",
     "Hyperparameter",
+    "Lanes",
     "Lineup",
     "OffPolicyAlgorithm",
+    "OffPolicyPopulation",
+    "OnPolicyPopulation",
     "Option",
     "Part",
     "Phase",
@@ -67,9 +75,11 @@ __all__ = [
     "Policy",
     "Ranks",
     "RunError",
+    "Step",
     "TaskEntry",
     "UsageError",
     "Workers",
+    "as_lanes",
     "flat_mask",
     "gymnasium_task",
     "hookimpl",
@@ -97,14 +107,20 @@ _LAZY = {
     "ClassicCall": "training._classic",
     "EngineAlgorithm": "algorithms.core._engined",
     "EnginePopulation": "training._engined",
+    "EpisodicPopulation": "training._episodic",
     "Hyperparameter": "algorithms.core._hyperparameter",
+    "Lanes": "envs._lanes",
     "Lineup": "algorithms.core._lineup",
     "OffPolicyAlgorithm": "algorithms.core._off_policy",
+    "OffPolicyPopulation": "training._off_policy",
+    "OnPolicyPopulation": "training._on_policy",
     "Part": "networks._builder",
     "Phase": "engine._learner",
     "Policy": "engine._learner",
     "Ranks": "_ranks",
+    "Step": "envs._lanes",
     "Workers": "envs._workers",
+    "as_lanes": "envs._lanes",
     "flat_mask": "envs._masks",
     "gymnasium_task": "envs._tasks",
     "last_layer": "networks._last_layer",

@@ -7,7 +7,7 @@ from typing import Any
 from agilerl.algorithms import PPO
 from agilerl.hpo.mutation import Mutations
 from agilerl.hpo.tournament import TournamentSelection
-from agilerl.plugin_api import OffPolicyAlgorithm, UsageError
+from agilerl.plugin_api import OffPolicyAlgorithm, UsageError, as_lanes
 from agilerl.training.train_off_policy import train_off_policy
 from agilerl.training.train_on_policy import train_on_policy
 from agilerl_marl._algorithms._base import MultiAgentRLAlgorithm
@@ -106,5 +106,12 @@ def _first(pop: Sequence[Any], kind: type, names: str) -> MultiAgentRLAlgorithm:
 def _train(
     loop: Callable[..., Any], first: MultiAgentRLAlgorithm, env: Any, sum_scores: bool, **rest: Any
 ) -> tuple[list[Any], list[list[Any]]]:
-    members, rows = loop(first._joined(env, sum_scores), **rest)
+    joint, pop = first._joined(env, sum_scores), rest["pop"]
+    if len(known := {member._sides for member in pop} - {None}) > 1:
+        raise UsageError("The members have different `sides`, so their scores would not compare.")
+    lanes = as_lanes(joint, rest["swap_channels"])
+    sides = known.pop() if known else first._find_sides(lanes, rest["eval_steps"]).sides
+    for member in pop:
+        member._sides, member._aggregate = sides, first._aggregate
+    members, rows = loop(joint, **rest)
     return members, rows if sum_scores else [list(map(first._by_agent, row)) for row in rows]

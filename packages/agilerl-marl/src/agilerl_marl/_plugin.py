@@ -4,7 +4,7 @@ import re
 import sys
 from types import ModuleType
 
-from agilerl.plugin_api import ON_POLICY, AlgorithmEntry, Entry, Option, TaskEntry, hookimpl
+from agilerl.plugin_api import AlgorithmEntry, Entry, Option, TaskEntry, hookimpl
 
 REQUIRES_API = 1
 _OPTIONS = (
@@ -14,7 +14,15 @@ _OPTIONS = (
         "How the agents' returns make the score: mean or sum.",
         lasting=True,
     ),
+    Option(
+        "sides",
+        "environment.config.team_sides",
+        "Whose interests are opposed, as in red,blue; or one. By default the rewards tell.",
+        data=True,
+        lasting=True,
+    ),
 )
+_TEAMS = "agilerl_marl._population"
 _PATHS = {
     "algorithms.maddpg": "_algorithms.maddpg",
     "algorithms.matd3": "_algorithms.maddpg",
@@ -38,8 +46,8 @@ def agilerl_algorithms() -> list[AlgorithmEntry]:
         target = f"agilerl_marl._algorithms.{module}:{name}"
         return AlgorithmEntry(name, target, summary=summary, options=_OPTIONS, **more)  # type: ignore[arg-type]
 
-    off_policy = {"task_loader": "pettingzoo-flat"}
-    on_policy = {"task_loader": "pettingzoo", "population": ON_POLICY}
+    off_policy = {"task_loader": "pettingzoo-flat", "population": f"{_TEAMS}:OffPolicyTeams"}
+    on_policy = {"task_loader": "pettingzoo", "population": f"{_TEAMS}:OnPolicyTeams"}
     return [
         entry("MADDPG", "maddpg", "DDPG for several agents, with central critics", **off_policy),
         entry("MATD3", "maddpg", "TD3 for several agents, with central critics", **off_policy),

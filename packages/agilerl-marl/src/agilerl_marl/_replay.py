@@ -16,7 +16,6 @@ from agilerl_marl._envs._joint import FINAL_INFO, columns, cuts_of, reached
 from agilerl_marl._envs._team import (
     ABSENT,
     AGENTS,
-    ByAgent,
     Shown,
     Team,
     checked_ids,
@@ -24,7 +23,7 @@ from agilerl_marl._envs._team import (
     joint_observation,
     slices,
 )
-from agilerl_marl._envs._trees import Array, array, by_row, leaves, mapped, missing
+from agilerl_marl._envs._trees import Array, ByAgent, array, by_row, leaves, mapped, missing
 
 __all__ = ["MultiAgentReplayBuffer"]
 

@@ -1,5 +1,6 @@
 """What makes one of the core's algorithms a team's: dicts by agent outside, joint values inside."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
@@ -9,7 +10,15 @@ from gymnasium import spaces
 from torch import nn
 
 from agilerl.algorithms.core import RLAlgorithm
-from agilerl.plugin_api import Hyperparameter, Part, UsageError, restore_space, space_state
+from agilerl.plugin_api import (
+    Hyperparameter,
+    Lanes,
+    Part,
+    Step,
+    UsageError,
+    restore_space,
+    space_state,
+)
 from agilerl.protocols import State
 from agilerl_marl._algorithms._groups import (
     Group,
@@ -19,10 +28,12 @@ from agilerl_marl._algorithms._groups import (
     make_groups,
     modules,
 )
-from agilerl_marl._envs._joint import joined
+from agilerl_marl._envs._joint import AGGREGATES, Scoring, joined
 from agilerl_marl._envs._probe import SideBySide
-from agilerl_marl._envs._team import AGENTS, ByAgent, Team
-from agilerl_marl._envs._trees import Array, leaves, mapped
+from agilerl_marl._envs._team import AGENTS, Team
+from agilerl_marl._envs._trees import Array, ByAgent, leaves, mapped
+from agilerl_marl._sides._matches import Finding, Policy, find_sides, side_by_side
+from agilerl_marl._sides._named import Sides, read_sides, together
 
 
 class MultiAgentRLAlgorithm(RLAlgorithm):
@@ -35,6 +46,9 @@ class MultiAgentRLAlgorithm(RLAlgorithm):
     init_hp_keywords: ClassVar[Mapping[str, str]] = {"agent_ids": "agent_ids"}
     _flat_actions: ClassVar[bool] = False
     """Whether its joint action is a flat vector, rather than a dict of the agents' own."""
+    _sides: Sides | None = None
+    _aggregate = "mean"
+    """That of the environment on which it is about to be scored."""
 
     share_policies = Hyperparameter(
         False,
@@ -126,6 +140,19 @@ class MultiAgentRLAlgorithm(RLAlgorithm):
         return {group.name: [self._team.ids[i] for i in group.places] for group in self._groups}
 
     @property
+    def sides(self) -> list[list[Any]] | None:
+        """The agents whose interests go together, or None until it has been scored.
+
+        Each of several sides is scored against opponents that act at random.
+        """
+        ids = self._team.ids
+        return self._sides and [[ids[place] for place in side] for side in self._sides]  # type: ignore[return-value]
+
+    @sides.setter
+    def sides(self, given: object) -> None:
+        self._sides = None if given is None else read_sides(given, self.players)
+
+    @property
     def actor(self) -> nn.ModuleDict:
         """Each group's actor."""
         actors = {g.name.replace(".", "_"): getattr(self, g.network("actor")) for g in self._groups}
@@ -170,7 +197,31 @@ class MultiAgentRLAlgorithm(RLAlgorithm):
         return score if sum_scores else self._by_agent(score)
 
     def _joined(self, env: Any, sum_scores: bool) -> Any:
-        return joined(env, self._flat_actions, "sum" if sum_scores else "mean", self._team.ids)
+        self._aggregate = "sum" if sum_scores else "mean"
+        return joined(env, self._flat_actions, Scoring(self._aggregate), self._team.ids)
+
+    def _find_sides(self, lanes: Lanes, limit: int | None) -> Finding:
+        lanes.check_fits(self.observation_space, self.action_space)
+        blank = np.zeros((lanes.count, *lanes._no_actions.shape[1:]), lanes._no_actions.dtype)
+        play = functools.partial(super()._play_episodes, lanes)
+        return find_sides(self._team, play, blank, limit)
+
+    def _play_episodes(
+        self,
+        lanes: Lanes,
+        policy: Policy,
+        agents: int,
+        seeds: Sequence[int],
+        limit: int | None,
+        watch: Callable[[Step], None] | None = None,
+    ) -> tuple[list[list[float]], int]:
+        """Episodes against random opponents are not watched: nobody is to learn from them."""
+        self._sides = self._sides or self._find_sides(lanes, limit).sides
+        play = functools.partial(super()._play_episodes, lanes)
+        if len(self._sides) == 1:
+            return play(policy, agents, seeds, limit, watch)
+        aggregate = AGGREGATES[self._aggregate]
+        return side_by_side(self._team, self._sides, aggregate, play, policy, agents, seeds, limit)
 
     def _by_agent(self, score: float) -> Array:
         return np.array([getattr(score, "parts", {}).get(name, score) for name in self.players])
@@ -180,7 +231,9 @@ class MultiAgentRLAlgorithm(RLAlgorithm):
 
     def state_dict(self) -> State:
         actions = [space_state(space) for space in self._team.action_spaces.values()]
-        return super().state_dict() | {"agent_ids": self.agent_ids, "action_spaces": actions}
+        sides = self._sides and list(map(list, self._sides))
+        own = {"agent_ids": self.agent_ids, "action_spaces": actions, "sides": sides}
+        return super().state_dict() | own
 
     def load_state_dict(self, state: State) -> None:
         if state["algo"] == self.algo:
@@ -192,6 +245,8 @@ class MultiAgentRLAlgorithm(RLAlgorithm):
                     f"but these have {self.action_spaces} and {self.share_policies}."
                 )
         super().load_state_dict(state)
+        sides = state.get("sides", together(self.n_agents))  # format 1 scored all as one
+        self._sides = sides and tuple(map(tuple, sides))
 
     @classmethod
     def blank_for(cls, state: State, device: str | torch.device, **objects: Any) -> Self:

@@ -9,7 +9,7 @@ from torch import nn
 
 from agilerl.modules import EvolvableCNN, EvolvableLSTM, EvolvableMLP
 from agilerl.plugin_api import UsageError, refuse_unknown
-from agilerl_marl._envs._team import Team
+from agilerl_marl._envs._team import Team, prefix
 
 _SECTIONS = ("encoder_config", "head_config", "encoder_cls")
 
@@ -23,11 +23,6 @@ class Group(NamedTuple):
         """The name of its network in this role, which may be a target."""
         trained = role.removesuffix("_target")
         return f"{trained}_[{self.name}]{role[len(trained) :]}"
-
-
-def prefix(name: str) -> str:
-    """`speaker` of `speaker_0`."""
-    return name.rpartition("_")[0] if re.fullmatch(r".+_\d+", name) else name
 
 
 def make_groups(team: Team, share: bool) -> list[Group]:

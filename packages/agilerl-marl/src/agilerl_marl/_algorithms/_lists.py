@@ -7,8 +7,8 @@ import numpy as np
 
 from agilerl.plugin_api import PLAYERS, AfterReset, Players, UsageError
 from agilerl_marl._envs._joint import columns, cuts_of, reached
-from agilerl_marl._envs._team import LIMITS, ByAgent, Team, limits_of
-from agilerl_marl._envs._trees import Array, leaves, mapped
+from agilerl_marl._envs._team import LIMITS, Team, limits_of
+from agilerl_marl._envs._trees import Array, ByAgent, leaves, mapped
 
 _PARTS = ("obs", "actions", "log_probs", "rewards", "dones", "values", "next_obs", "next_done")
 _FEWEST_KEPT = 10_000

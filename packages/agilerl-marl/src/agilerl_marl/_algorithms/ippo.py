@@ -20,8 +20,8 @@ from agilerl_marl._algorithms._base import MultiAgentRLAlgorithm
 from agilerl_marl._algorithms._groups import Group
 from agilerl_marl._algorithms._lists import Calls, joint_lists
 from agilerl_marl._algorithms._views import all_observations, by_agent, in_rows, own_observations
-from agilerl_marl._envs._team import ByAgent, Team, limits_of, slices
-from agilerl_marl._envs._trees import Array
+from agilerl_marl._envs._team import Team, limits_of, slices
+from agilerl_marl._envs._trees import Array, ByAgent
 
 __all__ = ["IPPO", "MAPPO"]
 

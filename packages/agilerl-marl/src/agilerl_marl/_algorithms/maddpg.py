@@ -22,8 +22,8 @@ from agilerl_marl._algorithms._batches import joint_batch
 from agilerl_marl._algorithms._groups import Group
 from agilerl_marl._algorithms._relaxed import Relaxed
 from agilerl_marl._algorithms._views import all_observations, by_agent, in_rows, own_observations
-from agilerl_marl._envs._team import ByAgent, Team
-from agilerl_marl._envs._trees import Array
+from agilerl_marl._envs._team import Team
+from agilerl_marl._envs._trees import Array, ByAgent
 
 __all__ = ["MADDPG", "MATD3"]
 

@@ -14,6 +14,9 @@ from gymnasium import spaces
 from agilerl.plugin_api import UsageError, flat_mask
 from agilerl_marl._envs._trees import Array, Space, array, by_row, leaves, mapped
 
+_NO_BOUND = 1e30
+"""Bounds beyond this, such as the largest float32, stand for none."""
+
 
 class Span(NamedTuple):
     kind: Literal["choice", "bits", "box"]
@@ -85,6 +88,12 @@ class Actions:
             return (chosen.reshape(shape) + leaf.start).astype(leaf.dtype)
 
         return mapped(value, self.space)
+
+    def spread(self, uniform: Array) -> Array:
+        """Flat actions from draws between 0 and 1. Where a bound is lacking, they span 2."""
+        low, high = np.where(np.abs(self.bounds) < _NO_BOUND, self.bounds, np.nan)
+        low = np.where(np.isnan(low), np.fmin(high, 1) - 2, low)
+        return low + uniform * (np.where(np.isnan(high), low + 2, high) - low)
 
     def restrict(self, limits: Array, observation: Any, info: Mapping[str, Any]) -> Any:
         """Write a mask and any `env_defined_actions` into `limits`.

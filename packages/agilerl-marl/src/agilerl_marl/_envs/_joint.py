@@ -1,33 +1,45 @@
 """PettingZoo's environments as Gymnasium's, whose one agent is the whole team."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from agilerl.plugin_api import Players
+from agilerl_marl._envs._forms import cycles_allowed, in_turns
 from agilerl_marl._envs._referee import Referee, Turn
-from agilerl_marl._envs._team import AGENTS, ByAgent, Team
-from agilerl_marl._envs._trees import Array, array, leaves, mapped
+from agilerl_marl._envs._team import AGENTS, Team
+from agilerl_marl._envs._trees import Array, ByAgent, array, leaves, mapped
 
 AGGREGATES: dict[str, Any] = {"mean": np.mean, "sum": np.sum}
 FINAL_INFO = "final_info"
 
 
-def joined(env: Any, flat: bool, aggregate: str, ids: Sequence[Any] | None = None) -> Any:
+class Scoring(NamedTuple):
+    """What a user has said about how the agents' returns make a score."""
+
+    aggregate: str = "mean"
+    sides: object = None
+
+
+def joined(env: Any, flat: bool, scoring: Scoring, ids: Sequence[Any] | None = None) -> Any:
     """A single or a vector environment. Its reward is the `aggregate` of the agents' own."""
-    return (JointVector if hasattr(env, "num_envs") else Joint)(env, flat, aggregate, ids)
+    return (JointVector if hasattr(env, "num_envs") else Joint)(env, flat, scoring, ids)
 
 
 class Joint(gymnasium.Env[Any, Any]):
-    def __init__(self, env: Any, flat: bool, aggregate: str, ids: Sequence[Any] | None) -> None:
-        self._referee = Referee(env, ids)
+    def __init__(self, env: Any, flat: bool, scoring: Scoring, ids: Sequence[Any] | None) -> None:
+        self._referee, self.scoring = Referee(env, ids), scoring
         self._team = team = self._referee.team
-        self._weight = AGGREGATES[aggregate](np.ones(len(team.ids))) / len(team.ids)
+        self._weight = AGGREGATES[scoring.aggregate](np.ones(len(team.ids))) / len(team.ids)
         self.observation_space, self.action_space = team.joint_spaces(flat)
+        if cycles := cycles_allowed(env):
+            moves = len(team.ids) if in_turns(self._referee.env) else 1
+            self.spec = EnvSpec("Team-v0", max_episode_steps=cycles * moves)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         self._latest = dict(zip(self._team.ids, self._team.blanks.values(), strict=True))
@@ -40,7 +52,8 @@ class Joint(gymnasium.Env[Any, Any]):
         return self._show(turn), reward, turn.over and not cut, cut, {}
 
     def _show(self, turn: Turn) -> dict[str, Any]:
-        self._latest |= turn.observations
+        # Copies, since an agent that goes absent keeps its last, which the environment may reuse.
+        self._latest |= {agent: mapped(_copied, own) for agent, own in turn.observations.items()}
         self._shown = self._team.observe(self._latest, turn.infos, turn.players)
         return self._shown
 
@@ -58,8 +71,9 @@ class JointVector(VectorEnv[Any, Any, Any]):
 
     metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}  # noqa: RUF012
 
-    def __init__(self, env: Any, flat: bool, aggregate: str, ids: Sequence[Any] | None) -> None:
-        self._env, self._team, self._aggregate = env, Team.of(env, ids), AGGREGATES[aggregate]
+    def __init__(self, env: Any, flat: bool, scoring: Scoring, ids: Sequence[Any] | None) -> None:
+        self._env, self._team, self.scoring = env, Team.of(env, ids), scoring
+        self._aggregate = AGGREGATES[scoring.aggregate]
         self.num_envs = env.num_envs
         self.single_observation_space, self.single_action_space = self._team.joint_spaces(flat)
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
@@ -105,3 +119,7 @@ def reached(observations: Any) -> Any:
 def cuts_of(observations: ByAgent) -> dict[Any, Any]:
     """By agent, where a vector environment has truncated it, or None if it has noted nothing."""
     return {a: getattr(next(leaves(own)), "truncated", None) for a, own in observations.items()}
+
+
+def _copied(leaf: Any) -> Any:
+    return leaf.copy() if isinstance(leaf, np.ndarray | list) else leaf

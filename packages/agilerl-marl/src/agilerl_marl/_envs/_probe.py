@@ -5,7 +5,7 @@ from typing import Any
 
 from pettingzoo import ParallelEnv
 
-from agilerl_marl._envs._team import ByAgent
+from agilerl_marl._envs._trees import ByAgent
 
 
 class SideBySide(ParallelEnv):

@@ -1,15 +1,19 @@
 """Who is in a parallel environment's episode, who sees it, and when it is over."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from pettingzoo import AECEnv
-from pettingzoo.utils.conversions import aec_to_parallel, turn_based_aec_to_parallel
 
 from agilerl.plugin_api import Players, UsageError
-from agilerl_marl._envs._team import ByAgent, Team
-from agilerl_marl._envs._trees import Array
+from agilerl_marl._envs._asked_masks import asked_masks
+from agilerl_marl._envs._forms import as_parallel, in_turns
+from agilerl_marl._envs._team import Team
+from agilerl_marl._envs._trees import Array, ByAgent, is_finite
+
+_ALL = "__all__"
+"""RLlib's key for a flag that holds for every agent."""
 
 
 class Turn(NamedTuple):
@@ -29,51 +33,106 @@ class Referee:
     """An agent that is in the episode, but gets no observation, skips its turn."""
 
     def __init__(self, env: Any, ids: Sequence[Any] | None = None) -> None:
-        if isinstance(env, AECEnv):
-            in_cycles = env.metadata.get("is_parallelizable")
-            env = aec_to_parallel(env) if in_cycles else turn_based_aec_to_parallel(env)
-        self.env, self.team = env, Team.of(env, ids)
+        self.env = as_parallel(env)
+        self.team, self._turns = Team.of(self.env, ids), in_turns(self.env)
+        self._masks = asked_masks(self.env, one_mover=self._turns is not None)
         self._known = set(self.team.ids)
         self._alive: set[Any] = set()
+        self._ended: set[Any] = set()
+        """Those who have ended, and whom the environment still lists."""
         self._asked: list[Any] | None = None
 
     def reset(self, seed: int | None = None, options: Any = None) -> Turn:
-        self._alive = set()
-        observations, infos = self.env.reset(seed=seed, options=options)
-        return self._turn(observations, {}, {}, {}, infos)
+        self._alive, self._ended = set(), set()
+        result = self.env.reset(seed=seed, options=options)
+        if not isinstance(result, tuple) or len(result) != 2:
+            raise UsageError("The environment's `reset` must return observations and infos.")
+        return self._turn(result[0], {}, {}, {}, result[1])
 
     def step(self, actions: ByAgent) -> Turn:
         if self._asked is None:
             raise UsageError("Call `reset` before the first `step`.")
         if lacking := [agent for agent in self._asked if agent not in actions]:
             raise UsageError(f"There is no action for {lacking[0]!r}, whose turn it is.")
-        return self._turn(*self.env.step({agent: actions[agent] for agent in self._asked}))
+        result = self.env.step({agent: actions[agent] for agent in self._asked})
+        if len(result) != 5:
+            raise UsageError(
+                "The environment's `step` must return observations, rewards, terminations, "
+                f"truncations and infos, not {len(result)} values."
+            )
+        return self._turn(*result)
 
     def _turn(
-        self, observations: ByAgent, rewards: ByAgent, terminals: ByAgent, cuts: ByAgent, infos: Any
+        self, observations: ByAgent, rewards: ByAgent, terminals: Any, cuts: Any, infos: Any
     ) -> Turn:
-        if not isinstance(observations, Mapping):
-            raise UsageError(f"Expected observations in a dict by agent, not {observations!r}.")
+        for kind, given in (("observations", observations), ("rewards", rewards)):
+            if not isinstance(given, dict | Mapping):
+                raise UsageError(f"Expected {kind} in a dict by agent, not {given!r}.")
         listed = set(self.env.agents)
-        if strangers := listed - self._known:
+        if strangers := listed.union(rewards) - self._known - {_ALL}:
             raise UsageError(f"{strangers.pop()!r} is not among the environment's possible_agents.")
+        if _ALL in rewards and self._known.isdisjoint(rewards):
+            rewards = dict.fromkeys(self._alive, rewards[_ALL])
         seen = {a: observations[a] for a in self.team.ids if observations.get(a) is not None}
-        terminated = {agent for agent in self._known if terminals.get(agent)}
-        truncated = {agent for agent in self._known if cuts.get(agent)} - terminated
-        playing = listed - terminated - truncated
+        terminated, truncated = self._ends(terminals, cuts, infos)
+        self._ended = (self._ended - seen.keys() | terminated | truncated) & listed
+        playing = listed - self._ended
+        for agent in seen.keys() - playing:
+            if not is_finite(seen[agent]):  # nobody acts on it, and it must not spoil the step
+                del seen[agent]
         # Some environments repeat the flags of those who have left. Others give none.
         terminated, truncated = terminated & self._alive, truncated & self._alive
         if not playing:
             (truncated if truncated else terminated).update(self._alive - terminated - truncated)
         self._alive = (self._alive | playing) - terminated - truncated
         self._asked = [agent for agent in self.env.agents if agent in playing and agent in seen]
-        present = {a for a in self._asked if (infos.get(a) or {}).get("active_agent", a) == a}
+        if self._turns is not None:
+            present = {agent for agent in self._asked if agent == self._turns.agent_selection}
+        else:
+            present = {a for a in self._asked if (infos.get(a) or {}).get("active_agent", a) == a}
+        if self._masks:
+            infos = self._with_masks([a for a in self._asked if a in present], infos)
         present |= truncated & seen.keys()
         rows = [
             (_number(rewards.get(a, 0)), a in terminated, a in truncated, a in present)
             for a in self.team.ids
         ]
         return Turn(seen, infos, np.array(rows, np.float64).T, not playing)
+
+    def _ends(self, terminals: Any, cuts: Any, infos: ByAgent) -> tuple[set[Any], set[Any]]:
+        """Who is terminated, and who is truncated. An agent's own flag goes before one for all."""
+        (terminated, all_terminated), (truncated, all_truncated) = map(
+            self._flagged, (terminals, cuts)
+        )
+        if all_truncated:  # at a time limit, `__all__` is often set in both
+            truncated = set(self._known)
+        elif all_terminated:
+            terminated |= self._known - truncated
+        late = {a for a in terminated if (infos.get(a) or {}).get("TimeLimit.truncated")}
+        return terminated - late, truncated - terminated | late
+
+    def _flagged(self, flags: Any) -> tuple[set[Any], bool]:
+        if not isinstance(flags, dict | Mapping):
+            if np.ndim(flags):
+                raise UsageError(f"Expected an episode's ends in a dict by agent, not {flags!r}.")
+            return set(), bool(flags)
+        raised = {key for key, flag in flags.items() if flag}
+        if strangers := raised - self._known - {_ALL}:
+            raise UsageError(
+                f"The environment flags an end for {strangers.pop()!r}, which is neither among its "
+                f"possible_agents nor {_ALL!r}."
+            )
+        return raised - {_ALL}, _ALL in raised
+
+    def _with_masks(self, acting: Sequence[Any], infos: ByAgent) -> ByAgent:
+        assert self._masks
+        lacking = [a for a in acting if (infos.get(a) or {}).get("action_mask") is None]
+        masks = self._masks(lacking)
+        return {**infos} | {
+            agent: {**(infos.get(agent) or {}), "action_mask": copy.deepcopy(masks[agent])}
+            for agent in lacking
+            if masks.get(agent) is not None
+        }
 
 
 def _number(reward: Any) -> float:

@@ -6,18 +6,19 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Self
 
+import gymnasium
 import pettingzoo
-from pettingzoo import AECEnv, ParallelEnv
 
-from agilerl.plugin_api import UsageError, refuse_unknown, resolve, wrappers_of
-from agilerl_marl._envs._joint import AGGREGATES, joined
+from agilerl.plugin_api import UsageError, gymnasium_task, refuse_unknown, resolve, wrappers_of
+from agilerl_marl._envs._forms import FORMS, is_team
+from agilerl_marl._envs._joint import AGGREGATES, Scoring, joined
 
 _EXAMPLES = "such as mpe2.simple_spread_v4, classic/connect_four-v3 or my_module:make_env"
 
 
 @dataclass(frozen=True, eq=False)
 class Maker:
-    """Makes a new PettingZoo environment at each call."""
+    """Makes a new environment of several agents at each call."""
 
     source: str | Callable[..., Any]
     config: Mapping[str, Any]
@@ -49,8 +50,10 @@ class Maker:
                 raise
             cause = f"{type(error).__name__}: {error}"
             raise UsageError(f"The environment could not be made. {cause}") from error
-        if not isinstance(env, AECEnv | ParallelEnv) and not hasattr(env, "possible_agents"):
-            raise UsageError(f"The task made a {type(env).__name__}, not a PettingZoo environment.")
+        if not is_team(env):
+            kind = type(getattr(env, "unwrapped", env)).__name__
+            getattr(env, "close", lambda: None)()
+            raise UsageError(f"The task made a {kind}, not {FORMS}.")
         return env
 
     def _named(self, name: str) -> Any:
@@ -77,7 +80,13 @@ class Maker:
                 failure = error
             else:
                 return pettingzoo.make(kind, spec, **config)
-        raise UsageError(f"{name!r} is no PettingZoo task. {failure} Give a name {_EXAMPLES}.")
+        if not self.in_turns and (":" in name or name in gymnasium.registry):
+            # Gymnasium's checks take a list of rewards for a fault.
+            return gymnasium_task(name, {"config": {"disable_env_checker": True, **config}}).build()
+        raise UsageError(
+            f"{name!r} is no PettingZoo task. {failure} Give a name {_EXAMPLES}. A Gymnasium id "
+            f"needs the package that registers it, as in package:{name}."
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,17 +95,13 @@ class TeamTask:
 
     make: Maker
     flat: bool
-    aggregate: str
-
-    @property
-    def measure(self) -> str:
-        return f"the {self.aggregate} of the agents' returns"
+    scoring: Scoring
 
     def __call__(self) -> Any:
         if hasattr(env := self.make(), "num_envs"):
             env.close()
             raise UsageError("The task must make one environment, not a vector of them.")
-        return joined(env, self.flat, self.aggregate)
+        return joined(env, self.flat, self.scoring)
 
 
 def load_team_task(task: Any, environment: Mapping[str, Any], flat: bool = False) -> Any:
@@ -106,9 +111,10 @@ def load_team_task(task: Any, environment: Mapping[str, Any], flat: bool = False
     config = dict(environment.get("config") or {})
     aggregate = str(config.pop("aggregate", None) or "mean").strip().lower()
     refuse_unknown("aggregate", [aggregate], AGGREGATES)
-    if hasattr(task, "possible_agents") and not isinstance(task, type):
-        return joined(task, flat, aggregate)
-    return TeamTask(Maker.of(task, {**environment, "config": config}), flat, aggregate)
+    scoring = Scoring(aggregate, config.pop("team_sides", None))
+    if not isinstance(task, type) and is_team(task):
+        return joined(task, flat, scoring)
+    return TeamTask(Maker.of(task, {**environment, "config": config}), flat, scoring)
 
 
 def load_flat_team_task(task: Any, environment: Mapping[str, Any]) -> Any:

@@ -5,6 +5,7 @@ the next joint action. So the core's environments, buffers and engine serve a te
 """
 
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -13,15 +14,13 @@ from gymnasium import spaces
 
 from agilerl.plugin_api import PLAYERS, Players, UsageError, refuse_unknown
 from agilerl_marl._envs._actions import Actions
-from agilerl_marl._envs._trees import Array, Space, array, blank, leaves, mapped, missing
+from agilerl_marl._envs._trees import Array, ByAgent, Space, array, blank, leaves, mapped, missing
 
 AGENTS, LIMITS = "agents", "agilerl:limits"
 ABSENT = "absent"
 """The key, in an agent's info from a vector environment, of the flags that say it does not act."""
 MOST_AGENTS = 1024
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
-
-ByAgent = Mapping[Any, Any]
 
 
 class JointSpace(spaces.Dict):
@@ -75,8 +74,8 @@ class Team:
                 f"{list(env.possible_agents)}."
             )
         ids, single = ids or env.possible_agents, "single_" * hasattr(env, "num_envs")
-        kinds = (getattr(env, f"{single}{kind}_space") for kind in ("observation", "action"))
-        return cls(*([space_of(agent) for agent in ids] for space_of in kinds), ids)  # type: ignore[call-arg]
+        observed, acted = (_spaces(env, single + kind, ids) for kind in ("observation", "action"))
+        return cls(observed, acted, ids)
 
     def joint_spaces(self, flat: bool) -> tuple[JointSpace, Space]:
         """The action is `flat`, or else a Dict of the agents' own."""
@@ -189,6 +188,11 @@ def slices(sizes: Sequence[int]) -> list[slice]:
     return list(itertools.starmap(slice, itertools.pairwise(itertools.accumulate([0, *sizes]))))
 
 
+def prefix(name: str) -> str:
+    """`speaker` of `speaker_0`."""
+    return name.rpartition("_")[0] if re.fullmatch(r".+_\d+", name) else name
+
+
 def checked_ids(ids: Any) -> list[Any]:
     listed = [] if isinstance(ids, str) else [i.item() if hasattr(i, "item") else i for i in ids]
     if not 0 < len(listed) <= MOST_AGENTS:
@@ -198,6 +202,16 @@ def checked_ids(ids: Any) -> list[Any]:
     ):
         raise UsageError(f"Agent ids must be distinct texts or whole numbers, not {listed}.")
     return listed
+
+
+def _spaces(env: Any, kind: str, ids: Sequence[Any]) -> list[Space]:
+    """From PettingZoo's method, or from a dict by agent, as RLlib's environments have."""
+    if callable(space_of := getattr(env, f"{kind}_space", None)):
+        return list(map(space_of, ids))
+    given = getattr(env, f"{kind}_spaces", None) or space_of
+    if not isinstance(given, Mapping) or not set(ids) <= set(given):
+        raise UsageError(f"The environment needs a method `{kind}_space(agent)`.")
+    return [given[agent] for agent in ids]
 
 
 def _listed(role: str, given: Any) -> Any:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 Space = spaces.Space[Any]
+ByAgent = Mapping[Any, Any]
 
 
 def mapped(function: Callable[..., Any], first: Any, *others: Any) -> Any:
@@ -53,3 +54,7 @@ def missing(value: Any) -> Any:
     """For each row of a batch, whether it is all NaN in some leaf: the mark of an absent agent."""
     floats = (leaf for leaf in leaves(value) if leaf.dtype.kind == "f")
     return np.any([np.isnan(leaf).reshape(len(leaf), -1).all(1) for leaf in floats], axis=0)
+
+
+def is_finite(value: Any) -> bool:
+    return all(np.isfinite(array(leaf, np.float64)).all() for leaf in leaves(value))

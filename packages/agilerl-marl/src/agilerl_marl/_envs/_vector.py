@@ -13,8 +13,8 @@ from agilerl.plugin_api import AfterReset, Players, UsageError, Workers, integer
 from agilerl_marl._envs._joint import FINAL_INFO
 from agilerl_marl._envs._referee import Referee, Turn
 from agilerl_marl._envs._tasks import Maker
-from agilerl_marl._envs._team import ABSENT, ByAgent, Shown, Team
-from agilerl_marl._envs._trees import Array, Space, array, mapped
+from agilerl_marl._envs._team import ABSENT, Shown, Team
+from agilerl_marl._envs._trees import Array, ByAgent, Space, array, mapped
 
 __all__ = ["AsyncPettingZooVecEnv", "SyncPettingZooVecEnv"]
 

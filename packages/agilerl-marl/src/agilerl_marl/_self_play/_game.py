@@ -97,11 +97,7 @@ class Game:
             return int((rng.random(len(mask)) + mask).argmax() + self.action_space.start)
         actions, limits = self._actions, free_limits((), self._actions.width)
         limits[0, actions.discrete] = mask
-        low, high = actions.bounds
-        low = np.where(np.isfinite(low), low, np.minimum(high, 1) - 2)
-        return actions.unflatten(
-            rng.uniform(low, np.where(np.isfinite(high), high, low + 2)), limits
-        )
+        return actions.unflatten(actions.spread(rng.random(actions.width)), limits)
 
     def _pass_the_dead(self) -> None:
         """Sets `seat` to whose move it is, or to None when the game is over."""

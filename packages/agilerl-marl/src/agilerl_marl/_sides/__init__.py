@@ -1,0 +1,1 @@
+"""Teams whose agents' interests are opposed: who is against whom, and how they are scored."""
