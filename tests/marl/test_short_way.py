@@ -106,7 +106,7 @@ def test_workers_train_as_this_process_does():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("MADDPG CartPole-v1", "'CartPole-v1' is no PettingZoo task"),
+        ("MADDPG CartPole-v1", "made a CartPoleEnv, not a PettingZoo"),
         ("IPPO mpe2.simple_spred_v4", "simple_spred_v4"),
         ("IPPO json", "has no `parallel_env`"),
         ("IPPO support:Counter", "made a Counter, not a PettingZoo"),

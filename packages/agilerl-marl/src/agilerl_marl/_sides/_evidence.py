@@ -11,8 +11,10 @@ from agilerl_marl._sides._named import Sides, together
 
 _BY_STEP, _BY_EPISODE = -0.3, -0.5
 """The correlation of two agents' rewards, and of their returns, below which they are opposed."""
+_FAINT = -0.1
+"""The same for rewards, where it is sure. Other rewards may drown those that are at stake."""
 _ALLIED = 0.5
-_SURE, _LIKELY = 3.3, 2.0
+_SURE, _LIKELY = 3.0, 2.0
 """Standard errors by which a conflict must stand out: while there is more to see, and at last."""
 _CANCELLED = 0.05
 """The variance of the agents' total, as a share of their own, below which it counts as constant."""
@@ -43,7 +45,8 @@ def judge(episodes: Sequence[Array], last: bool) -> Verdict:
     # Those who share out what they find have returns that pull apart too. But they can both fail.
     worst = (centred == centred.min(0)).astype(float)
     apart, both_fail = wholes.below(_BY_EPISODE, bar), worst.T @ worst > 0
-    opposed = steps.below(_BY_STEP, bar) | (apart & ~both_fail)
+    opposed = steps.below(_BY_STEP, bar) | steps.below(_FAINT, max(bar, _SURE))
+    opposed |= apart & ~both_fail
     spread = np.square(centred).sum()
     if count >= _FEWEST and np.square(centred.sum(1)).sum() < _CANCELLED * spread:
         varying = centred.any(0)
@@ -70,9 +73,8 @@ def divide(opposed: Array, liking: Array | None = None) -> Sides:
     liking, sides = np.zeros(opposed.shape) if liking is None else liking, list[list[int]]()
     for place in range(len(opposed)):
         if friendly := [side for side in sides if not opposed[place, side].any()]:
-            friendly[int(np.argmax([liking[place, side].mean() for side in friendly]))].append(
-                place
-            )
+            best = np.argmax([liking[place, side].mean() for side in friendly])
+            friendly[best].append(place)
         else:
             sides.append([place])
     return tuple(map(tuple, sides))
