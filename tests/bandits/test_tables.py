@@ -55,7 +55,9 @@ def read(source, label="offer", **options):
 def encoded(source, **options):
     reading = read(source, **options)
     encoding = TableEncoding.fit(reading, np.arange(len(reading.arms)))
-    return encoding.encode(reading.columns).tolist(), reading.arms.tolist()
+    return encoding.encode(reading.columns)[
+        np.arange(len(reading.arms))
+    ].tolist(), reading.arms.tolist()
 
 
 def column(*cells, separator=";", **options):
@@ -190,7 +192,7 @@ def test_a_title_is_not_the_header(title):
 
 def test_doubts_are_voiced(caplog):
     assert column("1 kg", "2 lb", "3 g")[0] == "category" and "'x' has digits" in caplog.text
-    assert column("02134", "10001")[0] == "number" and "If '02134' is a code" in caplog.text
+    assert column("02134", "10001")[0] == "category" and "codes such as '02134'" in caplog.text
     assert encoded("offer,x\na,1\nA,2\nb,3\nb Total,3\nb,1\nTotal (n=4),7\n")[1] == [0, 0, 1, 2, 1]
     assert "spelling of one: 'A'" in caplog.text and "mistake: 'b Total'" in caplog.text
     typed = pd.DataFrame(

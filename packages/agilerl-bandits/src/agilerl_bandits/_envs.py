@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 from agilerl.plugin_api import UsageError
 from agilerl_bandits._form import Array
+from agilerl_bandits._tables._contexts import Contexts
 
 
 class BanditEnv:
@@ -74,11 +75,11 @@ def _numbers(features: Any) -> Array:
 
 
 class Rows(gymnasium.Env[Any, Any]):
-    """The same with one shared context, for a table that is encoded. It never ends."""
+    """The same with one shared context, for some `rows` of an encoded table. It never ends."""
 
-    def __init__(self, features: Array, arms: Array, count: int) -> None:
-        self._features, self._arms = features, arms
-        self.observation_space = spaces.Box(-np.inf, np.inf, features.shape[1:])
+    def __init__(self, contexts: Contexts, arms: Array, rows: Array, count: int) -> None:
+        self._contexts, self._arms, self._rows = contexts, arms, rows
+        self.observation_space = spaces.Box(-np.inf, np.inf, (contexts.width,))
         self.action_space = spaces.Discrete(count)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
@@ -90,5 +91,5 @@ class Rows(gymnasium.Env[Any, Any]):
         return self._show(), reward, False, False, {"best_reward": 1.0}
 
     def _show(self) -> Array:
-        self._row = int(self.np_random.integers(len(self._arms)))
-        return self._features[self._row]
+        self._row = int(self._rows[self.np_random.integers(len(self._rows))])
+        return self._contexts[self._row]

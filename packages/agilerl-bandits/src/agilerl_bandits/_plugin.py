@@ -9,6 +9,7 @@ _OPTIONS = tuple(
         ("label", "A table's column that names each row's right arm.", False),
         ("ignore", "Columns to leave out, with commas between.", False),
         ("categorical", "Columns to read as categories, though they look numeric.", False),
+        ("numeric", "Columns to read as numbers, though they look like ids or codes.", False),
         ("decimal", "point or comma, where the table leaves that open.", True),
         ("dates", "dmy or mdy, where the table leaves that open.", True),
         ("held_out", "How many rows to hold out, or what share.", False),

@@ -26,7 +26,7 @@ from agilerl_bandits._algorithms._history import History
 from agilerl_bandits._form import Array, Form
 from agilerl_bandits._stream import Stream
 
-_AT_ONCE = 2048
+AT_ONCE = 2048
 """Contexts in one forward pass."""
 _IMAGINED = 100
 """Rewards of deviation 1 that count beside the real ones. Without them, a start in which all arms
@@ -206,7 +206,7 @@ class NeuralBandit(EngineAlgorithm):
     def _reassess(self) -> Confidence:
         """From the remembered contexts, so that it holds whatever has become of the network."""
         history = self._history
-        known = history["obs"].split(_AT_ONCE) if history else [self._form.example]
+        known = history["obs"].split(AT_ONCE) if history else [self._form.example]
         features = np.concatenate([self._split(self.infer(rows))[1] for rows in known])
         pulled = np.zeros(len(history), int)
         if history and self._form.shared:

@@ -1,17 +1,20 @@
 """A bandit as a service uses it: raw rows in, labels out, and rewards that come later."""
 
+import copy
 import itertools
 import threading
 import uuid
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 
 from agilerl.plugin_api import UsageError, number
 from agilerl.protocols import State
-from agilerl_bandits._algorithms._base import NeuralBandit
+from agilerl_bandits._algorithms._base import AT_ONCE, NeuralBandit
+from agilerl_bandits._algorithms._history import History
+from agilerl_bandits._algorithms._outline import Outline
 from agilerl_bandits._form import Array
 from agilerl_bandits._tables._encoding import TableEncoding
 
@@ -31,6 +34,8 @@ class ServingBandit(NeuralBandit):
         super().__init__(*arguments, **options)
         self._table: TableEncoding | None = None
         self._awaited: dict[str | int, int] = {}  # from an id to the pull's number, oldest first
+        self._has_table_rows = False  # in its history, from which they must not reach a saved file
+        self._outline: Outline | None = None
 
     @property
     def arms(self) -> list[Any]:
@@ -90,6 +95,36 @@ class ServingBandit(NeuralBandit):
             batches = ({name: history[name][own] for name in names} for own in torch.tensor(rows))
             return float(np.mean([self.update(batch)["loss"] for batch in batches]))
 
+    def get_action(self, context: Any, action_mask: Any = None) -> int:
+        if self.training:
+            self._forget_table_rows()
+        return super().get_action(context, action_mask)
+
+    def _settle(self) -> None:
+        self._forget_table_rows()
+        super()._settle()
+
+    def _forget_table_rows(self) -> None:
+        """Before it learns on its own, so that it goes on exactly as its saved file would."""
+        if self._has_table_rows:
+            self.load_state_dict(self._for_sharing().state_dict())
+
+    def _for_sharing(self) -> Self:
+        """A view of it, only to be saved, with an outline in place of its table's rows."""
+        if not self._has_table_rows:
+            return self
+        view = copy.copy(self)
+        view._has_table_rows, view._outline = False, Outline.of(self._history, self._predict)
+        view._settle()  # so that it stays as sure as the real rows have made it
+        view._history = History()
+        view._history.count = self._history.count
+        return view
+
+    def _predict(self, contexts: Array) -> Array:
+        parts = np.array_split(contexts, -(-len(contexts) // AT_ONCE))
+        rewards = [self.infer(part)[:, : self._form.arms] for part in parts]
+        return np.concatenate(rewards) * self.reward_scale
+
     def _expire(self) -> None:
         oldest = self._history.oldest
         for id, _ in list(itertools.takewhile(lambda p: p[1] < oldest, self._awaited.items())):
@@ -107,17 +142,31 @@ class ServingBandit(NeuralBandit):
         with _TURN:
             table = self._table and self._table.state()
             awaited = [list(pair) for pair in self._awaited.items()]
-            return super().state_dict() | {"table": table, "awaited": awaited}
+            own = {"table": table, "awaited": awaited, "has_table_rows": self._has_table_rows}
+            state = super().state_dict() | own
+        if self._outline:
+            # Adam starts anew: for a unit that few rows excite, its moments are those rows.
+            for moments in state["moments"].values():
+                for tensor in moments.values():
+                    tensor.zero_()
+            state["adam_steps"] = dict.fromkeys(state["adam_steps"], 0)
+            state["outline"] = vars(self._outline)
+        return state
 
     def load_state_dict(self, state: State) -> None:
         with _TURN:
             super().load_state_dict(state)
             self._table = state["table"] and TableEncoding.restore(state["table"])
             self._awaited = dict(state["awaited"])
+            self._has_table_rows = state.get("has_table_rows", False)
+            if self._table and "outline" in state:
+                pulls = Outline(**state["outline"]).draw(self._table.features, self._predict)
+                columns = {name: torch.from_numpy(column) for name, column in pulls.items()}
+                self._history.load_state_dict({"count": self._history.count, "columns": columns})
 
     def save_checkpoint(self, path: Any) -> None:
         with _TURN:  # two writers of one path would share the file that is written aside
-            super().save_checkpoint(path)
+            super(ServingBandit, self._for_sharing()).save_checkpoint(path)
 
 
 def _plain(id: Any) -> str | int:

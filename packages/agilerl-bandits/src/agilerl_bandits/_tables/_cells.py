@@ -4,7 +4,7 @@ import functools
 import itertools
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -42,10 +42,11 @@ class Cells:
     numbers: Array
     """By which a user finds each row."""
     separator: str = ""
+    workbook: bool = False
 
     def take(self, rows: Array) -> "Cells":
         columns = [column.take(rows) for column in self.columns]
-        return Cells(self.name, columns, self.numbers[rows], self.separator)
+        return replace(self, columns=columns, numbers=self.numbers[rows])
 
     def where(self, column: Column, value: int) -> str:
         """A value, and the first place at which it stands."""
@@ -132,7 +133,7 @@ def _coded(
         Column(title.strip(), _objects(own), np.concatenate(found))
         for title, own, found in zip(header, seen, codes, strict=True)
     ]
-    return Cells(name, columns, np.array(numbers), separator)
+    return Cells(name, columns, np.array(numbers), separator, workbook=not separator)
 
 
 def _parquet(path: Path) -> Cells:

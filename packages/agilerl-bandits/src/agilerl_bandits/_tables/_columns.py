@@ -4,19 +4,29 @@ import collections
 import logging
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from agilerl.plugin_api import UsageError
+from agilerl_bandits._form import Array
 from agilerl_bandits._tables._cells import Cells, Column, is_nested, listed
-from agilerl_bandits._tables._spelling import as_category, as_days, as_number, day_first, is_gap
+from agilerl_bandits._tables._spelling import (
+    Number,
+    as_category,
+    as_days,
+    as_number,
+    day_first,
+    is_gap,
+)
 
 _log = logging.getLogger("agilerl")
 CHOICES = {"decimal": ("point", "comma"), "dates": ("dmy", "mdy")}
 _FEW_LEVELS, _RECURRING = 12, 0.02
 """Numbers mixed with text are categories if there are so few levels, and each text is so common."""
+_VERSIONS = 100
+"""The most levels at which 3.1 beside 3.10 marks a category, and not careless typing."""
 _SAMPLE = 2000
 """Distinct values that decide a column's kind."""
 
@@ -36,11 +46,15 @@ class Values(NamedTuple):
 class Parsed:
     """One column, with its kind decided and its spelling perhaps still open.
 
-    A `kind` and `unit` are given where a user or an agent has settled them.
+    A `kind` and `unit` are given where a user or an agent has settled them. With `zeros`, 3.10 is
+    not 3.1, and 007 is a code.
     """
 
-    def __init__(self, cells: Cells, column: Column, kind: str = "", unit: str = "") -> None:
+    def __init__(
+        self, cells: Cells, column: Column, kind: str = "", unit: str = "", zeros: bool = True
+    ) -> None:
         self._cells, self._column, self._fixed, self._unit = cells, column, bool(kind), unit
+        self._zeros = zeros
         self.shows: dict[str, str | None] = dict.fromkeys(CHOICES)
         for place, value in enumerate(column.values):
             if is_nested(value):
@@ -68,10 +82,7 @@ class Parsed:
         sample = filled[:: -(-len(filled) // _SAMPLE) or 1]
         parsed = {i: number for i in sample if (number := as_number(column.values[i]))}
         dates = [i for i in sample if as_days(column.values[i], None) is not None]
-        units = [
-            unit for unit, _ in collections.Counter(n.unit for n in parsed.values()).most_common(3)
-        ]
-        self._unit = max(units, key=lambda u: sum(n.fits(u) for n in parsed.values()), default="")
+        self._unit = _usual_unit(list(parsed.values()))
         numbers = [i for i, number in parsed.items() if number.fits(self._unit)]
         kind, fitting = ("date", dates) if len(dates) > len(numbers) else ("number", numbers)
         others = sorted(set(sample) - set(fitting))
@@ -91,12 +102,20 @@ class Parsed:
             message = "Column %r has text among its %ss (%s), so it is read as categories."
             _log.warning(message, column.name, kind, shown)
             return "category"
-        if code := next(
-            (v for v in column.values[numbers] if re.fullmatch(r"0\d\d+", str(v))), None
-        ):
-            message = "Column %r is read as numbers. If %r is a code, give --categorical."
-            _log.warning(message, column.name, code)
+        if self._zeros and kind == "number" and (code := self._code()):
+            message = "Column %r has codes such as %r, so it is read as categories. If they are "
+            _log.warning(message + "amounts, give --numeric.", column.name, code)
+            return "category"
         return kind
+
+    def _code(self) -> str | None:
+        """A value whose zeros would be lost in a number: 007, or 3.10 beside 3.1."""
+        texts = {value for value in self._column.values if isinstance(value, str)}
+        codes = [text for text in texts if text[:1] == "0" and text.isdecimal() and len(text) > 2]
+        if len(texts) <= _VERSIONS:
+            padded = (text for text in texts if re.fullmatch(r"\d+[.,]\d*[1-9]0+|0\d", text))
+            codes += [t for t in padded if (t[1:] if t.isdecimal() else t.rstrip("0")) in texts]
+        return min(codes, default=None)
 
     def _settle(self, key: str, signs: list[bool | None]) -> None:
         """`signs` says of each value whether it fits only the first choice, or only the second."""
@@ -122,8 +141,12 @@ class Parsed:
         """Where its own cells leave the spelling open, it is the `table`'s."""
         column, key = self._column, "dates" if self.kind == "date" else "decimal"
         choice = self.shows[key] or table[key]
+        if key == "decimal" and self._cells.workbook:  # whose own numbers always have a point
+            choice = self.shows[key] or "point"
+            given = {key: given[key] if self.shows[key] == "comma" else None}
         if self.kind == "category":
-            texts = ["" if is_gap(v) else as_category(v, choice or "point") for v in column.values]
+            mark = choice or "point"
+            texts = ["" if is_gap(v) else as_category(v, mark, self._zeros) for v in column.values]
             return Values(self.kind, Column(column.name, np.array(texts, object), column.codes))
         if given[key] and choice != given[key]:
             raise UsageError(f"Column {column.name!r} is spelled as {choice}, not {given[key]}.")
@@ -154,3 +177,12 @@ class Parsed:
                 )
             days[i] = as_days(self._column.values[self._filled[i]], order)
         return days
+
+
+def usual_unit(cells: Array) -> str:
+    return _usual_unit(list(filter(None, map(as_number, cells[:_SAMPLE]))))
+
+
+def _usual_unit(numbers: Sequence[Number]) -> str:
+    units = [unit for unit, _ in collections.Counter(n.unit for n in numbers).most_common(3)]
+    return max(units, key=lambda unit: sum(n.fits(unit) for n in numbers), default="")

@@ -1,7 +1,6 @@
 """How a table's rows become contexts. It is fitted to training rows, and saved with an agent."""
 
 import dataclasses
-import functools
 import logging
 import math
 from collections.abc import Mapping, Sequence
@@ -16,74 +15,14 @@ from agilerl.protocols import State
 from agilerl_bandits._form import Array
 from agilerl_bandits._tables._cells import Column, folded, is_nested, listed, plain
 from agilerl_bandits._tables._columns import Values
+from agilerl_bandits._tables._contexts import Contexts
+from agilerl_bandits._tables._features import Feature
 from agilerl_bandits._tables._labels import Label
 from agilerl_bandits._tables._reading import Reading
 from agilerl_bandits._tables._spelling import as_category, as_days, as_number, is_gap
 
 _log = logging.getLogger("agilerl")
-_MOST_LEVELS = 256
-_TRUTH = {"true": "1", "false": "0", "1": "true", "0": "false"}
-MAX_NUMBERS = 10**9
-"""In an encoded table."""
-
-
-@dataclass(frozen=True)
-class Feature:
-    """A number or date is standardised and then squashed, and flagged if it can be missing.
-
-    A category is one of `levels`, or else all zeros.
-    """
-
-    name: str
-    kind: str
-    centre: float = 0.0
-    scale: float = 1.0
-    flagged: bool = False
-    unit: str = ""
-    levels: list[str] = dataclasses.field(default_factory=list)
-
-    @classmethod
-    def fit(cls, name: str, values: Values, rows: Array) -> Self | None:
-        """None if the column tells these rows nothing."""
-        seen = values.column.values[values.column.codes[rows]]
-        if values.kind == "category":
-            codes, levels = pd.factorize(seen)
-            counts = np.bincount(codes)
-            common = np.argsort(-counts, kind="stable")[:_MOST_LEVELS]
-            kept = levels[common[counts[common] > 1]].tolist()
-            return cls(name, values.kind, levels=kept) if kept and len(levels) > 1 else None
-        known = seen[~np.isnan(seen)]
-        flagged = len(known) < len(seen)
-        if not len(known) or (known.min() == known.max() and not flagged):
-            return None
-        # A few wild values must not flatten all the others.
-        tamed = known.clip(*np.quantile(known, [0.01, 0.99], method="nearest"))
-        tamed = tamed if tamed.min() < tamed.max() else known
-        size = np.abs(tamed).max() or 1.0  # so that the squares stay finite
-        scale = size * (tamed / size).std() if tamed.min() < tamed.max() else size
-        return cls(name, values.kind, float(tamed.mean()), float(scale), flagged, values.unit)
-
-    @property
-    def width(self) -> int:
-        return len(self.levels) or 1 + self.flagged
-
-    @functools.cached_property
-    def _places(self) -> dict[str, int]:
-        """Also under what other programs make of a level: 7 of 007, and 1 of true."""
-        places = {level: place for place, level in enumerate(self.levels)}
-        plain = {str(int(k)): v for k, v in places.items() if k.isdecimal() and len(k) < 100}
-        return plain | {_TRUTH[k]: v for k, v in places.items() if k in _TRUTH} | places
-
-    def write(self, column: Column, out: Array) -> None:
-        if self.levels:
-            hot = np.array([self._places.get(v, -1) for v in column.values])[column.codes]
-            out[hot >= 0, hot[hot >= 0]] = 1
-            return
-        values = column.values[column.codes]
-        with np.errstate(over="ignore"):
-            squashed = np.arcsinh((values - self.centre) / self.scale)
-        out[:, 0] = np.nan_to_num(squashed).clip(-6, 6)
-        out[:, 1:] = np.isnan(values)[:, None]
+MAX_WIDTH = 100_000
 
 
 @dataclass(frozen=True)
@@ -93,22 +32,27 @@ class TableEncoding:
     order: list[str]
     """The columns of a row that is given without names."""
     spelling: dict[str, str | None]
+    format: int
+    """The one in which its run began."""
 
     @classmethod
     def fit(cls, reading: Reading, rows: Array) -> Self:
         reading.label.check_learnable(reading.arms)
-        fitted = {name: Feature.fit(name, own, rows) for name, own in reading.columns.items()}
+        fitted = {
+            name: Feature.fit(name, own, rows, reading.format)
+            for name, own in reading.columns.items()
+        }
         features = [feature for feature in fitted.values() if feature]
         if not features:
             raise UsageError(f"No column but {reading.label.name!r} has anything to learn from.")
         if idle := [name for name, feature in fitted.items() if not feature]:
             _log.warning("Left out, since they never vary or never recur: %s.", listed(idle, 10))
-        if (width := sum(feature.width for feature in features)) * len(reading.arms) > MAX_NUMBERS:
+        if (width := sum(feature.width for feature in features)) > MAX_WIDTH:
             raise UsageError(
-                f"Encoded, the table has {width:,} columns and over {MAX_NUMBERS:,} numbers. Use "
-                "fewer rows, or --ignore columns that have many categories."
+                f"Encoded, a row has {width:,} numbers, and may have {MAX_WIDTH:,}. Use --ignore "
+                "on columns that have many categories."
             )
-        return cls(reading.label, features, list(reading.columns), reading.spelling)
+        return cls(reading.label, features, list(reading.columns), reading.spelling, reading.format)
 
     def describe(self) -> str:
         lines = [f"Arms: {listed(self.label.arms, 10)}."]
@@ -117,14 +61,8 @@ class TableEncoding:
                 lines.append(f"{title}: {listed(names, 10)}.")
         return " ".join(lines)
 
-    def encode(self, columns: Mapping[str, Values]) -> Array:
-        count = len(next(iter(columns.values())).column.codes)
-        table, start = np.zeros((count, sum(f.width for f in self.features)), np.float32), 0
-        for feature in self.features:
-            end = start + feature.width
-            feature.write(columns[feature.name].column, table[:, start:end])
-            start = end
-        return table
+    def encode(self, columns: Mapping[str, Values]) -> Contexts:
+        return Contexts(self.features, columns)
 
     def encode_row(self, row: Any) -> Array:
         """[1, width] from raw values: by column name, or in the table's order."""
@@ -135,7 +73,7 @@ class TableEncoding:
                 raise UsageError(f"The row has no {feature.name!r}. For a gap, give None.")
             value = self._read(feature, plain(cells[folded(feature.name)]))
             columns[feature.name] = Values(feature.kind, Column("", np.array([value]), first))
-        return self.encode(columns)
+        return self.encode(columns)[first]
 
     def _by_name(self, row: Any) -> dict[str, Any]:
         if isinstance(row, pd.DataFrame):
@@ -159,7 +97,7 @@ class TableEncoding:
         if is_nested(cell):
             raise UsageError(f"{feature.name!r} must be one value, not {cell!r:.200}.")
         if feature.kind == "category":
-            return "" if is_gap(cell) else as_category(cell, mark)
+            return "" if is_gap(cell) else as_category(cell, mark, self.format > 1)
         if is_gap(cell, among_numbers=True):
             return math.nan
         if feature.kind == "date":
@@ -182,4 +120,5 @@ class TableEncoding:
     @classmethod
     def restore(cls, state: State) -> Self:
         features = [Feature(**own) for own in state["features"]]
-        return cls(Label(**state["label"]), features, state["order"], state["spelling"])
+        label, began = Label(**state["label"]), state.get("format", 1)
+        return cls(label, features, state["order"], state["spelling"], began)

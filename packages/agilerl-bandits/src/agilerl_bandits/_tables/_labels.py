@@ -10,14 +10,15 @@ import numpy as np
 from agilerl.plugin_api import UsageError
 from agilerl_bandits._form import Array
 from agilerl_bandits._tables._cells import Cells, Column, folded, listed
-from agilerl_bandits._tables._spelling import as_category, is_gap
+from agilerl_bandits._tables._spelling import as_category, is_gap, other_spellings
 
 _log = logging.getLogger("agilerl")
 MAX_ARMS = 2_000
 _TOTAL = re.compile(
     r"((grand |sub)?totals?|sum|summe|gesamt\w*|ergebnis|average|mean)\W*(\(.*\))?$"
 )
-_PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?")
+_PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d*[1-9])?")
+_DECIMAL = re.compile(r"-?\d+(\.\d+)?")
 _TRUTH = {"true": True, "false": False}
 
 
@@ -30,9 +31,9 @@ class Label:
     """As users get them: numbers or truth values if all are, or else the text that came first."""
 
     @classmethod
-    def of(cls, cells: Cells, column: Column, mark: str) -> tuple[Self, Array]:
+    def of(cls, cells: Cells, column: Column, mark: str, zeros: bool) -> tuple[Self, Array]:
         """With each row's arm."""
-        spelled = [as_category(value, mark) for value in column.values]
+        spelled = [as_category(value, mark, zeros) for value in column.values]
         named: dict[str, Any] = {}
         for key, value in zip(spelled, column.values, strict=True):
             named.setdefault(key, str(value))
@@ -61,7 +62,7 @@ class Label:
         rows = len(arms)
         if len(self.keys) < 2:
             raise UsageError(f"Every row's {self.name!r} is {self.arms[0]!r}. Two arms are needed.")
-        fractions = any(isinstance(arm, float) for arm in self.arms)
+        fractions = all(map(_DECIMAL.fullmatch, self.keys)) and any("." in k for k in self.keys)
         if len(self.keys) > max(20, 0 if fractions else rows / 2):
             raise UsageError(
                 f"Column {self.name!r} has {len(self.keys):,} different values in {rows:,} rows, "
@@ -72,7 +73,7 @@ class Label:
 
     def arms_of(self, other: "Label") -> Array:
         """For each of another table's arms, this one's, or -1."""
-        places = {key: place for place, key in enumerate(self.keys)}
+        places = other_spellings(self.keys) | {key: place for place, key in enumerate(self.keys)}
         strange = [
             arm for key, arm in zip(other.keys, other.arms, strict=True) if key not in places
         ]

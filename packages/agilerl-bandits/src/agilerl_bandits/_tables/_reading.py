@@ -2,19 +2,21 @@
 
 import collections
 import logging
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 from agilerl.plugin_api import UsageError, refuse_unknown
 from agilerl_bandits._form import Array
-from agilerl_bandits._tables._cells import Cells, Column, folded, listed
-from agilerl_bandits._tables._columns import CHOICES, Parsed, Values
+from agilerl_bandits._tables import _identifiers
+from agilerl_bandits._tables._cells import Cells, Column, folded, is_nested, listed
+from agilerl_bandits._tables._columns import CHOICES, Parsed, Values, usual_unit
 from agilerl_bandits._tables._labels import Label, labelled_rows
-from agilerl_bandits._tables._spelling import as_number, is_gap
+from agilerl_bandits._tables._spelling import is_gap
 
 _log = logging.getLogger("agilerl")
+FORMAT = 2
+"""The stored format in which the present rules of reading and splitting began."""
 
 
 @dataclass
@@ -25,29 +27,37 @@ class Reading:
     columns: dict[str, Values]
     spelling: dict[str, str | None]
     """The table's `decimal` mark and order of `dates`, as far as they are known."""
+    ids: list[Column]
+    """Columns that are left out, but say which rows belong together."""
+    format: int
 
     @classmethod
-    def of(cls, cells: Cells, options: Mapping[str, Any], like: Any = None) -> Self:
-        """`like` is an agent's encoding, which has settled the columns and what they are."""
+    def of(
+        cls, cells: Cells, options: Mapping[str, Any], like: Any = None, format: int = FORMAT
+    ) -> Self:
+        """`like` is an agent's encoding, which has settled the columns and what they are.
+
+        A run that began in `format` 1 keeps the columns and categories that it began with.
+        """
         if options.get("label") is None:
             names = listed([column.name for column in cells.columns])
             raise UsageError(f"Say which column names the right arm, with --label. Found: {names}.")
         place = cells.find(options["label"], "for the label")
-        cells = labelled_rows(cells, place)
+        cells, ids, zeros = labelled_rows(cells, place), list[Column](), format > 1
         if like is None:
-            parsed = {c.name: Parsed(cells, c, kind) for c, kind in _wanted(cells, place, options)}
+            parsed, ids = _features(cells, place, options, format)
         else:
             own = (cells.columns[cells.find(f.name, "for the agent")] for f in like.features)
             pairs = zip(like.features, own, strict=True)
-            parsed = {f.name: Parsed(cells, column, f.kind, f.unit) for f, column in pairs}
+            parsed = {f.name: Parsed(cells, column, f.kind, f.unit, zeros) for f, column in pairs}
         given = {key: _choice(key, options.get(key)) for key in CHOICES}
         spelling = dict(like.spelling if like else given)
         for key in CHOICES:
             shown = {each.shows[key] for each in parsed.values()} - {None}
             spelling[key] = given[key] or (shown.pop() if len(shown) == 1 else spelling[key])
         columns = {name: each.values(spelling, given) for name, each in parsed.items()}
-        label, arms = Label.of(cells, cells.columns[place], spelling["decimal"] or "point")
-        return cls(label, arms, columns, spelling)
+        label, arms = Label.of(cells, cells.columns[place], spelling["decimal"] or "point", zeros)
+        return cls(label, arms, columns, spelling, ids, format)
 
 
 def _choice(key: str, given: Any) -> str | None:
@@ -58,42 +68,63 @@ def _choice(key: str, given: Any) -> str | None:
     return word
 
 
-def _wanted(cells: Cells, label: int, options: Mapping[str, Any]) -> list[tuple[Column, str]]:
-    """The features, each with its kind if the user has given that."""
-
-    def places(option: str) -> set[int]:
-        given = options.get(option, [])
-        whole = any(folded(column.name) == folded(given) for column in cells.columns)
-        names = given if isinstance(given, list | tuple) else str(given).split(",")
-        return {cells.find(name, f"for {option}") for name in ([given] if whole else names)}
-
-    ignored, categorical, wanted = places("ignore") | {label}, places("categorical"), []
+def _features(
+    cells: Cells, label: int, options: Mapping[str, Any], format: int
+) -> tuple[dict[str, Parsed], list[Column]]:
+    """The columns to learn from, and the ids among the others."""
+    ignored, categorical, numeric = (
+        _places(cells, option, options.get(option, []))
+        for option in ("ignore", "categorical", "numeric")
+    )
+    if both := categorical & numeric:
+        raise UsageError(f"{cells.columns[min(both)].name!r} is both categorical and numeric.")
+    kinds = dict.fromkeys(categorical, "category") | dict.fromkeys(numeric, "number")
+    wanted, ids = [], []
     for place, column in enumerate(cells.columns):
-        empty = all(map(is_gap, column.values))
-        if place in ignored or (empty and not column.name):
+        empty, kind = all(map(is_gap, column.values)), kinds.get(place, "")
+        if place == label or (empty and (place in ignored or not column.name)):
             continue
-        if empty:
+        judged = format > 1 and not kind and not any(map(is_nested, column.values))
+        if place in ignored:
+            ids += [column] if judged and _kind_of_id(column) else []
+        elif empty:
             _log.warning("Column %r is empty, so it is left out.", column.name)
-        elif place not in categorical and _numbers_the_rows(column):
+        elif not kind and _identifiers.numbers_the_rows(column):
             _log.warning("Column %r only numbers the rows, so it is left out.", column.name)
         elif not column.name:
             _log.warning("Column %d has no name, so it is left out.", place + 1)
+        elif judged and (found := _kind_of_id(column)):
+            _leave_out(column, found, ids)
         else:
-            wanted.append((column, "category" * (place in categorical)))
-    counts = collections.Counter(folded(column.name) for column, _ in wanted)
-    if repeated := [column.name for column, _ in wanted if counts[folded(column.name)] > 1]:
+            kind = "category" if judged and _identifiers.is_named_id(column) else kind
+            unit = usual_unit(column.values) if kind == "number" else ""
+            own = Parsed(cells, column, kind, unit, format > 1)
+            if judged and own.kind == "category" and _identifiers.hardly_recurs(column):
+                _leave_out(column, "text that hardly recurs", ids)
+            else:
+                wanted.append((column.name, own))
+    counts = collections.Counter(folded(name) for name, _ in wanted)
+    if repeated := [name for name, _ in wanted if counts[folded(name)] > 1]:
         raise UsageError(f"Several columns of {cells.name} are named {repeated[0]!r}. Rename one.")
-    return wanted
+    return dict(wanted), ids
 
 
-def _numbers_the_rows(column: Column) -> bool:
-    """In a table that is sorted by its label, such a column would give the label away."""
-    if len(column.values) < len(column.codes):
-        return False
-    if re.fullmatch(r"unnamed: 0|id|index|row|#|", folded(column.name)):
-        return True
-    numbers = [as_number(value) for value in column.values[column.codes[:1000]]]
-    return len(numbers) >= 20 and all(
-        number and numbers[0] and number.point == numbers[0].point + i
-        for i, number in enumerate(numbers)
+def _places(cells: Cells, option: str, given: object) -> set[int]:
+    whole = any(folded(column.name) == folded(given) for column in cells.columns)
+    names = given if isinstance(given, list | tuple) else str(given).split(",")
+    return {cells.find(name, f"for {option}") for name in ([given] if whole else names)}
+
+
+def _kind_of_id(column: Column) -> str | None:
+    if _identifiers.has_addresses(column):
+        return "e-mail addresses"
+    return "ids" if _identifiers.is_id(column) else None
+
+
+def _leave_out(column: Column, holding: str, ids: list[Column]) -> None:
+    ids.append(column)
+    _log.warning(
+        "Column %r holds %s (%s different in %s rows), so it is left out. To learn from it, give "
+        "--categorical or --numeric.",
+        *(column.name, holding, f"{len(column.values):,}", f"{len(column.codes):,}"),
     )

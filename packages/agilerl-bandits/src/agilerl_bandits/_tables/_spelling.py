@@ -4,6 +4,7 @@ import datetime
 import decimal
 import math
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import dateutil.parser
@@ -36,6 +37,7 @@ _OTHER_DATE = re.compile(
     rf"|{_MONTH} \d\d?(st|nd|rd|th)?,? \d{{4}})",
     re.IGNORECASE,
 )
+_TRUTH = {"true": "1", "false": "0", "1": "true", "0": "false"}
 _EPOCH = datetime.datetime(1970, 1, 1)
 
 
@@ -146,9 +148,28 @@ def as_days(cell: Any, order: str | None) -> float | None:
     return (moment - _EPOCH - (offset or datetime.timedelta())) / datetime.timedelta(days=1)
 
 
-def as_category(cell: Any, mark: str = "point") -> str:
-    """One text for all spellings of a category: 2, 2.0 and 2,0 agree, as do "Red." and RED."""
+def as_category(cell: Any, mark: str = "point", zeros: bool = True) -> str:
+    """One text for all spellings of a category: 2, 2.0 and 2,0 agree, as do "Red." and RED.
+
+    With `zeros`, those that end a fraction count, since version 3.10 is not 3.1.
+    """
     number = as_number(cell)
-    if number and not number.unit and not re.match(r"0\d|\d{16}|\d+:", str(cell)):  # 007 is a code
-        return f"{number.read(mark):.15g}"
-    return folded(cell).rstrip(".\0") or folded(cell)
+    if not number or number.unit or re.match(r"0\d|\d{16}|\d+:", str(cell)):  # 007 is a code
+        return folded(cell).rstrip(".\0") or folded(cell)
+    text = f"{number.read(mark):.15g}"
+    written = str(cell).replace(",", ".")
+    return written if zeros and "." in text and written.rstrip("0") == text else text
+
+
+def other_spellings(categories: Sequence[str]) -> dict[str, int]:
+    """Their places under what programs make of them: 7 of 007, 3.1 of 3.10, and 1 of true."""
+    found = {}
+    for place, text in enumerate(categories):
+        if text in _TRUTH:
+            found[_TRUTH[text]] = place
+        if text.isdecimal() and len(text) < 100:
+            found.setdefault(str(int(text)), place)
+        elif re.fullmatch(r"-?\d+\.\d+0", text):
+            found[text.rstrip("0")] = place
+    own = set(categories)
+    return {text: place for text, place in found.items() if text not in own}

@@ -135,6 +135,7 @@ class BanditPopulation(EnginePopulation):
         state = history.state_dict()
         for member in self.members:
             member._adopt(state)
+            member._has_table_rows = isinstance(self._task, Table) and len(history) > 0
 
     def _round(self, infer: Callable[[int, Array], Array], pulls: range) -> dict[str, Array]:
         """Make the generation's pulls of these numbers, and start the updates that they earn."""

@@ -10,20 +10,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from agilerl.plugin_api import UsageError, gymnasium_task, integer, number, refuse_unknown
+from agilerl.plugin_api import UsageError, gymnasium_task, integer, refuse_unknown
 from agilerl.protocols import Purpose
 from agilerl_bandits._envs import Rows
 from agilerl_bandits._form import Array
 from agilerl_bandits._stream import Stream
 from agilerl_bandits._tables._cells import read_cells
+from agilerl_bandits._tables._contexts import Contexts
 from agilerl_bandits._tables._encoding import TableEncoding
 from agilerl_bandits._tables._reading import Reading
+from agilerl_bandits._tables._splitting import Split, split
 
 _log = logging.getLogger("agilerl")
-_OPTIONS = ("label", "ignore", "categorical", "decimal", "dates", "held_out")
+_OPTIONS = ("label", "ignore", "categorical", "numeric", "decimal", "dates", "held_out")
 _OF_A_RUN = ("split_seed", "fingerprint")
-_HELD_OUT, _MOST_HELD_OUT = 0.3, 20_000
-_AT_ONCE = 4096
 
 
 def load_task(task: Any, environment: Mapping[str, Any]) -> "Simulation | Table":
@@ -94,15 +94,10 @@ class Table:
         """Read and split it, and return the manifest's entries that repeat this."""
         options = self._options
         options.setdefault("split_seed", seed)
-        cells = read_cells(self._source, [options.get("label")], manifest["format"] == 1)
-        reading = Reading.of(cells, options)
-        train, select, score = self._split(reading.arms)
-        self.encoding = TableEncoding.fit(reading, train)
-        self._features, self._arms = self.encoding.encode(reading.columns), reading.arms
+        train, select, score = self._read(manifest["format"])
+        options["fingerprint"] = self.fingerprint
         self._held_out: dict[Purpose, Array] = {"select": select, "confirm": select, "score": score}
-        count = len(self.encoding.label.arms)
-        self.stream = Stream(Rows(self._features[train], self._arms[train], count))
-        self.fingerprint = options["fingerprint"] = _fingerprint(self._features, self._arms)
+        self.stream = Stream(Rows(self._contexts, self._arms, train, len(self.encoding.label.arms)))
         _log.info("%s", self.encoding.describe())
         _log.info(
             "%s rows train, %s rank the members and %s score the champion.",
@@ -116,27 +111,23 @@ class Table:
         place = {"name": self._source} if isinstance(self._source, str) else {}
         return {"training": counts, "environment": {"config": options, **place}}
 
-    def _split(self, arms: Array) -> tuple[Array, Array, Array]:
-        """Each arm has nearly its share of each part, and a training row if there is room."""
-        wanted = number("held_out", self._options.get("held_out", _HELD_OUT), low=0)
-        held = round(wanted * len(arms)) if wanted < 1 else integer("held_out", wanted)
-        held = held if "held_out" in self._options else min(held, _MOST_HELD_OUT)
-        if not 2 <= held < len(arms):
-            raise UsageError(
-                f"Of {len(arms):,} rows, {held:,} would be held out. At least 2 must be, and 1 not."
-            )
-        rng = np.random.default_rng([integer("split_seed", self._options["split_seed"], low=0)])
-        order = rng.permutation(len(arms))
-        order = order[np.argsort(arms[order], kind="stable")]
-        sizes = np.bincount(arms)
-        within = np.arange(len(arms)) - (sizes.cumsum() - sizes)[arms[order]]
-        chosen = np.sort(np.argsort((within + 1) / sizes[arms[order]], kind="stable")[:held])
-        select, score = (rng.permutation(order[chosen[half::2]]) for half in (0, 1))
-        return np.sort(np.delete(order, chosen)), select, score
+    def _read(self, format: int) -> Split:
+        options = self._options
+        cells = read_cells(self._source, [options.get("label")], every_row=format == 1)
+        reading = Reading.of(cells, options, format=format)
+        seed = integer("split_seed", options["split_seed"], low=0)
+        parts = split(reading, options.get("held_out"), seed)
+        self.encoding = TableEncoding.fit(reading, parts.train)
+        self._contexts, self._arms = self.encoding.encode(reading.columns), reading.arms
+        checksum = _fingerprint(self._contexts, self._arms)
+        if format > 1:  # ids that are left out decide the split too
+            checksum = zlib.crc32(parts.train.astype(np.int64).data, checksum)
+        self.fingerprint = f"crc32 {checksum}"
+        return parts
 
     def score(self, agent: Any, purpose: Purpose, episodes: int) -> list[float]:
         rows = self._held_out[purpose][:episodes]
-        return _rewards(agent, self._features[rows], self._arms[rows])
+        return _rewards(agent, self._contexts, rows, self._arms)
 
     def assess(self, agent: Any, episodes: int, seed: int, limit: int | None) -> list[float]:
         """On all rows, but for a run's own table, on those that scored its champion."""
@@ -144,37 +135,44 @@ class Table:
             raise UsageError("max_steps has no meaning for a table.")
         if (encoding := agent._table) is None:
             raise UsageError("This agent was not trained on a table, so it cannot read one.")
+        read = self._held_out_of if "fingerprint" in self._options else self._all_for
+        contexts, rows, arms = read(encoding)
+        if len(rows) > episodes:
+            rows = np.random.default_rng(seed).choice(rows, episodes, replace=False)
+        return _rewards(agent, contexts, rows, arms)
+
+    def _held_out_of(self, encoding: TableEncoding) -> tuple[Contexts, Array, Array]:
+        rows = self._read(encoding.format).score
+        if self.fingerprint != self._options["fingerprint"]:
+            raise UsageError(
+                "The table has changed since the run, so its held-out rows are unknown. To score "
+                "all of a table's rows, give it with --task."
+            )
+        return self._contexts, rows, self._arms
+
+    def _all_for(self, encoding: TableEncoding) -> tuple[Contexts, Array, Array]:
         options = {"label": encoding.label.name} | self._options
-        of_a_run = "fingerprint" in options
-        if not of_a_run and (unused := options.keys() & {"ignore", "categorical", "held_out"}):
+        if unused := options.keys() & {"ignore", "categorical", "numeric", "held_out"}:
             raise UsageError(
                 f"{min(unused)} is for training. An agent reads rows as it learned to."
             )
         cells = read_cells(self._source, [options["label"], *(f.name for f in encoding.features)])
-        reading = Reading.of(cells, options, like=encoding)
-        features = encoding.encode(reading.columns)
-        if of_a_run and _fingerprint(features, reading.arms) != options["fingerprint"]:
-            raise UsageError(
-                f"{cells.name} has changed since the run, so its held-out rows are unknown. To "
-                "score all of a table's rows, give it with --task."
-            )
-        rows = self._split(reading.arms)[2] if of_a_run else np.arange(len(reading.arms))
-        if len(rows) > episodes:
-            rows = np.random.default_rng(seed).choice(rows, episodes, replace=False)
-        arms = encoding.label.arms_of(reading.label)[reading.arms[rows]]
-        return _rewards(agent, features[rows], arms)
+        reading = Reading.of(cells, options, encoding, encoding.format)
+        arms = encoding.label.arms_of(reading.label)[reading.arms]
+        return encoding.encode(reading.columns), np.arange(len(arms)), arms
 
     def close(self) -> None:
         """Nothing is held open."""
 
 
-def _fingerprint(features: Array, arms: Array) -> str:
+def _fingerprint(contexts: Contexts, arms: Array) -> int:
     """Rounded, since machines differ in the last digit."""
-    of_arms = zlib.crc32(arms.astype(np.int64).data)
-    return f"crc32 {zlib.crc32((features.round(2) + 0).data, of_arms)}"
+    checksum = zlib.crc32(arms.astype(np.int64).data)
+    for part in contexts.parts(np.arange(len(arms))):
+        checksum = zlib.crc32((part.round(2) + 0).data, checksum)
+    return checksum
 
 
-def _rewards(agent: Any, features: Array, arms: Array) -> list[float]:
-    parts = np.array_split(features, -(-len(features) // _AT_ONCE))
-    predicted = np.concatenate([agent.infer(part)[:, : agent._form.arms] for part in parts])
-    return (agent.choose(predicted, True) == arms).astype(float).tolist()
+def _rewards(agent: Any, contexts: Contexts, rows: Array, arms: Array) -> list[float]:
+    predicted = [agent.infer(part)[:, : agent._form.arms] for part in contexts.parts(rows)]
+    return (agent.choose(np.concatenate(predicted), True) == arms[rows]).astype(float).tolist()
