@@ -15,9 +15,15 @@ from agilerl._datasets._arrays import members, reading
 from agilerl._datasets._dataset import Dataset
 from agilerl._datasets._table import read_table
 from agilerl._datasets._values import refuse_unsupported
+from agilerl._datasets._written import WrittenSteps
 from agilerl._errors import UsageError
+from agilerl._files._table import TABLE_SUFFIXES
+from agilerl._files._text import suffix_of
 
-_KINDS = "a Minari dataset (its id or folder), a .h5, .hdf5 or .npz file, or a mapping of arrays"
+_KINDS = (
+    "a Minari dataset (its id or folder), a .h5, .hdf5 or .npz file, a .csv, .tsv or .xlsx table, "
+    "or a mapping of arrays"
+)
 
 
 def read_dataset(
@@ -57,6 +63,8 @@ def _open(source: str | os.PathLike[str], files: contextlib.ExitStack) -> Any:
             import h5py
 
             return files.enter_context(h5py.File(path, "r"))
+    if path.is_file() and suffix_of(path.name) in TABLE_SUFFIXES:
+        return WrittenSteps(path)
     if isinstance(source, str) and not (suffix or path.is_absolute() or path.exists()):
         return _minari.load(_minari.locate(source))
     raise UsageError(f"Expected {_KINDS}." if path.exists() else "There is no such file or folder.")
