@@ -55,6 +55,7 @@ def rows(source, **options):
         ("a.csv", CSV.encode("cp1252"), [2, 3]),
         ("a.csv", CSV.replace("answer\n", "answer\n[text],[text]\n") + "Sum,7\n", [3, 4]),
         ("a.json", json.dumps(ROWS, ensure_ascii=False).encode("utf-16"), [1, 2]),
+        ("a.csv", CSV.replace("007", " 007 "), [2, 3]),
         ("a.ndjson", "\ufeff" + JSONL.replace("\n", "\r\n\r\n"), [1, 3]),
         ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0), [1, 2]),
         ("a.jsonl", json.dumps(ROWS, indent=1), [1, 2]),
@@ -124,7 +125,7 @@ def test_awkward_text_survives_every_format():
         return "".join(rng.choices(pieces, k=rng.randrange(6)))
 
     for _ in range(25):
-        table = [{"question": text() + "?" + text(), "answer": text()} for _ in range(8)]
+        table = [{"question": text() + "?" + text(), "answer": text().strip(" ")} for _ in range(8)]
         for delimiter in ",;\t":
             with Path("a.csv").open("w", newline="", encoding="utf-8") as file:
                 writer = csv.writer(file, delimiter=delimiter)

@@ -47,6 +47,7 @@ class Stream:
     def start(self, seed: int | None = None) -> None:
         """Begin an episode."""
         given = self._env.reset(seed=seed) if self._seeded else self._env.reset()
+        self._masker = _masker(self._env)
         self._show(*(given if self._episodic else (given, None)))
 
     def pull(self, arm: int) -> tuple[float, float, bool]:
@@ -91,8 +92,20 @@ class Stream:
 
     def _show(self, context: Any, info: Any) -> None:
         self.rows = self.form.rows(self._swapped(context))
-        given = getattr(self._env, "action_mask", None) if info is None else info.get("action_mask")
+        given = info.get("action_mask") if info else None
+        if given is None and self._masker:
+            given = getattr(*self._masker)
         self.mask = self.form.mask(given() if callable(given) else given)
 
     def _swapped(self, context: Any) -> Any:
         return np.moveaxis(np.asarray(context), -1, -3) if self._swap else context
+
+
+def _masker(env: object) -> tuple[object, str] | None:
+    """The environment or wrapper that has masks as an attribute or method, and its name."""
+    while env is not None:
+        for name in ("action_mask", "action_masks"):
+            if hasattr(env, name):
+                return env, name
+        env = env.env if isinstance(env, gymnasium.Wrapper) else None
+    return None

@@ -120,7 +120,7 @@ def _coded(
     numbers: list[int] = []
     rows = (
         row for row in rows if [row[1][0].lstrip("\ufeff"), *row[1][1:]] != header
-    )  # as where files have been joined
+    )  # a repeated header, which a run of format 1 still gets among `every_row`
     while part := list(itertools.islice(rows, _ROWS_AT_ONCE)):
         numbers += (number for number, _ in part)
         _refuse_size(name, len(numbers), len(header))

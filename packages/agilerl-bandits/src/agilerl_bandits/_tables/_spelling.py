@@ -38,6 +38,7 @@ _OTHER_DATE = re.compile(
     re.IGNORECASE,
 )
 _TRUTH = {"true": "1", "false": "0", "1": "true", "0": "false"}
+_PLAIN_SIGNS = str.maketrans("\u2212\uff0d\uff0e\uff0c", "--.,")
 _EPOCH = datetime.datetime(1970, 1, 1)
 
 
@@ -94,7 +95,7 @@ def as_number(cell: Any) -> Number | None:
         return Number(hours, hours)
     if cell.endswith((")", '"')):  # an accountant's minus, and a spreadsheet's way to keep zeros
         cell = re.sub(r'^="(.*)"$', r"\1", re.sub(r"^(\D*)\((.*)\)$", r"-\1\2", cell))
-    match = _NUMBER.fullmatch(cell.replace("\u2212", "-"))
+    match = _NUMBER.fullmatch(cell if cell.isascii() else cell.translate(_PLAIN_SIGNS))
     if not match:
         return None
     sign, unit = "-" * ("-" in match["sign"] + match["inner"]), match["unit"] or ""

@@ -1,6 +1,7 @@
 """Steps that were logged to a CSV file or a workbook, as arrays by field."""
 
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -13,10 +14,11 @@ from agilerl._files._table import read_table
 _INDEXED = re.compile(r"(.*[^\d/\s_.\[-])[\s_.-]?\[?(\d+)\]?")
 _FIELD = re.compile(r"\s*(next|obs|state|act|rew|done|termin|trunc|timeout)", re.IGNORECASE)
 """Enough to tell the header from a title."""
-_LIST = re.compile(r"[\[(].*[])]", re.DOTALL)
+_TUPLE = re.compile(r"\(.*,(\s.*)?\)", re.DOTALL)
+_NEGATIVE = re.compile(r"\((.*)\)|(.*)-|\u2212(.*)")
 _BETWEEN = re.compile(r"[][(),\s]+")
 _TRUTH = {"true": "1", "false": "0", "yes": "1", "no": "0"}
-_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
+_THOUSANDS = re.compile(r"\D?[1-9]\d{0,2},\d{3}\D?")
 
 
 class WrittenSteps(Mapping[str, Array]):
@@ -56,16 +58,15 @@ class WrittenSteps(Mapping[str, Array]):
 
     def _column(self, place: int) -> Array:
         cells = [row[place].strip() if place < len(row) else "" for _, row in self._rows]
-        if _LIST.fullmatch(cells[0]):
+        if cells[0].startswith("[") or all(map(_TUPLE.fullmatch, cells)):
             lists = [list(filter(None, _BETWEEN.split(cell))) for cell in cells]
             for i, own in enumerate(lists):
                 if len(own) != len(lists[0]):
                     raise self._misfit(i, place, f"does not list {len(lists[0])} numbers")
             return self._numbers(lists, place)
         if commas := [i for i, cell in enumerate(cells) if "," in cell]:
-            if any("." in cell for cell in cells) or all(
-                _THOUSANDS.fullmatch(cells[i]) for i in commas
-            ):
+            grouped = all(_THOUSANDS.fullmatch(cells[i]) for i in commas)
+            if grouped or any("." in cell for cell in cells):
                 cause = "may have a decimal comma or a thousands separator. Write plain numbers"
                 raise self._misfit(commas[0], place, cause)
             cells = [cell.replace(",", ".") for cell in cells]
@@ -75,7 +76,7 @@ class WrittenSteps(Mapping[str, Array]):
         numbers = np.zeros((len(lists), len(lists[0])))
         for i, texts in enumerate(lists):
             try:
-                numbers[i] = [float(_TRUTH.get(text.lower(), text)) for text in texts]
+                numbers[i] = [_number(text) for text in texts]
             except ValueError:
                 raise self._misfit(i, place, "is not a number") from None
         return numbers
@@ -84,6 +85,17 @@ class WrittenSteps(Mapping[str, Array]):
         number, row = self._rows[i]
         cell = row[place] if place < len(row) else ""
         return UsageError(f"{cell!r:.60} in row {number}, column `{self._header[place]}`, {cause}.")
+
+
+def _number(text: str) -> float:
+    """Also true and false, and a minus as accountants and typesetters write it."""
+    try:
+        return float(text)
+    except ValueError:
+        text = unicodedata.normalize("NFKC", text).lower()
+    if negative := _NEGATIVE.fullmatch(text):
+        text = "-" + "".join(negative.groups(""))
+    return float(_TRUTH.get(text, text))
 
 
 def _parts(title: str) -> tuple[str, int]:

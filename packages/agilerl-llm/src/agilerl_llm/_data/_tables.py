@@ -110,9 +110,13 @@ def _sheet(path: Path, name: str, wanted: Columns) -> _text.Records:
     _, header, rows = read_table(
         path, lambda cells: len(wanted.candidates(cells)), name=name, every_row=wanted.every_row
     )
-    if header:
-        wanted.match(header, name)
-    return ((number, dict(zip_longest(header, cells))) for number, cells in rows)
+    answer = wanted.match(header, name).get("answer") if header else None
+    for number, cells in rows:
+        record = dict(zip_longest(header, cells))
+        # A reward compares with it, and in a spreadsheet nobody sees a stray space.
+        if (text := record.get(answer)) and "\n" not in text and not wanted.every_row:
+            record[answer] = text.strip(" \xa0")
+        yield number, record
 
 
 def _parquet(file: Any, name: str, wanted: Columns) -> Table:
