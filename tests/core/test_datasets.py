@@ -245,8 +245,8 @@ def test_bad_data_is_refused_with_its_cause(source, message):
 
 
 def test_a_key_that_is_nearly_an_optional_field_is_pointed_out(caplog):
-    read(table(timeouts=None, timed_out=ENDS, next_actions=ENDS))
-    assert "`timed_out` is not read" in caplog.text
+    read(table(next_observatons=table()["observations"], next_actions=ENDS))
+    assert "`next_observatons` is not read" in caplog.text
     assert "next_actions" not in caplog.text
 
 

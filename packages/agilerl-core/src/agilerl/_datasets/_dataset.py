@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from agilerl._errors import UsageError
 from agilerl.components._columns import Indices, refuse_beyond_memory, row_bytes
+from agilerl.components._ring import MASK
 from agilerl.components.replay_buffer import ReplayBuffer
 
 Array = NDArray[Any]
@@ -18,6 +19,15 @@ Leaves = Mapping[str, Array]
 
 TOO_LARGE = "Train on a part of it."
 _CHUNK_BYTES = 32_000_000
+
+
+class Context(NamedTuple):
+    """What is known of the run that a dataset is read for."""
+
+    time_limit: int | None = None
+    """The task's own."""
+    first_format: bool = False
+    """Whether it began in format 1, which read no masks and only three flags. It keeps its data."""
 
 
 class Dataset:
@@ -37,11 +47,14 @@ class Dataset:
         done: Array,
         linked: Array,
         returns: list[float],
+        next_mask: Array | None = None,
     ) -> None:
         self.returns = returns
         """Those of the episodes that are recorded from start to end."""
         self._observations = {"obs": obs, "next_obs": next_obs}
         self._steps = {"action": action, "reward": reward, "done": done}
+        if next_mask is not None:
+            self._steps[MASK] = next_mask
         self._linked = linked
         self._row_bytes = row_bytes(self._rows(slice(1)))
         self.fingerprint = self._checksum()

@@ -9,7 +9,8 @@ from gymnasium import spaces
 
 from agilerl._datasets import _values
 from agilerl._datasets._arrays import Stored, reading
-from agilerl._datasets._dataset import TOO_LARGE, Array, Dataset
+from agilerl._datasets._dataset import TOO_LARGE, Array, Context, Dataset
+from agilerl._datasets._masks import masks_among, next_masks
 from agilerl._datasets._names import match_leaves, named_leaves
 from agilerl._errors import UsageError
 from agilerl.components._columns import refuse_beyond_memory
@@ -51,7 +52,10 @@ def load(folder: Path) -> Any:
 
 
 def read_episodes(
-    source: Any, observation_space: spaces.Space[Any], action_space: spaces.Space[Any]
+    source: Any,
+    observation_space: spaces.Space[Any],
+    action_space: spaces.Space[Any],
+    context: Context,
 ) -> Dataset:
     with reading(_WHAT):
         steps, count, episodes = source.total_steps, len(source), source.iterate_episodes()
@@ -71,13 +75,23 @@ def read_episodes(
     if not (parts := [part for part in parts if len(part["reward"])]):
         raise UsageError("It is empty.")
 
-    table = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    table = {
+        name: np.concatenate([part[name] for part in parts])
+        for name in parts[0]
+        if all(name in part for part in parts)
+    }
     obs = {path: table["obs" + path] for path in flatten(observation_space)}
     lengths = [len(part["reward"]) for part in parts]
     places = np.arange(sum(lengths)) + np.arange(len(parts)).repeat(lengths)
     linked = ~table["ended"]
     linked[np.cumsum(lengths) - 1] = False
+    _values.point_out_strays(obs, observation_space)
+    masks = None
+    if not context.first_format:
+        known = np.ones(len(places), bool)
+        masks = next_masks(table.get("mask"), places + 1, known, obs, places + 1, action_space)
     return Dataset(
+        next_mask=masks,
         obs=(obs, places),
         next_obs=(obs, places + 1),
         action=table["action"],
@@ -102,8 +116,10 @@ def _checked(
         if stored.length != (needed := reward.length + (stored in obs.values())):
             raise UsageError(f"`{stored.name}` has {stored.length:,} rows, but needs {needed:,}.")
     done = _values.flags(terminated)
-    leaves = _values.observations(obs, observation_space)
+    leaves = _values.observations(obs, observation_space, np.r_[np.zeros_like(done), done[-1:]])
+    mask = masks_among(getattr(episode, "infos", None) or {}, action_space, len(done) + 1)
     return {"obs" + path: leaf for path, leaf in leaves.items()} | {
+        **({} if mask is None else {"mask": mask[: len(done) + 1]}),
         "action": _values.actions(action[""], action_space),
         "reward": _values.values(reward, _values.REWARD),
         "done": done,

@@ -22,48 +22,53 @@ _SPELLINGS = {
     "timeouts": "timeout truncation truncated",
     "dones": "done",
 }
-_FIELDS = {
-    spelling + plural: field
-    for field, spellings in _SPELLINGS.items()
-    for spelling in spellings.split()
-    for plural in ("", "s")
-}
 
 
-def _plain(name: str) -> str:
+def spelled(spellings: Mapping[str, str]) -> dict[str, str]:
+    """From each plain spelling, and its plural, to what it names."""
+    return {
+        spelling + plural: meaning
+        for meaning, words in spellings.items()
+        for spelling in words.split()
+        for plural in ("", "s")
+    }
+
+
+_FIELDS = spelled(_SPELLINGS)
+
+
+def plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
-def find_fields(source: Mapping[Any, Any]) -> dict[str, dict[str, Any]]:
-    """By field, its arrays under their full names, such as `Obs/arm`. Other keys are not read."""
+def find_fields(source: Mapping[Any, Any]) -> tuple[dict[str, dict[str, Any]], dict[str, Any]]:
+    """By field, its arrays under their full names, such as `Obs/arm`. Then the other arrays."""
     with reading("the list of arrays"):
         keys = {key: str(key).partition("/")[0] for key in source}
     heads: dict[str, str] = {}
-    seen = [name for name in map(_plain, keys.values()) if _FIELDS.get(name) == "observations"]
+    seen = [name for name in map(plain, keys.values()) if _FIELDS.get(name) == "observations"]
     both = len({"state" in name for name in seen}) == 2  # then the states are a simulator's
     for head in keys.values():
-        field = None if both and "state" in _plain(head) else _FIELDS.get(_plain(head))
+        field = None if both and "state" in plain(head) else _FIELDS.get(plain(head))
         if field and heads.setdefault(field, head) != head:
             raise UsageError(f"`{heads[field]}` and `{head}` both name the {field}. Keep only one.")
     others = [head for head in dict.fromkeys(keys.values()) if head not in heads.values()]
-    for field in ("observations", "actions", "rewards", "terminals"):
-        if field not in heads and not (field == "terminals" and "dones" in heads):
+    for field in ("observations", "actions", "rewards"):
+        if field not in heads:
             names = [*heads.values(), *others]
             found = ", ".join(names[:12]) + ", ..." * (len(names) > 12) or "none"
             hint = " For a Minari dataset, give its folder." * ("episode_0" in others)
             raise UsageError(f"There is no `{field}` among the keys ({found}).{hint}")
-    for field, cutoff in (("timeouts", 0.7), ("next_observations", 0.8)):
-        if field not in heads and (match := nearest(field, others, cutoff)):
-            _log.warning(
-                f"The dataset's `{match}` is not read. If it holds the {field}, rename it."
-            )
+    if (field := "next_observations") not in heads and (match := nearest(field, others, 0.8)):
+        _log.warning(f"The dataset's `{match}` is not read. If it holds the {field}, rename it.")
 
     fields: dict[str, dict[str, Any]] = {field: {} for field in heads}
+    rest: dict[str, Any] = {}
     for key, head in keys.items():
-        if head not in others:
-            with reading(f"`{key}`"):
-                fields[_FIELDS[_plain(head)]] |= named_leaves(str(key), source[key])
-    return fields
+        with reading(f"`{key}`"):
+            own = rest if head in others else fields[_FIELDS[plain(head)]]
+            own |= named_leaves(str(key), source[key])
+    return fields, rest
 
 
 def named_leaves(name: str, value: Any) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from numpy.lib.npyio import NpzFile
 
 from agilerl._datasets import _minari
 from agilerl._datasets._arrays import members, reading
-from agilerl._datasets._dataset import Dataset
+from agilerl._datasets._dataset import Context, Dataset
 from agilerl._datasets._table import read_table
 from agilerl._datasets._values import refuse_unsupported
 from agilerl._datasets._written import WrittenSteps
@@ -27,10 +27,14 @@ _KINDS = (
 
 
 def read_dataset(
-    source: Any, observation_space: spaces.Space[Any], action_space: spaces.Space[Any]
+    source: Any,
+    observation_space: spaces.Space[Any],
+    action_space: spaces.Space[Any],
+    context: Context | None = None,
 ) -> Dataset:
     """Read and check all of `source`. A file that the caller opened is left open."""
     refuse_unsupported(observation_space, action_space)
+    context = context or Context()
     named = isinstance(source, str | os.PathLike)
     try:
         with contextlib.ExitStack() as files:
@@ -42,9 +46,9 @@ def read_dataset(
             if isinstance(data, Mapping):
                 if hasattr(data, "id") and not data:  # how h5py says so
                     raise UsageError("The HDF5 file is closed.")
-                return read_table(data, observation_space, action_space)
+                return read_table(data, observation_space, action_space, context)
             if hasattr(data, "iterate_episodes"):
-                return _minari.read_episodes(data, observation_space, action_space)
+                return _minari.read_episodes(data, observation_space, action_space, context)
             raise UsageError(f"Expected {_KINDS}, not a {type(source).__name__}.")
     except UsageError as error:
         raise type(error)(f"Dataset {source}: {error}" if named else f"Dataset: {error}") from None

@@ -8,7 +8,10 @@ from gymnasium import spaces
 
 from agilerl._datasets import _values
 from agilerl._datasets._arrays import Stored
-from agilerl._datasets._dataset import TOO_LARGE, Array, Dataset
+from agilerl._datasets._dataset import TOO_LARGE, Array, Context, Dataset
+from agilerl._datasets._ends import find_ends
+from agilerl._datasets._marks import read_marks
+from agilerl._datasets._masks import masks_among, next_masks
 from agilerl._datasets._names import find_fields, match_leaves
 from agilerl._errors import UsageError
 from agilerl.components._columns import refuse_beyond_memory
@@ -17,18 +20,28 @@ from agilerl.envs._spaces import raw_dtype
 
 
 def read_table(
-    source: Mapping[Any, Any], observation_space: spaces.Space[Any], action_space: spaces.Space[Any]
+    source: Mapping[Any, Any],
+    observation_space: spaces.Space[Any],
+    action_space: spaces.Space[Any],
+    context: Context,
 ) -> Dataset:
-    stored = _headers(source, observation_space, action_space)
-    done, ended = _ends(stored)
-    action = _values.actions(stored["actions"][""], action_space)
+    fields, others = find_fields(source)
+    stored = _headers(fields, observation_space, action_space)
     reward = _values.values(stored["rewards"][""], _values.REWARD)
-    obs = next_obs = _values.observations(stored["observations"], observation_space)
+    action = _values.actions(stored["actions"][""], action_space)
+    flagged = {k: stored[k][""] for k in ("terminals", "timeouts", "dones") if k in stored}
+    others, limit = ({}, None) if context.first_format else (others, context.time_limit)
+    marks, outcomes = read_marks(flagged, others, len(reward)), "next_observations" in stored
+    done, ended, closing = find_ends(marks, action, reward, outcomes, limit)
     count, rows = len(done), np.arange(len(done))
+    # Nothing reads the observation that follows a termination.
+    idle = np.r_[False, done] & np.r_[closing, True]
+    obs = next_obs = _values.observations(stored["observations"], observation_space, idle)
+    _values.point_out_strays(obs, observation_space)
 
     goes_on = ~ended & (rows < count - 1)
-    if "next_observations" in stored:
-        next_obs = _values.observations(stored["next_observations"], observation_space)
+    if outcomes:
+        next_obs = _values.observations(stored["next_observations"], observation_space, done)
         for path, leaf in obs.items():  # an end without a flag, or rows in another order
             same = next_obs[path][:-1] == leaf[1:count]
             goes_on[:-1] &= same.all(axis=tuple(range(1, leaf.ndim)))
@@ -37,13 +50,21 @@ def read_table(
         known = goes_on.copy()
         known[-1] = len(next(iter(obs.values()))) > count
         # A terminal row's next_obs has no value, so its own observation stands in.
-        kept, after = known | done, rows + known
+        kept, after = (known | done) & ~closing, rows + known
     if not kept.any():
         raise UsageError(
             "No row has a known next observation. Add `next_observations`, or one more row of "
             "`observations`."
         )
+    masks = None
+    if not context.first_format:
+        # A mask is its own row's, so that of what followed is the next row's.
+        given = masks_among(others, action_space, count)
+        masks = next_masks(
+            given, rows[kept] + 1, goes_on[kept], next_obs, after[kept], action_space
+        )
     return Dataset(
+        next_mask=masks,
         obs=(obs, rows[kept]),
         next_obs=(next_obs, after[kept]),
         action=action[kept],
@@ -55,12 +76,14 @@ def read_table(
 
 
 def _headers(
-    source: Mapping[Any, Any], observation_space: spaces.Space[Any], action_space: spaces.Space[Any]
+    fields: Mapping[str, Mapping[str, object]],
+    observation_space: spaces.Space[Any],
+    action_space: spaces.Space[Any],
 ) -> dict[str, dict[str, Stored]]:
     """The arrays by field and path, once their lengths agree and they are sure to fit."""
     nested = dict.fromkeys(("observations", "next_observations"), observation_space)
     stored, size = {}, 0
-    for field, given in find_fields(source).items():
+    for field, given in fields.items():
         space = (nested | {"actions": action_space}).get(field, _values.REWARD)
         stored[field] = match_leaves(field, given, space)
         size += sum(stored[field][path].cost(raw_dtype(v)) for path, v in flatten(space).items())
@@ -79,32 +102,6 @@ def _headers(
         raise UsageError("It is empty.")
     refuse_beyond_memory(f"Reading {action.length:,} steps", size, TOO_LARGE)
     return stored
-
-
-def _ends(stored: Mapping[str, Mapping[str, Stored]]) -> tuple[Array, Array]:
-    """Where an episode terminated, and where it ended in either way.
-
-    Some use `dones` for the first and some for the second, so the other flags decide.
-    """
-    terminals, timeouts, dones = (
-        _values.flags(stored[field][""]) if field in stored else None
-        for field in ("terminals", "timeouts", "dones")
-    )
-    if terminals is None:
-        assert dones is not None
-        terminals = dones & ~timeouts if timeouts is not None and dones[timeouts].all() else dones
-    if timeouts is None:
-        timeouts = terminals if dones is None else dones
-    ended = terminals | timeouts
-    if dones is not None and (dones != terminals).any() and (dones != ended).any():
-        unexplained = (dones != terminals) & (dones != ended)
-        row = (unexplained if unexplained.any() else dones != ended).argmax()
-        name = stored["dones"][""].name
-        raise UsageError(
-            f"`{name}` disagrees with the other flags in row {row}: it must mark either just the "
-            f"terminations, or every episode's end. Remove `{name}`, or correct it."
-        )
-    return terminals, ended
 
 
 def _returns(reward: Array, ended: Array, goes_on: Array) -> list[float]:

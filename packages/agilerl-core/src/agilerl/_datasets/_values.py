@@ -1,5 +1,6 @@
 """Brings arrays into the form that their spaces ask for, or says which row does not fit."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,10 +13,13 @@ from agilerl._errors import UsageError
 from agilerl.envs._nested import flatten
 from agilerl.envs._spaces import raw_dtype
 
+_log = logging.getLogger("agilerl")
 REWARD = spaces.Box(-np.inf, np.inf, ())
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _SLACK = 0.01
 """The share of its range by which rounding may have taken an action past a bound."""
+_SAMPLE, _STRAYS = 1000, 0.1
+"""Rows that are compared with a Box's bounds, and the share of them that may lie far outside."""
 
 
 def refuse_unsupported(
@@ -29,8 +33,28 @@ def refuse_unsupported(
             )
 
 
-def observations(given: Mapping[str, Stored], space: spaces.Space[Any]) -> dict[str, Array]:
-    return {path: values(given[path], leaf) for path, leaf in flatten(space).items()}
+def observations(
+    given: Mapping[str, Stored], space: spaces.Space[Any], idle: Array
+) -> dict[str, Array]:
+    """Nothing is learned from the rows that `idle` flags, so they need not be finite."""
+    return {path: values(given[path], leaf, idle) for path, leaf in flatten(space).items()}
+
+
+def point_out_strays(obs: Mapping[str, Array], space: spaces.Space[Any]) -> None:
+    """Tasks often pass their own bounds a little. Data that is far beyond has other units."""
+    for path, leaf in flatten(space).items():
+        if isinstance(leaf, spaces.Box):
+            sample, low, high = obs[path][:: len(obs[path]) // _SAMPLE + 1], leaf.low, leaf.high
+            with np.errstate(over="ignore"):
+                width = high.astype(float) - low
+            margin = np.where(np.isfinite(width), width / 2, 1)
+            far = (sample < low - margin) | (sample > high + margin)
+            if (share := far.reshape(len(far), -1).any(1).mean()) > _STRAYS:
+                _log.warning(
+                    f"In {share:.0%} of the dataset's rows, observations{path} lie far outside the "
+                    f"task's {leaf}, as with {sample[far][0]:g}. If the data was scaled otherwise "
+                    "than the task is, what is learned will not carry over."
+                )
 
 
 def actions(stored: Stored, space: spaces.Space[Any]) -> Array:
@@ -50,11 +74,14 @@ def flags(stored: Stored) -> Array:
     return data != 0
 
 
-def values(stored: Stored, space: spaces.Space[Any]) -> Array:
+def values(stored: Stored, space: spaces.Space[Any], idle: Array | None = None) -> Array:
     """[N, *space.shape] in the space's raw type. Observations often pass a Box's bounds."""
     data, dtype = _shaped(stored, space.shape or ()), raw_dtype(space)
     if data.dtype.kind == "f":
-        _refuse(stored, data, ~np.isfinite(data), "is not finite")
+        if (lost := ~np.isfinite(data)).any() and idle is not None:
+            spare = lost & idle[: len(data)].reshape(-1, *[1] * (data.ndim - 1))
+            data, lost = np.where(spare, getattr(space, "start", 0), data), lost & ~spare
+        _refuse(stored, data, lost, "is not finite")
         if not _floating(space):
             _refuse(stored, data, data != data.round(), f"is not a whole number, as {space} needs")
         if data.dtype.itemsize > 4:

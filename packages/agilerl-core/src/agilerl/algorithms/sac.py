@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,10 @@ def _gaussian(actor: Any, obs: Any) -> tuple[Tensor, Tensor]:
 
 def _sample(actor: Any, obs: Any, noise: Tensor) -> tuple[Tensor, Tensor]:
     """A squashed action, and its log density."""
-    mean, log_std = _gaussian(actor, obs)
+    return _squashed(*_gaussian(actor, obs), noise)
+
+
+def _squashed(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     u = mean + log_std.exp() * noise
     log_slope = 2 * (math.log(2) - u - functional.softplus(-2 * u))  # of tanh, without overflow
     return u.tanh(), (-0.5 * noise**2 - log_std - LOG_ROOT_TAU - log_slope).sum(1)
@@ -46,10 +50,14 @@ def _critic_loss(networks: Any, batch: Any, hp: Any) -> Tensor:
 def _actor_loss(networks: Any, batch: Any, hp: Any) -> Tensor:
     action, log_p = _sample(networks.actor, batch.obs, batch.noise[:, 1])
     q = networks.critic_1(batch.obs, action).minimum(networks.critic_2(batch.obs, action))[:, 0]
+    return _tempered(networks, log_p, action.shape[1], hp) - q
+
+
+def _tempered(networks: SimpleNamespace, log_p: Tensor, size: int, hp: SimpleNamespace) -> Tensor:
     log_alpha = networks.log_alpha()
-    lacking = log_p.detach() + hp.target_entropy * action.shape[1]
+    lacking = log_p.detach() + hp.target_entropy * size
     # The last term is worth nothing, but its gradient is the temperature's.
-    return log_alpha.detach().exp() * log_p - q - (log_alpha - log_alpha.detach()) * lacking
+    return log_alpha.detach().exp() * log_p - (log_alpha - log_alpha.detach()) * lacking
 
 
 def _mean_and_deviation(networks: Any, inputs: Any) -> Tensor:

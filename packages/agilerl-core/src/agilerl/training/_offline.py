@@ -1,25 +1,32 @@
 """A population that learns from a fixed dataset. A step is an update, and episodes only score."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from agilerl._datasets import read_dataset
-from agilerl._errors import UsageError
+from agilerl._datasets import Context, read_dataset
+from agilerl._errors import UsageError, truth
+from agilerl.algorithms._conservative import conservative_phases
 from agilerl.algorithms.core._off_policy import OffPolicyAlgorithm
 from agilerl.components.replay_buffer import ReplayBuffer
+from agilerl.envs._group import time_limit
 from agilerl.envs._lanes import Array, Lanes
 from agilerl.protocols import Setup, State
 from agilerl.training._episodic import EpisodicPopulation
 from agilerl.training._opening import opening
 from agilerl.training._sampler import Sampler
 
+_log = logging.getLogger("agilerl")
 _LANES = 16
 
 
 class OfflinePopulation(EpisodicPopulation):
-    """A checkpoint holds no data, only its `fingerprint`."""
+    """A checkpoint holds no data, only its `fingerprint`.
+
+    Unless `conservative` is False, members learn in the way that keeps them to the data.
+    """
 
     def __init__(
         self,
@@ -30,10 +37,12 @@ class OfflinePopulation(EpisodicPopulation):
         planned_steps: int,
         fingerprint: str = "",
         alpha: float | None = None,
+        conservative: bool | None = None,
         **options: Any,
     ) -> None:
         super().__init__(members, lanes, planned_updates=planned_steps, **options)
-        self._fingerprint = fingerprint
+        wanted = None if conservative is None else truth("conservative", conservative)
+        self._fingerprint, self._conservative = fingerprint, _guarded(members[0], wanted)
         self._sampler = Sampler(memory, self._engine, members, alpha)
 
     @classmethod
@@ -42,11 +51,28 @@ class OfflinePopulation(EpisodicPopulation):
             raise UsageError("learning_delay has no meaning for a dataset.")
         with opening(setup, _LANES) as opened:
             lanes = opened.evaluation
-            data = read_dataset(setup.dataset, lanes.observation_space, lanes.action_space)
+            context = Context(time_limit_of(lanes), setup.manifest["format"] == 1)
+            data = read_dataset(setup.dataset, lanes.observation_space, lanes.action_space, context)
             size = setup.manifest["replay_buffer"].get("max_size") or len(data)
             data.fill(memory := ReplayBuffer(size, opened.members[0].device))
             options: dict[str, Any] = opened.options | {"fingerprint": data.fingerprint}
-            return opened.hand_to(cls(opened.members, lanes, memory, **options))
+            wanted = setup.manifest["training"].get("conservative")
+            if wanted is None and context.first_format and not setup.algorithm._meant_for_datasets:
+                wanted = False
+            return opened.hand_to(
+                cls(opened.members, lanes, memory, conservative=wanted, **options)
+            )
+
+    def train(self, steps: int) -> list[dict[str, Any]]:
+        """The members keep their own phases, for wherever they learn next."""
+        own = [member._learner.phases for member in self.members]
+        try:
+            for member in self.members if self._conservative else ():
+                member._learner.phases = conservative_phases(member)
+            return super().train(steps)
+        finally:
+            for member, phases in zip(self.members, own, strict=True):
+                member._learner.phases = phases
 
     def _keeps_errors(self) -> bool:
         return self._sampler.priorities is not None
@@ -71,3 +97,25 @@ class OfflinePopulation(EpisodicPopulation):
             raise UsageError("The dataset has changed since this run was saved.")
         super().load_state_dict(state)
         self._sampler.load_state_dict(state["sampler"])
+
+
+def time_limit_of(lanes: Lanes) -> int | None:
+    return next(map(time_limit, getattr(lanes, "envs", ())), None)
+
+
+def _guarded(member: OffPolicyAlgorithm, wanted: bool | None) -> bool:
+    """Whether it is to learn by `conservative_phases`."""
+    if member._meant_for_datasets:
+        if wanted is False:
+            raise UsageError(f"{member.algo} is conservative by its own loss. Train DQN instead.")
+        return False
+    if wanted is not False and conservative_phases(member) is None:
+        cause = (
+            f"{member.algo} has a loss of its own, so nothing keeps it from actions that the "
+            "dataset does not show."
+        )
+        if wanted:
+            raise UsageError(f"{cause} Leave `conservative` out.")
+        _log.warning("%s If that loss does so itself, set `conservative` to false.", cause)
+        return False
+    return wanted is not False

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-from agilerl._datasets import read_dataset
+from agilerl._datasets import Context, read_dataset
 from agilerl._errors import UsageError
 from agilerl._storage import PathLike
 from agilerl.algorithms.core._off_policy import OffPolicyAlgorithm
@@ -13,7 +13,7 @@ from agilerl.envs._lanes import as_lanes
 from agilerl.hpo.mutation import Mutations
 from agilerl.hpo.tournament import TournamentSelection
 from agilerl.training._classic import ClassicCall
-from agilerl.training._offline import OfflinePopulation
+from agilerl.training._offline import OfflinePopulation, time_limit_of
 
 __all__ = ["train_offline"]
 
@@ -50,20 +50,25 @@ def train_offline(
     wandb_kwargs: Mapping[str, Any] | None = None,
     *,
     engine: str = "auto",
+    conservative: bool | None = None,
 ) -> tuple[list[_Agent], list[list[float]]]:
     """Like `train_off_policy`, but a step is an update, and `env` only scores the members.
 
     `dataset` or `minari_dataset_id` is added to `memory`. Give neither to use what that holds.
+    The members keep to the actions that it shows, unless `conservative` is False.
     """
     call = ClassicCall.of(locals(), OffPolicyAlgorithm, "off-policy")
     if not isinstance(memory, ReplayBuffer):
         raise UsageError(f"`memory` must be a ReplayBuffer, not {memory!r}.")
     if minari_dataset_id is not None and dataset is not None and len(dataset):
         raise UsageError("Give dataset or minari_dataset_id, not both.")
+    lanes, alpha = as_lanes(env, swap_channels), getattr(memory, "alpha", 0)
     if (source := minari_dataset_id or dataset) is not None:
-        read_dataset(source, pop[0].observation_space, pop[0].action_space).fill(memory)
+        context = Context(time_limit_of(lanes))
+        read_dataset(source, pop[0].observation_space, pop[0].action_space, context).fill(memory)
     if not len(memory):
         raise UsageError("There is no data: give dataset or minari_dataset_id.")
-    lanes, alpha = as_lanes(env, swap_channels), getattr(memory, "alpha", 0)
-    make = functools.partial(OfflinePopulation, lanes=lanes, memory=memory, alpha=alpha)
+    make = functools.partial(
+        OfflinePopulation, lanes=lanes, memory=memory, alpha=alpha, conservative=conservative
+    )
     return call.run(make, lanes.count)
