@@ -40,9 +40,9 @@ def prefers_chosen(agent: Any, plain: Any, rows: list[dict[str, str]]) -> float:
     chat = agent._chat()
 
     def logp(row: dict[str, str], column: str) -> float:
-        prompt = chat.prompt(row["prompt"])
-        response = torch.tensor(chat.response(prompt, row[column])).long()
-        tokens = torch.cat([torch.tensor(prompt.tokens).long(), response[:-1]])
+        example = chat.example(row, "prompt", [column])
+        whole = torch.tensor(example.responses[0].tokens).long()
+        tokens, response = whole[:-1], whole[len(example.prompt) :]
         logits = plain(tokens[None], logits_to_keep=len(response)).logits[0]
         return float(logits.log_softmax(-1).gather(1, response[:, None]).sum())
 

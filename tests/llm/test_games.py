@@ -20,6 +20,7 @@ from support import assert_same, assert_same_runs
 from updates import logprobs
 
 TOKENIZER = language.tokenizer()
+UNKNOWN = TOKENIZER.unk_token_id
 
 
 def episodes(experiences):
@@ -59,12 +60,12 @@ def test_an_episode_is_the_chat_with_each_turn_as_it_was_generated():
 
     env, member = games(Listens), shaken(agent(GRPO, group_size=8, temperature=3))
     heard.clear()
-    played, lost = member.play(env), 0
+    played, tagged = member.play(env), 0
     for (ids, mask), said, rewards in zip(
         episodes(played), heard, played[2].flatten(0, 1), strict=True
     ):
         turns = turns_of(ids, mask)
-        assert [TOKENIZER.decode(turn, skip_special_tokens=True) for turn in turns] == said
+        assert [TOKENIZER.decode([t for t in turn if t > UNKNOWN]) for turn in turns] == said
         expected = TOKENIZER.decode(ids[:8]) + "\n<assistant>"
         for left, turn in zip(range(len(turns) - 1, -1, -1), turns, strict=True):
             expected += TOKENIZER.decode(turn)
@@ -73,8 +74,8 @@ def test_an_episode_is_the_chat_with_each_turn_as_it_was_generated():
         assert TOKENIZER.decode(ids) == expected
         shares = [language.digits(text, None, None) for text in said]
         assert rewards.tolist() == shares + [0] * (len(rewards) - len(shares))
-        lost += any(token < 6 and token != END for turn in turns for token in turn)
-    assert lost  # some turns had special tokens, which their text lacks
+        tagged += any("<" in text for text in said)
+    assert tagged  # some turns had special tokens
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])

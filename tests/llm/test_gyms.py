@@ -210,7 +210,7 @@ def test_columns_go_by_other_names():
         ({"conversation_template": "{problem}"}, "never uses {question}"),
         ({"conversation_template": [{"content": "{question}"}]}, "`role` and `content`"),
         ({"reward_fn": None}, "A reward is needed"),
-        ({"reward_fn": lambda completion, answer: 0}, r"\(completion, answer, question\)"),
+        ({"reward_fn": lambda text, sum: 0}, r"\(completion, answer, question\)"),
         ({"data_batch_size_per_gpu": 0}, "data_batch_size_per_gpu"),
         ({"columns": {"questoin": "prompt"}}, "question"),
     ],

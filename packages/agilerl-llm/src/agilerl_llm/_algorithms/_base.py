@@ -24,6 +24,7 @@ from agilerl_llm._algorithms._schedule import (
 )
 from agilerl_llm._backends._liger import Liger
 from agilerl_llm._backends._vllm import Engine, VLLMConfig
+from agilerl_llm._data._chat import Chat
 from agilerl_llm._data._dealing import Gym
 from agilerl_llm._data._games import MultiTurnGym
 from agilerl_llm._data._rows import Row
@@ -176,14 +177,23 @@ class LLMAlgorithm(AdapterAgent):
         self.fitness.append(statistics.fmean(judge([self], env, rows)[0]))
         return self.fitness[-1]
 
-    def act(self, observation: Any) -> Any:
+    def act(
+        self,
+        observation: Any,
+        *,
+        tools: Sequence[Mapping[str, object]] | None = None,
+        chat_template_kwargs: Mapping[str, object] | None = None,
+    ) -> Any:
         """The greedy answer to text or a list of messages, put as in training. A list of either
-        gets a list of answers.
+        gets a list of answers. The keywords are as the columns of those names.
         """
         chat, several = self._chat(), several_questions(observation)
-        voice = self._voice(chat.tokenizer.eos_token_id)
+        voice, row = (
+            self._voice(chat),
+            {"tools": tools, "chat_template_kwargs": chat_template_kwargs},
+        )
         questions = [observation] if several is None else several
-        prompts = [chat.prompt(one_question(question)).tokens for question in questions]
+        prompts = [chat.prompt(one_question(question), row).tokens for question in questions]
         self._check_prompts(voice, prompts)
         said = [completion.tokens for completion in self._generate(voice, prompts)]
         ends, unset = voice.request.sampling.end_tokens, not self.max_output_tokens
@@ -223,14 +233,20 @@ class LLMAlgorithm(AdapterAgent):
             return Engine.join(self._backbone, config, self._ranks, *limits)
         return OwnGenerator(self._backbone)
 
-    def _voice(self, end_token: int | None, context: int | None = None) -> Voice:
-        ends = self._backbone.end_tokens | ({end_token} if end_token is not None else set())
+    def _voice(self, chat: Chat | int | None, context: int | None = None) -> Voice:
+        """Prompts that come from no gym may name an end token in place of their chat."""
+        ends = set(self._backbone.end_tokens)
+        if isinstance(chat, Chat):
+            chat.model_ends |= ends
+            ends |= chat.ends
+        elif chat is not None:
+            ends.add(chat)
         ways = self.share_prompts and self._backbone.shares, self.reduce_memory_peak
         request = Request(self._adapter.lora, self._sampling(ends), *ways, self._guide())
         return Voice(self._generator(), request, self._output_limit(), self._context(context))
 
     def _voice_in(self, gym: Gym) -> Voice:
-        return self._voice(gym.tokenizer.eos_token_id, gym.max_context_length)
+        return self._voice(gym._chat, gym.max_context_length)
 
     def _generate(
         self, voice: Voice, prompts: Sequence[np.ndarray], seeds: Sequence[int] | None = None

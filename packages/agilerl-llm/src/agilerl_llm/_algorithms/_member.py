@@ -15,7 +15,7 @@ from agilerl.plugin_api import Ranks, UsageError, integer, refuse_unknown
 from agilerl.protocols import State
 from agilerl_llm._algorithms._placement import KEYWORDS, Placement
 from agilerl_llm._data._chat import Chat
-from agilerl_llm._data._conversation import Conversation
+from agilerl_llm._data._format_1 import chat_class
 from agilerl_llm._model import _peft
 from agilerl_llm._model._adapter import Adapter
 from agilerl_llm._model._loading import (
@@ -91,7 +91,8 @@ class AdapterAgent(EvolvableAlgorithm):
         self._place: list[Any] = [None, 0]
         """The fingerprint of the data that a loop last trained it on, and the rows dealt."""
         self._tokenizer = opened.tokenizer if tokenizer is None else locate(tokenizer)
-        self._format: State = {"template": None, "chat": None, "chat_template": None}
+        self._format: State = dict.fromkeys(("template", "chat", "chat_template"))
+        self._format["version"] = Chat.version
         """How the data that it trained on was put to it, so that `act` does the same."""
         self._view: tuple[object, Any] | None = None
 
@@ -111,7 +112,7 @@ class AdapterAgent(EvolvableAlgorithm):
     def _chat(self) -> Chat:
         chat = self._format["chat"]
         chat = bool(self.tokenizer.chat_template) if chat is None else chat
-        kind = Conversation if self._format.get("turns") else Chat
+        kind = chat_class(self._format.get("turns", False), self._format.get("version", 1))
         return kind(self.tokenizer, self._format["template"], chat)
 
     def _adopt(self, chat: Chat) -> None:

@@ -56,11 +56,17 @@ class Episode:
     scored: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
+    restarts: list[int] = field(default_factory=list)
+    """Where the whole prompt begins again, since the chat template rewrote earlier turns."""
     out_of_context: bool = False
 
     @property
+    def prompt(self) -> np.ndarray:
+        return self.tokens[max(self.restarts, default=0) :]
+
+    @property
     def sample(self) -> Sample:
-        return Sample(self.tokens, np.array(self.scored, np.int64))
+        return Sample(self.tokens, np.array(self.scored, np.int64), tuple(self.restarts))
 
     def take_turn(self, game: Game, completion: Completion, context: int | None) -> bool:
         """Whether another follows."""
@@ -72,9 +78,11 @@ class Episode:
         self.transcript = game.transcript
         if bridge is None:
             return False
-        self.out_of_context = bool(context and len(self.tokens) + len(bridge) >= context)
+        length = len(bridge.tokens) + (0 if bridge.restarts else len(self.prompt))
+        self.out_of_context = bool(context and length >= context)
         if not self.out_of_context:
-            self.tokens = np.concatenate([self.tokens, bridge])
+            self.restarts += [len(self.tokens)] * bridge.restarts
+            self.tokens = np.concatenate([self.tokens, bridge.tokens])
         return not self.out_of_context
 
 
@@ -97,7 +105,7 @@ def _play(players: Sequence[Player], gym: Gym, ranks: Ranks) -> list[list[Episod
                 break
             requests = [
                 player.voice.ask(
-                    [episode.tokens for _, episode in own],
+                    [episode.prompt for _, episode in own],
                     player.seeds and [episode.seed + turn for _, episode in own],
                 )
                 for player, own in zip(players, live, strict=True)
@@ -108,6 +116,11 @@ def _play(players: Sequence[Player], gym: Gym, ranks: Ranks) -> list[list[Episod
                     for (game, episode), completion in zip(own, said, strict=True)
                     if episode.take_turn(game, completion, player.voice.context)
                 ]
+    if any(episode.out_of_context for own in episodes for episode in own):
+        gym._tell(
+            "An episode was cut short, since it filled the model's context. Raise max_model_len, "
+            "or lower max_output_tokens."
+        )
     return episodes
 
 

@@ -51,11 +51,11 @@ class SamplingAlgorithm(LLMAlgorithm):
         """For each prompt, [group, length] tokens of prompt and completion, and a mask that is one
         shorter and true where the next token is the completion's. Out of training, one greedy row.
         """
-        tokens, end, context = prompt_tokens(prompts, self._ranks)
+        tokens, chat, end, context = prompt_tokens(prompts, self._ranks)
         training = training and self.training
         for prompt in [prompts] if isinstance(prompts, Mapping) else prompts[:1]:
             self._note_format(prompt, training)
-        voice = self._voice(end, context)
+        voice = self._voice(chat or end, context)
         self._check_prompts(voice, tokens)
         count, seeds = self.group_size if training else 1, None
         tokens = [prompt for prompt in tokens for _ in range(count)]

@@ -1,7 +1,7 @@
 """Between the padded tensors that a hand-written loop holds, and samples."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from agilerl.plugin_api import Ranks, UsageError
+from agilerl_llm._data._chat import Chat
+from agilerl_llm._data._transcript import LEARNED, RESTART, Transcript
 from agilerl_llm._model._scoring import Sample
 from agilerl_llm._model._trie import padded
 
@@ -25,8 +27,10 @@ class Rollout:
     """Each sample's, one for each of its turns."""
 
 
-def prompt_tokens(prompts: Any, ranks: Ranks) -> tuple[list[np.ndarray], int | None, int | None]:
-    """Each prompt without padding; and the end token and limit of length, if a gym gave them."""
+def prompt_tokens(
+    prompts: Any, ranks: Ranks
+) -> tuple[list[np.ndarray], Chat | None, int | None, int | None]:
+    """Each prompt without padding; and the chat, end token and limit, if a gym gave them."""
     prompts = [prompts] if isinstance(prompts, Mapping) else prompts
     if not any(ranks.each(len(prompts))) or not all(
         isinstance(p, Mapping) and "input_ids" in p for p in prompts
@@ -38,7 +42,7 @@ def prompt_tokens(prompts: Any, ranks: Ranks) -> tuple[list[np.ndarray], int | N
         real = np.ones(tokens.shape, bool) if mask is None else _rows(mask).astype(bool)
         rows += [row[own] for row, own in zip(tokens, real, strict=True)]
     given = [(p.get("eos_token_id"), p.get("max_context_length")) for p in prompts[:1]]
-    return rows, *ranks.joined(given)[0]
+    return rows, prompts[0].get("chat") if prompts else None, *ranks.joined(given)[0]
 
 
 def as_tensors(
@@ -46,11 +50,13 @@ def as_tensors(
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Without `pad`, a short row repeats its end token."""
     ids, masks = [], []
+    restarts = any(sample.restarts for group in groups for sample in group)
     for group in groups:
         tokens = padded([sample.tokens for sample in group], pad)
-        mask = np.zeros((len(tokens), tokens.shape[1] - 1), bool)
+        mask = np.zeros((len(tokens), tokens.shape[1] - 1), np.int8 if restarts else bool)
         for row, sample in zip(mask, group, strict=True):
-            row[sample.scored - 1] = True
+            row[sample.scored - 1] = LEARNED
+            row[[start - 1 for start in sample.restarts]] = RESTART
         ids.append(torch.from_numpy(tokens).to(device))
         masks.append(torch.from_numpy(mask).to(device))
     return ids, masks
@@ -77,7 +83,8 @@ def rollout_of(experiences: Any, limit: int | None, least: int, ranks: Ranks) ->
     returns = np.array([row.sum() for row in rewards]).reshape(len(sizes), -1)
     if not (finite := np.isfinite(returns).all(1)).all():
         raise UsageError(f"A reward for prompt {finite.argmin() + 1} is NaN or infinite.")
-    if limit and (longest := max(len(sample.tokens) for sample in samples)) > limit:
+    longest = max(len(one.tokens) for sample in samples for one in sample.sequences)
+    if limit and longest > limit:
         raise UsageError(f"A sequence has {longest} tokens, and the limit is {limit}.")
     return Rollout(samples, torch.from_numpy(returns), list(map(_by_turn, samples, rewards)))
 
@@ -113,20 +120,37 @@ def responses_of(
     names = [f"{prefix}{name}" for prefix in prefixes for name in ("input_ids", "attention_mask")]
     if not isinstance(batch, Mapping) or not {*names, "prompt_lengths"} <= batch.keys():
         raise UsageError(f"Expected a gym's batch, with {', '.join(names)} and prompt_lengths.")
-    parts, samples = [_rows(batch[name]) for name in names], []
-    lengths = _rows(batch["prompt_lengths"]).ravel().tolist()
-    for i, length in enumerate(lengths):
-        rows = [
-            ids[i][mask[i] != 0][:limit] for ids, mask in zip(parts[::2], parts[1::2], strict=True)
-        ]
-        if 0 < length < min(map(len, rows)):
-            samples += [Sample.after(row[:length], row[length:]) for row in rows]
+    lengths, samples, cut = _rows(batch["prompt_lengths"]).ravel().tolist(), [], 0
+    sides = [_transcripts(batch, prefix, lengths) for prefix in prefixes]
+    for whole in zip(*sides, strict=True):
+        kept = [transcript.cut(limit) for transcript in whole]
+        if all(transcript.learned for transcript in kept):
+            samples += [Sample.masked(one.tokens, one.marks[1:]) for one in kept]
+            cut += any(a is not b for a, b in zip(kept, whole, strict=True))
     samples, count = ranks.joined(samples), sum(ranks.each(len(lengths)))
     if not samples:
         raise UsageError(f"No row of the batch has a response within the limit of {limit} tokens.")
     if dropped := count - len(samples) // len(prefixes):
         _log.warning("Dropped %d rows of a batch: no response within %s tokens.", dropped, limit)
+    if cut:
+        _log.warning("Cut %d rows of a batch to the limit of %d tokens.", cut, limit)
     return samples
+
+
+def _transcripts(
+    batch: Mapping[str, object], prefix: str, lengths: Sequence[int]
+) -> Iterator[Transcript]:
+    """Without an `action_mask`, all that follows a row's prompt is learned."""
+    ids, real = _rows(batch[f"{prefix}input_ids"]), _rows(batch[f"{prefix}attention_mask"]) != 0
+    masks = _rows(batch[name]) if (name := f"{prefix}action_mask") in batch else None
+    if lengths and masks is not None and masks.shape != (len(ids), ids.shape[1] - 1):
+        raise UsageError(f"{name} must be one token shorter than {prefix}input_ids.")
+    for i, length in enumerate(lengths):
+        tokens = ids[i][real[i]]
+        if masks is None:
+            yield Transcript.alternating(np.split(tokens, [length]) if length > 0 else [tokens])
+        else:
+            yield Transcript(tokens, np.append(0, masks[i])[real[i]])
 
 
 def _rows(values: Any) -> np.ndarray:

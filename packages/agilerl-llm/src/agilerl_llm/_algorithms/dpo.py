@@ -34,6 +34,7 @@ class DPO(LLMAlgorithm):
     def learn(self, batch: Mapping[str, Any], training: bool = True) -> dict[str, float]:
         """Takes a batch of `PreferenceGym`. Out of training it only measures."""
         samples = self._samples(batch)
+        self._note_format(batch, training)
         return self._fit(samples, lambda rows: self._terms([samples[i] for i in rows]), training, 2)
 
     def _samples(self, batch: Mapping[str, Any]) -> list[Sample]:

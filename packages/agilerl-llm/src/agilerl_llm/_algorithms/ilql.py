@@ -55,6 +55,7 @@ class ILQL(WithCritic, BC_LM):
                 "Every logged dialogue has the same return, so ILQL has no values to learn. Give "
                 "a `reward` column (--columns reward=NAME), or use BC_LM."
             )
+        self._note_format(batch, training)
         steps = list(map(self._by_token, samples, rollout.rewards))
         for rewards, _ in steps:
             # With a discount, a constant at the end would change which dialogue is best.

@@ -27,6 +27,7 @@ class SFT(LLMAlgorithm):
     def learn(self, batch: Mapping[str, Any], training: bool = True) -> dict[str, float]:
         """Takes a batch of its gym. Out of training it only measures."""
         samples = self._samples(batch)
+        self._note_format(batch, training)
         return self._fit(samples, lambda rows: self._terms([samples[i] for i in rows]), training)
 
     def _samples(self, batch: Mapping[str, Any]) -> list[Sample]:

@@ -1,27 +1,39 @@
-"""From a row's text to the tokens of a prompt, and of a response to it."""
+"""From a row to the tokens of a prompt, and of the responses to it."""
 
 import copy
-import datetime
 import logging
 import re
 import string
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Self
 
-import jinja2
 import numpy as np
 
 from agilerl.plugin_api import UsageError
 from agilerl.protocols import State
+from agilerl_llm._data._messages import (
+    BEYOND_CONTENT,
+    Messages,
+    Options,
+    as_messages,
+    beyond,
+    first_difference,
+    followed,
+    is_blank,
+    messages_in,
+    options_of,
+    text_of,
+)
+from agilerl_llm._data._rendering import Renderer
+from agilerl_llm._data._transcript import NOTHING, Transcript
+from agilerl_llm._data._turns import Turns
 
 _log = logging.getLogger("agilerl")
 _FIELDS = re.compile(r"\{(question|answer)\}")
 _LIKE_A_FIELD = re.compile(r"(?<![\w{])\{([A-Za-z_]\w*)\}")
-_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_DATE = datetime.datetime(2025, 1, 1)
-"""For chat templates that print today's, under which no run could be repeated or resumed."""
-Messages = list[dict[str, Any]]
+Values = Mapping[str, object]
+"""A row's, by column."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,36 +41,65 @@ class Prompt:
     text: str
     tokens: np.ndarray
     messages: Messages
+    """Empty for text that has not been through the chat template."""
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    text: str
+    prompt: np.ndarray
+    responses: list[Transcript]
+    """Each with its prompt. A blank one has nothing to learn."""
 
 
 class Chat:
     """With `chat`, text goes through the model's chat template. A list of messages always does."""
 
-    def __init__(self, tokenizer: Any, template: Any = None, chat: bool = True) -> None:
+    version: ClassVar[int] = 2
+    """Of the rules by which rows become tokens. A stored run or agent keeps its own."""
+
+    def __init__(self, tokenizer: Any, template: Any = None, chat: bool | None = True) -> None:
         if not callable(getattr(tokenizer, "apply_chat_template", None)):
             raise UsageError(f"Expected a tokenizer of transformers, not {tokenizer!r}.")
+        if chat is None and not (chat := bool(tokenizer.chat_template)):
+            _log.warning("The model has no chat template, so text is used as it is.")
         self.tokenizer, self.chat = tokenizer, chat
-        self.template = None if template is None else as_messages(template, "The template")
+        self.template = None if template is None else self._read_template(template)
         if self.template and not self.uses("question"):
             raise UsageError("The template never uses {question}, so all prompts would be equal.")
         for message in self.template or ():
             for name in sorted(
-                set(_LIKE_A_FIELD.findall(message["content"])) - {"question", "answer"}
+                set(_LIKE_A_FIELD.findall(text_of(message))) - {"question", "answer"}
             ):
                 _log.warning("Only {question} and {answer} are filled in, so {%s} stays.", name)
+        self.model_ends = set[int]()
+        """Further tokens at which a model stops. The agents that generate for it add theirs."""
+        self._render = Renderer(tokenizer)
+        self._encode, self._turns = self._render.encode, Turns(self._render)
         if chat:
-            self._need_chat_template()
-        self._special = {
-            *tokenizer.all_special_ids,
-            *(i for i, token in tokenizer.added_tokens_decoder.items() if token.special),
-        }
+            self._render.require()
+
+    @classmethod
+    def of(cls, tokenizer: object, template: object, chat: bool | None) -> Self:
+        """A run gives a gym the one that it has made, in place of the tokenizer."""
+        return tokenizer if isinstance(tokenizer, cls) else cls(tokenizer, template, chat)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Chat) and self.state() == other.state()
+
+    @property
+    def ends(self) -> frozenset[int]:
+        """The tokens with which training ends a turn."""
+        return self._render.ends
 
     def uses(self, field: str) -> bool:
-        return any(f"{{{field}}}" in message["content"] for message in self.template or ())
+        return any(f"{{{field}}}" in text_of(message) for message in self.template or ())
 
     def state(self) -> State:
         jinja = copy.copy(self.tokenizer.chat_template)
-        return {"template": self.template, "chat": self.chat, "chat_template": jinja}
+        state = {"template": self.template, "chat": self.chat, "chat_template": jinja}
+        later = {"version": self.version, "ends": sorted(self.ends)}
+        return state | (later if self.version > 1 else {})
 
     def padding(self) -> int:
         """Masks come from lengths, so any token that decoding drops will do."""
@@ -70,99 +111,138 @@ class Chat:
             _log.warning("The tokenizer has no pad token, so its end token pads.")
         return end if pad is None else pad
 
-    def prompt(self, question: Any, answer: Any = None) -> Prompt:
-        structured = isinstance(question, list | tuple) and any(
-            isinstance(part, Mapping) for part in question
-        )
-        if not structured and not str(question).strip():
-            return Prompt("", np.empty(0, np.int32), [])
-        if self.template is None:
-            messages = as_messages(question if structured else str(question), "A prompt")
-        elif structured:
-            raise UsageError("A list of messages is a whole prompt, so it takes no template.")
-        else:
-            values = {"question": question, "answer": "" if answer is None else answer}
-            messages = [m | {"content": _fill(m["content"], values)} for m in self.template]
-        if self.chat or structured:
-            text = self._render(messages)
-            return Prompt(text, self._encode(text), messages)
-        text = "\n".join(message["content"] for message in messages)
-        return Prompt(text, self._encode(text, add_special_tokens=True), [])
+    def prompt(self, question: object, values: Values | None = None) -> Prompt:
+        given, options = messages_in(question, "A prompt"), options_of(values or {})
+        if given is None and not str(question).strip():
+            return Prompt("", NOTHING, [])
+        messages = self._asked(question, given, values or {})
+        return self._prompt(messages, options, self.chat or given is not None)
 
-    def response(self, prompt: Prompt, response: Any) -> np.ndarray:
-        """Ends with the token that ends a turn. Blank text gives no tokens."""
-        text = self._response_text(prompt, response)
-        if not text.strip():
-            return np.empty(0, np.int32)
-        if prompt.messages and prompt.messages[-1]["role"] != "assistant":
-            turns = [*prompt.messages, {"role": "assistant", "content": text}]
-            whole = self._apply(turns)
-            if whole.startswith(prompt.text):
-                tokens = self._encode(whole[len(prompt.text) :])
-                ends = [i for i, token in enumerate(tokens.tolist()) if token in self._special]
-                if ends and not self.decode(tokens[ends[-1] :]).strip():
-                    return tokens[: ends[-1] + 1]
-        return np.append(self._encode(text), np.int32(self.tokenizer.eos_token_id))
+    def example(self, values: Values, prompt: str, responses: Sequence[str]) -> Example:
+        """From the columns of those names. Where one holds both, it is a whole conversation."""
+        question, options = values[prompt], options_of(values)
+        given = messages_in(question, "A prompt")
+        if not responses or (given is None and not str(question).strip()):
+            alone = self.prompt(question, values)
+            return Example(alone.text, alone.tokens, [])
+        asked = self._asked(question, given, values)
+        if given and any(question == values[column] for column in responses):
+            wholes = [as_messages(messages_in(values[c], c) or [], c) for c in responses]
+            first = first_difference(wholes)
+            found = [self._transcript(whole, first, options) for whole in wholes]
+        else:
+            forms = [asked, given or as_messages(str(question), "A prompt")]
+            replies = [_response(values[column], forms) for column in responses]
+            if given is None and not self.chat:
+                plain = self._prompt(asked, options, False)
+                return Example(plain.text, plain.tokens, [self._plain(plain, r) for r in replies])
+            found = []
+            for reply in replies:
+                whole, begun = followed(asked, reply)
+                found.append(self._transcript(whole, len(whole) - len(reply), options, begun))
+        text, transcript = max(found, key=lambda pair: bool(pair[0]))
+        return Example(text, transcript.prompt, [transcript for _, transcript in found])
 
     def decode(self, tokens: Sequence[int] | np.ndarray) -> str:
-        """A completion's text, which ends at its first end token."""
-        tokens, end = np.asarray(tokens).tolist(), self.tokenizer.eos_token_id
-        tokens = tokens[: tokens.index(end)] if end in tokens else tokens
-        return self.tokenizer.decode(tokens, skip_special_tokens=True)
+        """A completion's text up to the end of its turn, with any tags that are special tokens."""
+        text, end = self._until_end(tokens)
+        closing = self._render.closing
+        if self._render.end is not None:
+            closing = closing.partition(self._render.spelling(self._render.end))[0]
+        return text.removesuffix(closing.rstrip()) if end is not None else text
 
-    def _response_text(self, prompt: Prompt, response: Any) -> str:
-        if not isinstance(response, list | tuple | Mapping):
-            return str(response)
-        turns = as_messages([response] if isinstance(response, Mapping) else response, "A response")
-        asked = [message["content"].strip() for message in prompt.messages] or [prompt.text.strip()]
-        if turns[-1]["role"] != "assistant" or any(
-            not any(turn["content"].strip() in text for text in asked) for turn in turns[:-1]
+    def _until_end(self, tokens: Sequence[int] | np.ndarray) -> tuple[str, int | None]:
+        words, ends, kept = self.tokenizer, self.ends | self.model_ends, []
+        silent, end = {words.pad_token_id, words.bos_token_id, words.unk_token_id}, None
+        for token in np.asarray(tokens).tolist():
+            if token in ends:
+                end = token
+                break
+            if token not in silent or token not in self._render.special:
+                kept.append(token)
+        return words.decode(kept), end
+
+    def _read_template(self, template: object) -> Messages:
+        return as_messages(template, "The template")
+
+    def _asked(self, question: object, given: Messages | None, values: Values) -> Messages:
+        if given and self.template:
+            raise UsageError("A list of messages is a whole prompt, so it takes no template.")
+        if self.template:
+            answer = values.get("answer")
+            fields = {"question": question, "answer": "" if answer is None else answer}
+            return [
+                m | {"content": _fill(text_of(m), fields)} if m["content"] else m
+                for m in self.template
+            ]
+        return given or [{"role": "user", "content": str(question)}]
+
+    def _prompt(self, messages: Messages, options: Options, templated: bool) -> Prompt:
+        if not templated:
+            text = plain_text(messages, options)
+            return Prompt(text, self._encode.plain(text), [])
+        self._refuse_templated(messages[-1:])
+        text = self._turns.prompt(messages, options)
+        return Prompt(text, self._encode(text), messages)
+
+    def _transcript(
+        self, messages: Messages, first: int, options: Options, begun: str = ""
+    ) -> tuple[str, Transcript]:
+        replies = (m for m in messages[first:] if m["role"] == "assistant")
+        if all(is_blank(m | {"content": text_of(m).removeprefix(begun)}) for m in replies):
+            return "", Transcript.joined([])
+        self._refuse_templated(messages[:first][-1:])
+        return self._turns.transcript(messages, first, options, begun)
+
+    def _refuse_templated(self, messages: Messages) -> None:
+        cue = self._render.cue.strip()
+        if any(text_of(m).rstrip().endswith(cue) for m in messages) and self._render.has_special(
+            cue
         ):
-            raise UsageError("A response is one message of the assistant, after the prompt's.")
-        return turns[-1]["content"]
-
-    def _render(self, messages: Messages) -> str:
-        if messages[-1]["role"] != "assistant":
-            return self._apply(messages, add_generation_prompt=True)
-        if not messages[-1]["content"].strip():
-            return self._apply(messages[:-1], add_generation_prompt=True)
-        return self._apply(messages, continue_final_message=True)
-
-    def _apply(self, messages: Messages, **options: bool) -> str:
-        self._need_chat_template()
-        try:
-            dated = _TODAY.sub(
-                lambda m: repr(_DATE.strftime(m[2])), self.tokenizer.get_chat_template()
-            )
-            return self.tokenizer.apply_chat_template(
-                messages, chat_template=dated, tokenize=False, **options
-            )
-        except (jinja2.TemplateError, ValueError) as error:
-            raise UsageError(f"The model's chat template refuses the messages: {error}") from None
-
-    def _need_chat_template(self) -> None:
-        if not self.tokenizer.chat_template:
             raise UsageError(
-                "The model's tokenizer has no chat template. Choose a chat model, set its "
-                "chat_template, or train on plain text with chat=False (--chat false)."
+                f"The prompt ends with {cue!r}, so it has been through the chat template already. "
+                "Give chat=False (--chat false), or the messages themselves."
             )
 
-    def _encode(self, text: str, add_special_tokens: bool = False) -> np.ndarray:
-        encoded = self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)
-        return np.array(encoded["input_ids"], np.int32)
+    def _plain(self, prompt: Prompt, reply: Messages) -> Transcript:
+        if len(reply) > 1:
+            raise _needs_chat("A response of several messages")
+        text = plain_text(reply, {})
+        said = self._plain_turn(prompt.text, text) if text.strip() else NOTHING
+        return Transcript.alternating([prompt.tokens, said])
+
+    def _plain_turn(self, before: str, text: str) -> np.ndarray:
+        text, end = self._render.without_end(self._encode.without_start(text))
+        end = self.tokenizer.eos_token_id if end is None else end
+        return np.append(self._encode.after(before, text), np.int32(end))
 
 
-def as_messages(given: Any, what: str) -> Messages:
-    if isinstance(given, str):
-        return [{"role": "user", "content": given}]
-    if (
-        not isinstance(given, list | tuple)
-        or not given
-        or not all(isinstance(message, Mapping) for message in given)
-        or not all(isinstance(m.get(key), str) for m in given for key in ("role", "content"))
-    ):
-        raise UsageError(f"{what} must be text, or a list of messages with `role` and `content`.")
-    return [dict(message) for message in given]
+def plain_text(messages: Messages, options: Options) -> str:
+    fields = [*options, *(field for m in messages for field in BEYOND_CONTENT if field in m)]
+    if fields:
+        raise _needs_chat(f"`{fields[0]}`")
+    return "\n".join(map(text_of, messages))
+
+
+def _needs_chat(what: str) -> UsageError:
+    return UsageError(
+        f"{what} has no place in plain text. Give chat=True (--chat true) and a model with a chat "
+        "template, or remove it from the data."
+    )
+
+
+def _response(value: object, prompts: Sequence[Messages]) -> Messages:
+    """Text that only looks like messages, and does not follow the prompt, stays text."""
+    try:
+        messages = messages_in(value, "A response")
+        if messages is None and isinstance(value, list | tuple | Mapping):
+            raise UsageError("A response must be text, or messages with `role` and `content`.")
+        if messages:
+            return beyond(prompts, messages)
+    except UsageError:
+        if not isinstance(value, str):
+            raise
+    return [{"role": "assistant", "content": str(value)}]
 
 
 def _fill(template: str, values: Mapping[str, Any]) -> str:

@@ -1,6 +1,7 @@
 """What every gym does: it deals training rows in passes, and keeps held-out rows apart."""
 
 import contextlib
+import logging
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
@@ -8,7 +9,10 @@ import numpy as np
 
 from agilerl.plugin_api import Ranks, integer
 from agilerl_llm._data._chat import Chat
+from agilerl_llm._data._conversation import Bridge
 from agilerl_llm._data._rows import Row, fingerprint
+
+_log = logging.getLogger("agilerl")
 
 
 class Game(Protocol):
@@ -19,8 +23,8 @@ class Game(Protocol):
     transcript: str
     """The prompt as text, and all that came after it."""
 
-    def step(self, completion: np.ndarray) -> tuple[float, np.ndarray | None]:
-        """The reward, and unless that was the last turn, the tokens that lead to the next one."""
+    def step(self, completion: np.ndarray) -> tuple[float, Bridge | None]:
+        """The reward, and unless that was the last turn, what leads to the next one."""
 
 
 class Gym:
@@ -42,6 +46,7 @@ class Gym:
         """Rows dealt so far over all passes, and the same before the batch that is out."""
         self._dealt: Sequence[Row] | None = None
         self._order = (-1, np.empty(0, int))
+        self._told = set[str]()
 
     def __len__(self) -> int:
         return len(self._test if self.evaluation_mode else self._train)
@@ -65,6 +70,12 @@ class Gym:
     def _referee(self) -> "Gym | None":
         """The gym whose games score an agent. Without one, the agent scores held-out rows."""
         return None
+
+    def _tell(self, notice: str) -> None:
+        """Once."""
+        if notice not in self._told:
+            self._told.add(notice)
+            _log.warning("%s", notice)
 
     def _deal(self, ranks: Ranks) -> list[Row]:
         """The next batch, for all of these processes together."""

@@ -1,7 +1,7 @@
 """Logged dialogues, and the rewards that they earned, as a gym."""
 
 import contextlib
-import json
+import itertools
 import logging
 import math
 from collections.abc import Mapping, Sequence
@@ -11,24 +11,22 @@ from typing import Any
 import numpy as np
 
 from agilerl.plugin_api import UsageError
-from agilerl_llm._data._chat import as_messages
 from agilerl_llm._data._code import brief
-from agilerl_llm._data._conversation import Conversation, exchanges
+from agilerl_llm._data._conversation import Conversation
 from agilerl_llm._data._dealing import Gym
 from agilerl_llm._data._games import MultiTurnGym
 from agilerl_llm._data._gyms import ResponseGym, stacked
+from agilerl_llm._data._messages import Messages, as_messages, parsed
 from agilerl_llm._data._rewards import NO_NUMBER, as_reward
 from agilerl_llm._data._rows import Row, announce_dropped
 from agilerl_llm._data._tables import Table
+from agilerl_llm._data._transcript import Transcript
 
 _log = logging.getLogger("agilerl")
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
 
 
 @dataclass(frozen=True, eq=False)
 class Dialogue(Row):
-    """Its `responses` are by turns the assistant's tokens, and those up to its next turn."""
-
     rewards: np.ndarray
     """One for each turn of the assistant."""
 
@@ -64,7 +62,7 @@ class DialogueGym(ResponseGym):
             raise UsageError("Give either test_dataset or env, to score the agents by.")
         if not isinstance(env, MultiTurnGym | None):
             raise UsageError(f"env must be a MultiTurnGym, not {brief(env)}.")
-        form, self._env = Conversation(tokenizer, conversation_template, chat), env
+        form, self._env = Conversation.of(tokenizer, conversation_template, chat), env
         rest = (data_batch_size_per_gpu, accelerator, max_context_length, seed, columns, None)
         if env is None:
             super().__init__(train_dataset, test_dataset, form, *rest)
@@ -72,7 +70,7 @@ class DialogueGym(ResponseGym):
             least = min(returns.mean(), returns.max())  # a mean of equals can round upwards
             self._test = [row for row, own in zip(self._test, returns, strict=True) if own >= least]
         else:
-            if env._chat.state() != form.state():
+            if env._chat != form:
                 raise UsageError("The dialogues and env need the same chat setting and template.")
             table = self._read(train_dataset, columns, "the training data")[0]
             super().__init__(table, table, form, *rest)
@@ -91,18 +89,21 @@ class DialogueGym(ResponseGym):
         for position, values in enumerate(table.rows):
             where = table.where(position)
             try:
-                parts, rewards, scored = _turns(values)
-                prompt, *rest = self._chat.pieces(parts) if len(rewards) else [np.empty(0)]
+                messages = _messages(values["messages"])
+                scored = any(own.get("reward") not in (None, "") for own in (values, *messages))
+                earned = [_reward(message.pop("reward", None)) for message in messages]
+                said = self._chat.dialogue(messages, values) if messages else Transcript.joined([])
+                rewards = _by_turn(said.turns, earned, _reward(values.get("reward")))
             except UsageError as error:
                 raise UsageError(f"In {where}: {error}") from None
-            if not len(prompt):
+            if not said.turns or not len(said.prompt):
                 dropped[where] = "it has no prompt with a reply of the assistant"
-            elif (length := len(prompt) + sum(map(len, rest))) > limit:
-                dropped[where] = f"it has {length} tokens, and the limit is {limit}"
+            elif said.longest > limit:
+                dropped[where] = f"it has {said.longest} tokens, and the limit is {limit}"
             else:
-                text = repr([message["content"] for part in parts for message in part])
+                text = repr([message["content"] for message in messages[: said.turns[-1] + 1]])
                 answer = {"answer": rewards.tolist()}  # for the fingerprint
-                rows.append(Dialogue(where, answer, text, prompt, tuple(rest), rewards))
+                rows.append(Dialogue(where, answer, text, said.prompt, (said,), rewards))
                 unscored += [where] * (not scored)
         announce_dropped(dropped, table, role)
         if 0 < len(unscored) < len(rows):
@@ -115,14 +116,8 @@ class DialogueGym(ResponseGym):
 
     def _batch(self, rows: Sequence[Any]) -> dict[str, Any]:
         """`action_mask` is one shorter than `input_ids`, and `rewards` are [rows, most turns]."""
-        ids, masks = [], []
-        for row in rows:
-            pieces = (row.prompt, *row.responses)
-            ids.append(np.concatenate(pieces).astype(np.int64))
-            masks.append(np.repeat(np.arange(len(pieces)) % 2 == 1, list(map(len, pieces)))[1:])
-        return {
-            "input_ids": stacked(ids, self._pad),
-            "action_mask": stacked(masks),
+        return self._tensors([row.responses[0] for row in rows]) | {
+            "chat": self._chat,
             "rewards": stacked([row.rewards for row in rows]),
             "return_mean": self._mean,
             "return_std": self._deviation,
@@ -137,31 +132,21 @@ def _returns(rows: Sequence[Any]) -> np.ndarray:
     return np.array([row.rewards.sum() for row in rows])
 
 
-def _turns(values: Mapping[str, Any]) -> tuple[list[list[dict[str, Any]]], np.ndarray, bool]:
-    """The exchanges up to the assistant's last turn, each turn's reward, and whether it has any."""
-    given = values["messages"]
-    if isinstance(given, str):  # as in a CSV cell
-        try:
-            given = json.loads(given)
-        except (ValueError, RecursionError):
-            raise UsageError(f"messages must be a list, or its JSON, not {brief(given)}.") from None
-    if given == []:
-        return [], np.empty(0), False
-    if not isinstance(given, list):
-        raise UsageError(f"messages must be a list, not {brief(given)}.")
-    tidy = [{str(k).strip().lower(): v for k, v in m.items()} for m in given if isinstance(m, dict)]
-    messages = as_messages(tidy if len(tidy) == len(given) else given, "messages")
-    for message in messages:
-        role = message["role"].strip().lower()
-        message["role"] = _ROLES.get(role, role)
-    parts = exchanges(messages)
-    scored = any(holder.get("reward") not in (None, "") for holder in (values, *messages))
-    earned = [sum(_reward(message.pop("reward", None)) for message in part) for part in parts]
-    rewards = np.zeros(len(parts) // 2)
-    if len(rewards):
-        np.add.at(rewards, np.maximum(np.arange(len(parts)) - 1, 0) // 2, earned)
-        rewards[-1] += _reward(values.get("reward"))
-    return parts[: 2 * len(rewards)], rewards, scored
+def _messages(given: object) -> Messages:
+    listed = parsed(given) if isinstance(given, str) else given  # as in a CSV cell
+    if not isinstance(listed, list):
+        raise UsageError(f"messages must be a list, or its JSON, not {brief(given)}.")
+    return as_messages(listed, "messages") if listed else []
+
+
+def _by_turn(turns: Sequence[int], earned: Sequence[float], last: float) -> np.ndarray:
+    """From the position of each turn among the messages, and from each message's reward."""
+    if not turns:
+        return np.empty(0)
+    edges = [0, *turns[1:], len(earned)]
+    rewards = np.array([sum(earned[start:stop]) for start, stop in itertools.pairwise(edges)])
+    rewards[-1] += last
+    return rewards
 
 
 def _reward(given: Any) -> float:

@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import math
+import numbers
 import random
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,6 +15,7 @@ from agilerl_llm._data._code import brief, raised
 from agilerl_llm._data._isolation import own_randomness
 from agilerl_llm._data._rewards import NO_NUMBER, as_reward
 
+_MOST_WRAPPERS = 16
 _STRIDE = 2_654_435_761
 """Between the seeds of two turns. It is odd and large, so that they meet no other episode's."""
 
@@ -53,6 +56,16 @@ class Environment:
         if (reward := as_reward(given)) is None:
             raise self._failure("step", f"gave the reward {brief(given)} ({NO_NUMBER})")
         return reward, None if terminated or truncated else self._text("step", text, info)
+
+    def limit(self, name: str) -> int:
+        """The count of turns that it keeps under this name, within any wrappers, or else 0."""
+        env = self.env
+        for _ in range(_MOST_WRAPPERS):
+            value = getattr(env, name, None)
+            if isinstance(value, numbers.Real) and 1 <= float(value) < math.inf:
+                return int(float(value))
+            env = getattr(env, "env", None)
+        return 0
 
     def close(self) -> None:
         if callable(close := getattr(self.env, "close", None)):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -11,13 +12,14 @@ import numpy as np
 
 from agilerl.plugin_api import UsageError, integer
 from agilerl_llm._data._code import brief, import_code
-from agilerl_llm._data._conversation import Conversation
+from agilerl_llm._data._conversation import Bridge, Conversation
 from agilerl_llm._data._dealing import Game, Gym
 from agilerl_llm._data._environment import Environment
 from agilerl_llm._data._rows import Row
 
 _log = logging.getLogger("agilerl")
-MAX_TURNS = 16
+_MOST_TURNS = 100
+"""In a game that names no limit, and might never end."""
 _PASS = 1024
 _FRESH, _TRAINING = 2**19, 2**20
 """Held-out seeds lie below the first, those of `evaluate` between the two, and the rest above."""
@@ -27,8 +29,9 @@ class MultiTurnGym(Gym):
     """Episodes of environments with `reset() -> (text, info)` and `step(text) -> (text, reward,
     terminated, truncated, info)`, which `env_factory(**env_config)` makes.
 
-    An episode also ends after `max_turns`, or when it fills `max_context_length` tokens. A pass is
-    1,024 new seeds. Without `chat`, the model's chat template is used if it has one.
+    An episode also ends after `max_turns`, by default the environment's own, or when it fills
+    `max_context_length` tokens. A pass is 1,024 new seeds. Without `chat`, the model's chat
+    template is used if it has one.
     """
 
     _chat: Conversation
@@ -37,7 +40,7 @@ class MultiTurnGym(Gym):
         self,
         env_factory: Callable[..., Any] | str,
         tokenizer: Any,
-        max_turns: int = MAX_TURNS,
+        max_turns: int | None = None,
         data_batch_size_per_gpu: int = 8,
         max_context_length: int | None = None,
         *,
@@ -48,9 +51,11 @@ class MultiTurnGym(Gym):
         conversation_template: Sequence[Mapping[str, str]] | str | None = None,
         held_out: int = _PASS,
     ) -> None:
-        form = Conversation(tokenizer, conversation_template, chat)
+        form = Conversation.of(tokenizer, conversation_template, chat)
         super().__init__(form, data_batch_size_per_gpu, accelerator, max_context_length, seed)
-        self.max_turns = integer("max_turns", max_turns, high=100_000)
+        self.max_turns = max_turns
+        if max_turns is not None:
+            self.max_turns = integer("max_turns", max_turns, high=100_000)
         named = isinstance(env_factory, str)
         factory: Any = import_code(str(env_factory), "environment") if named else env_factory
         if not callable(factory):
@@ -59,7 +64,10 @@ class MultiTurnGym(Gym):
                 f"environment, not {brief(factory)}."
             )
         self.name = getattr(factory, "__name__", "the environment")
-        self._factory = functools.partial(factory, **env_config or {})
+        keywords = dict(env_config or {})
+        if self.max_turns and form.version > 1 and _takes_max_turns(factory):
+            keywords.setdefault("max_turns", self.max_turns)
+        self._factory = functools.partial(factory, **keywords)
         self._made: list[Environment] = []
         self._idle: list[Environment] = []
         self._train = _rows(range(_PASS))
@@ -104,7 +112,7 @@ class MultiTurnGym(Gym):
             self._idle.append(new)
         environment = self._idle.pop()
         try:
-            yield _Episode(environment, row, self._chat, self.max_turns)
+            yield _Episode(self, environment, row)
         finally:
             self._idle.append(environment)
 
@@ -115,23 +123,41 @@ class MultiTurnGym(Gym):
 
 
 class _Episode:
-    def __init__(self, environment: Environment, row: Row, chat: Conversation, turns: int) -> None:
-        self._environment, self._chat, self._turns_left = environment, chat, turns
-        first = chat.prompt(environment.reset(row.values["seed"]))
+    def __init__(self, gym: MultiTurnGym, environment: Environment, row: Row) -> None:
+        self._gym, self._environment, self._turns = gym, environment, 0
+        self._asked = first = gym._chat.begin(environment.reset(row.values["seed"]))
         if not len(first.tokens):
             raise UsageError(f"The first observation of {row.where} is empty.")
         self.prompt, self.opening, self.transcript = first.tokens, first.text, ""
+        self._chosen = gym.max_turns or environment.limit("max_turns")
+        hints = map(environment.limit, ("max_steps", "max_episode_steps", "_max_episode_steps"))
+        self._limit = self._chosen or max(_MOST_TURNS, *hints)
 
-    def step(self, completion: np.ndarray) -> tuple[float, np.ndarray | None]:
-        said = self._chat.decode(completion)
+    def step(self, completion: np.ndarray) -> tuple[float, Bridge | None]:
+        chat = self._gym._chat
+        said = chat.decode(completion)
         reward, observation = self._environment.step(said)
-        self._turns_left -= 1
+        self._turns += 1
         self.transcript += said
-        if observation is None or not self._turns_left:
+        if observation is None:
+            return reward, None
+        if self._turns == self._limit:
+            if not self._chosen:
+                self._gym._tell(
+                    f"An episode was cut after {self._limit} turns, since the game had not ended "
+                    "and names no limit. Give max_turns (--max-turns)."
+                )
             return reward, None
         self.transcript += f"\n> {observation}\n"
-        told = [{"role": "user", "content": observation}]
-        return reward, self._chat.bridge(int(completion[-1]), told)
+        self._asked = bridge = chat.bridge(self._asked, completion, observation)
+        return reward, bridge
+
+
+def _takes_max_turns(factory: Callable[..., object]) -> bool:
+    with contextlib.suppress(ValueError):  # compiled functions have no signature
+        named = inspect.signature(factory).parameters.keys() - getattr(factory, "keywords", {})
+        return "max_turns" in named
+    return False
 
 
 def _rows(seeds: Iterable[int]) -> list[Row]:

@@ -1,8 +1,10 @@
 """Datasets as environments."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,10 +14,14 @@ from torch.nn.utils.rnn import pad_sequence
 
 from agilerl.plugin_api import UsageError, integer
 from agilerl_llm._data._chat import Chat
+from agilerl_llm._data._columns import MissingColumn
 from agilerl_llm._data._dealing import Game, Gym
+from agilerl_llm._data._held_out import repeated, scattered, without_copies
+from agilerl_llm._data._messages import OPTION_COLUMNS, messages_in, without_padding
 from agilerl_llm._data._rewards import Reward, load_reward, reward_of
-from agilerl_llm._data._rows import Row, encode, scattered
+from agilerl_llm._data._rows import Row, encode, has_answer
 from agilerl_llm._data._tables import Table, read_splits
+from agilerl_llm._data._transcript import Transcript
 
 _log = logging.getLogger("agilerl")
 
@@ -29,6 +35,8 @@ class TableGym(Gym):
     _prompt: ClassVar[str] = "prompt"
     _responses: ClassVar[tuple[str, ...]] = ()
     _optional: ClassVar[tuple[str, ...]] = ()
+    _other_names: ClassVar[tuple[Mapping[str, str], ...]] = ()
+    """The `columns` of other usual layouts, which are tried if a column is missing."""
 
     def __init__(
         self,
@@ -46,37 +54,64 @@ class TableGym(Gym):
         self._room = integer("min_completion_length", room or 1)
         train = self._read(train_dataset, columns, "the training data")[0]
         whole, own = self._read(test_dataset, columns, "the held-out data")
-        test = own or whole
+        test, same = own or whole, (own or whole) is train
         if "answer" in train.rows[0] and "answer" not in test.rows[0]:
             raise UsageError(f"{test.name} has no `answer` column, though {train.name} has.")
         if chat.uses("answer") and "answer" not in train.rows[0]:
             raise UsageError(f"The template uses {{answer}}, but {train.name} gives none.")
-        self._train = self._encode(
-            train, "the held-out data" if test is train else "the training data"
-        )
-        held_out = self._train if test is train else self._encode(test, "the held-out data")
-        trained = set() if test is train else {row.text for row in self._train}
-        if repeated := sum(row.text in trained for row in held_out):
-            _log.warning("%d held-out rows have a prompt that is also trained on.", repeated)
+        given = len(train) + len(test)
+        if not isinstance(test_dataset, Table):  # a run has kept its tables apart already
+            test = without_copies(train, test, self._prompt)
+        if not same and (count := repeated(train, test, self._prompt)):
+            _log.warning("%d held-out rows have a prompt that is also trained on.", count)
+        self._answered = chat.version > 1 and any(map(has_answer, train.rows))
+        self._train = self._encode(train, "the held-out data" if same else "the training data")
+        held_out = self._train if same else self._encode(test, "the held-out data")
+        if chat.version > 1:  # conversations with one opening are mixed too
+            held_out = [held_out[i] for i in scattered(row.text.encode() for row in held_out)]
         # Mixed, so that the first few of a sorted file stand for all of it.
         self._test = [held_out[i] for i in scattered(row.prompt.tobytes() for row in held_out)]
         self.name = train.name
-        self.dropped = len(train) + len(test) - len(self._train) - len(self._test)
+        self.dropped = given - len(self._train) - len(self._test)
 
     @classmethod
     def _read(
-        cls, source: Any, columns: Mapping[str, str] | None, name: str, subset: str | None = None
+        cls,
+        source: Any,
+        columns: Mapping[str, str] | None,
+        name: str,
+        subset: str | None = None,
+        version: int = Chat.version,
     ) -> tuple[Table, Table | None]:
         if isinstance(source, Table):
             return source, None
-        required = (cls._prompt, *cls._responses)
-        return read_splits(
-            source, required, cls._optional, columns=columns, subset=subset, name=name
+        read = functools.partial(
+            read_splits, source, (cls._prompt, *cls._responses), subset=subset, name=name
         )
+        if version == 1:
+            return read(cls._optional, columns=columns, every_row=True)
+        optional = (*cls._optional, *OPTION_COLUMNS)
+        try:
+            train, test = read(optional, columns=columns)
+        except MissingColumn as missing:
+            for names in cls._other_names:
+                with contextlib.suppress(MissingColumn):
+                    others = {k: (columns or {}).get(v, v) for k, v in names.items()}
+                    train, test = read(optional, columns=others | dict(columns or {}))
+                    if messages_in(train.rows[0][cls._prompt], "A conversation"):
+                        break
+            else:
+                raise missing from None
+        return without_padding(train), test and without_padding(test)
 
     def _encode(self, table: Table, role: str) -> list[Row]:
-        columns = self._prompt, self._responses
-        return encode(table, self._chat, *columns, self.max_context_length, self._room, role)
+        if self._chat.version > 1 and "answer" in table.rows[0]:
+            rows = [row if has_answer(row) else row | {"answer": None} for row in table.rows]
+            table = replace(table, rows=rows)
+        limits = self.max_context_length, self._room
+        return encode(
+            table, self._chat, self._prompt, self._responses, *limits, role, self._answered
+        )
 
     def reset(self, reset_dataloaders: bool = False) -> Any:
         """The next batch, or with `reset_dataloaders` the very first."""
@@ -114,11 +149,11 @@ class ReasoningGym(TableGym):
     ) -> None:
         self.reward_fn = load_reward(reward_fn)
         rest = (data_batch_size_per_gpu, accelerator, max_context_length, seed, columns)
-        form = Chat(tokenizer, conversation_template, chat)
+        form = Chat.of(tokenizer, conversation_template, chat)
         super().__init__(train_dataset, test_dataset, form, *rest, min_completion_length)
-        if "answer" not in self._train[0].values:
+        if not any(has_answer(row.values) for row in self._train):
             _log.warning(
-                "The data has no `answer` column, so the reward gets None. If it has another name, "
+                "The data has no `answer`, so the reward gets None. If it has another name, "
                 'give columns={"answer": "NAME"} or --columns answer=NAME.'
             )
 
@@ -144,6 +179,7 @@ class ReasoningGym(TableGym):
                 "text": row.text,
                 "eos_token_id": self.tokenizer.eos_token_id,
                 "max_context_length": self.max_context_length,
+                "chat": self._chat,
             }
             for row in rows
         ]
@@ -181,12 +217,21 @@ class ResponseGym(TableGym):
         batch: dict[str, Any] = {
             "prompt": [row.text for row in rows],
             "prompt_lengths": [len(row.prompt) for row in rows],
+            "chat": self._chat,
         }
         for i, prefix in enumerate(self._prefixes):
-            ids = [np.append(row.prompt, row.responses[i]).astype(np.int64) for row in rows]
-            batch[f"{prefix}input_ids"] = stacked(ids, self._pad)
-            batch[f"{prefix}attention_mask"] = stacked(list(map(np.ones_like, ids)))
+            tensors = self._tensors([row.responses[i] for row in rows])
+            batch |= {prefix + name: tensor for name, tensor in tensors.items()}
         return batch
+
+    def _tensors(self, transcripts: Sequence[Transcript]) -> dict[str, Tensor]:
+        ids = [transcript.tokens.astype(np.int64) for transcript in transcripts]
+        marks = stacked([transcript.marks[1:] for transcript in transcripts])
+        return {
+            "input_ids": stacked(ids, self._pad),
+            "attention_mask": stacked(list(map(np.ones_like, ids))),
+            "action_mask": marks if (marks < 0).any() else marks.bool(),
+        }
 
 
 def stacked(rows: Sequence[np.ndarray], fill: int = 0) -> Tensor:
@@ -199,6 +244,7 @@ class PreferenceGym(ResponseGym):
     """Rows of `prompt`, `chosen` and `rejected`."""
 
     _responses, _prefixes = ("chosen", "rejected"), ("chosen_", "rejected_")
+    _other_names = ({"prompt": "chosen", "chosen": "chosen"},)
 
     def __init__(
         self,
@@ -216,14 +262,17 @@ class PreferenceGym(ResponseGym):
         min_completion_length: int | None = None,
     ) -> None:
         rest = (data_batch_size_per_gpu, accelerator, max_context_length, seed, columns)
-        form = Chat(tokenizer, conversation_template, chat)
+        form = Chat.of(tokenizer, conversation_template, chat)
         super().__init__(train_dataset, test_dataset, form, *rest, min_completion_length)
 
 
 class SFTGym(ResponseGym):
-    """Rows of `prompt` and `target`. Only the target's tokens are learned."""
+    """Rows of `prompt` and `target`, or of `messages`. The target's tokens are learned, or those of
+    every turn of the assistant.
+    """
 
     _responses, _prefixes = ("target",), ("",)
+    _other_names = ({"prompt": "messages", "target": "messages"},)
 
     def __init__(
         self,
@@ -244,5 +293,5 @@ class SFTGym(ResponseGym):
         if response_column != "target":
             columns = {"target": response_column, **(columns or {})}
         rest = (data_batch_size_per_gpu, accelerator, max_context_length, seed, columns)
-        form = Chat(tokenizer, conversation_template, chat)
+        form = Chat.of(tokenizer, conversation_template, chat)
         super().__init__(train_dataset, test_dataset, form, *rest, min_completion_length)

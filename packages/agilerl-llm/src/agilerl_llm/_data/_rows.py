@@ -1,4 +1,4 @@
-"""A table's rows as tokens, within a limit of length, and the parts that are held out."""
+"""A table's rows as tokens, within a limit of length."""
 
 import hashlib
 import logging
@@ -11,6 +11,7 @@ import numpy as np
 from agilerl.plugin_api import UsageError
 from agilerl_llm._data._chat import Chat
 from agilerl_llm._data._tables import Table
+from agilerl_llm._data._transcript import Transcript
 
 _log = logging.getLogger("agilerl")
 _NAMED = 3
@@ -22,7 +23,8 @@ class Row:
     values: dict[str, Any]
     text: str
     prompt: np.ndarray
-    responses: tuple[np.ndarray, ...]
+    responses: tuple[Transcript, ...]
+    """Each with its prompt."""
 
 
 def encode(
@@ -33,35 +35,42 @@ def encode(
     limit: int | None,
     least: int,
     role: str,
+    needs_answer: bool,
 ) -> list[Row]:
     """Responses are cut at `limit`. A row that is empty, or has under `least` room, is dropped."""
-    rows, dropped, cut = [], {}, 0
+    rows, dropped, cut = [], {}, []
     for position, values in enumerate(table.rows):
         where = table.where(position)
-        question = values[prompt]
-        if isinstance(question, list) and any(question == values[column] for column in responses):
-            question = question[:-1]  # a whole conversation, whose last turn is the response
         try:
-            asked = chat.prompt(question, values.get("answer"))
-            answers = [chat.response(asked, values[column]) for column in responses]
+            example = chat.example(values, prompt, responses)
         except UsageError as error:
             raise UsageError(f"In {where}: {error}") from None
-        room = None if limit is None else limit - len(asked.tokens)
-        if not len(asked.tokens):
-            dropped[where] = f"its {prompt} is empty"
-        elif room is not None and room < least:
-            dropped[where] = f"its prompt has {len(asked.tokens)} tokens, and the limit is {limit}"
+        whole, length = example.responses, len(example.prompt)
+        empty = [column for column, one in zip(responses, whole, strict=False) if not one.learned]
+        kept = tuple(response.cut(limit) for response in whole)
+        if empty or not length:
+            dropped[where] = f"its {empty[0] if empty else prompt} is empty"
+        elif limit and (limit - length < least or not all(one.learned for one in kept)):
+            dropped[where] = f"its prompt has {length} tokens, and the limit is {limit}"
             dropped[where] += f", less {least} for a completion" * (least > 1)
-        elif empty := [c for c, tokens in zip(responses, answers, strict=True) if not len(tokens)]:
-            dropped[where] = f"its {empty[0]} is empty"
+        elif needs_answer and not has_answer(values):
+            dropped[where] = "its answer is missing"
         else:
-            cut += any(len(tokens[:room]) < len(tokens) for tokens in answers)
-            answers = [tokens[:room] for tokens in answers]
-            rows.append(Row(where, values, asked.text, asked.tokens, tuple(answers)))
+            cut += [where] * any(a is not b for a, b in zip(kept, whole, strict=True))
+            rows.append(Row(where, values, example.text, example.prompt, kept))
     announce_dropped(dropped, table, role)
     if cut:
-        _log.warning("Cut %d rows of %s to the limit of %d tokens.", cut, role, limit)
+        _log.warning(
+            "Cut %d rows of %s to the limit of %d tokens, so their ends are not learned. The first "
+            "is %s.",
+            *(len(cut), role, limit, cut[0]),
+        )
     return rows
+
+
+def has_answer(values: Mapping[str, object]) -> bool:
+    answer = values.get("answer")
+    return bool(answer.strip()) if isinstance(answer, str) else answer is not None
 
 
 def announce_dropped(dropped: Mapping[str, str], table: Table, role: str) -> None:
@@ -74,40 +83,12 @@ def announce_dropped(dropped: Mapping[str, str], table: Table, role: str) -> Non
         _log.warning("Dropped %d of %d rows of %s: %s.", len(dropped), len(table), role, named)
 
 
-def scattered(keys: Iterable[bytes]) -> list[int]:
-    """Positions in an order that depends on content alone, with equal keys side by side."""
-    digests = [hashlib.blake2b(key, digest_size=8).digest() for key in keys]
-    return sorted(range(len(digests)), key=digests.__getitem__)
-
-
-def hold_out(table: Table, prompt: str, count: int) -> tuple[Table, Table]:
-    """Training rows, and at least `count` others. A prompt that repeats stays on one side."""
-    if count >= len(table):
-        raise UsageError(
-            f"{table.name} has {len(table)} rows, too few to hold out {count} and train on the "
-            "rest. Add rows, or give held-out ones as test=..."
-        )
-    keys = [repr(row[prompt]).encode() for row in table.rows]
-    order, end = scattered(keys), count
-    while end < len(order) and keys[order[end]] == keys[order[count - 1]]:
-        end += 1
-    end = count if end == len(order) else end  # or nothing would be left to train on
-    return table.take(sorted(order[end:])), table.take(sorted(order[:end]))
-
-
-def halves(rows: Sequence[Row]) -> tuple[Sequence[Row], Sequence[Row]]:
-    """Held-out rows that choose a champion, and those that score it. No prompt is in both, unless
-    there is only one.
-    """
-    cuts = [i for i in range(1, len(rows)) if rows[i].text != rows[i - 1].text]
-    cut = min(cuts, key=lambda i: abs(2 * i - len(rows)), default=len(rows) // 2)
-    return rows[:cut], rows[cut:]
-
-
 def fingerprint(rows: Iterable[Row]) -> str:
     digest = hashlib.blake2b(digest_size=16)
     for row in rows:
-        for tokens in (row.prompt, *row.responses):
-            digest.update(tokens.tobytes() + b"|")
+        digest.update(row.prompt.tobytes() + b"|")
+        for response in row.responses:
+            for piece in np.split(response.tokens, np.flatnonzero(np.diff(response.marks)) + 1)[1:]:
+                digest.update(piece.tobytes() + b"|")
         digest.update(repr(row.values.get("answer")).encode())
     return digest.hexdigest()

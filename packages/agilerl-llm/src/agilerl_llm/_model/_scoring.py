@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -33,6 +34,8 @@ class Sample:
 
     tokens: Tokens
     scored: np.ndarray
+    restarts: tuple[int, ...] = ()
+    """Where further sequences begin, which see nothing of those before them."""
 
     @classmethod
     def after(cls, prompt: Tokens, response: Tokens) -> Self:
@@ -41,9 +44,18 @@ class Sample:
 
     @classmethod
     def masked(cls, tokens: Tokens, mask: np.ndarray) -> Self:
-        """`mask[t]` says whether token t + 1 counts."""
-        scored = np.flatnonzero(mask) + 1
-        return cls(tokens[: scored.max(initial=0) + 1].astype(np.int64), scored)
+        """`mask[t]` says whether token t + 1 counts. Below zero, it begins a further sequence."""
+        scored, restarts = np.flatnonzero(mask > 0) + 1, np.flatnonzero(mask < 0) + 1
+        length = scored.max(initial=0) + 1
+        restarts = restarts[restarts < length]
+        return cls(tokens[:length].astype(np.int64), scored, tuple(restarts.tolist()))
+
+    @property
+    def sequences(self) -> list["Sample"]:
+        if not self.restarts:
+            return [self]
+        edges, scored = itertools.pairwise([0, *self.restarts, len(self.tokens)]), self.scored
+        return [Sample(self.tokens[a:b], scored[(a < scored) & (scored < b)] - a) for a, b in edges]
 
     @property
     def turns(self) -> np.ndarray:
@@ -52,7 +64,8 @@ class Sample:
 
     @property
     def key(self) -> str:
-        return hashlib.blake2b(self.tokens.tobytes() + b"|" + self.scored.tobytes()).hexdigest()
+        places = np.append(self.scored, self.restarts) if self.restarts else self.scored
+        return hashlib.blake2b(self.tokens.tobytes() + b"|" + places.tobytes()).hexdigest()
 
 
 IDLE = Sample.after(np.zeros(1), np.zeros(1))
@@ -144,10 +157,11 @@ class Scorer:
 
     def _sizes(self, samples: Sequence[Sample]) -> Iterator[int]:
         """Tokens that go through the model for the first one, two, ... samples, or a few more."""
-        total, longest, before = 0, 0, np.empty(0, np.int64)
-        for count, sample in enumerate(samples, 1):
-            total += len(sample.tokens) - common_length(before, sample.tokens)
-            longest, before = max(longest, len(sample.tokens)), sample.tokens
+        total, count, longest, before = 0, 0, 0, np.empty(0, np.int64)
+        for sample in samples:
+            for tokens in (sequence.tokens for sequence in sample.sequences):
+                total += len(tokens) - common_length(before, tokens)
+                count, longest, before = count + 1, max(longest, len(tokens)), tokens
             yield total if self.shared else count * longest
 
     @contextlib.contextmanager
@@ -200,7 +214,8 @@ class Scorer:
         return known[key]
 
     def _score(self, samples: Sequence[Sample]) -> Pass:
-        backbone, inputs = self.backbone, [sample.tokens[:-1] for sample in samples]
+        sequences = [sequence for sample in samples for sequence in sample.sequences]
+        backbone, inputs = self.backbone, [sequence.tokens[:-1] for sequence in sequences]
 
         def tensor(array: np.ndarray) -> Tensor:
             return torch.from_numpy(array).to(backbone.device)
@@ -215,7 +230,7 @@ class Scorer:
             tokens, mask = padded(inputs), padded([np.ones_like(row) for row in inputs], 0)
             features = backbone.features(tensor(tokens), tensor(mask)).flatten(0, 1)
             paths = list(np.arange(tokens.size).reshape(tokens.shape))
-        nodes = np.concatenate([path[s.scored - 1] for path, s in zip(paths, samples, strict=True)])
+        nodes = np.concatenate([p[s.scored - 1] for p, s in zip(paths, sequences, strict=True)])
         targets = np.concatenate([sample.tokens[sample.scored] for sample in samples])
         lengths = np.array([len(sample.scored) for sample in samples])
         scored = tensor(np.arange(lengths.max()) < lengths[:, None])

@@ -14,7 +14,8 @@ from agilerl.protocols import Purpose, Setup, State
 from agilerl_llm._algorithms._base import LLMAlgorithm, judge, mean_metrics
 from agilerl_llm._data._dealing import Gym
 from agilerl_llm._data._games import MultiTurnGym
-from agilerl_llm._data._rows import Row, halves
+from agilerl_llm._data._held_out import halves
+from agilerl_llm._data._rows import Row
 from agilerl_llm._model._loading import locate
 from agilerl_llm._training._task import Task
 
@@ -77,7 +78,7 @@ class LanguagePopulation:
         members = setup.algorithm.population(setup.size, seed=setup.seed, **options, **parts)
         wanted = training.get("eval_episodes", RANKING_ROWS)
         games = 2 * max(2 * wanted, training["score_episodes"])
-        gym = task.gym(members[0], setup.seed, setup.dataset, games)
+        gym = task.gym(members[0], setup.seed, setup.dataset, games, setup.manifest["format"])
         if len(gym._test) < 2:
             raise UsageError(
                 "At least 2 held-out rows are needed: one to rank by, one to score. Rows that do "
@@ -218,7 +219,8 @@ def _check_fit(members: Sequence[LLMAlgorithm], gym: Gym) -> None:
                 f"limit is {limit}. Raise max_model_len, or give the gym a max_context_length, "
                 "which drops such rows."
             )
-    members[0]._check_tokens(tokens for row in rows for tokens in (row.prompt, *row.responses))
+    members[0]._check_tokens(row.prompt for row in rows)
+    members[0]._check_tokens(response.tokens for row in rows for response in row.responses)
 
 
 def _refuse_unused(setup: Setup) -> None:

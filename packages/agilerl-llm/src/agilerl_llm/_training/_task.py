@@ -1,7 +1,7 @@
 """From a task and a manifest's `environment` section to a gym."""
 
-import logging
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,18 +10,20 @@ from typing import Any
 import numpy as np
 import yaml
 
-from agilerl.plugin_api import UsageError, integer, number, refuse_unknown, truth
+from agilerl.plugin_api import UsageError, integer, number, read_text, refuse_unknown, truth
 from agilerl_llm._algorithms._base import LLMAlgorithm
+from agilerl_llm._data._chat import Chat
 from agilerl_llm._data._code import locate_code, names_code
 from agilerl_llm._data._dealing import Gym
 from agilerl_llm._data._dialogues import DialogueGym
-from agilerl_llm._data._games import MAX_TURNS, MultiTurnGym
+from agilerl_llm._data._format_1 import chat_class
+from agilerl_llm._data._games import MultiTurnGym
 from agilerl_llm._data._gyms import ReasoningGym
+from agilerl_llm._data._held_out import halves, hold_out, kept_apart
 from agilerl_llm._data._rewards import load_reward
-from agilerl_llm._data._rows import Row, halves, hold_out
+from agilerl_llm._data._rows import Row
 from agilerl_llm._model._loading import locate
 
-_log = logging.getLogger("agilerl")
 _MOST_HELD_OUT = 264
 """Enough by default to rank the members, to confirm a target and to score the champion."""
 
@@ -36,32 +38,33 @@ class Task:
     key: str
     """Under which the manifest names the source."""
 
-    def gym(self, agent: LLMAlgorithm, seed: int, dataset: Any, games: int) -> Gym:
-        """To train in. If the task is a game, that many of its seeds are held out."""
+    def gym(self, agent: LLMAlgorithm, seed: int, dataset: Any, games: int, began: int) -> Gym:
+        """To train in. If the task is a game, that many of its seeds are held out. `began` is the
+        format that the run was first stored in.
+        """
+        version = min(began, Chat.version)
         offline = self.is_game and DialogueGym in agent._gyms
         if dataset is not None and not offline:
             raise UsageError(f"dataset has no meaning for {agent.algo} on this task.")
         if not self.is_game:
-            return self._table_gym(agent, seed, split=True)
+            return self._table_gym(agent, seed, version, split=True)
         if not offline and MultiTurnGym not in agent._gyms:
             raise UsageError(f"{agent.algo} learns from data, not in an environment.")
-        env = self._game_gym(agent, seed, games, ("columns", "subset") if offline else ())
+        env = self._game_gym(agent, seed, version, games, ("columns", "subset") * offline)
         if not offline:
             return env
         if dataset is None:
             raise UsageError(f"{agent.algo} needs logged dialogues: dataset=... or --dataset FILE.")
         columns, subset = self.config.get("columns"), self.config.get("subset")
-        table = DialogueGym._read(dataset, columns, "the data", subset)[0]
-        form: Any = {"chat": env._chat.chat, "conversation_template": env._chat.template}
-        return DialogueGym(
-            table, None, agent.tokenizer, 1, agent._context(), env=env, seed=seed, **form
-        )
+        table = DialogueGym._read(dataset, columns, "the data", subset, version)[0]
+        return DialogueGym(table, None, env._chat, 1, agent._context(), env=env, seed=seed)
 
     def exam(self, agent: LLMAlgorithm, seed: int) -> Gym:
         """Only to score in. A source that has no held-out rows of its own is all held out."""
+        version = agent._format.get("version", 1)
         if self.is_game:
-            return self._game_gym(agent, seed, 1, ("columns", "subset"))
-        return self._table_gym(agent, seed, split=False)
+            return self._game_gym(agent, seed, version, 1, ("columns", "subset"))
+        return self._table_gym(agent, seed, version, split=False)
 
     def exam_rows(self, gym: Gym, count: int, seed: int) -> Sequence[Row]:
         if isinstance(referee := gym._referee, MultiTurnGym):
@@ -70,59 +73,60 @@ class Task:
         chosen = np.random.default_rng(seed).choice(len(rows), min(count, len(rows)), replace=False)
         return [rows[i] for i in sorted(chosen)]
 
-    def _form(self, agent: LLMAlgorithm, seed: int) -> dict[str, Any]:
-        return {
-            "max_context_length": agent._context(),
-            "seed": seed,
-            "chat": self.config.get("chat", agent._format["chat"]),
-            "conversation_template": self.config.get("template", agent._format["template"]),
-        }
+    def _chat(
+        self, agent: LLMAlgorithm, turns: bool, version: int, default: bool | None = None
+    ) -> Chat:
+        chat = self.config.get("chat", agent._format["chat"])
+        template = self.config.get("template", agent._format["template"])
+        kind = chat_class(turns, version)
+        return kind(agent.tokenizer, template, default if chat is None else chat)
 
     def _game_gym(
-        self, agent: LLMAlgorithm, seed: int, held_out: int, others: Sequence[str]
+        self, agent: LLMAlgorithm, seed: int, version: int, held_out: int, others: Sequence[str]
     ) -> MultiTurnGym:
         config = self.config
         if unused := config.keys() & _READERS.keys() - {"chat", "template", "max_turns", *others}:
             raise UsageError(f"{min(unused)} has no meaning for an environment.")
         return MultiTurnGym(
             self.source,
-            agent.tokenizer,
-            config.setdefault("max_turns", MAX_TURNS),
+            self._chat(agent, True, version),
+            config.get("max_turns"),
+            max_context_length=agent._context(),
             env_config={key: value for key, value in config.items() if key not in _READERS},
             held_out=held_out,
-            **self._form(agent, seed),
+            seed=seed,
         )
 
-    def _table_gym(self, agent: LLMAlgorithm, seed: int, split: bool) -> Gym:
+    def _table_gym(self, agent: LLMAlgorithm, seed: int, version: int, split: bool) -> Gym:
         if isinstance(self.source, Gym):
             if self.config:
                 raise UsageError(f"A gym has its own data, so it takes no {min(self.config)}.")
             return self.source
         kind: Any = agent._gyms[0]
-        config, tokenizer, options = self.config, agent.tokenizer, self._form(agent, seed)
+        config = self.config
+        options: dict[str, Any] = {"max_context_length": agent._context(), "seed": seed}
         if "max_turns" in config and split:
             raise UsageError("max_turns has no meaning for a dataset.")
         if kind is ReasoningGym:
             options["reward_fn"] = load_reward(config.get("reward"))
         elif "reward" in config:
             raise UsageError(f"{agent.algo} learns from its data alone, and takes no reward.")
-        if options["chat"] is None:
-            options["chat"] = kind is ReasoningGym or bool(tokenizer.chat_template)
-            if not options["chat"]:
-                _log.warning("The model has no chat template, so text is used as it is.")
+        chat = self._chat(agent, kind is DialogueGym, version, kind is ReasoningGym or None)
 
         columns = config.get("columns")
-        train, test = kind._read(self.source, columns, "the data", config.get("subset"))
+        train, test = kind._read(self.source, columns, "the data", config.get("subset"), version)
         if "test" in config:
-            whole, own = kind._read(config["test"], columns, "the held-out data")
+            whole, own = kind._read(config["test"], columns, "the held-out data", None, version)
             test = own or whole
         if split and test is not None and "held_out" in config:
             raise UsageError(f"held_out does not apply, since {test.name} is held out.")
         if test is None and (split or "held_out" in config):
             config["held_out"] = _count(config.get("held_out"), len(train))
-            train, test = hold_out(train, kind._prompt, config["held_out"])
+            train, test = hold_out(train, kind._prompt, config["held_out"], version)
+        elif test and version > 1 and (split or self.of_a_run):
+            train, test = kept_apart(train, test, kind._prompt)
         test = test or train
-        return kind(train if split else test, test, tokenizer, **options)
+        return kind(train if split else test, test, chat, **options)
 
 
 def load_task(task: Any, environment: Mapping[str, Any]) -> Task:
@@ -168,7 +172,7 @@ def _template(given: Any) -> Any:
         return given
     path = Path(given).expanduser()
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = re.sub(r"\r\n?", "\n", read_text(path))
         return (
             yaml.safe_load(text)
             if path.suffix.lower() in (".json", ".yaml", ".yml")

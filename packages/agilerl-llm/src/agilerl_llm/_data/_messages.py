@@ -1,0 +1,188 @@
+"""Messages and tools, from the forms in which people keep them."""
+
+import ast
+import contextlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from agilerl.plugin_api import UsageError
+from agilerl_llm._data._code import brief
+from agilerl_llm._data._tables import Table
+from agilerl_llm._data._transcript import shared_length
+
+Message = dict[str, Any]
+Messages = list[Message]
+Options = dict[str, object]
+"""What a chat template gets besides the messages."""
+OPTION_COLUMNS = ("tools", "chat_template_kwargs")
+CALLS = ("tool_calls", "function_call", "function_calls")
+BEYOND_CONTENT = (*CALLS, "reasoning_content", "reasoning", "thinking")
+"""Fields in which the assistant says something."""
+_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
+_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
+
+
+def as_messages(given: object, what: str) -> Messages:
+    """With roles and keys in their usual spelling, and no field that is empty but `content`."""
+    if isinstance(given, str):
+        return [{"role": "user", "content": given}]
+    if isinstance(given, list | tuple) and given:
+        messages = [message for message in map(_message, given) if message]
+        if len(messages) == len(given):
+            return messages
+    raise UsageError(f"{what} must be text, or a list of messages with `role` and `content`.")
+
+
+def _message(given: object) -> Message | None:
+    if not isinstance(given, Mapping):
+        return None
+    message = {}
+    for key, value in given.items():
+        usual = str(key).strip().lower()
+        if usual in ("role", "content", "reward", "weight", *BEYOND_CONTENT):
+            key = usual
+        if key == "content" or (value is not None and (value or key not in BEYOND_CONTENT)):
+            message[key] = value
+    if not isinstance(role := message.get("role"), str):
+        return None
+    if "content" not in message and not any(field in message for field in BEYOND_CONTENT):
+        return None
+    role = role.strip().lower()
+    message["role"], content = _ROLES.get(role, role), message.setdefault("content", None)
+    if isinstance(content, int | float):
+        message["content"] = json.dumps(content)
+    elif content is None and not any(field in message for field in CALLS):
+        message["content"] = ""
+    elif isinstance(content, list | Mapping) and role != "tool" and not is_parts(content):
+        raise UsageError(f"Only text can be a message's content, not {brief(content)}.")
+    if "tool_calls" in message:
+        message["tool_calls"] = list(map(_call, _objects(message["tool_calls"], "tool_calls")))
+    return message
+
+
+def _call(call: Message) -> Message:
+    if "function" in call or "name" not in call:
+        return call
+    outer = {key: call[key] for key in call.keys() & {"id", "type"}}
+    function = {key: value for key, value in call.items() if key not in outer}
+    return outer | {"type": "function", "function": function}
+
+
+def is_parts(content: object) -> bool:
+    return isinstance(content, list) and all(
+        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
+    )
+
+
+def text_of(message: Message) -> str:
+    content = message["content"]
+    if is_parts(content):
+        return "\n".join(part["text"] for part in content)
+    return "" if content is None else str(content)
+
+
+def is_blank(message: Message) -> bool:
+    return not text_of(message).strip() and not any(field in message for field in BEYOND_CONTENT)
+
+
+def parsed(text: str) -> object:
+    """What a cell spells in JSON, or in Python as pandas saves it. Otherwise the text itself."""
+    for read in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return read(text.strip())
+    return text
+
+
+def messages_in(value: object, what: str) -> Messages | None:
+    """None if it is text, or a number or other value that stands for its text."""
+    if isinstance(value, str) and _LIST_OF_OBJECTS.match(value):
+        with contextlib.suppress(UsageError):
+            return as_messages(found, what) if (found := parsed(value)) is not value else None
+    if isinstance(value, Mapping) and "role" in value:
+        return as_messages([value], what)
+    if isinstance(value, list | tuple) and any(isinstance(part, Mapping) for part in value):
+        return as_messages(value, what)
+    return None
+
+
+def options_of(values: Mapping[str, object]) -> Options:
+    """From a row's `tools` and `chat_template_kwargs`."""
+    tools, keywords = (values.get(column) for column in OPTION_COLUMNS)
+    keywords = parsed(keywords.strip()) if isinstance(keywords, str) else keywords
+    if keywords and not isinstance(keywords, Mapping):
+        raise UsageError(f"chat_template_kwargs must be an object, not {brief(keywords)}.")
+    options = dict(keywords) if isinstance(keywords, Mapping) else {}
+    return options | ({"tools": listed} if (listed := _objects(tools, "tools")) else {})
+
+
+def _objects(given: object, what: str) -> Messages:
+    found = parsed(given.strip()) if isinstance(given, str) else given
+    found = found if isinstance(found, list | tuple) else [found] if found else []
+    found = [parsed(each) if isinstance(each, str) else each for each in found]
+    if not all(isinstance(each, dict) for each in found):
+        raise UsageError(f"`{what}` must be a list of objects, or its JSON, not {brief(given)}.")
+    return found
+
+
+def without_padding(table: Table) -> Table:
+    """Arrow gives every object of a column the keys of all the others, with None for a value."""
+
+    def stripped(value: object) -> object:
+        if isinstance(value, dict):
+            kept = (key for key in value if value[key] is not None or key == "content")
+            return {key: stripped(value[key]) for key in kept}
+        return list(map(stripped, value)) if isinstance(value, list) else value
+
+    def clean(column: str, value: object) -> object:
+        listed = value if isinstance(value, list) else []
+        talks = any(isinstance(each, dict) and "role" in each for each in listed)
+        return stripped(value) if column in OPTION_COLUMNS or talks else value
+
+    if not table.padded:
+        return table
+    rows = [{k: v if k == "answer" else clean(k, v) for k, v in row.items()} for row in table.rows]
+    return replace(table, rows=rows, padded=False)
+
+
+def first_difference(conversations: Sequence[Messages]) -> int:
+    """Where the responses begin in whole conversations: in a single one, at its first reply."""
+    replies = [i for i, m in enumerate(conversations[0]) if m["role"] == "assistant"] or [0]
+    if len(conversations) == 1:
+        return replies[0]
+    return min(shared_length(*(map(_gist, messages) for messages in conversations)), replies[-1])
+
+
+def beyond(prompts: Sequence[Messages], response: Messages) -> Messages:
+    """The response without what it repeats of the prompt, in any of the prompt's forms."""
+    said = list(map(_gist, response))
+    repeats = [
+        count
+        for prompt in prompts
+        for count in range(1, min(len(prompt) + 1, len(response)))
+        if said[:count] == list(map(_gist, prompt[-count:]))
+    ]
+    rest = response[max(repeats, default=0) :]
+    if "assistant" not in (rest[0]["role"], prompts[0][-1]["role"]):
+        raise UsageError(
+            "A response must begin with the assistant's message, or repeat the prompt up to it. "
+            "For whole conversations, name the same column as the prompt too."
+        )
+    return rest
+
+
+def _gist(message: Message) -> tuple[str, ...]:
+    fields = (repr(message.get(field)) for field in BEYOND_CONTENT)
+    return message["role"], text_of(message).strip(), *fields
+
+
+def followed(prompt: Messages, response: Messages) -> tuple[Messages, str]:
+    """As one conversation. A last message of the assistant is continued, and its text is given."""
+    last, first = prompt[-1], response[0]
+    if last["role"] != "assistant" or first["role"] != "assistant" or "tool_calls" in last:
+        return [*prompt, *response], ""
+    begun = "" if not text_of(last).strip() else text_of(last)
+    first = last | first | ({"content": begun + text_of(first)} if begun else {})
+    return [*prompt[:-1], first, *response[1:]], begun
