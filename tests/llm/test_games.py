@@ -20,7 +20,6 @@ from support import assert_same, assert_same_runs
 from updates import logprobs
 
 TOKENIZER = language.tokenizer()
-UNKNOWN = TOKENIZER.unk_token_id
 
 
 def episodes(experiences):
@@ -65,7 +64,7 @@ def test_an_episode_is_the_chat_with_each_turn_as_it_was_generated():
         episodes(played), heard, played[2].flatten(0, 1), strict=True
     ):
         turns = turns_of(ids, mask)
-        assert [TOKENIZER.decode([t for t in turn if t > UNKNOWN]) for turn in turns] == said
+        assert [TOKENIZER.decode([t for t in turn if t > END]) for turn in turns] == said
         expected = TOKENIZER.decode(ids[:8]) + "\n<assistant>"
         for left, turn in zip(range(len(turns) - 1, -1, -1), turns, strict=True):
             expected += TOKENIZER.decode(turn)

@@ -75,7 +75,7 @@ class Chat:
         self.model_ends = set[int]()
         """Further tokens at which a model stops. The agents that generate for it add theirs."""
         self._render = Renderer(tokenizer)
-        self._encode, self._turns = self._render.encode, Turns(self._render)
+        self.encode, self._turns = self._render.encode, Turns(self._render)
         if chat:
             self._render.require()
 
@@ -180,10 +180,10 @@ class Chat:
     def _prompt(self, messages: Messages, options: Options, templated: bool) -> Prompt:
         if not templated:
             text = plain_text(messages, options)
-            return Prompt(text, self._encode.plain(text), [])
+            return Prompt(text, self.encode.plain(text), [])
         self._refuse_templated(messages[-1:])
         text = self._turns.prompt(messages, options)
-        return Prompt(text, self._encode(text), messages)
+        return Prompt(text, self.encode(text), messages)
 
     def _transcript(
         self, messages: Messages, first: int, options: Options, begun: str = ""
@@ -212,9 +212,9 @@ class Chat:
         return Transcript.alternating([prompt.tokens, said])
 
     def _plain_turn(self, before: str, text: str) -> np.ndarray:
-        text, end = self._render.without_end(self._encode.without_start(text))
+        text, end = self._render.without_end(self.encode.without_start(text))
         end = self.tokenizer.eos_token_id if end is None else end
-        return np.append(self._encode.after(before, text), np.int32(end))
+        return np.append(self.encode.after(before, text), np.int32(end))
 
 
 def plain_text(messages: Messages, options: Options) -> str:

@@ -73,9 +73,9 @@ class Conversation(Chat):
         messages = followed(asked.messages, [said, told])[0]
         text = self._render(messages, {}, add_generation_prompt=True)
         rest = self._beyond(text, asked.text, completion)
-        if rest and len(tokens := self._encode.after(last, rest)):
+        if rest and len(tokens := self.encode.after(last, rest)):
             return Bridge(text, tokens, messages)
-        return Bridge(text, self._encode(text), messages, restarts=True)
+        return Bridge(text, self.encode(text), messages, restarts=True)
 
     def dialogue(self, messages: Messages, values: Values) -> Transcript:
         """Every turn of the assistant is learned."""
@@ -101,7 +101,7 @@ class Conversation(Chat):
         said, opening = self.decode(completion), self._render.opening
         if not self._render.has_special(opening):
             return said
-        text = self._encode(said.rpartition(opening)[2])
+        text = self.encode(said.rpartition(opening)[2])
         return self.tokenizer.decode(text, skip_special_tokens=True)
 
     def _beyond(self, text: str, asked: str, completion: np.ndarray) -> str | None:
@@ -136,7 +136,7 @@ class Conversation(Chat):
 
     def _between(self, before: str, text: str) -> np.ndarray:
         """Never nothing, since tokens that are not learned are what tells two turns apart."""
-        tokens = self._encode.after(before, text)
+        tokens = self.encode.after(before, text)
         return tokens if len(tokens) else np.array([self.tokenizer.eos_token_id], np.int32)
 
 

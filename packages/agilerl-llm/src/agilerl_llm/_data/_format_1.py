@@ -44,13 +44,13 @@ class _Chat(Chat):
         messages = self._asked(question, given, values or {})
         if not self.chat and given is None:
             text = _joined(messages)
-            return Prompt(text, self._encode(text, add_special_tokens=True), [])
+            return Prompt(text, self.encode(text, add_special_tokens=True), [])
         if messages[-1]["role"] == "assistant" and text_of(messages[-1]).strip():
             text = self._render(messages, {}, continue_final_message=True)
         else:
             asked = messages[:-1] if messages[-1]["role"] == "assistant" else messages
             text = self._render(asked, {}, add_generation_prompt=True)
-        return Prompt(text, self._encode(text), messages)
+        return Prompt(text, self.encode(text), messages)
 
     def example(self, values: Values, prompt: str, responses: Sequence[str]) -> Example:
         question = values[prompt]
@@ -82,11 +82,11 @@ class _Chat(Chat):
         if prompt.messages and prompt.messages[-1]["role"] != "assistant":
             whole = self._render([*prompt.messages, {"role": "assistant", "content": text}], {})
             if whole.startswith(prompt.text):
-                tokens = self._encode(whole[len(prompt.text) :])
+                tokens = self.encode(whole[len(prompt.text) :])
                 ends = [i for i, t in enumerate(tokens.tolist()) if t in self._render.special]
                 if ends and not self.decode(tokens[ends[-1] :]).strip():
                     return tokens[: ends[-1] + 1]
-        return np.append(self._encode(text), np.int32(self.tokenizer.eos_token_id))
+        return np.append(self.encode(text), np.int32(self.tokenizer.eos_token_id))
 
 
 class _Conversation(_Chat, Conversation):
@@ -130,7 +130,7 @@ class _Conversation(_Chat, Conversation):
             end = self.tokenizer.decode([last]) if last in self._render.special else None
             if end and text.lstrip().startswith(end):
                 text = text.lstrip().removeprefix(end)
-        return self._or_end(self._encode(text))
+        return self._or_end(self.encode(text))
 
     def _or_end(self, tokens: np.ndarray) -> np.ndarray:
         return tokens if len(tokens) else np.array([self.tokenizer.eos_token_id], np.int32)

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 from agilerl.plugin_api import UsageError
+from agilerl_llm._data._chat import Chat
 from agilerl_llm._data._messages import messages_in, text_of
 from agilerl_llm._data._rows import Row
 from agilerl_llm._data._tables import Table
@@ -47,7 +48,7 @@ def scattered(keys: Iterable[bytes]) -> list[int]:
     return sorted(range(len(digests)), key=digests.__getitem__)
 
 
-def hold_out(table: Table, column: str, count: int, version: int) -> tuple[Table, Table]:
+def hold_out(table: Table, column: str, count: int, chat: Chat) -> tuple[Table, Table]:
     """Training rows, and about `count` others. Rows with one opening stay on one side, or if that
     cannot be had those with one prompt, or at least those that are equal.
     """
@@ -56,11 +57,12 @@ def hold_out(table: Table, column: str, count: int, version: int) -> tuple[Table
             f"{table.name} has {len(table)} rows, too few to hold out {count} and train on the "
             "rest. Add rows, or give held-out ones as test=..."
         )
-    typed = [repr(row[column]).encode() for row in table.rows]
-    order = scattered(typed)
-    if version == 1:
+    if chat.version == 1:
+        typed = [repr(row[column]).encode() for row in table.rows]
+        order = scattered(typed)
         end = count + sum(typed[i] == typed[order[count - 1]] for i in order[count:])
         return _divided(table, order[: count if end == len(order) else end])
+    order = scattered(_spelling(row[column], chat).encode() for row in table.rows)
     near, far = min(2 * count, len(table) - 1), max(len(table) // 2, count)
     for key, limits in ((_opening, [near]), (_prompt, [near, far]), (_whole, [near, far])):
         groups = collections.defaultdict(list)
@@ -76,6 +78,14 @@ def hold_out(table: Table, column: str, count: int, version: int) -> tuple[Table
         f"Nearly all rows of {table.name} are copies of one, so none can be held out. Add other "
         "rows, or give held-out ones as test=..."
     )
+
+
+def _spelling(value: object, chat: Chat) -> str:
+    """The same for a prompt however it was saved, so that the same rows are held out."""
+    with contextlib.suppress(UsageError):
+        if messages := messages_in(value, "A prompt"):
+            return repr([{"role": m["role"], "content": text_of(m)} for m in messages])
+    return repr(chat.encode.without_start(str(value)))
 
 
 def _divided(table: Table, held_out: Sequence[int]) -> tuple[Table, Table]:

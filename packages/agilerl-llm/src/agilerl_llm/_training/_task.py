@@ -122,7 +122,7 @@ class Task:
             raise UsageError(f"held_out does not apply, since {test.name} is held out.")
         if test is None and (split or "held_out" in config):
             config["held_out"] = _count(config.get("held_out"), len(train))
-            train, test = hold_out(train, kind._prompt, config["held_out"], version)
+            train, test = hold_out(train, kind._prompt, config["held_out"], chat)
         elif test and version > 1 and (split or self.of_a_run):
             train, test = kept_apart(train, test, kind._prompt)
         test = test or train
