@@ -19,7 +19,7 @@ from agilerl.algorithms.core._off_policy import OffPolicyAlgorithm
 from agilerl.algorithms.dqn import DQN, _value_of
 from agilerl.engine._learner import Phase
 
-_WORSE = 0.1
+_WORSE = 0.02
 """The weight of an action that the critic does not prefer. It brings a stray actor back."""
 
 _Fields = SimpleNamespace
@@ -70,14 +70,17 @@ def _penalised(
     return loss + q.logsumexp(-1) - _value_of(q, batch.action), error
 
 
-def _toward_the_data(wanted: Tensor, critic: Callable[..., Tensor], batch: _Fields) -> Tensor:
+def _toward_the_data(
+    wanted: Tensor, own: Tensor, critic: Callable[..., Tensor], batch: _Fields
+) -> Tensor:
     with torch.no_grad():
-        better = critic(batch.obs, batch.action) > critic(batch.obs, wanted.clamp(-1, 1))
+        better = critic(batch.obs, batch.action) > critic(batch.obs, own)
     return (_WORSE + (1 - _WORSE) * better[:, 0].float()) * ((wanted - batch.action) ** 2).sum(1)
 
 
 def _imitation(critic: str, networks: _Fields, batch: _Fields, hp: _Fields) -> Tensor:
-    return _toward_the_data(networks.actor(batch.obs), getattr(networks, critic), batch)
+    wanted = networks.actor(batch.obs)
+    return _toward_the_data(wanted, wanted.clamp(-1, 1), getattr(networks, critic), batch)
 
 
 def _soft_imitation(networks: _Fields, batch: _Fields, hp: _Fields) -> Tensor:
@@ -85,5 +88,5 @@ def _soft_imitation(networks: _Fields, batch: _Fields, hp: _Fields) -> Tensor:
     mean, log_std = sac._gaussian(networks.actor, batch.obs)
     action, log_p = sac._squashed(mean.detach(), log_std, batch.noise[:, 1])
     spread = ((action - mean.detach().tanh()) ** 2).sum(1)
-    imitation = _toward_the_data(mean.tanh(), networks.critic_1, batch)
+    imitation = _toward_the_data(mean.tanh(), action, networks.critic_1, batch)
     return imitation + spread + sac._tempered(networks, log_p, action.shape[1], hp)
