@@ -103,6 +103,11 @@ def test_ids_codes_and_measurements_are_told_apart(name, values, kind, caplog):
     assert kind or f"{name!r} holds" in caplog.text
 
 
+def test_a_row_without_names_still_has_a_place_for_its_id():
+    encoding = fit(people().assign(user_id=np.arange(200) * 2))[0]
+    assert encoding.order[-1] == "user_id" and encoding.encode_row([0, 0, 0, 7]).shape == (1, 3)
+
+
 def test_the_user_has_the_last_word():
     frame = people().assign(order_id=np.arange(200) * 2, code=["007", "120"] * 100)
     columns = read(frame, numeric="order_id,code").columns

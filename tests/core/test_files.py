@@ -85,6 +85,7 @@ def test_what_is_not_text_or_is_too_large_is_refused(content, message):
         (HEAD + BODY + "Summe,50,\n\nAverage,16.7,2.25\n", "row 7 (a total: 'Average')"),
         (HEAD + BODY.replace("Bern", "North Total,42,3.75\nBern"), "row 4 (a total"),
         (HEAD + BODY.replace("Bern", "Subtotal,,\nBern"), "row 4 (a total"),
+        (HEAD + BODY + "All three trips,50,6.75\n", "row 5 (a total"),
         (HEAD + BODY + "Source: the atlas\n", "row 5 (a note"),
         (HEAD + BODY + "\nAll by road\nAsk Kim\n", "row 6 (a note: 'All by road'), row 7"),
         ("```csv\n" + HEAD + BODY + "```\n", "row 6 (a note"),
@@ -98,7 +99,9 @@ def test_rows_that_are_not_data_are_left_out_and_named(text, left_out, caplog):
 @pytest.mark.parametrize(
     "body",
     [
-        BODY + "Total of 20 and 30,50,6.75\n",
+        BODY + "Total of 20 and 30,50,1\n",
+        "Rome,far,dear\n" + BODY,
+        "Rome,unknown,n/a\n" + BODY * 2,
         BODY + "mean,gemein,\n",
         BODY + "4,5,average\n",
         "Total,1,1\n" + BODY + "Total,7,2\n",
@@ -111,6 +114,22 @@ def test_rows_that_are_not_data_are_left_out_and_named(text, left_out, caplog):
 def test_data_that_resembles_them_stays(body, caplog):
     assert table(HEAD + body)[1] == [line.split(",") for line in body.splitlines()]
     assert not caplog.text
+
+
+def test_units_in_any_words_are_known_by_the_figures_below():
+    assert table(HEAD + "place,as the crow flies,crowns\n" + BODY * 2)[1] == ROWS * 2
+
+
+def test_no_row_of_a_random_table_is_lost():
+    rng = random.Random(0)
+    for _ in range(200):
+        width, size = rng.randint(1, 2), rng.choice([2, 3, 100])
+        rows = [
+            [rng.choice(["a", "m", "sum it"]), *(str(rng.randrange(size)) for _ in range(width))]
+            for _ in range(rng.randint(2, 30))
+        ]
+        text = "\n".join(map(",".join, [["town", "km", "n"][: width + 1], *rows]))
+        assert table(text)[1] == rows
 
 
 def test_a_workbook_shows_its_cells_as_a_spreadsheet_does():

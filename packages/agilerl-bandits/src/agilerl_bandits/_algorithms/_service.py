@@ -142,7 +142,11 @@ class ServingBandit(NeuralBandit):
         with _TURN:
             table = self._table and self._table.state()
             awaited = [list(pair) for pair in self._awaited.items()]
-            own = {"table": table, "awaited": awaited, "has_table_rows": self._has_table_rows}
+            own: State = {
+                "table": table,
+                "awaited": awaited,
+                "has_table_rows": self._has_table_rows,
+            }
             state = super().state_dict() | own
         if self._outline:
             # Adam starts anew: for a unit that few rows excite, its moments are those rows.

@@ -16,6 +16,7 @@ from agilerl_bandits._form import Array
 
 MAX_CELLS, MAX_COLUMNS = 200_000_000, 20_000
 _PARQUET = (".parquet", ".pq")
+_NESTED = list | tuple | set | dict | bytes | np.ndarray
 _ROWS_AT_ONCE = 50_000
 
 
@@ -176,7 +177,7 @@ def plain(value: Any) -> Any:
 
 
 def is_nested(value: Any) -> bool:
-    return isinstance(value, list | tuple | set | dict | bytes | np.ndarray)
+    return isinstance(value, _NESTED)
 
 
 def _objects(values: Iterable[Any]) -> Array:

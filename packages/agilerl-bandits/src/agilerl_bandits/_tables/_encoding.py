@@ -52,7 +52,7 @@ class TableEncoding:
                 f"Encoded, a row has {width:,} numbers, and may have {MAX_WIDTH:,}. Use --ignore "
                 "on columns that have many categories."
             )
-        return cls(reading.label, features, list(reading.columns), reading.spelling, reading.format)
+        return cls(reading.label, features, reading.order, reading.spelling, reading.format)
 
     def describe(self) -> str:
         lines = [f"Arms: {listed(self.label.arms, 10)}."]

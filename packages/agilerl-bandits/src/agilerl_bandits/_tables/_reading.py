@@ -27,6 +27,8 @@ class Reading:
     columns: dict[str, Values]
     spelling: dict[str, str | None]
     """The table's `decimal` mark and order of `dates`, as far as they are known."""
+    order: list[str]
+    """The columns of a row that is given without names. Its ids are among them."""
     ids: list[Column]
     """Columns that are left out, but say which rows belong together."""
     format: int
@@ -45,11 +47,12 @@ class Reading:
         place = cells.find(options["label"], "for the label")
         cells, ids, zeros = labelled_rows(cells, place), list[Column](), format > 1
         if like is None:
-            parsed, ids = _features(cells, place, options, format)
+            parsed, order, ids = _features(cells, place, options, format)
         else:
             own = (cells.columns[cells.find(f.name, "for the agent")] for f in like.features)
             pairs = zip(like.features, own, strict=True)
             parsed = {f.name: Parsed(cells, column, f.kind, f.unit, zeros) for f, column in pairs}
+            order = like.order
         given = {key: _choice(key, options.get(key)) for key in CHOICES}
         spelling = dict(like.spelling if like else given)
         for key in CHOICES:
@@ -57,7 +60,7 @@ class Reading:
             spelling[key] = given[key] or (shown.pop() if len(shown) == 1 else spelling[key])
         columns = {name: each.values(spelling, given) for name, each in parsed.items()}
         label, arms = Label.of(cells, cells.columns[place], spelling["decimal"] or "point", zeros)
-        return cls(label, arms, columns, spelling, ids, format)
+        return cls(label, arms, columns, spelling, order, ids, format)
 
 
 def _choice(key: str, given: Any) -> str | None:
@@ -70,8 +73,8 @@ def _choice(key: str, given: Any) -> str | None:
 
 def _features(
     cells: Cells, label: int, options: Mapping[str, Any], format: int
-) -> tuple[dict[str, Parsed], list[Column]]:
-    """The columns to learn from, and the ids among the others."""
+) -> tuple[dict[str, Parsed], list[str], list[Column]]:
+    """The columns to learn from, those of a row without names, and the ids that are left out."""
     ignored, categorical, numeric = (
         _places(cells, option, options.get(option, []))
         for option in ("ignore", "categorical", "numeric")
@@ -79,7 +82,7 @@ def _features(
     if both := categorical & numeric:
         raise UsageError(f"{cells.columns[min(both)].name!r} is both categorical and numeric.")
     kinds = dict.fromkeys(categorical, "category") | dict.fromkeys(numeric, "number")
-    wanted, ids = [], []
+    wanted, order, ids = [], [], []
     for place, column in enumerate(cells.columns):
         empty, kind = all(map(is_gap, column.values)), kinds.get(place, "")
         if place == label or (empty and (place in ignored or not column.name)):
@@ -94,8 +97,10 @@ def _features(
         elif not column.name:
             _log.warning("Column %d has no name, so it is left out.", place + 1)
         elif judged and (found := _kind_of_id(column)):
+            order.append(column.name)
             _leave_out(column, found, ids)
         else:
+            order.append(column.name)
             kind = "category" if judged and _identifiers.is_named_id(column) else kind
             unit = usual_unit(column.values) if kind == "number" else ""
             own = Parsed(cells, column, kind, unit, format > 1)
@@ -106,7 +111,7 @@ def _features(
     counts = collections.Counter(folded(name) for name, _ in wanted)
     if repeated := [name for name, _ in wanted if counts[folded(name)] > 1]:
         raise UsageError(f"Several columns of {cells.name} are named {repeated[0]!r}. Rename one.")
-    return dict(wanted), ids
+    return dict(wanted), order, ids
 
 
 def _places(cells: Cells, option: str, given: object) -> set[int]:

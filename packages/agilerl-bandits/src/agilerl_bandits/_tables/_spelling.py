@@ -83,6 +83,8 @@ def is_gap(cell: Any, among_numbers: bool = False) -> bool:
 
 def as_number(cell: Any) -> Number | None:
     """As in -1,234.5, 1.234,5, 1 234, 1e-3, (12), 12%, $12, 12 kg and 12:30."""
+    if isinstance(cell, str) and len(cell) < 16 and cell.isdecimal():  # the usual case, quickly
+        return Number(count := float(cell), count)
     if isinstance(cell, datetime.timedelta):
         return Number(hours := cell / datetime.timedelta(hours=1), hours)
     cell = cell.isoformat() if isinstance(cell, datetime.time) else cell

@@ -41,6 +41,10 @@ def plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
+def is_field(name: str) -> bool:
+    return plain(name.partition("/")[0]) in _FIELDS
+
+
 def find_fields(source: Mapping[Any, Any]) -> tuple[dict[str, dict[str, Any]], dict[str, Any]]:
     """By field, its arrays under their full names, such as `Obs/arm`. Then the other arrays."""
     with reading("the list of arrays"):

@@ -8,12 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from agilerl._datasets._dataset import Array
+from agilerl._datasets._names import is_field
 from agilerl._errors import UsageError
 from agilerl._files._table import read_table
 
 _INDEXED = re.compile(r"(.*[^\d/\s_.\[-])[\s_.-]?\[?(\d+)\]?")
-_FIELD = re.compile(r"\s*(next|obs|state|act|rew|done|termin|trunc|timeout)", re.IGNORECASE)
-"""Enough to tell the header from a title."""
 _TUPLE = re.compile(r"\(.*,(\s.*)?\)", re.DOTALL)
 _NEGATIVE = re.compile(r"\((.*)\)|(.*)-|\u2212(.*)")
 _BETWEEN = re.compile(r"[][(),\s]+")
@@ -24,11 +23,11 @@ _THOUSANDS = re.compile(r"\D?[1-9]\d{0,2},\d{3}\D?")
 class WrittenSteps(Mapping[str, Array]):
     """`obs_0`, `obs_1` and so on make the array `obs`, as does one column of lists.
 
-    A column is only parsed when it is asked for, so the others may hold anything.
+    Any other column is given as text if it does not hold numbers.
     """
 
     def __init__(self, path: Path) -> None:
-        _, header, rows = read_table(path, lambda cells: sum(bool(_FIELD.match(c)) for c in cells))
+        _, header, rows = read_table(path, lambda cells: sum(is_field(_parts(c)[0]) for c in cells))
         self._header, self._rows = [title.strip() for title in header], list(rows)
         self._places: dict[str, list[tuple[int, int]]] = {}
         for place, title in enumerate(self._header):
@@ -44,10 +43,18 @@ class WrittenSteps(Mapping[str, Array]):
     def __len__(self) -> int:
         return len(self._places)
 
-    def __contains__(self, name: object) -> bool:
-        return name in self._places
-
     def __getitem__(self, name: str) -> Array:
+        try:
+            return self._array(name)
+        except UsageError:
+            if is_field(name):
+                raise
+        return np.array([cell[:100] for cell in self._cells(self._places[name][0][1])])
+
+    def _cells(self, place: int) -> list[str]:
+        return [row[place].strip() if place < len(row) else "" for _, row in self._rows]
+
+    def _array(self, name: str) -> Array:
         indices, places = zip(*sorted(self._places[name]), strict=True)
         if indices == (-1,):
             return self._column(places[0])
@@ -57,7 +64,7 @@ class WrittenSteps(Mapping[str, Array]):
         return np.column_stack([self._column(place) for place in places])
 
     def _column(self, place: int) -> Array:
-        cells = [row[place].strip() if place < len(row) else "" for _, row in self._rows]
+        cells = self._cells(place)
         if cells[0].startswith("[") or all(map(_TUPLE.fullmatch, cells)):
             lists = [list(filter(None, _BETWEEN.split(cell))) for cell in cells]
             for i, own in enumerate(lists):

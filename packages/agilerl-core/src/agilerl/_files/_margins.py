@@ -12,10 +12,12 @@ from agilerl._files._header import Row, Rows
 _log = logging.getLogger("agilerl")
 _NEAR, _BLOCK = 50, 5000
 """The rows that are looked at near either end, and the most that a subtotal is checked on."""
+_ENOUGH = 6
+"""The cells that it takes to know units or a total without a usual word."""
 _FIGURE = re.compile(
     r"[-+\u2212(]?\s?[$€£¥₹]?\s?-?[.,]?\d[\d.,:\s'\u2019]{0,30}(e[-+]?\d+)?\)?\s?\D{0,4}", re.I
 )
-_NOTHING = re.compile(r"[-\u2013\u2014:]*|n/?a|#[\w/]+[!?]?", re.I)
+_NOTHING = re.compile(r"[-\u2013\u2014:]*|n/?a|#[\w/]+[!?]?|\?|nan|null|none|missing|unknown", re.I)
 _TOTAL = re.compile(
     r"((grand|overall|sub)[- ]?)?(totals?|totale|totaal|sum|(gesamt|zwischen)?summe|gesamt"
     r"|(gesamt)?ergebnis|somme|suma|average|avg|mean|mittelwert|durchschnitt|moyenne|合计|合計|итого)"
@@ -69,20 +71,23 @@ def _below_units(rows: Rows, left_out: _LeftOut) -> Rows:
 
 
 def _is_units(cells: list[str], below: Sequence[list[str]]) -> bool:
-    """Units are in brackets where the rows below are not, or stand over figures."""
-    own = {place: cell.strip() for place, cell in enumerate(cells) if cell.strip()}
+    """Units stand over figures, or are in brackets where the rows below are not."""
+    own = dict(enumerate(map(str.strip, cells)))
     said = {place: cell for place, cell in own.items() if not _NOTHING.fullmatch(cell)}
     if not said:
         return not any(map(str.isalpha, "".join(cells)))  # dashes, for "no unit" or as a rule
-    if not all(_BRACKETS.fullmatch(cell) or _UNIT.fullmatch(cell) for cell in said.values()):
+    if any(map(_FIGURE.fullmatch, said.values())):
         return False
-    for place, cell in said.items():
-        column = _filled(row[place] for row in below if place < len(row))
-        if column and all(map(_FIGURE.fullmatch, column[:3])):
-            return True
-        if column and _BRACKETS.fullmatch(cell) and not any(c[0] == cell[0] for c in column):
-            return True
-    return False
+    columns = {place: _column(below, place) for place in own}
+    figures = {p for p, column in columns.items() if column and all(map(_FIGURE.fullmatch, column))}
+    over_figures = bool(figures & said.keys())
+    if not all(_BRACKETS.fullmatch(cell) or _UNIT.fullmatch(cell) for cell in said.values()):
+        # Any words will do if the row has no figure where the others have several.
+        return over_figures and len(figures) > 1 and len(below) >= _ENOUGH
+    return over_figures or any(
+        _BRACKETS.fullmatch(cell) and columns[p] and all(c[0] != cell[0] for c in columns[p])
+        for p, cell in said.items()
+    )
 
 
 def _between_subtotals(rows: Rows, left_out: _LeftOut) -> Rows:
@@ -105,7 +110,7 @@ def _between_subtotals(rows: Rows, left_out: _LeftOut) -> Rows:
 def _adds_up(cells: list[str], block: Sequence[list[str]]) -> bool:
     """Whether most of a row's figures are the sums of those above them."""
     sums = [
-        math.isclose(own, sum(_amount(c) for row in block for c in row[i : i + 1]), rel_tol=1e-4)
+        math.isclose(own, sum(map(_amount, _column(block, i))), rel_tol=1e-4)
         for i, own in enumerate(map(_amount, cells))
         if own
     ]
@@ -114,13 +119,16 @@ def _adds_up(cells: list[str], block: Sequence[list[str]]) -> bool:
 
 def _above_the_foot(rows: Rows, left_out: _LeftOut) -> Rows:
     last = deque(islice(rows, _NEAR))
+    before: deque[Row] = deque(maxlen=_BLOCK)
     for row in rows:
         last.append(row)
-        yield last.popleft()
+        before.append(last.popleft())
+        yield before[-1]
     while len(last) > 1:
         row = last.pop()
         # A word that the rows above have too is one of the data's categories.
-        if is_total(row[1]) and not any(_words(row[1])[0] in _words(cells) for _, cells in last):
+        named = is_total(row[1]) and not any(_words(row[1])[0] in _words(own) for _, own in last)
+        if named or _sums_up(row[1], [own for _, own in (*before, *last)]):
             left_out.append((row, "a total"))
         elif _is_note(row, list(last)):
             left_out.append((row, "a note"))
@@ -128,6 +136,18 @@ def _above_the_foot(rows: Rows, left_out: _LeftOut) -> Rows:
             last.append(row)
             break
     yield from last
+
+
+def _sums_up(cells: list[str], above: Sequence[list[str]]) -> bool:
+    """Whatever its words: whether most of its figures are sums, of too many terms to be chance."""
+    figures = {place: own for place, own in enumerate(map(_amount, cells)) if own}
+    sums = terms = 0
+    for place, own in figures.items():
+        if all(abs(_amount(cell)) < abs(own) for cell in _column(above[-_NEAR:], place)):
+            column = list(filter(None, map(_amount, _column(above, place))))
+            if math.isclose(own, sum(column), rel_tol=1e-6):
+                sums, terms = sums + 1, terms + len(column)
+    return 2 * sums > len(figures) and terms >= _ENOUGH
 
 
 def _is_note(row: Row, above: list[Row]) -> bool:
@@ -151,6 +171,10 @@ def _as_titles(cells: list[str]) -> list[str]:
 
 def _filled(cells: Iterable[str]) -> list[str]:
     return list(filter(None, map(str.strip, cells)))
+
+
+def _column(rows: Iterable[list[str]], place: int) -> list[str]:
+    return _filled(row[place] for row in rows if place < len(row))
 
 
 def _words(cells: list[str]) -> list[str]:
