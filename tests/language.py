@@ -73,6 +73,20 @@ def saved_model(folder="tiny", family="llama", **changes):
     return str(folder)
 
 
+def saved_multimodal(folder="seeing", **changes):
+    """A Qwen3.5, of which transformers loads only the text's part as a causal language model."""
+    text = _GATED | {"vocab_size": VOCABULARY, "eos_token_id": END, "initializer_range": 0.2}
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
+    text |= {"head_dim": 64, "layer_types": ["full_attention"] * 2, "rope_parameters": rope}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 1}
+    config = transformers.Qwen3_5Config(
+        text_config=text | changes, vision_config=vision | {"out_hidden_size": 32}
+    )
+    transformers.Qwen3_5ForConditionalGeneration(config).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
 def agent(algorithm, family="llama", **options):
     """Its adapter starts at zero. `shaken` makes it matter."""
     defaults = {"actor_network": model(family), "max_output_tokens": 6, "lr": 1e-2}

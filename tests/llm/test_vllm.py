@@ -1,17 +1,26 @@
 """A real vLLM engine, where it is installed: `nox -s vllm`."""
 
+import contextlib
 import copy
 import inspect
 import json
+import os
+import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 import agilerl
 import language
 from agilerl.algorithms import GRPO, SFT
 from agilerl.utils.algo_utils import VLLMConfig
+from agilerl_llm._backends._vllm import engine_dtype
+from agilerl_llm._backends._vllm_proof import prove
 from language import shaken
 from support import assert_close, launch
 from updates import assert_learns_as, logprobs
@@ -195,6 +204,98 @@ def test_vllm_has_the_keywords_that_only_a_gpu_can_try():
     ours = fields | {"enable_sleep_mode", "distributed_executor_backend"}
     assert ours <= inspect.signature(vllm.EngineArgs).parameters.keys()
     assert "level" in inspect.signature(vllm.LLM.sleep).parameters
+
+
+APART = """
+import json, language, sys
+from agilerl.algorithms import GRPO
+model, config = sys.argv[1], json.loads(sys.argv[2])
+options = {"max_output_tokens": 6, "group_size": 4, "seed": 0}
+agent = language.shaken(GRPO(model_name=model, use_vllm=True, vllm_config=config, **options))
+metrics = agent.learn(agent.play(language.games()))
+agent.save_checkpoint("saved")
+scores = [own.test(language.games()) for own in (agent, GRPO.load("saved"))]
+json.dump(metrics | {"scores": scores}, open("found.json", "w"))
+"""
+
+
+@needs_vllm
+@pytest.mark.parametrize("case", ["multimodal", "long", "bfloat16"])
+def test_an_engine_starts_and_samples_from_the_member(first, case):
+    folder, config = first._backbone.name, CONFIG | {"dtype": case if case == "bfloat16" else None}
+    if case == "multimodal":
+        pytest.importorskip("torchvision", reason="vLLM imports it with any multimodal model")
+        folder = language.saved_multimodal()
+    if case == "long":  # its keys and values alone would take 2 GB
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        model.config.max_position_embeddings = 2**20
+        model.save_pretrained(folder := "long")
+        language.tokenizer().save_pretrained(folder)
+    subprocess.run(
+        [sys.executable, "-c", APART, folder, json.dumps(config)],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        check=True,
+    )
+    found = json.loads(Path("found.json").read_text())
+    assert found["sampler_gap"] < (0.1 if case == "bfloat16" else 1e-3)
+    assert found["scores"][0] == found["scores"][1]
+
+
+@needs_vllm
+def test_an_adapter_that_vllm_ignores_is_refused(first, monkeypatch):
+    options = {"max_model_len": 512, "lora_config": {"target_modules": ["o_proj"]}}
+    agent = GRPO(model_name=first._backbone.name, use_vllm=True, vllm_config=CONFIG, **options)
+    monkeypatch.setattr(type(agent._backbone.origin), "filed_name", lambda _, own: f"text.{own}")
+    with pytest.raises(ValueError, match="vLLM ignores an adapter"):
+        agent.act("1+1")
+
+
+@needs_vllm
+def test_an_adapters_file_may_be_cleared_away(first):
+    pop = [member(first, seed) for seed in (11, 12)]
+    answers = [agent.act("game 1") for agent in pop]
+    for adapter in first._backbone.engine._adapters.values():
+        shutil.rmtree(adapter.lora_path)
+    assert [agent.act("game 1") for agent in pop] == answers
+
+
+def copy_that(skipped, seed=0):
+    """Log-probabilities from another copy of the model, which passes over some layers."""
+
+    @torch.no_grad()
+    def logprobs_of(lora, tokens):
+        model, tokens = copy.deepcopy(language.model(seed=seed)), torch.tensor(tokens)
+        for name, down, up in lora.layers() if lora else ():
+            if not re.search(skipped, name):
+                model.get_submodule(name).weight += lora.scaling * up @ down
+        return logprobs(model, tokens, slice(None)).numpy()
+
+    return logprobs_of
+
+
+@pytest.mark.parametrize(
+    ("engine", "cause"),
+    [
+        (copy_that("nothing"), None),
+        (copy_that("."), "ignores"),
+        (copy_that("mlp"), "only a part"),
+        (copy_that("nothing", seed=1), "not the one that trains"),
+    ],
+)
+def test_the_proof_tells_what_an_engine_does_with_an_adapter(engine, cause):
+    agent = language.agent(GRPO)
+    with pytest.raises(ValueError, match=cause) if cause else contextlib.nullcontext():
+        prove(agent._backbone, agent._ranks, agent._adapter.lora, engine, 64, True, True)
+
+
+def test_on_a_gpu_the_engine_is_in_half_precision():
+    old = "float32"
+    assert engine_dtype(None, torch.float32, None) == torch.float32
+    assert engine_dtype(None, torch.float32, old) == torch.float16
+    assert engine_dtype("auto", torch.bfloat16, old) == torch.float16
+    assert engine_dtype(None, torch.float32, "bfloat16") == torch.bfloat16
+    with pytest.raises(ValueError, match="cannot run adapters in float32"):
+        engine_dtype("float32", torch.float32, old)
 
 
 @pytest.mark.parametrize(

@@ -134,7 +134,8 @@ class LLMAlgorithm(AdapterAgent):
         if model is None:
             raise UsageError(f"{self.algo} needs a model: give model_name or actor_network.")
         seed = self._ranks.on_main(lambda: int(torch.randint(2**31, ())) if seed is None else seed)
-        super().__init__(device=placement.device(device, model), seed=seed, **named, **options)
+        device = placement.device(device, model, quiet=bool(options.get("index")))
+        super().__init__(device=device, seed=seed, **named, **options)
         if self.warmup_proportion and self.schedule_steps is None:
             raise UsageError("warmup_proportion is a share of schedule_steps, which is not set.")
         opened = placement.open(model, model_config, self.device)

@@ -1,6 +1,7 @@
 """What a language agent is: an adapter on a shared model, with its reference and its files."""
 
 import copy
+import logging
 import os
 import warnings
 from collections.abc import Mapping
@@ -18,16 +19,13 @@ from agilerl_llm._data._chat import Chat
 from agilerl_llm._data._format_1 import chat_class
 from agilerl_llm._model import _peft
 from agilerl_llm._model._adapter import Adapter
-from agilerl_llm._model._loading import (
-    STORED_SETTINGS,
-    Opened,
-    locate,
-    model_settings,
-    open_tokenizer,
-)
+from agilerl_llm._model._loading import AGENT_FILE, Opened, locate, model_settings
 from agilerl_llm._model._lora import Lora
+from agilerl_llm._model._merging import merged
+from agilerl_llm._model._origin import QUANTISATION, for_peft, settings_to_reopen, without_home
+from agilerl_llm._model._tokenizer import as_trained, open_tokenizer, traits
 
-_FILE = "agent.safetensors"
+_log = logging.getLogger("agilerl")
 _RANKS = (4, 64)
 PathLike = str | os.PathLike[str]
 
@@ -91,6 +89,7 @@ class AdapterAgent(EvolvableAlgorithm):
         self._place: list[Any] = [None, 0]
         """The fingerprint of the data that a loop last trained it on, and the rows dealt."""
         self._tokenizer = opened.tokenizer if tokenizer is None else locate(tokenizer)
+        self._traits = None if isinstance(self._tokenizer, str | None) else traits(self._tokenizer)
         self._format: State = dict.fromkeys(("template", "chat", "chat_template"))
         self._format["version"] = Chat.version
         """How the data that it trained on was put to it, so that `act` does the same."""
@@ -100,13 +99,18 @@ class AdapterAgent(EvolvableAlgorithm):
     def tokenizer(self) -> Any:
         """The one that it was given or trained with, or else the model's."""
         if self._tokenizer is None or isinstance(self._tokenizer, str):
-            name = self._backbone.name if self._tokenizer is None else self._tokenizer
-            if not name:
+            own = self._backbone.name if self._tokenizer is None or self._traits else ""
+            if not (name := self._tokenizer or own):
                 raise UsageError("The tokenizer is a Python object. Pass it as tokenizer=...")
             settings = self._backbone.settings if name == self._backbone.name else {}
-            self._tokenizer = open_tokenizer(name, settings)
-            if jinja := self._format["chat_template"]:
-                self._tokenizer.chat_template = jinja
+            opened = open_tokenizer(name, settings)
+            opened, same = as_trained(opened, self._traits, self._format["chat_template"])
+            if not same:
+                raise UsageError(
+                    f"The tokenizer in {name} gives other tokens than the one that this agent "
+                    "trained with. Pass that one from Python, as tokenizer=..."
+                )
+            self._tokenizer = opened
         return self._tokenizer
 
     def _chat(self) -> Chat:
@@ -118,6 +122,7 @@ class AdapterAgent(EvolvableAlgorithm):
     def _adopt(self, chat: Chat) -> None:
         """Put questions from now on as this chat does."""
         self._tokenizer, self._format = chat.tokenizer, chat.state()
+        self._traits = traits(chat.tokenizer)
 
     def _note_format(self, batch: object, training: bool = True) -> None:
         """A gym's batch tells how its text was put."""
@@ -163,14 +168,15 @@ class AdapterAgent(EvolvableAlgorithm):
         backbone, tokenizer = self._backbone, self._tokenizer
         if not isinstance(tokenizer, str | None):
             tokenizer = tokenizer.name_or_path and locate(tokenizer.name_or_path)
-        settings = {k: v for k, v in backbone.settings.items() if v and k in STORED_SETTINGS}
+        tokenizer = None if tokenizer and tokenizer == backbone.name else tokenizer
         return super().state_dict() | {
             "model": {
-                "name": backbone.name,
-                "settings": {k: str(v).removeprefix("torch.") for k, v in settings.items()},
+                "name": without_home(backbone.name),
+                **backbone.origin.state(),
                 "fingerprint": backbone.fingerprint,
             },
-            "tokenizer": None if tokenizer and tokenizer == backbone.name else tokenizer,
+            "tokenizer": without_home(tokenizer),
+            "traits": copy.deepcopy(self._traits),
             "format": copy.deepcopy(self._format),
             "adapter": self._adapter.state(),
             "start": self._start and self._start.state(),
@@ -181,14 +187,8 @@ class AdapterAgent(EvolvableAlgorithm):
         }
 
     def load_state_dict(self, state: State) -> None:
-        if (
-            state["algo"] == self.algo
-            and state["model"]["fingerprint"] != self._backbone.fingerprint
-        ):
-            raise UsageError(
-                f"This adapter was trained on other base weights than those of "
-                f"{self._backbone.name or 'the given model'}. Pass its own model as model=..."
-            )
+        if state["algo"] == self.algo:
+            self._check_model(state["model"])
         super().load_state_dict(state)
         self._adapter = Adapter.from_state(state["adapter"], self.device)
         self._start, self._reference = (
@@ -197,9 +197,27 @@ class AdapterAgent(EvolvableAlgorithm):
         )
         self._reference_pass, self._format = state["reference_pass"], copy.deepcopy(state["format"])
         self._place, self.pad_token_id = list(state["place"]), state["pad_token_id"]
+        self._traits, self._view = copy.deepcopy(state.get("traits")), None
         if self._tokenizer is None:
-            self._tokenizer = state["tokenizer"]
-        self._view = None
+            self._tokenizer = state["tokenizer"] and locate(state["tokenizer"])
+        elif not isinstance(self._tokenizer, str):
+            jinja = self._format["chat_template"]
+            self._tokenizer, same = as_trained(self._tokenizer, self._traits, jinja)
+            if not same:
+                _log.warning("This tokenizer gives other tokens than the agent trained with.")
+
+    def _check_model(self, stored: State) -> None:
+        """What differs here was asked for, by `model_config`, a model object or a device."""
+        backbone = self._backbone
+        differences = backbone.origin.differences(stored)
+        if stored["fingerprint"] != backbone.fingerprint:
+            cause = f" ({differences})" if QUANTISATION in differences else ""
+            raise UsageError(
+                f"This adapter was trained on other base weights than those of "
+                f"{backbone.name or 'the given model'}{cause}. Pass its own model as model=..."
+            )
+        if differences:
+            _log.warning("The model is not as it was when this agent was scored: %s.", differences)
 
     def blank(self) -> Self:
         twin = copy.copy(self)
@@ -219,8 +237,8 @@ class AdapterAgent(EvolvableAlgorithm):
                     "This agent's model is a Python object, which is not stored as data. Pass it "
                     "again, as model=..."
                 )
-            stored = {k: v for k, v in state["model"]["settings"].items() if k in STORED_SETTINGS}
-            objects["model_config"] = stored | model_settings(objects.get("model_config"))
+            given = model_settings(objects.get("model_config"))
+            objects["model_config"] = settings_to_reopen(locate(model), state["model"], given)
         keywords: dict[str, Any] = {"actor_network": model, "device": device, **objects}
         return cls(**keywords)
 
@@ -237,9 +255,12 @@ class AdapterAgent(EvolvableAlgorithm):
             for network in saved.networks().values():
                 network.moments = []
         EvolvableAlgorithm.save_checkpoint(saved, file)
-        lora = self._adapter.lora
-        config = _peft.describe(self._backbone.model, lora, self._adapter.dropout)
-        _peft.save_adapter(file.with_name("adapter"), lora, config)
+        lora, backbone = self._adapter.lora, self._backbone
+        config = _peft.describe(backbone.model, lora, self._adapter.dropout)
+        config.base_model_name_or_path = for_peft(backbone.name)
+        config.revision = backbone.origin.settings.get("revision")
+        # peft and vLLM pass over names that they do not know, and know different ones.
+        _peft.save_adapter(file.with_name("adapter"), lora, config, str, backbone.origin.filed_name)
 
     def load_checkpoint(self, path: PathLike) -> None:
         super().load_checkpoint(_file_in(path))
@@ -254,8 +275,7 @@ class AdapterAgent(EvolvableAlgorithm):
         folder = Path(folder).expanduser()
         if folder.exists() and (folder.is_file() or any(folder.iterdir())):
             raise UsageError(f"{folder} is not empty. Choose another folder.")
-        model = self._whole_model()
-        _peft.merge(model, self._adapter.lora)
+        model = merged(self._whole_model(), self._adapter.lora)
         if self._tokenizer or (self._tokenizer is None and self._backbone.name):
             self.tokenizer.save_pretrained(folder)
         model.save_pretrained(folder)
@@ -269,7 +289,7 @@ class AdapterAgent(EvolvableAlgorithm):
 
 def _file_in(path: PathLike) -> Path:
     path = Path(path).expanduser()
-    return path if path.name == _FILE else path / _FILE
+    return path if path.name == AGENT_FILE else path / AGENT_FILE
 
 
 def save_llm_checkpoint(agent: AdapterAgent, path: PathLike, weights_only: bool = False) -> None:

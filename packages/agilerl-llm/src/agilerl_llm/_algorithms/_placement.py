@@ -1,6 +1,7 @@
 """Where an agent runs, and on which back ends. None of it is saved with the agent."""
 
 import contextlib
+import logging
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -9,11 +10,13 @@ import torch
 from torch import nn
 
 from agilerl.plugin_api import Ranks, import_extra, truth
+from agilerl_llm._algorithms._trial import fault_of
 from agilerl_llm._backends._deepspeed import zero_of
 from agilerl_llm._backends._vllm import vllm_config_of
 from agilerl_llm._model._loading import Opened, model_settings, open_model
 from agilerl_llm._model._trained import Trained
 
+_log = logging.getLogger("agilerl")
 KEYWORDS = ("accelerator", "use_vllm", "vllm_config", "use_liger_loss")
 _PRECISIONS = {"bf16": "bfloat16", "fp16": "float16"}
 
@@ -35,12 +38,22 @@ class Placement:
         if self.liger:
             import_extra("liger_kernel", "use_liger_loss", "liger")
 
-    def device(self, given: str | torch.device | None, model: Any) -> str | torch.device:
+    def device(
+        self, given: str | torch.device | None, model: Any, quiet: bool
+    ) -> str | torch.device:
         if accelerator := self.ranks.accelerator:
             return "cpu" if accelerator.device.type == "cpu" else accelerator.device
         if given is None:
-            return getattr(model, "device", "auto") if isinstance(model, nn.Module) else "auto"
-        return given
+            given = getattr(model, "device", "auto") if isinstance(model, nn.Module) else "auto"
+        if not (isinstance(given, str) and given.lower() == "auto" and torch.cuda.is_available()):
+            return given
+        if (fault := fault_of(torch.device("cuda"))) and not quiet:
+            _log.warning(
+                "The GPU failed a trial update (%s), so the CPU is used. To use the GPU all the "
+                'same, give device="cuda".',
+                fault,
+            )
+        return "cpu" if fault else "cuda"
 
     def open(self, model: Any, config: Mapping[str, Any] | None, device: torch.device) -> Opened:
         settings, zero = model_settings(config), self._zero

@@ -6,6 +6,7 @@ import itertools
 import os
 import shutil
 import tempfile
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,17 +24,23 @@ from agilerl.plugin_api import (
     refuse_unknown,
     truth,
 )
+from agilerl_llm._backends._vllm_proof import prove
 from agilerl_llm._data._isolation import own_randomness
 from agilerl_llm._model import _peft
 from agilerl_llm._model._backbone import Backbone
-from agilerl_llm._model._generation import Request
+from agilerl_llm._model._generation import OwnGenerator, Request
+from agilerl_llm._model._loading import usual_dtype
 from agilerl_llm._model._lora import Lora
+from agilerl_llm._model._origin import QUANTISATION
 from agilerl_llm._model._sampling import Completion
 
 __all__ = ["VLLMConfig"]
 
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 """vLLM's choices for the largest rank."""
+_DTYPES = {
+    name: getattr(torch, name) for name in ("bfloat16", "float16", "half", "float32", "float")
+}
 _FIXED = {
     "enable_lora": True,
     "logprobs_mode": "processed_logprobs",  # by default they are taken before the temperature
@@ -89,6 +96,21 @@ def vllm_config_of(given: Any) -> VLLMConfig:
     return VLLMConfig(**given)
 
 
+def engine_dtype(given: str | None, own: torch.dtype, gpu: str | None) -> torch.dtype:
+    """`gpu` is the usual type of a model there, if there is one. On a GPU, vLLM's kernels for LoRA
+    take only half precision.
+    """
+    if given not in (None, "auto", *_DTYPES):
+        raise UsageError(f"vLLM's dtype is bfloat16, float16 or float32, not {given!r}.")
+    wanted = _DTYPES.get(str(given), own)
+    half = torch.bfloat16 if gpu == "bfloat16" else torch.float16
+    if gpu is None or wanted in (half, torch.float16):
+        return wanted
+    if given in _DTYPES:
+        raise UsageError(f"On this GPU vLLM cannot run adapters in {given}. Leave its dtype out.")
+    return half
+
+
 class Engine:
     """It starts when it is first used, large enough for all who have joined it by then."""
 
@@ -98,8 +120,14 @@ class Engine:
             raise UsageError("vLLM loads the model itself, so it needs one with a name or folder.")
         if ranks.count > 1 and ranks.count % config.tensor_parallel_size:
             raise UsageError(f"tensor_parallel_size must divide the {ranks.count} processes.")
-        self.config, self._ranks, self._model = config, ranks, backbone.model
-        self._name, self._settings = backbone.name, backbone.settings
+        self.config, self._ranks = config, ranks
+        self._backbone: Backbone = weakref.proxy(backbone)  # which holds this engine
+        gpu = usual_dtype(torch.device("cuda")) if torch.cuda.is_available() else None
+        self._dtype = engine_dtype(config.dtype, backbone.model.dtype, gpu)
+        quantised = config.quantization or QUANTISATION in backbone.origin.settings
+        self._alike = not quantised and config.engine_args.get("kv_cache_dtype", "auto") == "auto"
+        """Whether both have the same weights."""
+        self._proven: set[str] = set()
         self._rank, self._length = config.max_lora_rank or 0, 0.0
         self._llm: Any = None
         self._adapters: dict[int, Any] = {}
@@ -128,22 +156,29 @@ class Engine:
         options = {k: v for k, v in vars(self.config).items() if v is not None}
         options |= {"enable_sleep_mode": options.pop("sleep_mode"), **options.pop("engine_args")}
         options["max_lora_rank"] = next(rank for rank in _RANKS if rank >= self._rank)
+        options["dtype"], backbone = str(self._dtype).removeprefix("torch."), self._backbone
+        origin, whole = backbone.origin, self._length >= (backbone.context or np.inf)
         ours = {
-            "model": self._name,
-            "dtype": str(self._model.dtype).removeprefix("torch."),
-            "revision": self._settings.get("revision"),
-            "trust_remote_code": self._settings.get("trust_remote_code", False),
-            "max_model_len": None if self._length == np.inf else int(self._length),
+            "model": backbone.name,
+            "revision": backbone.settings.get("revision"),
+            "hf_token": backbone.settings.get("token"),
+            "hf_overrides": origin.keywords,
+            "trust_remote_code": backbone.settings.get("trust_remote_code", False),
+            "language_model_only": True,
+            # vLLM sets aside memory for one sequence of this length. -1 is as much as fits.
+            "max_model_len": -1 if whole else int(self._length),
             "enable_prefix_caching": True,
         }
         if self._ranks.count > 1:  # each process is then one worker
             ours["distributed_executor_backend"] = "external_launcher"
         os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         try:
             with own_randomness(0):  # it reseeds the global generators
                 self._llm = self._vllm.LLM(**ours | options | _FIXED)
         except (TypeError, ValueError) as error:
             raise UsageError(f"vLLM does not start with these settings: {error}") from error
+        self._room: int = self._llm.llm_engine.model_config.max_model_len
         self._folder = tempfile.TemporaryDirectory(prefix="agilerl-adapters-")
 
     @contextlib.contextmanager
@@ -161,6 +196,17 @@ class Engine:
                 self._llm.sleep(level=1)  # level 2 would drop the weights
 
     def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
+        backbone = self._backbone
+        exact = self._alike and self._dtype == backbone.model.dtype
+        if not exact and all(request.seeds is None for request in requests):
+            # Scores are greedy, and must be those of the model that a champion is loaded on.
+            with (own := OwnGenerator(backbone)).ready():
+                return own.generate(requests)
+        for request in requests:
+            if (layers := repr(request.lora.groups)) not in self._proven:
+                limits = self._room - 1, self._alike, exact and backbone.precise
+                prove(backbone, self._ranks, request.lora, self._logprobs, *limits)
+                self._proven.add(layers)
         rows = [
             (i, prompt.tolist(), limit, None if request.seeds is None else request.seeds[j])
             for i, request in enumerate(requests)
@@ -181,6 +227,7 @@ class Engine:
     def _run(self, requests: Sequence[Request], rows: Sequence[Any]) -> list[Any]:
         if not rows:
             return []
+        self._check_room(max(len(prompt) for _, prompt, _, _ in rows))
         adapters = [self._adapter(request.lora) for request in requests]
         results = self._llm.generate(
             [{"prompt_token_ids": prompt} for _, prompt, _, _ in rows],
@@ -191,17 +238,42 @@ class Engine:
         while len(self._adapters) > max(self.config.max_loras, len(requests)):
             oldest = self._adapters.pop(next(iter(self._adapters)))
             self._llm.llm_engine.remove_lora(oldest.lora_int_id)
-            shutil.rmtree(oldest.lora_path)
-        return [result.outputs[0] for result in results]
+            shutil.rmtree(oldest.lora_path, ignore_errors=True)
+        outputs = [result.outputs[0] for result in results]
+        for (_, prompt, limit, _), output in zip(rows, outputs, strict=True):
+            if output.finish_reason == "length" and len(output.token_ids) < limit:
+                self._check_room(len(prompt) + len(output.token_ids))
+        return outputs
+
+    def _check_room(self, length: int) -> None:
+        if length >= self._room:
+            raise UsageError(
+                f"A sequence needs more than the {self._room:,} tokens that vLLM has room for. "
+                "Raise gpu_memory_utilization in vllm_config, or cut sequences with max_model_len."
+            )
+
+    def _logprobs(self, lora: Lora | None, tokens: list[int]) -> np.ndarray:
+        """Of each token but the first."""
+        settings = self._vllm.SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
+        (result,) = self._llm.generate(
+            [{"prompt_token_ids": tokens}],
+            settings,
+            lora_request=lora and self._adapter(lora),
+            use_tqdm=False,
+        )
+        pairs = zip(tokens[1:], result.prompt_logprobs[1:], strict=True)
+        return np.array([step[token].logprob for token, step in pairs])
 
     def _adapter(self, lora: Lora) -> Any:
         """New weights get a new name and number. The prefix cache knows adapters only by name."""
         from vllm.lora.request import LoRARequest
 
-        if (adapter := self._adapters.pop(lora.checksum, None)) is None:
+        adapter, backbone = self._adapters.pop(lora.checksum, None), self._backbone
+        if adapter is None or not Path(adapter.lora_path, "adapter_model.safetensors").exists():
             number = next(self._numbers)
             folder = Path(self._folder.name, str(number))
-            _peft.save_adapter(folder, lora, _peft.describe(self._model, lora, 0.0))
+            config = _peft.describe(backbone.model, lora, 0.0)
+            _peft.save_adapter(folder, lora, config, backbone.origin.filed_name)
             adapter = LoRARequest(f"adapter-{number}", number, str(folder))
         self._adapters[lora.checksum] = adapter
         return adapter

@@ -17,6 +17,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from agilerl.plugin_api import UsageError
 from agilerl_llm._model._lora import Lora, adapt
+from agilerl_llm._model._origin import Origin
 from agilerl_llm._model._trie import Trie
 
 _log = logging.getLogger("agilerl")
@@ -58,12 +59,22 @@ def _attention(
 transformers.AttentionInterface.register(_ATTENTION, _attention)
 
 
+def attention_of(config: Any) -> str:
+    """The attribute by which transformers' guide to custom attention chooses the function."""
+    return config._attn_implementation
+
+
 def skeleton(model: nn.Module) -> Any:
     """A frozen copy of the modules, on the same weights."""
     shared: dict[int, Any] = {id(buffer): buffer for buffer in model.buffers()}
     for p in model.parameters():
         shared[id(p)] = nn.Parameter(p.detach(), False) if type(p) is nn.Parameter else p
-    return copy.deepcopy(model, shared).eval()
+    twin = copy.deepcopy(model, shared).eval()
+    for layer in twin.modules():
+        # Or on some CPUs bitsandbytes would repack the weight, for a kernel that has no gradient.
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            vars(layer)["support_avx512bf16_for_cpu"] = False
+    return twin
 
 
 class Backbone:
@@ -77,7 +88,7 @@ class Backbone:
     ) -> None:
         self.model, self.settings = skeleton(model), dict(settings)
         self.name: str = model.name_or_path
-        self.fingerprint = _fingerprint(model)
+        self.fingerprint, self.origin = _fingerprint(model), Origin.of(model, settings)
         self.layers = [m for m in self.model.modules() if isinstance(m, GradientCheckpointingLayer)]
         self.shards = shard and shard(self.layers)
         self.device: torch.device = self.model.to(device).device
@@ -131,7 +142,7 @@ class Backbone:
     def sharing(self, shared: bool = True) -> Iterator[None]:
         """Within this block, `packed_features` works, and `features` does not."""
         config = self._body.config
-        usual = config._attn_implementation
+        usual = attention_of(config)
         config._attn_implementation = _ATTENTION if shared else usual
         try:
             yield

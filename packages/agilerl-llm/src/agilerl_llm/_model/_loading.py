@@ -18,13 +18,12 @@ import yaml
 from transformers.utils import find_adapter_config_file
 
 from agilerl.plugin_api import UsageError
-from agilerl_llm._model._backbone import Backbone, Shard, skeleton
+from agilerl_llm._model._backbone import Backbone, Shard, attention_of, skeleton
 from agilerl_llm._model._lora import Lora
 from agilerl_llm._model._peft import take_lora
 
 _log = logging.getLogger("agilerl")
-STORED_SETTINGS = ("dtype", "revision", "subfolder")
-"""Of `from_pretrained`'s keywords. Others can hold a secret, or make loading run code."""
+AGENT_FILE = "agent.safetensors"
 _in_use: weakref.WeakValueDictionary[Hashable, Backbone] = weakref.WeakValueDictionary()
 
 
@@ -82,22 +81,15 @@ def open_model(
     except UsageError:
         raise
     except Exception as error:  # each format and setting fails in a way of its own
-        raise _unreadable("causal language model", name, error) from error
+        raise unreadable("causal language model", name, error) from error
 
 
-def open_tokenizer(name: str, settings: Mapping[str, Any]) -> Any:
-    wanted = {k: v for k, v in settings.items() if k in ("revision", "subfolder", "token")}
-    wanted["trust_remote_code"] = settings.get("trust_remote_code", False)
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **wanted)
-        if not tokenizer("a 1", add_special_tokens=False)["input_ids"]:
-            raise ValueError("it has no vocabulary")
-    except Exception as error:
-        raise _unreadable("tokenizer", name, error, " Give one as tokenizer=...") from error
-    return tokenizer
+def usual_dtype(device: torch.device) -> str:
+    half = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return "bfloat16" if half else "float32"
 
 
-def _unreadable(what: str, name: str, error: Exception, remedy: str = "") -> UsageError:
+def unreadable(what: str, name: str, error: Exception, remedy: str = "") -> UsageError:
     cause = str(error).strip().partition("\n")[0].rstrip(".")
     return UsageError(f"Cannot load a {what} from {name!r}: {cause}.{remedy}")
 
@@ -113,8 +105,7 @@ def _adapter_of(name: str, settings: Mapping[str, Any]) -> str | None:
 def _open_name(
     name: str, settings: Mapping[str, Any], device: torch.device, shard: Shard | None
 ) -> Backbone:
-    half = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    options = {"dtype": "bfloat16" if half else "float32", "trust_remote_code": False, **settings}
+    options = {"dtype": usual_dtype(device), "trust_remote_code": False, **settings}
     files = Path(name).iterdir() if Path(name).is_dir() else ()
     written = max((file.stat().st_mtime_ns for file in files), default=0)
     key = (name, written, repr(sorted(options.items())), device, shard)
@@ -145,6 +136,7 @@ def _open_object(given: Any, device: torch.device, shard: Shard | None) -> Opene
     model.name_or_path = model.name_or_path and locate(model.name_or_path)
     key = (id(given), tuple(p.data_ptr() for p in model.parameters()), device, shard)
     if (backbone := _in_use.get(key)) is None:
-        backbone = _in_use[key] = Backbone(model, {"dtype": model.dtype}, device, shard)
+        settings = {"attn_implementation": attention_of(model.config)}
+        backbone = _in_use[key] = Backbone(model, settings, device, shard)
         backbone.lender = given
     return Opened(backbone, lora and Lora.from_state(lora.state(), device), config)

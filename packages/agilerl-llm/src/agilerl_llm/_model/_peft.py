@@ -194,23 +194,17 @@ def is_unmerged(model: nn.Module) -> bool:
     return any(isinstance(layer, LoraLayer) and not layer.merged for layer in model.modules())
 
 
-def save_adapter(folder: Path, lora: Lora, config: peft.LoraConfig) -> None:
+def save_adapter(
+    folder: Path, lora: Lora, config: peft.LoraConfig, *namings: Callable[[str], str]
+) -> None:
+    """Each layer is written under every name that `namings` give it."""
     tensors = {
         f"base_model.model.{name}.lora_{part}.weight": weight.detach().to("cpu", copy=True)
-        for name, down, up in lora.layers()
+        for own, down, up in lora.layers()
+        for name in {naming(own) for naming in namings}
         for part, weight in (("A", down), ("B", up))
     }
     write = functools.partial(safetensors.torch.save_file, tensors, metadata={"format": "pt"})
     write_atomically(folder / "adapter_model.safetensors", write)
     text = json.dumps(config.to_dict() | {"inference_mode": True}, indent=2, default=sorted)
     write_atomically(folder / "adapter_config.json", text.encode())
-
-
-@torch.no_grad()
-def merge(model: Any, lora: Lora) -> None:
-    """Give `model` new weights that include `lora`. Its old ones are not written to."""
-    for name, down, up in lora.layers():
-        layer = model.get_submodule(name)
-        change = lora.scaling * up @ down
-        weight = layer.weight + (change.T if isinstance(layer, Conv1D) else change)
-        layer.weight = nn.Parameter(weight.to(layer.weight.dtype).contiguous(), False)

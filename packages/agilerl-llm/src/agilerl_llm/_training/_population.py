@@ -21,7 +21,7 @@ from agilerl_llm._training._task import Task
 
 _log = logging.getLogger("agilerl")
 RANKING_ROWS = 64
-_KEPT_SCORES = 100
+_KEPT_SCORES, _MOST_GENERATIONS = 100, 200
 _KEYWORDS = ("model", "tokenizer", "model_config", "use_vllm", "vllm_config", "use_liger_loss")
 """Under `network`, where the rest describes the adapter."""
 
@@ -74,6 +74,8 @@ class LanguagePopulation:
         elif "actor_network" not in options:
             raise UsageError(f"{setup.algorithm.algo} needs a model: model=... or --model NAME.")
         _refuse_unused(setup)
+        if training["device"] == "auto" and options["device"].type != "cpu":
+            options["device"] = "auto"  # so that the agents try it first
         options["share_prompts"] &= training["engine"] != "plain"
         members = setup.algorithm.population(setup.size, seed=setup.seed, **options, **parts)
         wanted = training.get("eval_episodes", RANKING_ROWS)
@@ -97,17 +99,18 @@ class LanguagePopulation:
             "New episodes" if isinstance(gym, MultiTurnGym) else f"{len(gym._train):,} rows",
             *(ranking_rows, score_rows),
         )
-        if (batch := members[0]._rows_per_step()) > training["evo_steps"]:
+        budget = _budget(setup, gym)
+        if (batch := members[0]._rows_per_step()) > budget["evo_steps"]:
             _log.warning(
                 "A batch of %d rows is cut to the %d that a member learns in a generation. For "
                 "whole ones, raise steps or training.evo_steps.",
-                *(batch, training["evo_steps"]),
+                *(batch, budget["evo_steps"]),
             )
         threads = training.get("threads") or torch.get_num_threads()
         named = {"model": model, "tokenizer": parts.get("tokenizer")}
         stored = {k: v for k, v in task.config.items() if k not in setup.manifest["objects"]}
         population._resolved = {
-            "training": {"threads": threads, "eval_episodes": ranking_rows},
+            "training": {"threads": threads, "eval_episodes": ranking_rows, **budget},
             "network": {k: locate(v) for k, v in named.items() if isinstance(v, str)},
             "environment": {"config": stored}
             | ({task.key: task.source} if isinstance(task.source, str) else {}),
@@ -179,6 +182,14 @@ class LanguagePopulation:
         self, agents: Sequence[Any], episodes: int, purpose: Purpose, key: Sequence[int]
     ) -> list[list[float]]:
         rows = self._rows[purpose][:episodes]
+        if purpose == "score" and not isinstance(self.gym, MultiTurnGym):
+            seen, count = agents[0]._place[1], len(self.gym._train)
+            if seen < count <= self.position:
+                _log.warning(
+                    "The champion learned from %s of the %s rows. No member that learned from more "
+                    "was fitter.",
+                    *(f"{seen:,}", f"{count:,}"),
+                )
         self.evaluation_steps += len(rows) * len(agents)
         return judge(agents, self.gym, rows)
 
@@ -206,6 +217,24 @@ class LanguagePopulation:
 
     def close(self) -> None:
         self.gym.close()
+
+
+def _budget(setup: Setup, gym: Gym) -> dict[str, int]:
+    """By default every member, and so whichever becomes the champion, is dealt every row."""
+    training = setup.manifest["training"]
+    steps, evo_steps, size = (training[key] for key in ("steps", "evo_steps", "pop_size"))
+    rows = 0 if isinstance(gym, MultiTurnGym) else len(gym._train)
+    if steps < rows * size and "steps" in setup.defaults:
+        steps = rows * size
+        if "evo_steps" in setup.defaults:
+            evo_steps = max(evo_steps, rows // _MOST_GENERATIONS)
+        _log.info("So that each member learns from every row, steps is %s.", f"{steps:,}")
+    elif steps < rows * size:
+        _log.warning(
+            "Each member learns from only %s of the %s rows. For all, leave steps out or give %s.",
+            *(f"{count:,}" for count in (-(-steps // size), rows, rows * size)),
+        )
+    return {"steps": steps, "evo_steps": evo_steps}
 
 
 def _check_fit(members: Sequence[LLMAlgorithm], gym: Gym) -> None:

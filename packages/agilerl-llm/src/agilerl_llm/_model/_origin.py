@@ -1,0 +1,155 @@
+"""How a model was made from its files, as data that an agent can store and share.
+
+Of `from_pretrained`'s keywords that is only those which change what the model computes. Others can
+hold a secret, or make loading run code.
+"""
+
+import contextlib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import transformers
+
+from agilerl.plugin_api import UsageError
+from agilerl.protocols import State
+
+QUANTISATION = "quantization_config"
+FINDING = ("revision", "subfolder", "gguf_file")
+"""Keywords that say where a model's files are, as do `token` and `cache_dir`."""
+_STORED = (*FINDING, "variant", "dtype")
+_REPEATABLE = "bitsandbytes"
+"""Other methods quantise with data of their own, or need more than their settings."""
+_INERT = (
+    *("dtype", QUANTISATION, "architectures", "model_type", "auto_map", "transformers_version"),
+    *("transformers_weights", "use_cache", "pad_token_id", "bos_token_id", "id2label", "label2id"),
+)
+
+
+@dataclass(frozen=True)
+class Origin:
+    settings: State
+    """Keywords of `from_pretrained`."""
+    changes: State
+    """Where the model's configuration differs from its file's."""
+    keywords: State
+    """The same, as the file's configuration takes them."""
+    decoder: tuple[str, str]
+    """The decoder's path in this model, and in the class that its files were saved from. Of a
+    multimodal model, transformers may load only the text's part, under shorter names.
+    """
+
+    @classmethod
+    def of(cls, model: Any, given: Mapping[str, Any]) -> Self:
+        filed, config = _filed_config(model.name_or_path, given), model.config
+        settings = {key: str(given[key]) for key in _STORED if given.get(key)}
+        settings["dtype"] = str(model.dtype).removeprefix("torch.")
+        if given.get("attn_implementation") == "eager":  # the others do not cap their scores
+            settings["attn_implementation"] = "eager"
+        if (method := getattr(config, QUANTISATION, None)) and not hasattr(filed, QUANTISATION):
+            method = _plain(method if isinstance(method, Mapping) else method.to_dict())
+            name = method.get("quant_method")
+            settings[QUANTISATION] = method if name == _REPEATABLE else {"quant_method": name}
+        own = theirs = _decoder_path(model)
+        if filed is None:
+            return cls(settings, {}, {}, (own, own))
+        before, after = _entries(filed), _entries(config)
+        changes = {key: after[key] for key in before if after.get(key, before[key]) != before[key]}
+        whole = getattr(transformers, (filed.architectures or [""])[0], None)
+        if whole and filed.get_text_config() is not filed and not isinstance(model, whole):
+            with torch.device("meta"):
+                theirs = _decoder_path(whole(filed))
+        return cls(settings, changes, _as_keywords(filed, changes), (own, theirs))
+
+    def filed_name(self, layer: str) -> str:
+        return self.decoder[1] + layer.removeprefix(self.decoder[0])
+
+    def state(self) -> State:
+        return _plain({"settings": self.settings, "changes": self.changes})
+
+    def differences(self, stored: State) -> str:
+        """In words, or nothing."""
+        then, now = ({**own["settings"], **own.get("changes", {})} for own in (stored, vars(self)))
+        keys = (then.keys() | now.keys() if "changes" in stored else then.keys()) - set(FINDING)
+        return "; ".join(
+            f"{key} was {_shown(then.get(key))}, and is {_shown(now.get(key))}"
+            for key in sorted(keys)
+            if then.get(key) != now.get(key)
+        )
+
+
+def settings_to_reopen(name: str, stored: State, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Keywords for the model that `stored` describes. The file's word is not taken for others."""
+    settings = {k: v for k, v in stored["settings"].items() if k in (*_STORED, QUANTISATION)}
+    if stored["settings"].get("attn_implementation") == "eager":
+        settings["attn_implementation"] = "eager"
+    method = settings.get(QUANTISATION, {}).get("quant_method", _REPEATABLE)
+    if method != _REPEATABLE and QUANTISATION not in given:
+        raise UsageError(
+            f"This agent's model was quantised with {method}, which is not stored as data. Give "
+            f"the same again, as model_config={{'{QUANTISATION}': ...}} or as model=..."
+        )
+    settings |= given
+    if stored.get("changes") and (filed := _filed_config(name, settings, offline=False)):
+        known = _entries(filed).keys() - given.keys()
+        changes = {key: value for key, value in stored["changes"].items() if key in known}
+        settings = _as_keywords(filed, changes) | settings
+    return settings
+
+
+def _as_keywords(config: Any, changes: State) -> State:
+    """A multimodal configuration keeps the text's entries in a part of their own."""
+    text = config.get_text_config()
+    part = next((name for name in config.sub_configs if getattr(config, name) is text), None)
+    return {part: changes} if part and changes else changes
+
+
+def without_home(name: str | None) -> str | None:
+    """A path in the home folder begins with ~, which `locate` reads."""
+    for home in {Path.home(), Path.home().resolve()} if name else ():
+        if home != home.parent and Path(str(name)).is_relative_to(home):
+            return Path("~", Path(str(name)).relative_to(home)).as_posix()
+    return name
+
+
+def for_peft(name: str) -> str | None:
+    """peft does not read ~, so from within the home folder a path to the model is relative."""
+    short, here = without_home(name), str(Path.cwd())
+    return os.path.relpath(name) if short != name and without_home(here) != here else short or None
+
+
+def _filed_config(name: str, given: Mapping[str, Any], offline: bool = True) -> Any:
+    """None for a model that has no files."""
+    options = {k: given[k] for k in (*FINDING, "token", "cache_dir") if given.get(k)}
+    options["trust_remote_code"] = given.get("trust_remote_code", False)
+    with contextlib.suppress(OSError, ValueError):
+        if name:
+            return transformers.AutoConfig.from_pretrained(
+                name, local_files_only=offline, **options
+            )
+    return None
+
+
+def _entries(config: Any) -> State:
+    entries = config.get_text_config().to_dict().items()
+    return _plain({key: value for key, value in entries if key not in _INERT and key[0] != "_"})
+
+
+def _decoder_path(model: Any) -> str:
+    decoder = model.get_decoder()
+    return next(name for name, module in model.named_modules() if module is decoder)
+
+
+def _plain(value: Mapping[str, Any]) -> State:
+    return json.loads(json.dumps(value, default=str))
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, Mapping) and value.get("quant_method") == _REPEATABLE:
+        kind, dtype = value.get("bnb_4bit_quant_type"), value.get("bnb_4bit_compute_dtype")
+        return f"4-bit ({kind}, in {dtype})" if value.get("load_in_4bit") else "8-bit"
+    return "not set" if value is None else str(value)
