@@ -174,3 +174,8 @@ def test_masks_may_come_from_a_method_under_wrappers():
     settings = {"training.eval_steps": 2, "training.score_episodes": 2}
     env, options = gymnasium.wrappers.TimeLimit(Closed(), 5), QUICK | {"label": None}
     assert agilerl.train("NeuralUCB", env, steps=8, settings=settings, **options).score == 1
+
+
+def test_statistics_that_the_champion_would_lose_are_refused():
+    with pytest.raises(ValueError, match="NormalizeObservation keeps running statistics"):
+        agilerl.train("NeuralUCB", gymnasium.wrappers.NormalizeObservation(Closed()), steps=8)

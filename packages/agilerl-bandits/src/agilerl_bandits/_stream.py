@@ -44,6 +44,15 @@ class Stream:
         observed = spaces.Box(-np.inf, np.inf, shape[1:])
         self.form = Form(observed, spaces.Discrete(shape[0]), False)
 
+    def refuse_running_statistics(self) -> None:
+        for layer in _layers(self._env):
+            keeps = {"obs_rms", "return_rms"} & getattr(layer, "__dict__", {}).keys()
+            if keeps and getattr(layer, "update_running_mean", True):
+                raise UsageError(
+                    f"{type(layer).__name__} keeps running statistics, which would not be saved "
+                    "with the agent. Leave it out: a bandit rescales contexts and rewards itself."
+                )
+
     def start(self, seed: int | None = None) -> None:
         """Begin an episode."""
         given = self._env.reset(seed=seed) if self._seeded else self._env.reset()
@@ -93,19 +102,18 @@ class Stream:
     def _show(self, context: Any, info: Any) -> None:
         self.rows = self.form.rows(self._swapped(context))
         given = info.get("action_mask") if info else None
-        if given is None and self._masker:
-            given = getattr(*self._masker)
+        given = getattr(*self._masker, None) if given is None else given
         self.mask = self.form.mask(given() if callable(given) else given)
 
     def _swapped(self, context: Any) -> Any:
         return np.moveaxis(np.asarray(context), -1, -3) if self._swap else context
 
 
-def _masker(env: object) -> tuple[object, str] | None:
+def _masker(env: object) -> tuple[object, str]:
     """The environment or wrapper that has masks as an attribute or method, and its name."""
-    while env is not None:
-        for name in ("action_mask", "action_masks"):
-            if hasattr(env, name):
-                return env, name
-        env = env.env if isinstance(env, gymnasium.Wrapper) else None
-    return None
+    pairs = ((layer, name) for layer in _layers(env) for name in ("action_mask", "action_masks"))
+    return next((pair for pair in pairs if hasattr(*pair)), (env, "action_mask"))
+
+
+def _layers(env: object) -> list[object]:
+    return [env, *_layers(env.env)] if isinstance(env, gymnasium.Wrapper) else [env]

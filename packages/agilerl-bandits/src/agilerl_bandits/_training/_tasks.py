@@ -65,6 +65,8 @@ class Simulation:
         self._close = getattr(env, "close", None) if owned else None
 
     def open(self, seed: int, manifest: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+        if manifest["format"] > 1:
+            self.stream.refuse_running_statistics()
         return {}
 
     def assess(self, agent: Any, episodes: int, seed: int, limit: int | None) -> list[float]:
