@@ -3,8 +3,38 @@
 import difflib
 import math
 import numbers
+import re
 from collections.abc import Iterable
 from typing import Any
+
+_ELSEWHERE = {
+    theirs: ours
+    for ours, names in {
+        "lr lr_actor": "learning_rate learningrate step_size",
+        "lr_actor lr": "actor_lr policy_lr actor_learning_rate",
+        "lr_critic lr": "critic_lr q_lr critic_learning_rate",
+        "gamma": "discount discount_factor discounting",
+        "gae_lambda": "lam lambda",
+        "clip_coef": "clip_range clip_param clip_ratio clip_eps",
+        "ent_coef": "entropy_coef entropy_coeff entropy_cost",
+        "vf_coef": "value_coef value_loss_coef vf_loss_coeff",
+        "update_epochs": "n_epochs num_epochs ppo_epochs num_sgd_iter",
+        "batch_size": "minibatch_size mini_batch_size",
+        "learn_step": "train_freq train_frequency rollout_length",
+        "max_grad_norm": "grad_clip",
+        "tau": "polyak target_update_interval",
+        "policy_freq": "policy_delay",
+        "eps_start": "exploration_initial_eps",
+        "eps_end": "exploration_final_eps",
+        "eps_decay": "exploration_fraction",
+        "steps": "total_timesteps timesteps",
+        "max_size": "buffer_size capacity",
+        "num_envs": "n_envs",
+        "learning_delay random_steps": "learning_starts",
+    }.items()
+    for theirs in names.split()
+}
+"""What other libraries call our settings, where the spelling would lead astray."""
 
 
 class UsageError(ValueError):
@@ -31,6 +61,9 @@ class WriteError(RunError, OSError):
 def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     """The known name that `name` is most likely a misspelling of."""
     spellings = {candidate.lower(): candidate for candidate in known}
+    for ours in _ELSEWHERE.get(re.sub(r"[\s-]", "_", str(name).lower()), "").split():
+        if ours in spellings:
+            return spellings[ours]
     matches = difflib.get_close_matches(str(name).lower(), spellings, n=1, cutoff=cutoff)
     return spellings[matches[0]] if matches else None
 

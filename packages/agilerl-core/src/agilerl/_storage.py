@@ -37,16 +37,19 @@ class DamagedFileError(UsageError):
     """The file is not what was written."""
 
 
-def write_atomically(path: Path, content: bytes | Callable[[Path], object]) -> None:
+def write_atomically(
+    path: Path, content: bytes | Callable[[Path], object], private: bool = False
+) -> None:
     """After a crash at any moment, `path` holds either its old content or all of the new.
 
-    `content` is bytes, or a function that writes a file at the path which it is given.
+    `content` is bytes, or a function that writes a file at the path which it is given. Only
+    its owner can read a `private` file.
     """
     # A folder, since safetensors adds a file of its own, which a crash would leave behind.
     # The processes of one launch may all save the same agent.
     folder = path.with_name(f".{path.name}.writing{os.environ.get('RANK', '')}")
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(0o700, parents=True, exist_ok=True)
         aside = folder / path.name
         aside.touch()
         usual = aside.stat().st_mode
@@ -54,7 +57,7 @@ def write_atomically(path: Path, content: bytes | Callable[[Path], object]) -> N
             aside.write_bytes(content)
         else:
             content(aside)
-        aside.chmod(usual)  # safetensors lets only the owner read
+        aside.chmod(0o600 if private else usual)  # safetensors lets only the owner read
         with aside.open("r+b") as file:
             os.fsync(file.fileno())
         aside.replace(path)

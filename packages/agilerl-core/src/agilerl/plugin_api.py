@@ -15,6 +15,7 @@ from agilerl._errors import (
 from agilerl._files._csv import read_csv
 from agilerl._files._table import TABLE_SUFFIXES, read_table
 from agilerl._files._text import read_text, suffix_of
+from agilerl._secrets import without_secrets
 from agilerl.envs._players import PLAYERS, Players
 from agilerl.plugins._extras import import_extra
 from agilerl.plugins._hooks import (
@@ -98,6 +99,7 @@ __all__ = [
     "space_state",
     "suffix_of",
     "truth",
+    "without_secrets",
     "wrappers_of",
     "write_atomically",
 ]

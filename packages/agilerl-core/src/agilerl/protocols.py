@@ -231,7 +231,11 @@ class Divisible(Protocol):
 
 @runtime_checkable
 class Selection(Protocol):
-    """Decides who goes on. It keeps no state, so a resumed run decides the same."""
+    """Decides who goes on.
+
+    A run stores what it remembers: its `state_dict()`, which `load_state_dict` takes back, or
+    without those methods its plain attributes.
+    """
 
     def parents(self, members: Sequence[Algorithm], rng: Generator) -> list[int]:
         """One position in `members` for each member of the next generation.

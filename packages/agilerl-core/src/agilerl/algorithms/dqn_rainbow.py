@@ -106,8 +106,8 @@ class RainbowDQN(DQN):
             raise UsageError(f"v_min ({self.v_min:g}) must be below v_max ({self.v_max:g}).")
         actions = self._count_actions()
         loss = functools.partial(_loss, actions)
-        self.phases = (Phase("loss", trains=("actor",), loss=loss, targets=("actor",)),)
-        self.policy = Policy(functools.partial(_ranking, actions))
+        phase = Phase("loss", trains=("actor",), loss=loss, targets=("actor",))
+        self.learn_by(RainbowDQN, (phase,), Policy(functools.partial(_ranking, actions)))
         outputs, meaning = (1 + actions) * self.num_atoms, "That is (1 + actions) * num_atoms."
         return {
             "actor": self._builder.actor(outputs, meaning, noisy=True, noise_std=self.noise_std)

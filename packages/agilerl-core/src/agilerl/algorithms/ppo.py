@@ -65,8 +65,8 @@ class PPO(OnPolicyAlgorithm):
 
     def build_networks(self) -> dict[str, nn.Module]:
         networks, policy, loss = self.make_actor_critic(self.action_space)
-        self.policy = Policy(policy, tuple(networks))
-        self.phases = (Phase("loss", tuple(networks), loss, clip="max_grad_norm"),)
+        phase = Phase("loss", tuple(networks), loss, clip="max_grad_norm")
+        self.learn_by(PPO, (phase,), Policy(policy, tuple(networks)))
         return networks
 
     def make_actor_critic(

@@ -1,5 +1,6 @@
 """How the observations of any space reach a network."""
 
+import logging
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -14,6 +15,8 @@ from agilerl.envs._nested import flatten, nest, pick
 from agilerl.envs._players import RESERVED
 from agilerl.envs._spaces import ARRAY_SPACES, raw_dtype
 
+_log = logging.getLogger("agilerl")
+_HUGE_IMAGE, _MANY_CATEGORIES = 100_000, 5_000
 _CLIP = 10
 """Standard deviations at which a rescaled feature is cut off."""
 _SMALL_IMAGE = 24 * 24
@@ -60,6 +63,10 @@ class Leaf:
                 f"Expected an observation of shape {self.shape} or a batch of them, not {given}."
             )
         return values.reshape(-1, *self.shape)
+
+    @property
+    def is_categorical(self) -> bool:
+        return bool(self._categories)
 
     def is_known(self, raw: Tensor) -> bool:
         return not self._categories or bool((self(raw).sum(1) == len(self._categories)).all())
@@ -110,6 +117,22 @@ class Encoding:
         self.features = sum(leaf.features for leaf in self.leaves.values())
         self.has_image = any(leaf.is_image for leaf in self.leaves.values())
         self.width = sum(math.prod(leaf.encoded) for leaf in self.leaves.values())
+
+    def note_costs(self) -> None:
+        for leaf in self.leaves.values():
+            if leaf.is_image and math.prod(leaf.shape) > _HUGE_IMAGE:
+                _log.warning(
+                    "Images of shape %s are slow to learn from. Gymnasium's ResizeObservation "
+                    "shrinks them, and AtariPreprocessing or EnvPool prepare Atari games.",
+                    leaf.shape,
+                )
+            elif leaf.is_categorical and leaf.encoded[0] > _MANY_CATEGORIES:
+                _log.warning(
+                    "A Discrete observation becomes one input for each of its %s values, which is "
+                    "slow and shares nothing between them. If a value stands for several numbers, "
+                    "such as a row and a column, give those as MultiDiscrete or Box.",
+                    f"{leaf.encoded[0]:,}",
+                )
 
     @property
     def signature(self) -> Any:

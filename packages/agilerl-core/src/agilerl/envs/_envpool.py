@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from agilerl._errors import UsageError, nearest
+from agilerl._secrets import without_secrets
 from agilerl.envs import _records
 from agilerl.envs._camera import Camera
 from agilerl.envs._lanes import Array, Lanes, Step
@@ -45,7 +46,8 @@ def envpool_spec(task: Task) -> tuple[str, Any]:
     try:
         spec = envpool.make_spec(name, **task.config)
     except Exception as error:
-        raise UsageError(f"EnvPool's {name} refuses the config {task.config}: {error}") from None
+        config = without_secrets(task.config)
+        raise UsageError(f"EnvPool's {name} refuses the config {config}: {error}") from None
     if spec.config.max_num_players > 1 or len(spec.action_array_spec) > 3:
         raise UsageError(f"EnvPool's {name} has several players or several kinds of action.")
     return name, spec

@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 from agilerl._errors import UsageError
 from agilerl.envs._contract import first_reset, first_step
+from agilerl.envs._randomness import seed_globals
 from agilerl.envs._records import Array, flat_mask, one, writer
 from agilerl.envs._tasks import Task
 
@@ -113,7 +114,7 @@ class Hosted:
     """A group in a worker. Arrays travel as bare bytes, which is far quicker than pickle."""
 
     def __init__(self, task: Task, count: int) -> None:
-        self._envs = make_envs(task, count)
+        self._envs, self._seeded = make_envs(task, count), False
 
     def describe(self) -> tuple[Any, Any, int | None]:
         first = self._envs[0]
@@ -123,6 +124,9 @@ class Hosted:
         self._group, self._no_actions = Group(self._envs, obs, mask, False), no_actions
 
     def reset(self, lanes: list[int], seeds: list[int]) -> list[bytes]:
+        if not self._seeded:  # this process's generators are the environments' alone
+            seed_globals(seeds)
+        self._seeded = True
         self._group.reset(lanes, seeds)
         return self._shown(lanes)
 

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import logging
 import math
-import random
 import statistics
 import time
 import warnings
@@ -13,7 +12,6 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-import torch
 from gymnasium import spaces
 
 from agilerl.envs import _records
@@ -21,6 +19,7 @@ from agilerl.envs._group import Env
 from agilerl.envs._lanes import EnvLanes, Lanes
 from agilerl.envs._nested import flatten
 from agilerl.envs._parcel import pack
+from agilerl.envs._randomness import own_randomness
 from agilerl.envs._subprocess import SubprocessLanes
 from agilerl.envs._tasks import Task
 from agilerl.envs._workers import worker_count
@@ -120,10 +119,5 @@ def _legal_actions(lanes: Lanes, seed: int) -> Any:
 @contextlib.contextmanager
 def undisturbed() -> Iterator[None]:
     """An environment may draw from the global generators, or even seed them."""
-    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
-    try:
-        with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)  # noqa: NPY002
+    with own_randomness(), warnings.catch_warnings(action="ignore"):
+        yield

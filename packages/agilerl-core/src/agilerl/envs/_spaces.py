@@ -5,6 +5,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from agilerl._errors import UsageError
+from agilerl.envs._nested import flatten
+
+_WIDEST = 1e9
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
@@ -13,6 +17,21 @@ def raw_dtype(leaf: spaces.Space[Any]) -> np.dtype[Any]:
     if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
         return np.dtype(np.int64)
     return np.dtype(np.uint8 if leaf.dtype == np.uint8 else np.float32)
+
+
+def refuse_stand_in_bounds(actions: spaces.Space[Any], harmless_from: float) -> None:
+    """Policies and their noise are scaled to the bounds, so no small action could be learned."""
+    for leaf in flatten(actions).values():
+        if isinstance(leaf, spaces.Box):
+            with np.errstate(over="ignore", invalid="ignore"):
+                width = leaf.high.astype(np.float64) - leaf.low
+            finite = leaf.bounded_below & leaf.bounded_above
+            if (finite & (width >= _WIDEST) & (np.minimum(width, 1e300) < harmless_from)).any():
+                raise UsageError(
+                    f"The bounds of the action space {leaf} seem to stand for none, and actions "
+                    "are explored at the scale of their bounds. Declare the range that actions "
+                    "really need, or -1 to 1 and scale them in the environment."
+                )
 
 
 def space_state(space: spaces.Space[Any]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 from agilerl._errors import MissingPluginError, UsageError
 
 EnvFactory = Callable[[], gymnasium.Env[Any, Any]]
+_UNREGISTERED = (gymnasium.error.NameNotFound, gymnasium.error.NamespaceNotFound)
 _SEVERAL_AGENTS = " For several agents, agilerl[marl] has algorithms, and SelfPlay(task) for games."
 
 
@@ -119,6 +120,11 @@ def make_registered(name: Any, /, **config: Any) -> gymnasium.Env[Any, Any]:
         raise MissingPluginError(f"{name} needs a package that is missing. {advice}") from None
     except gymnasium.error.Error as error:
         advice = f" Name a class in it, as in {name[:-3]}:MyEnv." * name.endswith(".py")
+        if not advice and isinstance(error, _UNREGISTERED) and ":" not in name:
+            advice = (
+                " If a package provides it, import that package first, with any call that "
+                f"registers its ids, or name the task as package:{name}."
+            )
         raise UsageError(f"Unknown task {name!r}. {error}{advice}") from None
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from agilerl._errors import UsageError, number
+from agilerl.hpo._rule_state import RuleState
 from agilerl.modules._layers import activation_name
 from agilerl.plugins._registry import registry
 from agilerl.protocols import Algorithm, Mutation, MutationSettings, Selection
@@ -89,13 +90,17 @@ def offspring(members: Sequence[Algorithm], parents: Sequence[int], taken: int =
 
 @dataclasses.dataclass
 class Evolution:
-    """Its random draws depend on the seed and the generation alone, so it has no state to save."""
+    """Its random draws depend on the seed and the generation alone."""
 
     selection: Selection
     mutator: Mutator
     seed: int
     places: int
     """The size of the first generation, which no other exceeds."""
+
+    def __post_init__(self) -> None:
+        rule = RuleState(self.selection)
+        self.state_dict, self.load_state_dict = rule.save, rule.restore
 
     def start(self, members: Sequence[Algorithm]) -> None:
         if len(members) > 1:

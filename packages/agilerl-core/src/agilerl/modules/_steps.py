@@ -55,7 +55,7 @@ def build(step: Mapping[str, Any]) -> nn.Module:
 
 
 def _step(kind: str, options: Mapping[str, Any]) -> Step:
-    return json.loads(json.dumps({"type": kind, **options}))
+    return json.loads(json.dumps({"type": kind, **options}, default=lambda n: n.tolist()))
 
 
 def read(network: nn.Module, x: Tensor) -> list[tuple[Step, nn.Module | None]]:

@@ -90,7 +90,9 @@ class Builder:
                 "encoder_cls instead."
             )
         if not self._critics:
-            shared = self.encoding.arrange and self.encoding.has_image if shared is None else shared
+            if shared is None:
+                designed = self.encoding.arrange and self._own_actor is None
+                shared = designed and self.encoding.has_image
             lender = self._actor if shared else None
             return self._designed(outputs, actions=actions, lender=lender, evolve_depth=False)
         critic = self._checked("critic", self._critics[: self._made][-1], outputs, actions)

@@ -21,6 +21,8 @@ from agilerl.envs._records import empty_actions
 
 Array = NDArray[Any]
 LOG_ROOT_TAU = 0.5 * math.log(math.tau)
+NO_BOUNDS = 1e30
+"""A Box this wide counts as having none."""
 _FORBIDDEN = -1e9
 """A masked logit. It is finite, so that entropy and gradients are too."""
 
@@ -91,7 +93,7 @@ class ClippedGaussian:
     def __init__(self, space: spaces.Box) -> None:
         low, high = (bound.ravel().astype(np.float64) for bound in (space.low, space.high))
         with np.errstate(invalid="ignore", over="ignore"):
-            bounded = (high - low < 1e30) & (high > low)
+            bounded = (high - low < NO_BOUNDS) & (high > low)
             centre = np.where(bounded, (low + high) / 2, np.clip(0, low, high))
             self._table = np.stack([low, high, centre, np.where(bounded, (high - low) / 2, 1)])
         self._whole = space.dtype is not None and space.dtype.kind != "f"

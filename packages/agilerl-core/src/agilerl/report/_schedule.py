@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from agilerl._secrets import holds_secrets
 from agilerl._storage import write_atomically
 from agilerl.plugins._hooks import ON_POLICY
 from agilerl.plugins._registry import registry
@@ -43,7 +44,8 @@ class ScheduleReporter:
         if ancestors:
             manifest = _manifest(self._settings, ancestors)
             text = yaml.safe_dump(manifest, sort_keys=False, allow_unicode=True)
-            write_atomically(self._folder.schedule, (_HEADING + text).encode())
+            content = (_HEADING + text).encode()
+            write_atomically(self._folder.schedule, content, holds_secrets(manifest))
 
 
 def _manifest(settings: Mapping[str, Any], ancestors: list[dict[str, Any]]) -> dict[str, Any]:

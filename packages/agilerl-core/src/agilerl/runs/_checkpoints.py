@@ -1,5 +1,6 @@
 """A run's newest checkpoints, and the pieces of the replay that they have in common."""
 
+import contextlib
 import logging
 import re
 import shutil
@@ -37,6 +38,8 @@ class Checkpoints:
             )
             return f"{name} {used[name]}"
 
+        with contextlib.suppress(OSError):  # saving says what is wrong
+            self.path.mkdir(0o700, parents=True, exist_ok=True)  # they hold the training data
         newest = self.path / f"generation-{generation:06}.safetensors"
         _storage.save(newest, "checkpoint", state, apart)
         saved = self._saved()

@@ -15,6 +15,7 @@ import yaml
 
 from agilerl import _storage
 from agilerl._errors import UsageError
+from agilerl._secrets import holds_secrets
 from agilerl.protocols import State
 from agilerl.runs import _yaml
 from agilerl.runs._checkpoints import Checkpoints
@@ -77,7 +78,7 @@ class RunFolder:
     def write_manifest(self, manifest: Manifest) -> None:
         try:
             text = yaml.safe_dump(manifest.data(), sort_keys=False, allow_unicode=True)
-            _storage.write_atomically(self.config, text.encode())
+            _storage.write_atomically(self.config, text.encode(), holds_secrets(manifest.data()))
         except yaml.YAMLError as error:
             raise UsageError(f"A setting must be plain data, not {error.args[-1]!r}.") from None
 

@@ -4,14 +4,11 @@ import itertools
 import json
 import math
 import os
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from agilerl._errors import UsageError, WriteError
-
-_SECRET = re.compile(r"(api_?key|password|secret|(^|access_|api_|auth_|hf_)token)$", re.IGNORECASE)
 
 
 def jsonable(value: Any) -> Any:
@@ -25,16 +22,6 @@ def jsonable(value: Any) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     return value if isinstance(value, int | str | None) else str(value)
-
-
-def without_secrets(value: Any) -> Any:
-    """Settings go on to dashboards and reports, which others read."""
-    if isinstance(value, Mapping):
-        return {
-            key: "hidden" if own and _SECRET.search(str(key)) else without_secrets(own)
-            for key, own in value.items()
-        }
-    return list(map(without_secrets, value)) if isinstance(value, list) else value
 
 
 class Journal:

@@ -8,6 +8,7 @@ from typing import Any
 from agilerl._errors import UsageError
 from agilerl._ranks import Ranks
 from agilerl.algorithms.core._networked import Networked
+from agilerl.envs._randomness import own_randomness
 from agilerl.hpo._evolution import Evolution
 from agilerl.hpo._schedule import Schedule
 from agilerl.plugins._extras import import_extra
@@ -31,7 +32,8 @@ def assemble(
     _check(manifest, objects, ranks)
     evolution: Evolution | Schedule = make_evolution(manifest, objects.get("selection"))
     population: Any
-    population, task = make_population(manifest, objects, ranks.accelerator)
+    with own_randomness([training.seed, *b"build"]):
+        population, task = make_population(manifest, objects, ranks.accelerator)
     manifest.plugins = {
         name: distribution
         for kind, name in manifest.registered_names()
@@ -62,6 +64,7 @@ def assemble(
         target=training.target_score,
         keep_champion=True,
         threads=training.threads or 1,
+        seed=[training.seed, ranks.index],
     )
     return Loop(population, evolution, plan, task_measure=getattr(task, "measure", "")), manifest
 

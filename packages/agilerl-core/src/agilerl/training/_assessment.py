@@ -12,6 +12,7 @@ from agilerl._storage import PathLike
 from agilerl._video import recording
 from agilerl.envs._camera import RENDER_MODE, Camera, offscreen
 from agilerl.envs._faults import naming_the_environment
+from agilerl.envs._randomness import own_randomness
 from agilerl.plugins._registry import registry
 from agilerl.training._setup import episodes_for, load_task, population_for
 
@@ -75,5 +76,5 @@ class Assessment:
     def _play(self, task: Any) -> list[float]:
         population = population_for(self._entry, self._task)
         episodes = self._episodes or episodes_for(task)
-        with naming_the_environment():
+        with naming_the_environment(), own_randomness([self._seed]):
             return population.assess(self._agent, task, episodes, self._seed, self._limit)

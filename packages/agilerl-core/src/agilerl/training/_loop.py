@@ -11,8 +11,11 @@ from typing import Any
 import torch
 
 from agilerl._errors import RunError, UsageError, integer, number
+from agilerl._secrets import without_secret_text, without_secrets
+from agilerl.envs._randomness import own_randomness
+from agilerl.hpo._evolution import Evolution
 from agilerl.protocols import Algorithm, Population, Reporter, State, average, parts_of
-from agilerl.runs._journal import jsonable, without_secrets
+from agilerl.runs._journal import jsonable
 from agilerl.training._champion import Champion, challenge
 
 _log = logging.getLogger("agilerl")
@@ -31,6 +34,8 @@ class Plan:
     target: float | None
     keep_champion: bool
     threads: int
+    seed: Sequence[int] | None = None
+    """Of the global generators while the loop plays and trains. None leaves them to the caller."""
 
 
 @dataclass
@@ -66,23 +71,28 @@ class Loop:
         population, plan = self.population, self.plan
         started = time.perf_counter() - self.seconds
         while population.steps < plan.steps and not self.solved:
-            if self.generation:
-                population.members = self.evolve(population.members, self.generation)
-            self.generation += 1
-            metrics = population.train(min(self._generation_steps, plan.steps - population.steps))
-            fitness = self._evaluate()
-            if plan.keep_champion:
-                self.champion = challenge(
-                    self.champion,
-                    population,
-                    fitness,
-                    plan.target,
-                    self.generation,
-                    self._thrifty(),
-                )
+            with self.seeded(self.generation):
+                metrics = self._run_generation()
             self.seconds = time.perf_counter() - started
             self.report("generation", self._describe(metrics))
             checkpoint()
+
+    def _run_generation(self) -> list[dict[str, Any]]:
+        population, plan = self.population, self.plan
+        if self.generation:
+            population.members = self.evolve(population.members, self.generation)
+        self.generation += 1
+        metrics = population.train(min(self._generation_steps, plan.steps - population.steps))
+        fitness = self._evaluate()
+        if plan.keep_champion:
+            self.champion = challenge(
+                self.champion, population, fitness, plan.target, self.generation, self._thrifty()
+            )
+        return metrics
+
+    def seeded(self, *key: int) -> contextlib.AbstractContextManager[None]:
+        seed = self.plan.seed
+        return contextlib.nullcontext() if seed is None else own_randomness([*seed, *key])
 
     def _thrifty(self) -> bool:
         """Whether keeping the champion up to date would only delay a run that has a target."""
@@ -121,7 +131,7 @@ class Loop:
         return [[*first, *rest] for first, rest in zip(scores, more, strict=True)]
 
     def report(self, event: str, fields: Mapping[str, Any]) -> None:
-        row = jsonable({"event": event, **fields})
+        row = without_secret_text(jsonable({"event": event, **fields}))
         for reporter in self.reporters:
             reporter.record(row)
 
@@ -132,7 +142,7 @@ class Loop:
         fields |= {"out": out} if out else {}
         searched = list(members[0].search_space())
         fields |= {"budget": self.plan.steps, "searched": searched}
-        self.report("start", fields | {"settings": without_secrets(settings)})
+        self.report("start", fields | {"settings": without_secrets(jsonable(settings))})
 
     def totals(self) -> dict[str, Any]:
         counts = {k: getattr(self.population, k) for k in ("steps", "evaluation_steps", "updates")}
@@ -163,6 +173,7 @@ class Loop:
             "seconds": self.seconds,
             "champion": champion,
             "places": self._places,
+            "evolution": self.evolve.state_dict() if isinstance(self.evolve, Evolution) else {},
             "members": [member.state_dict() for member in self.population.members],
             "population": population,
         }
@@ -179,6 +190,8 @@ class Loop:
             raise UsageError(f"This run has {places} members, and keeps that number.")
         if saved := state["champion"]:
             self.champion = Champion(**{**saved, "agent": revive(saved["agent"])})
+        if isinstance(self.evolve, Evolution):
+            self.evolve.load_state_dict(state.get("evolution", {}))
         self.population.members = list(map(revive, state["members"]))
         self.population.load_state_dict(state["population"])
 

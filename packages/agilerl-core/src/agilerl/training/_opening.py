@@ -1,7 +1,6 @@
 """What a population's `create` starts from: its environments and its members."""
 
 import contextlib
-import logging
 import math
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -12,8 +11,6 @@ from agilerl.envs._probe import trial_steps
 from agilerl.protocols import Setup
 from agilerl.training._episodic import EVALUATION_LANES, EpisodicPopulation
 
-_log = logging.getLogger("agilerl")
-_HUGE_IMAGE = 100_000
 _Population = TypeVar("_Population", bound=EpisodicPopulation)
 
 
@@ -46,13 +43,6 @@ class Opened:
             "eval_steps": training.get("eval_steps"),
             "engine": training["engine"],
         }
-        for leaf in self.members[0]._encoding.leaves.values():
-            if leaf.is_image and math.prod(leaf.shape) > _HUGE_IMAGE:
-                _log.warning(
-                    "Images of shape %s are slow to learn from. Gymnasium's ResizeObservation "
-                    "shrinks them, and AtariPreprocessing or EnvPool prepare Atari games.",
-                    leaf.shape,
-                )
 
     def _open(self, count: int, evaluation: bool) -> Lanes:
         self._lanes.append(open_lanes(self._task, count, self._kind, evaluation=evaluation))

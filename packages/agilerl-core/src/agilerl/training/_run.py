@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from agilerl._errors import RunError, UsageError
 from agilerl._ranks import Ranks
+from agilerl._secrets import without_secrets
 from agilerl._storage import interpreting
 from agilerl.envs._faults import naming_the_environment
 from agilerl.plugins._registry import registry
@@ -79,7 +80,7 @@ def start(
     loop, manifest = _assemble(manifest, objects, audience.progress, ranks)
     with contextlib.closing(loop.population):
         reporters = _reporters(manifest) if ranks.is_main else []
-        label = f"{manifest.algorithm['name']} {manifest.environment.name}"
+        label = without_secrets(f"{manifest.algorithm['name']} {manifest.environment.name}")
         path = ranks.on_main(lambda: RunFolder.claim(label).path if out is None else out)
         with _locked(folder := RunFolder(path), ranks):
             ranks.on_main(folder.refuse_if_taken)  # another may have begun meanwhile
@@ -176,7 +177,10 @@ def _finish(
             raise RunError("Every would-be champion got NaN or infinite rewards.")
         best, started = loop.champion.agent, time.perf_counter()
         assert manifest.training.score_episodes
-        scores = loop.population.evaluate([best], manifest.training.score_episodes, "score", [])[0]
+        with loop.seeded(*b"score"):
+            (scores,) = loop.population.evaluate(
+                [best], manifest.training.score_episodes, "score", []
+            )
         if not all(map(math.isfinite, scores)):
             raise RunError("The champion's final episodes got NaN or infinite rewards.")
         loop.seconds += time.perf_counter() - started

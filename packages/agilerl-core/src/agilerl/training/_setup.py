@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from agilerl._errors import UsageError
+from agilerl._reopening import reopening
+from agilerl._storage import FORMAT
 from agilerl.algorithms.core._member import EvolvableAlgorithm, resolve_device
 from agilerl.algorithms.core.registry import _range_state
 from agilerl.plugins._hooks import TaskEntry
@@ -55,7 +57,8 @@ def make_population(
     setup = Setup(
         algorithm, task, options, size, training.seed, data, dataset, usual, share, defaults
     )
-    return population_for(entry, given).create(setup), task
+    with reopening(manifest.format < FORMAT):
+        return population_for(entry, given).create(setup), task
 
 
 def load_task(entry: Any, task: Any, environment: Mapping[str, Any]) -> Any:

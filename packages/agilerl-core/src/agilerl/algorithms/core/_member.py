@@ -1,6 +1,7 @@
 """What every member of a population has: an identity, hyperparameters and one explicit state."""
 
 import copy
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
@@ -11,6 +12,7 @@ from torch import nn
 
 from agilerl import _storage
 from agilerl._errors import UsageError, integer, refuse_unbuilt
+from agilerl._reopening import reopening
 from agilerl.algorithms.core._hyperparameter import by_own_names, declared
 from agilerl.algorithms.core.registry import HyperparameterConfig, _range_state, _restore_range
 from agilerl.components._columns import refuse_beyond_memory
@@ -71,7 +73,8 @@ class EvolvableAlgorithm(ABC):
         self.hp_config = hp_config
         self.index, self.mut, self.device = index, mut, resolve_device(device)
         seed = int(torch.randint(2**31, ())) if seed is None else integer("seed", seed, low=0)
-        self.rng = np.random.default_rng([seed, integer("index", index, low=0)])
+        self._seeds = [seed, integer("index", index, low=0)]
+        self.rng = np.random.default_rng(self._seeds)
         self.lineage: dict[str, Any] = {"parent": None, "mutation": None}
         self.fitness: list[float] = []
         self.scores: list[float] = []
@@ -123,6 +126,7 @@ class EvolvableAlgorithm(ABC):
         return {
             "algo": self.algo,
             "plugin": registry().provider("algorithm", self.algo),
+            **({"acts_as": own} if (own := self._acts_as()) else {}),
             "hyperparameters": self.hyperparameters(),
             "search": {name: _range_state(value) for name, value in self.hp_config.items()},
             "rng": self.rng.bit_generator.state,
@@ -162,14 +166,25 @@ class EvolvableAlgorithm(ABC):
         passed again.
         """
         state, kind = _storage.read(path, "agent"), cls
-        with _storage.interpreting(path):
+        with _storage.interpreting(path), reopening():
             if not hasattr(cls, "algo"):
                 registry().require("algorithm", state["algo"], state.get("plugin"))
                 kind = registry().load("algorithm", state["algo"])
             kind._check_kind(state)
+            if (own := state.get("acts_as")) and not kind._acts_as():
+                raise UsageError(
+                    f"The saved agent is a {own}, which acts in its own way. Read it with "
+                    f"{own}.load, or register that class in a plugin."
+                )
             agent = kind.blank_for(state, device, **objects)
             agent.load_state_dict(state)
         return agent
+
+    @classmethod
+    def _acts_as(cls) -> str | None:
+        """The name of any subclass that changes how it acts, but keeps its base's `algo`."""
+        below = itertools.takewhile(lambda kind: "algo" not in vars(kind), cls.__mro__)
+        return next((k.__name__ for k in below if {"act", "choose", "policy"} & set(vars(k))), None)
 
     @classmethod
     def _check_kind(cls, state: State) -> None:

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import math
 import weakref
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -16,12 +17,15 @@ from torch import nn
 from agilerl import _storage
 from agilerl._errors import UsageError
 from agilerl._ranks import Ranks
+from agilerl._reopening import is_reopening
 from agilerl.algorithms.core._hyperparameter import Hyperparameter, declared
 from agilerl.algorithms.core._member import EvolvableAlgorithm, resolve_device
+from agilerl.algorithms.core._origin import Origin, origin_of
 from agilerl.components._scales import Scales
 from agilerl.engine._learner import Learner, Phase, Policy
 from agilerl.envs._encoding import Encoding
-from agilerl.envs._spaces import restore_space, space_state
+from agilerl.envs._randomness import own_randomness
+from agilerl.envs._spaces import refuse_stand_in_bounds, restore_space, space_state
 from agilerl.modules._allowance import allowing
 from agilerl.modules.base import EvolvableModule, _Change
 from agilerl.networks._builder import Builder, Part
@@ -45,6 +49,9 @@ class Networked(EvolvableAlgorithm):
     """If it stands for several, their names. Its observations then hold `Players`, and rewards,
     discounts, values and advantages have a last axis for them.
     """
+
+    _no_bounds_from = math.inf
+    """The width of a Box action from which it is taken to have no bounds."""
 
     rescale = Hyperparameter[bool | None](
         None,
@@ -82,11 +89,19 @@ class Networked(EvolvableAlgorithm):
             **hyperparameters,
         )
         self.observation_space, self.action_space = observation_space, action_space
-        self.normalize_images = normalize_images
-        own = actor_network is not None
-        encoding = Encoding(observation_space, normalize_images, arrange=not own)
+        encoding = Encoding(observation_space, normalize_images, arrange=actor_network is None)
+        if origin := origin_of(actor_network, encoding):
+            theirs = origin.encoding
+            encoding = Encoding(observation_space, theirs.normalize_images, theirs.arrange)
+            if self.rescale is None:
+                self._values["rescale"] = origin.hyperparameters["rescale"]
+        self.normalize_images, own = encoding.normalize_images, not encoding.arrange
+        if not is_reopening():
+            refuse_stand_in_bounds(action_space, self._no_bounds_from)
+            if not index:
+                encoding.note_costs()
         self._builder = Builder(encoding, net_config, actor_network, critic_network, self.rng)
-        with allowing():
+        with allowing(), own_randomness(self._seeds):
             networks = {name: net.to(self.device) for name, net in self.build_networks().items()}
         self._builder.refuse_unused(self.algo)
         self._net_config = self._builder.config_as_data()
@@ -97,7 +112,20 @@ class Networked(EvolvableAlgorithm):
                 target = copy.deepcopy(networks[name]).requires_grad_(False).eval()
                 networks[f"{name}_target"] = target
         self._install(networks, encoding, own)
+        if origin:
+            self._learner.scales.load_state_dict(origin.scales.state_dict())
         self._draw_apart()
+
+    def learn_by(self, owner: type, phases: tuple[Phase, ...], policy: Policy) -> None:
+        """For the `build_networks` of the class `owner`, where these depend on the spaces.
+
+        Any that a subclass of `owner` declares take their place.
+        """
+        kinds = type(self).__mro__
+        below = kinds[: kinds.index(owner)]
+        for name, value in (("phases", phases), ("policy", policy)):
+            if not any(name in vars(kind) for kind in below):
+                setattr(self, name, value)
 
     @property
     def accelerator(self) -> Any:
@@ -219,7 +247,9 @@ class Networked(EvolvableAlgorithm):
         }
 
     def _listen(self) -> None:
+        origin = Origin(self._encoding, self._learner.scales, self._values)
         for name, network in self.networks().items():
+            origin.mark(network)
             for path, part in network.named_modules():
                 if isinstance(part, EvolvableModule):
                     part._listener = functools.partial(_follow, weakref.ref(self), name, path)

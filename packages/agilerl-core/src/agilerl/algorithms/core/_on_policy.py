@@ -23,7 +23,7 @@ from agilerl.engine._engine import Engine
 from agilerl.envs._episodes import Policy as Player
 from agilerl.envs._records import several
 from agilerl.networks._builder import Part
-from agilerl.networks._distributions import Distribution, Reading
+from agilerl.networks._distributions import NO_BOUNDS, Distribution, Reading
 from agilerl.networks._free import Free
 from agilerl.protocols import State
 
@@ -72,6 +72,7 @@ class OnPolicyAlgorithm(RLAlgorithm):
     """
 
     schedule = (4_000_000, 4_096)
+    _no_bounds_from = NO_BOUNDS
 
     batch_size = Hyperparameter(128, "Transitions in one update.", low=1, high=1_000_000)
     learn_step = Hyperparameter(1024, "Transitions in a member's rollout.", low=1, high=10**8)

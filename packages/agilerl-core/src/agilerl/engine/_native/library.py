@@ -1,5 +1,6 @@
 """Builds a lowered update into a shared library, keeps it on disk, and calls it."""
 
+import contextlib
 import ctypes
 import hashlib
 import os
@@ -125,14 +126,21 @@ def _built(source: str, command: list[str]) -> Path:
     processor = platform.platform(), sorted(torch.cpu.get_capabilities().items())
     key = hashlib.sha256(repr((source, command, processor)).encode()).hexdigest()[:32]
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    path = Path(os.environ.get("AGILERL_CACHE") or home / "agilerl").absolute() / f"{key}.so"
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as aside:
-            Path(aside, "update.cpp").write_text(source, encoding="utf-8")
-            arguments = [*command, "update.cpp", "-o", "update.so"]
-            done = subprocess.run(arguments, cwd=aside, capture_output=True, text=True)
-            if done.returncode:
-                raise RuntimeError(f"{command[0]} exited with {done.returncode}. {done.stderr}")
-            Path(aside, "update.so").replace(path)
-    return path
+    folder = Path(os.environ.get("AGILERL_CACHE") or home / "agilerl").absolute()
+
+    def named(library: Path) -> Path:
+        """By its content too, since loading a damaged library can end the process."""
+        return folder / f"{key}-{hashlib.sha256(library.read_bytes()).hexdigest()[:16]}.so"
+
+    for path in folder.glob(f"{key}-*.so"):
+        with contextlib.suppress(OSError):
+            if named(path) == path:
+                return path
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as aside:
+        Path(aside, "update.cpp").write_text(source, encoding="utf-8")
+        arguments = [*command, "update.cpp", "-o", "update.so"]
+        done = subprocess.run(arguments, cwd=aside, capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(f"{command[0]} exited with {done.returncode}. {done.stderr}")
+        return (built := Path(aside, "update.so")).replace(named(built))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from agilerl._errors import UsageError
+from agilerl._secrets import without_secrets
 from agilerl._storage import interpreting
 from agilerl.report._page._family import Family
 from agilerl.report._page._series import Group, Series
@@ -56,7 +57,7 @@ class _Outline:
     def _generations(self, journal: Journal) -> Iterator[Row]:
         for row in journal:
             if row["event"] == "start":
-                self.start, self._result = row, None
+                self.start, self._result = without_secrets(row), None  # an old journal has some
             elif row["event"] == "result":
                 self._result = row
             elif row["event"] == "generation":
@@ -141,7 +142,7 @@ class _Details:
     def _sample(self, row: Row, ancestor: int | None) -> None:
         member = _fittest(row["members"]) if ancestor is None else row["members"][ancestor]
         samples = [
-            {key: exact(sample[key]) for key in ("prompt", "completion")}
+            {key: exact(without_secrets(sample[key])) for key in ("prompt", "completion")}
             | {"reward": optional_number(sample["reward"])}
             for sample in _completions(member)
         ]

@@ -7,6 +7,7 @@ from time import monotonic
 from typing import Any
 
 from agilerl._errors import UsageError
+from agilerl._secrets import without_home
 from agilerl._storage import PathLike, write_atomically
 from agilerl.report._page._digest import digest
 from agilerl.report._page._document import document
@@ -77,4 +78,4 @@ def _path(name: str, value: Any) -> Path:
 def _names(runs: Sequence[RunFolder]) -> list[str]:
     """The folders' own names, unless two share one."""
     names = [run.path.resolve().name for run in runs]
-    return names if len(set(names)) == len(names) else [str(run.path) for run in runs]
+    return names if len(set(names)) == len(names) else [without_home(str(r.path)) for r in runs]

@@ -13,6 +13,7 @@ import torch
 from agilerl._errors import RunError, UsageError
 from agilerl._storage import dumps, loads
 from agilerl.envs._faults import naming_the_environment
+from agilerl.envs._randomness import seed_globals
 from agilerl.envs._worker import register_all, unpack
 from agilerl.protocols import Divisible, Purpose, State
 from agilerl.runs._manifest import Manifest
@@ -85,6 +86,8 @@ class Actor(logging.Handler):
         _log.propagate = False
         register_all(recipe.specs)
         manifest = Manifest.check(recipe.manifest, "The settings")
+        self._seed = manifest.training.seed or 0
+        seed_globals([self._seed, *b"build"])
         self._population = make_population(manifest, unpack(recipe.objects)(), size=size)[0]
         self._members = list(self._population.members)
         torch.set_num_threads(min(manifest.training.threads or 1, cpus))
@@ -108,12 +111,15 @@ class Actor(logging.Handler):
     def _train(self, members: bytes, steps: int) -> tuple[bytes, list[dict[str, Any]]]:
         population = self._population
         population.members = self._revive(members, self._members)
+        first = population.members[0]
+        seed_globals([self._seed, first.index, first.steps[-1]])
         metrics = population.train(steps)
         return dumps([member.state_dict() for member in population.members]), metrics
 
     def _evaluate(
         self, agents: bytes, episodes: int, purpose: Purpose, key: list[int]
     ) -> list[list[float]]:
+        seed_globals([self._seed, *purpose.encode(), *key])
         return self._population.evaluate(self._revive(agents, self._spares), episodes, purpose, key)
 
     def _revive(self, packed: bytes, agents: list[Any]) -> list[Any]:

@@ -1,0 +1,117 @@
+"""Hides secrets and personal data in whatever others will read: journals, reports and exports."""
+
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar, cast
+
+HIDDEN = "hidden"
+_T = TypeVar("_T")
+
+_ANYWHERE = re.compile(
+    "passw(or)?d|passphrase|passcode|secret|credential|authori[sz]ation|connectionstring|webhook"
+    "|(api|access|private|licen[cs]e)key|(access|api|auth|refresh|session)token"
+)
+"""In a name, however its words are joined."""
+_WORDS = re.compile(r"auth|oauth|bearer|cookies?|creds?|dsn|e?mail|jwt|pwd|sas|username")
+_LAST_WORDS = re.compile(r".*token|key|login|otp|pass|pat|pin|pw|sig|signature|session|user")
+_ORDINARY = re.compile(
+    r"(action|answer|goal|info|label|mask|obs|observation|prompt|reward|sort|state|text) key"
+    r"|(bos|cls|end|eos|mask|pad|per|sep|start|stop|unk) token"
+)
+_PAIR = re.compile(
+    r"""(?<![\w-])([\w-]{2,60})(["']?\s?[=:]\s?)(?=("[^"]*"|'[^']*'|\{[^}]*\}|[^\s&;,]+))"""
+)
+_FLAG = re.compile(r"(?<!\S)(--[\w-]{2,60})( +)(?=([^\s-]\S*))")
+_VALUES = re.compile(
+    r"""(?<=://)[^\s/]{1,500}(?=@)                                  # a URL's user and password
+    | (?<=[Bb]earer\ )[\w.~+/=-]{8,}
+    | (?<=Basic\ )(?=[a-zA-Z]*[\d+/=])[A-Za-z\d+/=]{8,}
+    | -----BEGIN\ [A-Z\ ]*PRIVATE\ KEY-----[^-]*(-----END[A-Z\ ]*-----)?
+    | (?<![\w-])(hf_|sk-|[sr]k_live_|gh[pousr]_|github_pat_|glpat-|xox[abprs]-|AIza|wandb_v1_)
+      [\w-]{16,}
+    | \b(AKIA|ASIA)[A-Z\d]{16}\b
+    | \beyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*                             # a JSON web token
+    | (?<![\w.+:-])[\w.+-]{1,64}(:[^\s@/]{1,200})?@([\w-]{1,63}\.){1,8}[A-Za-z]{2,24}\b  # e-mail
+    """,
+    re.VERBOSE,
+)
+
+
+def without_secrets(settings: _T) -> _T:
+    """Secrets are known by their names and by their form. The home folder becomes `~`."""
+    return without_home(_hidden(settings, by_name=True))
+
+
+def without_secret_text(data: _T) -> _T:
+    """The same for data whose names are not the user's, so that only its text is searched."""
+    return without_home(_hidden(data, by_name=False))
+
+
+def holds_secrets(settings: object) -> bool:
+    return _hidden(settings, by_name=True) != settings
+
+
+def without_home(value: _T) -> _T:
+    """That folder's name is usually its owner's."""
+    if isinstance(value, Mapping):
+        return cast(_T, {key: without_home(own) for key, own in value.items()})
+    if isinstance(value, list):
+        return cast(_T, list(map(without_home, value)))
+    home = str(Path("~").expanduser()) if isinstance(value, str) else ""
+    if len(home) < 2 or home not in str(value):
+        return value
+    return cast(_T, re.sub(rf"(?<![\w.-]){re.escape(home)}(?![\w.-])", "~", str(value)))
+
+
+def _hidden(value: _T, by_name: bool) -> _T:
+    if isinstance(value, str):
+        return cast(_T, _hidden_text(value))
+    if isinstance(value, Mapping):
+        names = {key: key for key in value} | {"value": value.get("name", value.get("key"))}
+        return cast(
+            _T, {k: _entry(names[k] if by_name else None, v, by_name) for k, v in value.items()}
+        )
+    if isinstance(value, list | tuple):
+        pairs = zip(_names_within(value) if by_name else [None] * len(value), value, strict=True)
+        entries = [_entry(name, own, by_name) for name, own in pairs]
+        return cast(_T, entries if isinstance(value, list) else tuple(entries))
+    return value
+
+
+def _entry(name: object, value: object, by_name: bool) -> object:
+    if value and not isinstance(value, bool | float) and _is_secret(str(name)):
+        return HIDDEN
+    return _hidden(value, by_name)
+
+
+def _names_within(entries: Sequence[object]) -> list[object]:
+    """In a command line a flag names the next entry, and so does the first of a pair."""
+    naming = [own if len(entries) == 2 or str(own)[:1] == "-" else None for own in entries]
+    plain = [own if re.fullmatch(r"[\w-]+", str(own)) else None for own in naming]
+    return [None, *plain][: len(entries)]
+
+
+@functools.lru_cache(4096)
+def _is_secret(name: str) -> bool:
+    words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+    if not words or _ORDINARY.fullmatch(" ".join(words[-2:])):
+        return False
+    named = any(map(_WORDS.fullmatch, words)) or _LAST_WORDS.fullmatch(words[-1])
+    return bool(named or _ANYWHERE.search("".join(words)))
+
+
+def _hidden_text(text: str) -> str:
+    text = _VALUES.sub(HIDDEN, text)
+    for pattern in (_PAIR, _FLAG):
+        parts, end = [], 0
+        for found in pattern.finditer(text):
+            name, sign = found[1], found[2]
+            # "user: ..." and "key: ..." are ordinary prose.
+            prose = ":" in sign and sign[0] not in "\"'" and not _ANYWHERE.search(name.lower())
+            if found.start() >= end and _is_secret(name) and not (prose and name.isalpha()):
+                parts += [text[end : found.end()], HIDDEN]
+                end = found.end(3)
+        text = "".join(parts) + text[end:]
+    return text

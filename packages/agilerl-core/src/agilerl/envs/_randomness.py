@@ -1,0 +1,33 @@
+"""The global generators, from which users' environments and modules often draw."""
+
+import contextlib
+import random
+import sys
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+
+def seed_globals(key: Sequence[int]) -> None:
+    """Torch's is left alone unless it is loaded, since worker processes do without it."""
+    python, numpy, theirs = np.random.SeedSequence(key).generate_state(3).tolist()
+    random.seed(python)
+    np.random.seed(numpy)  # noqa: NPY002
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(theirs)
+
+
+@contextlib.contextmanager
+def own_randomness(key: Sequence[int] | None = None) -> Iterator[None]:
+    """Within this they follow any `key`. Afterwards they are as they were."""
+    import torch
+
+    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
+    try:
+        with torch.random.fork_rng(devices=[]):
+            if key is not None:
+                seed_globals(key)
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)  # noqa: NPY002
