@@ -12,7 +12,8 @@ from agilerl.algorithms import DQN
 from agilerl.components import ReplayBuffer, Transition
 from agilerl.envs._encoding import Encoding
 from agilerl.envs._episodes import episode_seeds, play
-from agilerl.envs._lanes import EnvLanes, as_lanes
+from agilerl.envs._given import as_lanes
+from agilerl.envs._lanes import EnvLanes
 from agilerl.training.train_off_policy import train_off_policy
 from agilerl.utils.algo_utils import obs_channels_to_first
 from agilerl.utils.utils import make_vect_envs, observation_space_channels_to_first

@@ -14,7 +14,6 @@ from torch import nn
 import agilerl
 from agilerl.algorithms import CQN, DDPG, DQN, PPO, SAC, TD3, RainbowDQN
 from agilerl.cli import _main
-from agilerl.components._scales import Moments
 from agilerl.envs._nested import flatten, nest
 from agilerl.hpo.mutation import Mutations
 from agilerl.modules._layers import ACTIVATIONS
@@ -54,7 +53,7 @@ def lively(agent):
     space = agent.observation_space
     obs = nest(stacked(draw(space), space))
     seen = agent._encoding.samples(agent._encoding.batch(obs))
-    agent._learner.scales.add(observations=Moments.of(seen))
+    agent._learner.scales.add(agent._learner.scales.measure(seen))
     *_, last = (m for m in agent.actor.modules() if getattr(m, "bias", None) is not None)
     last = agent.actor.head.output if hasattr(agent.actor, "head") else last
     with torch.no_grad():

@@ -20,7 +20,7 @@ from agilerl import _storage
 from agilerl._errors import MissingPluginError, UsageError
 from agilerl.envs import _probe, _records, _replayed
 from agilerl.envs._episodes import play
-from agilerl.envs._lanes import as_lanes
+from agilerl.envs._given import as_lanes
 from agilerl.envs._nested import flatten
 from agilerl.envs._pool import choose_vectorization, open_lanes
 from agilerl.envs._tasks import gymnasium_task
@@ -119,7 +119,7 @@ def test_workers_give_exactly_what_one_process_gives(opened):
 @pytest.mark.parametrize("kind", ["sync", "native", "envpool"])
 def test_episodes_end_at_the_time_limit_and_no_reset_is_a_transition(opened, kind):
     lanes, ages, lengths = opened(cartpole(max_episode_steps=14), 4, kind), np.zeros(4, int), []
-    assert lanes.has_time_limit
+    assert lanes.traits.has_time_limit
     for step in walk(lanes, 150):
         fresh = ages[step.lanes] == 0
         ages[step.lanes] += 1

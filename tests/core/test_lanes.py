@@ -13,7 +13,8 @@ from agilerl import _storage
 from agilerl._errors import UsageError
 from agilerl.envs import _records
 from agilerl.envs._episodes import play
-from agilerl.envs._lanes import EnvLanes, as_lanes
+from agilerl.envs._given import as_lanes
+from agilerl.envs._lanes import EnvLanes
 from agilerl.envs._nested import flatten, nest
 from agilerl.utils.algo_utils import obs_channels_to_first
 from agilerl.utils.utils import make_skill_vect_envs, make_vect_envs

@@ -116,16 +116,16 @@ def test_broken_plugins_are_shown_and_harm_no_other():
 
 
 def test_a_mismatch_of_versions_is_explained():
-    install("newer", "REQUIRES_API = 2\n@hookimpl\ndef agilerl_novelties(): return []")
+    install("newer", "REQUIRES_API = 3\n@hookimpl\ndef agilerl_novelties(): return []")
     install("eager", "from agilerl.plugin_api import Novelty")
     install("vague", "REQUIRES_API = '1.x'")
     listing = json.loads(run("-m", "agilerl", "plugins", "--json").stdout)
     rows = {row["distribution"]: row for row in listing["plugins"]}
-    assert listing["api"] == rows["agilerl-bandits"]["requires_api"] == 1
-    assert "needs plugin API 2, but this agilerl offers 1. Upgrade" in rows["newer"]["error"]
-    assert "may need a plugin API newer than 1" in rows["eager"]["error"]
+    assert listing["api"] == rows["agilerl-bandits"]["requires_api"] == 2
+    assert "needs plugin API 3, but this agilerl offers 2. Upgrade" in rows["newer"]["error"]
+    assert "may need a plugin API newer than 2" in rows["eager"]["error"]
     assert "whole number" in rows["vague"]["error"]
-    assert "needs plugin API 2" in run("-m", "agilerl", "algorithms", "Novel", check=False).stderr
+    assert "needs plugin API 3" in run("-m", "agilerl", "algorithms", "Novel", check=False).stderr
 
 
 def test_two_claims_to_one_name_are_an_error_that_names_both():

@@ -12,7 +12,7 @@ from agilerl.components import (
 )
 from agilerl.components._priorities import Priorities, importance
 from agilerl.components.replay_buffer import row_bytes
-from agilerl.envs._vector import AfterReset
+from agilerl.envs._after_reset import AfterReset
 from support import assert_same, random_batch
 
 

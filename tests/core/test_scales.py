@@ -8,7 +8,7 @@ from torch import nn
 
 import agilerl
 from agilerl.algorithms import DQN
-from agilerl.components._scales import Moments
+from agilerl.components._moments import Moments
 from agilerl.hpo.mutation import Mutations
 from agilerl.testing import Probe
 from agilerl.utils.utils import create_population

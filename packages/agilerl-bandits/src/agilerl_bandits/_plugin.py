@@ -2,7 +2,7 @@
 
 from agilerl.plugin_api import AlgorithmEntry, Entry, Option, hookimpl
 
-REQUIRES_API = 1
+REQUIRES_API = 2
 _OPTIONS = tuple(
     Option(name, f"environment.config.{name}", text, data=True, lasting=lasting)
     for name, text, lasting in (

@@ -1,9 +1,9 @@
 """Hides secrets and personal data in whatever others will read: journals, reports and exports."""
 
 import functools
+import os
 import re
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar, cast
 
 HIDDEN = "hidden"
@@ -41,49 +41,53 @@ _VALUES = re.compile(
 
 def without_secrets(settings: _T) -> _T:
     """Secrets are known by their names and by their form. The home folder becomes `~`."""
-    return without_home(_hidden(settings, by_name=True))
+    return without_home(_hidden(settings))
 
 
 def without_secret_text(data: _T) -> _T:
     """The same for data whose names are not the user's, so that only its text is searched."""
-    return without_home(_hidden(data, by_name=False))
+    return without_home(_each_text(data, _hidden_text))
 
 
 def holds_secrets(settings: object) -> bool:
-    return _hidden(settings, by_name=True) != settings
+    return _hidden(settings) != settings
 
 
 def without_home(value: _T) -> _T:
     """That folder's name is usually its owner's."""
-    if isinstance(value, Mapping):
-        return cast(_T, {key: without_home(own) for key, own in value.items()})
+    home = os.path.expanduser("~")  # noqa: PTH111, as Path raises where there is none
+    pattern = re.compile(rf"(?<![\w.-]){re.escape(home)}(?![\w.-])")
+    return _each_text(value, functools.partial(pattern.sub, "~")) if len(home) > 1 else value
+
+
+def with_home(value: _T) -> _T:
+    return _each_text(value, os.path.expanduser)
+
+
+def _each_text(value: _T, change: Callable[[str], str]) -> _T:
+    if isinstance(value, dict):
+        return cast(_T, {key: _each_text(own, change) for key, own in value.items()})
     if isinstance(value, list):
-        return cast(_T, list(map(without_home, value)))
-    home = str(Path("~").expanduser()) if isinstance(value, str) else ""
-    if len(home) < 2 or home not in str(value):
-        return value
-    return cast(_T, re.sub(rf"(?<![\w.-]){re.escape(home)}(?![\w.-])", "~", str(value)))
+        return cast(_T, [_each_text(own, change) for own in value])
+    return cast(_T, change(value)) if isinstance(value, str) else value
 
 
-def _hidden(value: _T, by_name: bool) -> _T:
+def _hidden(value: _T) -> _T:
     if isinstance(value, str):
         return cast(_T, _hidden_text(value))
     if isinstance(value, Mapping):
         names = {key: key for key in value} | {"value": value.get("name", value.get("key"))}
-        return cast(
-            _T, {k: _entry(names[k] if by_name else None, v, by_name) for k, v in value.items()}
-        )
+        return cast(_T, {key: _entry(names[key], own) for key, own in value.items()})
     if isinstance(value, list | tuple):
-        pairs = zip(_names_within(value) if by_name else [None] * len(value), value, strict=True)
-        entries = [_entry(name, own, by_name) for name, own in pairs]
+        entries = list(map(_entry, _names_within(value), value))
         return cast(_T, entries if isinstance(value, list) else tuple(entries))
     return value
 
 
-def _entry(name: object, value: object, by_name: bool) -> object:
+def _entry(name: object, value: object) -> object:
     if value and not isinstance(value, bool | float) and _is_secret(str(name)):
         return HIDDEN
-    return _hidden(value, by_name)
+    return _hidden(value)
 
 
 def _names_within(entries: Sequence[object]) -> list[object]:

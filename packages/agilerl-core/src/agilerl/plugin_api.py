@@ -36,11 +36,12 @@ if TYPE_CHECKING:
     from agilerl.algorithms.core._lineup import Lineup
     from agilerl.algorithms.core._off_policy import OffPolicyAlgorithm
     from agilerl.engine._learner import Phase, Policy
-    from agilerl.envs._lanes import Lanes, Step, as_lanes
+    from agilerl.envs._after_reset import AfterReset
+    from agilerl.envs._given import as_lanes
+    from agilerl.envs._lanes import Lanes, Step
     from agilerl.envs._masks import flat_mask
     from agilerl.envs._spaces import restore_space, space_state
     from agilerl.envs._tasks import gymnasium_task, resolve, wrappers_of
-    from agilerl.envs._vector import AfterReset
     from agilerl.envs._workers import Workers
     from agilerl.networks._builder import Part
     from agilerl.networks._last_layer import last_layer
@@ -105,7 +106,7 @@ __all__ = [
 ]
 
 _LAZY = {
-    "AfterReset": "envs._vector",
+    "AfterReset": "envs._after_reset",
     "ClassicCall": "training._classic",
     "EngineAlgorithm": "algorithms.core._engined",
     "EnginePopulation": "training._engined",
@@ -122,7 +123,7 @@ _LAZY = {
     "Ranks": "_ranks",
     "Step": "envs._lanes",
     "Workers": "envs._workers",
-    "as_lanes": "envs._lanes",
+    "as_lanes": "envs._given",
     "flat_mask": "envs._masks",
     "gymnasium_task": "envs._tasks",
     "last_layer": "networks._last_layer",

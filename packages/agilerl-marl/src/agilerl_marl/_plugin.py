@@ -6,7 +6,7 @@ from types import ModuleType
 
 from agilerl.plugin_api import AlgorithmEntry, Entry, Option, TaskEntry, hookimpl
 
-REQUIRES_API = 1
+REQUIRES_API = 2
 _OPTIONS = (
     Option(
         "aggregate",

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from agilerl.algorithms.core._agent import RLAlgorithm
 from agilerl.engine._acting import run_policy
+from agilerl.envs._mask_sources import key_in_space
 from agilerl.envs._nested import flatten
 from agilerl.envs._records import mask_width
 
 MASK, STATE, NEXT_STATE = "action_mask", "state", "next_state"
-_OWN_MASK = json.dumps([MASK])
 
 
 def named(prefix: str, value: Any) -> dict[str, Any]:
@@ -57,16 +57,16 @@ class Greedy(nn.Module):
             return run_policy(agent._learner, dict(self.networks), table | more, statistics)
 
         rows = inputs[0].shape[0]
-        mask = given[MASK] if MASK in given else _implied_mask(raw, agent.action_space, rows)
+        mask = given[MASK] if MASK in given else _implied_mask(raw, agent, rows)
         flat, state = agent._greedy_step(policy, mask, given.get(STATE, torch.zeros(rows, 0)))
         return (*_for_the_environment(flat, agent.action_space), state)[: len(self.outputs)]
 
 
-def _implied_mask(raw: Mapping[str, Tensor], actions: spaces.Space[Any], rows: int) -> Tensor:
+def _implied_mask(raw: Mapping[str, Tensor], agent: RLAlgorithm, rows: int) -> Tensor:
     """The observation's own, in the rows where `act` would take it for one."""
-    own = raw.get(_OWN_MASK)
-    if own is None or not isinstance(actions, spaces.Discrete) or own.shape[1:] != (actions.n,):
-        return torch.ones(rows, mask_width(actions), dtype=torch.bool)
+    if not (key := key_in_space(agent.observation_space, agent.action_space)):
+        return torch.ones(rows, mask_width(agent.action_space), dtype=torch.bool)
+    own = raw[json.dumps([key])]
     legal = own.float() == 1
     is_mask = (legal | (own.float() == 0)).all(1, keepdim=True) & legal.any(1, keepdim=True)
     return legal | ~is_mask

@@ -22,6 +22,7 @@ from agilerl.algorithms.core._engined import EngineAlgorithm
 from agilerl.envs._records import mask_width
 from agilerl.plugins._extras import import_extra
 
+_log = logging.getLogger("agilerl")
 OPSET = 18
 """The oldest that torch writes without converting, so that the most runtimes read it."""
 _INSTEAD = "Use `agilerl.load` and the agent's `act`"
@@ -30,6 +31,9 @@ _aten = torch.ops.aten
 
 def write(agent: Any, path: PathLike, masked: bool = False) -> None:
     _refuse_unfit(agent, masked)
+    if agent._masked and not masked:
+        masked = True
+        _log.warning("This agent has learned with masks, so the file takes an action_mask too.")
     if (path := Path(path)).is_dir():
         raise UsageError(f"{path} is a folder. Name a file, such as {path / 'policy.onnx'}.")
     for module in ("onnx", "onnxscript"):

@@ -80,7 +80,7 @@ def _observations(greedy: Greedy, rng: np.random.Generator) -> dict[str, Array]:
         leaf.seed(int(rng.integers(2**31)))
         drawn = np.array([leaf.sample() for _ in range(ROWS)], leaf.dtype)
         if features := greedy.agent._encoding.leaves[path].features:
-            shift, factor, _ = greedy.scales[:, start : start + features].numpy()
+            shift, factor = greedy.scales[:2, start : start + features].numpy()
             usual = shift + rng.standard_normal((ROWS, drawn[0].size)) / factor
             usual = np.clip(usual.reshape(drawn.shape), leaf.low, leaf.high).astype(leaf.dtype)
             drawn = np.where(np.abs(drawn.astype(np.float64)) < _WIDE, drawn, usual)

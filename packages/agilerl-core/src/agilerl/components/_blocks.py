@@ -59,15 +59,25 @@ def in_pieces(ring: Ring) -> State:
     return {"max_size": ring.max_size, "pieces": pieces}
 
 
-def restore(ring: Ring, state: State) -> None:
-    """From `in_pieces`, or the ring's own `state_dict`."""
+def restore(ring: Ring, state: State) -> bool:
+    """From `in_pieces`, or the ring's own `state_dict`. Returns whether the rows have kept their
+    numbers, which they cannot if a piece has been lost and is None.
+    """
     if "pieces" not in state:
         ring.load_state_dict(state)
-        return
+        return True
     if state["max_size"] != ring.max_size:
         raise UsageError(f"The saved buffer's max_size was not {ring.max_size}.")
     blocks: Sequence[State] = [p.make() if isinstance(p, Piece) else p for p in state["pieces"]]
-    ring._links.clear()
+    clear(ring)
+    if any(each is None for each in blocks):
+        unbroken = 0  # rows since the last hole
+        for each in blocks:
+            if each is not None:
+                linked = each["gaps"] <= unbroken + np.arange(len(each["gaps"]))
+                extend(ring, each | {"gaps": each["gaps"] * linked})
+            unbroken = 0 if each is None else unbroken + len(each["gaps"])
+        return False
     ring.counter = first = blocks[0]["start"] if blocks else 0
     for each in blocks:
         if each["start"] != ring.counter:
@@ -75,6 +85,12 @@ def restore(ring: Ring, state: State) -> None:
         extend(ring, each)
     if not 0 <= first <= ring.counter - len(ring):
         raise ValueError("the replay lacks its oldest rows")
+    return True
+
+
+def clear(ring: Ring) -> None:
+    ring._links.clear()
+    ring.counter = 0
 
 
 def _ends(gaps: np.ndarray) -> Indices:

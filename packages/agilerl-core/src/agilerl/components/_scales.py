@@ -1,56 +1,19 @@
 """Running statistics of what an agent meets, and the rescaling that follows from them."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-Array = NDArray[Any]
+from agilerl.components._moments import Array, Moments
+from agilerl.components._outliers import Extent, Observed, observed
+
+_CUT = 10
+"""A feature is cut at this many deviations if it is enlarged, and else times its usual reach."""
 _RETURN_MEMORY = 0.9
 """The weight that returns' statistics keep at each rollout. Returns grow as an agent learns."""
-
-
-class Moments(NamedTuple):
-    """Of each column of some rows. It is never changed, so copies may share it."""
-
-    rows: Array
-    mean: Array
-    variance: Array
-    low: Array
-    high: Array
-
-    @classmethod
-    def none(cls, columns: int) -> Self:
-        return cls(*np.zeros((5, columns)))
-
-    @classmethod
-    def of(cls, tables: Sequence[Array]) -> Self:
-        """Of [many, columns] tables, side by side. Rows that are not finite are left out."""
-        parts = [np.zeros((5, 0))]
-        for table in tables:
-            table = table[np.isfinite(table).all(1)].astype(np.float64)
-            parts.append(np.zeros((5, table.shape[1])))
-            if len(table):
-                parts[-1][0] = len(table)
-                parts[-1][1:] = table.mean(0), table.var(0), table.min(0), table.max(0)
-        return cls(*np.concatenate(parts, axis=1))
-
-    def merge(self, other: "Moments", keep: float = 1) -> "Moments":
-        """Here the extremes include zero."""
-        rows = keep * self.rows + other.rows
-        share, gap = other.rows / np.maximum(rows, 1e-9), other.mean - self.mean
-        variance = (1 - share) * (self.variance + share * gap**2) + share * other.variance
-        extremes = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
-        return Moments(rows, self.mean + share * gap, variance, *extremes)
-
-
-def reward_moments(reward: Any, terminated: Any) -> Moments:
-    reward, terminated = np.ravel(reward), np.ravel(terminated)
-    columns = np.maximum(reward, 0), np.maximum(-reward, 0), reward != 0, terminated != 0
-    return Moments.of([np.stack(columns, axis=1)])
 
 
 def _excess(size: Array) -> Array:
@@ -72,9 +35,17 @@ class Scales:
             "rewards": Moments.none(4),
             "returns": Moments.none(1),
         }
+        self._extent = Extent.none(features)
         self._tensors: dict[Any, dict[str, Tensor]] = {}
 
-    def add(self, **moments: Moments) -> None:
+    def measure(self, tables: Sequence[Array]) -> Observed:
+        """Of observations, for `add`. Agents that have seen the same may share it."""
+        return observed(tables, self._moments["observations"], self._extent)
+
+    def add(self, observations: Observed | None = None, **moments: Moments) -> None:
+        if observations is not None:
+            moments["observations"] = observations.moments
+            self._extent = self._extent.merge(observations.extent)
         for name, new in moments.items():
             keep = _RETURN_MEMORY if name == "returns" else 1
             self._moments[name] = self._moments[name].merge(new, keep)
@@ -120,13 +91,29 @@ class Scales:
         elif rescale:
             scale = _excess(deviation)
             shift = seen.mean * np.clip(np.abs(seen.mean) / (5 * scale) - 1, 0, 1)
-        return np.stack([shift, 1 / scale, (scale < 1) | self.standardise])
+        reach, farthest, _ = self._extent
+        limit = _CUT * np.maximum((np.abs(seen.mean - shift) + reach) / scale, 1)
+        limit = np.where(
+            (scale < 1) | self.standardise, _CUT, np.where(rescale & (reach > 0), limit, np.inf)
+        )
+        # Known outliers keep their order: the farthest of them comes to twice the limit.
+        tail = np.minimum((np.abs(seen.mean - shift) + farthest) / scale, 1e30) * (farthest > 0)
+        has_tail = tail > limit
+        slope = np.divide(limit, tail - limit, out=np.zeros_like(tail), where=has_tail)
+        limit = np.minimum(limit, np.finfo(np.float32).max)
+        return np.stack([shift, 1 / scale, limit, tail * has_tail, np.minimum(slope, 1)])
 
     def state_dict(self) -> dict[str, Any]:
         moments = {name: np.stack(value) for name, value in self._moments.items()}
-        return {"standardise": self.standardise, "moments": moments}
+        return {
+            "standardise": self.standardise,
+            "moments": moments,
+            "extent": np.stack(self._extent),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.standardise = state["standardise"]
         self._moments = {name: Moments(*value.copy()) for name, value in state["moments"].items()}
+        unknown = Extent.none(len(self._moments["observations"].rows))
+        self._extent = Extent(*state["extent"].copy()) if "extent" in state else unknown
         self._tensors = {}

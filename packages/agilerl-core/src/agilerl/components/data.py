@@ -1,5 +1,7 @@
 """The form in which a hand-written loop gives transitions to a replay buffer."""
 
+import copy
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,12 +10,12 @@ import torch
 from torch import Tensor
 
 from agilerl._errors import UsageError
+from agilerl.envs._after_reset import true_outcome
 from agilerl.envs._nested import field_of, flatten, leaves_of, nest
-from agilerl.envs._vector import AfterReset
 
 __all__ = ["Transition"]
 
-_OBSERVATIONS = ("obs", "next_obs")
+_OBSERVATIONS, _OUTCOME = ("obs", "next_obs"), ("reward", "done")
 
 
 def _tensor(name: str, value: Any) -> Tensor:
@@ -41,12 +43,40 @@ def _nested(table: Mapping[str, Any]) -> dict[str, Any]:
 
 def _tensors(fields: Mapping[str, Any]) -> dict[str, Tensor]:
     """A flat copy of a step, with the right `next_obs` where `make_vect_envs` has reset."""
-    table = _flat(fields)
-    for path, after in leaves_of(table, "next_obs").items():
-        if isinstance(after, AfterReset) and after.reached is not None:
-            table["next_obs" + path] = after.reached
-            table.setdefault("truncated", after.truncated)
-    return {name: _tensor(name, value) for name, value in table.items()}
+    given = _flat(fields)
+    table = {name: _tensor(name, value) for name, value in given.items()}
+    if isinstance(fields, Transition) or not {"reward", "done"} <= table.keys():
+        return table
+    after = {
+        path: leaf if isinstance(leaf, np.ndarray) else table["next_obs" + path].numpy(force=True)
+        for path, leaf in leaves_of(given, "next_obs").items()
+    }
+    _reuse.check(given, after)
+    reached, truncated = true_outcome(after, *(table[k].numpy(force=True) for k in _OUTCOME))
+    for path, leaf in reached.items():
+        name = "next_obs" + path
+        table[name] = _tensor(name, leaf).to(table[name].device)
+    if truncated is not None and "truncated" not in table:
+        table["truncated"] = torch.tensor(truncated).reshape(table["done"].shape)
+    return table
+
+
+class _Reuse(threading.local):
+    """Notices an environment that gives one array again and again, with new values."""
+
+    last: tuple[np.ndarray, np.ndarray] | None = None
+
+    def check(self, given: Mapping[str, object], after: Mapping[str, np.ndarray]) -> None:
+        both = next((leaf for path, leaf in after.items() if given.get("obs" + path) is leaf), None)
+        last, self.last = self.last, None if both is None else (both, both.copy())
+        if last and last[0] is both and not np.array_equal(*last, equal_nan=True):
+            raise UsageError(
+                "obs and next_obs are one array, which the environment writes into at each step. "
+                "Keep a copy of obs before you step."
+            )
+
+
+_reuse = _Reuse()
 
 
 class Transition(Mapping[str, Any]):
@@ -77,8 +107,10 @@ class Transition(Mapping[str, Any]):
 
     def unsqueeze(self, dim: int) -> "Transition":
         """Give one environment's step a batch axis."""
+        twin = copy.copy(self)
         fields = {name: value.unsqueeze(dim) for name, value in _flat(self).items()}
-        return Transition(**_nested(fields), batch_size=[1])
+        vars(twin).update(_nested(fields), batch_size=[1])
+        return twin
 
     def to_tensordict(self) -> "Transition":
         """The transition itself, which is already what `ReplayBuffer.add` takes."""

@@ -15,7 +15,8 @@ from agilerl.components._columns import row_bytes as row_bytes
 from agilerl.components._priorities import Priorities, importance
 from agilerl.components._ring import Ring
 from agilerl.components.data import _flat, _nested, _tensors
-from agilerl.envs._nested import field_of
+from agilerl.envs._nested import field_of, leaves_of
+from agilerl.envs._players import RESERVED
 
 __all__ = ["MultiStepReplayBuffer", "PrioritizedReplayBuffer", "ReplayBuffer"]
 
@@ -49,7 +50,8 @@ class ReplayBuffer(Ring):
     """Keeps the newest `max_size` transitions, each linked to the next one of its episode.
 
     n-step returns are computed along those links when sampling, so each learner has its own
-    `n_step` and `gamma`. Transitions that hold NaN or infinity are dropped.
+    `n_step` and `gamma`. Transitions that hold NaN or infinity are dropped, unless that is in an
+    episode's last observation.
     """
 
     def __init__(
@@ -86,6 +88,8 @@ class ReplayBuffer(Ring):
         ended = (rows["done"] != 0).reshape(-1)
         if "truncated" in rows:
             ended = ended | (rows.pop("truncated") != 0).reshape(-1)
+        if ended.any():
+            rows |= _last_readings(rows, ended)
         previous = np.full(count, -1)
         if 0 < count == len(self._open):
             rows, previous = self._fit(rows), self._open
@@ -226,6 +230,17 @@ class MultiStepReplayBuffer(ReplayBuffer):
     def _sample(self, places: Indices) -> dict[str, Any]:
         last, sums = self._walk(places, self.n_step, self.gamma)
         return _presented(self._gather(self._columns, places, last) | sums)
+
+
+def _last_readings(rows: Mapping[str, Tensor], ended: Tensor) -> dict[str, Tensor]:
+    """NaN in an episode's last observation must not take its last reward out of the replay."""
+    held = {}
+    for path, after in leaves_of(rows, "next_obs").items():
+        before = rows.get("obs" + path)
+        if before is not None and before.shape == after.shape and RESERVED not in path:
+            lost = ~after.isfinite() & ended.reshape(-1, *[1] * (after.ndim - 1))
+            held |= {"next_obs" + path: torch.where(lost, before, after)} if lost.any() else {}
+    return held
 
 
 def _presented(table: Mapping[str, Tensor]) -> dict[str, Any]:

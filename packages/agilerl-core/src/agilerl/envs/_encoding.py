@@ -11,14 +11,13 @@ from gymnasium import spaces
 from torch import Tensor
 
 from agilerl._errors import UsageError
+from agilerl.envs._fidelity import WholeNumbers
 from agilerl.envs._nested import flatten, nest, pick
 from agilerl.envs._players import RESERVED
 from agilerl.envs._spaces import ARRAY_SPACES, raw_dtype
 
 _log = logging.getLogger("agilerl")
 _HUGE_IMAGE, _MANY_CATEGORIES = 100_000, 5_000
-_CLIP = 10
-"""Standard deviations at which a rescaled feature is cut off."""
 _SMALL_IMAGE = 24 * 24
 
 
@@ -33,6 +32,7 @@ class Leaf:
             (axes >= 3 or grey) if arrange else axes == 3
         )
         self._arrange = arrange
+        self._whole = WholeNumbers(space) if self.dtype.kind != "f" else None
         self._channels_last = axes >= 3 and self.shape[-1] < self.shape[-3]
         self.is_large = self.is_image and math.prod(sorted(self.shape)[-2:]) > _SMALL_IMAGE
         self._scale = 1.0
@@ -54,6 +54,7 @@ class Leaf:
 
     def batch(self, values: Any) -> Tensor:
         if not isinstance(values, Tensor):
+            values = self._whole(values) if self._whole else values
             values = torch.from_numpy(np.array(values, dtype=self.dtype))
         given = tuple(values.shape)
         column = not self.shape and given[1:] == (1,)
@@ -169,13 +170,16 @@ class Encoding:
         ]
 
     def __call__(self, raw: Mapping[str, Tensor], scales: Tensor | None = None) -> Any:
-        """`scales` is [3, features]: each feature's shift, its factor, and whether to cut it."""
+        """`scales` has five rows: each feature's shift and factor, the limit at which it is cut,
+        and the end and slope of a flatter stretch beyond that.
+        """
         encoded, start = {}, 0
         for path, leaf in self.leaves.items():
             x = leaf(raw[path])
             if scales is not None and leaf.features:
-                shift, factor, cut = scales[:, start : start + leaf.features]
+                shift, factor, limit, tail, slope = scales[:, start : start + leaf.features]
                 x, start = (x - shift) * factor, start + leaf.features
-                x = torch.where(cut > 0, x.clamp(-_CLIP, _CLIP), x)
+                cut = x.clamp(-limit, limit)
+                x = cut + slope * (x.clamp(-tail, tail) - cut)
             encoded[path] = x
         return nest(encoded)

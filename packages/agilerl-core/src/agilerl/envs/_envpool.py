@@ -14,6 +14,7 @@ from agilerl._errors import UsageError, nearest
 from agilerl._secrets import without_secrets
 from agilerl.envs import _records
 from agilerl.envs._camera import Camera
+from agilerl.envs._group import Traits
 from agilerl.envs._lanes import Array, Lanes, Step
 from agilerl.envs._nested import flatten
 from agilerl.envs._records import Space
@@ -108,7 +109,9 @@ class _Pool(Lanes):
         self._name, spec = envpool_spec(task)
         limit = spec.config.max_episode_steps
         self.time_limit = None if limit == _NO_LIMIT else limit
-        super().__init__(count, *_spaces(task, spec, announce), False, bool(self.time_limit))
+        super().__init__(
+            count, *_spaces(task, spec, announce), False, Traits(bool(self.time_limit))
+        )
         self._config, self._write = task.config, _records.writer(self.observation_space, False)
         self._pool: Any = None
         if self._camera:
@@ -135,6 +138,7 @@ class _Pool(Lanes):
         if not len(lanes):
             none = np.zeros(0, bool)
             return Step(lanes, before, actions, np.zeros(0), before, self.mask[lanes], none, none)
+        self._before_step(lanes, before)
         obs, reward, terminated, truncated, info = self._pool.step(actions, lanes)
         self._show(obs, info)
         after, mask = self.obs.take(lanes, 0), self.mask.take(lanes, 0)
@@ -143,7 +147,8 @@ class _Pool(Lanes):
             self._camera.after_step()
         if ended.any():
             self._show(*self._pool.reset(lanes[ended].astype(np.int32)))
-        return Step(lanes, before, actions, reward.astype(float), after, mask, terminated, ended)
+        columns = before, actions, reward.astype(float), after, mask, terminated, ended
+        return self._mended(Step(lanes, *columns))
 
     def _show(self, obs: Any, info: Mapping[str, Any]) -> None:
         self._write(self.obs, info["env_id"], obs)

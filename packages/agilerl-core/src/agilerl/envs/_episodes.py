@@ -12,7 +12,9 @@ from agilerl.protocols import Score
 _log = logging.getLogger("agilerl")
 
 SAFETY_LIMIT = 10_000
-"""Steps after which an episode is cut, in an environment that declares no time limit."""
+"""Steps after which an episode is cut, in an environment that shows no time limit."""
+_PATIENCE = 12
+"""One such episode is played this many times as long, to see whether it ends by itself."""
 
 Policy = Callable[[Array, Array, Array, Array], Array]
 """(agent of each lane, observations, masks, which lanes begin an episode) to actions."""
@@ -36,12 +38,46 @@ def play(
 
     Every episode that starts is played out, so short ones are not favoured.
     """
-    cut = limit or (np.inf if lanes.has_time_limit else SAFETY_LIMIT)
+    if limit or lanes.traits.has_time_limit:
+        return _play(lanes, policy, agents, seeds, limit or np.inf, watch, players)[:2]
+    cut = lanes.known.get("horizon", SAFETY_LIMIT)
+    returns, steps, overlong = _play(lanes, policy, agents, seeds, cut, watch, players)
+    if overlong and "horizon" not in lanes.known:
+        (agent, episode), long = overlong[0], _PATIENCE * cut
+
+        def alone(owners: Array, obs: Array, mask: Array, starts: Array) -> Array:
+            return policy(np.full_like(owners, agent), obs, mask, starts)
+
+        _, trial, endless = _play(lanes, alone, 1, seeds[episode : episode + 1], long)
+        lanes.known["horizon"], steps = cut if endless else long, steps + trial
+        if not endless:
+            returns, again = play(lanes, policy, agents, seeds, players=players)
+            return returns, steps + again
+    if overlong:
+        _log.warning(
+            "The environment declares no time limit, so evaluation episodes were cut at %d steps. "
+            "Set eval_steps to choose another limit.",
+            cut,
+        )
+    return returns, steps
+
+
+def _play(
+    lanes: Lanes,
+    policy: Policy,
+    agents: int,
+    seeds: Sequence[int],
+    cut: float,
+    watch: Callable[[Step], None] | None = None,
+    players: Sequence[str] = (),
+) -> tuple[list[list[float]], int, list[tuple[int, int]]]:
+    """Also returns the agent and the episode wherever one was cut."""
+    overlong: list[tuple[int, int]] = []
     returns = np.zeros((agents, len(seeds), 1 + len(players)))
     agent_of, episode_of, began = (np.zeros(lanes.count, np.int64) for _ in range(3))
     busy, totals = np.zeros(lanes.count, bool), np.zeros((lanes.count, 1 + len(players)))
     no_starts = np.zeros(lanes.count, bool)
-    steps = overlong = clock = running = 0
+    steps = clock = running = 0
     for jobs in _waves(lanes, agents, len(seeds)):
         while jobs or running:
             starts = no_starts
@@ -60,23 +96,18 @@ def play(
             steps, clock = steps + len(step.lanes), clock + 1
             if clock >= cut:
                 late = began[step.lanes] <= clock - cut
-                overlong += int(np.count_nonzero(late & ~step.ended))
+                overlong += [(agent_of[i], episode_of[i]) for i in step.lanes[late & ~step.ended]]
                 step = step._replace(ended=step.ended | late)
             if len(done := step.lanes[step.ended]):
                 returns[agent_of[done], episode_of[done]] = totals[done]
                 busy[done], running = False, running - len(done)
             if watch:
                 watch(step)
-    if overlong and not limit:
-        _log.warning(
-            "The environment declares no time limit, so evaluation episodes were cut at %d steps. "
-            "Set eval_steps to choose another limit.",
-            SAFETY_LIMIT,
-        )
-    return [
+    scores: list[list[float]] = [
         [Score(total, dict(zip(players, parts, strict=True))) for total, *parts in own]
         for own in returns.tolist()
-    ], steps
+    ]
+    return scores, steps, overlong
 
 
 def _waves(lanes: Lanes, agents: int, episodes: int) -> list[deque[tuple[int, int]]]:

@@ -2,19 +2,25 @@
 
 import contextlib
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from gymnasium.wrappers import TimeLimit
 
 from agilerl._errors import UsageError
+from agilerl._reopening import is_reopening
 from agilerl.envs._contract import first_reset, first_step
+from agilerl.envs._fidelity import Precision
+from agilerl.envs._mask_sources import as_mask, in_info, key_in_space, mask_method
 from agilerl.envs._randomness import seed_globals
 from agilerl.envs._records import Array, flat_mask, one, writer
+from agilerl.envs._statistics import layers_of, left_out
 from agilerl.envs._tasks import Task
 
 Env = gymnasium.Env[Any, Any]
+OLD_TRUNCATION = "TimeLimit.truncated"
 
 
 def refuse_repeats(envs: Iterable[Env], seen: set[int] | None = None) -> None:
@@ -54,6 +60,18 @@ def time_limit(env: Any) -> int | None:
     return env.spec.max_episode_steps if env.spec else None
 
 
+class Traits(NamedTuple):
+    has_time_limit: bool
+    left_out: Sequence[str] = ()
+    """Wrappers whose running statistics the agent keeps instead."""
+
+    @classmethod
+    def of(cls, env: object) -> "Traits":
+        # An environment that was not made from an id has no spec to hold its limit.
+        wrapped = any(isinstance(layer, TimeLimit) for layer in layers_of(env))
+        return cls(wrapped or bool(time_limit(env)), left_out(env))
+
+
 class Group:
     """Writes what each environment shows into its row of `obs` and `mask`."""
 
@@ -62,7 +80,11 @@ class Group:
         self.envs, self.obs, self.mask = envs, obs, mask
         self._space = envs[0].action_space
         self._write = writer(envs[0].observation_space, swap_channels)
-        self._masked = False  # until a mask is seen, none needs clearing
+        self._precision = (not is_reopening() and Precision(envs[0].observation_space)) or None
+        self._methods = [mask_method(env) for env in envs] if mask_method(envs[0]) else []
+        self._mask_key = key_in_space(envs[0].observation_space, self._space)
+        # Until a mask is seen, none needs clearing.
+        self._masked = bool(self._methods or self._mask_key)
         self._stepped = False  # until then, what the environments return is checked
 
     def reset(self, lanes: Sequence[int], seeds: Sequence[int]) -> None:
@@ -70,8 +92,10 @@ class Group:
             env = self.envs[lane]
             obs, info = env.reset(seed=seed) if self._stepped else first_reset(env, seed=seed)
             self._write(self.obs, lane, obs)
-            if self._masked or "action_mask" in info:
-                self._read_mask(lane, info)
+            if self._masked or in_info(info):
+                self._read_mask(lane, obs, info)
+            if self._precision is not None:
+                self._watch(obs, False)
 
     def step(self, lanes: Array, actions: Array) -> tuple[Array, Array, Array]:
         """Rewards, and which episodes terminated and which ended in any way."""
@@ -81,10 +105,13 @@ class Group:
             result = envs[lane].step(action) if self._stepped else first_step(envs[lane], action)
             obs, reward, terminated, truncated, info = result
             write(rows, lane, obs)
-            if self._masked or "action_mask" in info:
-                self._read_mask(lane, info)
+            if self._masked or (info and in_info(info)):
+                self._read_mask(lane, obs, info, terminated)
+            if self._precision is not None:
+                self._watch(obs, terminated or truncated)
             rewards.append(reward.item() if type(reward) is np.ndarray else reward)
-            terminals.append(bool(terminated))
+            # Environments written for Gym end in one way, and say in the info if time ran out.
+            terminals.append(bool(terminated and not info.get(OLD_TRUNCATION)))
             ends.append(bool(terminated or truncated))
         self._stepped = True
         return np.array(rewards, np.float64), np.array(terminals, bool), np.array(ends, bool)
@@ -97,10 +124,20 @@ class Group:
             return actions.copy()
         return [one(self._space, row) for row in actions]
 
-    def _read_mask(self, lane: int, info: dict[str, Any]) -> None:
-        shape, given = self.mask.shape[1:], info.get("action_mask")
-        if shape == (0,):
+    def _watch(self, obs: Any, ended: bool) -> None:
+        if self._precision:
+            self._precision.see(obs, bool(ended))
+        else:
+            self._precision = None
+
+    def _read_mask(self, lane: int, obs: Any, info: dict[str, Any], over: bool = False) -> None:
+        if (shape := self.mask.shape[1:]) == (0,):
             return
+        given = info[key] if (key := in_info(info)) else None
+        if given is None and self._mask_key:
+            given = as_mask(obs[self._mask_key])
+        if given is None and self._methods and not over and (method := self._methods[lane]):
+            given = method()
         if type(given) is not np.ndarray or given.shape != shape or given.dtype.kind not in "biu":
             given = True if given is None else flat_mask(self._space, given)
             if np.size(given) > shape[0]:
@@ -116,9 +153,9 @@ class Hosted:
     def __init__(self, task: Task, count: int) -> None:
         self._envs, self._seeded = make_envs(task, count), False
 
-    def describe(self) -> tuple[Any, Any, int | None]:
+    def describe(self) -> tuple[Any, Any, Traits]:
         first = self._envs[0]
-        return first.observation_space, first.action_space, time_limit(first)
+        return first.observation_space, first.action_space, Traits.of(first)
 
     def arrange(self, obs: Array, mask: Array, no_actions: Array) -> None:
         self._group, self._no_actions = Group(self._envs, obs, mask, False), no_actions

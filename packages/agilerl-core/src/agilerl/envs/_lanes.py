@@ -5,23 +5,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import gymnasium
 import numpy as np
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from agilerl._errors import UsageError
+from agilerl._reopening import is_reopening
 from agilerl.envs import _records
 from agilerl.envs._encoding import Encoding
-from agilerl.envs._group import Env, Group, close_all, time_limit
-from agilerl.envs._players import PATH, Players
+from agilerl.envs._fidelity import Limits
+from agilerl.envs._group import Env, Group, Traits, close_all
+from agilerl.envs._nested import flatten
+from agilerl.envs._players import PATH, RESERVED, Players
 from agilerl.envs._records import Array as Array
 from agilerl.envs._records import Space
 from agilerl.envs._spaces import channels_first
-from agilerl.envs._vector import InProcess
 
 _log = logging.getLogger("agilerl")
-OPEN_EPISODES = "_agilerl_open_episodes"
-"""The attribute under which a caller's environment keeps whoever is in the middle of playing it."""
 
 
 class Step(NamedTuple):
@@ -63,15 +61,27 @@ class Lanes(ABC):
         observation_space: Space,
         action_space: Space,
         swap_channels: bool,
-        has_time_limit: bool,
+        traits: Traits,
     ) -> None:
-        self.count, self.action_space, self.has_time_limit = count, action_space, has_time_limit
+        self.count, self.action_space, self.traits = count, action_space, traits
         self.observation_space = (
             channels_first(observation_space) if swap_channels else observation_space
         )
         self.obs = _records.empty(self.observation_space, count)
         self.mask = np.ones((count, _records.mask_width(action_space)), bool)
         self._no_actions = _records.empty_actions(action_space, 0)
+        self.known: dict[str, int] = {}
+        """What evaluations have found out about the task."""
+        self.restricted = False
+        """Whether a mask has forbidden an action since this was last cleared."""
+        self.unreadable = 0
+        """Steps within episodes whose observation held NaN or infinity."""
+        self._limits = None if is_reopening() else Limits(self.observation_space) or None
+        self._floats = [
+            name
+            for name, leaf in flatten(self.obs).items()
+            if leaf.dtype.kind == "f" and not name.startswith(f'["{RESERVED}')
+        ]
 
     @abstractmethod
     def start(self, lanes: Sequence[int], seeds: Sequence[int]) -> None:
@@ -108,6 +118,30 @@ class Lanes(ABC):
                 f"The agent was built for observations {observation_space} and actions {actions}, "
                 f"but the environment has {self.observation_space} and {self.action_space}."
             )
+
+    def _before_step(self, lanes: Array, obs: Array) -> None:
+        if self._limits is not None:
+            self._limits.check(obs)
+        if not self.restricted and np.count_nonzero(self.mask) < self.mask.size:
+            self.restricted = not self.mask[lanes].all()
+
+    def _mended(self, step: Step) -> Step:
+        """A reading of NaN or infinity keeps its last value, so that the step's reward counts."""
+        within = None
+        for name in self._floats:
+            if np.isfinite(step.next_obs[name] if name else step.next_obs).all():
+                continue
+            before, after, shown = (flatten(x)[name] for x in (step.obs, step.next_obs, self.obs))
+            bad = ~np.isfinite(after)
+            after[bad] = np.nan_to_num(before[bad], posinf=0, neginf=0)
+            rows = bad.reshape(len(bad), -1).any(1) & ~step.ended
+            shown[step.lanes[rows]] = after[rows]
+            within = rows if within is None else within | rows
+        if within is not None and within.any():
+            if not self.unreadable:
+                _log.warning("Where an observation holds NaN or infinity, its last value is kept.")
+            self.unreadable += int(within.sum())
+        return step
 
     def _start_again(self, lost: list[int], seeds: Sequence[int]) -> list[int]:
         if lost:
@@ -151,6 +185,7 @@ class IndependentLanes(Lanes):
     def step(self, actions: Array, active: Array) -> Step:
         lanes = active.nonzero()[0]
         before, ages = self.obs.take(lanes, 0), self._ages[lanes]
+        self._before_step(lanes, before)
         actions = actions.take(lanes, 0).astype(self._taken.dtype, copy=False)
         try:
             self._taken[lanes, ages] = actions
@@ -160,7 +195,7 @@ class IndependentLanes(Lanes):
         self._ages[lanes] = ages + 1
         reward, terminated, ended = self._advance(lanes, actions)
         after, mask = self.obs.take(lanes, 0), self.mask.take(lanes, 0)
-        return Step(lanes, before, actions, reward, after, mask, terminated, ended)
+        return self._mended(Step(lanes, before, actions, reward, after, mask, terminated, ended))
 
     def state_dict(self) -> dict[str, Any]:
         taken = [_records.to_state(self._taken[lane, :age]) for lane, age in enumerate(self._ages)]
@@ -188,7 +223,7 @@ class EnvLanes(IndependentLanes):
 
     def __init__(self, envs: Sequence[Env], swap_channels: bool = False) -> None:
         spaces = envs[0].observation_space, envs[0].action_space
-        super().__init__(len(envs), *spaces, swap_channels, bool(time_limit(envs[0])))
+        super().__init__(len(envs), *spaces, swap_channels, Traits.of(envs[0]))
         self.envs, self._group = envs, Group(envs, self.obs, self.mask, swap_channels)
 
     def _reset(self, lanes: list[int], seeds: list[int]) -> None:
@@ -200,85 +235,3 @@ class EnvLanes(IndependentLanes):
     def close(self) -> None:
         envs, self.envs = self.envs, []
         close_all(envs)
-
-
-class VectorLanes(Lanes):
-    """Any Gymnasium vector environment, with its wrappers. It keeps no log to resume from."""
-
-    independent = False
-
-    def __init__(self, env: VectorEnv, swap_channels: bool = False) -> None:
-        spaces = env.single_observation_space, env.single_action_space
-        super().__init__(env.num_envs, *spaces, swap_channels, bool(time_limit(env)))
-        self._env, self._seed = env, 0
-        self._write = _records.writer(env.single_observation_space, swap_channels)
-        # Sync and async envs of one task share their metadata, so the attribute is the safer.
-        stated = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-        self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", stated))
-        self._live = np.arange(self.count)  # the lanes whose next step is not a reset
-
-    def start(self, lanes: Sequence[int], seeds: Sequence[int]) -> None:
-        # One seed is all that every vector env takes. Lanes derive theirs from it.
-        self._seed, self._live = int(seeds[0]), np.arange(self.count)
-        self._show(*self._env.reset(seed=self._seed))
-
-    def renew(self, lanes: Sequence[int], seeds: Sequence[int]) -> None:
-        """Nothing is left to do: `step` has seen to it."""
-
-    def step(self, actions: Array, active: Array) -> Step:
-        lanes, before = self._live, self.obs.take(self._live, 0)
-        given = _records.several(self.action_space, actions)
-        obs, reward, terminated, truncated, info = self._env.step(given)
-        terminated = np.asarray(terminated, bool)
-        ended = np.logical_or(terminated, truncated)
-        self._show(obs, info)
-        after, mask = self.obs, self.mask
-        if self._mode is AutoresetMode.NEXT_STEP:
-            self._live = (~ended).nonzero()[0]
-        elif ended.any():
-            after, mask = self._finish(ended, info)
-        columns = (actions, np.asarray(reward, np.float64), after, mask, terminated, ended)
-        return Step(lanes, before, *[column.take(lanes, 0) for column in columns])
-
-    def _finish(self, ended: Array, info: Mapping[str, Any]) -> tuple[Array, Array]:
-        """Returns where the step led, and leaves the next episodes' starts in `obs` and `mask`."""
-        after, mask = self.obs.copy(), self.mask.copy()
-        if self._mode is AutoresetMode.SAME_STEP:
-            for lane in ended.nonzero()[0]:
-                self._write(after, lane, info["final_obs"][lane])
-            np.copyto(mask, self._masks(info.get("final_info", {})), where=ended[:, None])
-        else:
-            self._show(*self._env.reset(options={"reset_mask": ended.copy()}))
-            self.obs[~ended], self.mask[~ended] = after[~ended], mask[~ended]
-        return after, mask
-
-    def _show(self, obs: Any, info: Mapping[str, Any]) -> None:
-        self._write(self.obs, slice(None), obs)
-        self.mask[:] = self._masks(info)
-
-    def _masks(self, info: Mapping[str, Any]) -> Any:
-        if "action_mask" not in info:
-            return True
-        masks = _records.flat_mask(self.action_space, info["action_mask"])
-        return masks | ~info["_action_mask"][:, None] if "_action_mask" in info else masks
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"seed": self._seed}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> list[int]:
-        self.start(range(self.count), [state["seed"]])
-        return list(range(self.count))
-
-    def close(self) -> None:
-        self._env.close()
-
-
-def as_lanes(env: Any, swap_channels: bool = False) -> Lanes:
-    getattr(env, "__dict__", {}).pop(OPEN_EPISODES, None)  # the new lanes will reset it
-    if type(env) in (SyncVectorEnv, InProcess):
-        return EnvLanes(env.envs, swap_channels)
-    if isinstance(env, VectorEnv):
-        return VectorLanes(env, swap_channels)
-    if isinstance(env, gymnasium.Env):
-        return EnvLanes([env], swap_channels)
-    raise UsageError(f"Expected a Gymnasium environment or vector environment, not {env!r}.")

@@ -9,9 +9,12 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from agilerl._errors import UsageError
+from agilerl._reopening import is_reopening
+from agilerl.envs._fidelity import WholeNumbers
 from agilerl.envs._masks import flat_mask as flat_mask
 from agilerl.envs._masks import mask_width as mask_width
 from agilerl.envs._nested import flatten
+from agilerl.envs._spaces import raw_dtype
 
 Array = NDArray[Any]
 Space = spaces.Space[Any]
@@ -20,9 +23,6 @@ _LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 
 def empty(space: Space, rows: int) -> Array:
     """Zeros for `rows` observations."""
-    # That module imports torch, which worker processes must do without.
-    from agilerl.envs._spaces import raw_dtype
-
     return _zeros("observation", space, rows, raw_dtype)
 
 
@@ -69,23 +69,29 @@ def _assemble(space: Space, leaves: Iterator[Any], batched: bool) -> Any:
 def writer(space: Space, swap_channels: bool) -> Callable[[Array, Any, Any], None]:
     """`write(records, rows, observation)`, for what an environment with this space returns."""
     leaves = [
-        (name, json.loads(name or "[]"), swap_channels and _is_image(leaf))
+        (name, json.loads(name or "[]"), swap_channels and _is_image(leaf), _check_for(name, leaf))
         for name, leaf in flatten(space).items()
     ]
-    if leaves == [("", [], False)]:
+    if leaves == [("", [], False, None)]:
         return np.ndarray.__setitem__
 
     def write(records: Array, rows: Any, observation: Any) -> None:
-        for name, path, swap in leaves:
+        for name, path, swap, check in leaves:
             leaf = observation
             try:
                 for key in path:
                     leaf = leaf[key]
             except (LookupError, TypeError):
                 raise UsageError(f"An observation lacks {name}, which its space has.") from None
+            leaf = check(leaf) if check else leaf
             (records[name] if name else records)[rows] = np.moveaxis(leaf, -1, -3) if swap else leaf
 
     return write
+
+
+def _check_for(name: str, leaf: Space) -> WholeNumbers | None:
+    held_whole = isinstance(leaf, _LEAVES) and raw_dtype(leaf).kind != "f"
+    return WholeNumbers(leaf, name) if held_whole and not is_reopening() else None
 
 
 def _is_image(leaf: Space) -> bool:

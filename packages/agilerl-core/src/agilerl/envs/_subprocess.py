@@ -22,8 +22,8 @@ class SubprocessLanes(IndependentLanes):
         makers = [functools.partial(Hosted, task, share) for share in shares]
         self._workers = Workers(makers, workers, _ADVICE)
         try:
-            ((*spaces, limit),) = self._workers.call("describe", {0: ()})
-            super().__init__(count, *spaces, False, bool(limit))
+            ((*spaces, traits),) = self._workers.call("describe", {0: ()})
+            super().__init__(count, *spaces, False, traits)
             blanks = ((self.obs[:n], self.mask[:n], self._no_actions) for n in shares)
             self._workers.call("arrange", dict(enumerate(blanks)))
         except BaseException:

@@ -5,7 +5,7 @@ import pkgutil
 import sys
 import traceback
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ import gymnasium
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from agilerl._errors import MissingPluginError, UsageError
+from agilerl._reopening import is_reopening
+from agilerl.envs._statistics import Bypass
 
 EnvFactory = Callable[[], gymnasium.Env[Any, Any]]
 _UNREGISTERED = (gymnasium.error.NameNotFound, gymnasium.error.NamespaceNotFound)
@@ -27,6 +29,7 @@ class Task:
     config: dict[str, Any]
     wrappers: list[tuple[Callable[..., Any], Mapping[str, Any]]]
     vectorization: str = "auto"
+    bypass: Bypass | None = field(default_factory=lambda: None if is_reopening() else Bypass())
 
     @property
     def id(self) -> str | None:
@@ -53,8 +56,11 @@ class Task:
                 env = env if checked else _unchecked(env)
             else:
                 env = self.source(**self.config)
+            bypass = self.bypass or (lambda env: env)
             for wrapper, options in self.wrappers:
-                env = wrapper(env, **options)
+                films = hasattr(wrapper, "aim")  # a camera must see what is played
+                env = wrapper(bypass(env) if films else env, **options)
+            env = bypass(env)
         except Exception as error:
             # A fault in the user's own function is easiest to find from its traceback.
             if isinstance(error, UsageError) or not (self.id or self.config or self.wrappers):

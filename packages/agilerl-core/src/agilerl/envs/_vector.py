@@ -1,31 +1,49 @@
 """Vector environments for hand-written loops, in which every step is a real transition.
 
 They reset within the step that ends an episode, so the observations that it returns begin the next
-one. Scripts store those as `next_obs` all the same, so the array itself carries the right ones.
+one. `AfterReset` carries the last ones.
 """
 
+import copy
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
-from numpy.typing import NDArray
 
-from agilerl.envs._nested import flatten
+from agilerl.envs._after_reset import AfterReset, Info, note_step
+from agilerl.envs._fidelity import WholeNumbers
+from agilerl.envs._group import OLD_TRUNCATION, Env
+from agilerl.envs._nested import flatten, pick
+from agilerl.envs._spaces import ARRAY_SPACES, raw_dtype
 
 
-class AfterReset(np.ndarray[Any, Any]):
-    """Observations of a step that ended some episode. Arrays derived from it carry nothing."""
+class _Guard(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Keeps an environment's answers from being overwritten by its reset, or cut by their type."""
 
-    reached: NDArray[Any] | None = None
-    """Where each transition really led."""
-    truncated: NDArray[np.bool_] | None = None
-    """Where that has a value, though the episode ended."""
+    def __init__(self, env: Env) -> None:
+        super().__init__(env)
+        self._checks = {
+            path: WholeNumbers(leaf, path)
+            for path, leaf in flatten(env.observation_space).items()
+            if isinstance(leaf, ARRAY_SPACES) and raw_dtype(leaf).kind != "f"
+        }
 
-    @classmethod
-    def of(cls, obs: Any, reached: Any, truncated: Any) -> "AfterReset":
-        marked = obs.view(cls)
-        marked.reached, marked.truncated = reached, truncated
-        return marked
+    def step(self, action: Any) -> Any:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        for path, check in self._checks.items():
+            check(pick(obs, path))
+        if terminated or truncated:
+            obs, info = copy.deepcopy(obs), {k: _own(v) for k, v in info.items()}
+            if info.get(OLD_TRUNCATION):
+                terminated, truncated = False, True
+        return obs, reward, terminated, truncated, info
+
+
+def _own(value: object) -> object:
+    return value.copy() if isinstance(value, np.ndarray) else value
 
 
 def _mark(obs: Any, finals: dict[int, Any], truncated: Any) -> Any:
@@ -44,22 +62,40 @@ def _mark(obs: Any, finals: dict[int, Any], truncated: Any) -> Any:
     return AfterReset.of(obs, reached, truncated)
 
 
-class _Marking:
-    def step(self: Any, actions: Any) -> Any:
-        obs, reward, terminated, truncated, info = super().step(actions)  # type: ignore[misc]
-        if "final_obs" in info and _only_arrays(self.single_observation_space):
-            finals = {lane: info["final_obs"][lane] for lane in info["_final_obs"].nonzero()[0]}
-            obs = _mark(obs, finals, truncated & ~terminated)
-        return obs, reward, terminated, truncated, info
+def _marked(result: tuple[Any, ...], space: gymnasium.Space[Any]) -> tuple[Any, ...]:
+    obs, reward, terminated, truncated, info = result
+    if "final_obs" not in info or any(leaf.shape is None for leaf in flatten(space).values()):
+        note_step({}, reward, None)
+        return result
+    finals = {lane: info["final_obs"][lane] for lane in info["_final_obs"].nonzero()[0]}
+    obs, info = _mark(obs, finals, truncated & ~terminated), Info(info)
+    note_step(flatten(obs), reward, info)
+    return obs, reward, terminated, truncated, info
 
 
-def _only_arrays(space: Any) -> bool:
-    return all(leaf.shape is not None for leaf in flatten(space).values())
+class InProcess(SyncVectorEnv):
+    """Its `envs` are the caller's own, with no wrapper around them."""
+
+    _guards: Sequence[_Guard] = ()
+
+    def step(self, actions: Any) -> Any:
+        envs = self.envs
+        if [guard.env for guard in self._guards] != envs:
+            self._guards = list(map(_Guard, envs))
+        try:
+            self.envs = list(self._guards)
+            return _marked(super().step(actions), self.single_observation_space)
+        finally:
+            self.envs = envs
 
 
-class InProcess(_Marking, SyncVectorEnv):
-    pass
+class InSubprocesses(AsyncVectorEnv):
+    def __init__(self, makers: Sequence[Callable[[], Env]], **options: Any) -> None:
+        super().__init__([functools.partial(_guarded, make) for make in makers], **options)
+
+    def step(self, actions: Any) -> Any:
+        return _marked(super().step(actions), self.single_observation_space)
 
 
-class InSubprocesses(_Marking, AsyncVectorEnv):
-    pass
+def _guarded(make: Callable[[], Env]) -> Env:
+    return _Guard(make())

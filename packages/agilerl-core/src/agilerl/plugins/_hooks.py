@@ -8,7 +8,7 @@ import pluggy
 hookspec = pluggy.HookspecMarker("agilerl")
 hookimpl = pluggy.HookimplMarker("agilerl")
 
-API_VERSION = 1
+API_VERSION = 2
 """It rises when `plugin_api` or the hooks gain something. Each version includes all earlier ones.
 
 A plugin's module states the one that it needs as `REQUIRES_API`.

@@ -7,7 +7,8 @@ import numpy as np
 from agilerl._errors import UsageError, integer
 from agilerl.algorithms.core._on_policy import OnPolicyAlgorithm
 from agilerl.engine._acting import member_by_member
-from agilerl.envs._lanes import OPEN_EPISODES, as_lanes
+from agilerl.envs._given import OPEN_EPISODES
+from agilerl.envs._statistics import say_what_is_left_out
 from agilerl.rollouts._gatherer import Gatherer
 
 __all__ = ["collect_rollouts", "collect_rollouts_recurrent"]
@@ -21,7 +22,11 @@ def collect_rollouts(agent: OnPolicyAlgorithm, env: Any, n_steps: int | None = N
     """
     if not isinstance(agent, OnPolicyAlgorithm):
         raise UsageError(f"Rollouts are for on-policy agents such as PPO, not {agent!r}.")
-    gatherer = getattr(env, "__dict__", {}).get(OPEN_EPISODES) or Gatherer(as_lanes(env), agent.rng)
+    gatherer = getattr(env, "__dict__", {}).get(OPEN_EPISODES)
+    if gatherer is None:
+        gatherer = Gatherer(agent._lanes_for(env), agent.rng)
+        say_what_is_left_out(gatherer.lanes.traits.left_out)
+    agent._learn_from(gatherer.lanes)
     gatherer.lanes.check_fits(agent.observation_space, agent.action_space)
     if gatherer.rng is not agent.rng:  # another agent has played last
         gatherer.clear_memories()
@@ -31,6 +36,7 @@ def collect_rollouts(agent: OnPolicyAlgorithm, env: Any, n_steps: int | None = N
     )
     gatherer.begin([agent])
     agent._rollout = gatherer.gather(member_by_member([agent._learner]), np.array([steps]))
+    agent._note_masks(gatherer.lanes.restricted)
     return gatherer.finished[0]
 
 

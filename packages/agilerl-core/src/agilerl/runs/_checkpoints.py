@@ -25,6 +25,8 @@ class Checkpoints:
         """The one that was last read or written."""
         self._known: dict[str, str] = {}
         """The checksums of its pieces, by name."""
+        self.lost_pieces: list[str] = []
+        """What is wrong with each stretch of the replay that was read as None."""
 
     def save(self, generation: int, state: State) -> None:
         used: dict[str, str] = {}
@@ -68,7 +70,18 @@ class Checkpoints:
                 _log.warning("%s Going on from %s.", " ".join(failures), path.name)
             self.current = path
             return state
-        self._known = {}
+        for path in saved:
+            self._known, self.lost_pieces = {}, []
+            with contextlib.suppress(DamagedFileError):
+                state = _storage.read(path, "checkpoint", self._piece_if_whole)
+                _log.warning(
+                    "%s The run goes on from %s without that part of its replay.",
+                    " ".join(self.lost_pieces[:3]),
+                    path.name,
+                )
+                self.current, self._known = path, {}  # the other pieces get new numbers
+                return state
+        self._known, self.lost_pieces = {}, []
         if reached > 1 or len(saved) > 1:
             raise UsageError(
                 f"No checkpoint can be read. {' '.join(failures)}"
@@ -78,6 +91,19 @@ class Checkpoints:
         if failures:
             _log.warning("%s It was the first, so the run begins again.", failures[0])
         return None
+
+    def forget_pieces(self) -> None:
+        """Their names are about to stand for other content."""
+        self._known = {}
+
+    def _piece_if_whole(self, reference: str) -> State | None:
+        try:
+            return self._piece(reference)
+        except DamagedFileError as failure:
+            if not reference.startswith("replay-"):
+                raise
+            self.lost_pieces.append(str(failure))
+            return None
 
     def _piece(self, reference: str) -> State:
         name, checksum = reference.split()

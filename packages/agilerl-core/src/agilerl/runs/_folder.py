@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import json
+import logging
 import os
 import re
 import shlex
@@ -15,12 +17,14 @@ import yaml
 
 from agilerl import _storage
 from agilerl._errors import UsageError
-from agilerl._secrets import holds_secrets
+from agilerl._secrets import HIDDEN, holds_secrets, with_home
 from agilerl.protocols import State
 from agilerl.runs import _yaml
 from agilerl.runs._checkpoints import Checkpoints
 from agilerl.runs._journal import Journal
 from agilerl.runs._manifest import Manifest
+
+_log = logging.getLogger("agilerl")
 
 
 class RunFolder:
@@ -88,6 +92,30 @@ class RunFolder:
             raise UsageError(f"{self.path} is not a run folder: {cause}.")
         return Manifest.check(_yaml.read(self.config), str(self.config))
 
+    def manifest_to_resume(self) -> Manifest:
+        """A config.yaml that is lost comes back from the journal."""
+        settings = self.journal.settings() if self.path.is_dir() else None
+        if settings and (not self.config.exists() or _is_wiped(self.config)):
+            if HIDDEN in json.dumps(settings).replace(f"{HIDDEN}_", ""):
+                raise UsageError(
+                    f"{self.config} is lost. The settings are in the journal's last start row, "
+                    "but for their secrets. Write those settings back, with the secrets."
+                )
+            _log.warning("%s is lost, so it is restored from the journal.", self.config)
+            self.write_manifest(Manifest.check(with_home(settings), str(self.journal.path)))
+        try:
+            return self.read_manifest()
+        except UsageError as error:
+            advice = " If the file is damaged, delete it: the journal has its settings."
+            raise UsageError(f"{error}{advice * bool(settings)}") from None
+
     def read_checkpoint(self) -> State | None:
         reached = max((row.get("generation", 0) for row in self.journal), default=0)
         return self.checkpoints.read(reached)
+
+
+def _is_wiped(path: Path) -> bool:
+    """As a power cut leaves a file: empty, or all zeros."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return not file.read(4096).strip(b"\0")
+    return False

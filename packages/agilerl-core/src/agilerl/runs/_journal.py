@@ -46,6 +46,16 @@ class Journal:
     def generations(self) -> list[dict[str, Any]]:
         return [event for event in self if event["event"] == "generation"]
 
+    def settings(self, generation: int | None = None) -> dict[str, Any] | None:
+        """Those with which that generation was trained, or else the latest."""
+        found = None
+        for row in self:
+            if row["event"] == "start" and isinstance(row.get("settings"), dict):
+                found = row["settings"]
+            elif generation is not None and row.get("generation") == generation:
+                break
+        return found
+
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return (event for event, _ in self._rows())
 

@@ -123,7 +123,7 @@ def resume(
     task = os.fspath(task) if isinstance(task, os.PathLike) else task
     objects |= objects_among(task=task)
     run = RunFolder(folder)
-    saved = run.read_manifest()
+    saved = run.manifest_to_resume()
     if "training.selection" in changes:
         raise UsageError("A resumed run keeps its selection rule.")
     if "environment.dataset" in changes and saved.environment.dataset is None:

@@ -8,7 +8,8 @@ from typing import Any
 
 from agilerl.protocols import Population
 
-_LOOKS = (10, 30, 60, 100)
+FIRST_LOOK = 10
+_LOOKS = (FIRST_LOOK, 30, 60, 100)
 """Episodes after which a challenger is looked at. One with no prospect is dropped there."""
 _ENOUGH = 30
 _PLAYOFF_MEMBERS, _PLAYOFF_EPISODES = 4, 4
@@ -21,6 +22,8 @@ class Champion:
     generation: int
     enough: int = _ENOUGH
     """The fewest scores that can confirm a target."""
+    refuted: float | None = None
+    """A target that it seemed to meet, until its final score fell short."""
 
     @property
     def mean(self) -> float:
@@ -35,7 +38,14 @@ class Champion:
         return self.mean + errors * self.error
 
     def meets(self, target: float | None) -> bool:
-        return target is not None and len(self.scores) >= self.enough and self.bound(-2) >= target
+        if target is None or (self.refuted is not None and target >= self.refuted):
+            return False
+        return len(self.scores) >= self.enough and self.bound(-2) >= target
+
+    def add(self, scores: Sequence[float]) -> None:
+        """The first stay, since a resumed run plays those episodes again to know its task."""
+        first, rest = self.scores[:FIRST_LOOK], [*self.scores[FIRST_LOOK:], *scores]
+        self.scores = first + rest[FIRST_LOOK - max(_LOOKS[-1], FIRST_LOOK + len(scores)) :]
 
 
 def challenge(
@@ -76,7 +86,7 @@ def challenge(
         # The holder may owe its score to easy episodes, so it plays the rival's.
         (again,) = population.evaluate([holder.agent], _LOOKS[0], "confirm", key)
         if all(map(math.isfinite, again)):
-            holder.scores = (holder.scores + again)[-_LOOKS[-1] :]
+            holder.add(again)
             leads = [own - other for own, other in zip(rival.scores, again, strict=False)]
             if abs(lead := statistics.fmean(leads)) > 2 * _error(leads):
                 return rival if lead > 0 else holder

@@ -48,7 +48,7 @@ class EnginePopulation:
         self._rng = np.random.default_rng([seed, *b"train"])
         self._engine = Engine(choose_path(engine, [m._learner for m in members], planned_updates))
         self._learning = False
-        self._replay, self._merged = memory, 0
+        self._replay, self._merged, self._renumbered = memory, 0, False
         self.branch_key: list[int] = []
         """What sets its training apart from that of others with its seed."""
 
@@ -132,5 +132,5 @@ class EnginePopulation:
         self._engine.path = state["engine"]["path"]
         self._engine.outline = state["engine"]["outline"]
         if self._replay is not None:
-            _blocks.restore(self._replay, state["memory"])
+            self._renumbered = not _blocks.restore(self._replay, state["memory"])
             self._merged = self._replay.counter

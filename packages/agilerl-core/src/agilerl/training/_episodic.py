@@ -1,6 +1,7 @@
 """What all populations have in common that are scored on episodes in lanes."""
 
 import contextlib
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -8,10 +9,14 @@ from typing import Any
 import numpy as np
 
 from agilerl._errors import RunError
-from agilerl.envs._episodes import episode_seeds
-from agilerl.envs._lanes import Array, Lanes, Step, as_lanes
+from agilerl._reopening import is_reopening
+from agilerl.algorithms.core._agent import RLAlgorithm
+from agilerl.envs._episodes import SAFETY_LIMIT, episode_seeds
+from agilerl.envs._lanes import Array, Lanes, Step
 from agilerl.envs._pool import open_lanes
-from agilerl.protocols import Purpose
+from agilerl.envs._statistics import say_what_is_left_out
+from agilerl.envs._tasks import Task
+from agilerl.protocols import Purpose, State
 from agilerl.training._engined import EnginePopulation
 
 _KEPT_SCORES = 10_000
@@ -30,10 +35,15 @@ class EpisodicPopulation(EnginePopulation, ABC):
     ) -> None:
         for member in members:
             evaluation_lanes.check_fits(member.observation_space, member.action_space)
+            member._learn_from(evaluation_lanes)
+        say_what_is_left_out(evaluation_lanes.traits.left_out)
+        if is_reopening():  # its scores so far are of episodes that were cut there
+            evaluation_lanes.known["horizon"] = SAFETY_LIMIT
         super().__init__(members, seed=seed, **options)
         self._seed, self._eval_steps, self._evaluation_lanes = seed, eval_steps, evaluation_lanes
         self._spoiled = 0
         """Steps of the last `_train` that held NaN or infinity."""
+        self._training_lanes = evaluation_lanes
         self.opened: list[Lanes] = []
         """The lanes that are this population's to close."""
         self.environment: dict[str, Any] = {}
@@ -44,10 +54,12 @@ class EpisodicPopulation(EnginePopulation, ABC):
         with contextlib.ExitStack() as undo:
             if callable(task):
                 kind = "envpool" if getattr(task, "vectorization", None) == "envpool" else "sync"
+                if isinstance(task, Task):
+                    task = dataclasses.replace(task, bypass=agent._bypass(training=False))
                 lanes = open_lanes(task, min(episodes, EVALUATION_LANES), kind, evaluation=True)
                 undo.callback(lanes.close)
             else:
-                lanes = as_lanes(task)
+                lanes = agent._lanes_for(task, training=False)
             return agent._play(lanes, episode_seeds(episodes, seed, *b"assess"), limit)
 
     def resolved(self) -> dict[str, dict[str, Any]]:
@@ -60,8 +72,11 @@ class EpisodicPopulation(EnginePopulation, ABC):
     def train(self, steps: int) -> list[dict[str, Any]]:
         members = self.members
         quotas = steps // len(members) + (np.arange(len(members)) < steps % len(members))
+        lanes, unreadable = self._training_lanes, self._training_lanes.unreadable
         with self.learning() as losses:
             finished = self._train(quotas)
+        self._spoiled = min(self._spoiled + lanes.unreadable - unreadable, steps)
+        _note_masks(lanes, members)
         self.steps += steps
         # A few such steps are only left out. A member that has diverged causes them itself.
         if self._spoiled > max(steps / 2, 4) and all(member.is_finite() for member in members):
@@ -88,6 +103,7 @@ class EpisodicPopulation(EnginePopulation, ABC):
                 lanes, policy, len(agents), seeds, self._eval_steps, watch
             )
         self.evaluation_steps += steps
+        _note_masks(lanes, agents)
         return returns
 
     @contextlib.contextmanager
@@ -95,6 +111,20 @@ class EpisodicPopulation(EnginePopulation, ABC):
         """Surrounds an evaluation, and gives what is to be called with each of its steps."""
         yield None
 
+    def state_dict(self) -> State:
+        known = self._evaluation_lanes.known
+        return super().state_dict() | ({"known": dict(known)} if known else {})
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        self._evaluation_lanes.known |= state.get("known", {})
+
     def close(self) -> None:
         for lanes in self.opened:
             lanes.close()
+
+
+def _note_masks(lanes: Lanes, agents: Sequence[RLAlgorithm]) -> None:
+    for agent in agents:
+        agent._note_masks(lanes.restricted)
+    lanes.restricted = False

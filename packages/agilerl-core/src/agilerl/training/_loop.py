@@ -21,6 +21,7 @@ from agilerl.training._champion import Champion, challenge
 _log = logging.getLogger("agilerl")
 _RANKING_SHARE, _MOST_EPISODES = 0.25, 16
 _DEAR_SHARE, _CHAMPION_EVERY = 0.25, 4
+_DEAR_FACTOR, _DEAR_STEPS = 8, 20_000
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ class Loop:
     generation: int = 0
     seconds: float = 0.0
     champion: Champion | None = None
+    refutations: int = 0
+    """How often a final score has shown that the target was not met after all."""
     fitnesses: list[list[float]] = field(default_factory=list)
     """A row for each generation that this object has run."""
 
@@ -70,12 +73,36 @@ class Loop:
     def run(self, checkpoint: Callable[[], None]) -> None:
         population, plan = self.population, self.plan
         started = time.perf_counter() - self.seconds
-        while population.steps < plan.steps and not self.solved:
+        # Held-out data are the same at every look, so they get one before the end at most.
+        patient = self.refutations and getattr(population, "fixed_episodes", False)
+        while population.steps < plan.steps and (patient or not self.solved):
             with self.seeded(self.generation):
                 metrics = self._run_generation()
             self.seconds = time.perf_counter() - started
             self.report("generation", self._describe(metrics))
             checkpoint()
+
+    def run_and_score(self, checkpoint: Callable[[], None], episodes: int) -> list[float]:
+        """The champion's final scores. While they fall short of a target, training goes on."""
+        population, plan = self.population, self.plan
+        while True:
+            self.run(checkpoint)
+            if (champion := self.champion) is None:
+                raise RunError("Every would-be champion got NaN or infinite rewards.")
+            started, key = time.perf_counter(), [self.refutations] * bool(self.refutations)
+            with self.seeded(*b"score", *key):
+                (scores,) = population.evaluate([champion.agent], episodes, "score", key)
+            if not all(map(math.isfinite, scores)):
+                raise RunError("The champion's final episodes got NaN or infinite rewards.")
+            self.seconds += time.perf_counter() - started
+            if not self.solved or plan.target is None or average(scores) >= plan.target:
+                return scores
+            champion.refuted, self.refutations = plan.target, self.refutations + 1
+            if population.steps >= plan.steps:
+                return scores
+            _log.info("The final score, %.4g, is short of the target.", average(scores))
+            if not getattr(population, "fixed_episodes", False):
+                champion.add(scores)
 
     def _run_generation(self) -> list[dict[str, Any]]:
         population, plan = self.population, self.plan
@@ -87,6 +114,11 @@ class Loop:
         if plan.keep_champion:
             self.champion = challenge(
                 self.champion, population, fitness, plan.target, self.generation, self._thrifty()
+            )
+        if population.evaluation_steps > max(_DEAR_FACTOR * population.steps, _DEAR_STEPS):
+            _log.warning(
+                "Evaluation takes most of this run's steps, since its episodes are long. Raise "
+                "training.evo_steps, or shorten them with training.eval_steps."
             )
         return metrics
 
@@ -173,6 +205,7 @@ class Loop:
             "seconds": self.seconds,
             "champion": champion,
             "places": self._places,
+            "refutations": self.refutations,
             "evolution": self.evolve.state_dict() if isinstance(self.evolve, Evolution) else {},
             "members": [member.state_dict() for member in self.population.members],
             "population": population,
@@ -186,6 +219,7 @@ class Loop:
 
         self.generation = integer("The saved generation", state["generation"], low=0)
         self.seconds = number("The saved time", state["seconds"])
+        self.refutations = integer("A saved count", state.get("refutations", 0), low=0)
         if (places := state.get("places", len(state["members"]))) != self._places:
             raise UsageError(f"This run has {places} members, and keeps that number.")
         if saved := state["champion"]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from agilerl.algorithms.core._off_policy import OffPolicyAlgorithm
+from agilerl.components import _blocks
 from agilerl.components.replay_buffer import ReplayBuffer, row_bytes
 from agilerl.envs._lanes import Array, Lanes, Step
 from agilerl.protocols import Purpose, Setup, State
@@ -48,6 +49,7 @@ class OffPolicyPopulation(EpisodicPopulation):
         super().__init__(members, evaluation_lanes or lanes, **options)
         memory._reserve(example_row(lanes))
         self.memory, self._learning_delay = memory, learning_delay
+        self._training_lanes = lanes
         self._collector = Collector(lanes, memory, self._rng)
         self._sampler = Sampler(memory, self._engine, members, alpha)
         self._owed = np.zeros(len(members))  # updates that are due but not taken, by place
@@ -152,3 +154,16 @@ class OffPolicyPopulation(EpisodicPopulation):
         self._owed = state["owed"].copy()
         self._sampler.load_state_dict(state["sampler"])
         self._collector.load_state_dict(state["collector"])
+        if self._renumbered:
+            self._forget_numbers()
+
+    def forget_experience(self) -> None:
+        """The task has changed."""
+        _blocks.clear(self.memory)
+        self._merged, self._collector.started = 0, False
+        self._forget_numbers()
+
+    def _forget_numbers(self) -> None:
+        self._collector.recorder.tails[:] = -1
+        self._sampler.forget()
+        self._sampler.rewind()

@@ -3,20 +3,17 @@
 import contextlib
 import functools
 import logging
-import math
 import signal
 import statistics
 import threading
-import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from agilerl._errors import RunError, UsageError
+from agilerl._errors import UsageError
 from agilerl._ranks import Ranks
 from agilerl._secrets import without_secrets
-from agilerl._storage import interpreting
 from agilerl.envs._faults import naming_the_environment
 from agilerl.plugins._registry import registry
 from agilerl.protocols import Reporter, average, parts_of
@@ -29,7 +26,7 @@ from agilerl.runs._history import flat_rows
 from agilerl.runs._manifest import Manifest
 from agilerl.training._assembly import assemble
 from agilerl.training._loop import Loop
-from agilerl.training._scale._on_ray import without_workers
+from agilerl.training._resuming import go_on_from
 
 _log = logging.getLogger("agilerl")
 
@@ -101,18 +98,13 @@ def proceed(
         undo.callback(loop.population.close)
         reporters = _reporters(manifest) if ranks.is_main else []
         if state is not None:
-            with interpreting(str(folder.checkpoints.current)), naming_the_environment():
-                if not manifest.training.on_workers:
-                    state["population"] = without_workers(state["population"])
-                loop.load_state_dict(state)
+            go_on_from(state, loop, manifest, folder, ranks)
         del state  # it holds a second copy of the replay
         if loop.plan.steps < loop.population.steps:
             raise UsageError(
                 f"The run has already taken {loop.population.steps:,} steps. `steps` is the new "
                 f"total, so it cannot be {loop.plan.steps:,}."
             )
-        if loop.solved:
-            _log.warning("This run has met its target. To train it further, give a higher one.")
         if len(set(ranks.each(loop.generation))) > 1:
             raise UsageError(f"The processes see different runs in {folder.path}. Share it.")
         ranks.on_main(lambda: folder.write_manifest(manifest))
@@ -172,18 +164,11 @@ def _finish(
     with _resumable(folder, manifest), loop.running():
         save_champion()  # a crash may have left one that is newer than the checkpoint
         loop.announce(manifest.environment.name, manifest.data(), str(folder.path))
-        loop.run(checkpoint)
-        if loop.champion is None:
-            raise RunError("Every would-be champion got NaN or infinite rewards.")
-        best, started = loop.champion.agent, time.perf_counter()
         assert manifest.training.score_episodes
-        with loop.seeded(*b"score"):
-            (scores,) = loop.population.evaluate(
-                [best], manifest.training.score_episodes, "score", []
-            )
-        if not all(map(math.isfinite, scores)):
-            raise RunError("The champion's final episodes got NaN or infinite rewards.")
-        loop.seconds += time.perf_counter() - started
+        before, had_met = loop.generation, loop.solved
+        scores = loop.run_and_score(checkpoint, manifest.training.score_episodes)
+        if had_met and loop.solved and loop.generation == before:
+            _log.warning("This run has met its target. To train it further, give a higher one.")
         result: dict[str, Any] = loop.totals() | {
             "score": statistics.fmean(scores),
             "score_std": spread(scores),
@@ -195,7 +180,8 @@ def _finish(
         result |= {"parts": parts} if (parts := parts_of(average(scores))) else {}
         loop.report("result", result)
     journal = ranks.on_main(folder.journal.generations)
-    return Run(best=best, out=folder.path, journal=journal, **result)
+    assert loop.champion
+    return Run(best=loop.champion.agent, out=folder.path, journal=journal, **result)
 
 
 def spread(scores: list[float]) -> float:

@@ -56,14 +56,14 @@ def search_space(
     for name, field in fields.items():
         if name in given and not field._is_range(given[name]):
             values[name] = field._check(given[name])
-        elif name in ranges and not _contains(ranges[name], field.default):
+        elif name in ranges and not within(ranges[name], field.default):
             values[name] = field._check(ranges[name].at(0.5))
         else:
             values[name] = field.default
     return values, ranges
 
 
-def _contains(values: Any, value: Any) -> bool:
+def within(values: Any, value: Any) -> bool:
     if isinstance(values, Choice) or value is None:
         return value in getattr(values, "values", ())
     return all(

@@ -1,8 +1,10 @@
 """From a manifest to its population, in the run's own process or in a worker."""
 
+import logging
 import pkgutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +12,17 @@ from agilerl._errors import UsageError
 from agilerl._reopening import reopening
 from agilerl._storage import FORMAT
 from agilerl.algorithms.core._member import EvolvableAlgorithm, resolve_device
+from agilerl.algorithms.core._networked import Networked
 from agilerl.algorithms.core.registry import _range_state
 from agilerl.plugins._hooks import TaskEntry
 from agilerl.plugins._registry import registry
 from agilerl.protocols import Population, Setup
 from agilerl.runs._manifest import Manifest
+from agilerl.training._device import fault_of
 from agilerl.training._options import declared_options, with_objects
 from agilerl.training._search import search_space
 
+_log = logging.getLogger("agilerl")
 _SCORE_EPISODES = 100
 
 
@@ -48,7 +53,8 @@ def make_population(
     if network := data["network"] | {k: v for k, v in objects.items() if k == "encoder_cls"}:
         options["net_config"] = network
     given, usual = objects.get("task", environment.name), pkgutil.resolve_name(entry.population)
-    task = load_task(entry, given, data["environment"])
+    with reopening(manifest.format < FORMAT):
+        task = load_task(entry, given, data["environment"])
     training.score_episodes = training.score_episodes or episodes_for(task)
     data["training"]["score_episodes"] = training.score_episodes
     size = size or training.pop_size
@@ -57,8 +63,24 @@ def make_population(
     setup = Setup(
         algorithm, task, options, size, training.seed, data, dataset, usual, share, defaults
     )
+    create, unproven = population_for(entry, given).create, device.type != "cpu" and not accelerator
     with reopening(manifest.format < FORMAT):
-        return population_for(entry, given).create(setup), task
+        if unproven and training.device == "auto" and issubclass(algorithm, Networked):
+            return _on_a_sound_device(create, setup), task
+        return create(setup), task
+
+
+def _on_a_sound_device(create: Callable[[Setup], Population], setup: Setup) -> Population:
+    at_once = {**setup.manifest, "training": setup.manifest["training"] | {"learning_delay": 0}}
+    if (fault := fault_of(lambda: create(replace(setup, manifest=at_once)))) is None:
+        return create(setup)
+    on_the_cpu = {**setup.agent_options, "device": resolve_device("cpu")}
+    population = create(replace(setup, agent_options=on_the_cpu))  # bad input is refused here
+    _log.warning(
+        'A trial update on the GPU %s, so this run uses the CPU. device="cuda" insists on it.',
+        fault,
+    )
+    return population
 
 
 def load_task(entry: Any, task: Any, environment: Mapping[str, Any]) -> Any:

@@ -14,7 +14,6 @@ from agilerl.components.replay_buffer import (
     PrioritizedReplayBuffer,
     ReplayBuffer,
 )
-from agilerl.envs._lanes import as_lanes
 from agilerl.hpo.mutation import Mutations
 from agilerl.hpo.tournament import TournamentSelection
 from agilerl.training._classic import ClassicCall
@@ -86,7 +85,7 @@ def train_off_policy(
     delay = integer("learning_delay", learning_delay, low=0)
     for member in pop:
         _fix(member, fixed)
-    lanes, alpha = as_lanes(env, swap_channels), getattr(memory, "alpha", 0)
+    lanes, alpha = pop[0]._lanes_for(env, swap_channels), getattr(memory, "alpha", 0)
     options: dict[str, Any] = {"memory": memory, "learning_delay": delay, "alpha": alpha}
     return call.run(functools.partial(OffPolicyPopulation, lanes=lanes, **options), lanes.count)
 

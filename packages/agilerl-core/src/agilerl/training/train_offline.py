@@ -9,7 +9,6 @@ from agilerl._errors import UsageError
 from agilerl._storage import PathLike
 from agilerl.algorithms.core._off_policy import OffPolicyAlgorithm
 from agilerl.components.replay_buffer import ReplayBuffer
-from agilerl.envs._lanes import as_lanes
 from agilerl.hpo.mutation import Mutations
 from agilerl.hpo.tournament import TournamentSelection
 from agilerl.training._classic import ClassicCall
@@ -62,7 +61,7 @@ def train_offline(
         raise UsageError(f"`memory` must be a ReplayBuffer, not {memory!r}.")
     if minari_dataset_id is not None and dataset is not None and len(dataset):
         raise UsageError("Give dataset or minari_dataset_id, not both.")
-    lanes, alpha = as_lanes(env, swap_channels), getattr(memory, "alpha", 0)
+    lanes, alpha = pop[0]._lanes_for(env, swap_channels), getattr(memory, "alpha", 0)
     if (source := minari_dataset_id or dataset) is not None:
         context = Context(time_limit_of(lanes))
         read_dataset(source, pop[0].observation_space, pop[0].action_space, context).fill(memory)

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 from agilerl._storage import PathLike
 from agilerl.algorithms.core._on_policy import OnPolicyAlgorithm
-from agilerl.envs._lanes import as_lanes
 from agilerl.hpo.mutation import Mutations
 from agilerl.hpo.tournament import TournamentSelection
 from agilerl.training._classic import ClassicCall
@@ -50,5 +49,5 @@ def train_on_policy(
     A generation is split into equal rollouts, as near to each member's `learn_step` as can be.
     """
     call = ClassicCall.of(locals(), OnPolicyAlgorithm, "on-policy")
-    lanes = as_lanes(env, swap_channels)
+    lanes = pop[0]._lanes_for(env, swap_channels)
     return call.run(functools.partial(OnPolicyPopulation, lanes=lanes), lanes.count)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from agilerl.envs._vector import AfterReset
+from agilerl.envs._after_reset import AfterReset
 from agilerl.plugins._paths import plugin_attributes
 
 __all__ = ["obs_channels_to_first"]

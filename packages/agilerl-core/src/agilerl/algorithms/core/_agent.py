@@ -1,5 +1,6 @@
 """The base of single-agent algorithms: acting on observations, and evaluation."""
 
+import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,13 +14,24 @@ from agilerl._errors import UsageError, integer
 from agilerl.algorithms.core._networked import Networked
 from agilerl.engine._acting import Forward, infer, member_by_member
 from agilerl.envs._episodes import Policy, episode_seeds, play
-from agilerl.envs._lanes import Array, Lanes, Step, as_lanes
+from agilerl.envs._given import as_lanes
+from agilerl.envs._lanes import Array, Lanes, Step
+from agilerl.envs._mask_sources import in_observation, key_in_space
 from agilerl.envs._records import flat_mask, mask_width, one
-from agilerl.protocols import average
+from agilerl.envs._statistics import Bypass
+from agilerl.protocols import State, average
+
+_NEEDS_A_MASK = (
+    "This agent has learned with action masks, so it knows nothing of illegal actions. Give "
+    'the mask too, as in `act(obs, action_mask=info["action_mask"])`.'
+)
 
 
 class RLAlgorithm(Networked):
     """A subclass gives `build_networks`, `phases` and `choose`. Its network `actor` acts."""
+
+    _masked = False
+    """Whether it has learned with masks that its observations do not hold."""
 
     @abstractmethod
     def choose(self, output: Array, mask: Array) -> Array:
@@ -35,13 +47,53 @@ class RLAlgorithm(Networked):
         raw = {path: x.to(self.device) for path, x in self._encoding.batch(observation).items()}
         return self._encoding(raw, self._learner.statistics()["observation_scales"])
 
-    def act(self, observation: Any, action_mask: Any = None) -> Any:
-        if action_mask is None and isinstance(observation, Mapping):
-            action_mask = _own_mask(observation, self.action_space)
+    def act(self, observation: Any, action_mask: Any = ...) -> Any:
+        """One that has learned with masks needs one. `action_mask=None` allows every action."""
+        if action_mask is ...:
+            action_mask = in_observation(observation, mask_width(self.action_space))
+            if action_mask is None and self._masked:
+                raise UsageError(_NEEDS_A_MASK)
         inputs, mask = self._inputs(observation, action_mask)
+        if not _finite(inputs):
+            raise UsageError("The observation holds NaN or infinity, so no action follows from it.")
         if len(mask) != 1:
             raise UsageError("`act` takes one observation. For a batch, use `get_action`.")
         return one(self.action_space, self._act(inputs, mask)[0])
+
+    def _batch_inputs(self, observation: Any, action_mask: Any) -> tuple[dict[str, Tensor], Array]:
+        """For `get_action`, which must not end a loop for one step's sake."""
+        inputs, mask = self._inputs(observation, action_mask)
+        if not _finite(inputs):
+            warnings.warn("An observation holds NaN or infinity.", stacklevel=1)
+        if action_mask is not None:
+            self._note_masks(self.training and not mask.all())
+        elif self._masked and in_observation(observation, mask.shape[1]) is None:
+            warnings.warn(_NEEDS_A_MASK, stacklevel=1)
+        return inputs, mask
+
+    def _note_masks(self, restricted: bool) -> None:
+        """A team's masks are in its observations, as some single agents' are."""
+        if restricted and not self.players:
+            self._masked = not key_in_space(self.observation_space, self.action_space)
+
+    def _lanes_for(self, env: object, swap_channels: bool = False, training: bool = True) -> Lanes:
+        return as_lanes(env, swap_channels, self._bypass(training))
+
+    def _bypass(self, training: bool) -> Bypass:
+        standardise = self._learner.scales.standardise or (training and not self.updates)
+        return Bypass(standardise, training)
+
+    def _learn_from(self, lanes: Lanes) -> None:
+        """Take over the work of the wrappers that these lanes go without."""
+        if "NormalizeObservation" in lanes.traits.left_out:
+            self._learner.scales.standardise = True
+
+    def state_dict(self) -> State:
+        return super().state_dict() | ({"masked": True} if self._masked else {})
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        self._masked = bool(state.get("masked"))
 
     def _act(self, inputs: dict[str, Tensor], mask: Array) -> Array:
         return self.choose(infer(self._learner, inputs), mask)
@@ -69,7 +121,7 @@ class RLAlgorithm(Networked):
         self, env: Any, swap_channels: bool = False, max_steps: int | None = None, loop: int = 1
     ) -> float:
         """The mean return of `loop` greedy episodes in each sub-environment. Joins `fitness`."""
-        lanes = as_lanes(env, swap_channels)
+        lanes = self._lanes_for(env, swap_channels, training=False)
         count = integer("loop", loop) * lanes.count
         seeds = episode_seeds(count, int(self.rng.integers(2**31)))
         self.fitness.append(average(self._play(lanes, seeds, max_steps)))
@@ -104,6 +156,8 @@ class RLAlgorithm(Networked):
         inputs = {f"obs{path}": value for path, value in raw.items()}
         shape = len(next(iter(raw.values()))), mask_width(self.action_space)
         if action_mask is None:
+            action_mask = in_observation(observation, shape[1])
+        if action_mask is None:
             return inputs, np.ones(shape, bool)
         if not shape[1]:
             raise UsageError(f"The action space {self.action_space} has nothing to mask.")
@@ -121,8 +175,5 @@ class RLAlgorithm(Networked):
         return bool(mask.any(axis=-1).all())
 
 
-def _own_mask(observation: Mapping[str, Any], actions: spaces.Space[Any]) -> Any:
-    """The mask of a Discrete action that board games put in the observation, if this has one."""
-    own = observation.get("action_mask")
-    fits = isinstance(actions, spaces.Discrete) and np.shape(own) == (actions.n,)  # type: ignore[arg-type]
-    return own if fits and set(map(float, own)) - {0} == {1} else None  # type: ignore[arg-type]
+def _finite(inputs: Mapping[str, Tensor]) -> bool:
+    return all(np.isfinite(x.numpy(force=True)).all() for x in inputs.values())

@@ -8,7 +8,7 @@ import torch
 
 from agilerl.algorithms.core._agent import RLAlgorithm
 from agilerl.algorithms.core._hyperparameter import Hyperparameter
-from agilerl.components._scales import Moments, reward_moments
+from agilerl.components._moments import reward_moments
 from agilerl.engine._acting import infer
 from agilerl.envs._lanes import Array
 
@@ -31,7 +31,7 @@ class EngineAlgorithm(RLAlgorithm):
         seen = self._encoding.samples(self._encoding.batch(obs))
         reward = torch.as_tensor(reward).numpy(force=True).ravel()
         rewards = reward_moments(reward, np.ones(len(reward)))
-        self._learner.scales.add(observations=Moments.of(seen), rewards=rewards)
+        self._learner.scales.add(self._learner.scales.measure(seen), rewards=rewards)
 
     def infer(self, obs: Any) -> Array:
         """The policy's output for a batch."""

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from agilerl.components._moments import Moments
+from agilerl.components._outliers import Observed
 from agilerl.components._rollout import Array, Rollout
-from agilerl.components._scales import Moments
 from agilerl.engine._engine import Engine
 from agilerl.envs._nested import leaves_of
 
@@ -49,7 +50,7 @@ def learn_from(rollout: Rollout, members: Sequence[Any], engine: Engine) -> None
 
 def _targets(
     rollout: Rollout, members: Sequence[Any]
-) -> tuple[dict[str, Array], list[Array], list[Moments]]:
+) -> tuple[dict[str, Array], list[Array], list[Observed]]:
     """The loss's fields by flat place, each member's rows of places, and what it observed."""
     rates = (np.array([getattr(m, name) for m in members]) for name in ("gamma", "gae_lambda"))
     size, players = rollout.owner.size, rollout.reward.shape[2:]
@@ -66,7 +67,7 @@ def _targets(
     for i, member in enumerate(members):
         learner, places = member._learner, np.flatnonzero((rollout.owner == i) & finite)
         rows.append(rollout.sequences(i, finite, learner.span) if "state" in fields else places)
-        seen.append(Moments.of(learner.encoding.samples(observed, places)))
+        seen.append(learner.scales.measure(learner.encoding.samples(observed, places)))
         if len(places):
             fields["advantage"][places] = _standardised(advantages[places], acting[places])
             learner.scales.add(returns=Moments.of([returns[places][acting[places]][:, None]]))

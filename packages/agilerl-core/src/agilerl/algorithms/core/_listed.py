@@ -53,7 +53,7 @@ def listed_rollout(agent: Any, experiences: Sequence[Any]) -> Rollout:
     before = scalars("dones", dones) != 0
     ended = np.concatenate([before[1:], _numbers([next_done]).reshape(before[:1].shape) != 0])
 
-    _, mask = agent._inputs(next_obs, None)
+    mask = np.ones_like(agent._inputs(next_obs, None)[1])
     calls = list(_matching(agent._asked, fields))
     if mask.size:
         fields["mask"] = np.stack([mask if call is None else call.mask for call in calls])

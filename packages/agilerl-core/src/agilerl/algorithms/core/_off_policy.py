@@ -1,5 +1,6 @@
 """The base of algorithms that learn from a replay buffer."""
 
+import json
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -12,10 +13,12 @@ from agilerl._errors import UsageError
 from agilerl.algorithms.core._agent import RLAlgorithm
 from agilerl.algorithms.core._hyperparameter import Hyperparameter
 from agilerl.algorithms.core.registry import RLParameter
-from agilerl.components._scales import Moments, reward_moments
+from agilerl.components._moments import reward_moments
+from agilerl.components._ring import MASK
 from agilerl.components.replay_buffer import _REQUIRED, _Sample
 from agilerl.engine._acting import infer
 from agilerl.envs._lanes import Array
+from agilerl.envs._mask_sources import as_mask, key_in_space
 from agilerl.envs._nested import field_of, leaves_of
 from agilerl.envs._players import PATH, Players
 
@@ -105,10 +108,10 @@ class OffPolicyAlgorithm(RLAlgorithm):
     def _outputs(
         self, observation: Any, action_mask: Any = None, **more: Array
     ) -> tuple[Array, Array]:
-        inputs, mask = self._inputs(observation, action_mask)
+        inputs, mask = self._batch_inputs(observation, action_mask)
         if self.training and self._learner.scales.standardise:
             seen = self._encoding.samples(leaves_of(inputs, "obs"))
-            self._learner.scales.add(observations=Moments.of(seen))
+            self._learner.scales.add(self._learner.scales.measure(seen))
         return infer(self._learner, inputs | more), mask
 
     def _update(self, experiences: Any, longer: Any = None) -> tuple[dict[str, Any], Array]:
@@ -122,6 +125,9 @@ class OffPolicyAlgorithm(RLAlgorithm):
         elif (self.n_step > 1 or self.players) and isinstance(experiences, _Sample):
             windows = experiences.lengthened(self.n_step, self.gamma)
             batch = single | {name: value.to(self.device) for name, value in windows.items()}
+            if (key := key_in_space(self.observation_space, self.action_space)) and windows:
+                reached = as_mask(batch[f"next_obs{json.dumps([key])}"])
+                batch[MASK] = windows.get(MASK, torch.from_numpy(reached)).to(self.device)
         self._learner.scales.add(**self._moments(single))
         if self._single_steps_too:
             batch |= first_steps(single)
@@ -145,15 +151,18 @@ class OffPolicyAlgorithm(RLAlgorithm):
         table.setdefault("discount", self.gamma**steps * going_on)
         for name in ("obs", "next_obs"):
             table |= {name + path: x for path, x in self._encoding.batch(given[name]).items()}
+        if (key := key_in_space(self.observation_space, self.action_space)) and MASK not in table:
+            table[MASK] = torch.from_numpy(as_mask(given["next_obs"][key]))
         if self.players:
             after = Players.of(table[f"next_obs{PATH}"])
             table["reward"], table["discount"] = after.reward, self.gamma * (1 - after.terminated)
         return {name: value.to(self.device) for name, value in table.items()}
 
-    def _moments(self, steps: Mapping[str, Tensor]) -> dict[str, Moments]:
+    def _moments(self, steps: Mapping[str, Tensor]) -> dict[str, Any]:
         """Of single steps, for the agent's running statistics."""
+        seen = self._encoding.samples(leaves_of(steps, "obs"))
         return {
-            "observations": Moments.of(self._encoding.samples(leaves_of(steps, "obs"))),
+            "observations": self._learner.scales.measure(seen),
             "rewards": reward_moments(steps["reward"].cpu(), steps["discount"].cpu() == 0),
         }
 

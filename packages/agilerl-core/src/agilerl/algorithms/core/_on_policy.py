@@ -222,7 +222,7 @@ class OnPolicyAlgorithm(RLAlgorithm):
 
         A recurrent agent also returns its next `hidden_state`.
         """
-        inputs, mask = self._inputs(obs, action_mask)
+        inputs, mask = self._batch_inputs(obs, action_mask)
         state = self.get_initial_hidden_state(len(mask))
         if hidden_state is not None:
             if np.shape(hidden_state) != state.shape:

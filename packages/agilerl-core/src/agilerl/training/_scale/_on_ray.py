@@ -127,6 +127,11 @@ class OnRay(Around):
         self._states = [own.tobytes() for own in state.get(WORKERS, ())]
         self.inner.load_state_dict(without_workers(state))
 
+    def forget_experience(self) -> None:
+        """Before the workers start, which then take what the inner population has."""
+        self._states = []
+        getattr(self.inner, "forget_experience", lambda: None)()
+
     def close(self) -> None:
         with contextlib.closing(self.inner), contextlib.closing(self._cluster):
             if self._crew:

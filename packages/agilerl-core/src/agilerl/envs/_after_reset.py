@@ -1,0 +1,150 @@
+"""Where the transitions of a step led, when that step also began new episodes.
+
+Scripts store a step's observations as `next_obs`, so the array itself carries the right ones.
+"""
+
+import threading
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from agilerl._errors import UsageError
+
+Array = NDArray[Any]
+
+
+class AfterReset(np.ndarray[Any, Any]):
+    """Observations of a step that ended some episode. Arithmetic on it carries that along."""
+
+    reached: Array | None = None
+    """Where each transition really led."""
+    truncated: NDArray[np.bool_] | None = None
+    """Where that has a value, though the episode ended."""
+    shown: Array | None = None
+    """Its own values as the environment gave them."""
+
+    @classmethod
+    def of(cls, obs: Any, reached: Any, truncated: Any) -> "AfterReset":
+        marked = obs.view(cls)
+        marked.reached, marked.truncated, marked.shown = reached, truncated, np.array(obs)
+        return marked
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *inputs: Any, **options: Any) -> Any:
+        def plain(values: Any) -> tuple[Any, ...]:
+            return tuple(np.asarray(x) if isinstance(x, AfterReset) else x for x in values)
+
+        outputs, reached = options.pop("out", ()), None
+        if method == "__call__" and ufunc.nout == 1 and not ufunc.signature and not options:
+            finals = [x.led_to(x) if isinstance(x, AfterReset) else x for x in inputs]
+            reached = None if any(x is None for x in finals) else ufunc(*plain(finals))
+        options |= {"out": plain(outputs)} if outputs else {}
+        options |= {"where": np.asarray(options["where"])} if "where" in options else {}
+        result = getattr(ufunc, method)(*plain(inputs), **options)
+        if reached is not None and self.shape == result.shape and result.dtype != bool:
+            return AfterReset.of(result, reached, self.truncated)
+        return result
+
+    def led_to(self, values: Array) -> Array | None:
+        """For a copy of these observations, in any type or shape: where the transitions led."""
+        shown, reached = self.shown, self.reached
+        if shown is None or reached is None or values.size != shown.size:
+            return None
+        rows = np.asarray(values).reshape(len(shown), -1)
+        shown, reached = shown.reshape(rows.shape), reached.reshape(rows.shape)
+        moved = (shown != reached).any(1)
+        with np.errstate(invalid="ignore"):
+            if not np.array_equal(rows[moved], shown[moved].astype(rows.dtype)):
+                return None
+            return np.where(moved[:, None], reached.astype(rows.dtype), rows).reshape(values.shape)
+
+
+class Info(dict[str, Any]):
+    """Knows whether anybody has looked for the episodes' last observations."""
+
+    looked = False
+
+    def __getitem__(self, key: str) -> Any:
+        self.looked |= key == "final_obs"
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def __iter__(self) -> Iterator[str]:
+        self.looked = True
+        return super().__iter__()
+
+    def items(self) -> Any:
+        self.looked = True
+        return super().items()
+
+
+@dataclass
+class Ending:
+    """A step that ended an episode."""
+
+    leaves: Mapping[str, AfterReset]
+    reward: Array
+    info: Info
+    awaited: bool
+    """Whether the loop stored the step before at once, so that its next transition is this."""
+
+
+class _Latest(threading.local):
+    ending: Ending | None = None
+    stored = False
+
+
+_latest = _Latest()
+
+
+def note_step(leaves: Mapping[str, AfterReset], reward: Array, info: Info | None) -> None:
+    """Without `info`, it has ended no episode."""
+    _latest.ending = None if info is None else Ending(leaves, reward.copy(), info, _latest.stored)
+    _latest.stored = False
+
+
+def true_outcome(
+    next_obs: Mapping[str, Array], reward: Array, done: Array
+) -> tuple[dict[str, Array], Array | None]:
+    """The leaves of a transition's `next_obs` that are to be replaced, and which were truncated.
+
+    A copy of the latest step's observations is known by its values.
+    """
+    ending, first, _latest.stored = _latest.ending, not _latest.stored, True
+    if ending and not (reward.size == done.size == ending.reward.size):
+        ending = None
+    if ending and not first and not np.allclose(reward.ravel(), ending.reward):
+        ending = None
+    found, truncated = {}, None
+    for path, leaf in next_obs.items():
+        own = isinstance(leaf, AfterReset) and leaf.reached is not None
+        mark = leaf if own else ending and ending.leaves.get(path)
+        if isinstance(mark, AfterReset) and (own or _is_copy(leaf, mark)):
+            truncated = mark.truncated
+            if (reached := mark.led_to(leaf)) is not None:
+                found[path] = reached
+    if ending and ending.awaited and first and not found and not ending.info.looked:
+        _refuse_if_it_matters(ending, done.ravel())
+    return found, truncated
+
+
+def _is_copy(values: Array, mark: AfterReset) -> bool:
+    shown = np.asarray(mark.shown)
+    if values.size != shown.size or not np.can_cast(shown.dtype, values.dtype, "same_kind"):
+        return False
+    return np.array_equal(values.ravel(), shown.ravel().astype(values.dtype))
+
+
+def _refuse_if_it_matters(ending: Ending, done: Array) -> None:
+    for mark in ending.leaves.values():
+        valued = np.logical_and(np.asarray(mark.truncated), done == 0)
+        if not np.array_equal(np.asarray(mark.shown)[valued], np.asarray(mark.reached)[valued]):
+            raise UsageError(
+                "An episode was cut short and its environment was reset, so this next_obs is the "
+                "start of the next episode. Prepare observations in a wrapper of the environment, "
+                'or take next_obs from info["final_obs"] where an episode has ended.'
+            )

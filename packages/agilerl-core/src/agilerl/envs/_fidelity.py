@@ -1,0 +1,119 @@
+"""Checks that observations are not changed by the types in which they are held."""
+
+import json
+from collections.abc import Sequence
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import ArrayLike, NDArray
+
+from agilerl._errors import UsageError
+from agilerl.envs._nested import flatten
+from agilerl.envs._spaces import raw_dtype
+
+_BRIGHT = 32
+"""Once a picture has had pixels this large, their fractions are of no account."""
+_LARGE, _FEWEST_LEVELS = 2**13, 16
+_EPISODES, _OBSERVATIONS = 8, 512
+
+
+class WholeNumbers:
+    """Passes on the values of a space that is held as integers, unless that would change them."""
+
+    def __init__(self, space: spaces.Space[object], name: str = "") -> None:
+        self._space, self._name, self._dtype = space, name, raw_dtype(space)
+        self._picture = self._dtype == np.uint8 and len(space.shape or ()) > 1
+        self._bright = False
+
+    def __call__(self, values: ArrayLike) -> ArrayLike:
+        if type(values) is int and self._dtype != np.uint8:
+            return values
+        given = np.asarray(values)
+        if given.dtype.kind not in "iuf" or np.can_cast(given.dtype, self._dtype) or not given.size:
+            return values
+        self._bright = self._bright or (self._picture and given.max() >= _BRIGHT)
+        with np.errstate(invalid="ignore"):
+            held = given.astype(self._dtype)
+            wrong = ~(np.abs(held - given.astype(np.float64)) < (1 if self._bright else 1e-9))
+        if wrong.any():
+            raise UsageError(
+                f"An observation{self._name} holds {given[wrong][0]:g}, which its space "
+                f"{self._space} would turn into {held[wrong][0]}, since its dtype is "
+                f"{self._space.dtype}. Declare a Box with the dtype float32."
+            )
+        return held
+
+
+class Limits:
+    """Where a value outside the space would be taken for another, or be far off its scale."""
+
+    def __init__(self, space: spaces.Space[object]) -> None:
+        self._leaves: list[tuple[str, object, ArrayLike, ArrayLike]] = []
+        for name, leaf in flatten(space).items():
+            if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
+                counts = leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec
+                self._leaves.append((name, leaf, leaf.start, leaf.start + counts.astype(int) - 1))
+            elif leaf.dtype == np.uint8 and len(leaf.shape) > 2 and leaf.high.max() < _BRIGHT:
+                self._leaves.append((name, leaf, 0, 8 * max(int(leaf.high.max()), 1) - 1))
+
+    def __bool__(self) -> bool:
+        return bool(self._leaves)
+
+    def check(self, rows: NDArray[np.generic]) -> None:
+        for name, leaf, low, high in self._leaves:
+            values = np.asarray(rows[name] if name else rows, np.int64)  # type: ignore[call-overload]
+            if (wrong := (values < low) | (values > high)).any():
+                raise UsageError(
+                    f"An observation{name} holds {values[wrong][0]}, which lies outside its space "
+                    f"{leaf}. Declare a space that has every value."
+                )
+
+
+class Precision:
+    """Watches the first episodes for features that vary too little for their size in float32."""
+
+    def __init__(self, space: spaces.Space[object]) -> None:
+        boxes = {k: v for k, v in flatten(space).items() if isinstance(v, spaces.Box)}
+        self._paths = {k: json.loads(k or "[]") for k, v in boxes.items() if v.dtype != np.uint8}
+        self._shapes = {name: boxes[name].shape for name in self._paths}
+        self._ranges: dict[str, NDArray[np.float64]] = {}
+        self._observations = self._episodes = 0
+
+    def __bool__(self) -> bool:
+        """Whether it is still watching."""
+        return bool(self._paths)
+
+    def see(self, observations: object, ended: int) -> None:
+        """One observation or a batch, after which so many episodes ended."""
+        for name, path in list(self._paths.items()):
+            values = _leaf(observations, path)
+            rows = values.reshape(-1, int(np.prod(self._shapes[name]))).astype(np.float64)
+            if values.dtype == np.float32 or not (np.abs(rows) >= _LARGE).any():
+                del self._paths[name]
+                continue
+            rows = np.concatenate([rows, self._ranges.get(name, rows[:0])])
+            self._ranges[name] = np.stack([np.fmin.reduce(rows), np.fmax.reduce(rows)])
+        self._observations, self._episodes = self._observations + 1, self._episodes + ended
+        if self._episodes >= _EPISODES or self._observations >= _OBSERVATIONS:
+            names, self._paths = list(self._paths), {}
+            for name in names:
+                _refuse_if_lost(name, *self._ranges[name])
+
+
+def _leaf(value: object, path: Sequence[str | int]) -> NDArray[np.generic]:
+    for key in path:
+        value = value[key]  # type: ignore[index]
+    return np.asarray(value)
+
+
+def _refuse_if_lost(name: str, low: NDArray[np.float64], high: NDArray[np.float64]) -> None:
+    with np.errstate(over="ignore", invalid="ignore"):
+        gap = np.spacing(np.abs(high).astype(np.float32)).astype(np.float64)
+        lost = (np.abs(high) >= _LARGE) & (high > low) & (high - low < _FEWEST_LEVELS * gap)
+        lost &= high - low > 1e-12 * np.abs(high)  # the environment's own rounding
+    for i in lost.nonzero()[0][:1]:
+        raise UsageError(
+            f"Entry {i} of the observation{name} lies near {high[i]:.6g} and varies by "
+            f"{high[i] - low[i]:.3g}, but networks read float32, whose precision there is "
+            f"{gap[i]:.3g}. Subtract the offset in the environment, or leave the entry out."
+        )
