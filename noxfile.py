@@ -71,6 +71,16 @@ def tests(session: nox.Session) -> None:
     session.run("pytest", *_WORKERS, *session.posargs)
 
 
+@nox.session
+def newest(session: nox.Session) -> None:
+    """The test suite with the newest torch, and all else as pinned."""
+    pins = Path(session.create_tmp(), "constraints.txt")
+    lines = CONSTRAINTS.read_text(encoding="utf-8").splitlines(keepends=True)
+    pins.write_text("".join(line for line in lines if not line.startswith("torch==")))
+    session.install("-c", str(pins), "-e", ".[dev]")
+    session.run("pytest", *_WORKERS, *session.posargs)
+
+
 @nox.session(python=False)
 def slow(session: nox.Session) -> None:
     """The tests that the suite leaves out to stay short. About a quarter of an hour."""

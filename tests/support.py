@@ -180,3 +180,12 @@ def assert_close(found, expected):
         assert found == (
             pytest.approx(expected, 1e-3, 1e-5) if type(expected) is float else expected
         )
+
+
+def quick(algorithm, task, steps=200, settings=None, **options):
+    """A seeded run of one agent, of five generations by default."""
+    settings = SMALL_RUN | {"environment.vectorization": "sync"} | (settings or {})
+    options = {"population": 1, "seed": 0, "progress": False, "engine": "plain"} | options
+    if algorithm == "DQN":
+        options["hyperparameters"] = {"learn_step": 8} | options.get("hyperparameters", {})
+    return agilerl.train(algorithm, task, steps=steps, settings=settings, **options)

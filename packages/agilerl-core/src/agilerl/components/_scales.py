@@ -101,7 +101,7 @@ class Scales:
         has_tail = tail > limit
         slope = np.divide(limit, tail - limit, out=np.zeros_like(tail), where=has_tail)
         limit = np.minimum(limit, np.finfo(np.float32).max)
-        return np.stack([shift, 1 / scale, limit, tail * has_tail, np.minimum(slope, 1)])
+        return np.stack([shift, 1 / scale, limit, np.maximum(tail, limit), np.minimum(slope, 1)])
 
     def state_dict(self) -> dict[str, Any]:
         moments = {name: np.stack(value) for name, value in self._moments.items()}

@@ -15,7 +15,7 @@ from agilerl.envs._nested import field_of, flatten, leaves_of, nest
 
 __all__ = ["Transition"]
 
-_OBSERVATIONS, _OUTCOME = ("obs", "next_obs"), ("reward", "done")
+_OBSERVATIONS = ("obs", "next_obs")
 
 
 def _tensor(name: str, value: Any) -> Tensor:
@@ -47,12 +47,13 @@ def _tensors(fields: Mapping[str, Any]) -> dict[str, Tensor]:
     table = {name: _tensor(name, value) for name, value in given.items()}
     if isinstance(fields, Transition) or not {"reward", "done"} <= table.keys():
         return table
-    after = {
-        path: leaf if isinstance(leaf, np.ndarray) else table["next_obs" + path].numpy(force=True)
-        for path, leaf in leaves_of(given, "next_obs").items()
+    arrays = {
+        name: leaf if isinstance(leaf, np.ndarray) else table[name].numpy(force=True)
+        for name, leaf in given.items()
     }
-    _reuse.check(given, after)
-    reached, truncated = true_outcome(after, *(table[k].numpy(force=True) for k in _OUTCOME))
+    before, after = (leaves_of(arrays, field) for field in _OBSERVATIONS)
+    _reuse.check(before, after)
+    reached, truncated = true_outcome(before, after, arrays["reward"], arrays["done"])
     for path, leaf in reached.items():
         name = "next_obs" + path
         table[name] = _tensor(name, leaf).to(table[name].device)
@@ -66,8 +67,8 @@ class _Reuse(threading.local):
 
     last: tuple[np.ndarray, np.ndarray] | None = None
 
-    def check(self, given: Mapping[str, object], after: Mapping[str, np.ndarray]) -> None:
-        both = next((leaf for path, leaf in after.items() if given.get("obs" + path) is leaf), None)
+    def check(self, before: Mapping[str, np.ndarray], after: Mapping[str, np.ndarray]) -> None:
+        both = next((leaf for path, leaf in after.items() if before.get(path) is leaf), None)
         last, self.last = self.last, None if both is None else (both, both.copy())
         if last and last[0] is both and not np.array_equal(*last, equal_nan=True):
             raise UsageError(

@@ -86,10 +86,11 @@ class Info(dict[str, Any]):
 class Ending:
     """A step that ended an episode."""
 
+    before: Mapping[str, Array]
     leaves: Mapping[str, AfterReset]
     reward: Array
     info: Info
-    awaited: bool
+    awaited: bool = False
     """Whether the loop stored the step before at once, so that its next transition is this."""
 
 
@@ -101,18 +102,19 @@ class _Latest(threading.local):
 _latest = _Latest()
 
 
-def note_step(leaves: Mapping[str, AfterReset], reward: Array, info: Info | None) -> None:
-    """Without `info`, it has ended no episode."""
-    _latest.ending = None if info is None else Ending(leaves, reward.copy(), info, _latest.stored)
-    _latest.stored = False
+def note_step(ending: Ending | None) -> None:
+    if ending:
+        ending.awaited = _latest.stored
+    _latest.ending, _latest.stored = ending, False
 
 
 def true_outcome(
-    next_obs: Mapping[str, Array], reward: Array, done: Array
+    obs: Mapping[str, Array], next_obs: Mapping[str, Array], reward: Array, done: Array
 ) -> tuple[dict[str, Array], Array | None]:
     """The leaves of a transition's `next_obs` that are to be replaced, and which were truncated.
 
-    A copy of the latest step's observations is known by its values.
+    A copy of the latest step's observations is known by its values. Those before it must be a
+    copy too, since many a change leaves an episode's first observation as it is.
     """
     ending, first, _latest.stored = _latest.ending, not _latest.stored, True
     if ending and not (reward.size == done.size == ending.reward.size):
@@ -121,9 +123,11 @@ def true_outcome(
         ending = None
     found, truncated = {}, None
     for path, leaf in next_obs.items():
-        own = isinstance(leaf, AfterReset) and leaf.reached is not None
-        mark = leaf if own else ending and ending.leaves.get(path)
-        if isinstance(mark, AfterReset) and (own or _is_copy(leaf, mark)):
+        mark = leaf if isinstance(leaf, AfterReset) and leaf.reached is not None else None
+        if mark is None and ending and (theirs := ending.leaves.get(path)) is not None:
+            same = _is_copy(leaf, theirs.shown) and _is_copy(obs.get(path), ending.before.get(path))
+            mark = theirs if same else None
+        if mark is not None:
             truncated = mark.truncated
             if (reached := mark.led_to(leaf)) is not None:
                 found[path] = reached
@@ -132,8 +136,8 @@ def true_outcome(
     return found, truncated
 
 
-def _is_copy(values: Array, mark: AfterReset) -> bool:
-    shown = np.asarray(mark.shown)
+def _is_copy(copied: Array | None, original: Array | None) -> bool:
+    values, shown = np.asarray(copied), np.asarray(original)
     if values.size != shown.size or not np.can_cast(shown.dtype, values.dtype, "same_kind"):
         return False
     return np.array_equal(values.ravel(), shown.ravel().astype(values.dtype))

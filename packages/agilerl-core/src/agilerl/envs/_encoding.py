@@ -179,7 +179,8 @@ class Encoding:
             if scales is not None and leaf.features:
                 shift, factor, limit, tail, slope = scales[:, start : start + leaf.features]
                 x, start = (x - shift) * factor, start + leaf.features
+                x = x.clamp(-tail, tail)
                 cut = x.clamp(-limit, limit)
-                x = cut + slope * (x.clamp(-tail, tail) - cut)
+                x = cut + slope * (x - cut)
             encoded[path] = x
         return nest(encoded)

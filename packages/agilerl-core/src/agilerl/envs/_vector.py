@@ -13,7 +13,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from agilerl.envs._after_reset import AfterReset, Info, note_step
+from agilerl.envs._after_reset import AfterReset, Ending, Info, note_step
 from agilerl.envs._fidelity import WholeNumbers
 from agilerl.envs._group import OLD_TRUNCATION, Env
 from agilerl.envs._nested import flatten, pick
@@ -62,18 +62,30 @@ def _mark(obs: Any, finals: dict[int, Any], truncated: Any) -> Any:
     return AfterReset.of(obs, reached, truncated)
 
 
-def _marked(result: tuple[Any, ...], space: gymnasium.Space[Any]) -> tuple[Any, ...]:
-    obs, reward, terminated, truncated, info = result
-    if "final_obs" not in info or any(leaf.shape is None for leaf in flatten(space).values()):
-        note_step({}, reward, None)
-        return result
-    finals = {lane: info["final_obs"][lane] for lane in info["_final_obs"].nonzero()[0]}
-    obs, info = _mark(obs, finals, truncated & ~terminated), Info(info)
-    note_step(flatten(obs), reward, info)
-    return obs, reward, terminated, truncated, info
+class _Marking:
+    _before: object = None
+
+    def reset(self: Any, **options: Any) -> Any:
+        self._before, info = super().reset(**options)  # type: ignore[misc]
+        return self._before, info
+
+    def step(self: Any, actions: Any) -> Any:
+        obs, reward, terminated, truncated, info = super().step(actions)  # type: ignore[misc]
+        ending = None
+        if "final_obs" in info and _only_arrays(self.single_observation_space):
+            finals = {lane: info["final_obs"][lane] for lane in info["_final_obs"].nonzero()[0]}
+            obs, info = _mark(obs, finals, truncated & ~terminated), Info(info)
+            ending = Ending(flatten(self._before), flatten(obs), reward.copy(), info)
+        note_step(ending)
+        self._before = obs
+        return obs, reward, terminated, truncated, info
 
 
-class InProcess(SyncVectorEnv):
+def _only_arrays(space: gymnasium.Space[Any]) -> bool:
+    return all(leaf.shape is not None for leaf in flatten(space).values())
+
+
+class InProcess(_Marking, SyncVectorEnv):
     """Its `envs` are the caller's own, with no wrapper around them."""
 
     _guards: Sequence[_Guard] = ()
@@ -84,17 +96,14 @@ class InProcess(SyncVectorEnv):
             self._guards = list(map(_Guard, envs))
         try:
             self.envs = list(self._guards)
-            return _marked(super().step(actions), self.single_observation_space)
+            return super().step(actions)
         finally:
             self.envs = envs
 
 
-class InSubprocesses(AsyncVectorEnv):
+class InSubprocesses(_Marking, AsyncVectorEnv):
     def __init__(self, makers: Sequence[Callable[[], Env]], **options: Any) -> None:
         super().__init__([functools.partial(_guarded, make) for make in makers], **options)
-
-    def step(self, actions: Any) -> Any:
-        return _marked(super().step(actions), self.single_observation_space)
 
 
 def _guarded(make: Callable[[], Env]) -> Env:
