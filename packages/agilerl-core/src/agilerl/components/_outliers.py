@@ -32,7 +32,9 @@ class Extent(NamedTuple):
         return cls(*np.zeros((3, columns)))
 
     def merge(self, new: "Extent") -> "Extent":
-        return Extent(*np.maximum(self[:2], new[:2]), new.share)
+        return Extent(
+            np.maximum(self.reach, new.reach), np.maximum(self.farthest, new.farthest), new.share
+        )
 
 
 class Observed(NamedTuple):

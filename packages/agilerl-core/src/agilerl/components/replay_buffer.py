@@ -234,7 +234,7 @@ class MultiStepReplayBuffer(ReplayBuffer):
 
 def _last_readings(rows: Mapping[str, Tensor], ended: Tensor) -> dict[str, Tensor]:
     """NaN in an episode's last observation must not take its last reward out of the replay."""
-    held = {}
+    held: dict[str, Tensor] = {}
     for path, after in leaves_of(rows, "next_obs").items():
         before = rows.get("obs" + path)
         if before is not None and before.shape == after.shape and RESERVED not in path:

@@ -11,6 +11,7 @@ from agilerl._errors import UsageError
 from agilerl.envs._nested import flatten
 from agilerl.envs._spaces import raw_dtype
 
+_Bound = int | NDArray[np.int64]
 _BRIGHT = 32
 """Once a picture has had pixels this large, their fractions are of no account."""
 _LARGE, _FEWEST_LEVELS = 2**13, 16
@@ -48,7 +49,7 @@ class Limits:
     """Where a value outside the space would be taken for another, or be far off its scale."""
 
     def __init__(self, space: spaces.Space[object]) -> None:
-        self._leaves: list[tuple[str, object, ArrayLike, ArrayLike]] = []
+        self._leaves: list[tuple[str, object, _Bound, _Bound]] = []
         for name, leaf in flatten(space).items():
             if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
                 counts = leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec

@@ -18,7 +18,7 @@ def as_lanes(env: object, swap_channels: bool = False, bypass: Bypass | None = N
     bypass = bypass or Bypass()
     lanes: Lanes
     if isinstance(env, SyncVectorEnv) and type(env) in (SyncVectorEnv, InProcess):
-        lanes = EnvLanes(list(map(bypass, env.envs)), swap_channels)
+        lanes = EnvLanes([bypass(own) for own in env.envs], swap_channels)
     elif isinstance(env, VectorEnv):
         lanes = VectorLanes(bypass(env), swap_channels)
     elif isinstance(env, gymnasium.Env):

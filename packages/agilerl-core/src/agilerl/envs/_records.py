@@ -83,7 +83,7 @@ def writer(space: Space, swap_channels: bool) -> Callable[[Array, Any, Any], Non
                     leaf = leaf[key]
             except (LookupError, TypeError):
                 raise UsageError(f"An observation lacks {name}, which its space has.") from None
-            leaf = check(leaf) if check else leaf
+            leaf = np.asarray(check(leaf)) if check else leaf
             (records[name] if name else records)[rows] = np.moveaxis(leaf, -1, -3) if swap else leaf
 
     return write
