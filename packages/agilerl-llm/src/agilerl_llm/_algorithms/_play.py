@@ -117,7 +117,7 @@ def _play(players: Sequence[Player], gym: Gym, ranks: Ranks) -> list[list[Episod
                     if episode.take_turn(game, completion, player.voice.context)
                 ]
     if any(episode.out_of_context for own in episodes for episode in own):
-        gym._tell(
+        gym._chat.tell(
             "An episode was cut short, since it filled the model's context. Raise max_model_len, "
             "or lower max_output_tokens."
         )

@@ -75,7 +75,8 @@ class Chat:
         self.model_ends = set[int]()
         """Further tokens at which a model stops. The agents that generate for it add theirs."""
         self._render = Renderer(tokenizer)
-        self.encode, self._turns = self._render.encode, Turns(self._render)
+        self.encode, self._turns = self._render.encode, Turns(self._render, self.tell)
+        self._told = set[str]()
         if chat:
             self._render.require()
 
@@ -91,6 +92,12 @@ class Chat:
     def ends(self) -> frozenset[int]:
         """The tokens with which training ends a turn."""
         return self._render.ends
+
+    def tell(self, notice: str) -> None:
+        """Once, however many rows or episodes give cause."""
+        if notice not in self._told:
+            self._told.add(notice)
+            _log.warning("%s", notice)
 
     def uses(self, field: str) -> bool:
         return any(f"{{{field}}}" in text_of(message) for message in self.template or ())
@@ -127,21 +134,21 @@ class Chat:
             return Example(alone.text, alone.tokens, [])
         asked = self._asked(question, given, values)
         if given and any(question == values[column] for column in responses):
-            wholes = [as_messages(messages_in(values[c], c) or [], c) for c in responses]
-            first = first_difference(wholes)
-            found = [self._transcript(whole, first, options) for whole in wholes]
-        else:
-            forms = [asked, given or as_messages(str(question), "A prompt")]
-            replies = [_response(values[column], forms) for column in responses]
-            if given is None and not self.chat:
-                plain = self._prompt(asked, options, False)
-                return Example(plain.text, plain.tokens, [self._plain(plain, r) for r in replies])
-            found = []
-            for reply in replies:
-                whole, begun = followed(asked, reply)
-                found.append(self._transcript(whole, len(whole) - len(reply), options, begun))
-        text, transcript = max(found, key=lambda pair: bool(pair[0]))
-        return Example(text, transcript.prompt, [transcript for _, transcript in found])
+            wholes = [messages_in(values[column], "A response") or [] for column in responses]
+            if not given[1:] or all(whole[:1] == given[:1] for whole in wholes):
+                first = first_difference(wholes)
+                return _example([self._transcript(whole, first, options) for whole in wholes])
+            asked = given = given[:-1]
+        forms = [asked, given or as_messages(str(question), "A prompt")]
+        replies = [_response(values[column], forms) for column in responses]
+        if given is None and not self.chat:
+            plain = self._prompt(asked, options, False)
+            return Example(plain.text, plain.tokens, [self._plain(plain, r) for r in replies])
+        found = []
+        for reply in replies:
+            whole, begun = followed(asked, reply)
+            found.append(self._transcript(whole, len(whole) - len(reply), options, begun))
+        return _example(found)
 
     def decode(self, tokens: Sequence[int] | np.ndarray) -> str:
         """A completion's text up to the end of its turn, with any tags that are special tokens."""
@@ -215,6 +222,11 @@ class Chat:
         text, end = self._render.without_end(self.encode.without_start(text))
         end = self.tokenizer.eos_token_id if end is None else end
         return np.append(self.encode.after(before, text), np.int32(end))
+
+
+def _example(found: Sequence[tuple[str, Transcript]]) -> Example:
+    text, first = found[0]
+    return Example(text, first.prompt, [transcript for _, transcript in found])
 
 
 def plain_text(messages: Messages, options: Options) -> str:

@@ -1,7 +1,6 @@
 """What every gym does: it deals training rows in passes, and keeps held-out rows apart."""
 
 import contextlib
-import logging
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
@@ -11,8 +10,6 @@ from agilerl.plugin_api import Ranks, integer
 from agilerl_llm._data._chat import Chat
 from agilerl_llm._data._conversation import Bridge
 from agilerl_llm._data._rows import Row, fingerprint
-
-_log = logging.getLogger("agilerl")
 
 
 class Game(Protocol):
@@ -46,7 +43,6 @@ class Gym:
         """Rows dealt so far over all passes, and the same before the batch that is out."""
         self._dealt: Sequence[Row] | None = None
         self._order = (-1, np.empty(0, int))
-        self._told = set[str]()
 
     def __len__(self) -> int:
         return len(self._test if self.evaluation_mode else self._train)
@@ -70,12 +66,6 @@ class Gym:
     def _referee(self) -> "Gym | None":
         """The gym whose games score an agent. Without one, the agent scores held-out rows."""
         return None
-
-    def _tell(self, notice: str) -> None:
-        """Once."""
-        if notice not in self._told:
-            self._told.add(notice)
-            _log.warning("%s", notice)
 
     def _deal(self, ranks: Ranks) -> list[Row]:
         """The next batch, for all of these processes together."""

@@ -129,9 +129,8 @@ class _Episode:
         if not len(first.tokens):
             raise UsageError(f"The first observation of {row.where} is empty.")
         self.prompt, self.opening, self.transcript = first.tokens, first.text, ""
-        self._chosen = gym.max_turns or environment.limit("max_turns")
         hints = map(environment.limit, ("max_steps", "max_episode_steps", "_max_episode_steps"))
-        self._limit = self._chosen or max(_MOST_TURNS, *hints)
+        self._limit = gym.max_turns or environment.limit("max_turns") or max(_MOST_TURNS, *hints)
 
     def step(self, completion: np.ndarray) -> tuple[float, Bridge | None]:
         chat = self._gym._chat
@@ -142,10 +141,10 @@ class _Episode:
         if observation is None:
             return reward, None
         if self._turns == self._limit:
-            if not self._chosen:
-                self._gym._tell(
-                    f"An episode was cut after {self._limit} turns, since the game had not ended "
-                    "and names no limit. Give max_turns (--max-turns)."
+            if not self._gym.max_turns:
+                chat.tell(
+                    f"An episode was cut after {self._limit} turns, though the game had not ended. "
+                    "Give max_turns (--max-turns) to set the limit."
                 )
             return reward, None
         self.transcript += f"\n> {observation}\n"

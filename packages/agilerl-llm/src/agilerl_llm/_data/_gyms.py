@@ -98,7 +98,8 @@ class TableGym(Gym):
                 with contextlib.suppress(MissingColumn):
                     others = {k: (columns or {}).get(v, v) for k, v in names.items()}
                     train, test = read(optional, columns=others | dict(columns or {}))
-                    if messages_in(train.rows[0][cls._prompt], "A conversation"):
+                    said = messages_in(train.rows[0][cls._prompt], "A conversation") or []
+                    if any(message["role"] == "user" for message in said):
                         break
             else:
                 raise missing from None

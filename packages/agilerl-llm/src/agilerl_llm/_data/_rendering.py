@@ -90,6 +90,8 @@ class Renderer:
         between = self._tried(_SAID, _ASKED).partition(MARK)[2]
         last, eos = self._added_in(self.closing), self.tokenizer.eos_token_id
         shared = last[: shared_length(last, self._added_in(between))] or last
+        if self._tried() == self.cue:  # it may open a further turn, whether asked to or not
+            shared = shared if eos in shared else shared[:1]
         return eos if eos in shared else shared[-1] if shared else None
 
     @functools.cached_property
@@ -126,7 +128,7 @@ class Renderer:
         if message["role"] == "assistant" and isinstance(content, str):
             content = self.without_end(content)[0]
         if "tool_calls" not in message or not self._call_forms:
-            return message | {"content": content}
+            return message | {"content": "" if content is None else content}
         blanks, texts = zip(*self._call_forms, strict=True)
         if not content and content not in blanks:
             content = blanks[0]

@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 LEARNED, RESTART = 1, -1
+_NEIGHBOURS = 48
+"""Characters that may bear on the token after them."""
+_BARE = {"verbose": False, "return_attention_mask": False, "return_token_type_ids": False}
 NOTHING = np.empty(0, np.int32)
 
 
@@ -90,7 +93,7 @@ class Encoder:
         self._tokenizer = tokenizer
 
     def __call__(self, text: str, add_special_tokens: bool = False) -> np.ndarray:
-        encoded = self._tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)
+        encoded = self._tokenizer(text, add_special_tokens=add_special_tokens, **_BARE)
         return np.array(encoded["input_ids"], np.int32)
 
     def plain(self, text: str) -> np.ndarray:
@@ -105,7 +108,7 @@ class Encoder:
 
     def after(self, before: str, text: str) -> np.ndarray:
         """The tokens of `text` once those of `before` are fixed, as a prompt's are."""
-        for context in (before, "\n"):
+        for context in (before[-_NEIGHBOURS:], "\n"):
             head, whole = self(context), self(context + text)
             if np.array_equal(whole[: len(head)], head):
                 return whole[len(head) :]
@@ -115,7 +118,7 @@ class Encoder:
         """Tokens that overlap a span are learned. The last span goes on to the end."""
         if getattr(self._tokenizer, "is_fast", False):
             found = self._tokenizer(
-                text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+                text, add_special_tokens=False, return_offsets_mapping=True, **_BARE
             )
             tokens = np.array(found["input_ids"], np.int32)
             ends = np.maximum.accumulate([end for _, end in found["offset_mapping"]])

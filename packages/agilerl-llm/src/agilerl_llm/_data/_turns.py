@@ -7,9 +7,8 @@ the earlier ones keep the sequence in which they were the last.
 
 import collections
 import contextlib
-import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from agilerl.plugin_api import UsageError
@@ -17,7 +16,6 @@ from agilerl_llm._data._messages import BEYOND_CONTENT, Message, Messages, Optio
 from agilerl_llm._data._rendering import MARK, Renderer
 from agilerl_llm._data._transcript import Span, Transcript, shared_length
 
-_log = logging.getLogger("agilerl")
 _CLOSING_TAG = re.compile(r"</[\w:]+>|\[/\w+\]|<\w+\|>")
 _HALF_A_TAG = re.compile(r"<[^<>\s]*\Z")
 _REOPENED = 64
@@ -32,8 +30,10 @@ class _Turn:
 
 
 class Turns:
-    def __init__(self, render: Renderer) -> None:
-        self._render, self._told = render, set[str]()
+    def __init__(self, render: Renderer, tell: Callable[[str], None]) -> None:
+        self._render, self._tell = render, tell
+        self._asked: tuple[object, str] = (None, "")
+        """The latest prompt of a turn, which a second response to it needs again."""
 
     def prompt(self, messages: Messages, options: Options) -> str:
         """A last message of the assistant is continued."""
@@ -79,9 +79,12 @@ class Turns:
             context, how = [*context, said | {"content": begun}], "continue_final_message"
         else:
             how = "add_generation_prompt"
-        if context:
+        if self._asked[0] == (context, options, how):
+            asked = self._asked[1]
+        elif context:
             asked = render(context, options, **{how: True})
             self._check_context(context, checked, options, asked, how)
+            self._asked = ((context, options, how), asked)
         else:
             asked = render([said | {"content": MARK}], options).partition(MARK)[0]
         text, start = whole, len(asked)
@@ -186,11 +189,6 @@ class Turns:
             message[field] = [value[0] | {"function": {"name": MARK, "arguments": {}}}]
         changed[i] = message
         return self._render.attempt(changed, options, **how) != text
-
-    def _tell(self, notice: str) -> None:
-        if notice not in self._told:
-            self._told.add(notice)
-            _log.warning("%s", notice)
 
 
 def _holds(text: str, part: str) -> bool:
