@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +15,7 @@ from agilerl.plugin_api import (
 )
 from agilerl.protocols import Purpose, Setup, State, parts_of
 from agilerl_marl._envs._joint import Scoring
-from agilerl_marl._envs._tasks import load_team_task
+from agilerl_marl._envs._tasks import TeamTask, load_team_task
 from agilerl_marl._sides._evidence import against_the_usual
 from agilerl_marl._sides._matches import announce
 from agilerl_marl._sides._named import Sides, read_sides, spelt, together
@@ -29,6 +30,9 @@ class _Teams(EpisodicPopulation):
 
     @classmethod
     def create(cls, setup: Setup) -> Self:
+        if isinstance(setup.task, TeamTask) and setup.manifest["format"] > 1:
+            task = replace(setup.task, scoring=setup.task.scoring._replace(ranks=True))
+            setup = replace(setup, task=task)
         population: Self = super().create(setup)  # type: ignore[misc]
         try:
             population._settle(setup)
@@ -63,6 +67,7 @@ class _Teams(EpisodicPopulation):
     def _tell(self, agents: Sequence[Any]) -> None:
         for agent in agents:
             agent._sides, agent._aggregate = self._sides, self._scoring.aggregate
+            agent._needs_masks |= self.members[0]._needs_masks
 
     @property
     def measure(self) -> str:
@@ -76,7 +81,7 @@ class _Teams(EpisodicPopulation):
     def assess(agent: Any, task: Any, episodes: int, seed: int, limit: int | None) -> list[float]:
         if not hasattr(task, "scoring"):  # Gymnasium's are handed on as they are
             task = load_team_task(task, {}, agent._flat_actions)
-        kept, (agent._aggregate, given) = agent._sides, task.scoring
+        kept, given, agent._aggregate = agent._sides, task.scoring.sides, task.scoring.aggregate
         own = kept or together(agent.n_agents)
         agent._sides = own if given is None else read_sides(given, agent.players)
         try:

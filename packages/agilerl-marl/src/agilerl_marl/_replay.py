@@ -11,7 +11,8 @@ from gymnasium import spaces
 
 from agilerl.components.replay_buffer import ReplayBuffer
 from agilerl.plugin_api import PLAYERS, Players, UsageError
-from agilerl_marl._envs._actions import Actions
+from agilerl_marl._envs._actions import Actions, mask_in
+from agilerl_marl._envs._copies import original_step, point_out_reuse
 from agilerl_marl._envs._joint import FINAL_INFO, columns, cuts_of, reached
 from agilerl_marl._envs._team import (
     ABSENT,
@@ -23,7 +24,16 @@ from agilerl_marl._envs._team import (
     joint_observation,
     slices,
 )
-from agilerl_marl._envs._trees import Array, ByAgent, array, by_row, leaves, mapped, missing
+from agilerl_marl._envs._trees import (
+    Array,
+    ByAgent,
+    array,
+    by_row,
+    leaves,
+    mapped,
+    missing,
+    without_wrecks,
+)
 
 __all__ = ["MultiAgentReplayBuffer"]
 
@@ -99,8 +109,13 @@ class MultiAgentReplayBuffer:
         """Store one step, or one of each of several environments: a dict for each field."""
         if len(fields) != len(self._roles) or not all(isinstance(f, Mapping) for f in fields):
             raise UsageError(f"Expected a dict by agent for each of {self.field_names}.")
-        step = {}
-        for role, field in zip(self._roles, fields, strict=True):
+        step, given = {}, dict(zip(self._roles, fields, strict=True))
+        if given.keys() >= {"next_obs", "reward", "done"}:
+            point_out_reuse(given["obs"], given["next_obs"])
+            given["obs"], given["next_obs"] = original_step(
+                *(given[role] for role in ("obs", "next_obs", "reward", "done"))
+            )
+        for role, field in given.items():
             if strangers := [agent for agent in field if agent not in self.agent_ids]:
                 raise UsageError(f"{strangers[0]!r} is not among the agent_ids {self.agent_ids}.")
             own = {agent: value for agent, value in field.items() if value is not None}
@@ -110,7 +125,8 @@ class MultiAgentReplayBuffer:
             blanks |= {a: mapped(_blank, x) for a, x in step[role].items() if a not in blanks}
         if len(sizes := {len(leaf) for leaf in leaves(step)}) != 1:
             raise UsageError(f"With is_vectorised, all entries need one length: {sorted(sizes)}.")
-        given = dict(zip(self._roles, fields, strict=True))
+        if "next_obs" in step:
+            step["next_obs"] = without_wrecks(step["next_obs"], step.get("done", {}))
         after = "next_obs" if "next_obs" in step else "obs"
         rules = [_rules(given[role], step[role], role != "obs") for role in ("obs", after)]
         # An agent's shapes are not known until it has joined, so the steps before that must wait.
@@ -240,15 +256,16 @@ def _rules(given: ByAgent, batches: ByAgent, final: bool) -> dict[Any, tuple[Arr
     """By agent, where it may not act and its limits, as far as these observations tell."""
     rules = {}
     for agent, own in batches.items():
+        mask: Any = mask_in(own) if isinstance(own, Mapping) else None
         if isinstance(given, Shown):
             actions, info = given.team.actions[given.team.ids.index(agent)], given.infos[agent]
             info = info.get(FINAL_INFO, info) if final else info
-        elif isinstance(own, Mapping) and np.ndim(own.get("action_mask", 0)) == 2:
-            actions, info = Actions(spaces.Discrete(own["action_mask"].shape[1])), {}
+        elif np.ndim(mask) == 2:
+            actions, info = Actions(spaces.Discrete(mask.shape[1])), {}
         else:
             continue
-        if isinstance(own, Mapping) and "action_mask" in own:
-            own = {"action_mask": mapped(np.nan_to_num, own["action_mask"])}
+        if mask is not None:
+            own = {"action_mask": mapped(np.nan_to_num, mask)}
         limits = free_limits((len(next(leaves(own))),), actions.width)
         rules[agent] = actions.restrict(limits, own, info) | info.get(ABSENT, False), limits
     return rules

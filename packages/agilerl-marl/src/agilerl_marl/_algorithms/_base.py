@@ -1,6 +1,7 @@
 """What makes one of the core's algorithms a team's: dicts by agent outside, joint values inside."""
 
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
@@ -28,10 +29,11 @@ from agilerl_marl._algorithms._groups import (
     make_groups,
     modules,
 )
+from agilerl_marl._envs._actions import mask_in
 from agilerl_marl._envs._joint import AGGREGATES, Scoring, joined
 from agilerl_marl._envs._probe import SideBySide
-from agilerl_marl._envs._team import AGENTS, Team
-from agilerl_marl._envs._trees import Array, ByAgent, leaves, mapped
+from agilerl_marl._envs._team import AGENTS, Team, limits_in, limits_of
+from agilerl_marl._envs._trees import Array, ByAgent, array, leaves, mapped, missing
 from agilerl_marl._sides._matches import Finding, Policy, find_sides, side_by_side
 from agilerl_marl._sides._named import Sides, read_sides, together
 
@@ -49,6 +51,8 @@ class MultiAgentRLAlgorithm(RLAlgorithm):
     _sides: Sides | None = None
     _aggregate = "mean"
     """That of the environment on which it is about to be scored."""
+    _needs_masks = False
+    """Whether it has met masks that its observations do not hold."""
 
     share_policies = Hyperparameter(
         False,
@@ -174,12 +178,27 @@ class MultiAgentRLAlgorithm(RLAlgorithm):
         )
 
     def act(self, observation: ByAgent, infos: ByAgent | None = None) -> dict[Any, Any]:
-        """Greedy actions for the agents that have an observation, ready for the environment."""
+        """Greedy actions for the agents that have an observation, ready for the environment.
+
+        One that has learned with masks from infos needs those.
+        """
         joint = self._team.observe_batch(observation, infos)
+        if self._needs_masks:
+            _ask_for_masks(getattr(observation, "infos", None) if infos is None else infos)
         if len(next(leaves(joint))) != 1:
             raise UsageError("`act` takes one observation each. For batches, use `get_action`.")
         single = mapped(lambda batch: batch[0], joint)
-        return self._given_only(observation, self._team.legal_actions(super().act(joint), single))
+        actions = self._team.legal_actions(super().act(joint), single)
+        return {
+            a: own
+            for a, own in self._given_only(observation, actions).items()
+            if not missing(mapped(lambda x: array(x)[None], observation[a]))
+        }
+
+    def _observe(self, obs: ByAgent, infos: ByAgent | None) -> dict[str, Any]:
+        joint = self._team.observe_batch(obs, infos)
+        self._needs_masks = self._needs_masks or self._team.masked_from_outside(limits_of(joint))
+        return joint
 
     def test(
         self,
@@ -203,8 +222,7 @@ class MultiAgentRLAlgorithm(RLAlgorithm):
     def _find_sides(self, lanes: Lanes, limit: int | None) -> Finding:
         lanes.check_fits(self.observation_space, self.action_space)
         blank = np.zeros((lanes.count, *lanes._no_actions.shape[1:]), lanes._no_actions.dtype)
-        play = functools.partial(super()._play_episodes, lanes)
-        return find_sides(self._team, play, blank, limit)
+        return find_sides(self._team, functools.partial(self._play_on, lanes), blank, limit)
 
     def _play_episodes(
         self,
@@ -217,11 +235,19 @@ class MultiAgentRLAlgorithm(RLAlgorithm):
     ) -> tuple[list[list[float]], int]:
         """Episodes against random opponents are not watched: nobody is to learn from them."""
         self._sides = self._sides or self._find_sides(lanes, limit).sides
-        play = functools.partial(super()._play_episodes, lanes)
+        play = functools.partial(self._play_on, lanes)
         if len(self._sides) == 1:
             return play(policy, agents, seeds, limit, watch)
         aggregate = AGGREGATES[self._aggregate]
         return side_by_side(self._team, self._sides, aggregate, play, policy, agents, seeds, limit)
+
+    def _play_on(self, lanes: Lanes, policy: Policy, *rest: Any) -> tuple[list[list[float]], int]:
+        def noting(owners: Array, obs: Array, mask: Array, starts: Array) -> Array:
+            if not self._needs_masks:
+                self._needs_masks = self._team.masked_from_outside(limits_in(obs))
+            return policy(owners, obs, mask, starts)
+
+        return super()._play_episodes(lanes, noting, *rest)
 
     def _by_agent(self, score: float) -> Array:
         return np.array([getattr(score, "parts", {}).get(name, score) for name in self.players])
@@ -233,6 +259,7 @@ class MultiAgentRLAlgorithm(RLAlgorithm):
         actions = [space_state(space) for space in self._team.action_spaces.values()]
         sides = self._sides and list(map(list, self._sides))
         own = {"agent_ids": self.agent_ids, "action_spaces": actions, "sides": sides}
+        own |= {"needs_masks": self._needs_masks}
         return super().state_dict() | own
 
     def load_state_dict(self, state: State) -> None:
@@ -245,6 +272,7 @@ class MultiAgentRLAlgorithm(RLAlgorithm):
                     f"but these have {self.action_spaces} and {self.share_policies}."
                 )
         super().load_state_dict(state)
+        self._needs_masks = bool(state.get("needs_masks"))
         sides = state.get("sides", together(self.n_agents))  # format 1 scored all as one
         self._sides = sides and tuple(map(tuple, sides))
 
@@ -254,6 +282,17 @@ class MultiAgentRLAlgorithm(RLAlgorithm):
             config, objects["encoder_cls"] = encoders_again(state["net_config"], given)
             state = {**state, "net_config": config}
         return super().blank_for(state, device, _team=_saved_team(state), **objects)
+
+
+def _ask_for_masks(infos: ByAgent | None) -> None:
+    cause = (
+        "This team has learned with action masks, so it knows nothing of illegal actions. Give "
+        'them too, as in `act(observations, infos)`, with each under `infos[agent]["action_mask"]`.'
+    )
+    if infos is None:
+        raise UsageError(cause)
+    if all(mask_in(own) is None for own in infos.values() if isinstance(own, Mapping)):
+        warnings.warn(cause, stacklevel=3)
 
 
 def _saved_team(state: State) -> Team:

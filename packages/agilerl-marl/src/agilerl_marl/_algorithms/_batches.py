@@ -8,7 +8,7 @@ import numpy as np
 from agilerl.plugin_api import PLAYERS, Players, UsageError
 from agilerl_marl._envs._joint import columns, reached
 from agilerl_marl._envs._team import Team
-from agilerl_marl._envs._trees import array, missing
+from agilerl_marl._envs._trees import array, missing, without_wrecks
 from agilerl_marl._replay import ROLES, Sample, as_rows
 
 
@@ -39,6 +39,6 @@ def joint_batch(team: Team, experiences: Any) -> Any:
         "obs": now,
         "action": np.nan_to_num(flat),
         "reward": reward.mean(1),
-        "next_obs": team.observe_batch(reached(next_obs), None, outcome),
+        "next_obs": team.observe_batch(without_wrecks(reached(next_obs), dones), None, outcome),
         "done": done.all(1),
     }

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from agilerl.plugin_api import PLAYERS, AfterReset, Players, UsageError
+from agilerl_marl._envs._copies import original, point_out_reuse
 from agilerl_marl._envs._joint import columns, cuts_of, reached
 from agilerl_marl._envs._team import LIMITS, Team, limits_of
-from agilerl_marl._envs._trees import Array, ByAgent, leaves, mapped
+from agilerl_marl._envs._trees import Array, ByAgent, leaves, mapped, without_wrecks
 
 _PARTS = ("obs", "actions", "log_probs", "rewards", "dones", "values", "next_obs", "next_done")
 _FEWEST_KEPT = 10_000
@@ -25,10 +26,14 @@ class Calls:
 
     def __init__(self) -> None:
         self._calls: dict[bytes, _Call] = {}
+        self._count = 0
+        self._ends: dict[int, tuple[Array, ByAgent]] = {}
+        """By the call's number, its log-probabilities and observations, if they tell of an end."""
 
     def add(
         self,
         team: Team,
+        obs: ByAgent,
         actions: ByAgent,
         shown: Array,
         joint: Any,
@@ -36,6 +41,9 @@ class Calls:
         log_prob: Array,
         rollout: int,
     ) -> None:
+        if _tells_of_ends(obs) and self._count < max(rollout, _FEWEST_KEPT):
+            self._ends[self._count] = shown, obs
+        self._count += 1
         allowed, dictated = limits_of(joint)
         if allowed.all() and not dictated.any() and not np.isnan(shown).any():
             return
@@ -46,6 +54,11 @@ class Calls:
 
     def find(self, team: Team, flat: Array, shown: Array) -> _Call | None:
         return self._calls.get(_key(flat, team, shown))
+
+    def observed(self, step: int, shown: Array) -> ByAgent | None:
+        """What the lists may hold only a copy of."""
+        own, obs = self._ends.get(step, (np.zeros(0), None))
+        return obs if np.array_equal(own, shown, equal_nan=True) else None
 
 
 def joint_lists(team: Team, experiences: Any, calls: Calls) -> tuple[Any, ...]:
@@ -60,13 +73,19 @@ def joint_lists(team: Team, experiences: Any, calls: Calls) -> tuple[Any, ...]:
         )
     steps = [
         _step(
-            team, calls, *({a: _at(own, t) for a, own in part.items()} for part in experiences[:6])
+            team,
+            calls,
+            t,
+            *({a: _at(own, t) for a, own in part.items()} for part in experiences[:6]),
         )
         for t in range(lengths.pop())
     ]
     if not steps:
         raise UsageError("There is nothing to learn from: the rollout has no steps.")
-    next_obs, next_done = experiences[6:]
+    if len(steps) > 1:
+        point_out_reuse(*({a: _at(own, t) for a, own in experiences[0].items()} for t in (0, 1)))
+    next_done = experiences[7]
+    next_obs = without_wrecks(original(experiences[6]), next_done)
     last = _marked(team, next_obs, team.observe_batch(next_obs))
     return (
         *map(list, zip(*steps, strict=True)),
@@ -75,7 +94,9 @@ def joint_lists(team: Team, experiences: Any, calls: Calls) -> tuple[Any, ...]:
     )
 
 
-def _step(team: Team, calls: Calls, obs: ByAgent, actions: ByAgent, *numbers: ByAgent) -> Any:
+def _step(
+    team: Team, calls: Calls, time: int, obs: ByAgent, actions: ByAgent, *numbers: ByAgent
+) -> Any:
     joint = team.observe_batch(obs)
     rows = len(joint[PLAYERS])
     given = {agent: numbers[0].get(agent) for agent in team.ids}
@@ -94,15 +115,25 @@ def _step(team: Team, calls: Calls, obs: ByAgent, actions: ByAgent, *numbers: By
     flagged = [numbers[2].get(agent) is not None for agent in team.ids]
     if any(flagged):
         done[done[:, flagged].all(1)] = 1
-    return _marked(team, obs, joint), action, log_prob, reward, done, value
+    return (
+        _marked(team, calls.observed(time, shown) or obs, joint),
+        action,
+        log_prob,
+        reward,
+        done,
+        value,
+    )
+
+
+def _tells_of_ends(obs: ByAgent) -> bool:
+    return any(cut is not None for cut in cuts_of(obs).values())
 
 
 def _marked(team: Team, obs: ByAgent, joint: Any) -> Any:
     """With what a vector environment has noted on these observations about episodes' ends."""
-    cuts = cuts_of(obs)
-    if all(cut is None for cut in cuts.values()):
+    if not _tells_of_ends(obs):
         return joint
-    truncated = columns(cuts, team.ids, len(joint[PLAYERS])) > 0
+    truncated = columns(cuts_of(obs), team.ids, len(joint[PLAYERS])) > 0
     final = team.observe_batch(reached(obs))
     return mapped(lambda now, then: AfterReset.of(now, then, truncated), joint, final)
 

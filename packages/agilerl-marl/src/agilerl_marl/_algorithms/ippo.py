@@ -20,6 +20,7 @@ from agilerl_marl._algorithms._base import MultiAgentRLAlgorithm
 from agilerl_marl._algorithms._groups import Group
 from agilerl_marl._algorithms._lists import Calls, joint_lists
 from agilerl_marl._algorithms._views import all_observations, by_agent, in_rows, own_observations
+from agilerl_marl._envs._copies import original
 from agilerl_marl._envs._team import Team, limits_of, slices
 from agilerl_marl._envs._trees import Array, ByAgent
 
@@ -144,13 +145,13 @@ class IPPO(MultiAgentRLAlgorithm, PPO):
         A log-probability is NaN where the agent is absent. A recurrent team also returns its next
         `hidden_state`.
         """
-        team = self._team
-        joint = team.observe_batch(obs, infos)
+        team, obs = self._team, original(obs)
+        joint = self._observe(obs, infos)
         drawn, log_prob, entropy, value, *state = super().get_action(joint, None, hidden_state)
         actions = team.legal_actions(drawn, joint)
         shown = np.where(Players.of(joint[PLAYERS]).acting > 0, log_prob, np.nan)
         if self.training:
-            self._calls.add(team, actions, shown, joint, drawn, log_prob, self.learn_step)
+            self._calls.add(team, obs, actions, shown, joint, drawn, log_prob, self.learn_step)
         tables = (dict(zip(team.ids, x.T.copy(), strict=True)) for x in (shown, entropy, value))
         return *(self._given_only(obs, each) for each in (actions, *tables)), *state
 

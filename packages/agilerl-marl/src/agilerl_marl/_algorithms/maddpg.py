@@ -22,6 +22,7 @@ from agilerl_marl._algorithms._batches import joint_batch
 from agilerl_marl._algorithms._groups import Group
 from agilerl_marl._algorithms._relaxed import Relaxed
 from agilerl_marl._algorithms._views import all_observations, by_agent, in_rows, own_observations
+from agilerl_marl._envs._copies import original
 from agilerl_marl._envs._team import Team
 from agilerl_marl._envs._trees import Array, ByAgent
 
@@ -180,7 +181,7 @@ class MADDPG(MultiAgentRLAlgorithm, DDPG):
         Those are flat, with each choice one-hot, and NaN where the agent is absent.
         """
         team = self._team
-        joint = team.observe_batch(obs, infos)
+        joint = self._observe(original(obs), infos)
         actions = team.legal_actions(super().get_action(joint, training), joint)
         acting = Players.of(joint[PLAYERS]).acting > 0
         raw = {

@@ -100,9 +100,9 @@ class Actions:
 
         Returns where no action is legal. There the mask is lifted.
         """
-        mask, defined = info.get("action_mask"), info.get("env_defined_actions")
+        mask, defined = mask_in(info) if info else None, info.get("env_defined_actions")
         if mask is None and isinstance(observation, Mapping):
-            mask = observation.get("action_mask")
+            mask = mask_in(observation)
         if mask is None and defined is None:
             return np.False_
         try:
@@ -129,6 +129,12 @@ class Actions:
             return self.flatten(given)
         free = np.full((1, self.width), np.nan)
         return np.concatenate([free if row is None else self.flatten(row) for row in given])
+
+
+def mask_in(holder: Mapping[str, object]) -> object:
+    """From an info, a Dict observation or its space."""
+    mask = holder.get("action_mask")
+    return holder.get("action_masks") if mask is None else mask
 
 
 def _spans(leaf: Any) -> list[tuple[Any, int]]:

@@ -11,6 +11,7 @@ from pettingzoo import AECEnv, ParallelEnv
 from pettingzoo.utils import BaseWrapper, conversions
 
 from agilerl.plugin_api import UsageError
+from agilerl_marl._envs._actions import mask_in
 from agilerl_marl._envs._trees import ByAgent, Space, blank, mapped
 
 FORMS = (
@@ -128,8 +129,10 @@ class _Split(ParallelEnv):
             return self._by_agent("infos", info)
         if any(agent in info for agent in self.possible_agents):
             return info
-        masks = self._by_agent("action masks", info.get("action_mask"))
-        common = {key: value for key, value in info.items() if key != "action_mask"}
+        masks = self._by_agent("action masks", mask_in(info))
+        common = {
+            key: value for key, value in info.items() if key not in ("action_mask", "action_masks")
+        }
         return {
             agent: common if masks.get(agent) is None else common | {"action_mask": masks[agent]}
             for agent in self.possible_agents

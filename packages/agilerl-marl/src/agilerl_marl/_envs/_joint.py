@@ -5,12 +5,10 @@ from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
-from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from agilerl.plugin_api import Players
-from agilerl_marl._envs._forms import cycles_allowed, in_turns
 from agilerl_marl._envs._referee import Referee, Turn
 from agilerl_marl._envs._team import AGENTS, Team
 from agilerl_marl._envs._trees import Array, ByAgent, array, leaves, mapped
@@ -24,6 +22,8 @@ class Scoring(NamedTuple):
 
     aggregate: str = "mean"
     sides: object = None
+    ranks: bool = False
+    """Whether a new run will rank members by it. What would mislead that is then refused."""
 
 
 def joined(env: Any, flat: bool, scoring: Scoring, ids: Sequence[Any] | None = None) -> Any:
@@ -33,13 +33,10 @@ def joined(env: Any, flat: bool, scoring: Scoring, ids: Sequence[Any] | None = N
 
 class Joint(gymnasium.Env[Any, Any]):
     def __init__(self, env: Any, flat: bool, scoring: Scoring, ids: Sequence[Any] | None) -> None:
-        self._referee, self.scoring = Referee(env, ids), scoring
+        self._referee, self.scoring = Referee(env, ids, scoring.ranks), scoring
         self._team = team = self._referee.team
         self._weight = AGGREGATES[scoring.aggregate](np.ones(len(team.ids))) / len(team.ids)
         self.observation_space, self.action_space = team.joint_spaces(flat)
-        if cycles := cycles_allowed(env):
-            moves = len(team.ids) if in_turns(self._referee.env) else 1
-            self.spec = EnvSpec("Team-v0", max_episode_steps=cycles * moves)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         self._latest = dict(zip(self._team.ids, self._team.blanks.values(), strict=True))

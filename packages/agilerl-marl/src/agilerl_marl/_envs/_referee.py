@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from agilerl.plugin_api import Players, UsageError
+from agilerl_marl._envs._actions import mask_in
 from agilerl_marl._envs._asked_masks import asked_masks
 from agilerl_marl._envs._forms import as_parallel, in_turns
+from agilerl_marl._envs._statistics import StatisticsWatch
 from agilerl_marl._envs._team import Team
 from agilerl_marl._envs._trees import Array, ByAgent, is_finite
 
@@ -32,8 +34,9 @@ class Turn(NamedTuple):
 class Referee:
     """An agent that is in the episode, but gets no observation, skips its turn."""
 
-    def __init__(self, env: Any, ids: Sequence[Any] | None = None) -> None:
+    def __init__(self, env: Any, ids: Sequence[Any] | None = None, strict: bool = False) -> None:
         self.env = as_parallel(env)
+        self._statistics = StatisticsWatch(self.env, strict)
         self.team, self._turns = Team.of(self.env, ids), in_turns(self.env)
         self._masks = asked_masks(self.env, one_mover=self._turns is not None)
         self._known = set(self.team.ids)
@@ -60,6 +63,8 @@ class Referee:
                 "The environment's `step` must return observations, rewards, terminations, "
                 f"truncations and infos, not {len(result)} values."
             )
+        if self._statistics.steps_left > 0:
+            self._statistics.look()
         return self._turn(*result)
 
     def _turn(
@@ -126,7 +131,7 @@ class Referee:
 
     def _with_masks(self, acting: Sequence[Any], infos: ByAgent) -> ByAgent:
         assert self._masks
-        lacking = [a for a in acting if (infos.get(a) or {}).get("action_mask") is None]
+        lacking = [a for a in acting if mask_in(infos.get(a) or {}) is None]
         masks = self._masks(lacking)
         return {**infos} | {
             agent: {**(infos.get(agent) or {}), "action_mask": copy.deepcopy(masks[agent])}

@@ -5,6 +5,7 @@ the next joint action. So the core's environments, buffers and engine serve a te
 """
 
 import itertools
+import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -13,7 +14,7 @@ import numpy as np
 from gymnasium import spaces
 
 from agilerl.plugin_api import PLAYERS, Players, UsageError, refuse_unknown
-from agilerl_marl._envs._actions import Actions
+from agilerl_marl._envs._actions import Actions, mask_in
 from agilerl_marl._envs._trees import Array, ByAgent, Space, array, blank, leaves, mapped, missing
 
 AGENTS, LIMITS = "agents", "agilerl:limits"
@@ -149,6 +150,18 @@ class Team:
             raise UsageError(f"The observations must be of one batch size, not {sorted(sizes)}.")
         return batches
 
+    def masked_from_outside(self, limits: Array) -> bool:
+        """Whether a mask forbids something, for an agent whose observation holds no mask."""
+        if limits[0].all():
+            return False
+        # A lane that has not begun holds only zeros.
+        forbidden = (limits[0] == 0) & (limits[1] == 0) & limits[0].any(-1, keepdims=True)
+        return any(
+            forbidden[..., entries].any()
+            and not (isinstance(space, Mapping) and mask_in(space) is not None)
+            for space, entries in zip(self.observation_spaces.values(), self.entries, strict=True)
+        )
+
     def legal_actions(self, action: Any, observation: Mapping[str, Any]) -> dict[Any, Any]:
         """By agent, from a joint action in either form, or a batch of them."""
         limits, result = limits_of(observation), {}
@@ -182,6 +195,11 @@ def limits_of(observation: Mapping[str, Any]) -> Any:
     """[2, ..., width], as an array or a tensor."""
     both = observation[LIMITS]
     return both.reshape(*both.shape[:-1], 2, -1).swapaxes(0, -2)
+
+
+def limits_in(rows: Array) -> Array:
+    """The same from the core's record array of observations."""
+    return limits_of({LIMITS: rows[json.dumps([LIMITS])]})
 
 
 def slices(sizes: Sequence[int]) -> list[slice]:

@@ -1,5 +1,6 @@
 """Values that are nested in dicts and tuples, as Dict and Tuple spaces' are."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -57,4 +58,21 @@ def missing(value: Any) -> Any:
 
 
 def is_finite(value: Any) -> bool:
-    return all(np.isfinite(array(leaf, np.float64)).all() for leaf in leaves(value))
+    return all(np.isfinite(array(leaf)).all() for leaf in leaves(value))
+
+
+def without_wrecks(observations: ByAgent, done: ByAgent) -> ByAgent:
+    """Batches in which a last observation that is not finite counts as missing. It has no value."""
+
+    def hidden(ended: Array, leaf: Any) -> Any:
+        rows = array(leaf).reshape(len(ended), -1)
+        wrecked = ended & ~np.isfinite(rows).all(1) & ~np.isnan(rows).all(1)
+        if not wrecked.any():
+            return leaf
+        return np.where(wrecked[:, None], np.nan, rows).reshape(np.shape(leaf))
+
+    flags = {a: array(own).ravel() != 0 for a, own in done.items() if own is not None}
+    ended = [a for a, own in flags.items() if own.any() and observations.get(a) is not None]
+    wrecks = [agent for agent in ended if not is_finite(observations[agent])]
+    mended = {a: mapped(functools.partial(hidden, flags[a]), observations[a]) for a in wrecks}
+    return {**observations, **mended} if mended else observations

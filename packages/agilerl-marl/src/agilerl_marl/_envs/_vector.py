@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium.vector.utils import batch_space
 
 from agilerl.plugin_api import AfterReset, Players, UsageError, Workers, integer
+from agilerl_marl._envs._copies import note
 from agilerl_marl._envs._joint import FINAL_INFO
 from agilerl_marl._envs._referee import Referee, Turn
 from agilerl_marl._envs._tasks import Maker
@@ -19,6 +20,7 @@ from agilerl_marl._envs._trees import Array, ByAgent, Space, array, mapped
 __all__ = ["AsyncPettingZooVecEnv", "SyncPettingZooVecEnv"]
 
 _ADVICE = "SyncPettingZooVecEnv runs them in this process."
+_BRIGHT = 32
 
 
 class _Lane:
@@ -104,7 +106,9 @@ class SyncPettingZooVecEnv:
             raise UsageError(f"There are {len(seeds)} seeds for {self.num_envs} environments.")
         turns = self._lanes.call("reset", {i: (own, options) for i, own in enumerate(seeds)})
         self._ends[:] = False
-        return self._shown(turns)
+        observations, infos = self._shown(turns)
+        note(observations)
+        return observations, infos
 
     def step(self, actions: ByAgent) -> tuple[dict[Any, Any], ...]:
         """Observations, rewards, terminations, truncations and infos.
@@ -126,7 +130,8 @@ class SyncPettingZooVecEnv:
                 mark = functools.partial(AfterReset.of, truncated=cut)
                 observations[agent] = mapped(mark, observations[agent], finals[agent])
                 infos[agent] |= {FINAL_INFO: last[agent]} if over.any() else {}
-        tables = (dict(zip(self.agents, x.T.copy(), strict=True)) for x in (outcome.reward, *ends))
+        tables = [dict(zip(self.agents, x.T.copy(), strict=True)) for x in (outcome.reward, *ends)]
+        note(observations, tables[0])
         return observations, *tables, infos
 
     def call(self, name: str, *arguments: Any, **options: Any) -> tuple[Any, ...]:
@@ -166,23 +171,20 @@ class SyncPettingZooVecEnv:
                 ) from None
         return [mapped(functools.partial(_row, place=i), batches) for i in range(count)]
 
-    def _shown(self, turns: Sequence[Turn]) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    def _shown(self, turns: Sequence[Turn]) -> tuple[Shown, dict[Any, Any]]:
         observations = Shown(self._observations(turns))
         observations.team = self._team
         observations.infos = infos = self._infos(turns)
         return observations, infos
 
     def _observations(self, turns: Sequence[Turn]) -> dict[Any, Any]:
-        def stacked(blank: Array, *rows: Any) -> Array:
-            return np.array(rows, blank.dtype).reshape(len(rows), *blank.shape)
-
         result = {}
         for agent, blanks in zip(self.agents, self._team.blanks.values(), strict=True):
             rows = [turn.observations.get(agent) for turn in turns]
             if any(row is None for row in rows):
                 filler = mapped(lambda x: x * np.nan if x.dtype.kind == "f" else x, blanks)
                 rows = [filler if row is None else row for row in rows]
-            result[agent] = mapped(stacked, blanks, *rows)
+            result[agent] = mapped(_stacked, blanks, *rows)
         return result
 
     def _infos(self, turns: Sequence[Turn]) -> dict[Any, Any]:
@@ -221,6 +223,22 @@ def _makers(env_fns: Sequence[Callable[[], Any]]) -> list[Callable[[], _Lane]]:
 def _tables(turns: Sequence[Turn]) -> Array:
     """[fields, environments, agents]."""
     return np.array([turn.table for turn in turns]).swapaxes(0, 1)
+
+
+def _stacked(blank: Array, *rows: Any) -> Array:
+    given = np.array(rows, blank.dtype if blank.dtype.kind == "f" else None)
+    if given.dtype != blank.dtype:
+        with np.errstate(invalid="ignore"):
+            held = given.astype(blank.dtype)
+        # A bright picture loses nothing with its fractions.
+        slack = 1 if blank.ndim > 1 and given.max() >= _BRIGHT else 1e-9
+        if (cut := ~(np.abs(held.astype(float) - given) < slack)).any():
+            raise UsageError(
+                f"An observation holds {given[cut][0]:g}, which its space would turn into "
+                f"{held[cut][0]}, since its dtype is {blank.dtype}. Declare a Box of float32."
+            )
+        given = held
+    return given.reshape(len(rows), *blank.shape)
 
 
 def _row(batch: Array, place: int) -> Any:

@@ -1,5 +1,7 @@
 """One AEC environment of two players, move by move."""
 
+import copy
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,18 +10,23 @@ from gymnasium import spaces
 from pettingzoo import AECEnv
 
 from agilerl.plugin_api import UsageError, flat_mask
-from agilerl_marl._envs._actions import Actions
+from agilerl_marl._envs._actions import Actions, mask_in
+from agilerl_marl._envs._asked_masks import asked_masks
+from agilerl_marl._envs._forms import cycles_allowed
+from agilerl_marl._envs._statistics import StatisticsWatch
 from agilerl_marl._envs._team import free_limits
 from agilerl_marl._envs._trees import Array
 
+_log = logging.getLogger("agilerl")
 Player = Callable[[Any, Array], Any]
 """From an observation and a flat mask to a move, or to None for a random one. It lasts one game."""
-LONGEST_GAME = 10_000
+_LONGEST = 10_000
 _TEAMS = "For teams, and for agents that differ, use IPPO, MAPPO, MADDPG or MATD3."
 
 
 class Game:
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, strict: bool = False) -> None:
+        """If `strict`, a wrapper that would mislead ratings is refused."""
         self.env = env
         if not isinstance(env, AECEnv):
             raise UsageError(f"Self-play needs a turn-based (AEC) environment. {_TEAMS}")
@@ -32,6 +39,10 @@ class Game:
         self.observation_space, self.action_space = kinds[0]
         self._actions = Actions(self.action_space)
         self._everything = flat_mask(self.action_space, None)
+        self._masks = asked_masks(env, one_mover=True)
+        self._statistics = StatisticsWatch(env, strict)
+        self.longest = max(_LONGEST, len(self._agents) * (cycles_allowed(env) or 0))
+        """The moves after which it is cut, unless the user says."""
 
     def start(self, seed: int) -> None:
         self.env.reset(seed=seed)
@@ -44,8 +55,10 @@ class Game:
         """The observation and mask of the player to move."""
         agent = self._agents[self.seat]  # type: ignore[index]
         observation = self.env.observe(agent)
-        mask = observation.get("action_mask") if isinstance(observation, Mapping) else None
-        mask = self.env.infos[agent].get("action_mask") if mask is None else mask
+        mask = mask_in(observation) if isinstance(observation, Mapping) else None
+        mask = mask_in(self.env.infos[agent]) if mask is None else mask
+        if mask is None and self._masks:
+            mask = self._masks([agent]).get(agent)
         if isinstance(mask, np.ndarray) and mask.shape == self._everything.shape:
             return observation, mask != 0
         return observation, flat_mask(self.action_space, mask)
@@ -55,6 +68,8 @@ class Game:
         rewards, self.moves = self.env.rewards, self.moves + 1
         for seat, agent in enumerate(self._agents):
             self.totals[seat] += float(rewards.get(agent, 0))
+        if self._statistics.steps_left > 0:
+            self._statistics.look()
         self._pass_the_dead()
 
     def choice(self, player: Player | None, rng: np.random.Generator) -> Any:
@@ -88,8 +103,12 @@ class Game:
         """Each seat's return. The same seed gives the same opening."""
         rng = np.random.default_rng(seed)
         self.start(seed)
-        while self.seat is not None and self.moves < (limit or LONGEST_GAME):
+        while self.seat is not None and self.moves < (limit or self.longest):
             self.move(self.choice(players[self.seat] if self.moves >= opening else None, rng))
+        if self.seat is not None and not limit:
+            _log.warning(
+                "A game was cut after %d moves. Set eval_steps to choose another limit.", self.moves
+            )
         return self.totals
 
     def _random(self, mask: Array, rng: np.random.Generator) -> Any:
@@ -109,7 +128,7 @@ class Game:
             if not terminated and not env.truncations[agent]:
                 return
             if not terminated:
-                self.cut[self.seat] = self.view()
+                self.cut[self.seat] = copy.deepcopy(self.view())  # the game may reuse its arrays
             env.step(None)
             if agent in env.agents:
                 raise UsageError(

@@ -58,6 +58,7 @@ class SelfPlayPopulation:
     def __init__(self, setup: Setup, game: Game) -> None:
         self._task, self._game, self._seed = setup.task, game, setup.seed
         self._league, self._tables = League(setup.task), list[Versus]()
+        self._strict = setup.manifest["format"] > 1
         self._limit = setup.manifest["training"].get("eval_steps")
         self.evaluation_steps = 0
         """Both players' moves."""
@@ -112,7 +113,7 @@ class SelfPlayPopulation:
         return scores
 
     def _table(self) -> Versus:
-        self._tables.append(Versus(Game(self._task.game()), self._league))
+        self._tables.append(Versus(Game(self._task.game(), self._strict), self._league))
         return self._tables[-1]
 
     def resolved(self) -> dict[str, dict[str, Any]]:

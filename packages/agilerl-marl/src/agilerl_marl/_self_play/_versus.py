@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 
 from agilerl.plugin_api import UsageError
-from agilerl_marl._self_play._game import LONGEST_GAME, Game
+from agilerl_marl._self_play._game import Game
 from agilerl_marl._self_play._league import League
 
 _TRIES = 1000
@@ -54,8 +54,8 @@ class Versus(gymnasium.Env[Any, Any]):
     def _reply(self) -> None:
         start = self._game.moves
         while self._game.seat not in (None, self._seat):
-            if self._game.moves - start > LONGEST_GAME:
-                raise UsageError(f"One player has had {LONGEST_GAME:,} moves in a row.")
+            if self._game.moves - start > self._game.longest:
+                raise UsageError(f"One player has had {self._game.longest:,} moves in a row.")
             logged = self._recorded[len(self.replies) : len(self.replies) + 1]
             if logged and not self._cannot_replay(logged[0]):
                 action = logged[0]

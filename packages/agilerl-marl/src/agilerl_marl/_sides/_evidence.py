@@ -16,7 +16,7 @@ _FAINT = -0.1
 _ALLIED = 0.5
 _SURE, _LIKELY = 3.0, 2.0
 """Standard errors by which a conflict must stand out: while there is more to see, and at last."""
-_CANCELLED = 0.05
+_CANCELLED, _ROUNDING = 0.05, 1e-6
 """The variance of the agents' total, as a share of their own, below which it counts as constant."""
 _FEWEST, _PATIENCE = 8, 32
 """Episodes before a relation is believed, and before rewards that never vary are."""
@@ -47,10 +47,11 @@ def judge(episodes: Sequence[Array], last: bool) -> Verdict:
     apart, both_fail = wholes.below(_BY_EPISODE, bar), worst.T @ worst > 0
     opposed = steps.below(_BY_STEP, bar) | steps.below(_FAINT, max(bar, _SURE))
     opposed |= apart & ~both_fail
-    spread = np.square(centred).sum()
-    if count >= _FEWEST and np.square(centred.sum(1)).sum() < _CANCELLED * spread:
-        varying = centred.any(0)
-        opposed |= (wholes.correlation < _ALLIED) & np.outer(varying, varying)
+    if count >= _FEWEST:
+        # A cost of time that all share may hide that the rest of their returns cancel.
+        lengths = _centred(np.array([[len(own)] for own in episodes], float))
+        rest = centred - lengths @ np.linalg.lstsq(lengths, centred, rcond=None)[0]
+        opposed |= _cancelling(centred, _CANCELLED) | _cancelling(rest.round(9), _ROUNDING)
     clear = steps.above(_BY_STEP) & (wholes.above(_BY_EPISODE) | both_fail)
     still = ~np.any([own.any(0) for own in by_step], axis=0)
     clear |= (still[:, None] | still) & (count >= _PATIENCE * (1 if still.all() else 2))
@@ -78,6 +79,13 @@ def divide(opposed: Array, liking: Array | None = None) -> Sides:
         else:
             sides.append([place])
     return tuple(map(tuple, sides))
+
+
+def _cancelling(returns: Array, share: float) -> Array:
+    """If the agents' total hardly varies, all who are not allied are opposed."""
+    relation = _Relation.of(list(returns[:, None]))
+    cancels = np.square(returns.sum(1)).sum() < share * np.square(returns).sum()
+    return cancels & relation.varying & (relation.correlation < _ALLIED)
 
 
 class _Relation(NamedTuple):

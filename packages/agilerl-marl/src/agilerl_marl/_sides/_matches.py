@@ -10,7 +10,7 @@ import numpy as np
 
 from agilerl.plugin_api import PLAYERS, Players, Step
 from agilerl.protocols import Score, parts_of
-from agilerl_marl._envs._team import LIMITS, Team, limits_of, slices
+from agilerl_marl._envs._team import Team, limits_in, slices
 from agilerl_marl._envs._trees import Array, leaves
 from agilerl_marl._sides._evidence import judge
 from agilerl_marl._sides._named import Sides, spelt, together
@@ -112,11 +112,12 @@ def _with_random(
 
     def mixed(owners: Array, obs: Array, mask: Array, starts: Array) -> Array:
         for lane in starts.nonzero()[0].tolist():  # a member's episodes begin in their order
-            generators[lane] = np.random.default_rng([seeds[begun[owners[lane]]], *b"opponents"])
+            seed = seeds[begun[owners[lane]] % len(seeds)]
+            generators[lane] = np.random.default_rng([seed, *b"opponents"])
             begun[owners[lane]] += 1
         actions = policy(owners, obs, mask, starts).copy()
         uniform = np.array([generators[lane].random(team.width) for lane in range(len(obs))])
-        limits = limits_of({LIMITS: obs[json.dumps([LIMITS])]})
+        limits = limits_in(obs)
         for place in places:
             own, entries = team.actions[place], team.entries[place]
             flat = own.spread(uniform[:, entries])

@@ -1,0 +1,194 @@
+"""Games in which some agents' gain is others' loss."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from torch import nn
+
+import agilerl
+from agilerl.algorithms import IPPO, MADDPG
+from agilerl.runs._folder import RunFolder
+from agilerl.training.train_multi_agent_on_policy import train_multi_agent_on_policy
+from agilerl_marl._sides._evidence import against_the_usual, judge
+from support import assert_same
+from teams import BOX, HEAD, SMALL_RUN, THREE, Ruled, Team, built
+
+ONE = ((0, 1),)
+TWO = ((0,), (1,))
+
+
+def last_step(rewards, length=5, before=0.0):
+    return np.vstack([np.full((length - 1, len(rewards)), before), rewards])
+
+
+def chase(rng):
+    caught = 10.0 * (rng.random(20) < 0.05)
+    return np.stack([caught, caught, -caught - rng.exponential(2, 20)], 1)
+
+
+def forage(rng):
+    return last_step(np.eye(3)[rng.integers(3)][:2], rng.integers(1, 50))
+
+
+def in_turns(rng):
+    paid = np.arange(10)[:, None] % 2 == np.arange(2)
+    return np.where(paid, rng.random((10, 2)), -0.1)
+
+
+def survival(rng):
+    length = rng.integers(1, 40)
+    return np.stack([np.ones(length), np.r_[np.zeros(length - 1), 40 - length]], 1)
+
+
+GAMES = {
+    "a winner gets 1": (lambda rng: last_step(rng.permutation([0, 1]), rng.integers(1, 9)), TWO),
+    "with a cost of time": (lambda r: last_step(r.permutation([-1, 1]), r.integers(1, 9), -1), TWO),
+    "a chase, with the prey's own costs": (chase, ((0, 1), (2,))),
+    "survival against haste": (survival, TWO),
+    "all against all": (lambda r: last_step(r.permutation(5)), tuple((i,) for i in range(5))),
+    "pairs": (lambda r: r.normal(size=(4, 1)) * [1, -1, 1, -1], ((0, 2), (1, 3))),
+    "one reward": (lambda rng: rng.normal(size=(6, 1)).repeat(2, 1), ONE),
+    "unrelated": (lambda rng: rng.normal([3, -3], size=(6, 2)), ONE),
+    "opposite trends": (lambda r: r.normal(size=(9, 2)) + np.arange(9)[:, None] * [1, -1], ONE),
+    "paid in turns": (in_turns, ONE),
+    "food for one, or for nobody": (forage, ONE),
+}
+
+
+@pytest.mark.parametrize("game", GAMES)
+def test_rewards_show_the_sides(game):
+    episode, sides = GAMES[game]
+    for rng in map(np.random.default_rng, range(5)):
+        episodes = [np.asarray(episode(rng), float) for _ in range(128)]
+        verdicts = (judge(episodes[:count], count == 128) for count in (8, 16, 32, 64))
+        early = next((verdict for verdict in verdicts if verdict.settled), None)
+        assert (early or judge(episodes, True)).sides == sides
+
+
+def test_later_returns_show_sides_only_if_they_never_move_together():
+    usual = np.array([-5.0, 0, np.nan])
+    assert against_the_usual(np.array([[-4, -1, 7], [-5, 0, -7]]), usual) == ((0, 2), (1,))
+    assert against_the_usual(np.array([[-4, -1, 7], [-4, 1, 7]]), usual) == ((0, 1, 2),)
+
+
+class Bids(Team):
+    """Once, both hunters earn their lead over the hare, who loses it. A sum favours them."""
+
+    def __init__(self, length=1):
+        super().__init__(dict.fromkeys(["hunter_0", "hunter_1", "hare"], (BOX, THREE)), length)
+
+    def lead(self, actions):
+        return float(actions["hunter_0"] - actions["hare"])
+
+    def step(self, actions):
+        observations, _, *rest = super().step(actions)
+        lead = self.lead(actions)
+        return observations, {"hunter_0": lead, "hunter_1": lead, "hare": -lead}, *rest
+
+
+class Rare(Bids):
+    """Only a hunter who bids alike twelve times wins, which random play does not."""
+
+    def __init__(self):
+        super().__init__(length=12)
+
+    def lead(self, actions):
+        self.bids = {actions["hunter_0"]} | (self.bids if self.time > 1 else set())
+        return float(self.time == 12 and len(self.bids) == 1)
+
+
+class Always(nn.Module):
+    def __init__(self, choice):
+        super().__init__()
+        self.logits = nn.Parameter(2 * torch.eye(3)[choice])
+
+    def forward(self, obs):
+        return self.logits.expand(len(obs), 3)
+
+
+def bidding(kind, hunters, hare):
+    actors = {"hunter": Always(hunters), "hare": Always(hare)}
+    return built(kind, Bids(), actor_network=actors, share_policies=True)
+
+
+def run(task, out="run", steps=8, **options):
+    settings = SMALL_RUN | {"training.evo_steps": 8, "environment.vectorization": "sync"}
+    options = {"population": 1, "seed": 0, "network": HEAD, "progress": False, **options}
+    once = {"update_epochs": 1}
+    return agilerl.train(
+        "IPPO", task, steps=steps, out=out, settings=settings, hyperparameters=once, **options
+    )
+
+
+@pytest.mark.parametrize("kind", [IPPO, MADDPG])
+def test_each_side_is_scored_against_the_same_random_opponents(kind):
+    """A bid of 2 for 0 gains 2 against any opponent, and changes nothing for the other side."""
+    teams = [bidding(kind, *bids) for bids in ((0, 0), (0, 2), (2, 2))]
+    plain, wary, best = (team.test(Bids(), loop=12, sum_scores=False) for team in teams)
+    assert teams[0].sides == [["hunter_0", "hunter_1"], ["hare"]]
+    assert (wary - plain).tolist() == pytest.approx([0, 0, 2])
+    assert (best - plain).tolist() == pytest.approx([2, 2, 2])
+    assert plain.tolist() == pytest.approx([-1, -1, -1], abs=0.6)
+    teams[2].sides = "one"
+    assert teams[2].test(Bids()) == 0
+
+
+def test_the_classic_loop_ranks_the_better_hare_higher():
+    pop, budget = [bidding(IPPO, 1, hare) for hare in (0, 2)], {"max_steps": 1, "evo_steps": 1}
+    _, ((worse, better),) = train_multi_agent_on_policy(
+        Bids(), "", "", pop, verbose=False, **budget
+    )
+    assert better - worse == pytest.approx(2)
+
+
+def test_a_run_says_what_its_score_is_and_its_champion_is_scored_so_again(caplog):
+    result = run(Bids, aggregate="sum")
+    assert "opposed interests: hunter_0, hunter_1 against hare" in caplog.text
+    assert "sum" in result.measure and "against opponents that act at random" in result.measure
+    assert result.score == pytest.approx(sum(result.parts.values()))
+    loaded = agilerl.load("run")
+    again = agilerl.evaluate(loaded, Bids, episodes=8)
+    assert again == agilerl.evaluate(result.best, Bids, episodes=8)
+    assert again.mean == pytest.approx(np.mean(list(again.parts.values())))
+    alone = agilerl.evaluate(loaded, Bids, episodes=8, sides="one").parts
+    assert alone["hare"] == -alone["hunter_0"] and len(loaded.sides) == 2
+    with pytest.raises(ValueError, match="keeps its sides"):
+        agilerl.resume("run", task=Bids, steps=16, sides="one")
+
+
+@pytest.mark.slow
+def test_sides_that_only_a_policy_brings_out_are_taken_up_and_resume_exactly():
+    actor = {"actor_network": Always(1)}
+    straight = run(Rare, "straight", 16, **actor)
+    assert straight.parts == {"hunter_0": 1, "hunter_1": 1, "hare": 0}
+    run(Rare, "stopped", **actor)
+    agilerl.resume("stopped", steps=16, task=Rare, progress=False, **actor)
+    assert_same(*(RunFolder(out).read_checkpoint() for out in ("straight", "stopped")))
+
+
+@pytest.mark.parametrize("kind", [IPPO, MADDPG])
+def test_random_opponents_obey_masks_and_dictated_actions(kind):
+    team = built(kind, Ruled())
+    team.sides = "chooser"
+    assert team.test(Ruled(), loop=4, sum_scores=False).tolist() == [4, 8]
+
+
+def test_sides_by_id_prefix_or_text():
+    team = IPPO([BOX] * 4, [spaces.Discrete(2)] * 4, ["a_0", "a_1", "b", "c"], net_config=HEAD)
+    for given in ("a, b + c", ["a"], [["c", "b"]], "b+c"):
+        team.sides = given
+        assert team.clone().sides == [["a_0", "a_1"], ["b", "c"]]
+    for given, message in (("a,a_1", "a_1 is on two"), ("d", "'d'"), (2, "must be `one`")):
+        with pytest.raises(ValueError, match=message):
+            team.sides = given
+    with pytest.raises(ValueError, match="hrae"):
+        run(Bids, "other", sides="hrae")
+
+
+def test_a_team_of_the_first_format_stays_on_one_side():
+    shutil.copytree(Path(__file__).with_name("stored") / "format-1" / "mappo", "run")
+    assert len(agilerl.load("run").sides) == 1
