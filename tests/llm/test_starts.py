@@ -2,6 +2,7 @@
 
 import copy
 import math
+from pathlib import Path
 
 import numpy as np
 import peft
@@ -13,7 +14,9 @@ import language
 from agilerl.algorithms import DPO, GRPO, SFT
 from agilerl.hpo import Mutations
 from language import agent, experience, gym, shaken
+from support import assert_same
 
+TOKENS = torch.arange(6, 18)[None]
 RANK_ONLY = {"no_mut": 0, "rl_hp_mut": 0, "arch_mut": 1}
 
 
@@ -64,3 +67,47 @@ def test_every_member_of_a_run_starts_as_the_earlier_champion():
     members = [member for row in run.journal for member in row["members"]]
     assert len({member["parameters"] for member in members}) > 1
     assert np.ptp([member["fitness"] for member in members]) < 1e-5
+
+
+def earlier(**options):
+    member = shaken(SFT(model_name=language.saved_model(), **options))
+    member.save_checkpoint("earlier/best")
+    return member.actor(TOKENS).logits
+
+
+@pytest.mark.parametrize(
+    "file",
+    ["agent.safetensors", "adapter/adapter_model.safetensors", "adapter/adapter_config.json"],
+)
+def test_either_copy_of_an_earlier_champion_will_do(file, caplog):
+    expected, path = earlier(), Path("earlier/best", file)
+    content = bytearray(path.read_bytes())
+    content[-2] ^= 64
+    path.write_bytes(content)
+    assert_same(DPO(model_name="earlier").actor(TOKENS).logits, expected)
+    assert ("is damaged" in caplog.text) == (file == "agent.safetensors")
+
+
+def test_an_earlier_champion_brings_the_settings_of_its_model():
+    expected = earlier(model_config={"rms_norm_eps": 0.3})
+    assert_same(GRPO(model_name="earlier").actor(TOKENS).logits, expected)
+
+
+def test_an_earlier_champion_whose_base_has_changed_gets_a_notice(caplog):
+    earlier()
+    language.model(seed=1).save_pretrained("tiny")
+    DPO(model_name="earlier")
+    assert "other base weights" in caplog.text
+
+
+@pytest.mark.parametrize("pattern", ["best/*.*", "best/adapter/*", "checkpoints/*2.*", "*.jsonl"])
+def test_a_run_goes_on_past_a_damaged_file_of_its_own(pattern):
+    options = {"model": language.saved_model(), "population": 1, "seed": 0, "progress": False}
+    options |= {"settings": {"training.evo_steps": 2}}
+    agilerl.train("SFT", language.rows(), steps=4, out="run", **options)
+    for file in (damaged := list(Path("run").glob(pattern))):
+        file.write_bytes(file.read_bytes()[:40])
+    run = agilerl.resume("run", task=language.rows(), steps=6, progress=False)
+    assert damaged and run.steps == 6
+    for source in ("run", "run/best/adapter"):
+        assert_same(SFT(model_name=source).actor(TOKENS).logits, run.best.actor(TOKENS).logits)

@@ -30,7 +30,7 @@ from agilerl.plugins._hooks import (
 
 if TYPE_CHECKING:
     from agilerl._ranks import Ranks
-    from agilerl._storage import write_atomically
+    from agilerl._storage import PathLike, write_atomically
     from agilerl.algorithms.core._engined import EngineAlgorithm
     from agilerl.algorithms.core._hyperparameter import Hyperparameter
     from agilerl.algorithms.core._lineup import Lineup
@@ -89,6 +89,7 @@ __all__ = [
     "integer",
     "last_layer",
     "number",
+    "read_agent",
     "read_csv",
     "read_table",
     "read_text",
@@ -134,6 +135,13 @@ _LAZY = {
     "wrappers_of": "envs._tasks",
     "write_atomically": "_storage",
 }
+
+
+def read_agent(path: "PathLike") -> dict[str, Any]:
+    """A saved agent's state. A damaged file is a `UsageError`."""
+    from agilerl._storage import read
+
+    return read(path, "agent")
 
 
 def __getattr__(name: str) -> Any:

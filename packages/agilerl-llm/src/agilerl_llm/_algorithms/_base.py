@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import GenerationConfig
 
 from agilerl.algorithms.core.registry import RLParameter
 from agilerl.plugin_api import Hyperparameter, UsageError, integer, refuse_unbuilt
@@ -27,6 +28,7 @@ from agilerl_llm._backends._vllm import Engine, VLLMConfig
 from agilerl_llm._data._chat import Chat
 from agilerl_llm._data._dealing import Gym
 from agilerl_llm._data._games import MultiTurnGym
+from agilerl_llm._data._messages import options_of
 from agilerl_llm._data._rows import Row
 from agilerl_llm._model._generation import Guide, OwnGenerator, Request
 from agilerl_llm._model._lora import Lora
@@ -186,13 +188,14 @@ class LLMAlgorithm(AdapterAgent):
         chat_template_kwargs: Mapping[str, object] | None = None,
     ) -> Any:
         """The greedy answer to text or a list of messages, put as in training. A list of either
-        gets a list of answers. The keywords are as the columns of those names.
+        gets a list of answers. The keywords are as the columns of those names, and default to
+        what all training rows had there.
         """
         chat, several = self._chat(), several_questions(observation)
-        voice, row = (
-            self._voice(chat),
-            {"tools": tools, "chat_template_kwargs": chat_template_kwargs},
-        )
+        voice = self._voice(chat)
+        keywords = self._usual | options_of({"chat_template_kwargs": chat_template_kwargs})
+        usual_tools = keywords.pop("tools", None)
+        row = {"tools": usual_tools if tools is None else tools, "chat_template_kwargs": keywords}
         questions = [observation] if several is None else several
         prompts = [chat.prompt(one_question(question), row).tokens for question in questions]
         self._check_prompts(voice, prompts)
@@ -225,6 +228,23 @@ class LLMAlgorithm(AdapterAgent):
     def _sampling(self, end_tokens: set[int]) -> Sampling:
         return Sampling(end_tokens)
 
+    def _generation_config(self, ends: Iterable[int]) -> GenerationConfig:
+        """The model's own would sample, with penalties of its own."""
+        sampling, own = self._sampling({*self._ends, *ends}), self._backbone.model.generation_config
+        limit = self.max_output_tokens
+        if self._samples_to_learn and not self.max_model_len:  # its score rests on the default too
+            limit = self._output_limit()
+        return GenerationConfig(
+            do_sample=False,
+            bos_token_id=own.bos_token_id,
+            eos_token_id=sorted(sampling.end_tokens) or None,
+            pad_token_id=own.pad_token_id,
+            repetition_penalty=sampling.repetition_penalty,
+            min_new_tokens=sampling.min_tokens or None,
+            max_new_tokens=limit,
+            max_length=None if limit else self._context(),
+        )
+
     def _guide(self) -> Guide | None:
         return None
 
@@ -236,7 +256,7 @@ class LLMAlgorithm(AdapterAgent):
 
     def _voice(self, chat: Chat | int | None, context: int | None = None) -> Voice:
         """Prompts that come from no gym may name an end token in place of their chat."""
-        ends = set(self._backbone.end_tokens)
+        ends = set(self._ends)
         if isinstance(chat, Chat):
             chat.model_ends |= ends
             ends |= chat.ends

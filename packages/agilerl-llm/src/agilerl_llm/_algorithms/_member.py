@@ -1,22 +1,27 @@
 """What a language agent is: an adapter on a shared model, with its reference and its files."""
 
+import contextlib
 import copy
 import logging
 import os
 import warnings
-from collections.abc import Mapping
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import nn
+from transformers import GenerationConfig
 
 from agilerl.algorithms.core import EvolvableAlgorithm
-from agilerl.plugin_api import Ranks, UsageError, integer, refuse_unknown
+from agilerl.plugin_api import Ranks, UsageError, integer, refuse_unknown, write_atomically
 from agilerl.protocols import State
 from agilerl_llm._algorithms._placement import KEYWORDS, Placement
+from agilerl_llm._algorithms._serving import serving_template
 from agilerl_llm._data._chat import Chat
 from agilerl_llm._data._format_1 import chat_class
+from agilerl_llm._data._messages import Options
 from agilerl_llm._model import _peft
 from agilerl_llm._model._adapter import Adapter
 from agilerl_llm._model._loading import AGENT_FILE, Opened, locate, model_settings
@@ -93,14 +98,16 @@ class AdapterAgent(EvolvableAlgorithm):
         self._format: State = dict.fromkeys(("template", "chat", "chat_template"))
         self._format["version"] = Chat.version
         """How the data that it trained on was put to it, so that `act` does the same."""
+        self._usual: Options = {}
+        """The tools and keywords of the chat template that all of that data had."""
+        self._ends = sorted(self._backbone.end_tokens)
         self._view: tuple[object, Any] | None = None
 
     @property
     def tokenizer(self) -> Any:
         """The one that it was given or trained with, or else the model's."""
         if self._tokenizer is None or isinstance(self._tokenizer, str):
-            own = self._backbone.name if self._tokenizer is None or self._traits else ""
-            if not (name := self._tokenizer or own):
+            if not (name := self._tokenizer_name()):
                 raise UsageError("The tokenizer is a Python object. Pass it as tokenizer=...")
             settings = self._backbone.settings if name == self._backbone.name else {}
             opened = open_tokenizer(name, settings)
@@ -112,6 +119,11 @@ class AdapterAgent(EvolvableAlgorithm):
                 )
             self._tokenizer = opened
         return self._tokenizer
+
+    def _tokenizer_name(self) -> str:
+        """For one that had no name, the model's will do if it can be shown to be the same."""
+        stand_in = self._tokenizer is None or self._traits
+        return self._tokenizer or (self._backbone.name if stand_in else "")
 
     def _chat(self) -> Chat:
         chat = self._format["chat"]
@@ -174,10 +186,12 @@ class AdapterAgent(EvolvableAlgorithm):
                 "name": without_home(backbone.name),
                 **backbone.origin.state(),
                 "fingerprint": backbone.fingerprint,
+                "ends": list(self._ends),
             },
             "tokenizer": without_home(tokenizer),
             "traits": copy.deepcopy(self._traits),
             "format": copy.deepcopy(self._format),
+            "usual": copy.deepcopy(self._usual),
             "adapter": self._adapter.state(),
             "start": self._start and self._start.state(),
             "reference": self._reference and self._reference.state(),
@@ -197,6 +211,8 @@ class AdapterAgent(EvolvableAlgorithm):
         )
         self._reference_pass, self._format = state["reference_pass"], copy.deepcopy(state["format"])
         self._place, self.pad_token_id = list(state["place"]), state["pad_token_id"]
+        self._usual = copy.deepcopy(state.get("usual", {}))
+        self._ends = list(state["model"].get("ends", self._ends))
         self._traits, self._view = copy.deepcopy(state.get("traits")), None
         if self._tokenizer is None:
             self._tokenizer = state["tokenizer"] and locate(state["tokenizer"])
@@ -260,7 +276,21 @@ class AdapterAgent(EvolvableAlgorithm):
         config.base_model_name_or_path = for_peft(backbone.name)
         config.revision = backbone.origin.settings.get("revision")
         # peft and vLLM pass over names that they do not know, and know different ones.
-        _peft.save_adapter(file.with_name("adapter"), lora, config, str, backbone.origin.filed_name)
+        folder = file.with_name("adapter")
+        _peft.save_adapter(folder, lora, config, str, backbone.origin.filed_name)
+        decoding = self._generation_config(self._format.get("ends", ()))
+        write_atomically(folder / "generation_config.json", decoding.to_json_string().encode())
+        jinja = self._format["chat_template"]
+        if self._format["template"] or self._usual:
+            jinja = None
+            with contextlib.suppress(UsageError):  # an agent can be saved without its tokenizer
+                jinja = serving_template(self._chat(), self._usual)
+        if jinja := jinja.get("default") if isinstance(jinja, dict) else jinja:
+            write_atomically(folder / "chat_template.jinja", jinja.encode())
+
+    @abstractmethod
+    def _generation_config(self, ends: Iterable[int]) -> GenerationConfig:
+        """Under which transformers answers as `act` does, and stops at these tokens too."""
 
     def load_checkpoint(self, path: PathLike) -> None:
         super().load_checkpoint(_file_in(path))
@@ -271,13 +301,16 @@ class AdapterAgent(EvolvableAlgorithm):
         return super().load(_file_in(path), device, **objects)
 
     def export_merged(self, folder: PathLike) -> None:
-        """Write a plain model of transformers that includes the adapter, with its tokenizer."""
+        """Write a plain model of transformers, with its tokenizer, that answers as `act` does."""
         folder = Path(folder).expanduser()
         if folder.exists() and (folder.is_file() or any(folder.iterdir())):
             raise UsageError(f"{folder} is not empty. Choose another folder.")
-        model = merged(self._whole_model(), self._adapter.lora)
-        if self._tokenizer or (self._tokenizer is None and self._backbone.name):
-            self.tokenizer.save_pretrained(folder)
+        model, ends = merged(self._whole_model(), self._adapter.lora), self._format.get("ends", ())
+        if self._tokenizer or self._tokenizer_name() or self._format["template"] or self._usual:
+            ends, words = Chat(self.tokenizer, None, False).ends, copy.copy(self.tokenizer)
+            words.chat_template = serving_template(self._chat(), self._usual)
+            words.save_pretrained(folder)
+        model.generation_config = self._generation_config(ends)
         model.save_pretrained(folder)
 
     def clean_up(self) -> None:

@@ -17,10 +17,13 @@ import transformers
 import yaml
 from transformers.utils import find_adapter_config_file
 
-from agilerl.plugin_api import UsageError
+from agilerl.plugin_api import UsageError, read_agent
+from agilerl.protocols import State
+from agilerl_llm._model._adapter import Adapter
 from agilerl_llm._model._backbone import Backbone, Shard, attention_of, skeleton
 from agilerl_llm._model._lora import Lora
-from agilerl_llm._model._peft import take_lora
+from agilerl_llm._model._origin import QUANTISATION, settings_to_reopen
+from agilerl_llm._model._peft import describe, take_lora
 
 _log = logging.getLogger("agilerl")
 AGENT_FILE = "agent.safetensors"
@@ -67,17 +70,19 @@ def open_model(
     if not Path(name).is_dir() and not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):
         raise UsageError(f"There is no folder {name}, and that is not a model's name on the hub.")
     try:
+        if state := _agent_in(name):
+            return _open_agent(name, state, settings, device, shard)
         if (adapter := _adapter_of(name, settings)) is None:
             return Opened(_open_name(name, settings, device, shard))
-        base = peft.PeftConfig.from_pretrained(adapter).base_model_name_or_path
-        if not base:
+        described = peft.PeftConfig.from_pretrained(adapter)
+        settings = {"revision": described.revision, **settings} if described.revision else settings
+        if not (base := described.base_model_name_or_path):
             raise UsageError(f"The adapter {adapter} names no base model. Give a PeftModel.")
         backbone = _open_name(locate(base), settings, device, shard)
         with torch.random.fork_rng([]):  # peft first fills the adapter from the global generator
             wrapped = peft.PeftModel.from_pretrained(backbone.copy(), adapter)
         _, lora, config = take_lora(wrapped)
-        has_tokenizer = Path(adapter, "tokenizer_config.json").is_file()
-        return Opened(backbone, lora, config, adapter if has_tokenizer else None)
+        return Opened(backbone, lora, config, _with_tokenizer(adapter))
     except UsageError:
         raise
     except Exception as error:  # each format and setting fails in a way of its own
@@ -92,6 +97,49 @@ def usual_dtype(device: torch.device) -> str:
 def unreadable(what: str, name: str, error: Exception, remedy: str = "") -> UsageError:
     cause = str(error).strip().partition("\n")[0].rstrip(".")
     return UsageError(f"Cannot load a {what} from {name!r}: {cause}.{remedy}")
+
+
+def _agent_in(name: str) -> State | None:
+    """A run's champion or a saved agent. Unlike `adapter/`, its file has a checksum."""
+    for file in filter(Path.is_file, (Path(name, "best", AGENT_FILE), Path(name, AGENT_FILE))):
+        try:
+            state = read_agent(file)
+        except UsageError as error:
+            if not file.with_name("adapter").is_dir():
+                raise
+            _log.warning("%s Going on from the adapter/ beside it.", error)
+            break
+        if "adapter" not in state:
+            raise UsageError(f"{name} holds a {state['algo']}, which is not a language agent.")
+        return state
+    return None
+
+
+def _open_agent(
+    name: str, state: State, settings: Mapping[str, Any], device: torch.device, shard: Shard | None
+) -> Opened:
+    """On the base that it was trained on, in this device's usual type unless that is quantised."""
+    stored = state["model"]
+    if not (base := stored["name"] and locate(stored["name"])):
+        raise UsageError(f"The agent in {name} names no base model. Give a PeftModel.")
+    if not Path(base).is_dir() and base.startswith(("~", os.sep)):
+        raise UsageError(f"The base model of {name} is no longer in {base}. Give a PeftModel.")
+    reopening = settings_to_reopen(base, stored, settings)
+    if "dtype" not in settings and not reopening.get(QUANTISATION):
+        reopening.pop("dtype", None)
+    backbone = _open_name(base, reopening, device, shard)
+    adapter = Adapter.from_state(state["adapter"], backbone.device)
+    lora = adapter.lora.frozen()
+    if backbone.fingerprint != stored["fingerprint"]:
+        _log.warning("The adapter in %s was trained on other base weights than %s has.", name, base)
+    folder = Path(name, "best" if Path(name, "best").is_dir() else "", "adapter")
+    return Opened(
+        backbone, lora, describe(backbone.model, lora, adapter.dropout), _with_tokenizer(folder)
+    )
+
+
+def _with_tokenizer(adapter: str | Path) -> str | None:
+    return str(adapter) if Path(adapter, "tokenizer_config.json").is_file() else None
 
 
 def _adapter_of(name: str, settings: Mapping[str, Any]) -> str | None:

@@ -15,6 +15,7 @@ from agilerl_llm._algorithms._base import LLMAlgorithm, judge, mean_metrics
 from agilerl_llm._data._dealing import Gym
 from agilerl_llm._data._games import MultiTurnGym
 from agilerl_llm._data._held_out import halves
+from agilerl_llm._data._messages import Options, options_of
 from agilerl_llm._data._rows import Row
 from agilerl_llm._model._loading import locate
 from agilerl_llm._training._task import Task
@@ -55,8 +56,10 @@ class LanguagePopulation:
                 "Several processes were launched, but each will train alone. To share the work, "
                 "give --accelerate or accelerator=."
             )
+        usual = _usual_options(gym)
         for member in self.members:
             member._adopt(gym._chat)
+            member._usual = usual
             if member._place[0] == self._fingerprint:  # it was saved part of the way through
                 self.position = max(self.position, member._place[1])
             member._reference_pass = min(member._reference_pass, self.position // len(gym._train))
@@ -217,6 +220,16 @@ class LanguagePopulation:
 
     def close(self) -> None:
         self.gym.close()
+
+
+def _usual_options(gym: Gym) -> Options:
+    """The tools and keywords of the chat template that every training row has."""
+    rows = () if isinstance(gym, MultiTurnGym) or gym._chat.version == 1 else gym._train
+    each = (options_of(row.values) for row in rows)
+    usual = next(each, {})
+    while usual and (own := next(each, None)) is not None:
+        usual = {key: value for key, value in usual.items() if own.get(key) == value}
+    return usual
 
 
 def _budget(setup: Setup, gym: Gym) -> dict[str, int]:
