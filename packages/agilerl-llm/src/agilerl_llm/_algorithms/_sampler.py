@@ -61,7 +61,7 @@ class SamplingAlgorithm(LLMAlgorithm):
         tokens = [prompt for prompt in tokens for _ in range(count)]
         if training:  # every process draws them all, so that the generators stay alike
             counts = self._ranks.each(len(tokens))
-            seeds = self._seeds(sum(counts))[sum(counts[: self._ranks.index]) :][: len(tokens)]
+            seeds = self._draw_seeds(sum(counts))[sum(counts[: self._ranks.index]) :][: len(tokens)]
         completions = self._generate(voice, tokens, seeds)
         samples = [Sample.after(p, c.tokens) for p, c in zip(tokens, completions, strict=True)]
         if training:
@@ -85,7 +85,7 @@ class SamplingAlgorithm(LLMAlgorithm):
         players = []
         for agent, own in zip(agents, rows, strict=True):
             each = [row for row in own for _ in range(agent.group_size)]
-            seeds = agent._seeds(len(each)) if agent.training else None
+            seeds = agent._draw_seeds(len(each)) if agent.training else None
             players.append(Player(agent._voice_in(gym), each, seeds))
         return play(players, gym, agents[0]._ranks)
 
@@ -128,7 +128,7 @@ class SamplingAlgorithm(LLMAlgorithm):
         pad = end if self.pad_token_id is None else self.pad_token_id
         return as_tensors(groups, pad, self.device)
 
-    def _seeds(self, count: int) -> list[int]:
+    def _draw_seeds(self, count: int) -> list[int]:
         return self.rng.integers(2**62, size=count).tolist()
 
     def _remember(self, drawn: Sequence[tuple[Sample, Any]]) -> None:
