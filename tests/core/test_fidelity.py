@@ -263,6 +263,14 @@ def test_one_that_other_wrappers_rest_on_is_refused_and_a_frozen_one_stays():
     with pytest.raises(ValueError, match=r"NormalizeReward .* with the ClipReward around it"):
         quick("DQN", lambda: wrappers.ClipReward(wrappers.NormalizeReward(Counter()), -1, 1))
 
+    class Centred(gymnasium.RewardWrapper):
+        def __init__(self, env):
+            super().__init__(env)
+            self.mean, self.count = 0.0, 0
+
+    with pytest.raises(ValueError, match="Centred keeps running statistics"):
+        quick("DQN", lambda: Centred(Counter()))
+
     def frozen():
         env = wrappers.NormalizeReward(Counter())
         env.update_running_mean, env.return_rms.var = False, 16

@@ -51,10 +51,10 @@ def test_a_rare_flag_is_no_outlier_and_survives_one():
 
 def test_large_readings_that_go_on_become_the_scale():
     rng = np.random.default_rng(0)
-    later = rng.normal(0, 1e4, 300)
+    later = rng.normal(0, 1e4, 1000)
     for batches in ([later], later[:, None]):
         encode = agent_that_saw(rng.normal(size=100), *batches)
-        assert float(encode(*later).std()) == pytest.approx(1.15, abs=0.15)  # 3 in 4 rows are large
+        assert float(encode(*later).std()) == pytest.approx(1.1, abs=0.1)
 
 
 def test_statistics_of_the_first_format_cut_nothing_new():
@@ -93,3 +93,9 @@ def test_a_sensor_fault_at_the_start_does_not_stop_learning(algorithm, steps, va
     Spiky.steps = 0
     run = quick(algorithm, Spiky, steps, {"training.score_episodes": 40}, hyperparameters=values)
     assert run.score > 4.4
+
+
+def test_a_sentinel_for_missing_readings_may_be_frequent():
+    rng = np.random.default_rng(0)
+    rows = np.where(rng.random(2000) < 0.25, -9999, rng.normal(size=2000))
+    assert agent_that_saw(rows[:64], *rows[64:].reshape(-1, 8))(-0.5, 2).tolist() == [-0.5, 2]

@@ -63,10 +63,11 @@ def test_a_subclass_that_acts_otherwise_is_not_loaded_as_its_base():
 
 
 class Careless(Counter):
-    """It draws from all three global generators."""
+    """It draws from all three global generators, and from a space."""
 
     def step(self, action):
-        obs, _, *rest = super().step(action)
+        _, _, *rest = super().step(action)
+        obs = self.observation_space.sample()
         return obs, random.random() + np.random.rand() + float(torch.rand(())), *rest  # noqa: NPY002
 
 

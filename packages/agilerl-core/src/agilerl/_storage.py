@@ -4,6 +4,7 @@ Reading a file runs no code from it.
 """
 
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -68,7 +69,11 @@ def write_atomically(
 
 
 def save(
-    path: PathLike, kind: str, state: Mapping[str, Any], apart: Callable[[Piece], str] | None = None
+    path: PathLike,
+    kind: str,
+    state: Mapping[str, Any],
+    apart: Callable[[Piece], str] | None = None,
+    private: bool = False,
 ) -> str:
     """Returns the checksum. `apart` stores a named piece elsewhere, and says how to find it."""
     text, tensors = _split(state, apart)
@@ -77,7 +82,8 @@ def save(
     header = {"format": str(FORMAT), "kind": kind, "state": text, "crc32": _crc32(text, tensors)}
     if len(text) > _IN_HEADER:
         tensors["state"] = _as_tensor(header.pop("state"))
-    write_atomically(Path(path), lambda aside: safetensors.torch.save_file(tensors, aside, header))
+    write = functools.partial(safetensors.torch.save_file, tensors, metadata=header)
+    write_atomically(Path(path), write, private)
     return header["crc32"]
 
 

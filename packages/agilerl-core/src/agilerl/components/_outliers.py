@@ -11,7 +11,7 @@ from agilerl.components._moments import Moments
 Array = NDArray[np.float64]
 _FAR = 30
 """A reading is an outlier this many times as far from the centre as the others reach."""
-_RARE, _MEMORY = 0.1, 64
+_RARE, _MEMORY = 0.4, 256
 """Once they are this share of a batch and of so many rows before it, they are the new normal."""
 _KNOWN = 16
 """Rows from which a feature's usual range is taken to be known."""
@@ -39,7 +39,7 @@ class Extent(NamedTuple):
 
 class Observed(NamedTuple):
     moments: Moments
-    """With each outlier moved to the edge of the ordinary readings."""
+    """Without the outliers."""
     extent: Extent
 
 
@@ -62,10 +62,9 @@ def observed(tables: Sequence[NDArray[np.generic]], past: Moments, extent: Exten
             far = distances > _FAR * edge
             found.share[i] += far.sum() / (_MEMORY + len(values))
             if far.any() and found.share[i] <= _RARE:
-                found.reach[i] = edge = distances[~far].max(initial=edge)
+                found.reach[i] = distances[~far].max(initial=edge)
                 found.farthest[i] = distances.max()
-                tamed = np.clip(values, middle - edge, middle + edge)
-                new[:, i] = np.stack(Moments.of([tamed[:, None]]))[:, 0]
+                new[:, i] = np.stack(Moments.of([values[~far, None]]))[:, 0]
     return Observed(Moments(*new), found)
 
 

@@ -9,7 +9,6 @@ from numpy.typing import ArrayLike, NDArray
 
 from agilerl._errors import UsageError
 from agilerl.envs._nested import flatten
-from agilerl.envs._spaces import raw_dtype
 
 _Bound = int | NDArray[np.int64]
 _BRIGHT = 32
@@ -22,7 +21,8 @@ class WholeNumbers:
     """Passes on the values of a space that is held as integers, unless that would change them."""
 
     def __init__(self, space: spaces.Space[object], name: str = "") -> None:
-        self._space, self._name, self._dtype = space, name, raw_dtype(space)
+        self._space, self._name = space, name
+        self._dtype = np.dtype(space.dtype if isinstance(space, spaces.Box) else np.int64)
         self._picture = self._dtype == np.uint8 and len(space.shape or ()) > 1
         self._bright = False
 

@@ -1,6 +1,7 @@
 """Steps single environments one after another: the same code in this process and in a worker."""
 
 import contextlib
+import random
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -44,6 +45,8 @@ def make_envs(task: Task, count: int, in_use: Sequence[Env] = ()) -> list[Env]:
             env = task(checked=not envs)
             refuse_repeats([env], seen)
             envs.append(env)
+            for space in (env.observation_space, env.action_space):  # it may sample from them
+                space.seed(random.getrandbits(31))
     except BaseException:
         close_all(envs)
         raise
@@ -80,7 +83,7 @@ class Group:
         self.envs, self.obs, self.mask = envs, obs, mask
         self._space = envs[0].action_space
         self._write = writer(envs[0].observation_space, swap_channels)
-        self._precision = (not is_reopening() and Precision(envs[0].observation_space)) or None
+        self._precision = None if is_reopening() else Precision(envs[0].observation_space)
         self._methods = [mask_method(env) for env in envs] if mask_method(envs[0]) else []
         self._mask_key = key_in_space(envs[0].observation_space, self._space)
         # Until a mask is seen, none needs clearing.

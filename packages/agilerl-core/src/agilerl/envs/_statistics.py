@@ -6,6 +6,7 @@ transitions nor scores can be compared, and they are not saved with the agent.
 
 import copy
 import logging
+import re
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar, cast
 
@@ -61,7 +62,8 @@ class Bypass(NamedTuple):
         return cast(_Env, inner)
 
     def _leaves_out(self, layer: object, outside: list[object]) -> bool:
-        keeps = any(type(own).__name__ == "RunningMeanStd" for own in vars(layer).values())
+        parts = [own for name, own in vars(layer).items() if name != "env"]
+        keeps = any(map(_is_running_mean, [layer, *parts]))
         if not keeps or not getattr(layer, "update_running_mean", True):
             return False
         if isinstance(layer, _OBSERVATIONS) and not self.observations:
@@ -95,6 +97,16 @@ class Bypass(NamedTuple):
         if self.training:
             raise UsageError(fault)
         _log.warning(fault)
+
+
+def _is_running_mean(value: object) -> bool:
+    """Gymnasium's, or anybody's that has a mean and has yet to count its first sample."""
+    if type(value).__name__ == "RunningMeanStd":
+        return True
+    own = {} if isinstance(value, type) else getattr(value, "__dict__", {})
+    counts = [own[name] for name in own if re.fullmatch(r"_*(n|\w*count)", str(name))]
+    fresh = any(isinstance(count, int | float) and count < 1 for count in counts)
+    return fresh and any(re.search("mean$", str(name)) for name in own)
 
 
 def layers_of(env: object) -> list[object]:

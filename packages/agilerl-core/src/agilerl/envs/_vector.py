@@ -17,7 +17,7 @@ from agilerl.envs._after_reset import AfterReset, Ending, Info, note_step
 from agilerl.envs._fidelity import WholeNumbers
 from agilerl.envs._group import OLD_TRUNCATION, Env
 from agilerl.envs._nested import flatten, pick
-from agilerl.envs._spaces import ARRAY_SPACES, raw_dtype
+from agilerl.envs._spaces import ARRAY_SPACES
 
 
 class _Guard(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -28,7 +28,7 @@ class _Guard(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._checks = {
             path: WholeNumbers(leaf, path)
             for path, leaf in flatten(env.observation_space).items()
-            if isinstance(leaf, ARRAY_SPACES) and raw_dtype(leaf).kind != "f"
+            if isinstance(leaf, ARRAY_SPACES) and np.dtype(leaf.dtype).kind in "iu"
         }
 
     def step(self, action: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from agilerl._reopening import is_reopening
 from agilerl.envs import _records
 from agilerl.envs._fidelity import Precision
 from agilerl.envs._group import OLD_TRUNCATION, Traits
@@ -24,7 +25,7 @@ class VectorLanes(Lanes):
         super().__init__(env.num_envs, *spaces, swap_channels, Traits.of(env))
         self._env, self._seed = env, 0
         self._write = _records.writer(env.single_observation_space, swap_channels)
-        self._precision = Precision(env.single_observation_space)
+        self._precision = None if is_reopening() else Precision(env.single_observation_space)
         self._mask_key, self._mask_method = key_in_space(*spaces), vector_mask_method(env)
         # Sync and async envs of one task share their metadata, so the attribute is the safer.
         stated = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)

@@ -13,7 +13,7 @@ from torch import nn
 
 from agilerl._errors import UsageError
 from agilerl._ranks import Ranks
-from agilerl._storage import PathLike, interpreting
+from agilerl._storage import DamagedFileError, PathLike, interpreting
 from agilerl.algorithms.core._member import EvolvableAlgorithm
 from agilerl.plugins._registry import agent_options
 from agilerl.protocols import Selection, average, parts_of
@@ -161,9 +161,14 @@ def load(
     objects = objects_among(
         actor_network=actor_network, critic_network=critic_network, encoder_cls=encoder_cls
     )
-    return EvolvableAlgorithm.load(
-        path, device, **objects, **accepted("load", options, agent_options())
-    )
+    try:
+        return EvolvableAlgorithm.load(
+            path, device, **objects, **accepted("load", options, agent_options())
+        )
+    except DamagedFileError as error:
+        if not (run := RunFolder(path.parent.parent)).checkpoints.path.is_dir():
+            raise
+        raise DamagedFileError(f"{error} This writes it again: {run.resume_command}") from None
 
 
 def history(folder: PathLike) -> list[dict[str, Any]]:

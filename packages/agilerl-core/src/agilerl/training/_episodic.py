@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from agilerl._errors import RunError
-from agilerl._reopening import is_reopening
+from agilerl._reopening import is_reopening, reopening
 from agilerl.algorithms.core._agent import RLAlgorithm
 from agilerl.envs._episodes import SAFETY_LIMIT, episode_seeds
 from agilerl.envs._lanes import Array, Lanes, Step
@@ -52,6 +52,7 @@ class EpisodicPopulation(EnginePopulation, ABC):
     @staticmethod
     def assess(agent: Any, task: Any, episodes: int, seed: int, limit: int | None) -> list[float]:
         with contextlib.ExitStack() as undo:
+            undo.enter_context(reopening())  # a stored agent is scored on its task as it always was
             if callable(task):
                 kind = "envpool" if getattr(task, "vectorization", None) == "envpool" else "sync"
                 if isinstance(task, Task):

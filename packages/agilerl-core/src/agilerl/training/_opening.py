@@ -1,6 +1,7 @@
 """What a population's `create` starts from: its environments and its members."""
 
 import contextlib
+import logging
 import math
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ from agilerl.envs._probe import trial_steps
 from agilerl.protocols import Setup
 from agilerl.training._episodic import EVALUATION_LANES, EpisodicPopulation
 
+_log = logging.getLogger("agilerl")
 _Population = TypeVar("_Population", bound=EpisodicPopulation)
 
 
@@ -37,6 +39,11 @@ class Opened:
         self.members = setup.algorithm.population(
             setup.size, *spaces, seed=setup.seed, **setup.agent_options
         )
+        if "learn" in (own := vars(setup.algorithm)) and not {"phases", "build_networks"} & set(
+            own
+        ):
+            name = setup.algorithm.__name__
+            _log.warning("A run does not call %s.learn. Declare its loss in `phases`.", name)
         self.options: dict[str, Any] = {
             "seed": setup.seed,
             "planned_steps": training["steps"],

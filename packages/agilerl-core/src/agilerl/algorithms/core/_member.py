@@ -13,6 +13,7 @@ from torch import nn
 from agilerl import _storage
 from agilerl._errors import UsageError, integer, refuse_unbuilt
 from agilerl._reopening import reopening
+from agilerl._secrets import holds_secrets
 from agilerl.algorithms.core._hyperparameter import by_own_names, declared
 from agilerl.algorithms.core.registry import HyperparameterConfig, _range_state, _restore_range
 from agilerl.components._columns import refuse_beyond_memory
@@ -152,7 +153,8 @@ class EvolvableAlgorithm(ABC):
         return twin
 
     def save_checkpoint(self, path: _storage.PathLike) -> None:
-        _storage.save(path, "agent", self.state_dict())
+        state = self.state_dict()  # an encoder's settings may have a secret, which loading needs
+        _storage.save(path, "agent", state, private=holds_secrets(state.get("net_config")))
 
     def load_checkpoint(self, path: _storage.PathLike) -> None:
         with _storage.interpreting(path):
