@@ -152,3 +152,16 @@ def test_observations_in_other_units_are_pointed_out(caplog):
     assert not caplog.text
     stored(steps([4], obs=[0, 128, 255, 30]), spaces.Box(0, 1, (1,)))
     assert "75% of the dataset's rows" in caplog.text
+
+
+def test_a_signal_that_float32_would_lose_is_refused():
+    space, signal = spaces.Box(-np.inf, np.inf, (1,), np.float64), np.linspace(0, 2, 100)
+    stored(steps([100], obs=500 + signal), space)
+    with pytest.raises(UsageError, match="float32"):
+        stored(steps([100], obs=3e8 + signal), space)
+
+
+def test_marks_in_a_csv_file(tmp_path):
+    rows = ["Episode,obs,action,reward,done", "b,0,1,1,no", "b,1,0,1,no", "a,100,1,1,no"]
+    (tmp_path / "log.csv").write_text("\n".join([*rows, "a,101,0,1,yes"]))
+    assert moves(tmp_path / "log.csv") == [(0, 1), (100, 101), (101, None)]

@@ -12,6 +12,7 @@ from pettingzoo.utils import BaseParallelWrapper, BaseWrapper
 import agilerl
 from agilerl.algorithms import IPPO, MADDPG
 from agilerl.components.multi_agent_replay_buffer import MultiAgentReplayBuffer
+from agilerl.plugin_api import Phase
 from agilerl.self_play import SelfPlay
 from agilerl.utils.utils import make_multi_agent_vect_envs
 from agilerl_marl._envs._joint import Scoring, joined
@@ -263,3 +264,19 @@ def test_a_wrapper_whose_statistics_move_is_refused_before_it_ranks_anybody(capl
     team = built(IPPO, Team())
     assert team.test(task(0)) == 18 and not caplog.text
     assert team.test(task(1)) == 18 and "running statistics" in caplog.text
+
+
+def test_a_subclass_trains_by_its_own_phases_or_hears_why_not():
+    def still(networks, batch, hp):
+        return 0 * getattr(networks, "actor_[a]")(batch.obs["agents"]["a"]).sum(1, keepdim=True)
+
+    class Idle(IPPO):
+        phases = (Phase("loss", ("actor_[a]",), still),)
+
+    env = make_multi_agent_vect_envs(Scripted, a="xxU")
+    team = built(Idle, env)
+    before = copy.deepcopy(team.actor.state_dict())
+    team.learn(gather(team, env, 4)[0])
+    assert_same(team.actor.state_dict(), before)
+    with pytest.raises(ValueError, match=r"phases train 'actor_\[a\]', but a team's networks"):
+        built(Idle, Team())

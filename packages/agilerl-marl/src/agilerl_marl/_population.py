@@ -124,7 +124,8 @@ class _Teams(EpisodicPopulation):
         sides = tuple(map(tuple, state.get("sides", together(len(self._team.ids)))))
         if self._scoring.sides is not None and sides != self._sides:
             raise UsageError("A resumed run keeps its sides, since its scores depend on them.")
-        self._take(sides)
+        # The task may have changed, so that random play now shows sides.
+        self._take(max(sides, self._first_sides, key=len))
 
 
 class OnPolicyTeams(_Teams, OnPolicyPopulation):

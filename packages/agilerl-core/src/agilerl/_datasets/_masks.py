@@ -11,9 +11,9 @@ from agilerl._datasets._arrays import Stored
 from agilerl._datasets._dataset import Array, Leaves
 from agilerl._datasets._names import plain, spelled
 from agilerl._errors import UsageError
+from agilerl.envs._mask_sources import NAMES, as_mask
 
 _NAMES = spelled({"mask": "actionmask availaction legalactionmask legalactionsmask"})
-_IN_OBSERVATION = json.dumps(["action_mask"])
 
 
 def masks_among(
@@ -38,9 +38,9 @@ def next_masks(
     space: spaces.Space[object],
 ) -> Array | None:
     """From the `rows` of the `given` masks where `known`, or the `places` of `next_obs`."""
-    inner = next_obs.get(_IN_OBSERVATION)
+    inner = next((next_obs[path] for key in NAMES if (path := json.dumps([key])) in next_obs), None)
     if isinstance(space, spaces.Discrete) and inner is not None and inner.shape[1:] == (space.n,):
-        masks = inner[places] != 0
+        masks = as_mask(inner[places])
     elif given is not None:
         masks = given.take(rows, axis=0, mode="clip") | ~known[:, None]
     else:

@@ -29,7 +29,7 @@ def read_table(
     stored = _headers(fields, observation_space, action_space)
     reward = _values.values(stored["rewards"][""], _values.REWARD)
     action = _values.actions(stored["actions"][""], action_space)
-    flagged = {k: stored[k][""] for k in ("terminals", "timeouts", "dones") if k in stored}
+    flagged = {k: own[""] for k, own in stored.items() if k in ("terminals", "timeouts", "dones")}
     others, limit = ({}, None) if context.first_format else (others, context.time_limit)
     marks, outcomes = read_marks(flagged, others, len(reward)), "next_observations" in stored
     done, ended, closing = find_ends(marks, action, reward, outcomes, limit)

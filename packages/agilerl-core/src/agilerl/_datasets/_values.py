@@ -10,6 +10,8 @@ from gymnasium import spaces
 from agilerl._datasets._arrays import Stored
 from agilerl._datasets._dataset import Array
 from agilerl._errors import UsageError
+from agilerl._reopening import is_reopening
+from agilerl.envs._fidelity import Precision
 from agilerl.envs._nested import flatten
 from agilerl.envs._spaces import raw_dtype
 
@@ -18,6 +20,8 @@ REWARD = spaces.Box(-np.inf, np.inf, ())
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _SLACK = 0.01
 """The share of its range by which rounding may have taken an action past a bound."""
+_ENOUGH = 100
+"""Rows whose range shows whether an observation varies too little for float32."""
 _SAMPLE, _STRAYS = 1000, 0.1
 """Rows that are compared with a Box's bounds, and the share of them that may lie far outside."""
 
@@ -87,6 +91,8 @@ def values(stored: Stored, space: spaces.Space[Any], idle: Array | None = None) 
         if data.dtype.itemsize > 4:
             largest = np.finfo(np.float32).max
             _refuse(stored, data, (data > largest) | (data < -largest), "is too large for float32")
+    if idle is not None and len(data) >= _ENOUGH and not is_reopening():
+        Precision(space).see(np.stack([data.min(0), data.max(0)]), ended=len(data))
     if bounds := _whole_bounds(space, data):
         _refuse(stored, data, (data < bounds[0]) | (data > bounds[1]), f"lies outside {space}")
     return np.ascontiguousarray(data, dtype)

@@ -258,7 +258,7 @@ class MultiAgentRLAlgorithm(RLAlgorithm):
     def state_dict(self) -> State:
         actions = [space_state(space) for space in self._team.action_spaces.values()]
         sides = self._sides and list(map(list, self._sides))
-        own = {"agent_ids": self.agent_ids, "action_spaces": actions, "sides": sides}
+        own: State = {"agent_ids": self.agent_ids, "action_spaces": actions, "sides": sides}
         own |= {"needs_masks": self._needs_masks}
         return super().state_dict() | own
 

@@ -128,8 +128,13 @@ class IPPO(MultiAgentRLAlgorithm, PPO):
         if len(_memory_sizes(networks)) > 1:
             raise UsageError("Every agent needs the same size of memory. Give all one LSTM config.")
         together, self._calls = _Shares(team, self._groups, shares), Calls()
-        self.policy = Policy(together.policy, tuple(networks))
-        self.phases = (Phase("loss", tuple(networks), together.loss, clip="max_grad_norm"),)
+        phase = Phase("loss", tuple(networks), together.loss, clip="max_grad_norm")
+        self.learn_by(IPPO, (phase,), Policy(together.policy, tuple(networks)))
+        if strangers := {name for own in self.phases for name in own.trains} - networks.keys():
+            raise UsageError(
+                f"{type(self).__name__}'s phases train {min(strangers)!r}, but a team's networks "
+                f"are {list(networks)}."
+            )
         return networks
 
     def get_initial_hidden_state(self, num_envs: int | None = None) -> Array:

@@ -118,6 +118,8 @@ class MADDPG(MultiAgentRLAlgorithm, DDPG):
     )
 
     def build_networks(self) -> dict[str, nn.Module]:
+        if len(self.phases) != 2:
+            raise UsageError(f"{self.algo}'s phases must be a critic's and then an actor's.")
         team, (critic_phase, actor_phase) = self._team, self.phases
         for agent, actions in zip(team.ids, team.actions, strict=True):
             if not np.isfinite(actions.bounds).all():
@@ -138,7 +140,8 @@ class MADDPG(MultiAgentRLAlgorithm, DDPG):
 
         self._relaxed = Relaxed(team)
         central = _Central(team, self._groups, self._relaxed, critic_phase.trains)
-        self.policy = Policy(central.policy, named(["actor"]))
+        self.learn_by(MADDPG, self.phases, Policy(central.policy, named(["actor"])))
+        # A subclass's phases are those of one agent too, and are applied to each.
         self.phases = tuple(  # type: ignore[assignment]
             dataclasses.replace(
                 phase,
