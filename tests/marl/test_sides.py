@@ -69,6 +69,13 @@ def test_rewards_show_the_sides(game):
         assert (early or judge(episodes, True)).sides == sides
 
 
+def test_those_who_mostly_take_from_each_other_are_one_team_with_a_doubt():
+    rng = np.random.default_rng(0)
+    winners = rng.choice(3, 128, p=[0.45, 0.45, 0.1])
+    verdict = judge([last_step(np.eye(3)[i][:2], rng.integers(1, 50)) for i in winners], True)
+    assert verdict.sides == ONE and verdict.rivals
+
+
 def test_later_returns_show_sides_only_if_they_never_move_together():
     usual = np.array([-5.0, 0, np.nan])
     assert against_the_usual(np.array([[-4, -1, 7], [-5, 0, -7]]), usual) == ((0, 2), (1,))

@@ -110,8 +110,11 @@ class MultiAgentReplayBuffer:
         if len(fields) != len(self._roles) or not all(isinstance(f, Mapping) for f in fields):
             raise UsageError(f"Expected a dict by agent for each of {self.field_names}.")
         step, given = {}, dict(zip(self._roles, fields, strict=True))
-        if given.keys() >= {"next_obs", "reward", "done"}:
+        # A vector environment's observations are new arrays, and its wrecks are missing already.
+        raw = "next_obs" in given and not isinstance(given["next_obs"], Shown)
+        if raw:
             point_out_reuse(given["obs"], given["next_obs"])
+        if given.keys() >= {"next_obs", "reward", "done"}:
             given["obs"], given["next_obs"] = original_step(
                 *(given[role] for role in ("obs", "next_obs", "reward", "done"))
             )
@@ -125,7 +128,7 @@ class MultiAgentReplayBuffer:
             blanks |= {a: mapped(_blank, x) for a, x in step[role].items() if a not in blanks}
         if len(sizes := {len(leaf) for leaf in leaves(step)}) != 1:
             raise UsageError(f"With is_vectorised, all entries need one length: {sorted(sizes)}.")
-        if "next_obs" in step:
+        if raw:
             step["next_obs"] = without_wrecks(step["next_obs"], step.get("done", {}))
         after = "next_obs" if "next_obs" in step else "obs"
         rules = [_rules(given[role], step[role], role != "obs") for role in ("obs", after)]

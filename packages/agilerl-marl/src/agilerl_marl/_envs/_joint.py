@@ -50,7 +50,8 @@ class Joint(gymnasium.Env[Any, Any]):
 
     def _show(self, turn: Turn) -> dict[str, Any]:
         # Copies, since an agent that goes absent keeps its last, which the environment may reuse.
-        self._latest |= {agent: mapped(_copied, own) for agent, own in turn.observations.items()}
+        for agent, own in turn.observations.items():
+            self._latest[agent] = own.copy() if type(own) is np.ndarray else mapped(_copied, own)
         self._shown = self._team.observe(self._latest, turn.infos, turn.players)
         return self._shown
 

@@ -1,7 +1,7 @@
 """Who is in a parallel environment's episode, who sees it, and when it is over."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from agilerl_marl._envs._trees import Array, ByAgent, is_finite
 
 _ALL = "__all__"
 """RLlib's key for a flag that holds for every agent."""
+_NOBODY: Set[Any] = frozenset()
 
 
 class Turn(NamedTuple):
@@ -70,18 +71,43 @@ class Referee:
     def _turn(
         self, observations: ByAgent, rewards: ByAgent, terminals: Any, cuts: Any, infos: Any
     ) -> Turn:
-        for kind, given in (("observations", observations), ("rewards", rewards)):
-            if not isinstance(given, dict | Mapping):
-                raise UsageError(f"Expected {kind} in a dict by agent, not {given!r}.")
-        listed = set(self.env.agents)
-        if strangers := listed.union(rewards) - self._known - {_ALL}:
-            raise UsageError(f"{strangers.pop()!r} is not among the environment's possible_agents.")
-        if _ALL in rewards and self._known.isdisjoint(rewards):
-            rewards = dict.fromkeys(self._alive, rewards[_ALL])
+        if not (
+            isinstance(observations, dict) and isinstance(rewards, dict)
+        ):  # far quicker to tell
+            _refuse_unless_by_agent(observations=observations, rewards=rewards)
+        playing = set(self.env.agents)
+        if not (self._known >= playing and self._known.issuperset(rewards)):
+            rewards = self._own_rewards(playing, rewards)
         seen = {a: observations[a] for a in self.team.ids if observations.get(a) is not None}
-        terminated, truncated = self._ends(terminals, cuts, infos)
-        self._ended = (self._ended - seen.keys() | terminated | truncated) & listed
-        playing = listed - self._ended
+        terminated = truncated = _NOBODY
+        if self._ended or playing != self._alive or _may_flag(terminals) or _may_flag(cuts):
+            terminated, truncated = self._leave(playing, seen, *self._ends(terminals, cuts, infos))
+        self._asked = [agent for agent in self.env.agents if agent in playing and agent in seen]
+        if self._turns is not None:
+            present = {agent for agent in self._asked if agent == self._turns.agent_selection}
+        else:
+            present = {a for a in self._asked if (infos.get(a) or {}).get("active_agent", a) == a}
+        if self._masks:
+            infos = self._with_masks([a for a in self._asked if a in present], infos)
+        if truncated:
+            present |= truncated & seen.keys()
+        rows = [
+            (_number(rewards.get(a, 0)), a in terminated, a in truncated, a in present)
+            for a in self.team.ids
+        ]
+        return Turn(seen, infos, np.array(rows, np.float64).T, not playing)
+
+    def _own_rewards(self, listed: set[Any], rewards: ByAgent) -> ByAgent:
+        if strangers := (listed | (rewards.keys() - {_ALL})) - self._known:
+            raise UsageError(f"{strangers.pop()!r} is not among the environment's possible_agents.")
+        return dict.fromkeys(self._alive, rewards[_ALL]) if len(rewards) == 1 else rewards
+
+    def _leave(
+        self, playing: set[Any], seen: dict[Any, Any], terminated: set[Any], truncated: set[Any]
+    ) -> tuple[Set[Any], Set[Any]]:
+        """Takes those who have ended out of `playing`, and returns who has ended just now."""
+        self._ended = (self._ended - seen.keys() | terminated | truncated) & playing
+        playing -= self._ended
         for agent in seen.keys() - playing:
             if not is_finite(seen[agent]):  # nobody acts on it, and it must not spoil the step
                 del seen[agent]
@@ -90,19 +116,7 @@ class Referee:
         if not playing:
             (truncated if truncated else terminated).update(self._alive - terminated - truncated)
         self._alive = (self._alive | playing) - terminated - truncated
-        self._asked = [agent for agent in self.env.agents if agent in playing and agent in seen]
-        if self._turns is not None:
-            present = {agent for agent in self._asked if agent == self._turns.agent_selection}
-        else:
-            present = {a for a in self._asked if (infos.get(a) or {}).get("active_agent", a) == a}
-        if self._masks:
-            infos = self._with_masks([a for a in self._asked if a in present], infos)
-        present |= truncated & seen.keys()
-        rows = [
-            (_number(rewards.get(a, 0)), a in terminated, a in truncated, a in present)
-            for a in self.team.ids
-        ]
-        return Turn(seen, infos, np.array(rows, np.float64).T, not playing)
+        return terminated, truncated
 
     def _ends(self, terminals: Any, cuts: Any, infos: ByAgent) -> tuple[set[Any], set[Any]]:
         """Who is terminated, and who is truncated. An agent's own flag goes before one for all."""
@@ -117,7 +131,7 @@ class Referee:
         return terminated - late, truncated - terminated | late
 
     def _flagged(self, flags: Any) -> tuple[set[Any], bool]:
-        if not isinstance(flags, dict | Mapping):
+        if not isinstance(flags, Mapping):
             if np.ndim(flags):
                 raise UsageError(f"Expected an episode's ends in a dict by agent, not {flags!r}.")
             return set(), bool(flags)
@@ -138,6 +152,16 @@ class Referee:
             for agent in lacking
             if masks.get(agent) is not None
         }
+
+
+def _refuse_unless_by_agent(**given: object) -> None:
+    for kind, values in given.items():
+        if not isinstance(values, Mapping):
+            raise UsageError(f"Expected {kind} in a dict by agent, not {values!r}.")
+
+
+def _may_flag(flags: object) -> bool:
+    return not isinstance(flags, dict) or any(flags.values())
 
 
 def _number(reward: Any) -> float:

@@ -188,7 +188,9 @@ class SyncPettingZooVecEnv:
         return result
 
     def _infos(self, turns: Sequence[Turn]) -> dict[Any, Any]:
-        infos: dict[Any, Any] = _gathered([turn.infos for turn in turns])
+        agents = self._team.action_spaces
+        common = [{k: v for k, v in turn.infos.items() if k not in agents} for turn in turns]
+        infos: dict[Any, Any] = _gathered(common)
         absent = Players(*_tables(turns)).acting == 0
         for agent, own in zip(self.agents, absent.T, strict=True):
             given = _gathered([turn.infos.get(agent) or {} for turn in turns])
