@@ -63,7 +63,7 @@ class Chat:
             raise UsageError(f"Expected a tokenizer of transformers, not {tokenizer!r}.")
         if chat is None and not (chat := bool(tokenizer.chat_template)):
             _log.warning("The model has no chat template, so text is used as it is.")
-        self.tokenizer, self.chat = tokenizer, chat
+        self.tokenizer, self.chat = tokenizer, bool(chat)
         self.template = None if template is None else self._read_template(template)
         if self.template and not self.uses("question"):
             raise UsageError("The template never uses {question}, so all prompts would be equal.")

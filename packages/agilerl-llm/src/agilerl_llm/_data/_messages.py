@@ -121,10 +121,11 @@ def options_of(values: Mapping[str, object]) -> Options:
 def _objects(given: object, what: str) -> Messages:
     found = parsed(given.strip()) if isinstance(given, str) else given
     found = found if isinstance(found, list | tuple) else [found] if found else []
-    found = [parsed(each) if isinstance(each, str) else each for each in found]
-    if not all(isinstance(each, dict) for each in found):
+    listed = [parsed(each) if isinstance(each, str) else each for each in found]
+    objects = [each for each in listed if isinstance(each, dict)]
+    if len(objects) < len(listed):
         raise UsageError(f"`{what}` must be a list of objects, or its JSON, not {brief(given)}.")
-    return found
+    return objects
 
 
 def without_padding(table: Table) -> Table:
