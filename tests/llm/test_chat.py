@@ -176,6 +176,9 @@ CALLS = assistant(None, tool_calls=[call("rain", {"in": town}) for town in ("Osl
         ("keeps all", {"prompt": "<|user|>a<|end|>\n<|assistant|>"}, "already.*chat=False"),
         ("keeps all", {"prompt": [user([{"type": "image"}])]}, "Only text"),
         ("keeps all", {"target": [user("else"), assistant("b")]}, "repeat the prompt"),
+        ("keeps all", {"target": [say("asistant", "b")]}, "Did you mean 'assistant'"),
+        ("keeps all", {"target": assistant(None, tool_calls=[call("", {})])}, "function's `name`"),
+        ("keeps all", {"prompt": "[{'role': 'user'} {'role': 'user'}]"}, "not valid JSON"),
         ("keeps all", {"tools": "hammer"}, "`tools` must be a list"),
         (None, {"target": CALLS}, "`tool_calls` has no place in plain text"),
     ],
@@ -231,6 +234,15 @@ def test_conversations_are_the_same_from_every_source():
     frame.to_parquet("rows.parquet")
     for source in ("pandas.csv", "json.csv", "rows.parquet", datasets.Dataset.from_list(rows)):
         assert_same(batch_of(source), batch_of(rows))
+
+
+def test_odd_rows_among_conversations_are_never_learned_as_text(caplog):
+    shared = [{"from": who, "value": "a"} for who in ("human", "narrator", "gpt")]
+    (text,) = taught([{"conversations": shared}, {"conversations": []}])
+    assert text == "<|user|>a<|end|>\n<|narrator|>a<|end|>\n<|assistant|>«a<|end|>»"
+    assert "Dropped 1 of 2" in caplog.text and "'narrator' are read" in caplog.text
+    with pytest.raises(ValueError, match=r"row 2.*Other rows are lists of messages"):
+        batch_of([{"messages": json.dumps(THINKS)}, {"messages": json.dumps(THINKS)[:-9]}])
 
 
 def test_a_target_that_only_looks_like_messages_stays_text():

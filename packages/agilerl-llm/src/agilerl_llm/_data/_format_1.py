@@ -70,13 +70,15 @@ class _Chat(Chat):
         return self._as_typed(template)
 
     def _as_typed(self, given: Any) -> Messages:
-        checked = as_messages(given, "A prompt")
-        return checked if isinstance(given, str) else list(map(dict, given))
+        listed = given if isinstance(given, list | tuple) else []
+        if listed and all(isinstance(m, Mapping) and {"role", "content"} <= set(m) for m in listed):
+            return list(map(dict, listed))
+        return as_messages(given, "A prompt")
 
     def _response(self, prompt: Prompt, response: object) -> np.ndarray:
         if isinstance(response, list | tuple | Mapping):
             turns = [response] if isinstance(response, Mapping) else response
-            response = text_of(as_messages(turns, "A response")[-1])
+            response = text_of(self._as_typed(turns)[-1])
         if not (text := str(response)).strip():
             return NOTHING
         if prompt.messages and prompt.messages[-1]["role"] != "assistant":

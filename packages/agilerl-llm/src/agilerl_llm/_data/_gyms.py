@@ -24,6 +24,7 @@ from agilerl_llm._data._tables import Table, read_splits
 from agilerl_llm._data._transcript import Transcript
 
 _log = logging.getLogger("agilerl")
+_CONVERSATIONS = ("messages", "conversations")
 
 
 class TableGym(Gym):
@@ -273,7 +274,7 @@ class SFTGym(ResponseGym):
     """
 
     _responses, _prefixes = ("target",), ("",)
-    _other_names = ({"prompt": "messages", "target": "messages"},)
+    _other_names = tuple(dict.fromkeys(("prompt", "target"), n) for n in _CONVERSATIONS)
 
     def __init__(
         self,

@@ -2,8 +2,10 @@
 
 import ast
 import contextlib
+import difflib
 import json
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,7 +23,10 @@ OPTION_COLUMNS = ("tools", "chat_template_kwargs")
 CALLS = ("tool_calls", "function_call", "function_calls")
 BEYOND_CONTENT = (*CALLS, "reasoning_content", "reasoning", "thinking")
 """Fields in which the assistant says something."""
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
+USUAL_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+_ROLES = {"human": "user", **dict.fromkeys(("gpt", "model", "bot", "ai"), "assistant")}
+_SHAREGPT = {"from": "role", "value": "content"}
+_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["'].*\}\s*\]\s*""", re.DOTALL)
 _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 
 
@@ -42,6 +47,7 @@ def _message(given: object) -> Message | None:
     message = {}
     for key, value in given.items():
         usual = str(key).strip().lower()
+        usual = _SHAREGPT.get(usual, usual) if given.keys() >= _SHAREGPT.keys() else usual
         if usual in ("role", "content", "reward", "weight", *BEYOND_CONTENT):
             key = usual
         if key == "content" or (value is not None and (value or key not in BEYOND_CONTENT)):
@@ -50,7 +56,9 @@ def _message(given: object) -> Message | None:
         return None
     if "content" not in message and not any(field in message for field in BEYOND_CONTENT):
         return None
-    role = role.strip().lower()
+    role = unicodedata.normalize("NFKC", role).strip().lower()
+    if role not in USUAL_ROLES and (near := difflib.get_close_matches(role, USUAL_ROLES, 1, 0.85)):
+        raise UsageError(f"The role {role!r} is unknown. Did you mean {near[0]!r}?")
     message["role"], content = _ROLES.get(role, role), message.setdefault("content", None)
     if isinstance(content, int | float):
         message["content"] = json.dumps(content)
@@ -64,11 +72,13 @@ def _message(given: object) -> Message | None:
 
 
 def _call(call: Message) -> Message:
-    if "function" in call or "name" not in call:
-        return call
-    outer = {key: call[key] for key in call.keys() & {"id", "type"}}
-    function = {key: value for key, value in call.items() if key not in outer}
-    return outer | {"type": "function", "function": function}
+    if "function" not in call:
+        outer = {key: call[key] for key in ("id", "type") if key in call}
+        function = {key: value for key, value in call.items() if key not in outer}
+        call = outer | {"type": "function", "function": function}
+    if not isinstance(call["function"], dict) or not call["function"].get("name"):
+        raise UsageError(f"A tool call needs its function's `name`: {brief(call)}.")
+    return call
 
 
 def is_parts(content: object) -> bool:
@@ -99,13 +109,23 @@ def parsed(text: str) -> object:
 def messages_in(value: object, what: str) -> Messages | None:
     """None if it is text, or a number or other value that stands for its text."""
     if isinstance(value, str) and _LIST_OF_OBJECTS.match(value):
-        with contextlib.suppress(UsageError):
-            return as_messages(found, what) if (found := parsed(value)) is not value else None
+        if (found := parsed(value)) is value and _LIKE_MESSAGES.fullmatch(value):
+            raise UsageError(f"{what} looks like messages, but is not valid JSON: {brief(value)}.")
+        if isinstance(found, list) and any(_speaks(each) for each in found):
+            return as_messages(found, what)
     if isinstance(value, Mapping) and "role" in value:
         return as_messages([value], what)
     if isinstance(value, list | tuple) and any(isinstance(part, Mapping) for part in value):
         return as_messages(value, what)
     return None
+
+
+def _speaks(given: object) -> bool:
+    fields = (
+        {str(k).strip().lower(): v for k, v in given.items()} if isinstance(given, dict) else {}
+    )
+    role = str(fields.get("role", fields.get("from"))).strip().lower()
+    return role in (*USUAL_ROLES, *_ROLES) and not fields.keys().isdisjoint(("content", "value"))
 
 
 def options_of(values: Mapping[str, object]) -> Options:
@@ -139,7 +159,7 @@ def without_padding(table: Table) -> Table:
 
     def clean(column: str, value: object) -> object:
         listed = value if isinstance(value, list) else []
-        talks = any(isinstance(each, dict) and "role" in each for each in listed)
+        talks = any(isinstance(each, dict) and each.keys() & {"role", "from"} for each in listed)
         return stripped(value) if column in OPTION_COLUMNS or talks else value
 
     if not table.padded:

@@ -6,7 +6,6 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import jinja2
@@ -176,8 +175,8 @@ class Renderer:
 
 def _with_arguments(call: Message, as_text: tuple[bool, ...]) -> Message:
     """Some templates would quote arguments that are JSON text again, and others take only that."""
-    function = call.get("function")
-    if not isinstance(function, Mapping) or "arguments" not in function:
+    function = call["function"]
+    if "arguments" not in function:
         return call
     arguments = function["arguments"]
     if isinstance(arguments, str) and not any(as_text):

@@ -1,5 +1,6 @@
 """A table's rows as tokens, within a limit of length."""
 
+import contextlib
 import hashlib
 import logging
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,6 +11,8 @@ import numpy as np
 
 from agilerl.plugin_api import UsageError
 from agilerl_llm._data._chat import Chat
+from agilerl_llm._data._code import brief
+from agilerl_llm._data._messages import messages_in
 from agilerl_llm._data._tables import Table
 from agilerl_llm._data._transcript import Transcript
 
@@ -39,9 +42,14 @@ def encode(
 ) -> list[Row]:
     """Responses are cut at `limit`. A row that is empty, or has under `least` room, is dropped."""
     rows, dropped, cut = [], {}, []
+    talks = chat.version > 1 and _holds_conversations(table, prompt, responses)
     for position, values in enumerate(table.rows):
         where = table.where(position)
         try:
+            if talks and (given := values[prompt]) == []:
+                values = values | {prompt: ""}
+            elif talks and str(given).strip() and not messages_in(given, "A conversation"):
+                raise UsageError(f"Other rows are lists of messages, but this is {brief(given)}.")
             example = chat.example(values, prompt, responses)
         except UsageError as error:
             raise UsageError(f"In {where}: {error}") from None
@@ -66,6 +74,15 @@ def encode(
             *(len(cut), role, limit, cut[0]),
         )
     return rows
+
+
+def _holds_conversations(table: Table, prompt: str, responses: Sequence[str]) -> bool:
+    """Whether one column is both the prompt and a response, and has messages."""
+    if not any(all(row[prompt] == row[column] for row in table.rows) for column in responses):
+        return False
+    with contextlib.suppress(UsageError):  # which is raised again with its row
+        return any(messages_in(row[prompt], "A prompt") for row in table.rows)
+    return True
 
 
 def has_answer(values: Mapping[str, object]) -> bool:

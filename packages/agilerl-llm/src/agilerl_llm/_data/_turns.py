@@ -12,7 +12,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from agilerl.plugin_api import UsageError
-from agilerl_llm._data._messages import BEYOND_CONTENT, Message, Messages, Options, text_of
+from agilerl_llm._data._messages import (
+    BEYOND_CONTENT,
+    USUAL_ROLES,
+    Message,
+    Messages,
+    Options,
+    text_of,
+)
 from agilerl_llm._data._rendering import MARK, Renderer
 from agilerl_llm._data._transcript import Span, Transcript, shared_length
 
@@ -54,6 +61,8 @@ class Turns:
         """The first prompt, and the turns from message `first` on, which has `begun` already."""
         messages, turns, checked = self._render.fitted(messages), list[_Turn](), 0
         roles = [message["role"] for message in messages]
+        for role in sorted(set(roles) - set(USUAL_ROLES)):
+            self._tell(f"Messages with the role {role!r} are read, but not learned.")
         for i, message in enumerate(messages[first:], first):
             if roles[i] != "assistant" or message.get("weight") == 0:
                 continue
