@@ -91,12 +91,12 @@ def loop(out, accelerator=None):
 def main(stages):
     import deepspeed
     from accelerate import Accelerator, DeepSpeedPlugin
-    from accelerate.state import AcceleratorState
+    from accelerate.test_utils.testing import AccelerateTestCase
 
     # Or it would compile for two minutes, to add up tensors in shared memory rather than by gloo.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     for stage in stages:
-        AcceleratorState._reset_state(True)
+        AccelerateTestCase().tearDown()  # which forgets the last accelerator
         os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)
         plugin = DeepSpeedPlugin(zero_stage=stage) if stage else None
         accelerator = Accelerator(cpu=not stage, deepspeed_plugin=plugin)

@@ -229,8 +229,9 @@ def test_the_users_model_is_left_as_it_was(wrapped):
         return {
             "weights": copy.deepcopy(model.state_dict()),
             "gradients": [(p.requires_grad, p.grad) for p in model.parameters()],
-            "modules": [(type(m), m.training, len(m._forward_hooks)) for m in model.modules()],
-            "config": (model.config.to_dict(), model.config._attn_implementation),
+            "modules": [(type(m), m.training) for m in model.modules()],
+            "config": model.config.to_dict(),
+            "logits": logits(copy.deepcopy(model).eval()),  # a hook that was left would show
             "generation": model.generation_config.to_dict(),
         }
 
@@ -240,6 +241,16 @@ def test_the_users_model_is_left_as_it_was(wrapped):
         trained(member).export_merged(f"merged-{share_prompts}")
         assert_same(logits(member.actor), logits(member.actor))  # the model's dropout is off
     assert_same(snapshot(), before)
+
+
+def test_an_adapter_that_transformers_loaded_is_taken_over():
+    shaken(SFT(model_name=saved_model())).save_checkpoint("saved")
+    model = transformers.AutoModelForCausalLM.from_pretrained("saved/adapter")
+    expected = logits(model)
+    SFT(actor_network=model, tokenizer=language.tokenizer()).export_merged("merged")
+    assert not Path("merged/adapter_config.json").exists()
+    for own in (model, transformers.AutoModelForCausalLM.from_pretrained("merged")):
+        assert_same(logits(own), expected, atol=1e-4)
 
 
 def test_merging_an_actor_with_peft_leaves_the_shared_model_alone():

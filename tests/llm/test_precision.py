@@ -126,6 +126,8 @@ def test_an_adapter_has_the_names_of_a_multimodal_models_files_too():
     member.save_checkpoint("saved")
     expected = logits(member.actor)
     assert_same(logits(agilerl.load("saved").actor), expected)
+    member.export_merged("merged")
+    assert_same(logits(load_model("merged")), expected, atol=1e-3)
     for kind in (transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText):
         base = kind.from_pretrained(folder, text_config={"rms_norm_eps": 0.1})
         assert_same(

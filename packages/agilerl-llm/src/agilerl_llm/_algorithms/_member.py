@@ -311,7 +311,7 @@ class AdapterAgent(EvolvableAlgorithm):
             words.chat_template = serving_template(self._chat(), self._usual)
             words.save_pretrained(folder)
         model.generation_config = self._generation_config(ends)
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, save_original_format=self._backbone.knows_its_files)
 
     def clean_up(self) -> None:
         """Drop what can be derived again. The model itself goes with the last agent on it."""

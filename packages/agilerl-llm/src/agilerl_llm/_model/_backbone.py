@@ -82,6 +82,10 @@ class Backbone:
 
     lender: Any = None
     """The object whose weights these are, kept so that its identity is not reused."""
+    knows_its_files = True
+    """Whether transformers can save it under the names that its files had. Loading an adapter into
+    it makes it remember the adapter's names instead.
+    """
 
     def __init__(
         self, model: Any, settings: Mapping[str, Any], device: torch.device, shard: Shard | None

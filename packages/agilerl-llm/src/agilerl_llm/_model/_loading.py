@@ -187,4 +187,5 @@ def _open_object(given: Any, device: torch.device, shard: Shard | None) -> Opene
         settings = {"attn_implementation": attention_of(model.config)}
         backbone = _in_use[key] = Backbone(model, settings, device, shard)
         backbone.lender = given
+        backbone.knows_its_files = lora is None or isinstance(given, peft.PeftModel)
     return Opened(backbone, lora and Lora.from_state(lora.state(), device), config)

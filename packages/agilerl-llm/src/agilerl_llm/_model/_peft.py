@@ -1,5 +1,6 @@
 """Between peft's configurations, models and files, and our stacked LoRA weights."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -144,16 +145,20 @@ def take_lora(model: Any) -> tuple[Any, Lora | None, peft.LoraConfig | None]:
     config = lora_config_of(configs[active[0]])
     model = model.get_base_model() if isinstance(model, peft.PeftModel) else model
     wrapped = {name: m for name, m in model.named_modules() if isinstance(m, LoraLayer)}
-    for name, layer in wrapped.items():
-        if layer.merged:
-            raise UsageError("The adapter is merged. Call unmerge_adapter() or merge_and_unload().")
-        model.set_submodule(name, layer.get_base_layer())
+    if any(layer.merged for layer in wrapped.values()):
+        raise UsageError("The adapter is merged. Call unmerge_adapter() or merge_and_unload().")
     own = {name: layer for name, layer in wrapped.items() if active[0] in layer.scaling}
-    _refuse_others(list(own), _adaptable(model))
+    linear = [name for name, layer in own.items() if active[0] in layer.lora_A]
+    _refuse_others(list(own), linear)
     weights = {n: (m.lora_A[active[0]].weight, m.lora_B[active[0]].weight) for n, m in own.items()}
+    scaling = next(iter(own.values())).scaling[active[0]]
+    with contextlib.suppress(ValueError):  # unless transformers itself loaded them
+        model.delete_adapter(list(configs))
+    for name, layer in wrapped.items():
+        model.set_submodule(name, layer.get_base_layer())
     vars(model).pop("peft_config", None)
-    model._hf_peft_config_loaded = False
-    return model, Lora.stack(weights, next(iter(own.values())).scaling[active[0]]), config
+    _refuse_others(list(own), _adaptable(model))
+    return model, Lora.stack(weights, scaling), config
 
 
 def describe(model: Any, lora: Lora, dropout: float) -> peft.LoraConfig:
