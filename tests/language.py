@@ -73,14 +73,16 @@ def saved_model(folder="tiny", family="llama", **changes):
     return str(folder)
 
 
-def saved_multimodal(folder="seeing", **changes):
+def saved_multimodal(folder="seeing"):
     """A Qwen3.5, of which transformers loads only the text's part as a causal language model."""
     text = _GATED | {"vocab_size": VOCABULARY, "eos_token_id": END, "initializer_range": 0.2}
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
-    text |= {"head_dim": 64, "layer_types": ["full_attention"] * 2, "rope_parameters": rope}
+    text |= {"head_dim": 64, "rope_parameters": rope}
+    text |= {"layer_types": ["linear_attention", "full_attention"]}
+    text |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
     vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 1}
     config = transformers.Qwen3_5Config(
-        text_config=text | changes, vision_config=vision | {"out_hidden_size": 32}
+        text_config=text, vision_config=vision | {"out_hidden_size": 32}
     )
     transformers.Qwen3_5ForConditionalGeneration(config).save_pretrained(folder)
     tokenizer().save_pretrained(folder)

@@ -343,7 +343,8 @@ def test_train_resume_eval_and_export(cli):
     merged = transformers.AutoModelForCausalLM.from_pretrained("merged")(TOKENS).logits
     torch.testing.assert_close(merged, agilerl.load("run").actor(TOKENS).logits, atol=1e-4, rtol=0)
     assert not torch.allclose(merged, language.model()(TOKENS).logits, atol=1e-2)
-    assert transformers.AutoTokenizer.from_pretrained("merged").chat_template == language.CHAT
+    words, asked = transformers.AutoTokenizer.from_pretrained("merged"), {"role": "user"}
+    assert words.apply_chat_template([asked | {"content": "1"}], tokenize=False) == "add 1"
     assert "is not empty" in cli("export", "run", "--merged", "merged")[2]
 
 
