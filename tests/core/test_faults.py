@@ -1,6 +1,7 @@
 """Faults on one machine end in a message that names them, and a run that resumes."""
 
 import contextlib
+import itertools
 import resource
 import shutil
 from pathlib import Path
@@ -53,13 +54,14 @@ def test_an_environment_that_fails(algorithm, cue, cause, capsys):
         assert_same_runs("run", "undisturbed")
 
 
-def test_a_few_nans_are_left_out_with_a_notice(caplog):
+def test_a_few_nan_rewards_are_left_out_with_a_notice(caplog):
     def task():
-        return gymnasium.wrappers.TransformObservation(
-            Counter(20), lambda o: o * np.nan if o == 9 else o, None
+        return gymnasium.wrappers.TransformReward(
+            Counter(20), lambda reward: np.nan if next(steps) == 9 else reward
         )
 
-    run = agilerl.train("DQN", task, steps=400, population=2, settings=SMALL_RUN, progress=False)
+    steps, settings = itertools.count(), SMALL_RUN | {"environment.vectorization": "sync"}
+    run = agilerl.train("DQN", task, steps=400, population=2, settings=settings, progress=False)
     assert run.best.is_finite() and "NaN or infinity are left out" in caplog.text
 
 

@@ -18,7 +18,7 @@ from agilerl.envs._given import as_lanes
 from agilerl.training.train_off_policy import train_off_policy
 from agilerl.utils.utils import make_vect_envs
 from agilerl.wrappers.agent import RSNorm
-from support import BOX, Counter, Masked, dqn, quick, saved_replay
+from support import BOX, Counter, Masked, dqn, quick, saved_replay, trained
 
 
 class Shows(gymnasium.Env):
@@ -297,3 +297,11 @@ def test_only_an_episode_that_shows_no_end_is_cut(task, score, monkeypatch):
 def test_bounds_that_stand_for_none_are_refused(algorithm, bound):
     with pytest.raises(ValueError, match="seem to stand for none"):
         algorithm(BOX, spaces.Box(-bound, bound, (1,), np.float64))
+
+
+def test_masks_in_a_hand_written_loop_count_once_the_agent_has_learned():
+    agent = dqn()
+    agent.get_action(np.zeros(5), action_mask=[1, 0, 1, 1])
+    assert agent.act(np.zeros(5)) in range(4)
+    with pytest.raises(ValueError, match="learned with action masks"):
+        trained(agent, 1).act(np.zeros(5))

@@ -80,8 +80,8 @@ def test_a_damaged_piece_is_named(small_pieces, caplog):
     assert f"{pieces[-1].name} is damaged" in caplog.text
     assert_same_runs("straight", "run")
     pieces[len(pieces) // 2].unlink()
-    with pytest.raises(ValueError, match=r"No checkpoint can be read.*is missing"):
-        agilerl.resume("run")
+    assert agilerl.resume("run", steps=700, progress=False).steps == 700
+    assert f"{pieces[len(pieces) // 2].name} is missing" in caplog.text
 
 
 @pytest.mark.parametrize("size", [30, 150, 1000])

@@ -69,7 +69,8 @@ class Assessment:
         raise UsageError(_NO_PICTURES)
 
     def _load(self, environment: Section) -> Any:
-        if isinstance(self._task, gymnasium.Env | gymnasium.vector.VectorEnv):
+        made = isinstance(self._task, gymnasium.Env | gymnasium.vector.VectorEnv)
+        if made and not environment:  # options are a plugin's, whose loader heeds them
             return self._task
         return load_task(self._entry, self._task, environment)
 

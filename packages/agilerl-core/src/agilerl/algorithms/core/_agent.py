@@ -32,6 +32,8 @@ class RLAlgorithm(Networked):
 
     _masked = False
     """Whether it has learned with masks that its observations do not hold."""
+    _given_masks = False
+    """Whether `get_action` has had one, which counts at the next `learn`."""
 
     @abstractmethod
     def choose(self, output: Array, mask: Array) -> Array:
@@ -66,7 +68,7 @@ class RLAlgorithm(Networked):
         if not _finite(inputs):
             warnings.warn("An observation holds NaN or infinity.", stacklevel=1)
         if action_mask is not None:
-            self._note_masks(self.training and not mask.all())
+            self._given_masks = self._given_masks or (self.training and not mask.all())
         elif self._masked and in_observation(observation, mask.shape[1]) is None:
             warnings.warn(_NEEDS_A_MASK, stacklevel=1)
         return inputs, mask

@@ -129,6 +129,7 @@ class OffPolicyAlgorithm(RLAlgorithm):
                 reached = as_mask(batch[f"next_obs{json.dumps([key])}"])
                 batch[MASK] = windows.get(MASK, torch.from_numpy(reached)).to(self.device)
         self._learner.scales.add(**self._moments(single))
+        self._note_masks(self._given_masks)
         if self._single_steps_too:
             batch |= first_steps(single)
         count = len(batch["reward"])

@@ -252,6 +252,7 @@ class OnPolicyAlgorithm(RLAlgorithm):
             raise UsageError("There is nothing to learn from. Call `collect_rollouts` first.")
         self._rollout = None
         self._asked.clear()
+        self._note_masks(self._given_masks)
         engine = Engine("plain")
         engine.begin([self._learner])
         learn_from(rollout, [self], engine)
