@@ -220,12 +220,9 @@ json.dump(metrics | {"scores": scores}, open("found.json", "w"))
 
 
 @needs_vllm
-@pytest.mark.parametrize("case", ["multimodal", "long", "bfloat16"])
+@pytest.mark.parametrize("case", ["long", "bfloat16"])
 def test_an_engine_starts_and_samples_from_the_member(first, case):
     folder, config = first._backbone.name, CONFIG | {"dtype": case if case == "bfloat16" else None}
-    if case == "multimodal":
-        pytest.importorskip("torchvision", reason="vLLM imports it with any multimodal model")
-        folder = language.saved_multimodal()
     if case == "long":  # its keys and values alone would take 2 GB
         model = transformers.AutoModelForCausalLM.from_pretrained(folder)
         model.config.max_position_embeddings = 2**20

@@ -17,7 +17,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from agilerl.plugin_api import UsageError
 from agilerl_llm._model._lora import Lora, adapt
-from agilerl_llm._model._origin import Origin
+from agilerl_llm._model._origin import Origin, attention_of
 from agilerl_llm._model._trie import Trie
 
 _log = logging.getLogger("agilerl")
@@ -57,11 +57,6 @@ def _attention(
 
 
 transformers.AttentionInterface.register(_ATTENTION, _attention)
-
-
-def attention_of(config: Any) -> str:
-    """The attribute by which transformers' guide to custom attention chooses the function."""
-    return config._attn_implementation
 
 
 def skeleton(model: nn.Module) -> Any:

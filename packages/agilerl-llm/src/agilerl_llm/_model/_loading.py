@@ -20,7 +20,7 @@ from transformers.utils import find_adapter_config_file
 from agilerl.plugin_api import UsageError, read_agent
 from agilerl.protocols import State
 from agilerl_llm._model._adapter import Adapter
-from agilerl_llm._model._backbone import Backbone, Shard, attention_of, skeleton
+from agilerl_llm._model._backbone import Backbone, Shard, skeleton
 from agilerl_llm._model._lora import Lora
 from agilerl_llm._model._origin import QUANTISATION, settings_to_reopen
 from agilerl_llm._model._peft import describe, take_lora
@@ -184,8 +184,7 @@ def _open_object(given: Any, device: torch.device, shard: Shard | None) -> Opene
     model.name_or_path = model.name_or_path and locate(model.name_or_path)
     key = (id(given), tuple(p.data_ptr() for p in model.parameters()), device, shard)
     if (backbone := _in_use.get(key)) is None:
-        settings = {"attn_implementation": attention_of(model.config)}
-        backbone = _in_use[key] = Backbone(model, settings, device, shard)
+        backbone = _in_use[key] = Backbone(model, {}, device, shard)
         backbone.lender = given
         backbone.knows_its_files = lora is None or isinstance(given, peft.PeftModel)
     return Opened(backbone, lora and Lora.from_state(lora.state(), device), config)

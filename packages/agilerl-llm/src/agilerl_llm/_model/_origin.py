@@ -46,9 +46,10 @@ class Origin:
     @classmethod
     def of(cls, model: Any, given: Mapping[str, Any]) -> Self:
         filed, config = _filed_config(model.name_or_path, given), model.config
-        settings = {key: str(given[key]) for key in _STORED if given.get(key)}
+        settings: State = {key: str(given[key]) for key in _STORED if given.get(key)}
         settings["dtype"] = str(model.dtype).removeprefix("torch.")
-        if given.get("attn_implementation") == "eager":  # the others do not cap their scores
+        capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+        if capped and attention_of(config) == "eager":  # some of the others leave the cap out
             settings["attn_implementation"] = "eager"
         if (method := getattr(config, QUANTISATION, None)) and not hasattr(filed, QUANTISATION):
             method = _plain(method if isinstance(method, Mapping) else method.to_dict())
@@ -61,7 +62,7 @@ class Origin:
         changes = {key: after[key] for key in before if after.get(key, before[key]) != before[key]}
         whole = getattr(transformers, (filed.architectures or [""])[0], None)
         if whole and filed.get_text_config() is not filed and not isinstance(model, whole):
-            with torch.device("meta"):
+            with contextlib.suppress(ImportError), torch.device("meta"):
                 theirs = _decoder_path(whole(filed))
         return cls(settings, changes, _as_keywords(filed, changes), (own, theirs))
 
@@ -72,14 +73,21 @@ class Origin:
         return _plain({"settings": self.settings, "changes": self.changes})
 
     def differences(self, stored: State) -> str:
-        """In words, or nothing."""
-        then, now = ({**own["settings"], **own.get("changes", {})} for own in (stored, vars(self)))
-        keys = (then.keys() | now.keys() if "changes" in stored else then.keys()) - set(FINDING)
+        """In words, or nothing. Format 1 stored too little to tell."""
+        if "changes" not in stored:
+            return ""
+        then, now = ({**own["settings"], **own["changes"]} for own in (stored, vars(self)))
+        keys = (then.keys() | now.keys()) - set(FINDING)
         return "; ".join(
             f"{key} was {_shown(then.get(key))}, and is {_shown(now.get(key))}"
             for key in sorted(keys)
             if then.get(key) != now.get(key)
         )
+
+
+def attention_of(config: Any) -> str:
+    """The attribute by which transformers' guide to custom attention chooses the function."""
+    return config._attn_implementation
 
 
 def settings_to_reopen(name: str, stored: State, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -126,7 +134,7 @@ def _filed_config(name: str, given: Mapping[str, Any], offline: bool = True) -> 
     """None for a model that has no files."""
     options = {k: given[k] for k in (*FINDING, "token", "cache_dir") if given.get(k)}
     options["trust_remote_code"] = given.get("trust_remote_code", False)
-    with contextlib.suppress(OSError, ValueError):
+    with contextlib.suppress(Exception):  # an object's name can be anything
         if name:
             return transformers.AutoConfig.from_pretrained(
                 name, local_files_only=offline, **options
