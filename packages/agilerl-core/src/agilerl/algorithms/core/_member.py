@@ -74,8 +74,8 @@ class EvolvableAlgorithm(ABC):
         self.hp_config = hp_config
         self.index, self.mut, self.device = index, mut, resolve_device(device)
         seed = int(torch.randint(2**31, ())) if seed is None else integer("seed", seed, low=0)
-        self._seeds = [seed, integer("index", index, low=0)]
-        self.rng = np.random.default_rng(self._seeds)
+        self._seeded_with = [seed, integer("index", index, low=0)]
+        self.rng = np.random.default_rng(self._seeded_with)
         self.lineage: dict[str, Any] = {"parent": None, "mutation": None}
         self.fitness: list[float] = []
         self.scores: list[float] = []

@@ -101,7 +101,7 @@ class Networked(EvolvableAlgorithm):
             if not index:
                 encoding.note_costs()
         self._builder = Builder(encoding, net_config, actor_network, critic_network, self.rng)
-        with allowing(), own_randomness(self._seeds):
+        with allowing(), own_randomness(self._seeded_with):
             networks = {name: net.to(self.device) for name, net in self.build_networks().items()}
         self._builder.refuse_unused(self.algo)
         self._net_config = self._builder.config_as_data()
