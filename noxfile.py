@@ -178,6 +178,13 @@ def trl_losses(session: nox.Session) -> None:
 
 
 @nox.session(python=False)
+def chat_templates(session: nox.Session) -> None:
+    """Compare the tokens that are learned with those of real models' chat templates."""
+    peer = _peer(session, "trl", f"trl=={TRL}", "peft")
+    session.run(sys.executable, "benchmarks/chat_templates.py", "--peer", peer, *session.posargs)
+
+
+@nox.session(python=False)
 def teams_learning(session: nox.Session) -> None:
     """Train each multi-agent algorithm on two tasks, and play Connect Four. About an hour."""
     session.run(sys.executable, "benchmarks/teams_learning.py", *session.posargs)
