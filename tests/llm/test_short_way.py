@@ -26,7 +26,7 @@ Path("imported").touch()
 def digits(completion, answer, question):
     return sum(map(str.isdigit, completion)) / max(1, len(completion))
 
-def short(completion):
+def short(question):
     return 0
 
 def broken(completion, answer, question):
@@ -300,7 +300,7 @@ def test_a_loaded_champion_answers_as_in_training_and_runs_no_reward_file(chat, 
     plain = peft.PeftModel.from_pretrained(base, run.out / "best" / "adapter")
     ids = torch.tensor([words(text)["input_ids"]])
     expected = plain.generate(input_ids=ids, max_new_tokens=8, do_sample=False)[0, ids.shape[1] :]
-    assert answer == words.decode(expected, skip_special_tokens=True) == run.best.act("1+2")
+    assert answer == words.decode(expected[expected > language.END]) == run.best.act("1+2")
     torch.testing.assert_close(plain(TOKENS).logits, run.best.actor(TOKENS).logits)
 
 
