@@ -280,3 +280,11 @@ def test_a_subclass_trains_by_its_own_phases_or_hears_why_not():
     assert_same(team.actor.state_dict(), before)
     with pytest.raises(ValueError, match=r"phases train 'actor_\[a\]', but a team's networks"):
         built(Idle, Team())
+
+
+def test_no_illegal_action_reaches_the_environment():
+    inner = Ruled(dictates=False)
+    env = joined(inner, False, Scoring())
+    env.reset(seed=0)
+    for _ in range(3):
+        assert env.step({"chooser": 1 + inner.mask.argmin(), "mover": np.zeros(2, "f")})[1] == 1.5

@@ -89,6 +89,12 @@ class Actions:
 
         return mapped(value, self.space)
 
+    def forbids(self, mask: Array, action: Any) -> bool:
+        """For one action. No policy takes such a one, but the core's trial of a task may."""
+        if isinstance(self.space, spaces.Discrete):
+            return not mask[action - self.space.start]
+        return not mask.all() and bool((self.flatten(action) * self.discrete * (mask == 0)).any())
+
     def spread(self, uniform: Array) -> Array:
         """Flat actions from draws between 0 and 1. Where a bound is lacking, they span 2."""
         low, high = np.where(np.abs(self.bounds) < _NO_BOUND, self.bounds, np.nan)

@@ -165,11 +165,14 @@ class Team:
     def legal_actions(self, action: Any, observation: Mapping[str, Any]) -> dict[Any, Any]:
         """By agent, from a joint action in either form, or a batch of them."""
         limits, result = limits_of(observation), {}
+        dictates, masks = limits[1].any(), limits.ndim == 2 and not limits[0].all()
         for agent, actions, entries in zip(self.ids, self.actions, self.entries, strict=True):
             own = limits[..., entries]
             if not isinstance(action, Mapping):
                 result[agent] = actions.unflatten(action[..., entries], own)
-            elif own[1].any():
+            elif (dictates and own[1].any()) or (
+                masks and actions.forbids(own[0], action[str(agent)])
+            ):
                 flat = actions.flatten(action[str(agent)]).reshape(own[0].shape)
                 result[agent] = actions.unflatten(flat, own)
             else:
