@@ -13,11 +13,11 @@ from agilerl.plugin_api import (
     OnPolicyPopulation,
     UsageError,
 )
-from agilerl.protocols import Purpose, Setup, State, parts_of
+from agilerl.protocols import Purpose, Setup, State
 from agilerl_marl._envs._joint import Scoring
 from agilerl_marl._envs._tasks import TeamTask, load_team_task
 from agilerl_marl._sides._evidence import against_the_usual
-from agilerl_marl._sides._matches import announce
+from agilerl_marl._sides._matches import announce, returns_of
 from agilerl_marl._sides._named import Sides, read_sides, spelt, together
 
 _log = logging.getLogger("agilerl")
@@ -81,13 +81,14 @@ class _Teams(EpisodicPopulation):
     def assess(agent: Any, task: Any, episodes: int, seed: int, limit: int | None) -> list[float]:
         if not hasattr(task, "scoring"):  # Gymnasium's are handed on as they are
             task = load_team_task(task, {}, agent._flat_actions)
-        kept, given, agent._aggregate = agent._sides, task.scoring.sides, task.scoring.aggregate
-        own = kept or together(agent.n_agents)
+        kept = agent._sides, agent._needs_masks
+        given, agent._aggregate = task.scoring.sides, task.scoring.aggregate
+        own = agent._sides or together(agent.n_agents)
         agent._sides = own if given is None else read_sides(given, agent.players)
         try:
             return EpisodicPopulation.assess(agent, task, episodes, seed, limit)
         finally:
-            agent._sides = kept
+            agent._sides, agent._needs_masks = kept
 
     def evaluate(
         self, agents: Sequence[Any], episodes: int, purpose: Purpose, key: Sequence[int]
@@ -102,7 +103,7 @@ class _Teams(EpisodicPopulation):
     def _splits(self, scores: Sequence[Sequence[float]]) -> bool:
         if np.isnan(self._usual).all():
             return False
-        returns = np.array([list(parts_of(score).values()) for own in scores for score in own])
+        returns = np.concatenate(returns_of(scores))
         if len(sides := against_the_usual(returns, self._usual)) == 1:
             return False
         if not self._alone:

@@ -1,25 +1,14 @@
 """What makes one of the core's algorithms a team's: dicts by agent outside, joint values inside."""
 
-import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
-import numpy as np
 import torch
 from gymnasium import spaces
 from torch import nn
 
-from agilerl.algorithms.core import RLAlgorithm
-from agilerl.plugin_api import (
-    Hyperparameter,
-    Lanes,
-    Part,
-    Step,
-    UsageError,
-    restore_space,
-    space_state,
-)
+from agilerl.plugin_api import Hyperparameter, Part, UsageError, restore_space, space_state
 from agilerl.protocols import State
 from agilerl_marl._algorithms._groups import (
     Group,
@@ -29,16 +18,14 @@ from agilerl_marl._algorithms._groups import (
     make_groups,
     modules,
 )
+from agilerl_marl._algorithms._scored import ScoredTeam
 from agilerl_marl._envs._actions import mask_in
-from agilerl_marl._envs._joint import AGGREGATES, Scoring, joined
 from agilerl_marl._envs._probe import SideBySide
-from agilerl_marl._envs._team import AGENTS, Team, limits_in, limits_of
-from agilerl_marl._envs._trees import Array, ByAgent, array, leaves, mapped, missing
-from agilerl_marl._sides._matches import Finding, Policy, find_sides, side_by_side
-from agilerl_marl._sides._named import Sides, read_sides, together
+from agilerl_marl._envs._team import AGENTS, Team, limits_of
+from agilerl_marl._envs._trees import ByAgent, array, leaves, mapped, missing
 
 
-class MultiAgentRLAlgorithm(RLAlgorithm):
+class MultiAgentRLAlgorithm(ScoredTeam):
     """It stands before a single-agent algorithm in a list of bases.
 
     Spaces are lists in the order of `agent_ids`, or dicts by id. `net_config`, its `encoder_cls`,
@@ -46,13 +33,6 @@ class MultiAgentRLAlgorithm(RLAlgorithm):
     """
 
     init_hp_keywords: ClassVar[Mapping[str, str]] = {"agent_ids": "agent_ids"}
-    _flat_actions: ClassVar[bool] = False
-    """Whether its joint action is a flat vector, rather than a dict of the agents' own."""
-    _sides: Sides | None = None
-    _aggregate = "mean"
-    """That of the environment on which it is about to be scored."""
-    _needs_masks = False
-    """Whether it has met masks that its observations do not hold."""
 
     share_policies = Hyperparameter(
         False,
@@ -144,19 +124,6 @@ class MultiAgentRLAlgorithm(RLAlgorithm):
         return {group.name: [self._team.ids[i] for i in group.places] for group in self._groups}
 
     @property
-    def sides(self) -> list[list[Any]] | None:
-        """The agents whose interests go together, or None until it has been scored.
-
-        Each of several sides is scored against opponents that act at random.
-        """
-        ids = self._team.ids
-        return self._sides and [[ids[place] for place in side] for side in self._sides]  # type: ignore[return-value]
-
-    @sides.setter
-    def sides(self, given: object) -> None:
-        self._sides = None if given is None else read_sides(given, self.players)
-
-    @property
     def actor(self) -> nn.ModuleDict:
         """Each group's actor."""
         actors = {g.name.replace(".", "_"): getattr(self, g.network("actor")) for g in self._groups}
@@ -200,66 +167,12 @@ class MultiAgentRLAlgorithm(RLAlgorithm):
         self._needs_masks = self._needs_masks or self._team.masked_from_outside(limits_of(joint))
         return joint
 
-    def test(
-        self,
-        env: Any,
-        swap_channels: bool = False,
-        max_steps: int | None = None,
-        loop: int = 1,
-        sum_scores: bool = True,
-    ) -> Any:
-        """The sum of the agents' mean returns, which joins `fitness`.
-
-        Without `sum_scores` it returns an array of them, and their mean joins `fitness`.
-        """
-        score = super().test(self._joined(env, sum_scores), swap_channels, max_steps, loop)
-        return score if sum_scores else self._by_agent(score)
-
-    def _joined(self, env: Any, sum_scores: bool) -> Any:
-        self._aggregate = "sum" if sum_scores else "mean"
-        return joined(env, self._flat_actions, Scoring(self._aggregate), self._team.ids)
-
-    def _find_sides(self, lanes: Lanes, limit: int | None) -> Finding:
-        lanes.check_fits(self.observation_space, self.action_space)
-        blank = np.zeros((lanes.count, *lanes._no_actions.shape[1:]), lanes._no_actions.dtype)
-        return find_sides(self._team, functools.partial(self._play_on, lanes), blank, limit)
-
-    def _play_episodes(
-        self,
-        lanes: Lanes,
-        policy: Policy,
-        agents: int,
-        seeds: Sequence[int],
-        limit: int | None,
-        watch: Callable[[Step], None] | None = None,
-    ) -> tuple[list[list[float]], int]:
-        """Episodes against random opponents are not watched: nobody is to learn from them."""
-        self._sides = self._sides or self._find_sides(lanes, limit).sides
-        play = functools.partial(self._play_on, lanes)
-        if len(self._sides) == 1:
-            return play(policy, agents, seeds, limit, watch)
-        aggregate = AGGREGATES[self._aggregate]
-        return side_by_side(self._team, self._sides, aggregate, play, policy, agents, seeds, limit)
-
-    def _play_on(self, lanes: Lanes, policy: Policy, *rest: Any) -> tuple[list[list[float]], int]:
-        def noting(owners: Array, obs: Array, mask: Array, starts: Array) -> Array:
-            if not self._needs_masks:
-                self._needs_masks = self._team.masked_from_outside(limits_in(obs))
-            return policy(owners, obs, mask, starts)
-
-        return super()._play_episodes(lanes, noting, *rest)
-
-    def _by_agent(self, score: float) -> Array:
-        return np.array([getattr(score, "parts", {}).get(name, score) for name in self.players])
-
     def _given_only(self, observation: ByAgent, values: ByAgent) -> dict[Any, Any]:
         return {a: value for a, value in values.items() if observation.get(a) is not None}
 
     def state_dict(self) -> State:
         actions = [space_state(space) for space in self._team.action_spaces.values()]
-        sides = self._sides and list(map(list, self._sides))
-        own: State = {"agent_ids": self.agent_ids, "action_spaces": actions, "sides": sides}
-        own |= {"needs_masks": self._needs_masks}
+        own = {"agent_ids": self.agent_ids, "action_spaces": actions}
         return super().state_dict() | own
 
     def load_state_dict(self, state: State) -> None:
@@ -272,9 +185,6 @@ class MultiAgentRLAlgorithm(RLAlgorithm):
                     f"but these have {self.action_spaces} and {self.share_policies}."
                 )
         super().load_state_dict(state)
-        self._needs_masks = bool(state.get("needs_masks"))
-        sides = state.get("sides", together(self.n_agents))  # format 1 scored all as one
-        self._sides = sides and tuple(map(tuple, sides))
 
     @classmethod
     def blank_for(cls, state: State, device: str | torch.device, **objects: Any) -> Self:

@@ -4,12 +4,12 @@ import collections
 import json
 import logging
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from agilerl.plugin_api import PLAYERS, Players, Step
-from agilerl.protocols import Score, parts_of
+from agilerl.protocols import Score
 from agilerl_marl._envs._team import Team, limits_in, slices
 from agilerl_marl._envs._trees import Array, leaves
 from agilerl_marl._sides._evidence import judge
@@ -94,12 +94,17 @@ def side_by_side(
     for side in sides:
         others = [place for place in range(len(team.ids)) if place not in side]
         scores, taken = play(_with_random(team, policy, others, seeds), members, seeds, limit)
-        table = np.array([[list(parts_of(score).values()) for score in own] for own in scores])
+        table = returns_of(scores)
         returns[..., side], steps = table[..., side], steps + taken
     return [
         [Score(aggregate(parts), dict(zip(team.names, parts, strict=True))) for parts in own]
         for own in returns.tolist()
     ], steps
+
+
+def returns_of(scores: Sequence[Sequence[float]]) -> Array:
+    """[members, episodes, agents]."""
+    return np.array([[list(cast(Score, score).parts.values()) for score in own] for own in scores])
 
 
 def _with_random(
