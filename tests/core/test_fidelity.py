@@ -58,6 +58,7 @@ PIXELS = spaces.Box(0, 255, (2,), np.uint8)
         (spaces.MultiDiscrete([2, 2], start=[1, 1]), ([0, 1], [1, 1]), "0, which lies outside"),
         (spaces.Box(0, 1, (1, 8, 8), np.uint8), [np.full((1, 8, 8), 255)] * 2, "255, which lies"),
         (spaces.Box(0, 2**62, (1,), np.int64), ([2**40], [2**40 + 9]), "float32"),
+        (spaces.Box(0, np.inf, (1,)), np.array([[0], [1000], [1000.00001]]), "float32"),
         (spaces.Box(0, np.inf, (1,)), (np.array([3e8]), np.array([3e8 + 2])), "float32"),
     ],
 )
@@ -165,6 +166,21 @@ def test_an_end_that_cannot_be_found_is_refused_unless_the_loop_fetches_it():
     assert own_loop(doubled, fetch=fetch) == {(0, 2), (2, 4)}
 
 
+@pytest.mark.parametrize("later", [False, True])
+def test_it_survives_storing_row_by_row_or_later(later):
+    env, buffer, steps = make_vect_envs(make_env=InPlace, num_envs=2), ReplayBuffer(99), []
+    obs = env.reset(seed=0)[0]
+    for _ in range(4):
+        after, reward, terminated, _, _ = env.step(np.zeros(2, int))
+        steps.append((obs, np.zeros(2), after.copy(), reward, terminated))
+        for i in () if later else range(2):
+            buffer.add(Transition(*(column[i] for column in steps[-1])).unsqueeze(0))
+        obs = after
+    for step in steps if later else ():
+        buffer.add(Transition(*step))
+    assert {row[:2] for row in stored(buffer)} == {(0, 1), (1, 2)}
+
+
 def test_one_array_for_both_ends_of_a_transition_is_refused():
     env = InPlace()
     obs = env.reset()[0]
@@ -204,14 +220,18 @@ class InObservation(ByMethod, gymnasium.ObservationWrapper):
         return {"x": obs, "action_mask": np.float32(ByMethod.action_masks(self))}
 
 
-@pytest.mark.parametrize("wrapper", [ByMethod, InObservation])
+class ByAttribute(ByMethod):
+    action_masks = property(ByMethod.action_masks)
+
+
+@pytest.mark.parametrize("wrapper", [ByMethod, ByAttribute, InObservation])
 def test_masks_are_obeyed_wherever_they_are_given(wrapper):
     def task():  # it fails on an illegal action
         return wrappers.TimeLimit(wrapper(Masked(5)), 4)
 
     agent = quick("PPO", task, 100, hyperparameters={"update_epochs": 1}).best
     assert agent.test(VectorWrapper(SyncVectorEnv([task] * 3)), loop=9) == 4
-    assert agent._masked == (wrapper is ByMethod)
+    assert agent._masked == (wrapper is not InObservation)
 
 
 def test_a_mask_in_the_observation_reaches_get_action_and_the_targets():
@@ -221,6 +241,13 @@ def test_a_mask_in_the_observation_reaches_get_action_and_the_targets():
     assert set(agent.get_action(obs, epsilon=1)) == {1}
     table = agent._table(Transition(obs, np.ones(50), obs, np.ones(50), np.zeros(50)), 1)
     assert table["next_action_mask"][0].tolist() == [False, True, False]
+
+
+def test_a_tuple_in_the_observation_masks_several_choices():
+    space = spaces.Dict(action_mask=spaces.Tuple([spaces.MultiBinary(2), spaces.MultiBinary(3)]))
+    agent = PPO(space, spaces.MultiDiscrete([2, 3]), seed=0)
+    obs = {"action_mask": (np.tile([0, 1], (30, 1)), np.tile([0, 0, 1], (30, 1)))}
+    assert agent.get_action(obs)[0].tolist() == [[1, 2]] * 30
 
 
 def test_an_agent_that_learned_with_masks_asks_for_one():
@@ -293,7 +320,7 @@ def test_only_an_episode_that_shows_no_end_is_cut(task, score, monkeypatch):
     assert agilerl.evaluate(agent, task, episodes=2).returns == [score] * 2
 
 
-@pytest.mark.parametrize(("algorithm", "bound"), [(TD3, 1e10), (TD3, 1e300), (PPO, 2**31)])
+@pytest.mark.parametrize(("algorithm", "bound"), [(TD3, 1e6), (TD3, 1e300), (PPO, 2**31)])
 def test_bounds_that_stand_for_none_are_refused(algorithm, bound):
     with pytest.raises(ValueError, match="seem to stand for none"):
         algorithm(BOX, spaces.Box(-bound, bound, (1,), np.float64))

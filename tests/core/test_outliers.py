@@ -5,6 +5,7 @@ import torch
 from gymnasium import spaces
 
 from agilerl.algorithms import DQN
+from agilerl.components._reward_guard import RewardGuard
 from agilerl.components._scales import Scales
 from agilerl.wrappers.agent import RSNorm
 from support import FOUR, quick
@@ -68,7 +69,7 @@ def test_statistics_of_the_first_format_cut_nothing_new():
 
 
 class Spiky(gymnasium.Env):
-    """Five signs in a row. A sensor fails at one step of the first few."""
+    """Five signs in a row. Two of the first steps are faulty."""
 
     observation_space, action_space = spaces.Box(-np.inf, np.inf, (2,)), spaces.Discrete(2)
     steps = 0
@@ -82,7 +83,7 @@ class Spiky(gymnasium.Env):
         reward, self.time, Spiky.steps = action == (self.x[0] > 0), self.time + 1, Spiky.steps + 1
         self.x = self.np_random.uniform(-1, 1, 2).astype("f")
         shown = np.float32([-1e12, 3e38]) if Spiky.steps == 42 else self.x
-        return shown, float(reward), self.time == 5, False, {}
+        return shown, 1e9 if Spiky.steps == 90 else float(reward), self.time == 5, False, {}
 
 
 @pytest.mark.parametrize(
@@ -99,3 +100,15 @@ def test_a_sentinel_for_missing_readings_may_be_frequent():
     rng = np.random.default_rng(0)
     rows = np.where(rng.random(2000) < 0.25, -9999, rng.normal(size=2000))
     assert agent_that_saw(rows[:64], *rows[64:].reshape(-1, 8))(-0.5, 2).tolist() == [-0.5, 2]
+
+
+def test_an_absurd_reward_is_cut_until_it_proves_to_be_a_prize():
+    guard = RewardGuard()
+    assert guard(np.array([-2.0] * 20 + [1e9]))[-1] == 60
+    assert guard(np.array([0, 5.0, -1e6])).tolist() == [0, 5, -60]
+    assert guard(np.array([1e6])).tolist() == [1e6]
+
+
+@pytest.mark.parametrize("rewards", [[0.0] * 99 + [1e6], [-1e-4] * 99 + [100]])
+def test_a_sparse_or_a_modest_prize_counts_at_once(rewards):
+    assert RewardGuard()(np.array(rewards)).tolist() == rewards

@@ -12,6 +12,7 @@ SECRET = "Zq81madeUp0x"
 SECRETS = [
     *({name: SECRET} for name in ("DB_PASS", "clientsecret", "X-Api-Key", "licenceKey", "key")),
     *({name: SECRET} for name in ("HF_TOKEN", "Cookie", "connection_string", "sshPassphrase")),
+    *({name: [SECRET]} for name in ("tokens", "token_prod", "ssh_keys", "conn_str")),
     {"auth": ["ann", SECRET]},
     {"store": f"postgresql://ann:{SECRET}@localhost:5432/db"},
     {"store": f"redis://:p@{SECRET}@localhost"},
@@ -33,7 +34,9 @@ PLAIN = {
     "max_output_tokens": 64,
     "eos_token": "</s>",
     "importance_sampling_level": "token",
-    "obs_key": "pixels",
+    "image_key": "pixels",
+    "door_key": 3,
+    "max_tokens": 4096,
     "keys": ["a", "b"],
     "use_auth": True,
     "author": "the team",

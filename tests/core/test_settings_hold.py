@@ -1,6 +1,8 @@
 """What the user has set is what runs, and what is handed back is what was scored."""
 
+import collections
 import itertools
+import math
 import random
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from gymnasium import spaces
 from torch import nn
 
 import agilerl
+from agilerl import _storage
 from agilerl.algorithms import DQN, PPO, RainbowDQN
 from agilerl.components import _blocks
 from agilerl.engine import _learner
@@ -99,11 +102,21 @@ def test_a_selection_rules_attributes_survive_a_resume():
     assert list(rule.wins.values()) == [1, 1, 1, 2, 2, 2]
 
 
-def test_what_a_rule_cannot_store_is_named(caplog):
+def test_a_rules_state_keeps_its_types():
+    state, twin = RuleState(rule := Remembers()), Remembers()
+    tally = collections.defaultdict(list, {3: [-math.inf]})
+    rule.wins = [collections.deque([(1, "a")], 5), collections.Counter("aab"), tally, {None}]
+    rule.rng = random.Random(5)
+    RuleState(twin).restore(_storage.loads(_storage.dumps(state.save())))
+    assert repr(twin.wins) == repr(rule.wins)
+    assert twin.rng.random() == rule.rng.random()
+
+
+def test_what_a_rule_cannot_store_is_named():
     state = RuleState(rule := Remembers())
     rule.wins = {"a": Path()}
-    RuleState(Remembers()).restore(state.save())
-    assert "`wins` could not be stored" in caplog.text
+    with pytest.raises(ValueError, match="`wins`, could not be stored"):
+        RuleState(Remembers()).restore(state.save())
 
 
 def test_a_warm_start_reads_observations_as_the_network_learned_them():
@@ -179,6 +192,18 @@ def test_a_changed_task_takes_the_champions_old_score_and_the_old_transitions(ca
     assert (run.journal[-2]["champion"]["score"], run.journal[-1]["champion"]["score"]) == (5, 3)
     assert saved_replay(run.out)._columns["obs"][:16].max() == 2
     assert "scored 5, and now scores 3" in caplog.text
+
+
+def test_a_task_that_only_moves_on_keeps_its_replay():
+    episodes = itertools.count()
+
+    class Series(Counter):
+        def step(self, action):
+            obs, _, *rest = super().step(action)
+            return obs, float(next(episodes)), *rest
+
+    before = len(saved_replay((run := quick("DQN", Series, 50)).out))
+    assert len(saved_replay(resume(run, steps=60, task=Series).out)) > before
 
 
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(bytes(99))])

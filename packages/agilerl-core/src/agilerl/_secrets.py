@@ -11,14 +11,16 @@ _T = TypeVar("_T")
 
 _ANYWHERE = re.compile(
     "passw(or)?d|passphrase|passcode|secret|credential|authori[sz]ation|connectionstring|webhook"
-    "|(api|access|private|licen[cs]e)key|(access|api|auth|refresh|session)token"
+    "|(api|access|auth|ssh|private|licen[cs]e)key|(access|api|auth|refresh|session)token"
 )
 """In a name, however its words are joined."""
-_WORDS = re.compile(r"auth|oauth|bearer|cookies?|creds?|dsn|e?mail|jwt|pwd|sas|username")
-_LAST_WORDS = re.compile(r".*token|key|login|otp|pass|pat|pin|pw|sig|signature|session|user")
+_WORDS = re.compile(
+    r"auth|oauth|bearer|conn|cookies?|creds?|dsn|e?mail|jwt|phone|pwd|sas|ssh|ssn|username"
+)
+_LAST_WORDS = re.compile(r".*tokens?|key|login|otp|pass|pat|pin|pw|sig|signature|session|user")
 _ORDINARY = re.compile(
     r"(action|answer|goal|info|label|mask|obs|observation|prompt|reward|sort|state|text) key"
-    r"|(bos|cls|end|eos|mask|pad|per|sep|start|stop|unk) token"
+    r"|(bos|cls|end|eos|mask|pad|per|sep|special|start|stop|unk) tokens?"
 )
 _PAIR = re.compile(
     r"""(?<![\w-])([\w-]{2,60})(["']?\s?[=:]\s?)(?=("[^"]*"|'[^']*'|\{[^}]*\}|[^\s&;,]+))"""
@@ -85,8 +87,11 @@ def _hidden(value: _T) -> _T:
 
 
 def _entry(name: object, value: object) -> object:
-    if value and not isinstance(value, bool | float) and _is_secret(str(name)):
-        return HIDDEN
+    count = isinstance(value, bool | float) or (isinstance(value, int) and abs(value) < 1000)
+    count = count or (isinstance(value, int) and "token" in str(name).lower())
+    column = re.fullmatch(r"[a-z]+_key [a-z_]{1,15}", f"{name} {value}")  # as `price_key: close`
+    if value and not count and _is_secret(str(name)):
+        return value if column and not _ANYWHERE.search(str(name).replace("_", "")) else HIDDEN
     return _hidden(value)
 
 
@@ -103,6 +108,7 @@ def _is_secret(name: str) -> bool:
     if not words or _ORDINARY.fullmatch(" ".join(words[-2:])):
         return False
     named = any(map(_WORDS.fullmatch, words)) or _LAST_WORDS.fullmatch(words[-1])
+    named = named or words[0] == "token"
     return bool(named or _ANYWHERE.search("".join(words)))
 
 

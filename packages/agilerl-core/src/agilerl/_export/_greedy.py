@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from agilerl.algorithms.core._agent import RLAlgorithm
 from agilerl.engine._acting import run_policy
 from agilerl.envs._mask_sources import key_in_space
-from agilerl.envs._nested import flatten
+from agilerl.envs._nested import flatten, nest
 from agilerl.envs._records import mask_width
 
 MASK, STATE, NEXT_STATE = "action_mask", "state", "next_state"
@@ -66,7 +66,7 @@ def _implied_mask(raw: Mapping[str, Tensor], agent: RLAlgorithm, rows: int) -> T
     """The observation's own, in the rows where `act` would take it for one."""
     if not (key := key_in_space(agent.observation_space, agent.action_space)):
         return torch.ones(rows, mask_width(agent.action_space), dtype=torch.bool)
-    own = raw[json.dumps([key])]
+    own = torch.cat([x.float() for x in flatten(nest(raw)[key]).values()], 1)
     legal = own.float() == 1
     is_mask = (legal | (own.float() == 0)).all(1, keepdim=True) & legal.any(1, keepdim=True)
     return legal | ~is_mask

@@ -84,7 +84,8 @@ class Scales:
     def _observations(self, rescale: bool) -> Array:
         seen = self._moments["observations"]
         # Rounding alone must not pass for variation.
-        deviation = np.where(seen.variance > (1e-6 * seen.mean) ** 2, seen.variance**0.5, 0)
+        rounding = np.where(self._extent.reach > 0, 2.5e-7, 1e-6) * seen.mean
+        deviation = np.where(seen.variance > rounding**2, seen.variance**0.5, 0)
         shift, scale = np.zeros_like(deviation), np.ones_like(deviation)
         if self.standardise:
             shift, scale = seen.mean, np.where(deviation > 0, deviation, 1)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from agilerl._errors import UsageError
-from agilerl.envs._after_reset import true_outcome
+from agilerl.envs._after_reset import AfterReset, note_transition, true_outcome
 from agilerl.envs._nested import field_of, flatten, leaves_of, nest
 
 __all__ = ["Transition"]
@@ -47,12 +47,15 @@ def _tensors(fields: Mapping[str, Any]) -> dict[str, Tensor]:
     table = {name: _tensor(name, value) for name, value in given.items()}
     if isinstance(fields, Transition) or not {"reward", "done"} <= table.keys():
         return table
+    marked = any(type(leaf) is AfterReset for leaf in given.values())
+    _reuse.check(given)
+    if not note_transition() and not marked:
+        return table
     arrays = {
         name: leaf if isinstance(leaf, np.ndarray) else table[name].numpy(force=True)
         for name, leaf in given.items()
     }
     before, after = (leaves_of(arrays, field) for field in _OBSERVATIONS)
-    _reuse.check(before, after)
     reached, truncated = true_outcome(before, after, arrays["reward"], arrays["done"])
     for path, leaf in reached.items():
         name = "next_obs" + path
@@ -67,9 +70,15 @@ class _Reuse(threading.local):
 
     last: tuple[np.ndarray, np.ndarray] | None = None
 
-    def check(self, before: Mapping[str, np.ndarray], after: Mapping[str, np.ndarray]) -> None:
-        both = next((leaf for path, leaf in after.items() if before.get(path) is leaf), None)
-        last, self.last = self.last, None if both is None else (both, both.copy())
+    def check(self, step: Mapping[str, object]) -> None:
+        last, self.last = self.last, None
+        leaves = {name: leaf for name, leaf in step.items() if name[:3] == "obs"}
+        if not leaves or any(step.get(f"next_{name}") is not own for name, own in leaves.items()):
+            return
+        if not isinstance(both := next(iter(leaves.values())), np.ndarray):
+            return
+        if not any(_tensor(key, step.get(key, False)).any() for key in ("done", "truncated")):
+            self.last = both, both.copy()
         if last and last[0] is both and not np.array_equal(*last, equal_nan=True):
             raise UsageError(
                 "obs and next_obs are one array, which the environment writes into at each step. "

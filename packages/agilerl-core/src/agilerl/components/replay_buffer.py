@@ -1,5 +1,6 @@
 """Replay buffers: uniform, prioritised and n-step."""
 
+import math
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -88,7 +89,7 @@ class ReplayBuffer(Ring):
         ended = (rows["done"] != 0).reshape(-1)
         if "truncated" in rows:
             ended = ended | (rows.pop("truncated") != 0).reshape(-1)
-        if ended.any():
+        if _has_nan(rows):
             rows |= _last_readings(rows, ended)
         previous = np.full(count, -1)
         if 0 < count == len(self._open):
@@ -230,6 +231,10 @@ class MultiStepReplayBuffer(ReplayBuffer):
     def _sample(self, places: Indices) -> dict[str, Any]:
         last, sums = self._walk(places, self.n_step, self.gamma)
         return _presented(self._gather(self._columns, places, last) | sums)
+
+
+def _has_nan(rows: Mapping[str, Tensor]) -> bool:
+    return not all(math.isfinite(x.sum()) for name, x in rows.items() if name[:8] == "next_obs")
 
 
 def _last_readings(rows: Mapping[str, Tensor], ended: Tensor) -> dict[str, Tensor]:

@@ -17,7 +17,7 @@ Array = NDArray[Any]
 
 
 class AfterReset(np.ndarray[Any, Any]):
-    """Observations of a step that ended some episode. Arithmetic on it carries that along."""
+    """Observations of a step that ended some episode. Copies and arithmetic carry that along."""
 
     reached: Array | None = None
     """Where each transition really led."""
@@ -47,6 +47,23 @@ class AfterReset(np.ndarray[Any, Any]):
             return AfterReset.of(result, reached, self.truncated)
         return result
 
+    def copy(self, order: Any = "C") -> Any:
+        return self._carried(super().copy(order))
+
+    def astype(self, *arguments: Any, **options: Any) -> Any:
+        return self._carried(super().astype(*arguments, **options))
+
+    def __copy__(self) -> Any:
+        return self.copy()
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return self.copy()
+
+    def _carried(self, twin: Array) -> Array:
+        if isinstance(twin, AfterReset):
+            vars(twin).update(vars(self))
+        return twin
+
     def led_to(self, values: Array) -> Array | None:
         """For a copy of these observations, in any type or shape: where the transitions led."""
         shown, reached = self.shown, self.reached
@@ -74,12 +91,7 @@ class Info(dict[str, Any]):
         return self[key] if key in self else default  # noqa: SIM401
 
     def __iter__(self) -> Iterator[str]:
-        self.looked = True
-        return super().__iter__()
-
-    def items(self) -> Any:
-        self.looked = True
-        return super().items()
+        return super().__iter__()  # with this, a copy of the dict reads through `__getitem__`
 
 
 @dataclass
@@ -93,10 +105,21 @@ class Ending:
     awaited: bool = False
     """Whether the loop stored the step before at once, so that its next transition is this."""
 
+    def of_lane(self, lane: int) -> "Ending":
+        """For a loop that stores one environment's step at a time."""
+        own = slice(lane, lane + 1)
+        before = {path: np.asarray(leaf)[own] for path, leaf in self.before.items()}
+        leaves = {
+            path: AfterReset.of(*(np.asarray(x)[own] for x in (m.shown, m.reached, m.truncated)))
+            for path, m in self.leaves.items()
+        }
+        return Ending(before, leaves, self.reward[own], self.info)
+
 
 class _Latest(threading.local):
     ending: Ending | None = None
-    stored = False
+    stored = 0
+    """Transitions since the latest step."""
 
 
 _latest = _Latest()
@@ -104,8 +127,14 @@ _latest = _Latest()
 
 def note_step(ending: Ending | None) -> None:
     if ending:
-        ending.awaited = _latest.stored
-    _latest.ending, _latest.stored = ending, False
+        ending.awaited = _latest.stored > 0
+    _latest.ending, _latest.stored = ending, 0
+
+
+def note_transition() -> bool:
+    """Returns whether the latest step ended an episode."""
+    _latest.stored += 1
+    return _latest.ending is not None
 
 
 def true_outcome(
@@ -116,7 +145,10 @@ def true_outcome(
     A copy of the latest step's observations is known by its values. Those before it must be a
     copy too, since many a change leaves an episode's first observation as it is.
     """
-    ending, first, _latest.stored = _latest.ending, not _latest.stored, True
+    ending, turn = _latest.ending, _latest.stored - 1
+    first = not turn
+    if ending and reward.size == 1 < ending.reward.size:
+        ending, first = ending.of_lane(turn % ending.reward.size), False
     if ending and not (reward.size == done.size == ending.reward.size):
         ending = None
     if ending and not first and not np.allclose(reward.ravel(), ending.reward):

@@ -52,9 +52,9 @@ class Leaf:
                 self.features = 1
         self.encoded = tuple(self(self.batch(np.zeros(self.shape))).shape[1:])
 
-    def batch(self, values: Any) -> Tensor:
+    def batch(self, values: Any, strict: bool = False) -> Tensor:
         if not isinstance(values, Tensor):
-            values = self._whole(values) if self._whole else values
+            values = self._whole(values) if strict and self._whole else values
             values = torch.from_numpy(np.array(values, dtype=self.dtype))
         given = tuple(values.shape)
         column = not self.shape and given[1:] == (1,)
@@ -112,6 +112,8 @@ class Encoding:
         if not parts:
             raise UsageError(f"The observation space {space} is empty.")
         self.space, self.normalize_images, self.arrange = space, normalize_images, arrange
+        self.strict = True
+        """Whether values that their type would cut are refused. Agents of format 1 had them cut."""
         self.leaves = {path: Leaf(part, normalize_images, arrange) for path, part in parts.items()}
         for path, leaf in self.leaves.items():
             leaf.features *= not path.startswith(f'["{RESERVED}')
@@ -150,7 +152,7 @@ class Encoding:
             parts = {path: pick(observations, path) for path in self.leaves}
         except (LookupError, TypeError, ValueError) as error:
             raise UsageError(f"An observation does not fit {self.space}: {error!r}.") from None
-        raw = {path: self.leaves[path].batch(part) for path, part in parts.items()}
+        raw = {path: self.leaves[path].batch(part, self.strict) for path, part in parts.items()}
         if len({len(part) for part in raw.values()}) > 1:
             sizes = {path: len(part) for path, part in raw.items()}
             raise UsageError(f"The parts of an observation differ in batch size: {sizes}.")

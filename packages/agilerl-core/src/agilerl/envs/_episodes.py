@@ -44,6 +44,7 @@ def play(
     returns, steps, overlong = _play(lanes, policy, agents, seeds, cut, watch, players)
     if overlong and "horizon" not in lanes.known:
         (agent, episode), long = overlong[0], _PATIENCE * cut
+        _log.info("An episode has not ended after %d steps. It is tried for %d.", cut, long)
 
         def alone(owners: Array, obs: Array, mask: Array, starts: Array) -> Array:
             return policy(np.full_like(owners, agent), obs, mask, starts)

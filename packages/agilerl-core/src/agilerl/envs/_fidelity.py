@@ -1,6 +1,7 @@
 """Checks that observations are not changed by the types in which they are held."""
 
 import json
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,7 +14,7 @@ from agilerl.envs._nested import flatten
 _Bound = int | NDArray[np.int64]
 _BRIGHT = 32
 """Once a picture has had pixels this large, their fractions are of no account."""
-_LARGE, _FEWEST_LEVELS = 2**13, 16
+_LARGE, _FEWEST_LEVELS = 64, 16
 _EPISODES, _OBSERVATIONS = 8, 512
 
 
@@ -24,10 +25,10 @@ class WholeNumbers:
         self._space, self._name = space, name
         self._dtype = np.dtype(space.dtype if isinstance(space, spaces.Box) else np.int64)
         self._picture = self._dtype == np.uint8 and len(space.shape or ()) > 1
-        self._bright = False
+        self._bright, self._wide = False, self._dtype == np.int64
 
     def __call__(self, values: ArrayLike) -> ArrayLike:
-        if type(values) is int and self._dtype != np.uint8:
+        if (self._wide and type(values) is int) or getattr(values, "dtype", 0) is self._dtype:
             return values
         given = np.asarray(values)
         if given.dtype.kind not in "iuf" or np.can_cast(given.dtype, self._dtype) or not given.size:
@@ -62,8 +63,8 @@ class Limits:
 
     def check(self, rows: NDArray[np.generic]) -> None:
         for name, leaf, low, high in self._leaves:
-            values = np.asarray(rows[name] if name else rows, np.int64)  # type: ignore[call-overload]
-            if (wrong := (values < low) | (values > high)).any():
+            values = rows[name] if name else rows  # type: ignore[call-overload]
+            if np.count_nonzero(wrong := (values < low) | (values > high)):
                 raise UsageError(
                     f"An observation{name} holds {values[wrong][0]}, which lies outside its space "
                     f"{leaf}. Declare a space that has every value."
@@ -88,10 +89,11 @@ class Precision:
         """One observation or a batch, after which so many episodes ended."""
         for name, path in list(self._paths.items()):
             values = _leaf(observations, path)
-            rows = values.reshape(-1, int(np.prod(self._shapes[name]))).astype(np.float64)
-            if values.dtype == np.float32 or not (np.abs(rows) >= _LARGE).any():
+            if np.can_cast(values.dtype, np.float32):
                 del self._paths[name]
                 continue
+            rows = values.reshape(-1, math.prod(self._shapes[name])).astype(np.float64)
+            rows[np.abs(rows) < _LARGE] = np.nan
             rows = np.concatenate([rows, self._ranges.get(name, rows[:0])])
             self._ranges[name] = np.stack([np.fmin.reduce(rows), np.fmax.reduce(rows)])
         self._observations, self._episodes = self._observations + 1, self._episodes + ended
@@ -110,8 +112,10 @@ def _leaf(value: object, path: Sequence[str | int]) -> NDArray[np.generic]:
 def _refuse_if_lost(name: str, low: NDArray[np.float64], high: NDArray[np.float64]) -> None:
     with np.errstate(over="ignore", invalid="ignore"):
         gap = np.spacing(np.abs(high).astype(np.float32)).astype(np.float64)
-        lost = (np.abs(high) >= _LARGE) & (high > low) & (high - low < _FEWEST_LEVELS * gap)
-        lost &= high - low > 1e-12 * np.abs(high)  # the environment's own rounding
+        lost = high - low < _FEWEST_LEVELS * gap
+        lost &= high - low > np.maximum(
+            1e-12 * np.abs(high), 1e-7
+        )  # the environment's own rounding
     for i in lost.nonzero()[0][:1]:
         raise UsageError(
             f"Entry {i} of the observation{name} lies near {high[i]:.6g} and varies by "

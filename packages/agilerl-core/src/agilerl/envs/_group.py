@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -11,7 +11,7 @@ from gymnasium import spaces
 from gymnasium.wrappers import TimeLimit
 
 from agilerl._errors import UsageError
-from agilerl._reopening import is_reopening
+from agilerl._reopening import is_reopening, reopening
 from agilerl.envs._contract import first_reset, first_step
 from agilerl.envs._fidelity import Precision
 from agilerl.envs._mask_sources import as_mask, in_info, key_in_space, mask_method
@@ -84,10 +84,10 @@ class Group:
         self._space = envs[0].action_space
         self._write = writer(envs[0].observation_space, swap_channels)
         self._precision = None if is_reopening() else Precision(envs[0].observation_space)
-        self._methods = [mask_method(env) for env in envs] if mask_method(envs[0]) else []
+        self._methods: dict[int, Callable[[], object] | None] = {}
         self._mask_key = key_in_space(envs[0].observation_space, self._space)
         # Until a mask is seen, none needs clearing.
-        self._masked = bool(self._methods or self._mask_key)
+        self._masked = bool(self._mask_key)
         self._stepped = False  # until then, what the environments return is checked
 
     def reset(self, lanes: Sequence[int], seeds: Sequence[int]) -> None:
@@ -95,6 +95,9 @@ class Group:
             env = self.envs[lane]
             obs, info = env.reset(seed=seed) if self._stepped else first_reset(env, seed=seed)
             self._write(self.obs, lane, obs)
+            if lane not in self._methods:
+                self._methods[lane] = mask_method(env, self._space)
+                self._masked = self._masked or bool(self._methods[lane])
             if self._masked or in_info(info):
                 self._read_mask(lane, obs, info)
             if self._precision is not None:
@@ -139,7 +142,7 @@ class Group:
         given = info[key] if (key := in_info(info)) else None
         if given is None and self._mask_key:
             given = as_mask(obs[self._mask_key])
-        if given is None and self._methods and not over and (method := self._methods[lane]):
+        if given is None and not over and (method := self._methods.get(lane)):
             given = method()
         if type(given) is not np.ndarray or given.shape != shape or given.dtype.kind not in "biu":
             given = True if given is None else flat_mask(self._space, given)
@@ -153,20 +156,19 @@ class Group:
 class Hosted:
     """A group in a worker. Arrays travel as bare bytes, which is far quicker than pickle."""
 
-    def __init__(self, task: Task, count: int) -> None:
-        self._envs, self._seeded = make_envs(task, count), False
+    def __init__(self, task: Task, count: int, seed: int, reopened: bool) -> None:
+        seed_globals([seed])  # this process's generators are the environments' alone
+        self._envs, self._reopened = make_envs(task, count), reopened
 
     def describe(self) -> tuple[Any, Any, Traits]:
         first = self._envs[0]
         return first.observation_space, first.action_space, Traits.of(first)
 
     def arrange(self, obs: Array, mask: Array, no_actions: Array) -> None:
-        self._group, self._no_actions = Group(self._envs, obs, mask, False), no_actions
+        with reopening(self._reopened):
+            self._group, self._no_actions = Group(self._envs, obs, mask, False), no_actions
 
     def reset(self, lanes: list[int], seeds: list[int]) -> list[bytes]:
-        if not self._seeded:  # this process's generators are the environments' alone
-            seed_globals(seeds)
-        self._seeded = True
         self._group.reset(lanes, seeds)
         return self._shown(lanes)
 

@@ -129,7 +129,8 @@ class Lanes(ABC):
         """A reading of NaN or infinity keeps its last value, so that the step's reward counts."""
         within = None
         for name in self._floats:
-            if np.isfinite(step.next_obs[name] if name else step.next_obs).all():
+            values = step.next_obs[name] if name else step.next_obs
+            if np.count_nonzero(np.isfinite(values)) == values.size:
                 continue
             before, after, shown = (flatten(x)[name] for x in (step.obs, step.next_obs, self.obs))
             bad = ~np.isfinite(after)

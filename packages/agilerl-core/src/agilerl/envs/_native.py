@@ -9,7 +9,7 @@ from gymnasium.vector import VectorEnv
 
 from agilerl._errors import UsageError
 from agilerl.envs._group import time_limit
-from agilerl.envs._mask_sources import mask_method
+from agilerl.envs._mask_sources import NAMES
 from agilerl.envs._replayed import Replayed
 from agilerl.envs._tasks import Task
 from agilerl.envs._vector_lanes import VectorLanes
@@ -29,7 +29,7 @@ class NativeLanes(Replayed, VectorLanes):
         with task() as single:
             spaces = single.observation_space, single.action_space
             spec, self.time_limit = single.unwrapped.spec, time_limit(single)
-            if mask_method(single):
+            if any(hasattr(type(single.unwrapped), name) for name in NAMES):
                 raise NoNativeError("its action mask comes from a method")
         if spec is None or spec.vector_entry_point is None:
             raise NoNativeError(f"{task.id} has no vector_entry_point")

@@ -74,6 +74,8 @@ def writer(space: Space, swap_channels: bool) -> Callable[[Array, Any, Any], Non
     ]
     if leaves == [("", [], False, None)]:
         return np.ndarray.__setitem__
+    if leaves[0][:3] == ("", [], False) and (whole := leaves[0][3]):
+        return lambda records, rows, observation: records.__setitem__(rows, whole(observation))
 
     def write(records: Array, rows: Any, observation: Any) -> None:
         for name, path, swap, check in leaves:

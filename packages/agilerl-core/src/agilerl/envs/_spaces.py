@@ -8,7 +8,7 @@ from gymnasium import spaces
 from agilerl._errors import UsageError
 from agilerl.envs._nested import flatten
 
-_WIDEST = 1e9
+_WIDEST, _FARTHEST = 1e9, 1e6
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
@@ -19,19 +19,23 @@ def raw_dtype(leaf: spaces.Space[Any]) -> np.dtype[Any]:
     return np.dtype(np.uint8 if leaf.dtype == np.uint8 else np.float32)
 
 
-def refuse_stand_in_bounds(actions: spaces.Space[Any], harmless_from: float) -> None:
-    """Policies and their noise are scaled to the bounds, so no small action could be learned."""
+def widest_action(actions: spaces.Space[Any], harmless_from: float) -> float:
+    """Policies are scaled to the bounds, so bounds that stand for none are refused."""
+    widest = 0.0
     for leaf in flatten(actions).values():
         if isinstance(leaf, spaces.Box):
-            with np.errstate(over="ignore", invalid="ignore"):
-                width = leaf.high.astype(np.float64) - leaf.low
-            finite = leaf.bounded_below & leaf.bounded_above
-            if (finite & (width >= _WIDEST) & (np.minimum(width, 1e300) < harmless_from)).any():
+            low, high = (
+                np.clip(x.astype(np.float64), -1e300, 1e300) for x in (leaf.low, leaf.high)
+            )
+            scaled = leaf.bounded_below & leaf.bounded_above & (high - low < harmless_from)
+            if (scaled & ((high - low >= _WIDEST) | (np.minimum(-low, high) >= _FARTHEST))).any():
                 raise UsageError(
                     f"The bounds of the action space {leaf} seem to stand for none, and actions "
                     "are explored at the scale of their bounds. Declare the range that actions "
                     "really need, or -1 to 1 and scale them in the environment."
                 )
+            widest = max(widest, float((high - low)[scaled].max(initial=0)))
+    return widest
 
 
 def space_state(space: spaces.Space[Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeVar, cast
 
 import gymnasium
+import numpy as np
 from gymnasium import wrappers
 from gymnasium.vector import VectorEnv, VectorWrapper
 from gymnasium.wrappers import vector
@@ -100,13 +101,16 @@ class Bypass(NamedTuple):
 
 
 def _is_running_mean(value: object) -> bool:
-    """Gymnasium's, or anybody's that has a mean and has yet to count its first sample."""
+    """Gymnasium's, or anybody's with a mean, a spread and a count that have yet to begin."""
     if type(value).__name__ == "RunningMeanStd":
         return True
-    own = {} if isinstance(value, type) else getattr(value, "__dict__", {})
-    counts = [own[name] for name in own if re.fullmatch(r"_*(n|\w*count)", str(name))]
-    fresh = any(isinstance(count, int | float) and count < 1 for count in counts)
-    return fresh and any(re.search("mean$", str(name)) for name in own)
+    attributes = {} if isinstance(value, type) else getattr(value, "__dict__", {})
+    own = {re.sub("^_*(running_)?", "", str(name)): part for name, part in attributes.items()}
+    count, mean = own.get("count", own.get("n")), own.get("mean")
+    fresh = isinstance(count, int | float) and count < 1
+    fresh = fresh and isinstance(mean, int | float | np.ndarray) and not np.any(mean)
+    changes = isinstance(value, gymnasium.ObservationWrapper | gymnasium.RewardWrapper)
+    return fresh and (changes or bool(own.keys() & {"var", "variance", "std", "m2", "M2"}))
 
 
 def layers_of(env: object) -> list[object]:

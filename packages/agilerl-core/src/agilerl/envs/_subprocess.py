@@ -1,10 +1,12 @@
 """Lanes whose environments live in a few worker processes."""
 
 import functools
+import random
 from typing import Any
 
 import numpy as np
 
+from agilerl._reopening import is_reopening
 from agilerl.envs._group import Hosted, rows_from
 from agilerl.envs._lanes import Array, IndependentLanes
 from agilerl.envs._tasks import Task
@@ -19,7 +21,11 @@ class SubprocessLanes(IndependentLanes):
     def __init__(self, task: Task, count: int, workers: int | None = None) -> None:
         self._hosts = workers = workers or worker_count(count)
         shares = [len(range(i, count, workers)) for i in range(workers)]
-        makers = [functools.partial(Hosted, task, share) for share in shares]
+        seeds, host = [random.getrandbits(31) for _ in shares], functools.partial(Hosted, task)
+        makers = [
+            functools.partial(host, share, seed, is_reopening())
+            for share, seed in zip(shares, seeds, strict=True)
+        ]
         self._workers = Workers(makers, workers, _ADVICE)
         try:
             ((*spaces, traits),) = self._workers.call("describe", {0: ()})

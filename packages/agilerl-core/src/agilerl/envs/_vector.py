@@ -14,7 +14,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from agilerl.envs._after_reset import AfterReset, Ending, Info, note_step
-from agilerl.envs._fidelity import WholeNumbers
+from agilerl.envs._fidelity import Precision, WholeNumbers
 from agilerl.envs._group import OLD_TRUNCATION, Env
 from agilerl.envs._nested import flatten, pick
 from agilerl.envs._spaces import ARRAY_SPACES
@@ -25,6 +25,7 @@ class _Guard(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def __init__(self, env: Env) -> None:
         super().__init__(env)
+        self._precision = Precision(env.observation_space)
         self._checks = {
             path: WholeNumbers(leaf, path)
             for path, leaf in flatten(env.observation_space).items()
@@ -35,6 +36,8 @@ class _Guard(gymnasium.Wrapper[Any, Any, Any, Any]):
         obs, reward, terminated, truncated, info = self.env.step(action)
         for path, check in self._checks.items():
             check(pick(obs, path))
+        if self._precision:
+            self._precision.see(obs, bool(terminated or truncated))
         if terminated or truncated:
             obs, info = copy.deepcopy(obs), {k: _own(v) for k, v in info.items()}
             if info.get(OLD_TRUNCATION):

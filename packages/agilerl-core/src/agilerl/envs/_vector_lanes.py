@@ -1,7 +1,7 @@
 """Lanes over a Gymnasium vector environment, in any autoreset mode."""
 
-import json
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from agilerl.envs._fidelity import Precision
 from agilerl.envs._group import OLD_TRUNCATION, Traits
 from agilerl.envs._lanes import Array, Lanes, Step
 from agilerl.envs._mask_sources import as_mask, in_info, key_in_space, vector_mask_method
+from agilerl.envs._nested import flatten, nest
 
 
 class VectorLanes(Lanes):
@@ -26,11 +27,15 @@ class VectorLanes(Lanes):
         self._env, self._seed = env, 0
         self._write = _records.writer(env.single_observation_space, swap_channels)
         self._precision = None if is_reopening() else Precision(env.single_observation_space)
-        self._mask_key, self._mask_method = key_in_space(*spaces), vector_mask_method(env)
+        self._mask_key = key_in_space(*spaces)
         # Sync and async envs of one task share their metadata, so the attribute is the safer.
         stated = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", stated))
         self._live = np.arange(self.count)  # the lanes whose next step is not a reset
+
+    @functools.cached_property
+    def _mask_method(self) -> Callable[[], object] | None:
+        return vector_mask_method(self._env, self.action_space)
 
     def start(self, lanes: Sequence[int], seeds: Sequence[int]) -> None:
         # One seed is all that every vector env takes. Lanes derive theirs from it.
@@ -83,7 +88,7 @@ class VectorLanes(Lanes):
             masks = _records.flat_mask(self.action_space, info[key])
             return masks | ~info[f"_{key}"][:, None] if f"_{key}" in info else masks
         if self._mask_key:
-            return as_mask(obs[json.dumps([self._mask_key])])
+            return as_mask(nest(flatten(obs))[self._mask_key])
         if self._mask_method and ask:
             return _records.flat_mask(self.action_space, self._mask_method())
         return True

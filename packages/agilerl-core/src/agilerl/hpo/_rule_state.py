@@ -1,18 +1,25 @@
 """What a selection rule has come to remember, so that a resumed run decides the same."""
 
-import ast
-import contextlib
-import logging
+import collections
 import pickle
-import re
+import random
+from collections.abc import Iterable
+from typing import cast
 
 import numpy as np
+import torch
 
 from agilerl import _storage
 from agilerl._errors import UsageError
 from agilerl.protocols import State
 
-_log = logging.getLogger("agilerl")
+_KINDS: dict[str, type] = {
+    kind.__name__: kind
+    for kind in (
+        *(list, tuple, set, frozenset, dict, collections.deque),
+        *(collections.Counter, collections.OrderedDict, collections.defaultdict),
+    )
+}
 
 
 class RuleState:
@@ -34,7 +41,7 @@ class RuleState:
     def save(self) -> State:
         if hasattr(self._rule, "state_dict"):
             own = self._rule.state_dict()
-            return {"own": _stored(own) or {"data": own}}
+            return {"own": _stored(own) or {"plain": own}}
         now = self._attributes().items()
         changed = {k: _stored(v) for k, v in now if _trace(v) != self._first.get(k, b"")}
         return {"attributes": changed} if changed else {}
@@ -47,11 +54,10 @@ class RuleState:
         for name, stored in state.get("attributes", {}).items():
             if stored:
                 self._attributes()[name] = _restored(stored)
-            else:
-                _log.warning(
-                    "The selection rule's `%s` could not be stored, so it starts again. Give the "
-                    "rule a state_dict and a load_state_dict.",
-                    name,
+            elif not hasattr(self._rule, "state_dict"):
+                raise UsageError(
+                    f"The selection rule's state, `{name}`, could not be stored. Give the rule a "
+                    "state_dict and a load_state_dict. The run then goes on with a fresh state."
                 )
 
 
@@ -64,20 +70,48 @@ def _trace(value: object) -> bytes | None:
 
 
 def _stored(value: object) -> State | None:
-    """Plain values go as Python's text for them, since JSON would change their keys and types."""
+    try:
+        return _encoded(value)
+    except (TypeError, RecursionError):
+        return None
+
+
+def _encoded(value: object) -> State:
+    """With its type, which JSON alone would change, as it would a dict's keys."""
+    kind = type(value)
+    if isinstance(value, np.generic | np.ndarray) and value.dtype.kind in "biuf":
+        return {"plain": value.copy()}
+    if isinstance(value, int | float | str | torch.Tensor | None):
+        return {"plain": value}
     if isinstance(value, np.random.Generator) and type(value.bit_generator) is np.random.PCG64:
         return {"generator": value.bit_generator.state}
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        return {"data": value.copy()}
-    text = re.sub(r"np\.\w+\(([^()]*)\)", r"\1", repr(value))  # NumPy's numbers as plain ones
-    with contextlib.suppress(ValueError, SyntaxError, TypeError):
-        if ast.literal_eval(text) == value:
-            return {"literal": text}
-    return None
+    if type(value) is random.Random:
+        return {"random": _encoded(value.getstate())}
+    if not isinstance(value, Iterable) or _KINDS.get(kind.__name__) is not kind:
+        raise TypeError
+    own = {"kind": kind.__name__, "maxlen": getattr(value, "maxlen", None)}
+    if isinstance(value, collections.defaultdict):
+        if value.default_factory not in (int, float, *_KINDS.values()):
+            raise TypeError
+        own["default"] = getattr(value.default_factory, "__name__", None)
+    return own | {"items": list(map(_encoded, value.items() if isinstance(value, dict) else value))}
 
 
 def _restored(stored: State) -> object:
     if "generator" in stored:
-        (rng := np.random.default_rng(0)).bit_generator.state = stored["generator"]
+        (generator := np.random.default_rng(0)).bit_generator.state = stored["generator"]
+        return generator
+    if "random" in stored:
+        (rng := random.Random()).setstate(cast(tuple[object, ...], _restored(stored["random"])))
         return rng
-    return ast.literal_eval(stored["literal"]) if "literal" in stored else stored["data"]
+    if "plain" in stored:
+        return stored["plain"]
+    kind, items = _KINDS[stored["kind"]], list(map(_restored, stored["items"]))
+    if kind is collections.deque:
+        return kind(items, stored["maxlen"])
+    if not issubclass(kind, dict):
+        return kind(items)
+    default = (
+        [{**_KINDS, "int": int, "float": float}[stored["default"]]] if "default" in stored else []
+    )
+    return kind(*default, dict(cast(list[tuple[object, object]], items)))

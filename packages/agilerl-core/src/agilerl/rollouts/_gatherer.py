@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from agilerl.algorithms.core._on_policy import OnPolicyAlgorithm
+from agilerl.components._reward_guard import RewardGuard
 from agilerl.components._rollout import Array, Rollout
 from agilerl.engine._acting import Forward
 from agilerl.envs._lanes import Lanes
@@ -19,8 +20,8 @@ class Gatherer:
     Episodes run on from one rollout to the next, and so does a recurrent member's memory.
     """
 
-    def __init__(self, lanes: Lanes, rng: np.random.Generator) -> None:
-        self.lanes, self.rng = lanes, rng
+    def __init__(self, lanes: Lanes, rng: np.random.Generator, guard: RewardGuard) -> None:
+        self.lanes, self.rng, self._guard = lanes, rng, guard
         self.started = False
         """False when the lanes need new episodes: at first, or after serving an evaluation."""
         self.finished: list[list[float]] = []
@@ -59,7 +60,9 @@ class Gatherer:
         mean, deviation = (widened(scale, reward) for scale in scales)
         value, final = (mean + deviation * table.pop(name) for name in ("value", "final"))
         obs = {k: np.ascontiguousarray(v) for k, v in flatten(table.pop("obs"), "obs").items()}
-        return Rollout(obs | table, owner, reward, value, stops, np.where(cut, final, 0))
+        return Rollout(
+            obs | table, owner, self._guard(reward), value, stops, np.where(cut, final, 0)
+        )
 
     def _step(self, forward: Forward) -> dict[str, Array]:
         """Move the lanes on. Returns a row for every lane, whether it took a step or not."""

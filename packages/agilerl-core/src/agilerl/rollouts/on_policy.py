@@ -6,6 +6,7 @@ import numpy as np
 
 from agilerl._errors import UsageError, integer
 from agilerl.algorithms.core._on_policy import OnPolicyAlgorithm
+from agilerl.components._reward_guard import RewardGuard
 from agilerl.engine._acting import member_by_member
 from agilerl.envs._given import OPEN_EPISODES
 from agilerl.envs._statistics import say_what_is_left_out
@@ -24,7 +25,7 @@ def collect_rollouts(agent: OnPolicyAlgorithm, env: Any, n_steps: int | None = N
         raise UsageError(f"Rollouts are for on-policy agents such as PPO, not {agent!r}.")
     gatherer = getattr(env, "__dict__", {}).get(OPEN_EPISODES)
     if gatherer is None:
-        gatherer = Gatherer(agent._lanes_for(env), agent.rng)
+        gatherer = Gatherer(agent._lanes_for(env), agent.rng, RewardGuard())
         say_what_is_left_out(gatherer.lanes.traits.left_out)
     agent._learn_from(gatherer.lanes)
     gatherer.lanes.check_fits(agent.observation_space, agent.action_space)

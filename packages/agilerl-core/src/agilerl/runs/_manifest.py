@@ -50,6 +50,8 @@ def _numbers(value: Any) -> Any:
         return {key: _numbers(child) for key, child in value.items()}
     if isinstance(value, list):
         return [_numbers(child) for child in value]
+    if hasattr(value, "dtype") and not getattr(value, "shape", 1):
+        return value.item()
     exponent = isinstance(value, str) and re.fullmatch(r"[-+]?\d+\.?\d*[eE][-+]?\d+", value)
     return float(value) if exponent else value
 

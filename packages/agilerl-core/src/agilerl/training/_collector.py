@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from agilerl.algorithms.core._off_policy import OffPolicyAlgorithm
+from agilerl.components._reward_guard import RewardGuard
 from agilerl.components.replay_buffer import ReplayBuffer
 from agilerl.engine._acting import Forward
 from agilerl.envs._lanes import Array, Lanes, Step
@@ -30,8 +31,8 @@ def example_row(lanes: Lanes) -> dict[str, Array]:
 class Recorder:
     """Gathers steps, and gives them to the buffer together, each linked to its predecessor."""
 
-    def __init__(self, memory: ReplayBuffer, lanes: int) -> None:
-        self.memory = memory
+    def __init__(self, memory: ReplayBuffer, lanes: int, guard: RewardGuard) -> None:
+        self.memory, self.guard = memory, guard
         self.tails = np.full(lanes, -1)
         """The buffer's number for each lane's last transition, or -1 at an episode's start."""
         self.pending = 0
@@ -48,7 +49,7 @@ class Recorder:
             return
         previous, *columns = map(np.concatenate, zip(*self._steps, strict=True))
         step, first = Step(*columns), self.memory.counter
-        rows = _table(step)
+        rows = _table(step) | {"reward": self.guard(step.reward)}
         if not step.next_mask.all():
             rows["next_action_mask"] = step.next_mask
         tensors = {name: torch.from_numpy(np.ascontiguousarray(v)) for name, v in rows.items()}
@@ -62,9 +63,11 @@ class Recorder:
 class Collector:
     """Lanes change hands as episodes end, so that every member gets exactly its quota of steps."""
 
-    def __init__(self, lanes: Lanes, memory: ReplayBuffer, rng: np.random.Generator) -> None:
+    def __init__(
+        self, lanes: Lanes, memory: ReplayBuffer, rng: np.random.Generator, guard: RewardGuard
+    ) -> None:
         self.lanes, self.rng = lanes, rng
-        self.recorder = Recorder(memory, lanes.count)
+        self.recorder = Recorder(memory, lanes.count, guard)
         self.started = False
         """False when the lanes need new episodes: at first, or after serving an evaluation."""
         self.lanes_in_all = lanes.count

@@ -13,7 +13,7 @@ from agilerl.runs._manifest import Manifest
 from agilerl.training._search import within
 
 _log = logging.getLogger("agilerl")
-_KEPT = ("algorithm.name", "training.seed", "training.engine", "network.")
+_KEPT = ("algorithm.name", "training.seed", "training.engine", "network.", "algorithm.rescale")
 """These went into the members as the run began, and a checkpoint takes their place."""
 _OF_THE_TASK = ("environment.", "training.eval_steps")
 _RANGES = "mutation.rl_hp_selection."
@@ -43,6 +43,9 @@ class Edits:
                     f"{folder.config}: {key} has been changed from {old} to {new}, but the "
                     "members are already built. Put it back, or start a new run from this file."
                 )
+
+        if others := [key for key in edited if not key.startswith("algorithm.")]:
+            _log.warning("%s has been edited: %s.", folder.config, ", ".join(others[:20]))
 
     def apply(self, members: Sequence[Algorithm]) -> None:
         for key, (old, _) in self._changed.items():

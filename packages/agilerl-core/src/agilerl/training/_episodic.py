@@ -11,6 +11,7 @@ import numpy as np
 from agilerl._errors import RunError
 from agilerl._reopening import is_reopening, reopening
 from agilerl.algorithms.core._agent import RLAlgorithm
+from agilerl.components._reward_guard import RewardGuard
 from agilerl.envs._episodes import SAFETY_LIMIT, episode_seeds
 from agilerl.envs._lanes import Array, Lanes, Step
 from agilerl.envs._pool import open_lanes
@@ -43,7 +44,7 @@ class EpisodicPopulation(EnginePopulation, ABC):
         self._seed, self._eval_steps, self._evaluation_lanes = seed, eval_steps, evaluation_lanes
         self._spoiled = 0
         """Steps of the last `_train` that held NaN or infinity."""
-        self._training_lanes = evaluation_lanes
+        self._training_lanes, self._guard = evaluation_lanes, RewardGuard()
         self.opened: list[Lanes] = []
         """The lanes that are this population's to close."""
         self.environment: dict[str, Any] = {}
@@ -113,12 +114,13 @@ class EpisodicPopulation(EnginePopulation, ABC):
         yield None
 
     def state_dict(self) -> State:
-        known = self._evaluation_lanes.known
-        return super().state_dict() | ({"known": dict(known)} if known else {})
+        own = {"known": dict(self._evaluation_lanes.known), "rewards": self._guard.state_dict()}
+        return super().state_dict() | own
 
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
         self._evaluation_lanes.known |= state.get("known", {})
+        self._guard.load_state_dict(state.get("rewards") or self._guard.state_dict())
 
     def close(self) -> None:
         for lanes in self.opened:

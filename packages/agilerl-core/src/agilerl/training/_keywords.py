@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from agilerl._errors import UsageError
+from agilerl._errors import UsageError, nearest
 from agilerl._storage import FORMAT
 from agilerl.algorithms.core._hyperparameter import spellings
 from agilerl.plugins._registry import registry
@@ -108,8 +108,9 @@ def with_options(
         registry().require(kind, name, manifest.plugins.get(name))
     declared = declared_options(name := manifest.algorithm["name"])
     for key in options.keys() - declared if others else ():
-        if options[key] is not None and key in spellings(registry().load("algorithm", name)):
-            raise UsageError(f"Give {key} as hyperparameters={{{key!r}: {options[key]!r}}}.")
+        own = nearest(key, spellings(registry().load("algorithm", name)), cutoff=1)
+        if options[key] is not None and own:
+            raise UsageError(f"Give {key} as hyperparameters={{{own!r}: {options[key]!r}}}.")
     options = accepted(name, options, [*declared, *others])
     # Scripts and manifests also give these beside the hyperparameters.
     among = {key: manifest.algorithm.pop(key) for key in declared.keys() & manifest.algorithm}

@@ -21,7 +21,7 @@ from agilerl.training._champion import Champion, challenge
 _log = logging.getLogger("agilerl")
 _RANKING_SHARE, _MOST_EPISODES = 0.25, 16
 _DEAR_SHARE, _CHAMPION_EVERY = 0.25, 4
-_DEAR_FACTOR, _DEAR_STEPS = 8, 20_000
+_DEAR_FACTOR, _DEAR_STEPS = 8, 10_000
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,7 @@ class OffPolicyPopulation(EpisodicPopulation):
         memory._reserve(example_row(lanes))
         self.memory, self._learning_delay = memory, learning_delay
         self._training_lanes = lanes
-        self._collector = Collector(lanes, memory, self._rng)
+        self._collector = Collector(lanes, memory, self._rng, self._guard)
         self._sampler = Sampler(memory, self._engine, members, alpha)
         self._owed = np.zeros(len(members))  # updates that are due but not taken, by place
         self._room = 0  # how many evaluation steps the replay will still take in this generation
@@ -119,7 +119,7 @@ class OffPolicyPopulation(EpisodicPopulation):
 
     @contextlib.contextmanager
     def _watching(self, purpose: Purpose) -> Iterator[Callable[[Step], None] | None]:
-        recorder = Recorder(self.memory, self._evaluation_lanes.count)
+        recorder = Recorder(self.memory, self._evaluation_lanes.count, self._guard)
         borrowed = self._evaluation_lanes is self._collector.lanes
         self._collector.started &= not borrowed
 

@@ -34,7 +34,7 @@ class OnPolicyPopulation(EpisodicPopulation):
         # Acting alone repays compiling in a run of some length.
         updates += planned_steps / lanes.count
         super().__init__(members, evaluation_lanes or lanes, planned_updates=updates, **options)
-        self._training_lanes, self._gatherer = lanes, Gatherer(lanes, self._rng)
+        self._training_lanes, self._gatherer = lanes, Gatherer(lanes, self._rng, self._guard)
 
     @classmethod
     def create(cls, setup: Setup) -> Self:

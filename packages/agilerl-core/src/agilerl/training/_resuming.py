@@ -41,32 +41,41 @@ def go_on_from(
         if getattr(population, "fixed_episodes", False):
             _rank_again(champion, population, loop.plan.episodes)
         else:
-            scores, changed = ranks.on_main(lambda: _replayed(champion, population))
-            if changed:
-                _say_changed(champion.mean, average(scores))
+            alone = population is loop.population  # or its episodes were shared out otherwise
+            scores, repeats, moved = ranks.on_main(lambda: _replayed(champion, population))
+            if moved and (repeats or edits.to_the_task):
+                _say_changed(champion.mean, average(scores), ", and any replay is emptied")
                 getattr(loop.population, "forget_experience", lambda: None)()
                 folder.checkpoints.forget_pieces()
-            if changed or (scores and edits.to_the_task):
+            elif moved:
+                _say_changed(champion.mean, average(scores))
+            if scores and (moved or edits.to_the_task or (repeats and alone)):
                 loop.champion = Champion(champion.agent, scores, champion.generation)
     population.evaluation_steps = before  # an undisturbed run would not have taken them
 
 
-def _replayed(champion: Champion, population: Population) -> tuple[list[float], bool]:
-    """Its scores now, unless they are what they were, and whether the task has clearly changed."""
-    old, key = champion.scores, [champion.generation, FIRST_LOOK]
-    (new,) = population.evaluate([champion.agent], FIRST_LOOK, "confirm", key)
+def _replayed(champion: Champion, population: Population) -> tuple[list[float], bool, bool]:
+    """Its scores now, unless they are what they were. Also whether the task repeats itself from a
+    seed, and whether the score has moved by more than chance.
+    """
+
+    def play(episodes: int, *more: int) -> list[float]:
+        key = [champion.generation, FIRST_LOOK, *more]
+        return population.evaluate([champion.agent], episodes, "confirm", key)[0]
+
+    old, new = champion.scores, play(FIRST_LOOK)
     gaps = [now - then for now, then in zip(new, old, strict=False)]
     rounding = 1e-3 * max(map(abs, old))
     if max(map(abs, gaps)) <= rounding:
-        return [], False
-    new += population.evaluate([champion.agent], _MORE_EPISODES, "confirm", [*key, 0, 1])[0]
+        return [], True, False
+    repeats = play(FIRST_LOOK) == new
+    new += play(_MORE_EPISODES, 0, 1)
     if not all(map(math.isfinite, new)):
-        return [], False
+        return [], repeats, False
     paired = abs(average(gaps)) > max(_PAIRED * _error(gaps), rounding)
-    # Equal old scores do not show that there are no rare others, so the wider spread counts.
-    spread = max(statistics.stdev(old), statistics.stdev(new))
-    error = spread * (1 / len(old) + 1 / len(new)) ** 0.5
-    return new, paired or abs(average(new) - average(old)) > max(_UNPAIRED * error, rounding)
+    error = math.hypot(_error(old), _error(new))
+    apart = abs(average(new) - average(old)) > max(_UNPAIRED * error, rounding)
+    return new, repeats, paired or apart
 
 
 def _rank_again(champion: Champion, population: Population, episodes: int | None) -> None:
@@ -78,12 +87,11 @@ def _rank_again(champion: Champion, population: Population, episodes: int | None
             champion.agent.fitness[-1], champion.scores, champion.refuted = new, [], None
 
 
-def _say_changed(old: float, new: float) -> None:
+def _say_changed(old: float, new: float, more: str = "") -> None:
     _log.warning(
-        "The task has changed: the champion scored %.4g, and now scores %.4g. It competes on that "
-        "score, and stored transitions are dropped.",
-        old,
-        new,
+        "The task seems to have changed: the champion scored %.4g, and now scores %.4g. It "
+        "competes on that score%s.",
+        *(old, new, more),
     )
 
 

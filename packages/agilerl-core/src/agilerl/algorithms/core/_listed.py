@@ -11,6 +11,7 @@ from gymnasium import spaces
 from agilerl._errors import UsageError
 from agilerl.components._rollout import Array, Rollout
 from agilerl.engine._acting import infer
+from agilerl.envs._after_reset import AfterReset
 from agilerl.envs._nested import flatten, nest
 
 _PARTS = ("obs", "actions", "log_probs", "rewards", "dones", "values", "next_obs", "next_done")
@@ -82,11 +83,15 @@ def listed_rollout(agent: Any, experiences: Sequence[Any]) -> Rollout:
     for step, after in enumerate([*obs[1:], next_obs] if isinstance(obs, list) else ()):
         leaves = flatten(after)
         if (cut := getattr(next(iter(leaves.values())), "truncated", None)) is not None:
-            reached = nest({path: leaf.reached for path, leaf in leaves.items()})
+            reached = nest({path: _led_to(leaf) for path, leaf in leaves.items()})
             final[step] = np.where(cut, worth(reached, step), final[step])
             stops[step] |= cut
     value = scalars("values", values)
     return Rollout(fields, np.zeros(shape, np.int64), reward, value, stops, final)
+
+
+def _led_to(leaf: AfterReset) -> Array | None:
+    return leaf.reached if (own := leaf.led_to(leaf)) is None else own
 
 
 def _decision(agent: Any, inputs: Any, mask: Array, state: Array) -> Any:

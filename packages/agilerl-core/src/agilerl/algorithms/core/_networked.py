@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import logging
 import math
 import weakref
 from abc import abstractmethod
@@ -25,7 +26,7 @@ from agilerl.components._scales import Scales
 from agilerl.engine._learner import Learner, Phase, Policy
 from agilerl.envs._encoding import Encoding
 from agilerl.envs._randomness import own_randomness
-from agilerl.envs._spaces import refuse_stand_in_bounds, restore_space, space_state
+from agilerl.envs._spaces import restore_space, space_state, widest_action
 from agilerl.modules._allowance import allowing
 from agilerl.modules.base import EvolvableModule, _Change
 from agilerl.networks._builder import Builder, Part
@@ -33,6 +34,8 @@ from agilerl.networks._state import copies, network_state, objects_for, restore_
 from agilerl.networks._wiring import Borrower, Wiring
 from agilerl.protocols import State
 
+_log = logging.getLogger("agilerl")
+_WIDE = 2000
 _CONTAINERS = (list, dict, set, np.ndarray)
 
 
@@ -97,7 +100,12 @@ class Networked(EvolvableAlgorithm):
                 self._values["rescale"] = origin.hyperparameters["rescale"]
         self.normalize_images, own = encoding.normalize_images, not encoding.arrange
         if not is_reopening():
-            refuse_stand_in_bounds(action_space, self._no_bounds_from)
+            if (width := widest_action(action_space, self._no_bounds_from)) >= _WIDE and not index:
+                _log.warning(
+                    "An action's bounds are %.3g apart, and it is explored at that scale. If far "
+                    "smaller actions matter, narrow them.",
+                    width,
+                )
             if not index:
                 encoding.note_costs()
         self._builder = Builder(encoding, net_config, actor_network, critic_network, self.rng)
@@ -260,6 +268,7 @@ class Networked(EvolvableAlgorithm):
             "observation_space": space_state(self.observation_space),
             "action_space": space_state(self.action_space),
             "normalize_images": self.normalize_images,
+            "strict": learner.encoding.strict,
             "net_config": copy.deepcopy(self._net_config),
             "own_networks": learner.own_networks,
             "networks": {name: network_state(net) for name, net in learner.networks.items()},
@@ -273,6 +282,7 @@ class Networked(EvolvableAlgorithm):
         self._check_kind(state)
         theirs = restore_space(state["observation_space"]), restore_space(state["action_space"])
         encoding = Encoding(theirs[0], state["normalize_images"], not state["own_networks"])
+        encoding.strict = state.get("strict", False)
         if (encoding.signature, theirs[1]) != (self._encoding.signature, self.action_space):
             raise UsageError(
                 f"The saved agent has observations {theirs[0]} and actions {theirs[1]}, but this "

@@ -1,6 +1,5 @@
 """The base of algorithms that learn from a replay buffer."""
 
-import json
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -19,7 +18,7 @@ from agilerl.components.replay_buffer import _REQUIRED, _Sample
 from agilerl.engine._acting import infer
 from agilerl.envs._lanes import Array
 from agilerl.envs._mask_sources import as_mask, key_in_space
-from agilerl.envs._nested import field_of, leaves_of
+from agilerl.envs._nested import field_of, leaves_of, nest
 from agilerl.envs._players import PATH, Players
 
 
@@ -126,7 +125,7 @@ class OffPolicyAlgorithm(RLAlgorithm):
             windows = experiences.lengthened(self.n_step, self.gamma)
             batch = single | {name: value.to(self.device) for name, value in windows.items()}
             if (key := key_in_space(self.observation_space, self.action_space)) and windows:
-                reached = as_mask(batch[f"next_obs{json.dumps([key])}"])
+                reached = as_mask(nest(batch, "next_obs")[key])
                 batch[MASK] = windows.get(MASK, torch.from_numpy(reached)).to(self.device)
         self._learner.scales.add(**self._moments(single))
         self._note_masks(self._given_masks)
