@@ -2,6 +2,7 @@
 
 import copy
 import math
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -111,3 +112,15 @@ def test_a_run_goes_on_past_a_damaged_file_of_its_own(pattern):
     assert damaged and run.steps == 6
     for source in ("run", "run/best/adapter"):
         assert_same(SFT(model_name=source).actor(TOKENS).logits, run.best.actor(TOKENS).logits)
+
+
+def test_a_later_run_tells_of_another_template_and_outlives_the_earlier_one(caplog):
+    options = {"population": 1, "steps": 2, "seed": 0, "progress": False}
+    data, model = language.rows(), language.saved_model()
+    agilerl.train("SFT", data, model=model, template="add {question}", out="first", **options)
+    agilerl.train("DPO", data, model="first", template="add {question}", **options)
+    assert "another" not in caplog.text
+    agilerl.train("DPO", data, model="first", out="second", **options)
+    assert "trained with another template than" in caplog.text
+    shutil.rmtree("first")
+    assert agilerl.resume("second", task=data, model=model, steps=4, progress=False).steps == 4

@@ -19,23 +19,21 @@ from agilerl.plugin_api import Ranks, UsageError, integer, refuse_unknown, write
 from agilerl.protocols import State
 from agilerl_llm._algorithms._placement import KEYWORDS, Placement
 from agilerl_llm._algorithms._serving import serving_template
+from agilerl_llm._algorithms._wording import WordedAgent
 from agilerl_llm._data._chat import Chat
-from agilerl_llm._data._format_1 import chat_class
-from agilerl_llm._data._messages import Options
 from agilerl_llm._model import _peft
 from agilerl_llm._model._adapter import Adapter
 from agilerl_llm._model._loading import AGENT_FILE, Opened, locate, model_settings
 from agilerl_llm._model._lora import Lora
 from agilerl_llm._model._merging import merged
 from agilerl_llm._model._origin import QUANTISATION, for_peft, settings_to_reopen, without_home
-from agilerl_llm._model._tokenizer import as_trained, open_tokenizer, traits
 
 _log = logging.getLogger("agilerl")
 _RANKS = (4, 64)
 PathLike = str | os.PathLike[str]
 
 
-class AdapterAgent(EvolvableAlgorithm):
+class AdapterAgent(WordedAgent):
     pad_token_id: int | None
     _placement: Placement
 
@@ -93,53 +91,9 @@ class AdapterAgent(EvolvableAlgorithm):
         self._reference_pass = 0
         self._place: list[Any] = [None, 0]
         """The fingerprint of the data that a loop last trained it on, and the rows dealt."""
-        self._tokenizer = opened.tokenizer if tokenizer is None else locate(tokenizer)
-        self._traits = None if isinstance(self._tokenizer, str | None) else traits(self._tokenizer)
-        self._format: State = dict.fromkeys(("template", "chat", "chat_template"))
-        self._format["version"] = Chat.version
-        """How the data that it trained on was put to it, so that `act` does the same."""
-        self._usual: Options = {}
-        """The tools and keywords of the chat template that all of that data had."""
+        self._begin_wording(opened, tokenizer)
         self._ends = sorted(self._backbone.end_tokens)
         self._view: tuple[object, Any] | None = None
-
-    @property
-    def tokenizer(self) -> Any:
-        """The one that it was given or trained with, or else the model's."""
-        if self._tokenizer is None or isinstance(self._tokenizer, str):
-            if not (name := self._tokenizer_name()):
-                raise UsageError("The tokenizer is a Python object. Pass it as tokenizer=...")
-            settings = self._backbone.settings if name == self._backbone.name else {}
-            opened = open_tokenizer(name, settings)
-            opened, same = as_trained(opened, self._traits, self._format["chat_template"])
-            if not same:
-                raise UsageError(
-                    f"The tokenizer in {name} gives other tokens than the one that this agent "
-                    "trained with. Pass that one from Python, as tokenizer=..."
-                )
-            self._tokenizer = opened
-        return self._tokenizer
-
-    def _tokenizer_name(self) -> str:
-        """For one that had no name, the model's will do if it can be shown to be the same."""
-        stand_in = self._tokenizer is None or self._traits
-        return self._tokenizer or (self._backbone.name if stand_in else "")
-
-    def _chat(self) -> Chat:
-        chat = self._format["chat"]
-        chat = bool(self.tokenizer.chat_template) if chat is None else chat
-        kind = chat_class(self._format.get("turns", False), self._format.get("version", 1))
-        return kind(self.tokenizer, self._format["template"], chat)
-
-    def _adopt(self, chat: Chat) -> None:
-        """Put questions from now on as this chat does."""
-        self._tokenizer, self._format = chat.tokenizer, chat.state()
-        self._traits = traits(chat.tokenizer)
-
-    def _note_format(self, batch: object, training: bool = True) -> None:
-        """A gym's batch tells how its text was put."""
-        if training and isinstance(batch, Mapping) and isinstance(chat := batch.get("chat"), Chat):
-            self._adopt(chat)
 
     def _whole_model(self) -> Any:
         if self._backbone.shards:
@@ -177,10 +131,7 @@ class AdapterAgent(EvolvableAlgorithm):
 
     def state_dict(self) -> State:
         """Its moments and references are shared, not copied. Nothing ever writes to those."""
-        backbone, tokenizer = self._backbone, self._tokenizer
-        if not isinstance(tokenizer, str | None):
-            tokenizer = tokenizer.name_or_path and locate(tokenizer.name_or_path)
-        tokenizer = None if tokenizer and tokenizer == backbone.name else tokenizer
+        backbone = self._backbone
         return super().state_dict() | {
             "model": {
                 "name": without_home(backbone.name),
@@ -188,10 +139,6 @@ class AdapterAgent(EvolvableAlgorithm):
                 "fingerprint": backbone.fingerprint,
                 "ends": list(self._ends),
             },
-            "tokenizer": without_home(tokenizer),
-            "traits": copy.deepcopy(self._traits),
-            "format": copy.deepcopy(self._format),
-            "usual": copy.deepcopy(self._usual),
             "adapter": self._adapter.state(),
             "start": self._start and self._start.state(),
             "reference": self._reference and self._reference.state(),
@@ -209,18 +156,9 @@ class AdapterAgent(EvolvableAlgorithm):
             state[name] and Lora.from_state(state[name], self.device)
             for name in ("start", "reference")
         )
-        self._reference_pass, self._format = state["reference_pass"], copy.deepcopy(state["format"])
+        self._reference_pass, self._view = state["reference_pass"], None
         self._place, self.pad_token_id = list(state["place"]), state["pad_token_id"]
-        self._usual = copy.deepcopy(state.get("usual", {}))
         self._ends = list(state["model"].get("ends", self._ends))
-        self._traits, self._view = copy.deepcopy(state.get("traits")), None
-        if self._tokenizer is None:
-            self._tokenizer = state["tokenizer"] and locate(state["tokenizer"])
-        elif not isinstance(self._tokenizer, str):
-            jinja = self._format["chat_template"]
-            self._tokenizer, same = as_trained(self._tokenizer, self._traits, jinja)
-            if not same:
-                _log.warning("This tokenizer gives other tokens than the agent trained with.")
 
     def _check_model(self, stored: State) -> None:
         """What differs here was asked for, by `model_config`, a model object or a device."""

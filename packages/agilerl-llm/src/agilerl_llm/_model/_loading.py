@@ -38,6 +38,8 @@ class Opened:
     lora_config: Any = None
     tokenizer: str | None = None
     """That adapter's folder, if it has a tokenizer too."""
+    format: State | None = None
+    """How text was put to that adapter, if an agent trained it."""
 
 
 def locate(source: Any) -> Any:
@@ -133,9 +135,8 @@ def _open_agent(
     if backbone.fingerprint != stored["fingerprint"]:
         _log.warning("The adapter in %s was trained on other base weights than %s has.", name, base)
     folder = Path(name, "best" if Path(name, "best").is_dir() else "", "adapter")
-    return Opened(
-        backbone, lora, describe(backbone.model, lora, adapter.dropout), _with_tokenizer(folder)
-    )
+    config = describe(backbone.model, lora, adapter.dropout)
+    return Opened(backbone, lora, config, _with_tokenizer(folder), state["format"])
 
 
 def _with_tokenizer(adapter: str | Path) -> str | None:

@@ -97,6 +97,7 @@ class LanguagePopulation:
             members, gym, {"select": choosing, "confirm": confirming, "score": scoring}
         )
         population.position = 0
+        members[0]._warn_of_other_wording()
         _log.info(
             "%s train, %d rank the members and %d score the champion.",
             "New episodes" if isinstance(gym, MultiTurnGym) else f"{len(gym._train):,} rows",
