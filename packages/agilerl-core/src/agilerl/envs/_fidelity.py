@@ -61,9 +61,9 @@ class Limits:
     def __bool__(self) -> bool:
         return bool(self._leaves)
 
-    def check(self, rows: NDArray[np.generic]) -> None:
+    def check(self, rows: NDArray[np.int64]) -> None:
         for name, leaf, low, high in self._leaves:
-            values = rows[name] if name else rows  # type: ignore[call-overload]
+            values = flatten(rows)[name] if name else rows
             if np.count_nonzero(wrong := (values < low) | (values > high)):
                 raise UsageError(
                     f"An observation{name} holds {values[wrong][0]}, which lies outside its space "

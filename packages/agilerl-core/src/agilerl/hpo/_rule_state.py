@@ -20,6 +20,7 @@ _KINDS: dict[str, type] = {
         *(collections.Counter, collections.OrderedDict, collections.defaultdict),
     )
 }
+_DEFAULTS: dict[str, type] = _KINDS | {"int": int, "float": float}
 
 
 class RuleState:
@@ -91,7 +92,7 @@ def _encoded(value: object) -> State:
         raise TypeError
     own = {"kind": kind.__name__, "maxlen": getattr(value, "maxlen", None)}
     if isinstance(value, collections.defaultdict):
-        if value.default_factory not in (int, float, *_KINDS.values()):
+        if value.default_factory not in _DEFAULTS.values():
             raise TypeError
         own["default"] = getattr(value.default_factory, "__name__", None)
     return own | {"items": list(map(_encoded, value.items() if isinstance(value, dict) else value))}
@@ -106,12 +107,12 @@ def _restored(stored: State) -> object:
         return rng
     if "plain" in stored:
         return stored["plain"]
-    kind, items = _KINDS[stored["kind"]], list(map(_restored, stored["items"]))
-    if kind is collections.deque:
-        return kind(items, stored["maxlen"])
-    if not issubclass(kind, dict):
-        return kind(items)
-    default = (
-        [{**_KINDS, "int": int, "float": float}[stored["default"]]] if "default" in stored else []
-    )
-    return kind(*default, dict(cast(list[tuple[object, object]], items)))
+    name, items = stored["kind"], list(map(_restored, stored["items"]))
+    if name == "deque":
+        return collections.deque(items, stored["maxlen"])
+    if not issubclass(_KINDS[name], dict):
+        return _KINDS[name](items)
+    entries = dict(cast(list[tuple[object, object]], items))
+    if name == "defaultdict":
+        return collections.defaultdict(_DEFAULTS[stored["default"]], entries)
+    return _KINDS[name](entries)
