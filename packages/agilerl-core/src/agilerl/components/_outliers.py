@@ -45,7 +45,7 @@ class Observed(NamedTuple):
 
 def observed(tables: Sequence[NDArray[np.generic]], past: Moments, extent: Extent) -> Observed:
     """Of [many, columns] tables, side by side."""
-    new = np.stack(Moments.of(tables))
+    new = Moments.of(tables)
     rows, mean, _, low, high = new
     reach = np.maximum(extent.reach, 3 * past.variance**0.5)
     known = (past.rows >= _KNOWN) & (reach > 0)
@@ -53,7 +53,7 @@ def observed(tables: Sequence[NDArray[np.generic]], past: Moments, extent: Exten
     distance = np.maximum(high - centre, centre - low) * (rows > 0)
     found = Extent(distance, np.zeros_like(rows), extent.share * _MEMORY / (_MEMORY + rows))
     doubtful = np.where(known, distance > _FAR * reach, high > low)
-    if doubtful.any():
+    if np.count_nonzero(doubtful):
         columns = [column for table in tables for column in table[np.isfinite(table).all(1)].T]
         for i in doubtful.nonzero()[0]:
             values = columns[i].astype(np.float64)
@@ -64,8 +64,9 @@ def observed(tables: Sequence[NDArray[np.generic]], past: Moments, extent: Exten
             if far.any() and found.share[i] <= _RARE:
                 found.reach[i] = distances[~far].max(initial=edge)
                 found.farthest[i] = distances.max()
-                new[:, i] = np.stack(Moments.of([values[~far, None]]))[:, 0]
-    return Observed(Moments(*new), found)
+                for own, (value,) in zip(new, Moments.of([values[~far, None]]), strict=True):
+                    own[i] = value
+    return Observed(new, found)
 
 
 def _bulk(values: Array) -> tuple[float, float]:

@@ -12,6 +12,7 @@ from agilerl.components._outliers import Extent, Observed, observed
 
 _CUT = 10
 """A feature is cut at this many deviations if it is enlarged, and else times its usual reach."""
+_NO_LIMIT = float(np.finfo(np.float32).max)
 _RETURN_MEMORY = 0.9
 """The weight that returns' statistics keep at each rollout. Returns grow as an agent learns."""
 
@@ -92,17 +93,16 @@ class Scales:
         elif rescale:
             scale = _excess(deviation)
             shift = seen.mean * np.clip(np.abs(seen.mean) / (5 * scale) - 1, 0, 1)
-        reach, farthest, _ = self._extent
-        limit = _CUT * np.maximum((np.abs(seen.mean - shift) + reach) / scale, 1)
-        limit = np.where(
-            (scale < 1) | self.standardise, _CUT, np.where(rescale & (reach > 0), limit, np.inf)
-        )
-        # Known outliers keep their order: the farthest of them comes to twice the limit.
-        tail = np.minimum((np.abs(seen.mean - shift) + farthest) / scale, 1e30) * (farthest > 0)
-        has_tail = tail > limit
-        slope = np.divide(limit, tail - limit, out=np.zeros_like(tail), where=has_tail)
-        limit = np.minimum(limit, np.finfo(np.float32).max)
-        return np.stack([shift, 1 / scale, limit, np.maximum(tail, limit), np.minimum(slope, 1)])
+        (reach, farthest, _), off_centre = self._extent, np.abs(seen.mean - shift)
+        limit = _CUT * np.maximum((off_centre + reach) / scale, 1)
+        limit[(reach == 0) | (not rescale)] = _NO_LIMIT
+        limit[(scale < 1) | self.standardise] = _CUT
+        tail, slope = limit, np.zeros_like(limit)
+        if np.count_nonzero(farthest):
+            # Known outliers keep their order: the farthest of them comes to twice the limit.
+            tail = np.clip((off_centre + farthest) / scale * (farthest > 0), limit, _NO_LIMIT)
+            np.divide(limit, np.maximum(tail - limit, limit), out=slope, where=tail > limit)
+        return np.array([shift, 1 / scale, limit, tail, slope])
 
     def state_dict(self) -> dict[str, Any]:
         moments = {name: np.stack(value) for name, value in self._moments.items()}

@@ -1,5 +1,6 @@
 """What one member trains, and the plain path: its update by ordinary autograd."""
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -100,6 +101,7 @@ class Learner:
     """By "phase/network", then by parameter: Adam's mean and square, stacked on the first axis."""
 
     def __post_init__(self) -> None:
+        self._settings: tuple[object, dict[str, Tensor]] = None, {}
         for phase in self.phases:
             self.adam_steps[phase.name] = 0
             for name in phase.trains:
@@ -123,10 +125,11 @@ class Learner:
 
     def settings(self) -> dict[str, Tensor]:
         """What a loss reads as `hp`. A hyperparameter that is not set is NaN."""
-        values = self.hyperparameters.items()
-        numbers = {name: math.nan if value is None else value for name, value in values}
-        tensors = {name: torch.tensor(v, device=self.device) for name, v in numbers.items()}
-        return tensors | self.statistics()
+        if self._settings[0] != (values := self.hyperparameters):
+            numbers = {name: math.nan if value is None else value for name, value in values.items()}
+            tensors = {name: torch.tensor(v, device=self.device) for name, v in numbers.items()}
+            self._settings = copy.deepcopy(values), tensors
+        return self._settings[1] | self.statistics()
 
     def prepare(self, raw: Mapping[str, Tensor], settings: Mapping[str, Tensor]) -> Any:
         """A flat table as a loss or policy reads it: observations encoded, rewards rescaled."""
