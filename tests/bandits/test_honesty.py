@@ -50,6 +50,23 @@ def test_copies_stay_on_one_side_and_count_once(seed):
     assert len(train) == (~frame.index.isin(held)).sum()
 
 
+@pytest.mark.parametrize(("width", "noise"), [(4, 1e-4), (20, 0.01)])
+def test_near_copies_stay_on_one_side(width, noise):
+    frame = pd.concat([people(250, width)] * 6)
+    frame.iloc[:, :width] += np.random.default_rng(0).normal(0, noise, (1500, width))
+    owners = [set(part.index) for part in parts(frame)]
+    assert sum(map(len, owners)) == 250 and len(owners[0]) > 160
+
+
+@pytest.mark.parametrize("rows", [60, 500, 4000])
+@pytest.mark.parametrize("causes", [1, 2, 3, 6])
+def test_rows_that_are_close_by_chance_are_not_joined(rows, causes, caplog):
+    rng = np.random.default_rng(rows)
+    frame = pd.DataFrame(rng.normal(size=(rows, causes)) @ rng.normal(size=(causes, 6)))
+    assert len(parts(frame.assign(arm=frame[0] > 0))[0]) == 0.7 * rows
+    assert "copies" not in caplog.text
+
+
 def test_rows_that_are_equal_by_chance_are_all_trained_on(caplog):
     rng = np.random.default_rng(0)
     town = rng.integers(40, size=2000)
@@ -86,6 +103,8 @@ RANDOM = np.random.default_rng(2)
         ("left", np.sort(RANDOM.choice(400, 200, replace=False)), None),
         ("token", [f"k-{n:x}-z" for n in RANDOM.integers(900, size=200)], None),
         ("who", [f"Kim <kim.{c}@example.invalid>" for c in "abcd"] * 50, None),
+        ("account", 900 + np.arange(200) ** 2, None),
+        ("followers_num", np.random.default_rng(3).lognormal(7, 1.5, 200).astype(int), "number"),
         ("store_id", [11, 12, 40, 41] * 50, "category"),
         ("release", ["2.1", "2.10", "2.2", "2.3"] * 50, "category"),
         ("room", ["7", "07", "8", "9"] * 50, "category"),

@@ -47,6 +47,11 @@ def markers(lengths):
         {"episode_ends": ends - 1},
         {"episode_starts": ends - lengths},
         {"episode_lengths": lengths},
+        {"ep_lens": lengths},
+        {"rollout_id": ids},
+        {"elapsed_steps": time},
+        {"episode_boundaries": np.r_[0, ends]},
+        {"traj_start_rows": ends - lengths},
     ]
 
 
@@ -97,6 +102,8 @@ LATE = {"actions": [0, 1, 1] * 3, "rewards": [0, 1, 1] * 3, "is_last": [0, 0, 1]
     ("more", "message"),
     [
         ({"game_done": [0, 0, 1] * 3}, "`game_done` seems to mark"),
+        ({"session": [4] * 3 + [5] * 3 + [9] * 3}, "`session` seems to mark"),
+        ({"game_clock": [0, 1, 2] * 3}, "`game_clock` seems to mark"),
         ({"envReset": [1, 0, 0] * 3}, "`envReset` seems to mark"),
         ({"episode_counter": np.arange(9) // 3}, "`episode_counter` seems to mark"),
         ({"terminals": None, "episode_starts": [1, 0, 0] * 3}, "`episode_starts` says where"),

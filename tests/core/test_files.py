@@ -116,6 +116,31 @@ def test_data_that_resembles_them_stays(body, caplog):
     assert not caplog.text
 
 
+DEPTHS = "town,km\n", "".join(f"well {letter},{3 * n + 2}\n" for n, letter in enumerate("abcdefg"))
+
+
+@pytest.mark.parametrize(
+    ("above", "below", "stays"),
+    [
+        (",fathoms\n", "", False),
+        ("Unit:,mmol/L\n", "", False),
+        ("Total,77\n", "", False),
+        ("", "Total,77\nMin,2\nMedian,11\nMax:,20\nCount,7\n", False),
+        ("", "Total,=SUM(B2:B8)\n", False),
+        ("", "Total: 7 wells,\n", False),
+        ("", "(7 rows),\nEnd of report,\n", False),
+        ("Symbol of the metre?,m\n", "", True),
+        ("Total,30\n", "", True),
+        ("", "Max,19\n", True),
+        ("", "Total recall,1990\n", True),
+    ],
+)
+def test_a_summary_is_checked_against_the_rows(above, below, stays):
+    head, body = DEPTHS
+    wanted = above + body + below if stays else body
+    assert table(head + above + body + below)[1] == [r.split(",") for r in wanted.splitlines()]
+
+
 def test_units_in_any_words_are_known_by_the_figures_below():
     assert table(HEAD + "place,as the crow flies,crowns\n" + BODY * 2)[1] == ROWS * 2
 

@@ -15,6 +15,12 @@ _ID = re.compile(
     r"|(user|customer|client|order|account|member|session|patient|product|item|store)id"
 )
 _SERIAL = re.compile(r"(^|.* )(no|nr|num|number|key|ref|reference|phone|telephone|ssn)|.*nummer")
+_NUMBERED = re.compile(
+    r"(^|.* )(code|serial|sku|pk|uid|identifier)"
+    r"|(user|customer|client|order|account|member|patient|subject|student|employee|participant"
+    r"|respondent|ticket|invoice|record|case|transaction|booking|policy|product|item)"
+)
+"""Names that suit an id, though they do not prove one."""
 _ADDRESS = re.compile(r"[^\s@]@[\w-]+\.[\w.-]*[^\W\d]{2}")
 _ENOUGH = 20
 """Distinct values, below which none of this can be told."""
@@ -44,7 +50,9 @@ def is_id(column: Column) -> bool:
         return distinct == rows or (distinct >= _ENOUGH and rows < 10 * distinct)
     if distinct < _ENOUGH or rows >= 2 * distinct or _has_fractions(column):
         return False
-    return bool(_SERIAL.fullmatch(_words(column))) or (distinct == rows and _is_serial(column))
+    if _SERIAL.fullmatch(_words(column)) and not _is_count(column):
+        return True
+    return distinct == rows and _is_serial(column)
 
 
 def hardly_recurs(column: Column) -> bool:
@@ -72,7 +80,17 @@ def _is_serial(column: Column) -> bool:
     in_order = abs(steps.sum()) == len(steps)
     narrow = min(values) >= max(10_000, 2 * span)
     crowded = len(values) ** 2 > 14 * span  # chance would have repeated one, 999 times in 1,000
-    return int(in_order) + narrow + crowded >= 2
+    return bool(_NUMBERED.fullmatch(_words(column))) + int(in_order) + narrow + crowded >= 2
+
+
+def _is_count(column: Column) -> bool:
+    """As `followers_num` is: its numbers have many lengths, and most of them are small."""
+    numbers = filter(None, map(as_number, column.values[column.codes[:10_000]]))
+    if len(values := [number.read("point") for number in numbers]) < _ENOUGH:
+        return False
+    low, middle, high = np.quantile(values, [0.05, 0.5, 0.95])
+    in_order = (np.diff(values) >= 0).all()
+    return bool(high > 10 * low and high - middle > 2 * (middle - low) and not in_order)
 
 
 def _has_fractions(column: Column) -> bool:

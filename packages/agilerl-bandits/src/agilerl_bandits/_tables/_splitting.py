@@ -12,6 +12,7 @@ from agilerl_bandits._form import Array
 from agilerl_bandits._tables._cells import Column
 from agilerl_bandits._tables._columns import Values
 from agilerl_bandits._tables._identifiers import is_named_id
+from agilerl_bandits._tables._near import linked, near_pairs
 from agilerl_bandits._tables._reading import Reading
 from agilerl_bandits._tables._spelling import is_gap
 
@@ -38,6 +39,8 @@ def split(reading: Reading, held_out: object, seed: int) -> Split:
     first = rows if reading.format == 1 else _first_copies(reading)
     counted = first == rows
     groups = pd.factorize(_owners(reading.ids, len(rows))[first])[0]
+    if reading.format > 1:
+        groups = _with_near_copies(reading, groups, rows[counted])
     arms = reading.arms[np.unique(groups, return_index=True)[1]]
     held = _count(held_out, int(counted.sum()))
 
@@ -94,6 +97,17 @@ def _first_copies(reading: Reading) -> Array:
         message = "%s rows are copies of others. None is held out while its like is trained on."
         _log.warning(message, f"{copies:,}")
     return np.where(copied[contexts], first[contexts], rows)
+
+
+def _with_near_copies(reading: Reading, groups: Array, rows: Array) -> Array:
+    pairs = near_pairs(list(reading.columns.values()), rows)
+    joined = linked(groups, pairs[:, reading.arms[pairs[0]] == reading.arms[pairs[1]]])
+    small = np.bincount(joined)[joined] <= max(2, _LARGEST * len(groups))
+    joined = pd.factorize(np.where(small, joined, groups))[0]
+    if copies := int(groups.max() - joined.max()):
+        message = "%s rows are nearly copies of others, and are held out or trained on with them."
+        _log.warning(message, f"{copies:,}")
+    return joined
 
 
 def _independent(columns: Sequence[Values]) -> list[Values]:

@@ -17,20 +17,25 @@ _log = logging.getLogger("agilerl")
 _MARKS = spelled(
     {
         "timeouts": "timeout truncated truncation timedout istruncated trunc timelimit "
-        "timelimittruncated",
+        "timelimittruncated timelimitreached",
         "terminals": "isterminated absorbing",
-        "ends": "episodeterminal episodeend episodedone endofepisode donesfloat last end",
+        "ends": "episodeterminal episodeend episodedone endofepisode donesfloat last end "
+        "eoe episodeover laststep isfinal",
         "closing": "islast",
-        "starts": "episodestart isfirst first isinit newepisode",
+        "starts": "episodestart isfirst first isinit newepisode isstart firststep",
         "ids": "episode episodeid episodeindex episodeidx episodenumber epsid epid trajid "
-        "trajectory trajectoryid trajectoryindex",
-        "counts": "timestep step stepid stepindex t frameindex episodestep",
+        "trajectory trajectoryid trajectoryindex ep episodenum rollout rolloutid gameid",
+        "counts": "timestep step stepid stepindex t frameindex episodestep stepcount stepnumber "
+        "stepinepisode elapsedstep",
         "lengths": "episodelength trajlength trajectorylength pathlength",
         "step types": "steptype",
         "going on": "notdone",
     }
 )
-_HINT = re.compile(r"done|term|trunc|timeout|episod|traj|reset|(?<![a-z])(end|start|first|last|ep)")
+_HINT = re.compile(
+    r"done|term|trunc|timeout|episod|traj|reset|rollout|(?<![a-z])(end|start|first|last|ep)"
+    r"|(?<![a-z])(cut|final|game|run|session|trial|len|length)s?(?![a-z])"
+)
 
 
 class Marks(NamedTuple):
@@ -49,7 +54,8 @@ def read_marks(known: Mapping[str, Stored], others: Mapping[str, object], count:
     for name, value in others.items():
         if (column := _column(name, value, count)) is None:
             continue
-        found = _read(_MARKS.get(plain(name.rpartition("/")[2]), ""), name, column, count)
+        kind = _MARKS.get(plain(name.rpartition("/")[2])) or _kind_of_list(name, column, count)
+        found = _read(kind, name, column, count)
         for field, rows in found.items():
             marks.flags[field], marks.names[field] = marks.flags.get(field, False) | rows, name
         if not found and len(column) == count:
@@ -63,7 +69,7 @@ def read_marks(known: Mapping[str, Stored], others: Mapping[str, object], count:
 def point_out(unread: Mapping[str, Array], ended: Array) -> None:
     """Columns that look as if they marked ends, where the others mark none."""
     for name, column in unread.items():
-        hinted = _HINT.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
+        hinted = _is_hinted(name)
         if np.isin(column, (0, 1)).all():
             raised = column == (column.mean() <= 0.5)
             if (raised[1:] & raised[:-1]).any() or (not hinted and raised.mean() > 0.1):
@@ -72,9 +78,12 @@ def point_out(unread: Mapping[str, Array], ended: Array) -> None:
             at_ends, at_starts = raised[:-1] & ~ended[:-1], raised[1:] & ~ended[:-1]
             unexplained = at_ends.any() and at_starts.any()
         else:
-            rises = np.diff(column)
-            ids = hinted and (column == column.round()).all() and (rises == 0).mean() > 0.5
-            unexplained = ids and (rises >= 0).all() and (rises[~ended[:-1]] > 0).any()
+            rises, whole = np.diff(column), len(column) > 1 and (column == column.round()).all()
+            ids = hinted and whole and (rises == 0).mean() > 0.5 and (rises >= 0).all()
+            counts = whole and ((rises == 1) | (column[1:] == column.min())).all()
+            counts = counts and (rises == 1).mean() > 0.5
+            within = rises[~ended[:-1]]
+            unexplained = (ids and (within > 0).any()) or (counts and (within < 0).any())
         if unexplained and hinted:
             raise UsageError(
                 f"`{name}` seems to mark episodes that the other flags do not end. If so, name it "
@@ -86,6 +95,25 @@ def point_out(unread: Mapping[str, Array], ended: Array) -> None:
                 f"The dataset's `{name}` is not read. If it marks the ends of episodes, name it "
                 "`episode_ends`."
             )
+
+
+def _is_hinted(name: str) -> bool:
+    return bool(_HINT.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()))
+
+
+def _kind_of_list(name: str, column: Array, count: int) -> str:
+    """What a number for each episode is, by its form, under any name that suggests a mark."""
+    if not (1 < len(column) < count and _is_hinted(name) and (column == column.round()).all()):
+        return ""
+    if re.search("return|reward|score|seed", name, re.I):
+        return ""
+    if column.min() > 0 and column.sum() == count:
+        return "lengths"
+    if (np.diff(column) > 0).all() and column[0] >= 0:
+        if re.search("start|first", name, re.I):
+            return "starts" if column[-1] < count else ""
+        return "ends" if column[-1] in (count - 1, count) else ""
+    return ""
 
 
 def _column(name: str, value: Any, count: int) -> Array | None:

@@ -3,8 +3,9 @@
 import logging
 import math
 import re
+import statistics
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, islice
 
 from agilerl._files._header import Row, Rows
@@ -25,8 +26,21 @@ _TOTAL = re.compile(
     re.I,
 )
 _PART_TOTAL = re.compile(r"(\S+ ){0,3}(sub-?)?total:?|(sub-?)?total( \D+){1,3}", re.I)
+_STATISTICS: dict[str, Callable[[list[float]], float]] = {
+    **dict.fromkeys(("min", "minimum"), min),
+    **dict.fromkeys(("max", "maximum"), max),
+    "median": statistics.median,
+}
+_COUNT = re.compile(
+    r"(?:count|anzahl|total(?: [a-z]+){0,3}|(?:number of )?(?:rows|records))\W+(\d+)(?: [a-z]+)?"
+    r"|\(?(\d+) (?:rows|records|entries|items)(?: [a-z]+)?\)?",
+    re.I,
+)
+_FORMULA = re.compile(r"=(sum|summe|subtotal|average|counta?)\(.*\)", re.I)
 _NOTE = re.compile(
-    r"(sources?|notes?|quelle)\s*:|(exported|generated|printed) (on|at|by)\b|```$", re.I
+    r"(sources?|notes?|quelle)\s*:|(exported|generated|printed) (on|at|by)\b|```$"
+    r"|\W*end of (report|file|data|table|export)\W*$",
+    re.I,
 )
 _BRACKETS = re.compile(r"\(\D[^()]{0,24}\)|\[\D[^][]{0,24}\]")
 _UNIT = re.compile(
@@ -36,6 +50,10 @@ _UNIT = re.compile(
     r"|sec|mile|metre|meter|gram|lb|euro|dollar|unit|count|token|word)s?)(/\w{1,5})?",
     re.I,
 )
+_OVER_WORDS = re.compile(
+    r"((free|plain)[- ])?text|(units?|einheit|unité|type|label|category|name|object):?", re.I
+)
+"""What else a row of units has over a column that holds no figures."""
 
 _LeftOut = list[tuple[Row, str]]
 
@@ -65,9 +83,27 @@ def is_total(cells: list[str]) -> bool:
 
 def _below_units(rows: Rows, left_out: _LeftOut) -> Rows:
     early = list(islice(rows, _NEAR))
-    while len(early) > 1 and _is_units(early[0][1], [cells for _, cells in early[1:]]):
-        left_out.append((early.pop(0), "units"))
+    while len(early) > 1:
+        first, *below = (cells for _, cells in early)
+        if _is_leading_total(first, below):
+            left_out.append((early.pop(0), "a total"))
+        elif _is_units(first, below):
+            left_out.append((early.pop(0), "units"))
+        else:
+            break
     return chain(early, rows)
+
+
+def _is_leading_total(cells: list[str], below: Sequence[list[str]]) -> bool:
+    """Only the first rows are at hand, so its figures must be at least their sums."""
+    if not is_total(cells) or any(_words(cells)[0] in _words(own) for own in below):
+        return False
+    covers = [
+        own >= (1 - 1e-6) * sum(map(_amount, _column(below, place))) > 0
+        for place, own in enumerate(map(_amount, cells))
+        if own
+    ]
+    return len(below) >= _ENOUGH and 2 * sum(covers) > len(covers)
 
 
 def _is_units(cells: list[str], below: Sequence[list[str]]) -> bool:
@@ -78,12 +114,13 @@ def _is_units(cells: list[str], below: Sequence[list[str]]) -> bool:
         return not any(map(str.isalpha, "".join(cells)))  # dashes, for "no unit" or as a rule
     if any(map(_FIGURE.fullmatch, said.values())):
         return False
-    columns = {place: _column(below, place) for place in own}
+    columns = {p: [c for c in _column(below, p) if not _NOTHING.fullmatch(c)] for p in own}
     figures = {p for p, column in columns.items() if column and all(map(_FIGURE.fullmatch, column))}
     over_figures = bool(figures & said.keys())
-    if not all(_BRACKETS.fullmatch(cell) or _UNIT.fullmatch(cell) for cell in said.values()):
-        # Any words will do if the row has no figure where the others have several.
-        return over_figures and len(figures) > 1 and len(below) >= _ENOUGH
+    if odd := {p for p, c in said.items() if not (_BRACKETS.fullmatch(c) or _UNIT.fullmatch(c))}:
+        # Any words will do over several columns of figures, or over one if the rest is no data.
+        bare = all(_OVER_WORDS.fullmatch(said[place]) for place in odd - figures)
+        return over_figures and (len(figures) > 1 or bare) and len(below) >= _ENOUGH
     return over_figures or any(
         _BRACKETS.fullmatch(cell) and columns[p] and all(c[0] != cell[0] for c in columns[p])
         for p, cell in said.items()
@@ -128,7 +165,8 @@ def _above_the_foot(rows: Rows, left_out: _LeftOut) -> Rows:
         row = last.pop()
         # A word that the rows above have too is one of the data's categories.
         named = is_total(row[1]) and not any(_words(row[1])[0] in _words(own) for _, own in last)
-        if named or _sums_up(row[1], [own for _, own in (*before, *last)]):
+        above = [own for _, own in (*before, *last)]
+        if named or _sums_up(row[1], above) or _describes(row[1], above):
             left_out.append((row, "a total"))
         elif _is_note(row, list(last)):
             left_out.append((row, "a note"))
@@ -148,6 +186,38 @@ def _sums_up(cells: list[str], above: Sequence[list[str]]) -> bool:
             if math.isclose(own, sum(column), rel_tol=1e-6):
                 sums, terms = sums + 1, terms + len(column)
     return 2 * sums > len(figures) and terms >= _ENOUGH
+
+
+def _describes(cells: list[str], above: Sequence[list[str]]) -> bool:
+    """Whether it rightly gives the count, extreme or median of the rows. `Max` may be a name."""
+    if not _may_describe(cells):
+        return False
+    data = list(above)
+    while data and (is_total(data[-1]) or _may_describe(data[-1])):
+        data.pop()
+    if len(data) < _ENOUGH:
+        return False
+    if count := _count_in(cells):
+        return count == len(data)
+    statistic, right = _STATISTICS[_heading(cells)], []
+    for place, cell in enumerate(cells):
+        column = [_amount(own) for own in _column(data, place) if _FIGURE.fullmatch(own)]
+        if column and _FIGURE.fullmatch(cell.strip()):
+            right.append(math.isclose(_amount(cell), statistic(column), rel_tol=1e-3))
+    return bool(right) and all(right)
+
+
+def _may_describe(cells: list[str]) -> bool:
+    return bool(_count_in(cells)) or (_heading(cells) in _STATISTICS and len(_words(cells)) == 1)
+
+
+def _count_in(cells: list[str]) -> int:
+    match = _COUNT.fullmatch(" ".join(dict.fromkeys(_filled(cells)))[:200])
+    return int(match[1] or match[2]) if match else 0
+
+
+def _heading(cells: list[str]) -> str:
+    return _filled(cells)[0].lower().rstrip(":.")
 
 
 def _is_note(row: Row, above: list[Row]) -> bool:
@@ -178,7 +248,8 @@ def _column(rows: Iterable[list[str]], place: int) -> list[str]:
 
 
 def _words(cells: list[str]) -> list[str]:
-    return [c for c in _filled(cells) if not (_FIGURE.fullmatch(c) or _NOTHING.fullmatch(c))]
+    others = (_FIGURE, _NOTHING, _FORMULA)
+    return [cell for cell in _filled(cells) if not any(own.fullmatch(cell) for own in others)]
 
 
 def _amount(cell: str) -> float:
