@@ -67,6 +67,12 @@ def test_rows_that_are_close_by_chance_are_not_joined(rows, causes, caplog):
     assert "copies" not in caplog.text
 
 
+def test_a_repeated_table_of_few_values_has_copies():
+    bits = np.random.default_rng(0).choice(1024, (150, 1), replace=False) >> np.arange(10) & 1
+    train, *held = parts(pd.concat([pd.DataFrame(bits).assign(arm=people(150).arm)] * 5))
+    assert sum(map(len, held)) == 45 and not set(pd.concat(held).index) & set(train.index)
+
+
 def test_rows_that_are_equal_by_chance_are_all_trained_on(caplog):
     rng = np.random.default_rng(0)
     town = rng.integers(40, size=2000)
@@ -105,6 +111,8 @@ RANDOM = np.random.default_rng(2)
         ("who", [f"Kim <kim.{c}@example.invalid>" for c in "abcd"] * 50, None),
         ("account", 900 + np.arange(200) ** 2, None),
         ("followers_num", np.random.default_rng(3).lognormal(7, 1.5, 200).astype(int), "number"),
+        ("passengerid", np.arange(200) * 77 % 1009, None),
+        ("House price", 300_000 + np.arange(200) ** 2, "number"),
         ("store_id", [11, 12, 40, 41] * 50, "category"),
         ("release", ["2.1", "2.10", "2.2", "2.3"] * 50, "category"),
         ("room", ["7", "07", "8", "9"] * 50, "category"),
@@ -120,6 +128,14 @@ def test_ids_codes_and_measurements_are_told_apart(name, values, kind, caplog):
     found = read(people().assign(**{name: values})).columns.get(name)
     assert (found and found.kind) == kind
     assert kind or f"{name!r} holds" in caplog.text
+
+
+def test_a_data_frames_totals_are_no_arm():
+    frame = people(30, 1)
+    summed = pd.concat([frame, frame.sum().to_frame("Total").T])
+    named = pd.concat([frame, pd.DataFrame({"x0": [1.5], "arm": ["Total"]})], ignore_index=True)
+    assert read(summed).label.arms == read(named).label.arms == ["down", "up"]
+    assert len(read(frame.assign(arm=["part", "total"] * 15)).arms) == 30
 
 
 def test_a_row_without_names_still_has_a_place_for_its_id():

@@ -190,6 +190,14 @@ def test_a_workbook_that_leaves_doubt_is_refused():
         table(Path("t.xlsx"))
 
 
+def test_a_summary_sheet_gives_way_to_the_data(caplog):
+    rows = [["town", "km"], *([f"stop {letter}", 4] for letter in "abcdefghijkl")]
+    assert len(table(workbook(pivot=[["km", "towns"], [4, 12]], data=rows))[1]) == 12
+    assert "Sheet 'data' of t.xlsx is read, and not 'pivot'" in caplog.text
+    with pytest.raises(UsageError, match="Several sheets"):
+        table(workbook(may=rows, june=rows[:2]))
+
+
 def test_a_manifest_has_the_numbers_that_were_typed():
     text = "a: 1e-3\nb: 010\nc: 12:30\nd: '1e5'\ne: [0, -2.5, 0.5, 1_000, 0x10]\n"
     expected = {"a": 0.001, "b": "010", "c": "12:30", "d": "1e5", "e": [0, -2.5, 0.5, 1000, 16]}

@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import logging
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +16,8 @@ import pandas as pd
 from agilerl.plugin_api import TABLE_SUFFIXES, UsageError, read_table, suffix_of
 from agilerl_bandits._form import Array
 
+_log = logging.getLogger("agilerl")
+TOTAL = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt\w*|ergebnis|average|mean)\W*(\(.*\))?$")
 MAX_CELLS, MAX_COLUMNS = 200_000_000, 20_000
 _PARQUET = (".parquet", ".pq")
 _NESTED = list | tuple | set | dict | bytes | np.ndarray
@@ -94,12 +98,12 @@ def listed(names: Sequence[Any], most: int = 30) -> str:
 def read_cells(source: Any, expected: Sequence[Any], every_row: bool = False) -> Cells:
     """A file's header is the early row that has most of the `expected` names."""
     if isinstance(source, pd.DataFrame):
-        return _typed(source, "the data frame")
+        return _typed(source, "the data frame", every_row)
     path, names = Path(source), set(map(folded, expected))
     if not path.is_file():
         raise UsageError(f"There is no such file: {source!r}.")
     if suffix_of(path.name) in _PARQUET:
-        return _parquet(path)
+        return _parquet(path, every_row)
     if suffix_of(path.name) not in TABLE_SUFFIXES:
         raise UsageError(
             f"{path.name} is not named as a table. Save it as .csv, .tsv, .xlsx or .parquet."
@@ -137,7 +141,7 @@ def _coded(
     return Cells(name, columns, np.array(numbers), separator, workbook=not separator)
 
 
-def _parquet(path: Path) -> Cells:
+def _parquet(path: Path, every_row: bool) -> Cells:
     import pyarrow
     from pyarrow.parquet import ParquetFile
 
@@ -147,14 +151,31 @@ def _parquet(path: Path) -> Cells:
             frame = file.read().to_pandas()
     except (OSError, pyarrow.ArrowException) as error:
         raise UsageError(f"Cannot read {path.name} as Parquet: {error}") from None
-    return _typed(frame, path.name)
+    return _typed(frame, path.name, every_row)
 
 
-def _typed(frame: Any, name: str) -> Cells:
+def _without_totals(frame: pd.DataFrame, name: str) -> pd.DataFrame:
+    """Last rows that are named as totals, as `frame.loc["Total"] = frame.sum()` leaves one."""
+    end = len(frame)
+    while end > 1:
+        row, above = frame.iloc[end - 1], frame.iloc[: end - 1]
+        named = bool(TOTAL.match(folded(row.name)))
+        texts = [cell for cell in row if isinstance(cell, str) and any(map(str.isalpha, cell))]
+        if not named and texts and all(TOTAL.match(folded(text)) for text in texts):
+            named = "total" in folded(texts[0]) and not above.isin(texts).any(axis=None)
+        if not named:
+            break
+        end -= 1
+    if end < len(frame):
+        _log.warning("Left out of %s: the totals from row %s on.", name, f"{end + 1:,}")
+    return frame.iloc[:end]
+
+
+def _typed(frame: Any, name: str, every_row: bool) -> Cells:
     _refuse_size(name, *frame.shape)
     if frame.empty:
         raise UsageError(f"There are no rows in {name}.")
-    columns = []
+    columns, frame = [], frame if every_row else _without_totals(frame, name)
     for title, series in frame.items():
         try:
             codes, values = pd.factorize(series, use_na_sentinel=False)

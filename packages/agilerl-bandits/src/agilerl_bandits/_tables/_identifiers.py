@@ -10,17 +10,19 @@ import numpy as np
 from agilerl_bandits._tables._cells import Column, folded
 from agilerl_bandits._tables._spelling import as_number, is_gap
 
-_ID = re.compile(
-    r"(^|.* )(id|uuid|guid)|id .*"
-    r"|(user|customer|client|order|account|member|session|patient|product|item|store)id"
+_THINGS = (
+    "user|customer|cust|client|order|account|member|session|patient|product|item|store|subject"
+    "|student|employee|participant|respondent|passenger|person|ticket|invoice|record|case"
+    "|transaction|booking|policy"
 )
+_ID = re.compile(rf"(^|.* )(id|uuid|guid)|id .*|({_THINGS})id")
 _SERIAL = re.compile(r"(^|.* )(no|nr|num|number|key|ref|reference|phone|telephone|ssn)|.*nummer")
-_NUMBERED = re.compile(
-    r"(^|.* )(code|serial|sku|pk|uid|identifier)"
-    r"|(user|customer|client|order|account|member|patient|subject|student|employee|participant"
-    r"|respondent|ticket|invoice|record|case|transaction|booking|policy|product|item)"
-)
+_NUMBERED = re.compile(rf"(^|.* )(code|serial|sku|pk|uid|identifier)|({_THINGS})(no|nr|number)?")
 """Names that suit an id, though they do not prove one."""
+_MEASURE = re.compile(
+    r"\b(price|cost|amount|income|salary|revenue|sales|spend|balance|value|total|count|score|size"
+    r"|weight|distance|mileage|population|duration|time|timestamp|date|year)s?\b"
+)
 _ADDRESS = re.compile(r"[^\s@]@[\w-]+\.[\w.-]*[^\W\d]{2}")
 _ENOUGH = 20
 """Distinct values, below which none of this can be told."""
@@ -52,7 +54,7 @@ def is_id(column: Column) -> bool:
         return False
     if _SERIAL.fullmatch(_words(column)) and not _is_count(column):
         return True
-    return distinct == rows and _is_serial(column)
+    return distinct == rows and not _MEASURE.search(_words(column)) and _is_serial(column)
 
 
 def hardly_recurs(column: Column) -> bool:

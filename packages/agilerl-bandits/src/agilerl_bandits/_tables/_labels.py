@@ -9,14 +9,11 @@ import numpy as np
 
 from agilerl.plugin_api import UsageError
 from agilerl_bandits._form import Array
-from agilerl_bandits._tables._cells import Cells, Column, folded, listed
+from agilerl_bandits._tables._cells import TOTAL, Cells, Column, folded, listed
 from agilerl_bandits._tables._spelling import as_category, is_gap, other_spellings
 
 _log = logging.getLogger("agilerl")
 MAX_ARMS = 2_000
-_TOTAL = re.compile(
-    r"((grand |sub)?totals?|sum|summe|gesamt\w*|ergebnis|average|mean)\W*(\(.*\))?$"
-)
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d*[1-9])?")
 _DECIMAL = re.compile(r"-?\d+(\.\d+)?")
 _TRUTH = {"true": True, "false": False}
@@ -98,7 +95,7 @@ def labelled_rows(cells: Cells, place: int) -> Cells:
         filled = [(column, code) for column, code in own if not _is_empty(column.values[code])]
         column, code = filled[0] if filled else own[place]
         unique = (column.codes == code).sum() == 1
-        total = _TOTAL.match(folded(column.values[code]))
+        total = TOTAL.match(folded(column.values[code]))
         if not (dropped[row] or (unique and (total or len(filled) == 1))):
             break
         dropped[row] = True

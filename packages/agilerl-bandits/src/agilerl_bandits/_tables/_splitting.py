@@ -92,7 +92,9 @@ def _first_copies(reading: Reading) -> Array:
         codes = _codes(values)
         by_chance *= np.bincount(codes)[codes[first]] / len(rows)
     agreed = np.bincount(contexts, reading.arms != reading.arms[first[contexts]]) == 0
-    copied = agreed & (sizes > _BEYOND_CHANCE * by_chance) & (sizes <= max(2, _LARGEST * len(rows)))
+    # Chance does not give every row the same number of times, as repeating a whole table does.
+    beyond = 2 if np.gcd.reduce(sizes) > 1 and len(sizes) > 1 / _LARGEST else _BEYOND_CHANCE
+    copied = agreed & (sizes > beyond * by_chance) & (sizes <= max(2, _LARGEST * len(rows)))
     if copies := int((sizes[copied] - 1).sum()):
         message = "%s rows are copies of others. None is held out while its like is trained on."
         _log.warning(message, f"{copies:,}")

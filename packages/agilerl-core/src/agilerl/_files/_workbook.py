@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import io
+import logging
 import re
 import warnings
 import zipfile
@@ -13,13 +14,16 @@ from typing import TYPE_CHECKING
 
 from agilerl._errors import UsageError
 from agilerl._files._csv import Sheet
-from agilerl._files._header import Known, Row, Rows, find_header
+from agilerl._files._header import Header, Known, Row, Rows, find_header
 from agilerl._files._margins import is_total
 from agilerl._files._text import refuse_size
 
 if TYPE_CHECKING:
     from openpyxl import Workbook
 
+_log = logging.getLogger("agilerl")
+_SUMMARY = 5
+"""A sheet with other columns only describes the data if that has so many times its rows."""
 _LITERAL = re.compile(r'"[^"]*"|\\.')
 _DIGITS = re.compile(r"(0+)(?:\.(0+))?")
 
@@ -35,14 +39,7 @@ def read_workbook(data: bytes, name: str, known: Known) -> Sheet:
         book = _open(data, values=True)
         shown = [sheet.title for sheet in book.worksheets if sheet.sheet_state == "visible"]
         headers = {title: find_header(_rows(book, title, {}), known) for title in shown}
-        title = max(headers, key=lambda each: headers[each].merit[:3])
-        merit, start, header = headers[title]
-        rivals = [each for each in headers if headers[each].merit[:2] == merit[:2]]
-        if len(rivals) > 1 and merit[0] > 0:
-            raise UsageError(
-                f"Several sheets of {name} have the columns that are needed: "
-                f"{', '.join(map(repr, rivals))}. Join them, or hide or remove all but one."
-            )
+        _, start, header = headers[title := _choose(book, headers, name)]
         valueless: _Places = {}
         rows = [row for row in _rows(book, title, valueless) if row[0] > start]
         # Programs that write a formula store no result. Only a spreadsheet works that out.
@@ -51,6 +48,26 @@ def read_workbook(data: bytes, name: str, known: Known) -> Sheet:
         }:
             _refuse_formulas(_open(data, values=False), title, doubtful, name)
     return _rectangle(list(header), rows)
+
+
+def _choose(book: "Workbook", headers: dict[str, Header], name: str) -> str:
+    """A summary, or a list of the columns, may have the known names too."""
+    title = max(headers, key=lambda each: headers[each].merit[:3])
+    merit = headers[title].merit
+    rivals = [each for each in headers if headers[each].merit[:2] == merit[:2]]
+    if len(rivals) == 1 or merit[0] <= 0:
+        return title
+    sizes = {each: sum(1 for _ in _rows(book, each, {})) for each in rivals}
+    title, *others = sorted(rivals, key=lambda each: -sizes[each])
+    names = {each: {c.strip().lower() for c in headers[each].cells} - {""} for each in rivals}
+    continued = any(names[each] >= names[title] for each in others)
+    if continued or sizes[title] < _SUMMARY * sizes[others[0]]:
+        raise UsageError(
+            f"Several sheets of {name} have the columns that are needed: "
+            f"{', '.join(map(repr, rivals))}. Join them, or hide or remove all but one."
+        )
+    _log.warning("Sheet %r of %s is read, and not %s.", title, name, ", ".join(map(repr, others)))
+    return title
 
 
 def _rectangle(header: list[str], rows: list[Row]) -> Sheet:
