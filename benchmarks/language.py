@@ -40,7 +40,7 @@ def prefers_chosen(agent: Any, plain: Any, rows: list[dict[str, str]]) -> float:
     chat = agent._chat()
 
     def logp(row: dict[str, str], column: str) -> float:
-        example = chat.example(row, "prompt", [column])
+        (example,) = chat.examples([chat.draft(row, "prompt", [column])])
         whole = torch.tensor(example.responses[0].tokens).long()
         tokens, response = whole[:-1], whole[len(example.prompt) :]
         logits = plain(tokens[None], logits_to_keep=len(response)).logits[0]

@@ -1,5 +1,6 @@
 """From chat data to tokens: those of the model's template, with every turn of the assistant."""
 
+import copy
 import json
 
 import datasets
@@ -402,3 +403,61 @@ def test_a_run_on_conversations_needs_no_options(caplog):
     objects = {"model": chats.model(words), "tokenizer": words}
     run = agilerl.train("SFT", rows, **objects, population=1, steps=10, progress=False)
     assert -8 < run.score < 0 and "Dropped" not in caplog.text
+
+
+NO_TOOL_RESULTS = chats.TEMPLATES["keeps all"].replace(
+    "in messages", "in messages if m.role != 'tool'"
+)
+CALLED = [user("rain in Oslo?"), assistant(None, tool_calls=[call("rain", {"in": "Oslo"})])]
+
+
+def under(jinja, row):
+    words = copy.deepcopy(tokenizer())
+    words.chat_template = jinja
+    return words.decode(SFTGym([row], [row], words, chat=True).reset()["input_ids"][0])
+
+
+@pytest.mark.parametrize(
+    ("jinja", "row", "lost"),
+    [
+        (
+            chats.TEMPLATES["text only"],
+            {"messages": [user("a"), assistant("I ask rain.", tool_calls=[call("rain", {})])]},
+            "`tool_calls`",
+        ),
+        (
+            chats.TEMPLATES["text only"],
+            {"messages": [user("Will it rain?"), assistant("b")], "tools": TOOLS},
+            "`tools`",
+        ),
+        (NO_TOOL_RESULTS, {"messages": [*CALLED, say("tool", "rain"), assistant("b")]}, "'tool'"),
+    ],
+)
+def test_what_a_template_leaves_out_is_refused_though_its_words_are_elsewhere(jinja, row, lost):
+    with pytest.raises(ValueError, match=f"leaves out .*{lost}"):
+        under(jinja, row)
+
+
+def test_tools_that_the_system_message_lists_need_no_place_in_the_template():
+    row = {"messages": [say("system", json.dumps(TOOLS)), user("a"), assistant("b")]}
+    assert under(chats.TEMPLATES["text only"], row | {"tools": TOOLS}).startswith(LISTED)
+
+
+def test_a_result_that_is_an_object_is_json_where_the_template_writes_only_text():
+    jinja = chats.TEMPLATES["keeps all"].replace("content or ''", "content if m.content is string")
+    row = {"messages": [*CALLED, say("tool", {"wet": True}), assistant("b")]}
+    assert '<|tool|>{"wet": true}<|end|>' in under(jinja, row)
+
+
+def test_rows_that_are_encoded_together_keep_their_own_tokens():
+    rows = [{"messages": [user(f"a{i}"), assistant(f"b{i}" * bool(i % 7))]} for i in range(70)]
+    rows[1::3] = [{"messages": [user(f"t{i}"), *THINKS[1:]]} for i in range(23)]
+    words = tokenizer("thinks last")
+
+    def learned(rows):
+        batch = SFTGym(rows, rows, words, len(rows), chat=True).reset()
+        pairs = zip(batch["input_ids"], batch["action_mask"], strict=True)
+        return sorted(shown(words, ids, mask) for ids, mask in pairs)
+
+    usable = [row for row in rows if row["messages"][-1]["content"]]
+    assert learned(rows) == sorted(learned([row])[0] for row in usable)

@@ -38,6 +38,9 @@ class Marker:
     [
         (lambda c, a, b: int(b + a + c), 123),
         (lambda c, a=None, b=None: int(b + a + c), 123),
+        (lambda c, a="", b="": int(b + a + c), 123),
+        (lambda completion, truth=None, question=None: int(question + truth + completion), 123),
+        (lambda completion, answer, prompt="": int(prompt + answer + completion), 123),
         (lambda *given: int("".join(given[::-1])), 123),
         (lambda question, answer, completion, /, bonus=0: int(question + answer + completion), 123),
         (lambda *, answer, completion, question: int(question + answer + completion), 123),
@@ -67,6 +70,8 @@ def test_a_rewards_parameters_get_what_they_are_named_for(reward, expected):
         (lambda completion, question, weight: 0, "not clear what `weight`"),
         (lambda completion, answer, question, tests: 0, "not clear what `tests`"),
         (lambda completion, level: 0, "not clear what `level`"),
+        (lambda answer, truth, question: 0, "not clear what `truth`"),
+        (lambda question, answer, expected: 0, "not clear what `expected`"),
         (lambda completions, **columns: 0, "one completion at a time"),
         (lambda question, answer: 0, "no parameter for the completion"),
     ],

@@ -70,7 +70,7 @@ def _by_name(parameters: Sequence[Parameter]) -> dict[str, str]:
         if p.name in ("completions", "prompts") and p.default is p.empty:
             raise _unfit(f"`{p.name}` suggests a list, and it is given one completion at a time")
         meant = _SYNONYMS.get(p.name)
-        if meant and meant not in given.values() and (p.default is p.empty or p.default is None):
+        if meant and meant not in given.values() and (p.default is p.empty or _is_blank(p)):
             given[p.name] = meant
     return given
 
@@ -82,18 +82,26 @@ def _by_place(
     placed = [p for p in parameters if p.kind is not p.KEYWORD_ONLY]
     usual = {p.name: name for p, name in zip(placed, _NAMES, strict=False)}
     others = [p.name for p in parameters if p.name not in named and p.default is p.empty]
-    if not named:
-        others += [p.name for p in placed[: len(_NAMES)] if p.default is None]
     in_order = all(usual.get(parameter, name) == name for parameter, name in named.items())
+    if not named or (in_order and "question" in map(named.get, usual)):
+        others += [p.name for p in placed[: len(_NAMES)] if p.name not in named and _is_blank(p)]
     if in_order and (takes_more or len(usual) == len(_NAMES)):
         found = {p: usual[p] for p in others if p in usual and usual[p] not in named.values()}
     else:
         found = {}
     if len(others) == 1 and "completion" not in (named | found).values():
-        found = {others[0]: "completion"}
+        # In (answer, truth, question), `answer` may well be the model's.
+        swapped = usual.get(others[0]) == "answer" and placed[0].name == "answer"
+        if not swapped and others[0] not in _SYNONYMS:
+            found = {others[0]: "completion"}
     if unclear := [parameter for parameter in others if parameter not in found]:
         raise _unfit(f"it is not clear what `{unclear[-1]}` should get")
     return found
+
+
+def _is_blank(parameter: Parameter) -> bool:
+    """Whether its default only stands in for a value."""
+    return isinstance(parameter.default, str | None) and not parameter.default
 
 
 def _unfit(why: str) -> UsageError:

@@ -4,7 +4,7 @@ import copy
 import logging
 import re
 import string
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -26,7 +26,7 @@ from agilerl_llm._data._messages import (
     text_of,
 )
 from agilerl_llm._data._rendering import Renderer
-from agilerl_llm._data._transcript import NOTHING, Transcript
+from agilerl_llm._data._transcript import NOTHING, Draft, Transcript
 from agilerl_llm._data._turns import Turns
 
 _log = logging.getLogger("agilerl")
@@ -50,6 +50,16 @@ class Example:
     prompt: np.ndarray
     responses: list[Transcript]
     """Each with its prompt. A blank one has nothing to learn."""
+
+
+@dataclass(frozen=True)
+class _Plain:
+    prompt: str
+    responses: list[str]
+
+
+Drafted = Example | _Plain | list[tuple[str, Draft]]
+"""An example, or its text: plain, or for each response its first prompt and its sequences."""
 
 
 class Chat:
@@ -125,7 +135,20 @@ class Chat:
         messages = self._asked(question, given, values or {})
         return self._prompt(messages, options, self.chat or given is not None)
 
-    def example(self, values: Values, prompt: str, responses: Sequence[str]) -> Example:
+    def examples(self, rows: Sequence[Drafted]) -> list[Example]:
+        """Many rows are encoded much faster together than one by one."""
+        drafts = [draft for row in rows if isinstance(row, list) for _, draft in row]
+        transcripts, examples = iter(self.encode.transcripts(drafts)), []
+        plain = iter(self._plain([row for row in rows if isinstance(row, _Plain)]))
+        for row in rows:
+            if isinstance(row, list):
+                responses = [next(transcripts) for _ in row]
+                examples.append(Example(row[0][0], responses[0].prompt, responses))
+            else:
+                examples.append(next(plain) if isinstance(row, _Plain) else row)
+        return examples
+
+    def draft(self, values: Values, prompt: str, responses: Sequence[str]) -> Drafted:
         """From the columns of those names. Where one holds both, it is a whole conversation."""
         question, options = values[prompt], options_of(values)
         given = messages_in(question, "A prompt")
@@ -137,18 +160,19 @@ class Chat:
             wholes = [messages_in(values[column], "A response") or [] for column in responses]
             if not given[1:] or all(whole[:1] == given[:1] for whole in wholes):
                 first = first_difference(wholes)
-                return _example([self._transcript(whole, first, options) for whole in wholes])
+                return [self._draft(whole, first, options) for whole in wholes]
             asked = given = given[:-1]
         forms = [asked, given or as_messages(str(question), "A prompt")]
         replies = [_response(values[column], forms) for column in responses]
         if given is None and not self.chat:
-            plain = self._prompt(asked, options, False)
-            return Example(plain.text, plain.tokens, [self._plain(plain, r) for r in replies])
+            if any(len(reply) > 1 for reply in replies):
+                raise _needs_chat("A response of several messages")
+            return _Plain(plain_text(asked, options), [plain_text(reply, {}) for reply in replies])
         found = []
         for reply in replies:
             whole, begun = followed(asked, reply)
-            found.append(self._transcript(whole, len(whole) - len(reply), options, begun))
-        return _example(found)
+            found.append(self._draft(whole, len(whole) - len(reply), options, begun))
+        return found
 
     def decode(self, tokens: Sequence[int] | np.ndarray) -> str:
         """A completion's text up to the end of its turn, with any tags that are special tokens."""
@@ -187,19 +211,19 @@ class Chat:
     def _prompt(self, messages: Messages, options: Options, templated: bool) -> Prompt:
         if not templated:
             text = plain_text(messages, options)
-            return Prompt(text, self.encode.plain(text), [])
+            return Prompt(text, self.encode.plain([text])[0], [])
         self._refuse_templated(messages[-1:])
         text = self._turns.prompt(messages, options)
         return Prompt(text, self.encode(text), messages)
 
-    def _transcript(
+    def _draft(
         self, messages: Messages, first: int, options: Options, begun: str = ""
-    ) -> tuple[str, Transcript]:
+    ) -> tuple[str, Draft]:
         replies = (m for m in messages[first:] if m["role"] == "assistant")
         if all(is_blank(m | {"content": text_of(m).removeprefix(begun)}) for m in replies):
-            return "", Transcript.joined([])
+            return "", []
         self._refuse_templated(messages[:first][-1:])
-        return self._turns.transcript(messages, first, options, begun)
+        return self._turns.draft(messages, first, options, begun)
 
     def _refuse_templated(self, messages: Messages) -> None:
         cue = self._render.cue.strip()
@@ -211,22 +235,20 @@ class Chat:
                 "Give chat=False (--chat false), or the messages themselves."
             )
 
-    def _plain(self, prompt: Prompt, reply: Messages) -> Transcript:
-        if len(reply) > 1:
-            raise _needs_chat("A response of several messages")
-        text = plain_text(reply, {})
-        said = self._plain_turn(prompt.text, text) if text.strip() else NOTHING
-        return Transcript.alternating([prompt.tokens, said])
+    def _plain(self, rows: Sequence[_Plain]) -> Iterator[Example]:
+        pairs = [(row.prompt, text) for row in rows for text in row.responses if text.strip()]
+        turns = iter(self._plain_turns(pairs))
+        for row, prompt in zip(rows, self.encode.plain([row.prompt for row in rows]), strict=True):
+            said = [next(turns) if text.strip() else NOTHING for text in row.responses]
+            yield Example(row.prompt, prompt, [Transcript.alternating([prompt, s]) for s in said])
 
-    def _plain_turn(self, before: str, text: str) -> np.ndarray:
-        text, end = self._render.without_end(self.encode.without_start(text))
-        end = self.tokenizer.eos_token_id if end is None else end
-        return np.append(self.encode.after(before, text), np.int32(end))
-
-
-def _example(found: Sequence[tuple[str, Transcript]]) -> Example:
-    text, first = found[0]
-    return Example(text, first.prompt, [transcript for _, transcript in found])
+    def _plain_turns(self, pairs: Sequence[tuple[str, str]]) -> list[np.ndarray]:
+        """For each text before a turn, and the turn's own."""
+        bare = [self._render.without_end(self.encode.without_start(text)) for _, text in pairs]
+        said = self.encode.each_after([(p[0], b[0]) for p, b in zip(pairs, bare, strict=True)])
+        usual = self.tokenizer.eos_token_id
+        ends = [np.int32(usual if end is None else end) for _, end in bare]
+        return list(map(np.append, said, ends))
 
 
 def plain_text(messages: Messages, options: Options) -> str:

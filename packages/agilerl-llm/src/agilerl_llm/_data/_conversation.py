@@ -83,7 +83,7 @@ class Conversation(Chat):
         if not self.chat:
             return self._by_pieces(messages, options)
         wrapped, first, begun = self._wrapped(messages)
-        found = self._turns.transcript(wrapped, first, options, begun)[1]
+        (found,) = self.encode.transcripts([self._turns.draft(wrapped, first, options, begun)[1]])
         added = len(wrapped) - len(messages)
         return Transcript(found.tokens, found.marks, tuple(turn - added for turn in found.turns))
 
@@ -128,7 +128,7 @@ class Conversation(Chat):
         before = self.begin(plain_text(parts[0], options))
         text, pieces = before.text, [before.tokens]
         for said, told in itertools.zip_longest(parts[1::2], parts[2::2]):
-            pieces.append(self._plain_turn(text, plain_text(said, {})))
+            pieces += self._plain_turns([(text, plain_text(said, {}))])
             if told is not None:
                 text = f"\n{plain_text(told, {})}"
                 pieces.append(self._between(self.tokenizer.eos_token, text))

@@ -52,7 +52,7 @@ class _Chat(Chat):
             text = self._render(asked, {}, add_generation_prompt=True)
         return Prompt(text, self.encode(text), messages)
 
-    def example(self, values: Values, prompt: str, responses: Sequence[str]) -> Example:
+    def draft(self, values: Values, prompt: str, responses: Sequence[str]) -> Example:
         question = values[prompt]
         if isinstance(question, list) and any(question == values[column] for column in responses):
             question = question[:-1]

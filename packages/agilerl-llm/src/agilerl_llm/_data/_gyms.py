@@ -16,7 +16,7 @@ from agilerl.plugin_api import UsageError, integer
 from agilerl_llm._data._chat import Chat
 from agilerl_llm._data._columns import MissingColumn
 from agilerl_llm._data._dealing import Game, Gym
-from agilerl_llm._data._held_out import repeated, scattered, without_copies
+from agilerl_llm._data._held_out import announce_copies, scattered, without_copies
 from agilerl_llm._data._messages import OPTION_COLUMNS, messages_in, without_padding
 from agilerl_llm._data._rewards import Reward, load_reward, reward_of
 from agilerl_llm._data._rows import Row, encode, has_answer
@@ -63,8 +63,8 @@ class TableGym(Gym):
         given = len(train) + len(test)
         if not isinstance(test_dataset, Table):  # a run has kept its tables apart already
             test = without_copies(train, test, self._prompt)
-        if not same and (count := repeated(train, test, self._prompt)):
-            _log.warning("%d held-out rows have a prompt that is also trained on.", count)
+        elif not same:
+            announce_copies(train, test, self._prompt)
         self._answered = chat.version > 1 and any(map(has_answer, train.rows))
         self._train = self._encode(train, "the held-out data" if same else "the training data")
         held_out = self._train if same else self._encode(test, "the held-out data")

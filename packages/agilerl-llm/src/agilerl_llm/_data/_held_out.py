@@ -97,13 +97,16 @@ def _unlike(table: Table, other: Table, column: str, key: _Key) -> Table:
     return table.take([i for i, row in enumerate(table.rows) if key(row, column) not in known])
 
 
-def repeated(train: Table, test: Table, column: str) -> int:
-    return len(test) - len(_unlike(test, train, column, _prompt))
+def announce_copies(train: Table, test: Table, column: str) -> None:
+    if count := len(test) - len(_unlike(test, train, column, _prompt)):
+        _log.warning("%d held-out rows have a prompt that is also trained on.", count)
 
 
 def without_copies(train: Table, test: Table, column: str) -> Table:
     """The held-out rows whose prompt is not trained on, if there are any."""
-    kept = _unlike(test, train, column, _prompt) or test
+    if not (kept := _unlike(test, train, column, _prompt)):
+        announce_copies(train, test, column)
+        return test
     _announce(test, kept, "they repeat training rows, and would flatter the score")
     return kept
 

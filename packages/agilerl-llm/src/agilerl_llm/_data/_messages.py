@@ -42,8 +42,10 @@ def as_messages(given: object, what: str) -> Messages:
 
 
 def _message(given: object) -> Message | None:
-    if not isinstance(given, Mapping):
+    if not isinstance(given, dict | Mapping):
         return None
+    if len(given) == 2 and given.get("role") in USUAL_ROLES and type(given.get("content")) is str:
+        return dict(given)
     message = {}
     for key, value in given.items():
         usual = str(key).strip().lower()
@@ -88,7 +90,8 @@ def is_parts(content: object) -> bool:
 
 
 def text_of(message: Message) -> str:
-    content = message["content"]
+    if isinstance(content := message["content"], str):
+        return content
     if is_parts(content):
         return "\n".join(part["text"] for part in content)
     return "" if content is None else str(content)
@@ -108,7 +111,9 @@ def parsed(text: str) -> object:
 
 def messages_in(value: object, what: str) -> Messages | None:
     """None if it is text, or a number or other value that stands for its text."""
-    if isinstance(value, str) and _LIST_OF_OBJECTS.match(value):
+    if isinstance(value, str):
+        if not _LIST_OF_OBJECTS.match(value):
+            return None
         if (found := parsed(value)) is value and _LIKE_MESSAGES.fullmatch(value):
             raise UsageError(f"{what} looks like messages, but is not valid JSON: {brief(value)}.")
         if isinstance(found, list) and any(_speaks(each) for each in found):
@@ -130,7 +135,9 @@ def _speaks(given: object) -> bool:
 
 def options_of(values: Mapping[str, object]) -> Options:
     """From a row's `tools` and `chat_template_kwargs`."""
-    tools, keywords = (values.get(column) for column in OPTION_COLUMNS)
+    tools, keywords = map(values.get, OPTION_COLUMNS)
+    if tools is None and keywords is None:
+        return {}
     keywords = parsed(keywords.strip()) if isinstance(keywords, str) else keywords
     if keywords and not isinstance(keywords, Mapping):
         raise UsageError(f"chat_template_kwargs must be an object, not {brief(keywords)}.")

@@ -21,6 +21,7 @@ MARK = "\ue000turn\ue000"
 _ASKED: Message = {"role": "user", "content": "\ue000asked\ue000"}
 _SAID: Message = {"role": "assistant", "content": MARK}
 _ARGUMENTS = '{"key":  "value"}'
+_CALL_ID = "123456789"
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _DATE = datetime.datetime(2025, 1, 1)
 """For chat templates that print today's, under which no run could be repeated or resumed."""
@@ -124,6 +125,8 @@ class Renderer:
         content = message["content"]
         if is_parts(content) and not self._takes_parts:
             content = text_of(message)
+        elif isinstance(content, dict | list) and not is_parts(content) and self._drops_objects:
+            content = json.dumps(content, ensure_ascii=False, default=str)
         if message["role"] == "assistant" and isinstance(content, str):
             content = self.without_end(content)[0]
         if "tool_calls" not in message or not self._call_forms:
@@ -145,6 +148,17 @@ class Renderer:
         return self.attempt(parts, {}) == self.attempt(whole, {})
 
     @functools.cached_property
+    def _drops_objects(self) -> bool:
+        """Whether it writes a tool's result only if that is text."""
+        form = self._call_forms[0] if self._call_forms else ("", False)
+        result = {"role": "tool", "name": "called_tool", "tool_call_id": _CALL_ID}
+        as_text, as_object = (
+            "its_result" in self._tried_call(*form, result | {"content": content})
+            for content in ("its_result", {"key": "its_result"})
+        )
+        return as_text and not as_object
+
+    @functools.cached_property
     def _call_forms(self) -> list[tuple[str | None, bool]]:
         """The content beside a call, and whether its arguments are text, that come out right."""
         return [
@@ -155,13 +169,13 @@ class Renderer:
             and (_ARGUMENTS in text or not as_text)
         ]
 
-    def _tried_call(self, blank: str | None, as_text: bool) -> str:
+    def _tried_call(self, blank: str | None, as_text: bool, *after: Message) -> str:
         arguments = _ARGUMENTS if as_text else json.loads(_ARGUMENTS)
         function = {"name": "called_tool", "arguments": arguments}
-        call = {"id": "123456789", "type": "function", "function": function}
+        call = {"id": _CALL_ID, "type": "function", "function": function}
         parameters = {"type": "object", "properties": {}, "required": []}
         listed = {"name": "listed_tool", "description": "A tool.", "parameters": parameters}
-        messages = [_ASKED, _SAID | {"content": blank, "tool_calls": [call]}]
+        messages = [_ASKED, _SAID | {"content": blank, "tool_calls": [call]}, *after]
         text = self.attempt(messages, {"tools": [{"type": "function", "function": listed}]})
         return text.partition(_ASKED["content"])[2]
 

@@ -3,14 +3,14 @@
 import contextlib
 import hashlib
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from agilerl.plugin_api import UsageError
-from agilerl_llm._data._chat import Chat
+from agilerl_llm._data._chat import Chat, Example
 from agilerl_llm._data._code import brief
 from agilerl_llm._data._messages import messages_in
 from agilerl_llm._data._tables import Table
@@ -18,6 +18,7 @@ from agilerl_llm._data._transcript import Transcript
 
 _log = logging.getLogger("agilerl")
 _NAMED = 3
+_AT_ONCE = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,17 +43,8 @@ def encode(
 ) -> list[Row]:
     """Responses are cut at `limit`. A row that is empty, or has under `least` room, is dropped."""
     rows, dropped, cut = [], {}, []
-    talks = chat.version > 1 and _holds_conversations(table, prompt, responses)
-    for position, values in enumerate(table.rows):
-        where = table.where(position)
-        try:
-            if talks and (given := values[prompt]) == []:
-                values = values | {prompt: ""}
-            elif talks and str(given).strip() and not messages_in(given, "A conversation"):
-                raise UsageError(f"Other rows are lists of messages, but this is {brief(given)}.")
-            example = chat.example(values, prompt, responses)
-        except UsageError as error:
-            raise UsageError(f"In {where}: {error}") from None
+    for position, example in enumerate(_examples(table, chat, prompt, responses)):
+        where, values = table.where(position), table.rows[position]
         whole, length = example.responses, len(example.prompt)
         empty = [column for column, one in zip(responses, whole, strict=False) if not one.learned]
         kept = tuple(response.cut(limit) for response in whole)
@@ -74,6 +66,24 @@ def encode(
             *(len(cut), role, limit, cut[0]),
         )
     return rows
+
+
+def _examples(table: Table, chat: Chat, prompt: str, responses: Sequence[str]) -> Iterator[Example]:
+    talks = chat.version > 1 and _holds_conversations(table, prompt, responses)
+    drafts = []
+    for position, values in enumerate(table.rows):
+        try:
+            if talks and (given := values[prompt]) == []:
+                values = values | {prompt: ""}
+            elif talks and not messages_in(given, "A conversation") and str(given).strip():
+                raise UsageError(f"Other rows are lists of messages, but this is {brief(given)}.")
+            drafts.append(chat.draft(values, prompt, responses))
+        except UsageError as error:
+            raise UsageError(f"In {table.where(position)}: {error}") from None
+        if len(drafts) == _AT_ONCE:
+            yield from chat.examples(drafts)
+            drafts = []
+    yield from chat.examples(drafts)
 
 
 def _holds_conversations(table: Table, prompt: str, responses: Sequence[str]) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
@@ -15,6 +16,7 @@ LEARNED, RESTART = 1, -1
 _NEIGHBOURS = 48
 """Characters that may bear on the token after them."""
 _BARE = {"verbose": False, "return_attention_mask": False, "return_token_type_ids": False}
+_END = operator.itemgetter(1)
 NOTHING = np.empty(0, np.int32)
 
 
@@ -86,6 +88,10 @@ class Span:
     message: int
 
 
+Draft = list[tuple[str, Sequence[Span]]]
+"""A transcript that is still text: each of its sequences, with the turns in it."""
+
+
 class Encoder:
     """A token depends on its neighbours, so text is encoded where it stands and never alone."""
 
@@ -96,11 +102,15 @@ class Encoder:
         encoded = self._tokenizer(text, add_special_tokens=add_special_tokens, **_BARE)
         return np.array(encoded["input_ids"], np.int32)
 
-    def plain(self, text: str) -> np.ndarray:
-        """The start of a text, with the tokens that the tokenizer puts before one, once."""
+    def each(self, texts: list[str]) -> list[np.ndarray]:
+        found = self._tokenizer(texts, add_special_tokens=False, **_BARE) if texts else {}
+        return [np.array(ids, np.int32) for ids in found.get("input_ids", ())]
+
+    def plain(self, texts: list[str]) -> list[np.ndarray]:
+        """The starts of texts, with the tokens that the tokenizer puts before one, once."""
         if self._tokenizer.bos_token_id in self._start.tolist():
-            text = self.without_start(text)
-        return np.append(self._start, self(text))
+            texts = list(map(self.without_start, texts))
+        return [np.concatenate([self._start, tokens]) for tokens in self.each(texts)]
 
     def without_start(self, text: str) -> str:
         start = self._tokenizer.bos_token
@@ -108,27 +118,50 @@ class Encoder:
 
     def after(self, before: str, text: str) -> np.ndarray:
         """The tokens of `text` once those of `before` are fixed, as a prompt's are."""
-        for context in (before[-_NEIGHBOURS:], "\n"):
-            head, whole = self(context), self(context + text)
-            if np.array_equal(whole[: len(head)], head):
-                return whole[len(head) :]
-        return self(text)
+        return self.each_after([(before, text)])[0]
 
-    def marked(self, text: str, spans: Sequence[Span]) -> Transcript:
+    def each_after(self, pairs: Sequence[tuple[str, str]]) -> list[np.ndarray]:
+        found = dict[int, np.ndarray]()
+        for contexts in ([before[-_NEIGHBOURS:] for before, _ in pairs], ["\n"] * len(pairs)):
+            left = [i for i in range(len(pairs)) if i not in found]
+            heads = self.each([contexts[i] for i in left])
+            wholes = self.each([contexts[i] + pairs[i][1] for i in left])
+            for i, head, whole in zip(left, heads, wholes, strict=True):
+                if np.array_equal(whole[: len(head)], head):
+                    found[i] = whole[len(head) :]
+        return [found[i] if i in found else self(text) for i, (_, text) in enumerate(pairs)]
+
+    def transcripts(self, drafts: Sequence[Draft]) -> list[Transcript]:
+        """In one call of the tokenizer, which shares its work among the cores."""
+        texts = [text for draft in drafts for text, _ in draft]
+        fast = getattr(self._tokenizer, "is_fast", False)
+        options = _BARE | {"add_special_tokens": False, "return_offsets_mapping": fast}
+        found = self._tokenizer(texts, **options) if texts else {"input_ids": []}
+        encoded = zip(
+            found["input_ids"], found.get("offset_mapping", [None] * len(texts)), strict=True
+        )
+        return [
+            Transcript.joined([self._marked(*sequence, *next(encoded)) for sequence in draft])
+            for draft in drafts
+        ]
+
+    def _marked(
+        self,
+        text: str,
+        spans: Sequence[Span],
+        ids: list[int],
+        offsets: list[tuple[int, int]] | None,
+    ) -> Transcript:
         """Tokens that overlap a span are learned. The last span goes on to the end."""
-        if getattr(self._tokenizer, "is_fast", False):
-            found = self._tokenizer(
-                text, add_special_tokens=False, return_offsets_mapping=True, **_BARE
-            )
-            tokens = np.array(found["input_ids"], np.int32)
-            ends = np.maximum.accumulate([end for _, end in found["offset_mapping"]])
+        tokens = np.array(ids, np.int32)
+        if offsets is not None:
+            ends = np.maximum.accumulate(np.fromiter(map(_END, offsets), np.int64, len(ids)))
             starts = ends.searchsorted([span.start for span in spans], "right").tolist()
             stops = (ends.searchsorted([span.stop for span in spans]) + 1).tolist()
         else:
-            tokens = self(text)
 
             def count(position: int) -> int:
-                return shared_length(tokens.tolist(), self(text[:position]).tolist())
+                return shared_length(ids, self(text[:position]).tolist())
 
             starts, stops = [count(s.start) for s in spans], [count(s.stop) for s in spans]
         marks, turns = np.zeros(len(tokens), np.int8), []

@@ -21,10 +21,11 @@ from agilerl_llm._data._messages import (
     text_of,
 )
 from agilerl_llm._data._rendering import MARK, Renderer
-from agilerl_llm._data._transcript import Span, Transcript, shared_length
+from agilerl_llm._data._transcript import Draft, Span, shared_length
 
 _CLOSING_TAG = re.compile(r"</[\w:]+>|\[/\w+\]|<\w+\|>")
 _HALF_A_TAG = re.compile(r"<[^<>\s]*\Z")
+_INSTRUCTING = ("system", "developer")
 _REOPENED = 64
 """Characters at the end of a prompt that may hold the start of the reply's own text."""
 
@@ -41,6 +42,8 @@ class Turns:
         self._render, self._tell = render, tell
         self._asked: tuple[object, str] = (None, "")
         """The latest prompt of a turn, which a second response to it needs again."""
+        self._written = set[tuple[str, bool]]()
+        """The roles, as the first message or a later one, whose text the template has written."""
 
     def prompt(self, messages: Messages, options: Options) -> str:
         """A last message of the assistant is continued."""
@@ -55,9 +58,9 @@ class Turns:
         self._check_context(messages, 0, options, text, how)
         return text
 
-    def transcript(
+    def draft(
         self, messages: Messages, first: int, options: Options, begun: str = ""
-    ) -> tuple[str, Transcript]:
+    ) -> tuple[str, Draft]:
         """The first prompt, and the turns from message `first` on, which has `begun` already."""
         messages, turns, checked = self._render.fitted(messages), list[_Turn](), 0
         roles = [message["role"] for message in messages]
@@ -71,15 +74,15 @@ class Turns:
             with contextlib.suppress(*[UsageError] * greets):
                 turns.append(self._turn(messages[: i + 1], checked, options, begun * (i == first)))
                 checked = i + 1
-        sequences, spans = [], list[Span]()
+        sequences, spans = Draft(), list[Span]()
         for turn, following in zip(turns, [*turns[1:], None], strict=False):
             spans.append(turn.span)
             if not following or not following.text[: following.span.start].startswith(
                 turn.text[: turn.span.stop]
             ):
-                sequences.append(self._render.encode.marked(turn.text, spans))
+                sequences.append((turn.text, spans))
                 spans = []
-        return turns[0].text[: turns[0].span.start] if turns else "", Transcript.joined(sequences)
+        return turns[0].text[: turns[0].span.start] if turns else "", sequences
 
     def _turn(self, messages: Messages, checked: int, options: Options, begun: str) -> _Turn:
         render, (*context, said) = self._render, messages
@@ -108,7 +111,7 @@ class Turns:
                     raise _left_out("the assistant's turns")
                 self._tell("The chat template has no place for the text beside a tool call.")
         for field in BEYOND_CONTENT:
-            if field in said and not _shows(text[start:], said[field]):
+            if field in said and not _shows(text[start:], said[field], content):
                 self._need(messages, -1, field, options, whole)
         if not text.startswith(asked) and not begun:
             self._tell(
@@ -167,13 +170,20 @@ class Turns:
     ) -> None:
         """What the assistant is told must be there. Its earlier reasoning need not."""
         for i, message in enumerate(messages[start:], start):
-            field = "tool_calls" if message["role"] == "assistant" else "content"
-            if field in message and not (field == "content" and text_of(message).strip() in text):
-                self._need(messages, i, field, options, text, **{how: True})
-        tools = options.get("tools")
-        if not start and isinstance(tools, list) and not _shows(text, tools):
-            bare = options | {"tools": None}
-            if self._render.attempt(messages, bare, **{how: True}) == text:
+            if message["role"] == "assistant":
+                if "tool_calls" in message:
+                    self._need(messages, i, "tool_calls", options, text, **{how: True})
+            elif told := text_of(message).strip():
+                kind = (message["role"], i == 0)
+                if kind not in self._written or told not in text:  # short text is there by chance
+                    self._need(messages, i, "content", options, text, **{how: True})
+                    self._written.add(kind)
+        if not start and isinstance(tools := options.get("tools"), list):
+            # A system message may list them itself. Elsewhere a name is only a mention.
+            talk = " ".join(text_of(m) for m in messages if m["role"] not in _INSTRUCTING)
+            if _shows(text, tools, talk):
+                return
+            if self._render.attempt(messages, options | {"tools": None}, **{how: True}) == text:
                 raise _left_out("`tools`")
 
     def _need(
@@ -205,12 +215,19 @@ def _holds(text: str, part: str) -> bool:
     return part.strip() in text or "".join(part.split()) in "".join(text.split())
 
 
-def _shows(text: str, value: object) -> bool:
-    """Whether it plainly has this reasoning, or the names of these tools or calls."""
+def _shows(text: str, value: object, mentions: str) -> bool:
+    """Whether it plainly has this reasoning, or names these tools or calls beyond `mentions`."""
     if not isinstance(value, list):
         return isinstance(value, str) and _holds(text, value)
     names = collections.Counter(_names(value))
-    return names.total() == len(value) and all(text.count(k) >= n for k, n in names.items())
+    return names.total() == len(value) and all(
+        _count(name, text) - _count(name, mentions) >= n for name, n in names.items()
+    )
+
+
+def _count(name: str, text: str) -> int:
+    """Of its uses as a word of its own."""
+    return len(re.findall(rf"(?<!\w){re.escape(name)}(?!\w)", text)) if name in text else 0
 
 
 def _names(entries: Iterable[object]) -> Iterable[str]:
