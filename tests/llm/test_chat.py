@@ -180,7 +180,7 @@ CALLS = assistant(None, tool_calls=[call("rain", {"in": town}) for town in ("Osl
         ("keeps all", {"target": [say("asistant", "b")]}, "Did you mean 'assistant'"),
         ("keeps all", {"target": assistant(None, tool_calls=[call("", {})])}, "function's `name`"),
         ("keeps all", {"prompt": "[{'role': 'user'} {'role': 'user'}]"}, "not valid JSON"),
-        ("keeps all", {"tools": "hammer"}, "`tools` must be a list"),
+        ("keeps all", {"tools": "[{name: rain}]"}, "`tools` must be a list"),
         (None, {"target": CALLS}, "`tool_calls` has no place in plain text"),
     ],
 )
@@ -461,3 +461,10 @@ def test_rows_that_are_encoded_together_keep_their_own_tokens():
 
     usable = [row for row in rows if row["messages"][-1]["content"]]
     assert learned(rows) == sorted(learned([row])[0] for row in usable)
+
+
+@pytest.mark.parametrize("tools", ["hammer, saw", ["hammer"], 2])
+def test_a_tools_column_that_defines_none_is_ignored_with_a_notice(tools, caplog):
+    row = {"prompt": "a", "target": "b"}
+    assert taught(row | {"tools": tools}) == taught(row)
+    assert "defines no tool" in caplog.text

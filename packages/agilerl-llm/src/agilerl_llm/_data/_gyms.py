@@ -17,7 +17,12 @@ from agilerl_llm._data._chat import Chat
 from agilerl_llm._data._columns import MissingColumn
 from agilerl_llm._data._dealing import Game, Gym
 from agilerl_llm._data._held_out import announce_copies, scattered, without_copies
-from agilerl_llm._data._messages import OPTION_COLUMNS, messages_in, without_padding
+from agilerl_llm._data._messages import (
+    OPTION_COLUMNS,
+    messages_in,
+    without_other_tools,
+    without_padding,
+)
 from agilerl_llm._data._rewards import Reward, load_reward, reward_of
 from agilerl_llm._data._rows import Row, encode, has_answer
 from agilerl_llm._data._tables import Table, read_splits
@@ -104,7 +109,8 @@ class TableGym(Gym):
                         break
             else:
                 raise missing from None
-        return without_padding(train), test and without_padding(test)
+        train = without_other_tools(without_padding(train))
+        return train, test and without_other_tools(without_padding(test))
 
     def _encode(self, table: Table, role: str) -> list[Row]:
         if self._chat.version > 1 and "answer" in table.rows[0]:

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import difflib
 import json
+import logging
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -15,6 +16,7 @@ from agilerl_llm._data._code import brief
 from agilerl_llm._data._tables import Table
 from agilerl_llm._data._transcript import shared_length
 
+_log = logging.getLogger("agilerl")
 Message = dict[str, Any]
 Messages = list[Message]
 Options = dict[str, object]
@@ -153,6 +155,16 @@ def _objects(given: object, what: str) -> Messages:
     if len(objects) < len(listed):
         raise UsageError(f"`{what}` must be a list of objects, or its JSON, not {brief(given)}.")
     return objects
+
+
+def without_other_tools(table: Table) -> Table:
+    """A column may be called `tools` and hold only words about them, or a count."""
+    cells = [row["tools"] for row in table.rows if row.get("tools") not in (None, "", "[]")]
+    items = [item for cell in cells for item in (cell if isinstance(cell, list) else [cell])]
+    if not items or not all(isinstance(i, str | int | float) and "{" not in str(i) for i in items):
+        return table
+    _log.warning("The column `tools` of %s defines no tool, so it is ignored.", table.name)
+    return replace(table, rows=[row | {"tools": None} for row in table.rows])
 
 
 def without_padding(table: Table) -> Table:
