@@ -19,7 +19,9 @@ from agilerl_llm._data._dealing import Game, Gym
 from agilerl_llm._data._held_out import announce_copies, scattered, without_copies
 from agilerl_llm._data._messages import (
     OPTION_COLUMNS,
+    SYSTEM,
     messages_in,
+    with_system,
     without_other_tools,
     without_padding,
 )
@@ -103,12 +105,14 @@ class TableGym(Gym):
             for names in cls._other_names:
                 with contextlib.suppress(MissingColumn):
                     others = {k: (columns or {}).get(v, v) for k, v in names.items()}
-                    train, test = read(optional, columns=others | dict(columns or {}))
+                    train, test = read((*optional, SYSTEM), columns=others | dict(columns or {}))
                     said = messages_in(train.rows[0][cls._prompt], "A conversation") or []
                     if any(message["role"] == "user" for message in said):
                         break
             else:
                 raise missing from None
+            talks = (cls._prompt, *cls._responses)
+            train, test = with_system(train, talks), test and with_system(test, talks)
         train = without_other_tools(without_padding(train))
         return train, test and without_other_tools(without_padding(test))
 

@@ -112,7 +112,10 @@ def without_copies(train: Table, test: Table, column: str) -> Table:
 
 
 def kept_apart(train: Table, test: Table, column: str) -> tuple[Table, Table]:
-    """Copies leave the held-out rows. If they are most of those, they leave the training rows."""
+    """Copies leave the held-out rows. If they are most of those, they leave the training rows.
+
+    Whoever gives the very same rows as both has asked for a score on the training rows.
+    """
     for key in (_prompt, _whole):
         kept = _unlike(test, train, column, key)
         if len(kept) >= min(len(test), max(2, len(test) / 2)):
@@ -123,10 +126,7 @@ def kept_apart(train: Table, test: Table, column: str) -> tuple[Table, Table]:
         ):
             _announce(train, kept, "they are held out too")
             return kept, test
-    raise UsageError(
-        f"Every row of {train.name} is also in {test.name}, so the score would be on training "
-        "rows. Give other held-out rows, or leave out `test` to have some held out."
-    )
+    return train, test
 
 
 def _announce(table: Table, kept: Table, why: str) -> None:

@@ -9,7 +9,7 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from agilerl.plugin_api import UsageError
 from agilerl_llm._data._code import brief
@@ -21,6 +21,7 @@ Message = dict[str, Any]
 Messages = list[Message]
 Options = dict[str, object]
 """What a chat template gets besides the messages."""
+SYSTEM = "system"
 OPTION_COLUMNS = ("tools", "chat_template_kwargs")
 CALLS = ("tool_calls", "function_call", "function_calls")
 BEYOND_CONTENT = (*CALLS, "reasoning_content", "reasoning", "thinking")
@@ -165,6 +166,19 @@ def without_other_tools(table: Table) -> Table:
         return table
     _log.warning("The column `tools` of %s defines no tool, so it is ignored.", table.name)
     return replace(table, rows=[row | {"tools": None} for row in table.rows])
+
+
+def with_system(table: Table, columns: Sequence[str]) -> Table:
+    """ShareGPT keeps a conversation's system message in a column of its own."""
+    rows = [dict(row) for row in table.rows]
+    for row in rows:
+        system = row.pop(SYSTEM, None)
+        for column in columns if isinstance(system, str) and system.strip() else ():
+            talk = parsed(cell.strip()) if isinstance(cell := row[column], str) else cell
+            first = talk[0] if isinstance(talk, list) and talk else None
+            if isinstance(first, dict) and SYSTEM not in (first.get("role"), first.get("from")):
+                row[column] = [{"role": SYSTEM, "content": system}, *cast(list[object], talk)]
+    return replace(table, rows=rows)
 
 
 def without_padding(table: Table) -> Table:

@@ -243,6 +243,8 @@ def _plain(value: Any, where: str, depth: int = 0) -> Any:
         if not value.isascii() and (half := _SURROGATE.search(value)):  # tokenizers fail on these
             raise UsageError(f"There is half a character, {half[0]!r}, in {where}. Remove it.")
         return str(value)
+    if type(value).__name__ == "NAType":  # pandas's gap, which cannot even be compared
+        return None
     if hasattr(value, "tolist"):  # NumPy and torch
         value = value.tolist()
     if isinstance(value, Mapping):
