@@ -248,9 +248,9 @@ def test_odd_rows_among_conversations_are_never_learned_as_text(caplog):
 
 def test_a_system_column_opens_a_conversation():
     talk = [{"from": who, "value": "a"} for who in ("human", "gpt")]
-    texts = taught([{"conversations": talk, "system": text} for text in ("Be brief.", pd.NA)])
+    texts = [taught({"conversations": talk, "system": text}) for text in (pd.NA, "Be brief.")]
     reply = "<|user|>a<|end|>\n<|assistant|>«a<|end|>»"
-    assert set(texts) == {reply, f"<|system|>Be brief.<|end|>\n{reply}"}
+    assert texts == [[reply], [f"<|system|>Be brief.<|end|>\n{reply}"]]
 
 
 def test_a_target_that_only_looks_like_messages_stays_text():

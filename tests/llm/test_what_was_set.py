@@ -170,5 +170,6 @@ def test_given_held_out_rows_share_no_prompt_with_training(caplog):
     gym = SFTGym(train.rows, table("xay").rows, WORDS)
     with gym.eval_mode():
         assert sorted(gym.reset()["prompt"]) == ["x", "y"] and gym.dropped == 1
-    with pytest.raises(ValueError, match="score would be on training rows"):
-        agilerl.train("SFT", train.rows, test=train.rows, model=language.model(), tokenizer=WORDS)
+    options = {"model": language.model(), "tokenizer": WORDS, "steps": 2, "population": 1}
+    agilerl.train("SFT", train.rows, test=train.rows, **options)
+    assert "6 held-out rows have a prompt that is also trained on" in caplog.text
