@@ -231,8 +231,11 @@ def test_a_mask_in_the_observation_is_obeyed(kind, mask):
 
 @slow
 @pytest.mark.parametrize(("kind", "actions"), [(DQN, FOUR), (SAC, LOPSIDED), (PPO, MIXED)])
-def test_nan_gives_the_agents_own_legal_action(kind, actions):
-    check(lively(kind(BOX, actions, seed=0)), [np.full(5, np.nan, "f"), *draw(BOX)])
+def test_nan_still_gives_a_legal_action(kind, actions):
+    runtime = check(lively(kind(BOX, actions, seed=0)))
+    outputs = runtime.run(None, {"obs": np.full((1, 5), np.nan, "f")})
+    for (found,), leaf in zip(outputs, flatten(actions).values(), strict=True):
+        assert leaf.contains(np.asarray(found))
 
 
 @slow

@@ -53,24 +53,34 @@ def observed(tables: Sequence[NDArray[np.generic]], past: Moments, extent: Exten
     distance = np.maximum(high - centre, centre - low) * (rows > 0)
     found = Extent(distance, np.zeros_like(rows), extent.share * _MEMORY / (_MEMORY + rows))
     doubtful = np.where(known, distance > _FAR * reach, high > low)
-    if np.count_nonzero(doubtful):
-        columns = [column for table in tables for column in table[np.isfinite(table).all(1)].T]
-        for i in doubtful.nonzero()[0]:
-            values = columns[i].astype(np.float64)
-            middle, edge = (centre[i], reach[i]) if known[i] else _bulk(values)
-            distances = np.abs(values - middle)
-            far = distances > _FAR * edge
-            found.share[i] += far.sum() / (_MEMORY + len(values))
-            if far.any() and found.share[i] <= _RARE:
-                found.reach[i] = distances[~far].max(initial=edge)
-                found.farthest[i] = distances.max()
-                for own, (value,) in zip(new, Moments.of([values[~far, None]]), strict=True):
-                    own[i] = value
+    if not np.count_nonzero(doubtful):
+        return Observed(new, found)
+    ends = np.cumsum([table.shape[1] for table in tables])
+    for table, end in zip(tables, ends, strict=True):
+        first = end - table.shape[1]
+        own = first + doubtful[first:end].nonzero()[0]
+        values = table[np.isfinite(table).all(1)][:, own - first].astype(np.float64)
+        if not values.size:
+            continue
+        middle, edge = np.where(known[own], (centre[own], reach[own]), _bulk(values))
+        distances = np.abs(values - middle)
+        far = distances > _FAR * edge
+        found.share[own] += far.sum(0) / (_MEMORY + len(values))
+        for column in (far.any(0) & (found.share[own] <= _RARE)).nonzero()[0]:
+            i, ordinary = own[column], ~far[:, column]
+            found.reach[i] = distances[ordinary, column].max(initial=edge[column])
+            found.farthest[i] = distances[:, column].max()
+            for moment, (value,) in zip(
+                new, Moments.of([values[ordinary, column, None]]), strict=True
+            ):
+                moment[i] = value
     return Observed(new, found)
 
 
-def _bulk(values: Array) -> tuple[float, float]:
-    """The centre, and how far most of the readings reach that differ from it."""
-    middle = float(np.median(values))
-    distances = np.abs(values - middle)
-    return middle, float(np.quantile(distances[distances > 0], 1 - _RARE, method="lower"))
+def _bulk(values: Array) -> tuple[Array, Array]:
+    """Each column's median, and how far most of the readings reach that differ from it."""
+    middle = np.sort(values, 0)[len(values) // 2]
+    distances = np.sort(np.abs(values - middle), 0)
+    differing = np.count_nonzero(distances, 0)
+    places = len(values) - differing + ((differing - 1) * (1 - _RARE)).astype(int)
+    return middle, distances[np.minimum(places, len(values) - 1), np.arange(len(middle))]

@@ -80,8 +80,8 @@ static __attribute__((noinline)) void transpose(const float* a, float* b) {
         }
 }
 
-template <class T> INLINE T larger(T a, T b) { return (a > b) | (a != a) ? a : b; }
-template <class T> INLINE T smaller(T a, T b) { return (a < b) | (a != a) ? a : b; }
+template <class T> INLINE T larger(T a, T b) { T m = a > b ? a : b; return a != a ? a : m; }
+template <class T> INLINE T smaller(T a, T b) { T m = a < b ? a : b; return a != a ? a : m; }
 
 // The C library's exp, tanh and erf do not vectorise. These do, and are good to about 2e-7.
 INLINE float exponential(float x) {
