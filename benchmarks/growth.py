@@ -17,7 +17,7 @@ from unittest import mock
 import psutil
 
 import agilerl
-from agilerl.runs._checkpoints import Checkpoints
+from agilerl.runs.checkpoints import Checkpoints
 
 USUAL = {"population": 8, "buffer": 400_000, "generations": 25}
 CREEP = 1.02

@@ -15,7 +15,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from agilerl_llm._model._trie import Trie
+from agilerl_llm.model.trie import Trie
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "llm"
 TOLERANCE = 1e-3

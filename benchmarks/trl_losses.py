@@ -163,7 +163,7 @@ def phrase(draw: random.Random) -> str:
 
 def policy_update(agent: Any, tokenizer: Any, folder: Path, draw: random.Random) -> dict[str, Any]:
     from agilerl.llm_envs import ReasoningGym  # type: ignore[import-not-found]
-    from agilerl_llm._losses import POLICY_LOSSES, group_advantages
+    from agilerl_llm.losses import POLICY_LOSSES, group_advantages
 
     rows = [{"question": phrase(draw), "answer": ""} for _ in range(PROMPTS)]
     gym = ReasoningGym(rows, rows, tokenizer, lambda *_: draw.random(), None, PROMPTS)

@@ -16,7 +16,7 @@ from unittest import mock
 import gymnasium
 
 import agilerl
-from agilerl.training._scale._crew import Crew
+from agilerl.training.ray.pool import WorkerPool
 
 MEMBERS, EVO_STEPS, TARGET = 8, 500, 1.6
 SUMS = 40_000
@@ -40,9 +40,9 @@ def expensive() -> gymnasium.Env:
 
 def trial(workers: int, generations: int, seed: int) -> dict[str, float]:
     """The first generation starts the workers and compiles, so it counts only in the whole call."""
-    ask, asked = Crew.ask, []
+    ask, asked = WorkerPool.ask, []
 
-    def asking(crew: Crew, calls: Any) -> Any:
+    def asking(crew: WorkerPool, calls: Any) -> Any:
         before, started = crew.traffic.copy(), time.perf_counter()
         replies = ask(crew, calls)
         asked.append((next(iter(calls.values()))[0], started, time.perf_counter(), before))
@@ -51,7 +51,7 @@ def trial(workers: int, generations: int, seed: int) -> dict[str, float]:
     settings: dict[str, Any] = {"training.evo_steps": EVO_STEPS, "training.eval_steps": 100}
     settings |= {"training.score_episodes": 2, "environment.vectorization": "sync"}
     started = time.perf_counter()
-    with tempfile.TemporaryDirectory() as out, mock.patch.object(Crew, "ask", asking):
+    with tempfile.TemporaryDirectory() as out, mock.patch.object(WorkerPool, "ask", asking):
         run = agilerl.train(
             "DQN",
             expensive,

@@ -17,7 +17,7 @@ from unittest import mock
 import yaml
 
 import agilerl
-from agilerl.cli import _main
+from agilerl.cli import main
 from support import ROOT, SMALL_RUN
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -79,7 +79,7 @@ def run_command(words):
     """Installing and `nox` are how the tests came to run, so only their names are checked."""
     match words:
         case ["agilerl", *arguments]:
-            _main(arguments)
+            main(arguments)
         case ["nox", "-s", session, *_]:
             assert f"def {session}(session" in (ROOT / "noxfile.py").read_text()
         case ["pip" | "uv", *arguments]:

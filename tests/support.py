@@ -15,9 +15,9 @@ from gymnasium import spaces
 import agilerl
 from agilerl.algorithms import DQN
 from agilerl.components import ReplayBuffer
-from agilerl.components._blocks import restore
-from agilerl.plugins._registry import registry
-from agilerl.runs._folder import RunFolder
+from agilerl.data.replay_blocks import restore
+from agilerl.plugins.registry import registry
+from agilerl.runs.folder import RunFolder
 
 ROOT = Path(__file__).parents[1]
 BOX, FOUR = spaces.Box(-1, 1, (5,)), spaces.Discrete(4)

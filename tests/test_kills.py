@@ -10,8 +10,8 @@ import pytest
 
 import agilerl
 import killed
-from agilerl.components import _blocks
-from agilerl.runs._folder import RunFolder
+from agilerl.data import replay_blocks
+from agilerl.runs.folder import RunFolder
 from support import assert_same_runs
 
 KILLS, IN_CI = 51, 3
@@ -34,7 +34,7 @@ def undisturbed(tmp_path_factory):
     "seed", [pytest.param(n, marks=[pytest.mark.kills] * (n >= IN_CI)) for n in range(KILLS)]
 )
 def test_a_killed_run_resumes(seed, undisturbed, monkeypatch):
-    monkeypatch.setattr(_blocks, "_LEAST_BYTES", killed.PIECE_BYTES)
+    monkeypatch.setattr(replay_blocks, "_LEAST_BYTES", killed.PIECE_BYTES)
     name, rng = list(killed.RUNS)[seed % 3], random.Random(seed)
     reference, seconds = undisturbed(name)
     while not kill(name, rng, seconds, in_a_write=seed % 2 == 0):
@@ -48,7 +48,7 @@ def kill(name, rng, seconds, in_a_write):
     """False if the moment was missed."""
     shutil.rmtree("run", ignore_errors=True)
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["agilerl.training._api", "pandas"])
+    context.set_forkserver_preload(["agilerl.training.api", "pandas"])
     process = context.Process(target=killed.train, args=(name, Path("run").absolute()))
     process.start()
 

@@ -12,8 +12,8 @@ import pytest
 
 import agilerl
 import language
-from agilerl.cli import _listings
-from agilerl.plugins._registry import registry
+from agilerl.cli import listings
+from agilerl.plugins.registry import registry
 from manual import PAGES, blocks, run_page, tiny_budget
 from support import ROOT
 
@@ -83,7 +83,7 @@ def test_the_manual_lists_the_declared_hyperparameters(name):
     row = next(r for r in overview.splitlines() if re.match(rf"\|[^|]*\b{name}\b", r))
     pages = re.findall(r"\]\(([^)#]+)", row)
     text = "".join((ROOT / "docs" / page).read_text(encoding="utf-8") for page in pages)
-    rows = {tuple(line.split()) for line in _listings.hyperparameters(name).splitlines()}
+    rows = {tuple(line.split()) for line in listings.hyperparameters(name).splitlines()}
     assert rows <= {tuple(line.split()) for line in text.splitlines()}
 
 

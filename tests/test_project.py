@@ -13,10 +13,10 @@ import click
 import pytest
 
 import agilerl
-from agilerl.cli._commands import command
-from agilerl.plugins._registry import registry
-from agilerl.training._api import Evaluation
-from agilerl.training._run import Run
+from agilerl.cli.commands import command
+from agilerl.plugins.registry import registry
+from agilerl.training.api import Evaluation
+from agilerl.training.run import Run
 from support import ROOT, python
 
 SNAPSHOT = Path(__file__).with_name("public_api.txt")

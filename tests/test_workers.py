@@ -15,11 +15,11 @@ import agilerl
 import faulty
 import language
 import manual
-from agilerl.cli import _main
-from agilerl.runs._folder import RunFolder
+from agilerl.cli import main
+from agilerl.runs.folder import RunFolder
 from agilerl.self_play import SelfPlay
-from agilerl.training._scale import _crew
-from agilerl.training._scale._cluster import on_loopback
+from agilerl.training.ray import pool as _crew
+from agilerl.training.ray.cluster import on_loopback
 from support import SMALL_RUN, assert_same_runs, python
 from teams import Nim
 
@@ -103,7 +103,7 @@ FAMILIES = {
 @pytest.fixture
 def killing(monkeypatch):
     """Kills worker 1's process whenever the nth call of that kind has just been sent to it."""
-    send, moments = _crew.Crew._send, {}
+    send, moments = _crew.WorkerPool._send, {}
 
     def sending(crew, place, method, *arguments):
         moments[method] = moments.get(method, 0) - (place == 1)
@@ -115,7 +115,7 @@ def killing(monkeypatch):
         os.kill(pid, signal.SIGKILL)
         return sent
 
-    monkeypatch.setattr(_crew.Crew, "_send", sending)
+    monkeypatch.setattr(_crew.WorkerPool, "_send", sending)
     return moments
 
 
@@ -191,13 +191,13 @@ def test_a_module_in_the_working_folder_travels_to_the_cluster(address, monkeypa
     Path("run.yaml").write_text(
         "algorithm: {name: DQN}\nenvironment: {name: mine, entrypoint: 'only_here:Pole'}"
     )
-    revive = _crew.Crew._revive
+    revive = _crew.WorkerPool._revive
 
     def without_the_file(crew, places):
         Path("only_here.py").unlink(missing_ok=True)
         return revive(crew, places)
 
-    monkeypatch.setattr(_crew.Crew, "_revive", without_the_file)
+    monkeypatch.setattr(_crew.WorkerPool, "_revive", without_the_file)
     monkeypatch.syspath_prepend(tmp_path)
     assert agilerl.train("run.yaml", steps=800, settings=SHORT, ray=address, progress=False).updates
 
@@ -211,7 +211,7 @@ def test_the_command_line_starts_a_ray_of_its_own_and_leaves_nothing_running():
     new = (p for p in psutil.process_iter(["cwd", "status"]) if p.pid not in before)
     here = [p for p in new if p.info["cwd"] == str(Path.cwd())]
     assert not psutil.wait_procs(here, 20)[1]
-    _main(["resume", "run", "--steps=1600", "--workers=0", "--quiet"])
+    main(["resume", "run", "--steps=1600", "--workers=0", "--quiet"])
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,8 @@ import agilerl
 from agilerl.algorithms import NeuralTS, NeuralUCB
 from agilerl.hpo.mutation import Mutations
 from agilerl.wrappers.make_evolvable import MakeEvolvable
-from agilerl_bandits._algorithms._confidence import Confidence
-from agilerl_bandits._algorithms._history import History
+from agilerl_bandits.algorithms.confidence import Confidence
+from agilerl_bandits.algorithms.history import History
 from support import assert_same
 
 SPACES = spaces.Box(-1, 1, (4,)), spaces.Discrete(3)

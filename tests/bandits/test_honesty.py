@@ -10,10 +10,10 @@ import safetensors.numpy
 from gymnasium import spaces
 
 import agilerl
-from agilerl_bandits._tables._cells import read_cells
-from agilerl_bandits._tables._encoding import TableEncoding
-from agilerl_bandits._tables._reading import Reading
-from agilerl_bandits._tables._splitting import split
+from agilerl_bandits.tables.cells import read_cells
+from agilerl_bandits.tables.encoding import TableEncoding
+from agilerl_bandits.tables.reading import Reading
+from agilerl_bandits.tables.splitting import split
 
 QUICK = {"label": "arm", "population": 1, "seed": 0, "progress": False}
 

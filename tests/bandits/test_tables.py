@@ -13,12 +13,12 @@ import pytest
 
 import agilerl
 from agilerl.plugin_api import UsageError
-from agilerl.training._api import evaluate_run
-from agilerl_bandits._tables import _cells
-from agilerl_bandits._tables._cells import read_cells
-from agilerl_bandits._tables._encoding import TableEncoding
-from agilerl_bandits._tables._reading import Reading
-from agilerl_bandits._tables._spelling import as_category, as_days, as_number
+from agilerl.training.api import evaluate_run
+from agilerl_bandits.tables import cells as _cells
+from agilerl_bandits.tables.cells import read_cells
+from agilerl_bandits.tables.encoding import TableEncoding
+from agilerl_bandits.tables.reading import Reading
+from agilerl_bandits.tables.spelling import as_category, as_days, as_number
 
 HEADER = ["price", "colour", "share", "since", "member", "offer"]
 ROWS = [

@@ -13,7 +13,7 @@ from gymnasium import spaces
 import agilerl
 from agilerl import testing
 from agilerl.algorithms import NeuralUCB
-from agilerl.cli import _main
+from agilerl.cli import main
 from agilerl.components.replay_buffer import PrioritizedReplayBuffer, ReplayBuffer
 from agilerl.hpo.mutation import Mutations
 from agilerl.hpo.tournament import TournamentSelection
@@ -201,7 +201,7 @@ def write_table(name="table.csv"):
 
 def test_a_table_from_the_command_line(capsys):
     write_table()
-    _main(
+    main(
         [
             "train",
             "NeuralUCB",
@@ -225,7 +225,7 @@ def test_a_table_from_the_command_line(capsys):
     assert "Numbers: 'x', 'y'." in err and "140 rows train, 30 rank the members and 30 score" in err
     assert agilerl.load("run").act({"x": 5.1e7, "y": -1e-4}) == "other"
     for more, rows in (([], 30), (["--task", "table.csv"], 200), (["--episodes", "7"], 7)):
-        _main(["eval", "run", "--json", *more])
+        main(["eval", "run", "--json", *more])
         assert json.loads(capsys.readouterr().out)["returns"] == [1] * rows
 
 

@@ -10,9 +10,9 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
-from agilerl.engine._bucket import Layout
-from agilerl.engine._learner import corner
-from agilerl.engine._native.library import Job, Library
+from agilerl.engine.bucket import Layout
+from agilerl.engine.codegen.library import Job, Library
+from agilerl.engine.learner import corner
 from agilerl.modules import (
     EvolvableCNN,
     EvolvableLSTM,
@@ -22,8 +22,8 @@ from agilerl.modules import (
     EvolvableResNet,
     EvolvableSimBa,
 )
-from agilerl.modules._kinds import BLOCKS, PADDINGS
 from agilerl.modules.base import _mutations
+from agilerl.modules.kinds import BLOCKS, PADDINGS
 from agilerl.wrappers.make_evolvable import MakeEvolvable
 
 NODES = {"min_mlp_nodes": 4, "max_mlp_nodes": 24}
@@ -191,7 +191,7 @@ def test_crops_say_where_each_weight_went(build, inputs):
     block, changes = build(seed=0), []
     for part in block.modules():
         if isinstance(part, EvolvableModule):
-            part._listener = changes.append
+            part.listener = changes.append
     for name, method in _mutations(block, "node").items():
         old = {(m, k): p.clone() for m in block.modules() for k, p in m.named_parameters("", False)}
         if method(seed=0) is not None and "remove" in name:

@@ -19,8 +19,8 @@ from agilerl.modules import (
     EvolvableResNet,
     EvolvableSimBa,
 )
-from agilerl.modules._conv import default_cnn
 from agilerl.modules.base import _mutations
+from agilerl.modules.conv import default_cnn
 from agilerl.wrappers.make_evolvable import MakeEvolvable
 
 IMAGE, VECTOR = spaces.Box(0, 1, (1, 5, 5)), spaces.Box(0, 1, (3,))

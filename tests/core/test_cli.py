@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 import agilerl
-from agilerl.cli import _main
+from agilerl.cli import main
 from support import SMALL_RUN, Counter
 
 QUICK = [
@@ -47,7 +47,7 @@ tournament_selection: {tournament_size: 2, elitism: true}
 def cli(capsys):
     def call(*arguments):
         try:
-            _main(list(arguments))
+            main(list(arguments))
             code = 0
         except SystemExit as stop:
             code = stop.code

@@ -12,9 +12,10 @@ from torch import nn
 
 import agilerl
 from agilerl.algorithms import CQN, DDPG, DQN, SAC, TD3, RainbowDQN
-from agilerl.algorithms._conservative import conservative_phases
+from agilerl.algorithms.conservative import conservative_phases
+from agilerl.compat.agents import _update
 from agilerl.components import ReplayBuffer
-from agilerl.runs._folder import RunFolder
+from agilerl.runs.folder import RunFolder
 from agilerl.training.train_offline import train_offline
 
 SEEN = spaces.Box(-1, 1, (1,))
@@ -78,15 +79,15 @@ def test_rainbows_penalty_is_on_its_expected_values():
     options = {"actor_network": actor, "num_atoms": 2, "v_min": 0, "v_max": 4}
     agent = RainbowDQN(SEEN, spaces.Discrete(2), **options)
     usual = agent.clone().learn(BATCH)[0]
-    agent._learner.phases = conservative_phases(agent)
+    agent.learner.phases = conservative_phases(agent)
     assert agent.learn(BATCH)[0] - usual == pytest.approx(math.log(math.e**2 + math.e**3) - 2)
 
 
 def test_the_penalty_by_hand_and_the_error_without_it():
     agent = DQN(SEEN, spaces.Discrete(2), actor_network=nn.Linear(1, 2))
     agent.actor.bias.data = torch.tensor([0, math.log(3)])
-    agent._learner.phases = conservative_phases(agent)
-    losses, errors = agent._update(BATCH)
+    agent.learner.phases = conservative_phases(agent)
+    losses, errors = _update(agent, BATCH)
     assert (losses["loss"], errors[0]) == pytest.approx((9 + math.log(4), 3))
 
 
@@ -105,7 +106,7 @@ def test_every_engine_takes_the_same_update(kind, engine, caplog):
 
 
 def test_an_agent_learns_in_its_own_way_again_afterwards():
-    assert trained(DDPG, 1)._learner.phases == DDPG.phases
+    assert trained(DDPG, 1).learner.phases == DDPG.phases
 
 
 def test_a_loss_of_ones_own_is_kept_and_said_to_be_unguarded(caplog):

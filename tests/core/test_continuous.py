@@ -7,8 +7,7 @@ from gymnasium import spaces
 from torch import nn
 
 import agilerl
-from agilerl.algorithms import DDPG, SAC, TD3
-from agilerl.algorithms.sac import _sample
+from agilerl.algorithms import DDPG, SAC, TD3, sac
 from agilerl.components import ReplayBuffer, Transition
 from agilerl.utils.utils import create_population
 from support import SMALL_RUN, assert_same
@@ -104,7 +103,7 @@ def test_even_a_diverged_agent_acts_within_bounds(kind):
 
 def test_sacs_density_is_that_of_a_squashed_gaussian():
     output = torch.tensor([[0.4, -1.0, 0.3, -0.2]])
-    action, log_p = _sample(lambda _: output, None, torch.tensor([[0.5, -1.0]]))
+    action, log_p = sac.squashed(*sac.gaussian(lambda _: output, None), torch.tensor([[0.5, -1.0]]))
     deviation = (7 * (output[:, 2:] + 0.5).sigmoid() - 5).exp()
     known = torch.distributions
     squashed = known.TransformedDistribution(

@@ -49,8 +49,8 @@ def test_a_batch_of_one_gives_a_finite_loss_and_moments_fit_after_mutations(name
     assert np.isfinite(list(run.journal[0]["members"][0]["metrics"].values())).all()
     for _ in range(20):
         Mutations(0, 1, 0.3, 0, 0, 0).mutation([agent := run.best])
-    for slot, moments in agent._learner.moments.items():
-        live = agent.networks()[slot.partition("/")[2]].named_parameters()
+    for slot, moments in agent.learner.optimizer_state.items():
+        live = agent.networks()[slot[1]].named_parameters()
         assert {k: v.shape[1:] for k, v in moments.items()} == {k: p.shape for k, p in live}
 
 
@@ -76,7 +76,7 @@ def test_state_that_is_not_saved_is_caught(monkeypatch):
 
     def forgetful(agent, state):
         load(agent, state)
-        agent._learner.adam_steps["loss"] = 0
+        agent.learner.steps["loss"] = 0
 
     monkeypatch.setattr(PPO, "load_state_dict", forgetful)
     with pytest.raises(AssertionError, match="adam_steps"):

@@ -13,10 +13,10 @@ import torch
 import yaml
 
 import agilerl
-from agilerl import _storage
-from agilerl._errors import UsageError
-from agilerl.runs._folder import RunFolder
-from agilerl.training import _run
+from agilerl import storage
+from agilerl.errors import UsageError
+from agilerl.runs.folder import RunFolder
+from agilerl.training import run as _run
 from support import SMALL_RUN
 
 CASES = int(os.environ.get("DAMAGE_CASES", 40))
@@ -137,7 +137,7 @@ def test_damaged_bytes_of_the_newest_checkpoint_cost_one_generation(sound):
 def test_states_that_have_a_right_checksum_but_not_the_right_form(sound, file, kind):
     def damage(rng):
         path = f"run/{file}.safetensors"
-        _storage.save(path, kind, altered(_storage.read(path, kind), rng, ODD + TENSORS))
+        storage.save(path, kind, altered(storage.read(path, kind), rng, ODD + TENSORS))
 
     assert outcomes(sound, damage, resume if kind == "checkpoint" else lambda: agilerl.load("run"))[
         1

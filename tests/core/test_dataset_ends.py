@@ -5,9 +5,9 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from agilerl._datasets import Context, read_dataset
-from agilerl._errors import UsageError
 from agilerl.components import ReplayBuffer
+from agilerl.data.datasets import Context, read_dataset
+from agilerl.errors import UsageError
 
 LINE, TWO = spaces.Box(0, 999, (1,)), spaces.Discrete(2)
 

@@ -8,9 +8,10 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from agilerl._datasets import _dataset, read_dataset
-from agilerl._errors import MissingPluginError, UsageError
 from agilerl.components import ReplayBuffer
+from agilerl.data.datasets import dataset as _dataset
+from agilerl.data.datasets import read_dataset
+from agilerl.errors import MissingPluginError, UsageError
 from support import assert_same
 
 LINE, THREE = spaces.Box(0, 99, (1,)), spaces.Discrete(3, start=-1)

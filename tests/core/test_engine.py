@@ -7,9 +7,10 @@ import torch
 from gymnasium import spaces
 
 from agilerl.algorithms import DQN, PPO
-from agilerl.engine import _engine, _rounds
-from agilerl.engine._acting import member_by_member
-from agilerl.engine._engine import Engine, choose_path
+from agilerl.engine import engine as _engine
+from agilerl.engine import runners
+from agilerl.engine.engine import Engine, choose_path
+from agilerl.engine.inference import member_by_member
 from agilerl.plugin_api import Hyperparameter, Phase
 from support import BOX, FOUR, SMALL_RUN, assert_same, dqn, random_batch, trained, with_slow
 
@@ -41,7 +42,7 @@ def mixed_population(layer_norm=False, kind=DQN):
 
 def run(path, members, rounds=((4, 2, 3, 0), (1, 4, 0, 4))):
     engine, generator = Engine(path), torch.Generator().manual_seed(0)
-    engine.begin([member._learner for member in members])
+    engine.begin([member.learner for member in members])
     for counts in rounds:
         shape = (4, 4, 64)
         batches = {
@@ -78,7 +79,7 @@ def test_the_paths_agree_on_a_mixed_population(path, layer_norm):
 
 def test_the_rounds_that_a_gpu_replays_agree_too(monkeypatch):
     """All of that path but the capture itself, which needs a GPU."""
-    monkeypatch.setattr(_engine, "NativeRounds", _rounds.ReplayedRounds)
+    monkeypatch.setattr(_engine, "CompiledRunner", runners.CudaGraphRunner)
     assert_agree("compiled", mixed_population)
 
 
@@ -116,7 +117,7 @@ def test_a_delayed_second_phase(path):
         return members
 
     members = assert_agree(path, make)
-    assert [member._learner.adam_steps["late"] for member in members] == [3, 3, 2, 3]
+    assert [member.learner.steps["late"] for member in members] == [3, 3, 2, 3]
 
 
 def test_the_plain_path_is_torchs_adam():
@@ -155,7 +156,7 @@ def test_a_frozen_parameter_stays(path):
 def test_the_number_of_cores_does_not_change_the_result(monkeypatch):
     states = []
     for cores in (1, 4):
-        monkeypatch.setattr(_rounds, "cores", lambda cores=cores: cores)
+        monkeypatch.setattr(runners, "cores", lambda cores=cores: cores)
         run("compiled", members := mixed_population())
         states.append([member.state_dict() for member in members])
     assert_same(*states)
@@ -163,7 +164,7 @@ def test_the_number_of_cores_does_not_change_the_result(monkeypatch):
 
 @pytest.mark.parametrize("path", PATHS)
 def test_acting_for_all_at_once_is_each_members_own_forward_pass(path):
-    learners, rng = [m._learner for m in mixed_population(True)], np.random.default_rng(0)
+    learners, rng = [m.learner for m in mixed_population(True)], np.random.default_rng(0)
     forward = Engine(path).forward_for(learners)
     for _ in range(3):
         owners, obs = rng.integers(4, size=9), rng.normal(size=(9, 5)).astype(np.float32)
@@ -193,15 +194,15 @@ def test_without_a_compiler_it_says_so_once_and_runs_stacked(compiler, notice, m
 
 
 def test_the_automatic_choice():
-    small = [dqn()._learner]
-    large = [dqn(net_config={"head_config": {"hidden_size": [1024, 1024]}})._learner]
-    custom = [DQN(BOX, spaces.Discrete(2), actor_network=torch.nn.Linear(5, 2))._learner]
+    small = [dqn().learner]
+    large = [dqn(net_config={"head_config": {"hidden_size": [1024, 1024]}}).learner]
+    custom = [DQN(BOX, spaces.Discrete(2), actor_network=torch.nn.Linear(5, 2)).learner]
     assert choose_path("auto", small, 100) == "plain"
     assert choose_path("auto", small, 1e6) == "compiled"
     assert choose_path("auto", large, 1e6) == choose_path("auto", custom, 1e6) == "plain"
-    assert choose_path("auto", [DQN(spaces.Box(0, 1, (1, 5, 5)), FOUR)._learner], 1e6) == "plain"
+    assert choose_path("auto", [DQN(spaces.Box(0, 1, (1, 5, 5)), FOUR).learner], 1e6) == "plain"
     for length, path in ((32, "compiled"), (64, "plain")):
         recurrent = PPO(spaces.Box(0, 1, (5,)), FOUR, recurrent=True, max_seq_len=length)
-        assert choose_path("auto", [recurrent._learner], 1e6) == path
+        assert choose_path("auto", [recurrent.learner], 1e6) == path
     with pytest.raises(ValueError, match="cannot be stacked"):
         choose_path("compiled", custom, 1e6)

@@ -10,10 +10,10 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 import agilerl
 from agilerl.algorithms import DQN
 from agilerl.components import ReplayBuffer, Transition
-from agilerl.envs._encoding import Encoding
-from agilerl.envs._episodes import episode_seeds, play
-from agilerl.envs._given import as_lanes
-from agilerl.envs._lanes import EnvLanes
+from agilerl.envs.encoding import Encoding
+from agilerl.envs.vec import SyncVecEnv
+from agilerl.envs.vectorize import as_vec_env
+from agilerl.training.evaluation import episode_seeds, play
 from agilerl.training.train_off_policy import train_off_policy
 from agilerl.utils.algo_utils import obs_channels_to_first
 from agilerl.utils.utils import make_vect_envs, observation_space_channels_to_first
@@ -109,7 +109,9 @@ def idle(owners, obs, mask, starts):
 
 @pytest.mark.parametrize("kind", ["direct", "wrapped"])
 def test_parallel_evaluation_is_unbiased_and_the_same_for_every_member(kind):
-    returns, steps = play(as_lanes(KINDS[kind]([RandomLength] * 7)), idle, 3, episode_seeds(200, 0))
+    returns, steps = play(
+        as_vec_env(KINDS[kind]([RandomLength] * 7)), idle, 3, episode_seeds(200, 0)
+    )
     assert returns == [returns[0]] * 3
     assert steps == np.sum(returns)
     assert np.mean(returns) == pytest.approx(15.5, abs=3)
@@ -118,15 +120,15 @@ def test_parallel_evaluation_is_unbiased_and_the_same_for_every_member(kind):
 def test_evaluation_does_not_depend_on_the_number_of_lanes():
     seeds = episode_seeds(20, 0)
     results = [
-        play(EnvLanes([RandomLength() for _ in range(n)]), idle, 2, seeds)[0] for n in (1, 6)
+        play(SyncVecEnv([RandomLength() for _ in range(n)]), idle, 2, seeds)[0] for n in (1, 6)
     ]
     np.testing.assert_array_equal(*results)
 
 
 def test_an_endless_episode_is_cut_with_a_notice(caplog):
-    assert play(EnvLanes([Counter(10**9)]), idle, 1, [0])[0] == [[10_000]]
+    assert play(SyncVecEnv([Counter(10**9)]), idle, 1, [0])[0] == [[10_000]]
     assert "no time limit" in caplog.text
-    assert play(EnvLanes([Counter(10**9)]), idle, 1, [0], limit=5)[0] == [[5]]
+    assert play(SyncVecEnv([Counter(10**9)]), idle, 1, [0], limit=5)[0] == [[5]]
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from agilerl.training._loop import Loop, Plan
+from agilerl.training.loop import Loop, Plan
 from support import dqn
 
 

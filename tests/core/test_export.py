@@ -13,10 +13,10 @@ from torch import nn
 
 import agilerl
 from agilerl.algorithms import CQN, DDPG, DQN, PPO, SAC, TD3, RainbowDQN
-from agilerl.cli import _main
-from agilerl.envs._nested import flatten, nest
+from agilerl.cli import main
+from agilerl.envs.spaces import flatten, nest
 from agilerl.hpo.mutation import Mutations
-from agilerl.modules._layers import ACTIVATIONS
+from agilerl.modules.layers import ACTIVATIONS
 from agilerl.plugin_api import UsageError
 from agilerl.wrappers.agent import RSNorm
 from agilerl.wrappers.make_evolvable import MakeEvolvable
@@ -52,8 +52,8 @@ def lively(agent):
     """With statistics, and outputs of mean 0 and deviation 1, so that actions vary."""
     space = agent.observation_space
     obs = nest(stacked(draw(space), space))
-    seen = agent._encoding.samples(agent._encoding.batch(obs))
-    agent._learner.scales.add(agent._learner.scales.measure(seen))
+    seen = agent.encoding.samples(agent.encoding.batch(obs))
+    agent.learner.normalizer.add(agent.learner.normalizer.measure(seen))
     *_, last = (m for m in agent.actor.modules() if getattr(m, "bias", None) is not None)
     last = agent.actor.head.output if hasattr(agent.actor, "head") else last
     with torch.no_grad():
@@ -97,7 +97,7 @@ def check(agent, observations=None, masks=None, path=None):
 def test_a_discrete_policy_from_the_command_line(capfd):
     agent = lively(DQN(FAR, Discrete(4, start=-2), seed=0))
     agent.save_checkpoint("agent.pt")
-    _main(["export", "agent.pt", "--onnx", "out/policy.onnx"])
+    main(["export", "agent.pt", "--onnx", "out/policy.onnx"])
     assert capfd.readouterr() == ("Saved in out/policy.onnx\n", "")
     assert [path.name for path in Path("out").iterdir()] == ["policy.onnx"]
     assert b".py" not in Path("out/policy.onnx").read_bytes()

@@ -16,14 +16,15 @@ from gymnasium import spaces
 from gymnasium.envs.classic_control.cartpole import CartPoleEnv, CartPoleVectorEnv
 from gymnasium.envs.registration import EnvSpec
 
-from agilerl import _storage
-from agilerl._errors import MissingPluginError, UsageError
-from agilerl.envs import _probe, _records, _replayed
-from agilerl.envs._episodes import play
-from agilerl.envs._given import as_lanes
-from agilerl.envs._nested import flatten
-from agilerl.envs._pool import choose_vectorization, open_lanes
-from agilerl.envs._tasks import gymnasium_task
+from agilerl import storage
+from agilerl.envs import probe as _probe
+from agilerl.envs import records
+from agilerl.envs import resume as _replayed
+from agilerl.envs.make import gymnasium_task
+from agilerl.envs.spaces import flatten
+from agilerl.envs.vectorize import as_vec_env, choose_vectorization, make_vec_env
+from agilerl.errors import MissingPluginError, UsageError
+from agilerl.training.evaluation import play
 from support import assert_same, environment
 
 
@@ -66,20 +67,20 @@ def walk(lanes, steps, seed=0):
     """Random legal steps, with some lanes sitting out."""
     rng, seen = np.random.default_rng(seed), []
     for _ in range(steps):
-        actions = _records.empty_actions(lanes.action_space, lanes.count)
+        actions = records.empty_actions(lanes.action_space, lanes.count)
         choice, *others = flatten(actions).values()
         choice[:] = (lanes.mask + rng.random(lanes.mask.shape)).argmax(1)
         for leaf in others:
             leaf[:] = rng.uniform(-1, 1, leaf.shape)
         step = lanes.step(actions, rng.random(lanes.count) < 0.8)
-        ended = step.lanes[step.ended]
+        ended = step.indices[step.ended]
         lanes.renew(ended.tolist(), rng.integers(2**31, size=len(ended)).tolist())
         seen.append(step)
     return seen
 
 
 def plain(steps):
-    return [[_records.to_state(column) for column in step] for step in steps]
+    return [[records.to_state(column) for column in step] for step in steps]
 
 
 @pytest.fixture
@@ -90,7 +91,7 @@ def opened():
             if kind == "envpool":
                 pytest.importorskip("envpool")
             lanes = stack.enter_context(
-                contextlib.closing(open_lanes(task, count, kind, **options))
+                contextlib.closing(make_vec_env(task, count, kind, **options))
             )
             lanes.start(range(count), range(seed, seed + count))
             return lanes
@@ -121,18 +122,18 @@ def test_episodes_end_at_the_time_limit_and_no_reset_is_a_transition(opened, kin
     lanes, ages, lengths = opened(cartpole(max_episode_steps=14), 4, kind), np.zeros(4, int), []
     assert lanes.traits.has_time_limit
     for step in walk(lanes, 150):
-        fresh = ages[step.lanes] == 0
-        ages[step.lanes] += 1
+        fresh = ages[step.indices] == 0
+        ages[step.indices] += 1
         assert (step.reward == 1).all()
         assert (abs(step.obs[fresh]) <= 0.05).all()
         # Euler's step for the position shows that next_obs follows from obs.
         moved = step.obs[:, 0] + 0.02 * step.obs[:, 1]
         np.testing.assert_allclose(step.next_obs[:, 0], moved, atol=1e-6)
-        fell, late = abs(step.next_obs[:, 2]) > np.radians(12), ages[step.lanes] == 14
+        fell, late = abs(step.next_obs[:, 2]) > np.radians(12), ages[step.indices] == 14
         assert (step.ended == (fell | late)).all()
         assert (step.terminated == fell)[~late | ~fell].all()
-        lengths += ages[step.lanes[step.ended]].tolist()
-        ages[step.lanes[step.ended]] = 0
+        lengths += ages[step.indices[step.ended]].tolist()
+        ages[step.indices[step.ended]] = 0
     assert min(lengths) < max(lengths) == 14
 
 
@@ -142,8 +143,8 @@ def test_resume_is_exact(opened, kind):
     assert not np.array_equal(first.obs, second.obs)
     for steps in (0, 100):
         walk(first, steps)
-        _storage.save("lanes", "lanes", first.state_dict())
-        assert second.load_state_dict(_storage.read("lanes", "lanes")) == []
+        storage.save("lanes", "lanes", first.state_dict())
+        assert second.load_state_dict(storage.read("lanes", "lanes")) == []
         assert_same(plain(walk(first, 30)), plain(walk(second, 30)))
         assert_same(first.state_dict(), second.state_dict())
 
@@ -158,7 +159,7 @@ def test_a_log_that_leads_elsewhere_loses_every_lane(opened, caplog):
 def test_a_long_log_is_stale_until_the_lanes_start_again(opened, monkeypatch):
     monkeypatch.setattr(_replayed, "LONG_LOG", 30)
     ours = opened(cartpole(max_episode_steps=10), 2, "native")
-    callers = as_lanes(gymnasium.make_vec("CartPole-v1", 2))
+    callers = as_vec_env(gymnasium.make_vec("CartPole-v1", 2))
     callers.start([0, 1], [0, 1])
     walk(ours, 29), walk(callers, 40)
     assert (ours.stale, callers.stale, callers.state_dict()) == (False, False, {"seed": 0})
@@ -187,15 +188,15 @@ def test_evaluation_gives_every_agent_the_same_episodes(opened, kind):
 def test_one_environment_twice_is_refused(kind):
     env = Dice()
     with pytest.raises(UsageError, match="must make a new one"):
-        open_lanes(lambda: env, 40, kind)
+        make_vec_env(lambda: env, 40, kind)
 
 
 def test_training_and_evaluation_lanes_share_no_environment():
     envs = [Dice(), Dice(), Dice()]
     task = iter([*envs, envs[0]]).__next__
-    training = open_lanes(task, 2, "sync")
+    training = make_vec_env(task, 2, "sync")
     with pytest.raises(UsageError, match="must make a new one"):
-        open_lanes(task, 2, "sync", evaluation=True)
+        make_vec_env(task, 2, "sync", evaluation=True)
     assert [env.closed for env in envs] == [False, False, True]
     training.close()
     assert all(env.closed for env in envs)
@@ -291,12 +292,12 @@ import trains_when_imported
 """
 MODULE = """
 import gymnasium, numpy as np
-from agilerl.envs._pool import open_lanes
+from agilerl.envs.vectorize import make_vec_env
 
 def make():
     return gymnasium.make("Class-v0") and gymnasium.make("Path-v0")
 
-lanes = open_lanes(make, 1, "subprocess")
+lanes = make_vec_env(make, 1, "subprocess")
 lanes.start([0], [0])
 print(lanes.obs[0], lanes._workers._processes[0].pid, flush=True)
 lanes.step(np.zeros(1, int), np.ones(1, bool))
@@ -334,7 +335,7 @@ def test_envpool_says_what_it_cannot_run(monkeypatch):
             choose_vectorization(task, "envpool", 2)
     monkeypatch.setitem(sys.modules, "envpool", None)
     with pytest.raises(MissingPluginError, match=r'pip install "\.\[envpool\]"'):
-        open_lanes(cartpole(), 2, "envpool")
+        make_vec_env(cartpole(), 2, "envpool")
 
 
 def test_envpools_spaces_are_gymnasiums_where_they_fit(opened, caplog):
@@ -350,5 +351,5 @@ def test_envpools_spaces_are_gymnasiums_where_they_fit(opened, caplog):
 
 def test_atari_ids_need_no_import():
     pytest.importorskip("ale_py")
-    code = "from agilerl.envs._tasks import gymnasium_task; gymnasium_task('ALE/Pong-v5', {})()"
+    code = "from agilerl.envs.make import gymnasium_task; gymnasium_task('ALE/Pong-v5', {})()"
     subprocess.run([sys.executable, "-c", code], check=True, env=environment(), timeout=60)

@@ -12,9 +12,9 @@ import pytest
 import yaml
 
 import agilerl
-from agilerl import _storage
-from agilerl.cli import _main
-from agilerl.runs._folder import RunFolder
+from agilerl import storage
+from agilerl.cli import main
+from agilerl.runs.folder import RunFolder
 from support import SMALL_RUN, Counter, assert_same_runs, dqn, python
 
 
@@ -31,7 +31,7 @@ def command(algorithm, out, steps=800):
 
 def failure(arguments, capsys):
     with pytest.raises(SystemExit) as stop:
-        _main(arguments)
+        main(arguments)
     assert stop.value.code == 1
     message = capsys.readouterr().err
     assert "go on with: agilerl resume run" in message and "Traceback" not in message
@@ -50,7 +50,7 @@ def test_an_environment_that_fails(algorithm, cue, cause, capsys):
     Path(cue).unlink()
     assert agilerl.resume("run", progress=False).steps == 800
     if cue == "raise":
-        _main(command(algorithm, "undisturbed"))
+        main(command(algorithm, "undisturbed"))
         assert_same_runs("run", "undisturbed")
 
 
@@ -78,8 +78,8 @@ def room(size):
 
 @pytest.mark.parametrize("file", ["journal.jsonl", "generation-000003"])
 def test_a_full_disk(file, capsys, monkeypatch):
-    _main(command("DQN", "undisturbed"))
-    _main(command("DQN", "run", 400))
+    main(command("DQN", "undisturbed"))
+    main(command("DQN", "run", 400))
     size = Path("run/journal.jsonl").stat().st_size + 100
     if file != "journal.jsonl":
         size = Path("run/checkpoints/generation-000002.safetensors").stat().st_size
@@ -89,13 +89,13 @@ def test_a_full_disk(file, capsys, monkeypatch):
     assert "Cannot write run/" in message and file in message
     monkeypatch.delattr(type(agilerl.load("run")), "save_checkpoint")
     assert not list(Path("run").rglob(".*writing*"))
-    _main(["resume", "run", "--quiet"])
+    main(["resume", "run", "--quiet"])
     assert_same_runs("run", "undisturbed")
 
 
 def test_a_repeated_generation_is_in_the_journal_once_whatever_followed_it():
-    _main(command("DQN", "run", 400))
-    _main(["resume", "run", "--quiet"])
+    main(command("DQN", "run", 400))
+    main(["resume", "run", "--quiet"])
     file = Path("run/checkpoints/generation-000002.safetensors")
     file.write_bytes(file.read_bytes().replace(b'"checkpoint"', b'"checkpoinu"'))
     run = agilerl.resume("run", steps=600, progress=False)
@@ -103,7 +103,7 @@ def test_a_repeated_generation_is_in_the_journal_once_whatever_followed_it():
 
 
 def test_a_damaged_first_checkpoint_begins_the_run_again(caplog):
-    _main(command("DQN", "undisturbed", 200))
+    main(command("DQN", "undisturbed", 200))
     shutil.copytree("undisturbed", "run")
     Path("run/checkpoints/generation-000001.safetensors").write_bytes(b"\0" * 99)
     agilerl.resume("run", progress=False)
@@ -112,7 +112,7 @@ def test_a_damaged_first_checkpoint_begins_the_run_again(caplog):
 
 
 def test_two_processes_cannot_write_to_one_folder():
-    _main(command("DQN", "run", 200))
+    main(command("DQN", "run", 200))
     before = {path: path.read_bytes() for path in Path("run").rglob("*.*")}
     with RunFolder("run").locked():
         other = python("-m", "agilerl", "resume", "run", "--steps=400", check=False)
@@ -125,7 +125,7 @@ def test_two_processes_cannot_write_to_one_folder():
 
 
 def test_loading_follows_no_code_that_a_run_names():
-    _main(command("DQN", "run", 200))
+    main(command("DQN", "run", 200))
     Path("marks.py").write_text("open('ran', 'w').close()")
     config = Path("run/config.yaml")
     config.write_text(config.read_text().replace("faulty:", "marks:"))
@@ -144,20 +144,20 @@ def test_a_declared_network_is_refused_before_it_is_made():
         agilerl.train("DQN", "CartPole-v1", network=wide, population=4096)
     state = dqn().state_dict()
     state["networks"]["actor"]["init"][""]["head"]["hidden_size"] = [16_000]
-    _storage.save("agent", "agent", state)
+    storage.save("agent", "agent", state)
     with pytest.raises(ValueError, match="declared network has at least"):
         agilerl.load("agent")
 
 
 def test_a_long_state_is_stored_beside_the_tensors_and_a_deep_one_is_refused(monkeypatch):
-    monkeypatch.setattr(_storage, "_IN_HEADER", 100)
-    _storage.save("long", "agent", state := {"scores": list(range(1000)), "name": "é"})
-    assert _storage.read("long", "agent") == state
+    monkeypatch.setattr(storage, "_IN_HEADER", 100)
+    storage.save("long", "agent", state := {"scores": list(range(1000)), "name": "é"})
+    assert storage.read("long", "agent") == state
     for _ in range(100):
         state = [state]
-    _storage.save("deep", "agent", {"state": state})
+    storage.save("deep", "agent", {"state": state})
     with pytest.raises(ValueError, match="more than 100 levels"):
-        _storage.read("deep", "agent")
+        storage.read("deep", "agent")
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ from gymnasium.vector import SyncVectorEnv, VectorWrapper
 import agilerl
 from agilerl.algorithms import DQN, PPO, TD3
 from agilerl.components import ReplayBuffer, Transition
-from agilerl.envs import _episodes
-from agilerl.envs._given import as_lanes
+from agilerl.envs.vectorize import as_vec_env
+from agilerl.training import evaluation as _episodes
 from agilerl.training.train_off_policy import train_off_policy
 from agilerl.utils.utils import make_vect_envs
 from agilerl.wrappers.agent import RSNorm
@@ -108,7 +108,7 @@ def test_gyms_mark_of_a_truncation_is_heeded(vector):
     make = functools.partial(
         Shows, spaces.Discrete(2), 0, 1, end=(True, False, {"TimeLimit.truncated": True})
     )
-    lanes = as_lanes(VectorWrapper(SyncVectorEnv([make])) if vector else make())
+    lanes = as_vec_env(VectorWrapper(SyncVectorEnv([make])) if vector else make())
     lanes.start([0], [0])
     step = lanes.step(np.zeros(1, int), np.ones(1, bool))
     assert (step.terminated[0], step.ended[0]) == (False, True)
@@ -231,7 +231,7 @@ def test_masks_are_obeyed_wherever_they_are_given(wrapper):
 
     agent = quick("PPO", task, 100, hyperparameters={"update_epochs": 1}).best
     assert agent.test(VectorWrapper(SyncVectorEnv([task] * 3)), loop=9) == 4
-    assert agent._masked == (wrapper is not InObservation)
+    assert agent.needs_mask == (wrapper is not InObservation)
 
 
 def test_a_mask_in_the_observation_reaches_get_action_and_the_targets():

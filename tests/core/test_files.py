@@ -12,9 +12,9 @@ import openpyxl
 import pytest
 from gymnasium import spaces
 
-from agilerl._datasets import read_dataset
+from agilerl.data.datasets import read_dataset
 from agilerl.plugin_api import UsageError, read_table, read_text
-from agilerl.runs import _yaml
+from agilerl.runs import yaml as _yaml
 
 ROWS = [["Oslo", "12", "1.5"], ["Lyon", "30", "2.25"], ["Bern", "8", "3"]]
 HEAD, BODY = "town,km,price\n", "".join(",".join(row) + "\n" for row in ROWS)

@@ -6,8 +6,8 @@ from torch import nn
 from agilerl.algorithms import DQN
 from agilerl.algorithms.core.registry import Choice, HyperparameterConfig, RLParameter
 from agilerl.hpo import Mutations, TournamentSelection
-from agilerl.hpo._evolution import Evolution, Mutator
-from agilerl.hpo._selection import Tournament
+from agilerl.hpo.evolution import Evolution, Mutator
+from agilerl.hpo.selection import Tournament
 from agilerl.modules import EvolvableModule
 from agilerl.modules.base import mutation
 from agilerl.plugin_api import Hyperparameter
@@ -37,7 +37,9 @@ def test_each_mutation_then_learn_save_load(kind):
         mutations.mutation([agent])
         assert agent.mut != "None"
         shapes = {name: p.shape for name, p in agent.actor.named_parameters()}
-        assert {k: v.shape[1:] for k, v in agent._learner.moments["loss/actor"].items()} == shapes
+        assert {
+            k: v.shape[1:] for k, v in agent.learner.optimizer_state["loss", "actor"].items()
+        } == shapes
         assert agent.actor_target.init_dict == agent.actor.init_dict
         before = [parameter.clone() for parameter in agent.actor.parameters()]
         trained(agent, 2)
@@ -53,10 +55,10 @@ def test_growth_keeps_the_targets_own_function_and_adams_state():
     agent.actor.add_latent_node(4)
     agent.actor.head.add_layer()
     torch.testing.assert_close(agent.actor_target(x), target, atol=1e-5, rtol=0)
-    new = agent._learner.moments["loss/actor"]
+    new = agent.learner.optimizer_state["loss", "actor"]
     for name, moments in old.items():
         assert torch.equal(new[name][tuple(map(slice, moments.shape))], moments)
-    assert agent._learner.adam_steps == {"loss": 20}
+    assert agent.learner.steps == {"loss": 20}
     before = agent.actor.head.hidden[1].gate.clone()
     agent.learn(random_batch())
     assert (agent.actor.head.hidden[1].gate - before).abs().max() < 3 * agent.lr
@@ -69,7 +71,7 @@ def test_shrinking_takes_the_same_units_from_target_and_moments():
     kept = [unit for unit in range(64) if unit not in removed]
     assert torch.equal(agent.actor_target.head.output.weight, weight[:, kept])
     assert torch.equal(
-        agent._learner.moments["loss/actor"]["head.output.weight"],
+        agent.learner.optimizer_state["loss", "actor"]["head.output.weight"],
         moments["loss/actor"]["head.output.weight"][:, :, kept],
     )
 
@@ -226,4 +228,4 @@ def test_the_first_generation_is_a_latin_hypercube_with_one_default_member():
     assert members[0].hyperparameters() == dqn().hyperparameters()
     assert sorted(int(-np.log10(member.lr)) for member in members[1:]) == list(range(8))
     assert sorted(int(member.gamma * 10) for member in members[1:]) == list(range(8))
-    assert len({member._learner.size() for member in members}) > 2
+    assert len({sum(p.numel() for p in member.actor.parameters()) for member in members}) > 2

@@ -9,13 +9,13 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 
-from agilerl import _storage
-from agilerl._errors import UsageError
-from agilerl.envs import _records
-from agilerl.envs._episodes import play
-from agilerl.envs._given import as_lanes
-from agilerl.envs._lanes import EnvLanes
-from agilerl.envs._nested import flatten, nest
+from agilerl import storage
+from agilerl.envs import records as _records
+from agilerl.envs.spaces import flatten, nest
+from agilerl.envs.vec import SyncVecEnv
+from agilerl.envs.vectorize import as_vec_env
+from agilerl.errors import UsageError
+from agilerl.training.evaluation import play
 from agilerl.utils.algo_utils import obs_channels_to_first
 from agilerl.utils.utils import make_skill_vect_envs, make_vect_envs
 from agilerl.wrappers.learning import Skill
@@ -80,8 +80,8 @@ def draw(space, rows, seed=0):
 
 def lanes_of(mode, makers, **options):
     if mode is None:
-        return EnvLanes([make() for make in makers], **options)
-    return as_lanes(VectorWrapper(SyncVectorEnv(makers, autoreset_mode=mode)), **options)
+        return SyncVecEnv([make() for make in makers], **options)
+    return as_vec_env(VectorWrapper(SyncVectorEnv(makers, autoreset_mode=mode)), **options)
 
 
 @pytest.mark.parametrize("swap", [False, True])
@@ -94,7 +94,7 @@ def test_nested_transitions_and_masks_are_real_in_every_mode(mode, swap):
     assert lanes.obs.dtype.names == tuple(flatten(SIGHT))
     for seed in range(8):
         step = lanes.step(draw(HAND, 2, seed), np.ones(2, bool))
-        lanes.renew(step.lanes[step.ended], [seed] * step.ended.sum())
+        lanes.renew(step.indices[step.ended], [seed] * step.ended.sum())
         seen |= set(zip(step.obs[TIME], step.next_obs[TIME], strict=True))
         for row, masked in zip(step.next_obs, step.next_mask, strict=True):
             assert lanes.observation_space.contains(_records.one(lanes.observation_space, row))
@@ -131,18 +131,18 @@ def test_actions_are_legal_and_safe_from_the_environment(space, mode):
 
 @pytest.mark.parametrize("space", ACTION_SPACES, ids=str)
 def test_open_episodes_come_back_from_a_file(space):
-    first, second = (EnvLanes([Workshop(space) for _ in range(3)]) for _ in range(2))
+    first, second = (SyncVecEnv([Workshop(space) for _ in range(3)]) for _ in range(2))
     first.start(range(3), [4, 5, 6])
     first.step(draw(space, 3, 1), np.array([True, True, False]))
     first.step(draw(space, 3, 2), np.array([True, False, False]))
-    _storage.save("lanes", "lanes", first.state_dict())
-    assert second.load_state_dict(_storage.read("lanes", "lanes")) == []
+    storage.save("lanes", "lanes", first.state_dict())
+    assert second.load_state_dict(storage.read("lanes", "lanes")) == []
     assert second.obs[TIME].tolist() == [2, 1, 0]
     assert _records.same_rows(first.obs, second.obs).all()
 
 
 def test_a_long_episode_is_replayed_and_one_that_differs_starts_again(caplog):
-    lanes = EnvLanes([Counter(500), Counter(100), Counter(500)])
+    lanes = SyncVecEnv([Counter(500), Counter(100), Counter(500)])
     actions = [np.ones(200, int), np.ones(200, int), np.array([])]
     state = {"seeds": [0, 1, 2], "actions": actions, "obs": np.float32([[200], [200], [0]])}
     assert lanes.load_state_dict(state) == [1]
@@ -196,7 +196,7 @@ def test_masks_in_every_form(space, value, expected):
     ],
 )
 def test_a_mask_that_does_not_fit_is_refused(space, value):
-    lanes = EnvLanes([Workshop(space, mask=value)])
+    lanes = SyncVecEnv([Workshop(space, mask=value)])
     lanes.start([0], [0])
     with pytest.raises(UsageError, match=r"action.mask"):
         lanes.step(draw(space, 1), np.ones(1, bool))
@@ -204,7 +204,7 @@ def test_a_mask_that_does_not_fit_is_refused(space, value):
 
 def test_a_space_without_arrays_is_refused():
     with pytest.raises(UsageError, match=r"action space .*Text.* is not supported"):
-        EnvLanes([Workshop(spaces.Tuple([spaces.Text(3)]))])
+        SyncVecEnv([Workshop(spaces.Tuple([spaces.Text(3)]))])
 
 
 @pytest.mark.parametrize("mode", [None, *AutoresetMode])

@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 import torch
 
-from agilerl.envs._encoding import Encoding
+from agilerl.envs.encoding import Encoding
 from agilerl.modules import EvolvableMLP
-from agilerl.modules._layers import ACTIVATIONS
-from agilerl.modules._padded import bucket
 from agilerl.modules.base import _mutations
-from agilerl.networks._design import Design
-from agilerl.networks._encoder_head import EncoderHead
+from agilerl.modules.layers import ACTIVATIONS
+from agilerl.modules.padded import bucket
+from agilerl.networks.design import Design
+from agilerl.networks.encoder_head import EncoderHead
 from support import BOX
 
 

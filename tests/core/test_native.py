@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from agilerl.engine._native.library import CompileError, Job, Library
-from agilerl.modules._layers import ACTIVATIONS
+from agilerl.engine.codegen.library import CompileError, Job, Library
+from agilerl.modules.layers import ACTIVATIONS
 
 
 def compiled(function, *inputs):

@@ -11,7 +11,7 @@ from agilerl import testing
 from agilerl.algorithms import DDPG, DQN, PPO, SAC
 from agilerl.hpo.mutation import Mutations
 from agilerl.modules import EvolvableResNet
-from agilerl.networks._joined import as_vector
+from agilerl.networks.joined import as_vector
 from support import BOX, FOUR, SMALL_RUN, assert_same, saved_replay, with_slow
 
 IMAGE, UNIT = spaces.Box(0, 255, (6, 6, 3), np.uint8), spaces.Box(-1, 1, (2,))

@@ -9,7 +9,7 @@ from torch import nn
 
 import agilerl
 from agilerl.algorithms import CQL, CQN
-from agilerl.cli import _main
+from agilerl.cli import main
 from agilerl.components import ReplayBuffer
 from agilerl.training.train_offline import train_offline
 from support import SMALL_RUN, Counter, assert_same
@@ -48,9 +48,9 @@ def test_from_the_command_line_with_an_exact_resume(capsys, tmp_path, monkeypatc
     settings = SMALL_RUN | {"training.evo_steps": 5, "training.eval_steps": 20}
     command = ["train", "CQL", "CartPole-v1", "--dataset", "data.npz", "--population", "2"]
     command += ["--seed", "0", "--quiet", *(f"--set={k}={v}" for k, v in settings.items())]
-    _main([*command, "--steps", "30", "--out", "straight", "--json"])
+    main([*command, "--steps", "30", "--out", "straight", "--json"])
     assert json.loads(capsys.readouterr().out)["updates"] == 30
-    _main([*command, "--steps", "10", "--out", "stopped"])
+    main([*command, "--steps", "10", "--out", "stopped"])
     monkeypatch.chdir("straight")
     resumed = agilerl.resume(tmp_path / "stopped", steps=30, progress=False)
     assert_same(resumed.journal, agilerl.resume(".", progress=False).journal)

@@ -5,8 +5,8 @@ import torch
 from gymnasium import spaces
 
 from agilerl.algorithms import DQN
-from agilerl.components._reward_guard import RewardGuard
-from agilerl.components._scales import Scales
+from agilerl.data.normalizer import Normalizer
+from agilerl.data.reward_guard import RewardGuard
 from agilerl.wrappers.agent import RSNorm
 from support import FOUR, quick
 
@@ -16,7 +16,7 @@ LINE = spaces.Box(-np.inf, np.inf, (1,))
 def agent_that_saw(*batches, wrap=lambda agent: agent):
     agent = wrap(DQN(LINE, FOUR, seed=0))
     for batch in batches:
-        scales = agent._learner.scales
+        scales = agent.learner.normalizer
         scales.add(scales.measure([np.float32(batch).reshape(-1, 1)]))
     return lambda *values: agent.preprocess_observation(np.float32(values)[:, None])[:, 0]
 
@@ -59,12 +59,12 @@ def test_large_readings_that_go_on_become_the_scale():
 
 
 def test_statistics_of_the_first_format_cut_nothing_new():
-    scales = Scales(1)
+    scales = Normalizer(1)
     scales.add(scales.measure([np.float32([[-1], [1]] * 20)]))
     state = scales.state_dict()
     del state["extent"]
     agent = DQN(LINE, FOUR, seed=0)
-    agent._learner.scales.load_state_dict(state)
+    agent.learner.normalizer.load_state_dict(state)
     assert torch.equal(agent.preprocess_observation([1e6]), torch.tensor([[1e6]]))
 
 

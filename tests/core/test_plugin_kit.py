@@ -14,16 +14,16 @@ KIT = ROOT / "examples" / "plugin"
 USE = """
 import manual, torch, types
 from agilerl import testing
-from agilerl.cli import _main
+from agilerl.cli import main
 from agilerl_munchausen.algorithm import loss
 
-_main(["algorithms"])
-_main(
+main(["algorithms"])
+main(
     "train MunchausenDQN CartPole-v1 --steps 400 --population 4 --engine compiled --out run --quiet"
     " --selection truncation --set mutation.probabilities.shrink_perturb=1 --seed 0"
     " --set training.score_episodes=2 --set training.eval_steps=30".split()
 )
-_main("resume run --steps 480 --quiet".split())
+main("resume run --steps 480 --quiet".split())
 testing.check_learns("MunchausenDQN")
 manual.run_page("docs/plugins.md", replace=("--selection", "--quiet --selection"))
 

@@ -111,7 +111,7 @@ def test_broken_plugins_are_shown_and_harm_no_other():
     assert (
         "No module named 'soft'" in run("-m", "agilerl", "algorithms", "SoftQ", check=False).stderr
     )
-    needy = "from agilerl.plugins._registry import registry; registry().load('reporter', 'needy')"
+    needy = "from agilerl.plugins.registry import registry; registry().load('reporter', 'needy')"
     assert "pip install not-installed" in run("-c", needy, check=False).stderr
 
 
@@ -138,9 +138,9 @@ def test_flags_and_listings_import_nothing_heavy():
     install("good", GOOD)
     script = """
 import sys, agilerl
-from agilerl.cli import _main
+from agilerl.cli import main
 flags = [getattr(agilerl, name) for name in agilerl.__all__ if name.isupper()]
-_main(["plugins"]), _main(["algorithms"]), _main(["--help"])
+main(["plugins"]), main(["algorithms"]), main(["--help"])
 assert not {"torch", "numpy", "gymnasium", "transformers", "soft"} & set(sys.modules)
 """
     assert "Soft-Q" in run("-c", script).stdout
@@ -163,7 +163,7 @@ found = metadata.distributions
 hidden = ("agilerl-llm", "agilerl-marl", "agilerl-bandits")
 metadata.distributions = lambda **query: (d for d in found(**query) if d.name not in hidden)
 import agilerl
-from agilerl.cli import _main
+from agilerl.cli import main
 assert not agilerl.HAS_LLM_DEPENDENCIES
 for path in (
     "algorithms GRPO", "algorithms.grpo GRPO", "algorithms.core LLMAlgorithm", "llm_envs SFTGym",
@@ -183,7 +183,7 @@ for path in (
 ):
     with pytest.raises(ImportError, match=r"agilerl\\[bandits\\]"):
         exec("from agilerl.{} import {}".format(*path.split()))
-_main(["train", "GRPO", "sums.jsonl", "--model", "any"])
+main(["train", "GRPO", "sums.jsonl", "--model", "any"])
 """
     done = python("-c", script, check=False)
     assert done.returncode == 2 and "GRPO needs the agilerl[llm] extra" in done.stderr

@@ -12,11 +12,11 @@ from torch import nn
 import agilerl
 import agilerl.testing
 from agilerl.algorithms import PPO
-from agilerl.algorithms.core._listed import listed_rollout
-from agilerl.components._rollout import Rollout
+from agilerl.compat.rollouts import listed_rollout
+from agilerl.data.rollout import Rollout
 from agilerl.hpo.mutation import Mutations
 from agilerl.hpo.tournament import TournamentSelection
-from agilerl.networks._distributions import Distribution, Reading
+from agilerl.networks.distributions import Distribution, Reading
 from agilerl.rollouts.on_policy import collect_rollouts, collect_rollouts_recurrent
 from agilerl.training.train_on_policy import train_on_policy
 from agilerl.utils.utils import create_population, make_vect_envs
@@ -50,8 +50,8 @@ def lists(rewards, dones, next_done=0, values=None):
 
 def first_ratios(agent, *experiences):
     """The divergence of the stored log-probabilities from those that learning recomputes."""
-    errors, update = [], agent._learner.update
-    agent._learner.update = lambda batch: errors.append(result := update(batch)) or result
+    errors, update = [], agent.learner.update
+    agent.learner.update = lambda batch: errors.append(result := update(batch)) or result
     agent.learn(*experiences)
     return errors[0][1]
 
@@ -87,7 +87,7 @@ def test_episode_ends_in_every_autoreset_mode(flags, target, mode):
     agent.critic.weight.data.fill_(10)  # so only the episode's last observation is worth 10
     env = SyncVectorEnv([lambda: Ending(*map(bool, flags))] * 2, autoreset_mode=mode)
     collect_rollouts(agent, gymnasium.vector.VectorWrapper(env))
-    assert returns(agent, agent._rollout) == pytest.approx([target] * 7)
+    assert returns(agent, agent.scratch["rollout"]) == pytest.approx([target] * 7)
 
 
 @pytest.mark.parametrize(("terminated", "target"), [(False, 10), (True, 1)])
@@ -160,7 +160,7 @@ def test_noise_is_held_within_an_episode(hold, length, same):
     """A fair coin is thrown again on 1 step in `hold`, and then repeats itself half of the time."""
     agent = tabular([0, 0], 0, noise_hold=hold)
     collect_rollouts(agent, SyncVectorEnv([lambda: Counter(length)] * 8, **SAME_STEP), 4000)
-    actions = agent._rollout.fields["action"]
+    actions = agent.scratch["rollout"].fields["action"]
     assert (actions[1:] == actions[:-1]).mean() == pytest.approx(same, abs=0.03)
     assert actions.mean() == pytest.approx(0.5, abs=0.07)
 
@@ -169,7 +169,7 @@ def test_the_clipped_loss_by_hand():
     agent = tabular([0, 0], 3, clip_coef=0.2, vf_coef=0.5, ent_coef=0.1)
     batch = {"obs": [[0.0]] * 2, "action": [[0.0]] * 2, "mask": [[True, True]] * 2}
     batch |= {"log_prob": [math.log(0.25)] * 2, "advantage": [1.0, -1.0], "target": [1.0, 1.0]}
-    losses, _ = agent._learner.update({name: torch.tensor(value) for name, value in batch.items()})
+    losses, _ = agent.learner.update({name: torch.tensor(value) for name, value in batch.items()})
     # The ratio is 2: a gain is clipped to 1.2, and a loss is not.
     assert losses["loss"] == pytest.approx((-1.2 + 2) / 2 + 0.5 * 0.5 * 4 - 0.1 * math.log(2))
 
@@ -179,7 +179,9 @@ def test_a_written_gradient_limit_shows_in_the_next_step(limit):
     agent = tabular([0, 0], 100, update_epochs=1)
     agent.max_grad_norm = limit
     agent.learn(lists([0, 0], [1, 1], 1))
-    means = [m[0].flatten() for slot in agent._learner.moments.values() for m in slot.values()]
+    means = [
+        m[0].flatten() for slot in agent.learner.optimizer_state.values() for m in slot.values()
+    ]
     assert torch.cat(means).norm() == pytest.approx(0.1 * limit)
 
 
@@ -212,7 +214,7 @@ def test_memory_carries_across_rollouts_and_clears_only_where_an_episode_ended()
     fields = []
     for _ in range(3):
         collect_rollouts_recurrent(agent, env)
-        fields.append(agent._rollout.fields)
+        fields.append(agent.scratch["rollout"].fields)
     state, obs = (np.concatenate([f[name][:, 0] for f in fields]) for name in ("state", "obs"))
     assert obs[:, 0].tolist() == [0, 1, 2, 0, 1, 2, 3, 4, 0, 1, 2, 0]
     assert (~state.any(1)).nonzero()[0].tolist() == [0, 3, 8, 11]
@@ -388,4 +390,4 @@ def test_another_agent_does_not_inherit_a_memory():
     env, spaces_ = Counter(9), (Counter.observation_space, Counter.action_space)
     for agent in [PPO(*spaces_, recurrent=True, learn_step=2) for _ in range(2)]:
         collect_rollouts(agent, env)
-        assert agent._rollout.fields["state"].any(2).ravel().tolist() == [False, True]
+        assert agent.scratch["rollout"].fields["state"].any(2).ravel().tolist() == [False, True]

@@ -9,11 +9,12 @@ from torch import nn
 
 from agilerl import testing
 from agilerl.algorithms import RainbowDQN
-from agilerl.algorithms.dqn_rainbow import _logits, _project, _support
+from agilerl.algorithms.dqn_rainbow import logits_of, project
+from agilerl.algorithms.dqn_rainbow import support as support_of
 from agilerl.components import MultiStepReplayBuffer, PrioritizedReplayBuffer, Transition
 from agilerl.components.replay_buffer import ReplayBuffer
-from agilerl.engine._engine import Engine
-from agilerl.training._sampler import Sampler
+from agilerl.engine.engine import Engine
+from agilerl.training.sampler import Sampler
 from agilerl.training.train_off_policy import train_off_policy
 from agilerl.utils.utils import make_vect_envs
 from support import BOX, FOUR, Masked, assert_same, random_batch
@@ -49,11 +50,11 @@ QUARTERS = [[math.log(0.5), math.log(0.25), math.log(0.25)], [0, 0, SURE]]
 )
 def test_projection_by_hand(reward, discount, expected):
     arguments = map(torch.tensor, ([[0.2, 0.3, 0.5]], [reward], [discount], 0.0, 2.0))
-    assert _project(*arguments)[0].tolist() == pytest.approx(expected)
+    assert project(*arguments)[0].tolist() == pytest.approx(expected)
 
 
 def test_the_dueling_streams():
-    logits = _logits(lambda _: torch.tensor([[10.0, 20, 1, 2, 3, 8]]), None, 2, None)
+    logits = logits_of(lambda _: torch.tensor([[10.0, 20, 1, 2, 3, 8]]), None, 2, None)
     assert logits.tolist() == [[[9, 17], [11, 23]]]
 
 
@@ -103,7 +104,7 @@ def test_combined_reward_keeps_the_contract():
 def test_the_support_follows_the_rewards_unless_it_is_set(rewards, done, options, expected):
     agent = RainbowDQN(spaces.Box(0, 9, (1,)), FOUR, **options)
     agent.learn(step(rewards, done))
-    support = _support(SimpleNamespace(**agent._learner.settings()))
+    support = support_of(SimpleNamespace(**agent.learner.settings()))
     assert list(map(float, support)) == pytest.approx(expected, rel=1e-4)
 
 
@@ -122,7 +123,7 @@ def test_priorities_belong_to_a_member_and_pass_to_its_copy():
     members = [tabular(QUARTERS[::order], QUARTERS, alpha=1, lr=1e-30) for order in (1, -1)]
     members[1].index = 1
     sampler = Sampler(memory, engine, members, None)
-    engine.begin([member._learner for member in members])
+    engine.begin([member.learner for member in members])
     sampler.begin(members)
     sampler.update(np.array([1, 1]))
     sampler.settle()
@@ -154,7 +155,7 @@ def test_the_established_loop_with_two_buffers():
 
 def test_acting_follows_a_change_in_the_size_of_the_noise():
     agent, obs = RainbowDQN(BOX, FOUR, num_atoms=3, seed=0), np.ones((2, 5), np.float32)
-    forward, owners = Engine("stacked").forward_for([agent._learner]), np.zeros(2, np.int64)
+    forward, owners = Engine("stacked").forward_for([agent.learner]), np.zeros(2, np.int64)
     noise = np.random.default_rng(0).normal(size=(3, 2, 90)).astype(np.float32)
     wide, narrow = (forward(owners, obs, weight_noise=noise[..., :n]) for n in (90, 64))
     assert_same(wide, narrow)

@@ -3,16 +3,16 @@ import psutil
 import pytest
 import torch
 
-from agilerl import _storage
+from agilerl import storage
+from agilerl.compat.vector_env import AfterReset
 from agilerl.components import (
     MultiStepReplayBuffer,
     PrioritizedReplayBuffer,
     ReplayBuffer,
     Transition,
 )
-from agilerl.components._priorities import Priorities, importance
-from agilerl.components.replay_buffer import row_bytes
-from agilerl.envs._after_reset import AfterReset
+from agilerl.data.priorities import Priorities, importance
+from agilerl.data.replay import row_bytes
 from support import assert_same, random_batch
 
 
@@ -306,8 +306,8 @@ def test_each_prioritised_sample_has_its_own_weight_and_can_be_lengthened():
 def test_a_saved_prioritised_buffer_goes_on_the_same(tmp_path):
     buffers = prioritised(), PrioritizedReplayBuffer(6, alpha=0.5)
     buffers[0].sample(2)
-    _storage.save(tmp_path / "saved", "buffer", buffers[0].state_dict())
-    state = _storage.read(tmp_path / "saved", "buffer")
+    storage.save(tmp_path / "saved", "buffer", buffers[0].state_dict())
+    state = storage.read(tmp_path / "saved", "buffer")
     buffers[1].load_state_dict(state)
     for buffer in buffers:
         buffer._append(dict(step([3, 9], [1, np.nan], [False, False])), np.array([2, -1]))

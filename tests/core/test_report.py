@@ -11,11 +11,11 @@ import pytest
 
 import agilerl
 import journals
-from agilerl._errors import UsageError
-from agilerl.cli import _main
-from agilerl.report._page import _write
-from agilerl.report._page._family import describe
-from agilerl.runs._folder import RunFolder
+from agilerl.cli import main
+from agilerl.errors import UsageError
+from agilerl.report.page import write as _write
+from agilerl.report.page.family import describe
+from agilerl.runs.folder import RunFolder
 from support import ROOT, SMALL_RUN, Counter
 
 HOSTILE = "</script><!--<img src=x><b>&lt;%{x}{{script}}"
@@ -131,7 +131,7 @@ def test_runs_are_compared(page, capsys):
     _, *rows = journals.three_generations()[:3]
     start = journals.start(3, [], HOSTILE, seed=7)
     start["settings"]["reporters"] = {"wandb": {"api_key": "not-for-the-page"}}
-    _main(["report", "a", journals.write("<i>b", [start, *rows])])
+    main(["report", "a", journals.write("<i>b", [start, *rows])])
     assert capsys.readouterr().out == "comparison.html\n"
     assert b"not-for-the-page" not in Path("comparison.html").read_bytes()
 
@@ -208,7 +208,7 @@ def test_mistakes_are_named(arguments, message, capsys):
     journals.write("run", journals.three_generations())
     journals.write("empty", [])
     with pytest.raises(SystemExit, match="2"):
-        _main(["report", *arguments.split()])
+        main(["report", *arguments.split()])
     assert message in capsys.readouterr().err and not list(Path().rglob("*.html"))
 
 
@@ -360,5 +360,5 @@ def test_the_manuals_examples_run():
         if language == "python":
             exec(block, {})
         for line in block.splitlines() * (language == "sh"):
-            _main(shlex.split(line, comments=True)[1:])
+            main(shlex.split(line, comments=True)[1:])
     assert len(list(Path().rglob("*.html"))) == 4

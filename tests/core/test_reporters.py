@@ -11,9 +11,9 @@ import pytest
 from rich.console import Console
 
 import agilerl
-from agilerl.cli import _main
-from agilerl.report._console import ConsoleReporter
-from agilerl.runs._folder import RunFolder
+from agilerl.cli import main
+from agilerl.report.console import ConsoleReporter
+from agilerl.runs.folder import RunFolder
 from support import SMALL_RUN, Counter, assert_same_runs
 
 SHORT = SMALL_RUN | {"training.evo_steps": 20}
@@ -99,9 +99,9 @@ def read_board(folder):
 def test_tensorboard_reads_a_resumed_run_with_each_step_once():
     options = [f"--set={key}={value}" for key, value in SHORT.items()]
     command = "train DQN CartPole-v1 --steps 120 --population 2 --out run --reporter TensorBoard"
-    _main([*command.split(), *options])
+    main([*command.split(), *options])
     Path("run/checkpoints/generation-000003.safetensors").write_bytes(b"")
-    _main(["resume", "run", "--steps", "160"])
+    main(["resume", "run", "--steps", "160"])
     board, rows = read_board("run/tensorboard"), RunFolder("run").journal.generations()
     best = [(row["steps"], max(m["fitness"] for m in row["members"])) for row in rows]
     assert [(e.step, e.value) for e in board.Scalars("fitness/best")] == best
@@ -112,7 +112,7 @@ def test_tensorboard_reads_a_resumed_run_with_each_step_once():
 def test_tensorboard_shows_completions_as_text():
     from tensorboard.plugin_util import markdown_to_safe_html
 
-    from agilerl.report._tensorboard import TensorBoardReporter
+    from agilerl.report.tensorboard import TensorBoardReporter
 
     reporter, row = TensorBoardReporter("board"), generation(1)
     row["members"][19]["metrics"] = {"samples": [{"completion": "a\n\n```\n![b](c) <i>*d*"}]}

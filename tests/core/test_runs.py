@@ -16,11 +16,11 @@ import yaml
 from torch import nn
 
 import agilerl
-from agilerl import _storage
-from agilerl.cli import _main
+from agilerl import storage
+from agilerl.cli import main
 from agilerl.hpo import TournamentSelection
-from agilerl.runs._folder import RunFolder
-from agilerl.training._champion import Champion, challenge
+from agilerl.runs.folder import RunFolder
+from agilerl.training.champion import Champion, challenge
 from support import (
     SMALL_RUN,
     Counter,
@@ -261,7 +261,7 @@ def launch(out):
 @pytest.fixture(scope="module")
 def undisturbed(tmp_path_factory):
     out = tmp_path_factory.mktemp("undisturbed") / "run"
-    _main(arguments(out))
+    main(arguments(out))
     return out
 
 
@@ -290,7 +290,7 @@ def test_a_killed_run_resumes_to_the_undisturbed_result(
     if new_interpreter:
         python("-m", "agilerl", "resume", "killed")
     else:
-        _main(["resume", "killed"])
+        main(["resume", "killed"])
     assert_same_runs("killed", undisturbed)
 
 
@@ -377,8 +377,8 @@ def test_damage_anywhere_in_a_file_is_noticed():
 
 def test_a_tensor_is_stored_once_in_a_file_with_the_usual_permissions():
     big = torch.arange(100_000.0)
-    _storage.save("file", "agent", {"a": big, "b": [big, big[:3]]})
-    state = _storage.read("file", "agent")
+    storage.save("file", "agent", {"a": big, "b": [big, big[:3]]})
+    state = storage.read("file", "agent")
     assert state["a"] is state["b"][0] and state["b"][1].tolist() == [0, 1, 2]
     assert Path("file").stat().st_size < 401_000
     Path("plain").touch()
@@ -389,8 +389,8 @@ def test_a_tensor_is_stored_once_in_a_file_with_the_usual_permissions():
 def test_other_files_are_refused_by_name():
     torch.save({"weights": torch.zeros(1)}, "pickled.pt")
     safetensors.torch.save_file({}, "future", {"format": "3", "kind": "agent", "state": "{}"})
-    _storage.save("stranger", "agent", {"algo": "Theirs", "plugin": "their-plugin"})
-    _storage.save("whole", "checkpoint", {})
+    storage.save("stranger", "agent", {"algo": "Theirs", "plugin": "their-plugin"})
+    storage.save("whole", "checkpoint", {})
     causes = {
         "pickled.pt": "not an agilerl agent",
         "future": "newer agilerl",

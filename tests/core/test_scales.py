@@ -8,7 +8,7 @@ from torch import nn
 
 import agilerl
 from agilerl.algorithms import DQN
-from agilerl.components._moments import Moments
+from agilerl.data.normalizer import RunningMeanStd
 from agilerl.hpo.mutation import Mutations
 from agilerl.testing import Probe
 from agilerl.utils.utils import create_population
@@ -18,9 +18,9 @@ from support import BOX, FOUR, assert_same, dqn, random_batch
 
 def test_merged_moments_are_those_of_all_rows():
     rows = np.random.default_rng(0).normal(1e6, 3, (100, 2))
-    merged = Moments.none(2)
+    merged = RunningMeanStd.none(2)
     for part in np.split(np.insert(rows, 5, np.nan, axis=0), [1, 1, 30]):
-        merged = merged.merge(Moments.of([part]))
+        merged = merged.merge(RunningMeanStd.of([part]))
     assert_same([merged.mean, merged.variance], [rows.mean(0), rows.var(0)], rtol=1e-9)
 
 

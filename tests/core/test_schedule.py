@@ -8,9 +8,9 @@ import yaml
 
 import agilerl
 import language
-from agilerl.runs._folder import RunFolder
-from agilerl.runs._history import champion_line, flat_rows
-from agilerl.training._keywords import describe
+from agilerl.runs.folder import RunFolder
+from agilerl.runs.history import champion_line, flat_rows
+from agilerl.training.keywords import describe
 from support import SMALL_RUN, Counter, assert_same_runs
 
 EVERYTHING = {f"mutation.probabilities.{name}_mut": 1 for name in ("rl_hp", "arch", "act")}

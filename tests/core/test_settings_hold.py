@@ -14,15 +14,15 @@ from gymnasium import spaces
 from torch import nn
 
 import agilerl
-from agilerl import _storage
+from agilerl import storage
 from agilerl.algorithms import DQN, PPO, RainbowDQN
-from agilerl.components import _blocks
-from agilerl.engine import _learner
-from agilerl.hpo._rule_state import RuleState
-from agilerl.plugin_api import Phase, Policy
-from agilerl.runs._manifest import Manifest
-from agilerl.training._device import fault_of
-from agilerl.training._setup import make_population
+from agilerl.data import replay_blocks
+from agilerl.engine import learner as learner
+from agilerl.hpo.rule_state import RuleState
+from agilerl.plugin_api import Adam, Phase, Policy
+from agilerl.runs.manifest import Manifest
+from agilerl.training.device import fault_of
+from agilerl.training.setup import make_population
 from agilerl.wrappers.make_evolvable import MakeEvolvable
 from support import (
     BOX,
@@ -50,7 +50,7 @@ def test_a_subclass_has_its_own_phases_and_policy(base):
         def build_networks(self):
             return super().build_networks()
 
-    learner = Own(BOX, FOUR).clone()._learner
+    learner = Own(BOX, FOUR).clone().learner
     assert (learner.phases, learner.policy) == (Own.phases, Own.policy)
 
 
@@ -107,7 +107,7 @@ def test_a_rules_state_keeps_its_types():
     tally = collections.defaultdict(list, {3: [-math.inf]})
     rule.wins = [collections.deque([(1, "a")], 5), collections.Counter("aab"), tally, {None}]
     rule.rng = random.Random(5)
-    RuleState(twin).restore(_storage.loads(_storage.dumps(state.save())))
+    RuleState(twin).restore(storage.loads(storage.dumps(state.save())))
     assert repr(twin.wins) == repr(rule.wins)
     assert twin.rng.random() == rule.rng.random()
 
@@ -216,7 +216,7 @@ def test_a_lost_config_comes_back_from_the_journal(damage):
 
 @pytest.mark.parametrize("algorithm", ["DQN", "RainbowDQN"])
 def test_a_run_goes_on_without_a_lost_piece_of_its_replay(algorithm, monkeypatch, caplog):
-    monkeypatch.setattr(_blocks, "_LEAST_BYTES", 1)
+    monkeypatch.setattr(replay_blocks, "_LEAST_BYTES", 1)
     settings = {"replay_buffer.max_size": 2560, "environment.config": {"length": 7}}
     run = quick(algorithm, "support:Counter", 100, settings, hyperparameters={"learn_step": 50})
     before = len(saved_replay(run.out))
@@ -242,10 +242,8 @@ def test_a_path_that_agrees_with_the_plain_one_passes_its_trial(algorithm):
 
 
 def test_one_that_computes_otherwise_does_not(monkeypatch):
-    def halved(gradient, *rest):
-        return _learner.adam(gradient / 2, *rest)
-
-    monkeypatch.setattr("agilerl.engine._stack.adam", halved)
+    step = Adam.step
+    monkeypatch.setattr(Adam, "step", lambda self, gradient, *rest: step(self, gradient / 2, *rest))
     assert trial("TD3", "stacked") == "differs from the CPU's by 50%"
 
 

@@ -7,18 +7,19 @@ import pytest
 import torch
 
 import agilerl
-from agilerl import _storage
-from agilerl.components import ReplayBuffer, _blocks
-from agilerl.runs._folder import RunFolder
-from agilerl.training._keywords import describe
-from agilerl.training._scale._around import Around, scores_of
-from agilerl.training._setup import make_population
+from agilerl import storage
+from agilerl.components import ReplayBuffer
+from agilerl.data import replay_blocks
+from agilerl.runs.folder import RunFolder
+from agilerl.training.keywords import describe
+from agilerl.training.population_wrapper import PopulationWrapper, scores_of
+from agilerl.training.setup import make_population
 from support import SMALL_RUN, Masked, assert_same, assert_same_runs
 
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(_blocks, "_LEAST_BYTES", 400)
+    monkeypatch.setattr(replay_blocks, "_LEAST_BYTES", 400)
 
 
 def play(buffer, rng, steps, obs):
@@ -39,8 +40,8 @@ def test_pieces_written_at_any_time_restore_the_replay(seed, small_pieces):
     buffer, folder = ReplayBuffer(size), RunFolder("run")
     for generation in range(1, 9):
         play(buffer, rng, rng.integers(1, 25), obs)
-        folder.checkpoints.save(generation, _blocks.in_pieces(buffer))
-        _blocks.restore(twin := ReplayBuffer(size), RunFolder("run").read_checkpoint())
+        folder.checkpoints.save(generation, replay_blocks.in_pieces(buffer))
+        replay_blocks.restore(twin := ReplayBuffer(size), RunFolder("run").read_checkpoint())
         assert_same(
             *(
                 {k: b.state_dict()[k] for k in ("counter", "columns", "successor", "ends")}
@@ -58,8 +59,8 @@ def train(out, steps):
 
 
 def test_a_piece_is_written_once_and_goes_when_no_checkpoint_needs_it(small_pieces, monkeypatch):
-    written, save = [], _storage.save
-    monkeypatch.setattr(_storage, "save", lambda p, *a: written.append(Path(p).name) or save(p, *a))
+    written, save = [], storage.save
+    monkeypatch.setattr(storage, "save", lambda p, *a: written.append(Path(p).name) or save(p, *a))
     train("halves", 600)
     agilerl.resume("halves", steps=1200, progress=False)
     pieces = [name for name in written if name.startswith("replay")]
@@ -95,9 +96,9 @@ def test_populations_that_exchange_news_hold_one_replay_of_true_transitions(size
     for generation in range(1, 5):
         for part, steps in zip(parts, (40, 25), strict=True):
             part.train(steps)
-        news = [_storage.dumps(part.news()) for part in parts]
+        news = [storage.dumps(part.news()) for part in parts]
         for part in parts:
-            part.merge(list(map(_storage.loads, news)))
+            part.merge(list(map(storage.loads, news)))
         assert_same(*(part.memory.state_dict() for part in parts))
         memory = parts[0].memory
         assert len(memory) == min(size, 65 * generation)
@@ -107,7 +108,7 @@ def test_populations_that_exchange_news_hold_one_replay_of_true_transitions(size
 
 
 def test_an_evaluation_is_divided_by_agents_or_else_by_episodes():
-    around = Around(object())
+    around = PopulationWrapper(object())
     assert around._errands(3, 5, [7], 2) == {0: (slice(0, 2), 5, [7]), 1: (slice(2, 3), 5, [7])}
     errands = around._errands(2, 2, [7], 3)
     assert errands == {0: (slice(2), 1, [7, 1]), 1: (slice(2), 1, [7, 2])}

@@ -5,7 +5,7 @@ import pytest
 from gymnasium import spaces
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
-from agilerl.plugins._registry import registry
+from agilerl.plugins.registry import registry
 from agilerl.testing import check_learns
 from support import BOX, FOUR, ON_GYMNASIUM, with_slow
 

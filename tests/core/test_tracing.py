@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from agilerl.engine._tracing import trace
+from agilerl.engine.trace import trace
 
 
 def in_place(x, y):

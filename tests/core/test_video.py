@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import agilerl
-from agilerl._errors import RunError
 from agilerl.algorithms import DQN, PPO
-from agilerl.cli import _main
+from agilerl.cli import main
+from agilerl.errors import RunError
 from agilerl.plugin_api import UsageError
 from support import ROOT, SMALL_RUN, Counter, environment, python
 
@@ -70,7 +70,7 @@ def test_the_command_films_a_runs_own_task(capsys):
     settings = SMALL_RUN | {"environment.wrappers": wrappers}
     options = {"steps": 40, "population": 1, "seed": 0, "progress": False}
     agilerl.train("DQN", "CartPole-v1", out="run", settings=settings, **options)
-    _main(["eval", "run", "--episodes=3", "--json", "--video", "pole.mp4"])
+    main(["eval", "run", "--episodes=3", "--json", "--video", "pole.mp4"])
     assert json.loads(capsys.readouterr().out)["returns"] == [7, 7, 7]
     frames, times = watch("pole.mp4")
     assert frames.shape == (8, 400, 600, 3) and times[1] == pytest.approx(1 / 50)
@@ -166,7 +166,7 @@ def test_a_run_on_envpool_is_filmed_there(capsys):
     options = {"steps": 40, "population": 1, "seed": 0, "progress": False}
     agilerl.train("DQN", "CartPole-v1", out="run", settings=settings, **options)
     for more in ([], ["--video=a.mp4"]):
-        _main(["eval", "run", "--episodes=20", "--json", *more])
+        main(["eval", "run", "--episodes=20", "--json", *more])
     plain, filmed = map(json.loads, capsys.readouterr().out.splitlines())
     frames, _ = watch("a.mp4")
     assert plain == filmed and len(frames) == plain["returns"][0] + 1

@@ -9,7 +9,7 @@ import torch
 import agilerl
 import language
 from agilerl.algorithms import GRPO, LLMPPO, LLMREINFORCE
-from agilerl_llm import _losses
+from agilerl_llm import losses
 from language import agent, shaken
 from updates import assert_learns_as, logprobs
 
@@ -33,7 +33,7 @@ def policy_loss(model, advantages):
 def test_generalised_advantages():
     rewards, values = np.array([1.0, 0, 2]), np.array([0.5, 1, 1.5])
     # The errors are 1 + 0.5 - 0.5 = 1, 0 + 0.75 - 1 = -0.25 and 2 - 1.5 = 0.5.
-    found = _losses.generalised_advantages(rewards, values, np.full(3, 0.5), 0.5)
+    found = losses.generalised_advantages(rewards, values, np.full(3, 0.5), 0.5)
     assert found.tolist() == [0.96875, -0.125, 0.5]
 
 

@@ -7,7 +7,7 @@ from torch.nn.modules.module import register_module_forward_hook
 import agilerl
 import language
 from agilerl.algorithms import SFT
-from agilerl_llm._algorithms import _trial
+from agilerl_llm.algorithms import trial as _trial
 
 CPU = torch.device("cpu")
 

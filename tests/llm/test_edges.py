@@ -11,11 +11,11 @@ import torch
 import agilerl
 import language
 from agilerl.algorithms import DQN, GRPO, GSPO, SFT
-from agilerl.cli import _main
+from agilerl.cli import main
 from agilerl.training.train_llm import finetune_llm_sft
 from agilerl.utils.utils import create_population
-from agilerl_llm import _losses
-from agilerl_llm._model import _scoring
+from agilerl_llm import losses
+from agilerl_llm.model import scoring as _scoring
 from language import agent, experience, gym, shaken
 from support import BOX, FOUR, assert_same
 
@@ -30,10 +30,10 @@ def test_in_bfloat16_unchanged_weights_give_ratios_of_exactly_1(monkeypatch):
 
     def watched(logp, old, *rest):
         gaps.append(float((logp - old).detach().abs().max()))
-        return _losses.clipped_sequence(logp, old, *rest)
+        return losses.clipped_sequence(logp, old, *rest)
 
-    loss = _losses.PolicyLoss(watched, _losses.per_completion)
-    monkeypatch.setitem(_losses.POLICY_LOSSES, "gspo", loss)
+    loss = losses.PolicyLoss(watched, losses.per_completion)
+    monkeypatch.setitem(losses.POLICY_LOSSES, "gspo", loss)
     half = {"actor_network": language.saved_model(), "model_config": {"dtype": "bfloat16"}}
     member = shaken(agent(GSPO, **half, batch_size=32, update_epochs=2))
     member.learn(experience(member, gym(GSPO)))
@@ -99,7 +99,7 @@ def test_an_agent_whose_model_has_moved_is_exported():
     member = shaken(SFT(model_name=language.saved_model()))
     member.save_checkpoint("saved")
     shutil.move("tiny", "moved")
-    _main(["export", "saved", "--merged", "out", "--model", "moved"])
+    main(["export", "saved", "--merged", "out", "--model", "moved"])
     tokens = torch.tensor([[3, 9, 12]])
     merged = SFT(model_name="out").actor(tokens).logits
     torch.testing.assert_close(merged, member.actor(tokens).logits, atol=1e-4, rtol=0)
@@ -148,8 +148,8 @@ def test_eval_on_other_data_keeps_the_reward(capsys):
     train = (
         "train GRPO rows.json --reward reward.py:half --steps 1 --population 1 --out run --quiet"
     )
-    _main([*train.split(), "--model", language.saved_model(), "--set", "max_output_tokens=2"])
-    _main(["eval", "run", "--task", "rows.json"])
+    main([*train.split(), "--model", language.saved_model(), "--set", "max_output_tokens=2"])
+    main(["eval", "run", "--task", "rows.json"])
     assert "Mean 0.500, deviation 0.000, over 10" in capsys.readouterr().out
 
 

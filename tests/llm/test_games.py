@@ -11,7 +11,7 @@ import torch
 import agilerl
 import language
 from agilerl.algorithms import GRPO, LLMPPO, LLMREINFORCE, SFT
-from agilerl.cli import _main
+from agilerl.cli import main
 from agilerl.hpo import Mutations, TournamentSelection
 from agilerl.llm_envs import MultiTurnGym
 from agilerl.training.train_llm import finetune_llm_multiturn
@@ -282,9 +282,9 @@ def test_the_command_line_plays_a_file(capsys):
     quick = "--population 2 --steps 4 --max-turns 2 --set max_output_tokens=1 --seed 0 --quiet"
     quick += " --set environment.config.high=3 --set training.score_episodes=4 --set lr_actor=0.01"
     game = f"{GUESS}:GuessTheNumber"
-    _main(["train", "LLMPPO", game, "--model", language.saved_model(), "--out=run", *quick.split()])
-    _main(["resume", "run", "--steps", "8", "--quiet"])
-    _main(["eval", "run", "--episodes", "5", "--json"])
+    main(["train", "LLMPPO", game, "--model", language.saved_model(), "--out=run", *quick.split()])
+    main(["resume", "run", "--steps", "8", "--quiet"])
+    main(["eval", "run", "--episodes", "5", "--json"])
     assert len(json.loads(capsys.readouterr().out.splitlines()[-1])["returns"]) == 5
     events = list(map(json.loads, Path("run/journal.jsonl").read_text().splitlines()))
     metrics = next(e for e in events if e["event"] == "generation")["members"][0]["metrics"]

@@ -11,7 +11,7 @@ from torch.nn.functional import logsigmoid
 import language
 from agilerl.algorithms import CISPO, DPO, GRPO, GSPO, SFT
 from agilerl.utils.algo_utils import CosineLRScheduleConfig
-from agilerl_llm import _losses
+from agilerl_llm import losses as _losses
 from language import END, agent, experience, gym, shaken
 from support import assert_same
 from updates import assert_learns_as, logprobs

@@ -10,11 +10,11 @@ import torch
 import agilerl
 import language
 from agilerl.algorithms import BC_LM, ILQL
-from agilerl.cli import _main
+from agilerl.cli import main
 from agilerl.hpo import Mutations, TournamentSelection
 from agilerl.llm_envs import DialogueGym
 from agilerl.training.train_llm import finetune_llm_dialogue
-from agilerl_llm import _losses
+from agilerl_llm import losses
 from language import GUESS, GuessTheNumber, agent, gym, logged_games, shaken
 from support import assert_same, assert_same_runs
 from updates import assert_learns_as, logprobs
@@ -94,7 +94,7 @@ def test_ilql_needs_rewards_that_differ():
 
 
 def test_the_expectile_loss():
-    assert _losses.expectile(torch.tensor([2.0, -1]), 0.75).tolist() == [3, 0.25]
+    assert losses.expectile(torch.tensor([2.0, -1]), 0.75).tolist() == [3, 0.25]
 
 
 def test_bc_lm_follows_the_formula():
@@ -158,13 +158,13 @@ def test_a_run_on_a_log_is_scored_in_the_game_and_resumes(capsys):
     start += ["--dataset=log.jsonl", "--max-turns=3", "--population=2", "--seed=0", "--quiet"]
     few = ("max_output_tokens=1", "training.evo_steps=8", "training.score_episodes=4")
     start += [f"--set={setting}" for setting in (*few, "training.eval_episodes=4")]
-    _main([*start, "--steps=32", "--out=whole"])
-    _main([*start, "--steps=16", "--out=parts"])
-    _main(["resume", "parts", "--steps=32", "--quiet"])
+    main([*start, "--steps=32", "--out=whole"])
+    main([*start, "--steps=16", "--out=parts"])
+    main(["resume", "parts", "--steps=32", "--quiet"])
     assert_same_runs("whole", "parts")
     best = agilerl.load("whole")
     returns = agilerl.evaluate(best, GuessTheNumber, episodes=5, max_turns=3).returns
     assert len(returns) == 5 and set(returns) <= {0, 1}
     with pytest.raises(SystemExit):
-        _main(["export", "whole", "--merged", "merged"])
+        main(["export", "whole", "--merged", "merged"])
     assert "value heads" in capsys.readouterr().err

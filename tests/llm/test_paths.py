@@ -11,8 +11,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import language
 from agilerl.algorithms import DPO, GRPO, SFT
-from agilerl_llm._model import _scoring
-from agilerl_llm._model._trie import Trie
+from agilerl_llm.model import scoring as _scoring
+from agilerl_llm.model.trie import Trie
 from language import FAMILIES, VOCABULARY, agent, experience, gym, shaken
 from support import assert_same
 from updates import assert_learn_alike, learned

@@ -13,8 +13,8 @@ import yaml
 import agilerl
 import language
 from agilerl.algorithms import GRPO, SFT
-from agilerl.cli import _main
-from agilerl.runs._folder import RunFolder
+from agilerl.cli import main
+from agilerl.runs.folder import RunFolder
 from language import digits, rows
 from support import assert_same, python
 
@@ -70,7 +70,7 @@ def cli(capsys):
     def call(*arguments):
         capsys.readouterr()
         try:
-            _main(list(arguments))
+            main(list(arguments))
             code = 0
         except SystemExit as stop:
             code = stop.code
@@ -438,7 +438,7 @@ def test_listings_and_help_import_nothing_heavy():
         "-c",
         "import sys, agilerl.cli\n"
         "for words in ('plugins', 'algorithms', 'train --help', 'export --help'):\n"
-        "    agilerl.cli._main(words.split())\n"
+        "    agilerl.cli.main(words.split())\n"
         "assert agilerl.HAS_LLM_DEPENDENCIES\n"
         "assert not {'torch', 'transformers', 'peft', 'datasets'} & set(sys.modules)",
     )

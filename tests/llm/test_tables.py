@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 from agilerl.plugin_api import UsageError
-from agilerl_llm._data import _tables
-from agilerl_llm._data._tables import read_splits
+from agilerl_llm.data import tables as _tables
+from agilerl_llm.data.tables import read_splits
 
 ROWS = [{"question": "1, 2; 3?", "answer": "007"}, {"question": 'Say\n"é"', "answer": "NA"}]
 CSV = 'question,answer\n"1, 2; 3?",007\n"Say\n""é""",NA\n'
@@ -256,7 +256,7 @@ def test_limits_of_size(monkeypatch):
 
 def test_text_files_do_not_import_datasets():
     code = (
-        "import sys; from agilerl_llm._data._tables import read_splits;"
+        "import sys; from agilerl_llm.data.tables import read_splits;"
         "read_splits(sys.argv[1], ['question']); assert 'datasets' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code, write("a.csv", CSV)], check=True, timeout=60)

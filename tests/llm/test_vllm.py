@@ -19,8 +19,8 @@ import agilerl
 import language
 from agilerl.algorithms import GRPO, SFT
 from agilerl.utils.algo_utils import VLLMConfig
-from agilerl_llm._backends._vllm import engine_dtype
-from agilerl_llm._backends._vllm_proof import prove
+from agilerl_llm.backends.vllm import engine_dtype
+from agilerl_llm.backends.vllm_proof import prove
 from language import shaken
 from support import assert_close, launch
 from updates import assert_learns_as, logprobs

@@ -10,9 +10,9 @@ import agilerl
 import language
 from agilerl.algorithms import LLMREINFORCE
 from agilerl.llm_envs import ReasoningGym, SFTGym
-from agilerl_llm._data._chat import Chat
-from agilerl_llm._data._held_out import hold_out, kept_apart
-from agilerl_llm._data._tables import Table
+from agilerl_llm.data.chat import Chat
+from agilerl_llm.data.held_out import hold_out, kept_apart
+from agilerl_llm.data.tables import Table
 from chats import assistant, user
 
 WORDS = language.tokenizer()

@@ -15,9 +15,9 @@ from agilerl.components.multi_agent_replay_buffer import MultiAgentReplayBuffer
 from agilerl.plugin_api import Phase
 from agilerl.self_play import SelfPlay
 from agilerl.utils.utils import make_multi_agent_vect_envs
-from agilerl_marl._envs._joint import Scoring, joined
-from agilerl_marl._envs._referee import Referee
-from agilerl_marl._self_play._game import Game
+from agilerl_marl.envs.joint import Scoring, joined
+from agilerl_marl.envs.referee import Referee
+from agilerl_marl.self_play.game import Game
 from support import assert_same
 from teams import BOX, FIELDS, HEAD, SMALL_RUN, THREE, Nim, Ruled, Scripted, Team, built, gather
 

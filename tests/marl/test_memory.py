@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from agilerl.algorithms import IPPO, MAPPO
-from agilerl.engine._learner import Learner
+from agilerl.engine.learner import Learner
 from agilerl.training.train_multi_agent_on_policy import train_multi_agent_on_policy
 from agilerl.utils.utils import make_multi_agent_vect_envs
 from support import assert_same

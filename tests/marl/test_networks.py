@@ -168,8 +168,8 @@ def test_architecture_mutations_keep_targets_and_optimiser_in_step(kind, options
     mutations = Mutations(0, 1, 0.3, 0, 0, 0, rand_seed=0)
     for _ in range(20):
         (agent,) = mutations.mutation([agent])
-    for slot, moments in agent._learner.moments.items():
-        live = shapes(getattr(agent, name := slot.partition("/")[2]))
+    for slot, moments in agent.learner.optimizer_state.items():
+        live = shapes(getattr(agent, name := slot[1]))
         assert {key: both.shape[1:] for key, both in moments.items()} == live
         assert kind is MAPPO or shapes(getattr(agent, f"{name}_target")) == live
         assert name.startswith("log_std") or live != before[name], name

@@ -13,12 +13,12 @@ from pettingzoo.classic.tictactoe.tictactoe import raw_env as tictactoe
 
 import agilerl
 from agilerl.algorithms import DQN
-from agilerl.cli import _main
+from agilerl.cli import main
 from agilerl.self_play import SelfPlay, random_player
-from agilerl_marl._self_play._game import Game
-from agilerl_marl._self_play._league import League
-from agilerl_marl._self_play._ratings import Result, rate
-from agilerl_marl._self_play._versus import Versus
+from agilerl_marl.self_play.game import Game
+from agilerl_marl.self_play.league import League
+from agilerl_marl.self_play.ratings import Result, rate
+from agilerl_marl.self_play.versus import Versus
 from support import ROOT, assert_same_runs, dqn
 from teams import Nim
 
@@ -142,7 +142,7 @@ def test_a_run_resumes_exactly_in_the_middle_of_games(algorithm, options, caplog
 
 def test_the_command_line_takes_a_game_by_name_and_the_champion_reads_its_own_mask(capsys):
     brief = [f"--set={key}={value}" for key, value in (BRIEF | {"training.evo_steps": 20}).items()]
-    _main(
+    main(
         [
             "train",
             "DQN",
@@ -154,7 +154,7 @@ def test_the_command_line_takes_a_game_by_name_and_the_champion_reads_its_own_ma
         ]
     )
     assert "as an Elo rating" in capsys.readouterr().out
-    _main(["eval", "run", "--episodes=4", "--json"])
+    main(["eval", "run", "--episodes=4", "--json"])
     assert sum(json.loads(capsys.readouterr().out)["parts"].values()) == 1
     agent, env = agilerl.load("run"), tictactoe()
     env.reset()

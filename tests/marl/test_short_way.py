@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import agilerl
-from agilerl.cli import _main
-from agilerl.runs._folder import RunFolder
+from agilerl.cli import main
+from agilerl.runs.folder import RunFolder
 from support import assert_same
 from teams import HEAD, SMALL_RUN, Ruled, Scripted, Team
 
@@ -29,7 +29,7 @@ network:
 def cli(capsys):
     def call(*arguments):
         try:
-            _main(list(arguments))
+            main(list(arguments))
         except SystemExit as stop:
             if stop.code:
                 return stop.code, capsys.readouterr().err

@@ -11,9 +11,9 @@ from torch import nn
 
 import agilerl
 from agilerl.algorithms import IPPO, MADDPG
-from agilerl.runs._folder import RunFolder
+from agilerl.runs.folder import RunFolder
 from agilerl.training.train_multi_agent_on_policy import train_multi_agent_on_policy
-from agilerl_marl._sides._evidence import against_the_usual, judge
+from agilerl_marl.sides.evidence import against_the_usual, judge
 from support import assert_same
 from teams import BOX, HEAD, SMALL_RUN, THREE, Ruled, Team, built
 

@@ -14,8 +14,8 @@ from torch import nn
 
 import agilerl
 from agilerl.algorithms import DDPG, IPPO, MADDPG
-from agilerl.components._rollout import Rollout
 from agilerl.components.multi_agent_replay_buffer import MultiAgentReplayBuffer
+from agilerl.data.rollout import Rollout
 from agilerl.training.train_multi_agent_off_policy import train_multi_agent_off_policy
 from agilerl.training.train_multi_agent_on_policy import train_multi_agent_on_policy
 from agilerl.utils.utils import make_multi_agent_vect_envs

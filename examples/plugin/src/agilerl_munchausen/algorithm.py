@@ -7,8 +7,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from agilerl.algorithms.core.registry import RLParameter
-from agilerl.plugin_api import Hyperparameter, OffPolicyAlgorithm, Phase, UsageError
+from agilerl.plugin_api import Hyperparameter, OffPolicyAlgorithm, Phase, RLParameter, UsageError
 
 
 def soft_value(q: Tensor, heat: Tensor) -> Tensor:

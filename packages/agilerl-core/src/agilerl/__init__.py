@@ -6,13 +6,13 @@ Every name here is resolved on first use, so importing the package costs nothing
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from agilerl.plugins import _paths
+from agilerl.plugins import paths
 
 if TYPE_CHECKING:
-    from agilerl._export._api import export
-    from agilerl.plugins._flags import get_extra_dependencies
-    from agilerl.report._page._write import write_report
-    from agilerl.training._api import evaluate, history, load, resume, train
+    from agilerl.exporters.api import export
+    from agilerl.plugins.flags import get_extra_dependencies
+    from agilerl.report.page.write import write_report
+    from agilerl.training.api import evaluate, history, load, resume, train
 
     HAS_BANDIT_DEPENDENCIES: bool
     HAS_DEEPSPEED: bool
@@ -43,13 +43,13 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name in ("train", "resume", "load", "evaluate", "history"):
-        value = getattr(import_module("agilerl.training._api"), name)
+        value = getattr(import_module("agilerl.training.api"), name)
     elif name == "write_report":
-        value = import_module("agilerl.report._page._write").write_report
+        value = import_module("agilerl.report.page.write").write_report
     elif name == "export":
-        value = import_module("agilerl._export._api").export
+        value = import_module("agilerl.exporters.api").export
     elif name in __all__ or name == "__version__":
-        value = import_module("agilerl.plugins._flags").read(name)
+        value = import_module("agilerl.plugins.flags").read(name)
     else:
         raise AttributeError(f"module 'agilerl' has no attribute {name!r}")
     globals()[name] = value
@@ -60,4 +60,4 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
-_paths.install()
+paths.install()

@@ -1,6 +1,6 @@
 """`python -m agilerl`."""
 
-from agilerl.cli import _main
+from agilerl.cli import main
 
 if __name__ == "__main__":
-    _main()
+    main()

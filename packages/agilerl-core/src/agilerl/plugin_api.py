@@ -3,7 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from agilerl._errors import (
+from agilerl.data.tables.csv import read_csv
+from agilerl.data.tables.table import TABLE_SUFFIXES, read_table
+from agilerl.data.tables.text import read_text, suffix_of
+from agilerl.envs.players import PLAYERS, Players
+from agilerl.errors import (
     RunError,
     UsageError,
     integer,
@@ -12,13 +16,8 @@ from agilerl._errors import (
     refuse_unknown,
     truth,
 )
-from agilerl._files._csv import read_csv
-from agilerl._files._table import TABLE_SUFFIXES, read_table
-from agilerl._files._text import read_text, suffix_of
-from agilerl._secrets import without_secrets
-from agilerl.envs._players import PLAYERS, Players
-from agilerl.plugins._extras import import_extra
-from agilerl.plugins._hooks import (
+from agilerl.plugins.extras import import_extra
+from agilerl.plugins.hooks import (
     API_VERSION,
     ON_POLICY,
     AlgorithmEntry,
@@ -27,61 +26,81 @@ from agilerl.plugins._hooks import (
     TaskEntry,
     hookimpl,
 )
+from agilerl.redaction import without_secrets
 
 if TYPE_CHECKING:
-    from agilerl._ranks import Ranks
-    from agilerl._storage import PathLike, write_atomically
-    from agilerl.algorithms.core._engined import EngineAlgorithm
-    from agilerl.algorithms.core._hyperparameter import Hyperparameter
-    from agilerl.algorithms.core._lineup import Lineup
-    from agilerl.algorithms.core._off_policy import OffPolicyAlgorithm
-    from agilerl.engine._learner import Phase, Policy
-    from agilerl.envs._after_reset import AfterReset
-    from agilerl.envs._given import as_lanes
-    from agilerl.envs._lanes import Lanes, Step
-    from agilerl.envs._masks import flat_mask
-    from agilerl.envs._spaces import restore_space, space_state
-    from agilerl.envs._tasks import gymnasium_task, resolve, wrappers_of
-    from agilerl.envs._workers import Workers
-    from agilerl.networks._builder import Part
-    from agilerl.networks._last_layer import last_layer
-    from agilerl.training._classic import ClassicCall
-    from agilerl.training._engined import EnginePopulation
-    from agilerl.training._episodic import EpisodicPopulation
-    from agilerl.training._generations import run_generations
-    from agilerl.training._off_policy import OffPolicyPopulation
-    from agilerl.training._on_policy import OnPolicyPopulation
+    from agilerl.algorithms.agent import RLAlgorithm
+    from agilerl.algorithms.base import EvolvableAlgorithm
+    from agilerl.algorithms.hyperparameter import AsTensors, ByRow, Hyperparameter
+    from agilerl.algorithms.off_policy import OffPolicyAlgorithm
+    from agilerl.algorithms.supervised import EngineAlgorithm
+    from agilerl.batch import Batch, Observation, PolicyBatch, ReplayBatch, RolloutBatch
+    from agilerl.compat.generations import ClassicCall, run_generations
+    from agilerl.compat.vector_env import AfterReset
+    from agilerl.distributed import Ranks
+    from agilerl.engine.optim import Adam, Optimizer
+    from agilerl.engine.phase import Critic, Network, Phase, Policy
+    from agilerl.envs.make import gymnasium_task, resolve, wrappers_of
+    from agilerl.envs.masks import flat_mask
+    from agilerl.envs.processes import Workers
+    from agilerl.envs.spaces import restore_space, space_state
+    from agilerl.envs.vec import Step, VecEnv
+    from agilerl.envs.vectorize import as_vec_env
+    from agilerl.hpo.ranges import Choice, RLParameter
+    from agilerl.networks.builder import Part
+    from agilerl.networks.last_layer import last_layer
+    from agilerl.storage import PathLike, write_atomically
+    from agilerl.training.evaluation import play
+    from agilerl.training.off_policy import OffPolicyPopulation
+    from agilerl.training.on_policy import OnPolicyPopulation
+    from agilerl.training.opponents import Opponents
+    from agilerl.training.populations import EnginePopulation, EpisodicPopulation
 
 __all__ = [
     "API_VERSION",
     "ON_POLICY",
     "PLAYERS",
     "TABLE_SUFFIXES",
+    "Adam",
     "AfterReset",
     "AlgorithmEntry",
+    "AsTensors",
+    "Batch",
+    "ByRow",
+    "Choice",
     "ClassicCall",
+    "Critic",
     "EngineAlgorithm",
     "EnginePopulation",
     "Entry",
     "EpisodicPopulation",
+    "EvolvableAlgorithm",
     "Hyperparameter",
-    "Lanes",
-    "Lineup",
+    "Network",
+    "Observation",
     "OffPolicyAlgorithm",
     "OffPolicyPopulation",
     "OnPolicyPopulation",
+    "Opponents",
+    "Optimizer",
     "Option",
     "Part",
     "Phase",
     "Players",
     "Policy",
+    "PolicyBatch",
+    "RLAlgorithm",
+    "RLParameter",
     "Ranks",
+    "ReplayBatch",
+    "RolloutBatch",
     "RunError",
     "Step",
     "TaskEntry",
     "UsageError",
+    "VecEnv",
     "Workers",
-    "as_lanes",
+    "as_vec_env",
     "flat_mask",
     "gymnasium_task",
     "hookimpl",
@@ -89,6 +108,7 @@ __all__ = [
     "integer",
     "last_layer",
     "number",
+    "play",
     "read_agent",
     "read_csv",
     "read_table",
@@ -107,39 +127,55 @@ __all__ = [
 ]
 
 _LAZY = {
-    "AfterReset": "envs._after_reset",
-    "ClassicCall": "training._classic",
-    "EngineAlgorithm": "algorithms.core._engined",
-    "EnginePopulation": "training._engined",
-    "EpisodicPopulation": "training._episodic",
-    "Hyperparameter": "algorithms.core._hyperparameter",
-    "Lanes": "envs._lanes",
-    "Lineup": "algorithms.core._lineup",
-    "OffPolicyAlgorithm": "algorithms.core._off_policy",
-    "OffPolicyPopulation": "training._off_policy",
-    "OnPolicyPopulation": "training._on_policy",
-    "Part": "networks._builder",
-    "Phase": "engine._learner",
-    "Policy": "engine._learner",
-    "Ranks": "_ranks",
-    "Step": "envs._lanes",
-    "Workers": "envs._workers",
-    "as_lanes": "envs._given",
-    "flat_mask": "envs._masks",
-    "gymnasium_task": "envs._tasks",
-    "last_layer": "networks._last_layer",
-    "resolve": "envs._tasks",
-    "restore_space": "envs._spaces",
-    "run_generations": "training._generations",
-    "space_state": "envs._spaces",
-    "wrappers_of": "envs._tasks",
-    "write_atomically": "_storage",
+    "Adam": "engine.optim",
+    "AfterReset": "compat.vector_env",
+    "AsTensors": "algorithms.hyperparameter",
+    "Batch": "batch",
+    "ByRow": "algorithms.hyperparameter",
+    "Choice": "hpo.ranges",
+    "ClassicCall": "compat.generations",
+    "Critic": "engine.phase",
+    "EngineAlgorithm": "algorithms.supervised",
+    "EnginePopulation": "training.populations",
+    "EpisodicPopulation": "training.populations",
+    "EvolvableAlgorithm": "algorithms.base",
+    "Hyperparameter": "algorithms.hyperparameter",
+    "Network": "engine.phase",
+    "Observation": "batch",
+    "OffPolicyAlgorithm": "algorithms.off_policy",
+    "OffPolicyPopulation": "training.off_policy",
+    "OnPolicyPopulation": "training.on_policy",
+    "Opponents": "training.opponents",
+    "Optimizer": "engine.optim",
+    "Part": "networks.builder",
+    "Phase": "engine.phase",
+    "Policy": "engine.phase",
+    "PolicyBatch": "batch",
+    "RLAlgorithm": "algorithms.agent",
+    "RLParameter": "hpo.ranges",
+    "Ranks": "distributed",
+    "ReplayBatch": "batch",
+    "RolloutBatch": "batch",
+    "Step": "envs.vec",
+    "VecEnv": "envs.vec",
+    "Workers": "envs.processes",
+    "as_vec_env": "envs.vectorize",
+    "flat_mask": "envs.masks",
+    "gymnasium_task": "envs.make",
+    "last_layer": "networks.last_layer",
+    "play": "training.evaluation",
+    "resolve": "envs.make",
+    "restore_space": "envs.spaces",
+    "run_generations": "compat.generations",
+    "space_state": "envs.spaces",
+    "wrappers_of": "envs.make",
+    "write_atomically": "storage",
 }
 
 
 def read_agent(path: "PathLike") -> dict[str, Any]:
     """A saved agent's state. A damaged file is a `UsageError`."""
-    from agilerl._storage import read
+    from agilerl.storage import read
 
     return read(path, "agent")
 

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from agilerl.plugins._extras import ALGORITHM_EXTRAS
-from agilerl.plugins._registry import registry
+from agilerl.plugins.extras import ALGORITHM_EXTRAS
+from agilerl.plugins.registry import registry
 
 if TYPE_CHECKING:
     from agilerl.algorithms.cqn import CQL, CQN

@@ -4,26 +4,32 @@ The actor's output is cut at the bounds and penalised beyond them, rather than s
 cannot saturate and stop learning.
 """
 
+from __future__ import annotations
+
 import functools
-from collections.abc import Sequence
-from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from agilerl.algorithms.core._continuous import ContinuousAlgorithm
-from agilerl.algorithms.core._hyperparameter import Hyperparameter
-from agilerl.algorithms.core.registry import Choice, RLParameter
-from agilerl.engine._learner import Phase
-from agilerl.envs._lanes import Array
-from agilerl.protocols import State
+from agilerl.algorithms.continuous import ContinuousAlgorithm
+from agilerl.algorithms.hyperparameter import AsTensors, ByRow, Hyperparameter
+from agilerl.batch import ReplayBatch
+from agilerl.engine.phase import Critic, Network, Phase
+from agilerl.envs.records import Array
+from agilerl.hpo.ranges import Choice, RLParameter
 
 __all__ = ["DDPG"]
 
 
-def _critic_loss(networks: Any, batch: Any, hp: Any) -> Tensor:
+class Networks:
+    actor: Network
+    actor_target: Network
+    critic: Critic
+    critic_target: Critic
+
+
+def critic_loss(networks: Networks, batch: ReplayBatch, hp: AsTensors) -> Tensor:
     with torch.no_grad():
         next_action = networks.actor_target(batch.next_obs).clamp(-1, 1)
         next_value = networks.critic_target(batch.next_obs, next_action)[:, 0]
@@ -31,14 +37,16 @@ def _critic_loss(networks: Any, batch: Any, hp: Any) -> Tensor:
     return (q - (batch.reward + batch.discount * next_value)) ** 2
 
 
-def _actor_loss(critic: str, networks: Any, batch: Any, hp: Any) -> Tensor:
+def actor_loss(critic_name: str, networks: Networks, batch: ReplayBatch, hp: AsTensors) -> Tensor:
+    critic: Critic = vars(networks)[critic_name]
     wanted = networks.actor(batch.obs)  # [batch, actions]
     action = wanted.clamp(-1, 1)
-    return ((wanted - action) ** 2).sum(1) - getattr(networks, critic)(batch.obs, action)[:, 0]
+    return ((wanted - action) ** 2).sum(1) - critic(batch.obs, action)[:, 0]
 
 
-def _actor_phase(*critics: str) -> Phase:
-    loss, targets = functools.partial(_actor_loss, critics[0]), ("actor", *critics)
+def actor_phase(*critics: str) -> Phase:
+    """The actor follows the first critic's gradient, and then all the targets move."""
+    loss, targets = functools.partial(actor_loss, critics[0]), ("actor", *critics)
     return Phase("actor_loss", ("actor",), loss, "lr_actor", "policy_freq", targets)
 
 
@@ -46,8 +54,8 @@ class DDPG(ContinuousAlgorithm):
     """A deterministic actor and one critic, for a Box action space."""
 
     algo = "DDPG"
-    phases = (Phase("critic_loss", ("critic",), _critic_loss, "lr_critic"), _actor_phase("critic"))
-    _exploration = ("O_U_noise", "expl_noise")
+    phases = (Phase("critic_loss", ("critic",), critic_loss, "lr_critic"), actor_phase("critic"))
+    exploration_hyperparameters = ("O_U_noise", "expl_noise")
 
     tau = ContinuousAlgorithm.tau.with_default(0.02, search=RLParameter(0.01, 0.1, 0.5, 2))
     expl_noise = Hyperparameter(
@@ -69,56 +77,27 @@ class DDPG(ContinuousAlgorithm):
     )
 
     def build_networks(self) -> dict[str, nn.Module]:
-        actions = self._count_actions()
+        actions = self.count_actions()
         return {"actor": self.make_actor(actions, soft=True)} | {
             name: self.make_critic(actions) for name in self.phases[0].trains
         }
 
-    @functools.cached_property
-    def _noise(self) -> Array:
-        return np.zeros((self.vect_noise_dim, self._count_actions()))
-
     def choose(self, output: Array, mask: Array) -> Array:
-        return self._to_env(output)
+        return self.to_env(output)
 
     def explore(
         self,
         output: Array,
         mask: Array,
-        hp: Any,
+        hp: ByRow,
         memory: dict[str, Array],
         rng: np.random.Generator,
     ) -> Array:
         memory["noise"] = _next_noise(memory.get("noise", np.zeros(output.shape)), hp, rng)
-        return self._warm_up(output.clip(-1, 1) + memory["noise"], hp, rng)
-
-    def get_action(self, obs: Any, training: bool = True) -> Array:
-        """[observations, *action shape], within the environment's bounds."""
-        output, mask = self._outputs(obs)
-        if not (training and self.training):
-            return self.choose(output, mask)
-        memory = {"noise": np.zeros(output.shape)}
-        memory["noise"][: len(self._noise)] = self._noise[: len(output)]
-        hp = SimpleNamespace(**self._values, age=np.full(len(output), np.inf))
-        action = self.explore(output, mask, hp, memory, self.rng)
-        self._noise = memory["noise"]
-        return action
-
-    def reset_action_noise(self, indices: Sequence[int]) -> None:
-        """Start the noise again for the environments whose episodes have ended."""
-        rows = np.arange(len(self._noise))
-        indices = np.flatnonzero(indices) if np.asarray(indices).dtype == bool else indices  # type: ignore[assignment]
-        self._noise[np.isin(rows, indices)] = 0
-
-    def state_dict(self) -> State:
-        return super().state_dict() | {"noise": self._noise.copy()}
-
-    def load_state_dict(self, state: State) -> None:
-        super().load_state_dict(state)
-        self._noise = state["noise"].copy()
+        return self.after_warm_up(output.clip(-1, 1) + memory["noise"], hp, rng)
 
 
-def _next_noise(noise: Array, hp: Any, rng: np.random.Generator) -> Array:
+def _next_noise(noise: Array, hp: ByRow, rng: np.random.Generator) -> Array:
     noise, shock = noise.T, hp.expl_noise * rng.standard_normal(noise.shape).T  # [actions, rows]
     drifted = noise + hp.theta * (hp.mean_noise - noise) * hp.dt + shock * hp.dt**0.5
     return np.where(hp.O_U_noise, drifted, hp.mean_noise + shock).T

@@ -4,42 +4,44 @@ A random action may be held for several steps (Dabney et al., 2021), which finds
 single random steps never reach.
 """
 
-from collections.abc import Mapping
-from typing import Any
+from __future__ import annotations
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from agilerl._errors import UsageError, number
-from agilerl.algorithms.core._hyperparameter import Hyperparameter
-from agilerl.algorithms.core._off_policy import OffPolicyAlgorithm
-from agilerl.algorithms.core.registry import RLParameter
-from agilerl.engine._learner import Phase
-from agilerl.envs._lanes import Array
+from agilerl.algorithms.hyperparameter import AsTensors, ByRow, Hyperparameter
+from agilerl.algorithms.off_policy import OffPolicyAlgorithm
+from agilerl.batch import ReplayBatch
+from agilerl.engine.phase import Network, Phase
+from agilerl.envs.records import Array
+from agilerl.errors import UsageError
+from agilerl.hpo.ranges import RLParameter
 
 __all__ = ["DQN"]
 
 
-def _td_loss(networks: Any, batch: Any, hp: Any) -> Tensor:
-    return (_value_of(networks.actor(batch.obs), batch.action) - _target(networks, batch, hp)) ** 2
+class Networks:
+    actor: Network
+    """The Q-network: [batch, actions]."""
+    actor_target: Network
+
+
+def td_loss(networks: Networks, batch: ReplayBatch, hp: Hyperparameters) -> Tensor:
+    q = value_of(networks.actor(batch.obs), batch.action)
+    return (q - td_target(networks, batch, hp)) ** 2
 
 
 @torch.no_grad()
-def _target(networks: Any, batch: Any, hp: Any) -> Tensor:
-    next_q = networks.actor_target(batch.next_obs)  # [batch, actions]
+def td_target(networks: Networks, batch: ReplayBatch, hp: Hyperparameters) -> Tensor:
+    next_q = networks.actor_target(batch.next_obs)
     ranking = torch.where(hp.double, networks.actor(batch.next_obs), next_q)
-    return batch.reward + batch.discount * _value_of(next_q, _next_action(ranking, batch))
+    next_action = batch.legal_next(ranking).argmax(-1)
+    return batch.reward + batch.discount * value_of(next_q, next_action)
 
 
-def _next_action(ranking: Tensor, batch: Any) -> Tensor:
-    if hasattr(batch, "next_action_mask"):
-        ranking = torch.where(batch.next_action_mask.bool(), ranking, -torch.inf)
-    return ranking.argmax(-1)
-
-
-def _value_of(q: Tensor, action: Tensor) -> Tensor:
+def value_of(q: Tensor, action: Tensor) -> Tensor:
     return q.gather(-1, action.long()[:, None])[:, 0]
 
 
@@ -47,8 +49,8 @@ class DQN(OffPolicyAlgorithm):
     """Q-learning for a Discrete action space."""
 
     algo = "DQN"
-    phases = (Phase("loss", trains=("actor",), loss=_td_loss, targets=("actor",)),)
-    _exploration = ("eps_start", "eps_end", "eps_decay", "eps_hold")
+    phases = (Phase("loss", trains=("actor",), loss=td_loss, targets=("actor",)),)
+    exploration_hyperparameters = ("eps_start", "eps_end", "eps_decay", "eps_hold")
 
     lr = Hyperparameter(1e-3, "Adam's step size.", above=0, search=RLParameter(7e-4, 5e-3, 0.5, 2))
     double = Hyperparameter(
@@ -77,9 +79,9 @@ class DQN(OffPolicyAlgorithm):
     )
 
     def build_networks(self) -> dict[str, nn.Module]:
-        return {"actor": self.make_actor(self._count_actions())}
+        return {"actor": self.make_actor(self.count_actions())}
 
-    def _count_actions(self) -> int:
+    def count_actions(self) -> int:
         if not isinstance(self.action_space, spaces.Discrete):
             raise UsageError(
                 f"{self.algo} needs a Discrete action space, not {self.action_space}, since it "
@@ -94,7 +96,7 @@ class DQN(OffPolicyAlgorithm):
         self,
         output: Array,
         mask: Array,
-        hp: Any,
+        hp: ByRow,
         memory: dict[str, Array],
         rng: np.random.Generator,
     ) -> Array:
@@ -111,17 +113,9 @@ class DQN(OffPolicyAlgorithm):
         memory["action"] = np.where(holding, action, _best(preference, mask))
         return memory["action"] + self.first_action
 
-    def get_action(self, obs: Any, epsilon: float = 0.0, action_mask: Any = None) -> Array:
-        """Epsilon-greedy actions, one for each observation. In the mask, 1 marks a legal one."""
-        output, mask = self._outputs(obs, action_mask)
-        if number("epsilon", epsilon, 0, 1) and self.training:
-            random = self.rng.random((len(output), 1)) < epsilon
-            output = np.where(random, self.rng.random(output.shape), output)
-        return self.choose(output, mask)
 
-    def learn(self, experiences: Mapping[str, Any]) -> float:
-        """Take one update on a batch, and return its loss."""
-        return self._update(experiences)[0]["loss"]
+class Hyperparameters(AsTensors, DQN):
+    """As the loss reads them."""
 
 
 def _best(values: Array, mask: Array) -> Array:

@@ -1,67 +1,75 @@
 """Soft actor-critic (Haarnoja et al., 2018), with a temperature that is learned too."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
-from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from agilerl.algorithms.core._continuous import ContinuousAlgorithm, twin_error, twin_target
-from agilerl.algorithms.core._hyperparameter import Hyperparameter
-from agilerl.algorithms.core.registry import RLParameter
-from agilerl.engine._learner import Phase, Policy
-from agilerl.envs._lanes import Array
-from agilerl.networks._distributions import LOG_ROOT_TAU
-from agilerl.networks._free import Free
+from agilerl.algorithms.continuous import (
+    ContinuousAlgorithm,
+    NoisyBatch,
+    TwinCritics,
+    twin_error,
+    twin_target,
+)
+from agilerl.algorithms.hyperparameter import AsTensors, ByRow, Hyperparameter
+from agilerl.batch import Batch, Observation
+from agilerl.engine.phase import Network, Phase, Policy
+from agilerl.envs.records import Array
+from agilerl.hpo.ranges import RLParameter
+from agilerl.networks.distributions import LOG_ROOT_TAU
+from agilerl.networks.free import Free
 
 __all__ = ["SAC"]
 
 _CRITICS = ("critic_1", "critic_2")
 
 
-def _gaussian(actor: Any, obs: Any) -> tuple[Tensor, Tensor]:
+class Networks(TwinCritics):
+    actor: Network
+    log_alpha: Callable[[], Tensor]
+
+
+def gaussian(actor: Network, obs: Observation) -> tuple[Tensor, Tensor]:
     """The mean, and a log deviation between -5 and 2. Each is [batch, actions]."""
     mean, spread = actor(obs).unflatten(1, (2, -1)).unbind(1)
     return mean, 7 * (spread + 0.5).sigmoid() - 5
 
 
-def _sample(actor: Any, obs: Any, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """A squashed action, and its log density."""
-    return _squashed(*_gaussian(actor, obs), noise)
-
-
-def _squashed(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+def squashed(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """An action between -1 and 1, and its log density."""
     u = mean + log_std.exp() * noise
     log_slope = 2 * (math.log(2) - u - functional.softplus(-2 * u))  # of tanh, without overflow
     return u.tanh(), (-0.5 * noise**2 - log_std - LOG_ROOT_TAU - log_slope).sum(1)
 
 
-def _critic_loss(networks: Any, batch: Any, hp: Any) -> Tensor:
+def critic_loss(networks: Networks, batch: NoisyBatch, hp: Hyperparameters) -> Tensor:
     with torch.no_grad():
-        action, log_p = _sample(networks.actor, batch.next_obs, batch.noise[:, 0])
+        action, log_p = squashed(*gaussian(networks.actor, batch.next_obs), batch.noise[:, 0])
         soft = twin_target(networks, batch.next_obs, action) - networks.log_alpha().exp() * log_p
     return twin_error(networks, batch, soft)
 
 
-def _actor_loss(networks: Any, batch: Any, hp: Any) -> Tensor:
-    action, log_p = _sample(networks.actor, batch.obs, batch.noise[:, 1])
+def actor_loss(networks: Networks, batch: NoisyBatch, hp: Hyperparameters) -> Tensor:
+    action, log_p = squashed(*gaussian(networks.actor, batch.obs), batch.noise[:, 1])
     q = networks.critic_1(batch.obs, action).minimum(networks.critic_2(batch.obs, action))[:, 0]
-    return _tempered(networks, log_p, action.shape[1], hp) - q
+    return entropy_loss(networks, log_p, action.shape[1], hp) - q
 
 
-def _tempered(networks: SimpleNamespace, log_p: Tensor, size: int, hp: SimpleNamespace) -> Tensor:
+def entropy_loss(networks: Networks, log_p: Tensor, size: int, hp: Hyperparameters) -> Tensor:
     log_alpha = networks.log_alpha()
     lacking = log_p.detach() + hp.target_entropy * size
-    # The last term is worth nothing, but its gradient is the temperature's.
+    # The last term is zero, but its gradient is the temperature's.
     return log_alpha.detach().exp() * log_p - (log_alpha - log_alpha.detach()) * lacking
 
 
-def _mean_and_deviation(networks: Any, inputs: Any) -> Tensor:
-    mean, log_std = _gaussian(networks.actor, inputs.obs)
+def _mean_and_deviation(networks: Networks, batch: Batch) -> Tensor:
+    mean, log_std = gaussian(networks.actor, batch.obs)
     return torch.cat([mean, log_std.exp()], 1)
 
 
@@ -70,8 +78,8 @@ class SAC(ContinuousAlgorithm):
 
     algo = "SAC"
     phases = (
-        Phase("critic_loss", _CRITICS, _critic_loss, "lr_critic", targets=_CRITICS),
-        Phase("actor_loss", ("actor", "log_alpha"), _actor_loss, "lr_actor", "policy_freq"),
+        Phase("critic_loss", _CRITICS, critic_loss, "lr_critic", targets=_CRITICS),
+        Phase("actor_loss", ("actor", "log_alpha"), actor_loss, "lr_actor", "policy_freq"),
     )
     _policy = Policy(_mean_and_deviation)
 
@@ -84,42 +92,39 @@ class SAC(ContinuousAlgorithm):
     )
 
     def build_networks(self) -> dict[str, nn.Module]:
-        actions = self._count_actions()
+        actions = self.count_actions()
         meaning = "These are each action's mean, and then each one's spread."
-        networks = {"actor": self._builder.actor(2 * actions, meaning, soft=True)}
+        networks = {"actor": self.make_actor(2 * actions, soft=True, meaning=meaning)}
         networks |= {name: self.make_critic(actions) for name in _CRITICS}
         return networks | {"log_alpha": Free(1, math.log(self.alpha))}
 
     def draw_noise(self, updates: int, batch_size: int) -> dict[str, Array]:
-        return self._normal_noise(updates, batch_size, 2)  # one draw for each phase
+        return self.normal_noise(updates, batch_size, 2)  # one draw for each phase
 
     def choose(self, output: Array, mask: Array) -> Array:
-        return self._to_env(np.tanh(output[:, : output.shape[1] // 2]))
+        return self.to_env(np.tanh(output[:, : output.shape[1] // 2]))
 
-    def _greedy_step(
+    def greedy_step(
         self, policy: Callable[..., Tensor], mask: Tensor, state: Tensor
     ) -> tuple[Tensor, Tensor]:
-        actions = self._count_actions()
-        return super()._greedy_step(lambda: policy()[:, :actions].tanh(), mask, state)
+        actions = self.count_actions()
+        return super().greedy_step(lambda: policy()[:, :actions].tanh(), mask, state)
 
     def explore(
         self,
         output: Array,
         mask: Array,
-        hp: Any,
+        hp: ByRow,
         memory: dict[str, Array],
         rng: np.random.Generator,
     ) -> Array:
-        return self._warm_up(_draw(output, rng), hp, rng)
+        return self.after_warm_up(self.sample(output, rng), hp, rng)
 
-    def get_action(self, obs: Any, training: bool = True) -> Array:
-        """[observations, *action shape], within the environment's bounds."""
-        output, mask = self._outputs(obs)
-        if training and self.training:
-            return self._to_env(_draw(output, self.rng))
-        return self.choose(output, mask)
+    def sample(self, output: Array, rng: np.random.Generator) -> Array:
+        """Actions between -1 and 1."""
+        mean, deviation = np.hsplit(output, 2)
+        return np.tanh(mean + deviation * rng.standard_normal(mean.shape))
 
 
-def _draw(output: Array, rng: np.random.Generator) -> Array:
-    mean, deviation = np.hsplit(output, 2)
-    return np.tanh(mean + deviation * rng.standard_normal(mean.shape))
+class Hyperparameters(AsTensors, SAC):
+    """As the loss reads them."""

@@ -5,11 +5,11 @@ import sys
 
 import click
 
-from agilerl._errors import RunError, UsageError
-from agilerl.cli._commands import command
+from agilerl.cli.commands import command
+from agilerl.errors import RunError, UsageError
 
 
-def _main(arguments: list[str] | None = None) -> None:
+def main(arguments: list[str] | None = None) -> None:
     """Exit with 2 for a user's mistake, 1 for a fault, 130 after Ctrl-C, and 143 after SIGTERM."""
     gc.set_threshold(20_000)  # at the usual 700, collecting is an eighth of torch's import
     try:

@@ -16,7 +16,7 @@ _Method = TypeVar("_Method", bound=Callable[..., dict[str, Any] | None])
 
 
 @dataclass
-class _Change:
+class Change:
     """One applied mutation, in enough detail to repeat it on a target network or on moments."""
 
     method: str
@@ -25,7 +25,7 @@ class _Change:
     """(owner, parameter name, dimension, indices kept). Anything else kept its leading corner."""
 
 
-_current: ContextVar[_Change | None] = ContextVar("mutation in progress", default=None)
+_current: ContextVar[Change | None] = ContextVar("mutation in progress", default=None)
 
 
 class _Padding(Protocol):
@@ -61,16 +61,16 @@ def mutation(kind: _Kind = "node") -> Callable[[_Method], _Method]:
         @functools.wraps(method)
         def apply(self: "EvolvableModule", *args: Any, **kwargs: Any) -> dict[str, Any] | None:
             outermost = _current.get() is None
-            change = _current.get() or _Change(method.__name__)
+            change = _current.get() or Change(method.__name__)
             token = _current.set(change)
             try:
                 with torch.no_grad():
                     arguments = method(self, *args, **kwargs)
             finally:
                 _current.reset(token)
-            if outermost and arguments is not None and self._listener is not None:
+            if outermost and arguments is not None and self.listener is not None:
                 change.arguments = arguments
-                self._listener(change)
+                self.listener(change)
             return arguments
 
         apply._mutation_kind = kind  # type: ignore[attr-defined]
@@ -82,7 +82,7 @@ def mutation(kind: _Kind = "node") -> Callable[[_Method], _Method]:
 class EvolvableModule(nn.Module):
     """A module with `@mutation()` methods. Subclasses also provide `init_dict`."""
 
-    _listener: Callable[[_Change], None] | None = None
+    listener: Callable[[Change], None] | None = None
     """Set by the agent that owns this module, so that its target and optimiser follow."""
 
     @property
@@ -96,7 +96,7 @@ class EvolvableModule(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy belongs to no agent.
-        return {**super().__getstate__(), "_listener": None}
+        return {**super().__getstate__(), "listener": None}
 
 
 def _mutations(module: nn.Module, kind: _Kind) -> dict[str, Callable[..., dict[str, Any] | None]]:

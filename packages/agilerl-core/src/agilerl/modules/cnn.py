@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from agilerl._errors import UsageError, integer
-from agilerl.modules._block import (
+from agilerl.errors import UsageError, integer
+from agilerl.modules.base import mutation
+from agilerl.modules.block import (
     EPS,
     MAX_DEPTH,
     MAX_WIDTH,
@@ -20,11 +21,10 @@ from agilerl.modules._block import (
     generator,
     sizes,
 )
-from agilerl.modules._chain import Chain
-from agilerl.modules._conv import Conv, image_shape, images
-from agilerl.modules._layers import ACTIVATIONS, Dense, activation_name
-from agilerl.modules._padded_cnn import PaddedCNN
-from agilerl.modules.base import mutation
+from agilerl.modules.chain import Chain
+from agilerl.modules.conv import Conv, image_shape, images
+from agilerl.modules.layers import ACTIVATIONS, Dense, activation_name
+from agilerl.modules.padded_cnn import PaddedCNN
 
 __all__ = ["EvolvableCNN"]
 

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from agilerl._errors import UsageError, integer
-from agilerl.modules._block import (
+from agilerl.errors import UsageError, integer
+from agilerl.modules.base import _crop, _extend, mutation
+from agilerl.modules.block import (
     MAX_DEPTH,
     MAX_WIDTH,
     Block,
@@ -18,9 +19,8 @@ from agilerl.modules._block import (
     seed_or_draw,
     units_to_move,
 )
-from agilerl.modules._layers import Dense, others, uniform, weakest
-from agilerl.modules._recurrence import PaddedLSTM, pack, recur, unpack
-from agilerl.modules.base import _crop, _extend, mutation
+from agilerl.modules.layers import Dense, others, uniform, weakest
+from agilerl.modules.recurrence import PaddedLSTM, pack, recur, unpack
 
 __all__ = ["EvolvableLSTM"]
 

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from agilerl._errors import UsageError, integer, number
-from agilerl.modules._block import (
+from agilerl.errors import UsageError, integer, number
+from agilerl.modules.base import mutation
+from agilerl.modules.block import (
     EPS,
     MAX_DEPTH,
     MAX_WIDTH,
@@ -17,10 +18,9 @@ from agilerl.modules._block import (
     generator,
     sizes,
 )
-from agilerl.modules._chain import Chain
-from agilerl.modules._layers import ACTIVATIONS, Dense, activation_name
-from agilerl.modules._padded import PaddedMLP
-from agilerl.modules.base import mutation
+from agilerl.modules.chain import Chain
+from agilerl.modules.layers import ACTIVATIONS, Dense, activation_name
+from agilerl.modules.padded import PaddedMLP
 
 __all__ = ["EvolvableMLP"]
 

@@ -11,15 +11,15 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from agilerl._errors import UsageError, integer, refuse_unknown
-from agilerl.envs._nested import flatten, pick
-from agilerl.modules._block import MAX_WIDTH, Block, by_layer, generator
-from agilerl.modules._conv import default_cnn
-from agilerl.modules._layers import Dense
-from agilerl.modules._padded import PaddedMLP, activate, affine, bucket, choice, part
-from agilerl.modules._padded_cnn import PaddedCNN
+from agilerl.envs.spaces import flatten, pick
+from agilerl.errors import UsageError, integer, refuse_unknown
+from agilerl.modules.block import MAX_WIDTH, Block, by_layer, generator
 from agilerl.modules.cnn import EvolvableCNN
+from agilerl.modules.conv import default_cnn
+from agilerl.modules.layers import Dense
 from agilerl.modules.mlp import EvolvableMLP
+from agilerl.modules.padded import PaddedMLP, activate, affine, bucket, choice, part
+from agilerl.modules.padded_cnn import PaddedCNN
 
 __all__ = ["EvolvableMultiInput"]
 

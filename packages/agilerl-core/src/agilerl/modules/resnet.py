@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from agilerl._errors import UsageError, integer
-from agilerl.modules._block import MAX_DEPTH, MAX_WIDTH, bounds, generator
-from agilerl.modules._conv import Conv, image_shape, images
-from agilerl.modules._layers import Dense
-from agilerl.modules._padded_towers import PaddedResNet
-from agilerl.modules._tower import Residual, Tower
+from agilerl.errors import UsageError, integer
 from agilerl.modules.base import mutation
+from agilerl.modules.block import MAX_DEPTH, MAX_WIDTH, bounds, generator
+from agilerl.modules.conv import Conv, image_shape, images
+from agilerl.modules.layers import Dense
+from agilerl.modules.padded_towers import PaddedResNet
+from agilerl.modules.tower import Residual, Tower
 
 __all__ = ["EvolvableResNet"]
 

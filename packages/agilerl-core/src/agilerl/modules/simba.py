@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from agilerl._errors import integer
-from agilerl.modules._block import EPS, MAX_DEPTH, MAX_WIDTH, bounds, by_layer, generator
-from agilerl.modules._layers import Dense
-from agilerl.modules._padded_towers import PaddedSimBa
-from agilerl.modules._tower import Norm, Residual, Tower
+from agilerl.errors import integer
 from agilerl.modules.base import mutation
+from agilerl.modules.block import EPS, MAX_DEPTH, MAX_WIDTH, bounds, by_layer, generator
+from agilerl.modules.layers import Dense
+from agilerl.modules.padded_towers import PaddedSimBa
+from agilerl.modules.tower import Norm, Residual, Tower
 
 __all__ = ["EvolvableSimBa"]
 

@@ -11,7 +11,7 @@ Further keywords are `observation_space` and `action_space`, for the probe task,
 `agilerl.train`, such as `hyperparameters` and `network`.
 """
 
-from agilerl.testing._checks import (
+from agilerl.testing.checks import (
     CHECKS,
     check_algorithm,
     check_clones,
@@ -20,7 +20,7 @@ from agilerl.testing._checks import (
     check_mutations,
     check_resumes,
 )
-from agilerl.testing._probe import Probe
+from agilerl.testing.probe import Probe
 
 __all__ = [
     "CHECKS",

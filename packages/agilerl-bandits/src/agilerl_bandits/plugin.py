@@ -1,0 +1,51 @@
+"""What this plugin offers. Nothing heavy is imported until one of them is asked for."""
+
+from agilerl.plugin_api import AlgorithmEntry, Entry, Option, hookimpl
+
+REQUIRES_API = 2
+_OPTIONS = tuple(
+    Option(name, f"environment.config.{name}", text, data=True, lasting=lasting)
+    for name, text, lasting in (
+        ("label", "A table's column that names each row's right arm.", False),
+        ("ignore", "Columns to leave out, with commas between.", False),
+        ("categorical", "Columns to read as categories, though they look numeric.", False),
+        ("numeric", "Columns to read as numbers, though they look like ids or codes.", False),
+        ("decimal", "point or comma, where the table leaves that open.", True),
+        ("dates", "dmy or mdy, where the table leaves that open.", True),
+        ("held_out", "How many rows to hold out, or what share.", False),
+    )
+)
+_PATHS = {
+    "algorithms.neural_ucb_bandit": "algorithms.neural",
+    "algorithms.neural_ts_bandit": "algorithms.neural",
+    "training.train_bandits": "training.train_bandits",
+    "wrappers.learning.BanditEnv": "envs:BanditEnv",
+}
+
+
+@hookimpl
+def agilerl_algorithms() -> list[AlgorithmEntry]:
+    return [
+        AlgorithmEntry(
+            name,
+            f"agilerl_bandits.algorithms.neural:{name}",
+            summary=summary,
+            population="agilerl_bandits.training.population:BanditPopulation",
+            task_loader="bandit",
+            options=_OPTIONS,
+        )
+        for name, summary in (
+            ("NeuralUCB", "A contextual bandit that pulls by upper confidence bounds"),
+            ("NeuralTS", "A contextual bandit that pulls by Thompson sampling"),
+        )
+    ]
+
+
+@hookimpl
+def agilerl_task_loaders() -> list[Entry]:
+    return [Entry("bandit", "agilerl_bandits.training.tasks:load_task")]
+
+
+@hookimpl
+def agilerl_import_paths() -> list[Entry]:
+    return [Entry(f"agilerl.{path}", f"agilerl_bandits.{own}") for path, own in _PATHS.items()]

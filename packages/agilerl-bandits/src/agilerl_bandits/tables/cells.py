@@ -1,0 +1,212 @@
+"""A table's cells as they were written, from a file or a data frame."""
+
+import functools
+import itertools
+import logging
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from agilerl.plugin_api import TABLE_SUFFIXES, UsageError, read_table, suffix_of
+from agilerl_bandits.form import Array
+
+_log = logging.getLogger("agilerl")
+TOTAL = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt\w*|ergebnis|average|mean)\W*(\(.*\))?$")
+MAX_CELLS, MAX_COLUMNS = 200_000_000, 20_000
+_PARQUET = (".parquet", ".pq")
+_NESTED = list | tuple | set | dict | bytes | np.ndarray
+_ROWS_AT_ONCE = 50_000
+
+
+@dataclass(frozen=True)
+class Column:
+    """Row i holds `values[codes[i]]`, so each distinct value is looked at once."""
+
+    name: str
+    values: Any
+    """Text, or the numbers, dates and truth values of a typed table. An empty cell is ''."""
+    codes: Array
+    kind: str = ""
+    """`category`, if a typed table says so."""
+
+    def take(self, rows: Array) -> "Column":
+        codes, used = pd.factorize(self.codes[rows])
+        return Column(self.name, self.values[used], codes, self.kind)
+
+
+@dataclass(frozen=True)
+class Cells:
+    name: str
+    columns: list[Column]
+    numbers: Array
+    """By which a user finds each row."""
+    separator: str = ""
+    workbook: bool = False
+
+    def take(self, rows: Array) -> "Cells":
+        columns = [column.take(rows) for column in self.columns]
+        return replace(self, columns=columns, numbers=self.numbers[rows])
+
+    def where(self, column: Column, value: int) -> str:
+        """A value, and the first place at which it stands."""
+        row = self.numbers[(column.codes == value).argmax()]
+        return f"{column.values[value]!r:.60} in row {row}, column {column.name!r} of {self.name}"
+
+    def find(self, name: Any, purpose: str) -> int:
+        """A column's place, by its exact name, or else whatever its case and spaces."""
+        alike = self._places.get(folded(name), [])
+        matches = [place for place in alike if self.columns[place].name == str(name)] or alike
+        if len(matches) > 1:
+            raise UsageError(f"{len(matches)} columns of {self.name} are named {name!r}.")
+        if not matches:
+            advice = " It needs a header row, with commas, semicolons, tabs or bars between."
+            raise UsageError(
+                f"There is no column {name!r} {purpose} in {self.name}, which has "
+                f"{listed([column.name for column in self.columns])}."
+                + advice
+                * (len(self.columns) == 1 or self.starts_with_data)
+            )
+        return matches[0]
+
+    @property
+    def starts_with_data(self) -> bool:
+        return 2 * sum(column.name[:1].isdigit() for column in self.columns) >= len(self.columns)
+
+    @functools.cached_property
+    def _places(self) -> dict[str, list[int]]:
+        places: dict[str, list[int]] = {}
+        for place, column in enumerate(self.columns):
+            places.setdefault(folded(column.name), []).append(place)
+        return places
+
+
+def folded(text: Any) -> str:
+    return " ".join(unicodedata.normalize("NFKC", str(text)).casefold().split())
+
+
+def listed(names: Sequence[Any], most: int = 30) -> str:
+    shown = ", ".join(f"{name!r:.60}" for name in names[:most])
+    return shown + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def read_cells(source: Any, expected: Sequence[Any], every_row: bool = False) -> Cells:
+    """A file's header is the early row that has most of the `expected` names."""
+    if isinstance(source, pd.DataFrame):
+        return _typed(source, "the data frame", every_row)
+    path, names = Path(source), set(map(folded, expected))
+    if not path.is_file():
+        raise UsageError(f"There is no such file: {source!r}.")
+    if suffix_of(path.name) in _PARQUET:
+        return _parquet(path, every_row)
+    if suffix_of(path.name) not in TABLE_SUFFIXES:
+        raise UsageError(
+            f"{path.name} is not named as a table. Save it as .csv, .tsv, .xlsx or .parquet."
+        )
+
+    def known(cells: list[str]) -> int:
+        """A row of words is likelier to be the header than one with numbers."""
+        words = not any(cell.strip()[:1].isdigit() for cell in cells)
+        return len(names.intersection(map(folded, cells))) * (1 + words)
+
+    return _coded(path.name, *read_table(path, known, every_row=every_row))
+
+
+def _coded(
+    name: str, separator: str, header: list[str], rows: Iterator[tuple[int, list[str]]]
+) -> Cells:
+    seen: list[dict[str, int]] = [{} for _ in header]
+    codes: list[list[Array]] = [[] for _ in header]
+    numbers: list[int] = []
+    rows = (
+        row for row in rows if [row[1][0].lstrip("\ufeff"), *row[1][1:]] != header
+    )  # a repeated header, which a run of format 1 still gets among `every_row`
+    while part := list(itertools.islice(rows, _ROWS_AT_ONCE)):
+        numbers += (number for number, _ in part)
+        _refuse_size(name, len(numbers), len(header))
+        padded = (cells + [""] * (len(header) - len(cells)) for _, cells in part)
+        for own, found, cells in zip(seen, codes, zip(*padded, strict=True), strict=True):
+            found.append(np.array([own.setdefault(c.strip(), len(own)) for c in cells], np.int32))
+    if not numbers:
+        raise UsageError(f"There are no rows in {name}.")
+    columns = [
+        Column(title.strip(), _objects(own), np.concatenate(found))
+        for title, own, found in zip(header, seen, codes, strict=True)
+    ]
+    return Cells(name, columns, np.array(numbers), separator, workbook=not separator)
+
+
+def _parquet(path: Path, every_row: bool) -> Cells:
+    import pyarrow
+    from pyarrow.parquet import ParquetFile
+
+    try:
+        with ParquetFile(path) as file:
+            _refuse_size(path.name, file.metadata.num_rows, file.metadata.num_columns)
+            frame = file.read().to_pandas()
+    except (OSError, pyarrow.ArrowException) as error:
+        raise UsageError(f"Cannot read {path.name} as Parquet: {error}") from None
+    return _typed(frame, path.name, every_row)
+
+
+def _without_totals(frame: pd.DataFrame, name: str) -> pd.DataFrame:
+    """Last rows that are named as totals, as `frame.loc["Total"] = frame.sum()` leaves one."""
+    end = len(frame)
+    while end > 1:
+        row, above = frame.iloc[end - 1], frame.iloc[: end - 1]
+        named = bool(TOTAL.match(folded(row.name)))
+        texts = [cell for cell in row if isinstance(cell, str) and any(map(str.isalpha, cell))]
+        if not named and texts and all(TOTAL.match(folded(text)) for text in texts):
+            named = "total" in folded(texts[0]) and not above.isin(texts).any(axis=None)
+        if not named:
+            break
+        end -= 1
+    if end < len(frame):
+        _log.warning("Left out of %s: the totals from row %s on.", name, f"{end + 1:,}")
+    return frame.iloc[:end]
+
+
+def _typed(frame: Any, name: str, every_row: bool) -> Cells:
+    _refuse_size(name, *frame.shape)
+    if frame.empty:
+        raise UsageError(f"There are no rows in {name}.")
+    columns, frame = [], frame if every_row else _without_totals(frame, name)
+    for title, series in frame.items():
+        try:
+            codes, values = pd.factorize(series, use_na_sentinel=False)
+        except TypeError:  # lists and mappings, which a user may yet ignore
+            codes, values = np.arange(len(series)), series
+        kind = "category" * isinstance(series.dtype, pd.CategoricalDtype)
+        columns.append(
+            Column(str(title).strip(), _objects(map(plain, values.tolist())), codes, kind)
+        )
+    return Cells(name, columns, np.arange(len(frame)) + 1)
+
+
+def plain(value: Any) -> Any:
+    """A cell without the types and gaps that are NumPy's or pandas' own."""
+    value = pd.Series([value])[0] if isinstance(value, np.datetime64 | np.timedelta64) else value
+    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, str):
+        return value.strip()
+    return "" if pd.api.types.is_scalar(value) and pd.isna(value) else value
+
+
+def is_nested(value: Any) -> bool:
+    return isinstance(value, _NESTED)
+
+
+def _objects(values: Iterable[Any]) -> Array:
+    return np.fromiter(values, object)
+
+
+def _refuse_size(name: str, rows: int, columns: int) -> None:
+    if rows * columns > MAX_CELLS or columns > MAX_COLUMNS:
+        raise UsageError(
+            f"{name} has over {MAX_CELLS:,} cells or {MAX_COLUMNS:,} columns. Use a part of it."
+        )

@@ -1,0 +1,1 @@
+from agilerl.compat.buffers import Transition as Transition

@@ -1,0 +1,1 @@
+from agilerl.compat.evolution import TournamentSelection as TournamentSelection

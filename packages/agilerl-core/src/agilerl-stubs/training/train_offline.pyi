@@ -1,0 +1,1 @@
+from agilerl.compat.training import train_offline as train_offline

@@ -1,0 +1,1 @@
+from agilerl.compat.training import train_on_policy as train_on_policy

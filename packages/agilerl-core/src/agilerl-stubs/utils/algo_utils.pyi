@@ -1,0 +1,1 @@
+from agilerl.compat.images import obs_channels_to_first as obs_channels_to_first

@@ -1,0 +1,1 @@
+from agilerl.compat.wrappers import RSNorm as RSNorm

@@ -1,0 +1,1 @@
+from agilerl.modules.converted import MakeEvolvable as MakeEvolvable

@@ -1,0 +1,112 @@
+"""The base of algorithms that learn from a replay buffer."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, NamedTuple, Self
+
+import numpy as np
+from torch import Tensor
+
+from agilerl.algorithms.agent import RLAlgorithm
+from agilerl.algorithms.hyperparameter import ByRow, Hyperparameter, Ratio
+from agilerl.batch import ReplayBatch
+from agilerl.data.normalizer import Observed, RunningMeanStd, reward_moments
+from agilerl.envs.records import Array
+from agilerl.envs.spaces import field_of, leaves_of
+from agilerl.hpo.ranges import RLParameter
+from agilerl.protocols import State
+
+
+class Prioritised(NamedTuple):
+    """The names of the hyperparameters that hold prioritised replay's two exponents."""
+
+    alpha: str
+    beta: str
+
+
+class OffPolicyAlgorithm(RLAlgorithm):
+    """A subclass adds `explore`. Its losses get a `ReplayBatch`."""
+
+    batch_type: ClassVar[type[ReplayBatch]] = ReplayBatch
+    prioritised_replay: ClassVar[Prioritised | None] = None
+    """Without this, a run draws its batches evenly."""
+    meant_for_datasets: ClassVar[bool] = False
+    """Whether its own loss keeps it to the actions that a dataset shows."""
+    action_noise: Array | None = None
+    """The state of any noise process, between a hand-written loop's calls of `get_action`."""
+
+    batch_size = Hyperparameter(64, "Transitions in one update.", low=1, high=1_000_000)
+    learn_step = Ratio(
+        0.5, "The member's own transitions per update. It may be a fraction.", low=0.001
+    )
+    gamma = Hyperparameter(
+        0.99,
+        "Discount.",
+        low=0,
+        high=1,
+        search=RLParameter(0.98, 0.997, 0.6, 1.6, scale="horizon"),
+    )
+    n_step = Hyperparameter(
+        1,
+        "Rewards summed before the target network takes over.",
+        low=1,
+        high=1000,
+        search=RLParameter(1, 10, 0.6, 1.6, int),
+    )
+    tau = Hyperparameter(
+        0.01,
+        "How far a target network moves toward its source in one update.",
+        above=0,
+        high=1,
+        search=RLParameter(0.005, 0.05, 0.5, 2),
+    )
+
+    @abstractmethod
+    def explore(
+        self,
+        output: Array,
+        mask: Array,
+        hp: ByRow,
+        memory: dict[str, Array],
+        rng: np.random.Generator,
+    ) -> Array:
+        """Training actions for rows that may belong to different members.
+
+        `memory` keeps arrays by row between calls. A row's are zeroed when its episode ends.
+        """
+
+    def draw_noise(self, updates: int, batch_size: int) -> dict[str, Array]:
+        """Further fields for the loss, as float32 [updates, batch_size, ...] from `self.rng`."""
+        return {}
+
+    def acting_noise(self, peers: Sequence[Self], rng: np.random.Generator) -> dict[str, Array]:
+        """Further inputs for the policy while `peers` explore."""
+        return {}
+
+    @property
+    def needs_first_steps(self) -> bool:
+        """Whether the loss also reads each window's first step, as `first_reward` and so on."""
+        return False
+
+    def network_actions(self, stored: Tensor, *batch_shape: int) -> Tensor:
+        """The environment's actions, as the networks and the losses count them."""
+        actions = stored.reshape(*batch_shape, *(self.action_space.shape or ()))
+        return actions - self.first_action if self.first_action else actions
+
+    def measure(self, steps: Mapping[str, Tensor]) -> tuple[Observed, RunningMeanStd]:
+        """The observations and the rewards of single steps, for `Normalizer.add`."""
+        seen = self.learner.normalizer.measure(self.encoding.samples(leaves_of(steps, "obs")))
+        return seen, reward_moments(steps["reward"].cpu(), steps["discount"].cpu() == 0)
+
+    def state_dict(self) -> State:
+        noise = {} if self.action_noise is None else {"noise": self.action_noise.copy()}
+        return super().state_dict() | noise
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        self.action_noise = state["noise"].copy() if "noise" in state else None
+
+
+def first_steps(single: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    outcome = ("reward", "discount", "next_obs", "next_action_mask")
+    return {f"first_{name}": value for name, value in single.items() if field_of(name) in outcome}

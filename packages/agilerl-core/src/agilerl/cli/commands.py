@@ -1,0 +1,198 @@
+"""The subcommands. Progress goes to standard error, and results to standard output."""
+
+import contextlib
+import dataclasses
+import json
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import click
+
+import agilerl
+from agilerl.cli import listings
+from agilerl.cli.plugin_options import WithAlgorithmOptions, WithExporters
+from agilerl.errors import UsageError
+from agilerl.plugins.extras import import_extra
+from agilerl.plugins.hooks import API_VERSION
+
+_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+_steps = click.option("--steps", metavar="N", help="Training steps, summed over the population.")
+_target = click.option("--target", metavar="X", help="Stop once this score is confirmed.")
+_device = click.option("--device", metavar="D", help="auto, cpu, cuda or cuda:N.")
+_dataset = click.option(
+    "--dataset", metavar="DATA", help="Learn offline: a Minari id, HDF5 or npz, or dialogues."
+)
+_accelerate = click.option(
+    "--accelerate", is_flag=True, help="Share the work among the processes of `accelerate launch`."
+)
+_workers = click.option("--workers", metavar="N", help="Ray workers that share the members, or 0.")
+_ray = click.option("--ray", metavar="ADDRESS", help="Their cluster: HOST:PORT, auto or local.")
+_reporter = click.option(
+    "--reporter", "reporters", multiple=True, metavar="NAME", help="tensorboard or wandb."
+)
+_quiet = click.option("--quiet", is_flag=True, help="Show no progress.")
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="agilerl-core", prog_name="agilerl")
+def command() -> None:
+    """Reinforcement learning that evolves its own hyperparameters and networks."""
+
+
+@command.command(cls=WithAlgorithmOptions)
+@click.argument("algorithm")
+@click.argument("task", required=False)
+@_steps
+@click.option("--population", metavar="N", help="Members. 1 is ordinary training.")
+@click.option("--seed", metavar="N", help="Drawn at random, and recorded, if left out.")
+@_target
+@click.option("--out", metavar="DIR", help="The run folder. By default a new one under runs/.")
+@_device
+@_dataset
+@click.option("--engine", metavar="PATH", help="auto, plain, stacked or compiled.")
+@click.option("--selection", metavar="NAME", help="tournament, halving, none, or a plugin's.")
+@click.option(
+    "--set",
+    "assignments",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="Fix a hyperparameter (lr=3e-4), search it (lr=[1e-4,1e-2]), or set any key of a "
+    "manifest (training.evo_steps=500).",
+)
+@_workers
+@_ray
+@_accelerate
+@_reporter
+@_quiet
+@_json
+def train(assignments: tuple[str, ...], **options: Any) -> None:
+    """Evolve a population: `agilerl train DQN CartPole-v1`, or `agilerl train run.yaml`.
+
+    By default 8 members take 400,000 steps between them. Some algorithms have other budgets.
+    """
+    from agilerl.runs import yaml as _yaml
+
+    settings = {}
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not (key.strip() and equals and value.strip()):
+            raise UsageError(f"--set takes KEY=VALUE, not {assignment!r}.")
+        settings[key.strip()] = _yaml.parse(value, f"--set {key}")
+    _run(agilerl.train, settings=settings, **options)
+
+
+@command.command(cls=WithAlgorithmOptions)
+@click.argument("folder", metavar="DIR")
+@_steps
+@_target
+@_device
+@_dataset
+@click.option("--task", help="The run's data if it has moved, or `module:Class` for a Python task.")
+@_workers
+@_ray
+@_accelerate
+@_reporter
+@_quiet
+@_json
+def resume(**options: Any) -> None:
+    """Go on with a run from its last checkpoint."""
+    _run(agilerl.resume, **options)
+
+
+@command.command("eval", cls=WithAlgorithmOptions)
+@click.argument("folder", metavar="DIR")
+@click.option("--episodes", metavar="N", help="By default 100, or all of a table's rows.")
+@click.option("--seed", default="0", metavar="N", show_default=True)
+@click.option("--task", help="Another task than the run's own: an id, or `module:Class`.")
+@click.option("--video", metavar="FILE", help="Film the first episode: .mp4, .webm or .gif.")
+@_json
+def evaluate(as_json: bool, **options: Any) -> None:
+    """Score a run's champion, or a saved agent, on fresh episodes."""
+    from agilerl.training.api import evaluate_run
+
+    result = _aside(lambda: evaluate_run(**options))
+    mean, deviation = _rounded(result.mean, result.std)
+    text = f"Mean {mean}, deviation {deviation}, over {len(result.returns)} episodes."
+    text += _parts(result.parts)
+    click.echo(_strict_json(dataclasses.asdict(result)) if as_json else text)
+
+
+@command.command()
+@click.argument("folders", metavar="DIR...", nargs=-1, required=True)
+@click.option("--out", metavar="FILE", help="By default DIR/report.html, or comparison.html.")
+def report(folders: tuple[str, ...], out: str | None) -> None:
+    """Write a run's page of charts, or a page that compares several runs."""
+    click.echo(agilerl.write_report(folders, out))
+
+
+@command.command(cls=WithExporters)
+@click.argument("folder", metavar="DIR")
+def export(folder: str, **targets: str | None) -> None:
+    """Write a run's champion, or a saved agent, in a form that needs no agilerl."""
+    for path in _aside(lambda: agilerl.export(folder, **targets)):
+        click.echo(f"Saved in {path}")
+
+
+@command.command()
+@click.argument("name", required=False)
+def algorithms(name: str | None) -> None:
+    """List the installed algorithms, or one's hyperparameters."""
+    click.echo(listings.hyperparameters(name) if name else listings.algorithms())
+
+
+@command.command()
+@_json
+def plugins(as_json: bool) -> None:
+    """List the installed plugins, what each offers, and any that failed to load."""
+    if as_json:
+        click.echo(json.dumps({"api": API_VERSION, "plugins": listings.plugin_rows()}))
+    else:
+        click.echo(listings.plugins())
+
+
+def _aside(work: Callable[[], Any]) -> Any:
+    """Whatever an environment prints must not get into the result."""
+    with contextlib.redirect_stdout(sys.stderr):
+        return work()
+
+
+def _strict_json(value: Any) -> str:
+    from agilerl.runs.journal import jsonable
+
+    return json.dumps(jsonable(value))
+
+
+def _rounded(mean: float, deviation: float) -> tuple[str, str]:
+    digits = 1 if max(abs(mean), deviation) >= 10 else 3
+    return f"{mean:.{digits}f}", f"{deviation:.{digits}f}"
+
+
+def _parts(parts: Mapping[str, float]) -> str:
+    return "".join(f"\n  {name}: {_rounded(value, 0)[0]}" for name, value in parts.items())
+
+
+def _run(
+    work: Callable[..., Any], accelerate: bool, quiet: bool, as_json: bool, **options: Any
+) -> None:
+    from agilerl.distributed import Ranks
+
+    library = accelerate and import_extra("accelerate", "--accelerate", "accelerate")
+    accelerator = _aside(library.Accelerator) if library else None
+    run = _aside(lambda: work(**options, progress=not quiet, accelerator=accelerator))
+    if Ranks(accelerator).is_main:
+        _show_run(run, as_json)
+
+
+def _show_run(run: Any, as_json: bool) -> None:
+    if as_json:
+        fields = {k: v for k, v in vars(run).items() if k not in ("best", "journal")}
+        click.echo(_strict_json(fields | {"out": str(run.out)}))
+        return
+    score, deviation = _rounded(run.score, run.score_std)
+    click.echo(
+        f"{'Solved' if run.solved else 'Finished'} after {run.steps:,} steps and "
+        f"{run.seconds:.0f} s.\nOn fresh episodes the champion scores {score} "
+        f"(deviation {deviation}){run.measure and f', as {run.measure}'}."
+        f"{_parts(run.parts)}\nSaved in {run.out}"
+    )

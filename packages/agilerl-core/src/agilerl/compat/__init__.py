@@ -1,0 +1,1 @@
+"""AgileRL's long API, as thin adapters over the rest. `plugins.paths` gives them its paths."""

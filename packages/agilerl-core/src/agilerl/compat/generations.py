@@ -1,0 +1,199 @@
+"""What the `train_*` functions share: their checks, files and reporters around the one loop."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any
+
+from agilerl.compat.evolution import Mutations, TournamentSelection
+from agilerl.distributed import Ranks
+from agilerl.errors import UsageError, integer, number
+from agilerl.plugins.registry import registry
+from agilerl.protocols import Population, Reporter
+from agilerl.report.console import ConsoleReporter
+from agilerl.report.guard import Guarded
+from agilerl.storage import PathLike
+from agilerl.training.data_parallel import DataParallel, agree
+from agilerl.training.loop import Loop, Plan
+
+
+def run_generations(
+    population: Population,
+    task: str,
+    *,
+    steps: int,
+    generation_steps: int,
+    episodes: int,
+    tournament: TournamentSelection | None = None,
+    mutation: Mutations | None = None,
+    evolves: Callable[[], bool] | None = None,
+    evolve_first: bool = False,
+    target: float | None = None,
+    settings: Mapping[str, Any] | None = None,
+    wandb: Mapping[str, Any] | None = None,
+    verbose: bool = True,
+    after: Callable[[], None] | None = None,
+) -> list[list[float]]:
+    """Train until the population has taken `steps`, and return each generation's fitness.
+
+    `evolves` is asked between generations, and with `evolve_first` also before the first if the
+    members have trained. `after` is called when each has been scored. `wandb` holds the options of
+    that reporter, which also gets `task` and `settings`.
+    """
+    refuse_other_size(tournament, population.members)
+    threads = population.resolved()["training"]["threads"]
+    plan = Plan(steps, generation_steps, episodes, target, target is not None, threads)
+
+    def evolve(members: list[Any], generation: int) -> list[Any]:
+        if evolves and not evolves():
+            return members
+        members = tournament.select(members)[1] if tournament else members
+        return mutation.mutation(members) if mutation else members
+
+    if (
+        steps
+        and evolve_first
+        and all(member.steps[-1] and member.fitness for member in population.members)
+    ):
+        population.members = evolve(population.members, 0)
+    elif steps and mutation and not min(member.steps[-1] for member in population.members):
+        population.members = mutation.mutation(population.members, pre_training_mut=True)
+    reporters: list[Reporter] = []
+    if wandb is not None:
+        reporters.append(registry().load("reporter", "wandb")(**wandb))
+    if verbose:
+        reporters.append(ConsoleReporter())
+    loop = Loop(population, evolve, plan, list(map(Guarded, reporters)))
+    with loop.running():
+        loop.announce(task, settings or {})
+        loop.run(after or (lambda: None))
+    return loop.fitnesses
+
+
+def refuse_other_size(tournament: TournamentSelection | None, members: Sequence[Any]) -> None:
+    if tournament is not None and tournament.population_size != len(members):
+        raise UsageError(
+            f"The tournament's population_size is {tournament.population_size}, but "
+            f"`pop` has {len(members)} members."
+        )
+
+
+_CALLER = 4  # the stack level of the user's own call, for warnings
+
+
+@dataclass
+class ClassicCall:
+    """The arguments that every `train_*` function takes."""
+
+    env: Any
+    env_name: str
+    algo: str
+    pop: Sequence[Any]
+    INIT_HP: Mapping[str, Any] | None
+    MUT_P: Mapping[str, Any] | None
+    swap_channels: bool
+    max_steps: int
+    evo_steps: int
+    eval_steps: int | None
+    eval_loop: int
+    target: float | None
+    tournament: TournamentSelection | None
+    mutation: Mutations | None
+    checkpoint: int | None
+    checkpoint_path: PathLike | None
+    overwrite_checkpoints: bool
+    save_elite: bool
+    elite_path: PathLike | None
+    wb: bool
+    verbose: bool
+    accelerator: Any
+    wandb_api_key: str | None
+    wandb_kwargs: Mapping[str, Any] | None
+    engine: str
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any], kind: type, description: str) -> "ClassicCall":
+        """From the function's `locals()`. Its members must be of this `kind`."""
+        call = cls(**{name: arguments[name] for name in cls.__dataclass_fields__})
+        call._check(kind, description)
+        return call
+
+    def _check(self, kind: type, description: str) -> None:
+        if not len(self.pop) or not all(isinstance(member, kind) for member in self.pop):
+            raise UsageError(f"`pop` must be a list of one or more {description} agents.")
+        refuse_other_size(self.tournament, self.pop)
+        for path, switch in ((self.elite_path, "save_elite"), (self.checkpoint_path, "checkpoint")):
+            if path is not None and not getattr(self, switch):
+                warnings.warn(f"Nothing is saved to {path} without `{switch}`.", stacklevel=_CALLER)
+        installed = {entry.target for _, entry in registry().entries("algorithm")}
+        bases = type(self.pop[0]).__mro__
+        own = list(takewhile(lambda b: f"{b.__module__}:{b.__name__}" not in installed, bases))
+        for method, used in (("learn", "phases"), ("get_action", "explore"), ("test", "choose")):
+            nearest = next((b for b in own if {method, used} & set(vars(b))), None)
+            if (
+                nearest
+                and used not in vars(nearest)
+                and not nearest.__module__.startswith("agilerl.")
+            ):
+                message = f"The loop does not call {nearest.__name__}.{method}."
+                warnings.warn(f"{message} Override `{used}` instead.", stacklevel=_CALLER)
+        for name in ("max_steps", "evo_steps", "eval_loop", "eval_steps", "checkpoint"):
+            if getattr(self, name) is not None:
+                setattr(self, name, integer(name, getattr(self, name)))
+        self.target = None if self.target is None else number("target", self.target)
+
+    def run(
+        self, make: Callable[..., Population], episodes: int = 1
+    ) -> tuple[list[Any], list[list[float]]]:
+        """`make(members, seed=, planned_steps=, eval_steps=, engine=)` builds the population.
+
+        A member is scored on `eval_loop` times this many `episodes`.
+        """
+        pop = self.pop
+        ranks = Ranks(self.accelerator or getattr(pop[0], "accelerator", None))
+        for member in pop if ranks.accelerator else ():
+            member.join(ranks)
+        agree(pop)
+        taken = min(member.steps[-1] for member in pop)
+        steps = max(0, self.max_steps - taken) * len(pop)
+        if not steps:
+            warnings.warn(
+                f"The members have already taken max_steps={self.max_steps}.", stacklevel=3
+            )
+        options = {"planned_steps": steps, "eval_steps": self.eval_steps, "engine": self.engine}
+        seed = ranks.on_main(lambda: int(pop[0].rng.integers(2**31)))
+        population: Any = make(pop, seed=seed, **options)
+        if ranks.count > 1:
+            population = DataParallel(population, ranks)
+        wandb = {"api_key": self.wandb_api_key, **(self.wandb_kwargs or {})}
+        fitnesses = run_generations(
+            population,
+            self.env_name,
+            steps=steps,
+            generation_steps=self.evo_steps * len(pop),
+            episodes=self.eval_loop * episodes,
+            tournament=self.tournament,
+            mutation=self.mutation,
+            target=self.target,
+            settings={**(self.INIT_HP or {}), **(self.MUT_P or {})},
+            wandb=wandb if self.wb and ranks.is_main else None,
+            verbose=self.verbose and ranks.is_main,
+            after=lambda: ranks.on_main(lambda: self._save(population.members)),
+        )
+        return population.members, fitnesses
+
+    def _save(self, members: Sequence[Any]) -> None:
+        label = f"{self.env_name}-{self.algo}".replace("/", "-")
+        if self.save_elite:
+            elite = max(members, key=lambda member: member.fitness[-1])
+            elite.save_checkpoint(f"{_stem(self.elite_path or f'{label}-elite')}.pt")
+        before, now = members[0].steps[-2:]
+        if self.checkpoint and now // self.checkpoint > before // self.checkpoint:
+            suffix = "" if self.overwrite_checkpoints else f"_{now}"
+            for place, member in enumerate(members):
+                member.save_checkpoint(f"{_stem(self.checkpoint_path or label)}_{place}{suffix}.pt")
+
+
+def _stem(path: PathLike) -> str:
+    return str(path).removesuffix(".pt")

@@ -1,0 +1,179 @@
+"""Rollouts for hand-written on-policy loops: collected here, or kept by the loop as lists."""
+
+import math
+from collections import deque
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from agilerl.algorithms.on_policy import OnPolicyAlgorithm
+from agilerl.compat.vector_env import AfterReset
+from agilerl.data.reward_guard import RewardGuard
+from agilerl.data.rollout import Array, Rollout
+from agilerl.engine.inference import infer, member_by_member
+from agilerl.envs.running_stats import say_what_is_left_out
+from agilerl.envs.spaces import flatten, nest
+from agilerl.envs.vectorize import OPEN_EPISODES
+from agilerl.errors import UsageError, integer
+from agilerl.training.evaluation import adopt_statistics, vec_env_for
+from agilerl.training.rollout_collector import RolloutCollector
+
+_PARTS = ("obs", "actions", "log_probs", "rewards", "dones", "values", "next_obs", "next_done")
+
+
+class ActionCall(NamedTuple):
+    """One call of `get_action`. The lists have no place for its mask and state."""
+
+    action: Array
+    log_prob: Array
+    mask: Array
+    state: Array
+
+
+def action_calls(agent: OnPolicyAlgorithm) -> deque[ActionCall]:
+    return cast(deque[ActionCall], agent.scratch.setdefault("calls", deque()))
+
+
+def take_rollout(agent: OnPolicyAlgorithm, experiences: Sequence[Any] | None) -> Rollout:
+    """What `learn` is to learn from. The agent then forgets it."""
+    collected = agent.scratch.get("rollout")
+    rollout = collected if experiences is None else listed_rollout(agent, experiences)
+    if not isinstance(rollout, Rollout):
+        raise UsageError("There is nothing to learn from. Call `collect_rollouts` first.")
+    agent.scratch["rollout"] = None
+    action_calls(agent).clear()
+    return rollout
+
+
+def listed_rollout(agent: OnPolicyAlgorithm, experiences: Sequence[Any]) -> Rollout:
+    if not isinstance(experiences, list | tuple) or len(experiences) != len(_PARTS):
+        raise UsageError(f"`learn` takes nothing, or ({', '.join(_PARTS)}).")
+    obs, actions, log_probs, rewards, dones, values, next_obs, next_done = experiences
+    if not len(rewards):
+        raise UsageError("There is nothing to learn from: the rollout has no steps.")
+    reward = _numbers(rewards).reshape(len(rewards), -1, *agent.reward_shape)
+    shape = reward.shape[:2]
+
+    def column(name: str, given: Array) -> Array:
+        if len(given) != math.prod(shape):
+            raise UsageError(f"There are {math.prod(shape)} rewards, but {len(given)} {name}.")
+        return given.reshape(*shape, *given.shape[1:])
+
+    def scalars(name: str, given: Any) -> Array:
+        return column(name, _numbers(given).reshape(-1, *agent.reward_shape))
+
+    steps = [agent.encoding.batch(each) for each in _by_step(obs, agent.observation_space)]
+    fields = {
+        f"obs{path}": column("obs", torch.cat([step[path] for step in steps]).cpu().numpy())
+        for path in steps[0]
+    }
+    flat = [agent.distribution.from_env(each) for each in _by_step(actions, agent.action_space)]
+    fields["action"] = column("actions", np.concatenate(flat))
+    fields["log_prob"] = scalars("log_probs", log_probs).astype(np.float32)
+    before = scalars("dones", dones) != 0
+    ended = np.concatenate([before[1:], _numbers([next_done]).reshape(before[:1].shape) != 0])
+
+    mask = np.ones_like(agent.read_inputs(next_obs, None)[1])
+    calls = list(_matching(action_calls(agent), fields))
+    if mask.size:
+        fields["mask"] = np.stack([mask if call is None else call.mask for call in calls])
+    if agent.recurrent:
+        if None in calls:
+            raise UsageError(
+                "A recurrent agent learns only from its own latest `get_action` calls."
+            )
+        fields["state"] = np.stack([call.state for call in calls if call])
+        fields["starts"] = before.reshape(*shape, -1).all(2)
+
+    def worth(reached: Any, step: int) -> Array:
+        """The value of what a step led to, with the memory that it left."""
+        state = agent.get_initial_hidden_state(shape[1])
+        if agent.recurrent:
+            own = {f"obs{path}": fields[f"obs{path}"][step] for path in steps[0]}
+            state = _decision(agent, own, mask, fields["state"][step]).state
+        mean, deviation = agent.value_scale()
+        return (
+            mean
+            + deviation * _decision(agent, agent.read_inputs(reached, None)[0], mask, state).value
+        )
+
+    final, stops = np.zeros(reward.shape), ended.copy()
+    final[-1], stops[-1] = np.where(ended[-1], 0, worth(next_obs, -1)), True
+    # The lists cannot tell a truncation from a termination, but `make_vect_envs`'s arrays can.
+    for step, after in enumerate([*obs[1:], next_obs] if isinstance(obs, list) else ()):
+        leaves = flatten(after)
+        if (cut := getattr(next(iter(leaves.values())), "truncated", None)) is not None:
+            reached = nest({path: _led_to(leaf) for path, leaf in leaves.items()})
+            final[step] = np.where(cut, worth(reached, step), final[step])
+            stops[step] |= cut
+    value = scalars("values", values)
+    return Rollout(fields, np.zeros(shape, np.int64), reward, value, stops, final)
+
+
+def _led_to(leaf: AfterReset) -> Array | None:
+    return leaf.reached if (own := leaf.led_to(leaf)) is None else own
+
+
+def _decision(agent: Any, inputs: Any, mask: Array, state: Array) -> Any:
+    return agent.decision(infer(agent.learner, inputs | agent.policy_inputs(mask, state)))
+
+
+def _numbers(given: Any) -> Array:
+    parts = (each.detach().cpu() if isinstance(each, torch.Tensor) else each for each in given)
+    return np.concatenate([np.ravel(np.asarray(part)) for part in parts]).astype(np.float64)
+
+
+def _by_step(given: Any, space: spaces.Space[Any]) -> list[Any]:
+    """Entries for each step, from a list of them or from their stacked leaves."""
+    if isinstance(given, dict):
+        parts = {key: _by_step(part, space[key]) for key, part in given.items()}  # type: ignore[index]
+        return [dict(zip(parts, step, strict=True)) for step in zip(*parts.values(), strict=True)]
+    if isinstance(given, tuple) and isinstance(space, spaces.Tuple):
+        return list(zip(*map(_by_step, given, space), strict=True))
+    return list(given)
+
+
+def _matching(asked: Sequence[ActionCall], fields: dict[str, Array]) -> Iterable[ActionCall | None]:
+    """For each step, the next remembered call that gave its actions and log-probabilities."""
+    calls, start = list(asked), 0
+    for action, log_prob in zip(fields["action"], fields["log_prob"], strict=True):
+        for place in range(start, len(calls)):
+            call = calls[place]
+            if np.array_equal(call.log_prob, log_prob) and np.array_equal(call.action, action):
+                start = place + 1
+                yield call
+                break
+        else:
+            yield None
+
+
+def collect_rollouts(agent: OnPolicyAlgorithm, env: Any, n_steps: int | None = None) -> list[float]:
+    """Gather `learn_step` transitions, or `n_steps` in each sub-environment, for `agent.learn()`.
+
+    Returns the scores of the episodes that ended. The others go on in the next call, unless `test`
+    or a training loop has used the environment meanwhile. Do not step or reset it yourself.
+    """
+    if not isinstance(agent, OnPolicyAlgorithm):
+        raise UsageError(f"Rollouts are for on-policy agents such as PPO, not {agent!r}.")
+    gatherer = getattr(env, "__dict__", {}).get(OPEN_EPISODES)
+    if gatherer is None:
+        gatherer = RolloutCollector(vec_env_for(agent, env), agent.rng, RewardGuard())
+        say_what_is_left_out(gatherer.lanes.traits.left_out)
+    adopt_statistics(agent, gatherer.lanes)
+    gatherer.lanes.check_fits(agent.observation_space, agent.action_space)
+    if gatherer.rng is not agent.rng:  # another agent has played last
+        gatherer.clear_memories()
+    vars(env)[OPEN_EPISODES], gatherer.rng = gatherer, agent.rng
+    steps = (
+        agent.learn_step if n_steps is None else integer("n_steps", n_steps) * gatherer.lanes.count
+    )
+    gatherer.begin([agent])
+    agent.scratch["rollout"] = gatherer.gather(member_by_member([agent.learner]), np.array([steps]))
+    agent.note_masks(gatherer.lanes.restricted)
+    return gatherer.finished[0]
+
+
+collect_rollouts_recurrent = collect_rollouts

@@ -1,0 +1,46 @@
+"""The wrappers of agents and of environments."""
+
+from typing import Any
+
+import gymnasium
+
+from agilerl.algorithms.agent import RLAlgorithm
+from agilerl.errors import UsageError
+
+
+class _Switch(type):
+    def __instancecheck__(cls, agent: Any) -> bool:
+        return isinstance(agent, RLAlgorithm) and agent.learner.normalizer.standardise
+
+
+class RSNorm(metaclass=_Switch):
+    """Standardise all of an agent's Box observations by their running mean and deviation.
+
+    The statistics are the agent's own, so this returns the agent itself, switched over. They are
+    cloned and saved with it, and every training loop takes it.
+    """
+
+    def __new__(cls, agent: RLAlgorithm) -> Any:
+        if not isinstance(agent, RLAlgorithm):
+            raise UsageError(f"RSNorm takes an agent, not {agent!r}.")
+        agent.learner.normalizer.standardise = True
+        return agent
+
+
+class Skill(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Subclass it, and write `skill_reward`."""
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        result: Any = self.skill_reward(*self.env.step(action))
+        if not isinstance(result, tuple | list) or len(result) != 5:
+            raise UsageError(
+                f"{type(self).__name__}.skill_reward must return obs, reward, terminated, "
+                f"truncated and info, not {result!r}."
+            )
+        return tuple(result)
+
+    def skill_reward(
+        self, obs: Any, reward: Any, terminated: bool, truncated: bool, info: dict[str, Any]
+    ) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        """What one step gave, as the agent is to see it. This one changes nothing."""
+        return obs, reward, terminated, truncated, info

@@ -1,0 +1,1 @@
+"""Experience and its statistics: the replay, rollouts, datasets and users' tables."""

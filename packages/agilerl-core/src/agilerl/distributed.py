@@ -1,0 +1,95 @@
+"""The processes of a data-parallel run. Each holds the same population and runs the same code."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed
+
+from agilerl.errors import UsageError
+
+T = TypeVar("T")
+
+
+def spans(length: int, parts: int) -> list[slice]:
+    """Nearly equal parts of that many things, in order. Some may be empty."""
+    cuts = [-(-length * i // parts) for i in range(parts + 1)]
+    return list(map(slice, cuts, cuts[1:]))
+
+
+class Ranks:
+    """Those of an `accelerate.Accelerator`, or without one this process alone.
+
+    Every process must make the same calls in the same order, apart from `span` and `spans`.
+    """
+
+    def __init__(self, accelerator: Any = None) -> None:
+        self.accelerator, self.index, self.count = accelerator, 0, 1
+        if accelerator is None:
+            return
+        if not hasattr(accelerator, "distributed_type"):
+            raise UsageError(f"accelerator must be an accelerate.Accelerator, not {accelerator!r}.")
+        if (kind := accelerator.distributed_type.value) in ("FSDP", "MEGATRON_LM", "XLA"):
+            raise UsageError(f"The accelerator can be data-parallel or DeepSpeed, not {kind}.")
+        if accelerator.gradient_accumulation_steps != 1:
+            warnings.warn(
+                "The accelerator's gradient_accumulation_steps is not used. batch_size is the "
+                "size of a whole step.",
+                stacklevel=2,
+            )
+        # On a CPU, Accelerate leaves launched processes apart unless it is told cpu=True.
+        if not distributed.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            distributed.init_process_group("gloo")
+        if distributed.is_initialized():
+            self.index, self.count = distributed.get_rank(), distributed.get_world_size()
+
+    @property
+    def is_main(self) -> bool:
+        return self.index == 0
+
+    def spans(self, length: int) -> list[slice]:
+        return spans(length, self.count)
+
+    def span(self, length: int) -> slice:
+        return self.spans(length)[self.index]
+
+    def each(self, value: T) -> list[T]:
+        """Every process's value. Tensors in it must be on the CPU."""
+        values = [value] * self.count
+        if self.count > 1:
+            distributed.all_gather_object(values, value)
+        return values
+
+    def joined(self, own: Iterable[T]) -> list[T]:
+        return [item for part in self.each(list(own)) for item in part]
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """The main process does the work. All get its result, or its `UsageError`."""
+        if self.count == 1:
+            return work()
+        outcome: list[Any] = [None]
+        try:
+            outcome = [work() if self.is_main else None]
+        except UsageError as error:
+            outcome = [error]
+        distributed.broadcast_object_list(outcome)
+        if isinstance(outcome[0], UsageError):
+            raise outcome[0]
+        return outcome[0]
+
+    def add_up(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Replace each by its sum over the processes."""
+        for tensor in tensors if self.count > 1 else ():
+            distributed.all_reduce(tensor)
+
+    def blend(self, tensors: Sequence[torch.Tensor], weight: float) -> list[torch.Tensor]:
+        """Their sums over the processes, each with its own `weight`, in one exchange."""
+        flat = torch.cat([tensor.detach().flatten() for tensor in tensors]) * weight
+        self.add_up([flat])
+        parts = flat.split([tensor.numel() for tensor in tensors])
+        return [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)]
+
+    def wait(self) -> None:
+        self.each(None)

@@ -1,0 +1,140 @@
+"""Operators in terms of simpler ones, so that the lowering needs to know only a few."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from agilerl.engine.torch_private import decompositions
+
+aten = torch.ops.aten
+
+
+@functools.cache
+def rewrites() -> dict[Any, Callable[..., Any]]:
+
+    # Torch's rewrites import its compiler, which takes a second. So the commonest are our own.
+    from_torch = """
+        addcdiv addcmul addmm dot elu elu_backward gelu gelu_backward hardtanh hardtanh_backward
+        huber_loss huber_loss_backward leaky_relu leaky_relu_backward lerp log_sigmoid_backward
+        log_sigmoid_forward logsumexp mish mish_backward mse_loss mse_loss_backward mv sgn silu
+        silu_backward smooth_l1_loss smooth_l1_loss_backward
+    """
+    return decompositions([getattr(aten, name) for name in from_torch.split()]) | {
+        **dict.fromkeys([aten.clamp.default, aten.clamp.Tensor], _clamp),
+        **dict.fromkeys([aten.clamp_min.default, aten.clamp_min.Tensor], _clamp),
+        **dict.fromkeys([aten.clamp_max.default, aten.clamp_max.Tensor], _at_most),
+        **dict.fromkeys([aten.masked_fill.Scalar, aten.masked_fill.Tensor], _fill),
+        **dict.fromkeys([aten.rsub.Scalar, aten.rsub.Tensor], lambda x, y, alpha=1: -alpha * x + y),
+        aten._log_softmax.default: _log_softmax,
+        aten._log_softmax_backward_data.default: _log_softmax_backward,
+        aten._softmax.default: _softmax,
+        aten._softmax_backward_data.default: _softmax_backward,
+        aten.softplus.default: _softplus,
+        aten.softplus_backward.default: _softplus_backward,
+        aten.select_backward.default: functools.partial(_into_zeros, aten.select_scatter),
+        aten.sigmoid_backward.default: lambda gradient, y: gradient * (y - y * y),
+        aten.slice_backward.default: functools.partial(_into_zeros, aten.slice_scatter),
+        aten.stack.default: lambda parts, dim=0: torch.cat([x.unsqueeze(dim) for x in parts], dim),
+        aten.tanh_backward.default: lambda gradient, y: gradient * (1 - y * y),
+        aten.threshold_backward.default: lambda gradient, x, low: _fill(gradient, x <= low, 0),
+        aten.argmax.default: _argmax,
+        aten.constant_pad_nd.default: _pad,
+        aten.gather.default: _gather,
+        aten.isnan.default: lambda x: x != x,
+        aten.max.dim: lambda x, *along: (x.amax(*along), _argmax(x, *along)),
+        aten.mean.default: lambda x: x.sum() / x.numel(),
+        aten.mean.dim: _mean,
+        aten.min.dim: lambda x, *along: (x.amin(*along), _argmax(-x, *along)),
+        aten.scatter.src: functools.partial(_scatter, add=False),
+        aten.scatter_add.default: _scatter,
+    }
+
+
+def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    for bound, choose in ((min, torch.maximum), (max, torch.minimum)):
+        if bound is not None:
+            x = choose(x, torch.as_tensor(bound, dtype=torch.result_type(x, bound)))
+    return x
+
+
+def _at_most(x: Tensor, bound: Any) -> Tensor:
+    return _clamp(x, max=bound)
+
+
+def _fill(x: Tensor, mask: Tensor, value: Any) -> Tensor:
+    return torch.where(mask, torch.as_tensor(value, dtype=x.dtype), x)
+
+
+def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
+    return torch.where(beta * x > threshold, x, (beta * x).exp().log1p() / beta)
+
+
+def _softplus_backward(gradient: Tensor, x: Tensor, beta: float, threshold: float) -> Tensor:
+    return torch.where(beta * x > threshold, gradient, gradient * (beta * x).sigmoid())
+
+
+def _softmax(x: Tensor, dim: int, _: bool) -> Tensor:
+    x = (x - x.amax(dim, keepdim=True)).exp()
+    return x / x.sum(dim, keepdim=True)
+
+
+def _softmax_backward(gradient: Tensor, y: Tensor, dim: int, _: torch.dtype) -> Tensor:
+    return y * (gradient - (gradient * y).sum(dim, keepdim=True))
+
+
+def _log_softmax(x: Tensor, dim: int, _: bool) -> Tensor:
+    x = x - x.amax(dim, keepdim=True)
+    return x - x.exp().sum(dim, keepdim=True).log()
+
+
+def _log_softmax_backward(gradient: Tensor, y: Tensor, dim: int, _: torch.dtype) -> Tensor:
+    return gradient - y.exp() * gradient.sum(dim, keepdim=True)
+
+
+def _into_zeros(scatter: Any, gradient: Tensor, shape: Sequence[int], *where: int) -> Tensor:
+    return scatter(gradient.new_zeros(shape), gradient, *where)
+
+
+def _positions(x: Tensor, dim: int) -> Tensor:
+    """0, 1, ... along `dim`, shaped to broadcast with `x`."""
+    return torch.arange(x.shape[dim]).view(-1, *[1] * (x.ndim - 1 - dim % x.ndim))
+
+
+def _argmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    if dim is None:
+        x, dim = x.flatten(), 0
+    at_top = (x == x.amax(dim, keepdim=True)) | (x != x)
+    return torch.where(at_top, _positions(x, dim).int(), x.shape[dim]).amin(dim, keepdim).long()
+
+
+def _gather(x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
+    dim %= x.ndim
+    x = x[tuple(slice(None if axis == dim else size) for axis, size in enumerate(index.shape))]
+    chosen = index.int().unsqueeze(dim + 1) == _positions(x, dim).int()
+    return torch.where(chosen, x.unsqueeze(dim), 0).sum(dim + 1)
+
+
+def _scatter(x: Tensor, dim: int, index: Tensor, source: Tensor, add: bool = True) -> Tensor:
+    dim %= x.ndim
+    chosen = index.int().unsqueeze(dim + 1) == _positions(x, dim).int()
+    arriving = torch.where(chosen, source.unsqueeze(dim + 1), 0).sum(dim)
+    return x + arriving if add else torch.where(chosen.amax(dim), arriving, x)
+
+
+def _mean(x: Tensor, dims: list[int], keepdim: bool = False) -> Tensor:
+    total = x.sum(dims, keepdim)
+    return total * (total.numel() / x.numel())
+
+
+def _pad(x: Tensor, pad: Sequence[int], value: float = 0) -> Tensor:
+    for position, amount in enumerate(pad):
+        dim, after = x.ndim - 1 - position // 2, position % 2
+        if amount < 0:
+            x = x.narrow(dim, 0 if after else -amount, x.shape[dim] + amount)
+        elif amount > 0:
+            filler = x.new_full((*x.shape[:dim], amount, *x.shape[dim + 1 :]), value)
+            x = torch.cat([x, filler] if after else [filler, x], dim)
+    return x

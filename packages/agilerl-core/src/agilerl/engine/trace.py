@@ -1,0 +1,122 @@
+"""Turns a function of nested tensors into a flat graph of torch's operators."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_aggregate
+
+from agilerl.engine.torch_private import intercepting, writes_in_place
+
+aten = torch.ops.aten
+_WITHOUT_WRITING: dict[Any, Callable[..., Tensor]] = {
+    aten.logical_and_.default: lambda x, y: x.logical_and(y).to(x.dtype),
+    aten.masked_fill_.Scalar: aten.masked_fill.Scalar,
+}
+"""What the gradients of `clamp` and `minimum` write with. It spares importing `functionalize`."""
+
+
+class ImpureError(RuntimeError):
+    """The function's operators depend on its inputs' values, so no one graph stands for it."""
+
+
+def leaves(tree: Any) -> list[Tensor]:
+    if isinstance(tree, Tensor):
+        return [tree]
+    children = tree.values() if isinstance(tree, Mapping) else tree
+    return [leaf for child in children for leaf in leaves(child)]
+
+
+def transform(tree: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(tree, Tensor):
+        return function(tree)
+    if isinstance(tree, Mapping):
+        return {key: transform(child, function) for key, child in tree.items()}
+    return [transform(child, function) for child in tree]
+
+
+def trace(
+    function: Callable[..., Any], *arguments: Any, rewrites: Mapping[Any, Any] | None = None
+) -> GraphModule:
+    """A graph from the leaves of `arguments` to the leaves of the result."""
+
+    def flat(*tensors: Tensor) -> list[Tensor]:
+        remaining = iter(tensors)
+        return leaves(function(*transform(arguments, lambda _: next(remaining))))
+
+    # Copies, since a tensor passed twice would become one input.
+    examples = [leaf.clone() for leaf in leaves(arguments)]
+    recorder = _Recorder(rewrites or {})
+    graph = recorder.record(flat, examples)
+    if recorder.in_place:
+        graph = _Recorder(rewrites or {}).record(torch.func.functionalize(graph), examples)
+    return graph
+
+
+class _Recorder:
+    """Runs a function and notes each operator. Torch's `make_fx` takes a second to import."""
+
+    def __init__(self, rewrites: Mapping[Any, Any]) -> None:
+        self._mode = intercepting(self._dispatch)
+        self.in_place = False
+        self._rewrites, self._graph = rewrites, Graph()
+        self._nodes: dict[Tensor, Node] = {}
+        self._constants: dict[str, Tensor] = {}
+        self._varying: set[Node] = set()
+
+    def record(self, function: Callable[..., Any], examples: Sequence[Tensor]) -> GraphModule:
+        graph = self._graph
+        self._nodes = {x: graph.placeholder(f"input{i}") for i, x in enumerate(examples)}
+        self._varying = set(self._nodes.values())
+        with self._mode:
+            results = function(*examples)
+        graph.output(tuple(map(self._node, results)))
+        if not self.in_place:
+            graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
+        return GraphModule(self._constants, graph)
+
+    def _dispatch(self, func: Any, args: Any, kwargs: Any) -> object:
+        with self._mode:  # `decompose` takes apart an operator that is only a name for others
+            result = self._rewrites.get(func, func.decompose)(*args, **kwargs)
+        if result is not NotImplemented:
+            return result
+        if func in _WITHOUT_WRITING and self._is_sole(args[0]):
+            with self._mode:
+                result = _WITHOUT_WRITING[func](*args, **kwargs)
+            self._nodes[args[0]] = self._nodes[result]
+            return func(*args, **kwargs)
+        # A tensor that the function makes from numbers must be a new one in every call.
+        func = aten.lift_fresh_copy.default if func is aten.lift_fresh.default else func
+        result = func(*args, **kwargs)
+        if func in (aten.detach.default, aten.alias.default):
+            self._nodes[result] = self._node(args[0])
+            return result
+        node = self._graph.call_function(func, *map_aggregate((args, kwargs), self._node))
+        if not self._varying.isdisjoint(node.all_input_nodes):
+            if torch.Tag.data_dependent_output in func.tags:
+                raise ImpureError("A loss or policy must not branch on a tensor's value.")
+            self._varying.add(node)
+        self.in_place |= writes_in_place(func)
+        if isinstance(result, Tensor):
+            self._nodes[result] = node
+        for i, part in enumerate(result if isinstance(result, list | tuple) else ()):
+            self._nodes[part] = self._graph.call_function(operator.getitem, (node, i))
+            self._varying |= {self._nodes[part]} if node in self._varying else set()
+        return result
+
+    def _is_sole(self, tensor: Tensor) -> bool:
+        """Whether the function made it, and nothing else shares its memory."""
+        memory = tensor.untyped_storage().data_ptr()
+        sharing = [n for x, n in self._nodes.items() if x.untyped_storage().data_ptr() == memory]
+        return tensor in self._nodes and [node.op for node in sharing] == ["call_function"]
+
+    def _node(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if value not in self._nodes:
+            name = f"constant{len(self._constants)}"
+            self._constants[name], self._nodes[value] = value, self._graph.get_attr(name)
+        return self._nodes[value]

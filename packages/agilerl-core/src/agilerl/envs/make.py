@@ -1,0 +1,165 @@
+"""From what a user names as the task to a factory of environments."""
+
+import importlib
+import pkgutil
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
+
+from agilerl.envs.running_stats import Bypass
+from agilerl.errors import MissingPluginError, UsageError
+from agilerl.reopening import is_reopening
+
+EnvFactory = Callable[[], gymnasium.Env[Any, Any]]
+_UNREGISTERED = (gymnasium.error.NameNotFound, gymnasium.error.NamespaceNotFound)
+_SEVERAL_AGENTS = " For several agents, agilerl[marl] has algorithms, and SelfPlay(task) for games."
+
+
+@dataclass(eq=False)
+class Task:
+    """Makes a new environment at each call."""
+
+    source: str | Callable[..., Any]
+    config: dict[str, Any]
+    wrappers: list[tuple[Callable[..., Any], Mapping[str, Any]]]
+    vectorization: str = "auto"
+    bypass: Bypass | None = field(default_factory=lambda: None if is_reopening() else Bypass())
+
+    @property
+    def id(self) -> str | None:
+        return self.source if isinstance(self.source, str) else None
+
+    def __call__(self, *, checked: bool = True) -> gymnasium.Env[Any, Any]:
+        """Gymnasium's checks cost time at every step, and one environment of many can make them."""
+        env = self.build(checked)
+        if not isinstance(env, gymnasium.Env):
+            raise UsageError(
+                f"The task made a {type(env).__name__}, not a gymnasium.Env."
+                + hasattr(env, "possible_agents") * _SEVERAL_AGENTS
+            )
+        for name in ("observation_space", "action_space"):
+            if not isinstance(getattr(env, name, None), gymnasium.Space):
+                raise UsageError(f"The environment needs an `{name}`, from gymnasium.spaces.")
+        return env
+
+    def build(self, checked: bool = True) -> Any:
+        """Whatever the source makes, with its wrappers."""
+        try:
+            if isinstance(self.source, str):
+                env = make_registered(self.source, **self.config)
+                env = env if checked else _unchecked(env)
+            else:
+                env = self.source(**self.config)
+            bypass = self.bypass or (lambda env: env)
+            for wrapper, options in self.wrappers:
+                films = hasattr(wrapper, "aim")  # a camera must see what is played
+                env = wrapper(bypass(env) if films else env, **options)
+            env = bypass(env)
+        except Exception as error:
+            # A fault in the user's own function is easiest to find from its traceback.
+            if isinstance(error, UsageError) or not (self.id or self.config or self.wrappers):
+                raise
+            cause = f"{type(error).__name__}: {error}"
+            raise UsageError(f"The environment could not be made. {cause}") from error
+        return env
+
+
+def gymnasium_task(task: Any, environment: Mapping[str, Any]) -> Task:
+    """`task` is an id, a factory, or None when the manifest gives an `entrypoint`."""
+    if entrypoint := environment.get("entrypoint"):
+        task = resolve(entrypoint)
+    elif isinstance(task, str) and ":" in task:
+        task = _id_or_factory(task)
+    if not isinstance(task, str) and not callable(task):
+        raise UsageError(
+            "The task must be a Gymnasium id or a function that makes an environment, not "
+            f"{task!r}. A population needs several, so pass `lambda: make_my_env()`."
+        )
+    config = dict(environment.get("config") or {})
+    return Task(task, config, wrappers_of(environment), environment.get("vectorization", "auto"))
+
+
+def _id_or_factory(path: str) -> Any:
+    """`module:Name` is an id that the module registers, or else a class or function in it."""
+    module, _, name = path.partition(":")
+    found = getattr(resolve(module), name, None)
+    registered = any(spec.name == name for spec in gymnasium.registry.values())
+    return found if callable(found) and not registered else path
+
+
+def as_task(task: EnvFactory) -> Task:
+    return task if isinstance(task, Task) else gymnasium_task(task, {})
+
+
+def _unchecked(env: Any) -> Any:
+    if type(env) in (OrderEnforcing, PassiveEnvChecker):
+        return _unchecked(env.env)
+    if type(env) is TimeLimit:
+        env.env = _unchecked(env.env)
+    return env
+
+
+def register(name: str) -> None:
+    """Import the module that registers this id, where the id tells which that is."""
+    if ":" in name:
+        resolve(name.partition(":")[0])
+    elif name not in gymnasium.registry and (name.startswith("ALE/") or "NoFrameskip" in name):
+        try:
+            importlib.import_module("ale_py")
+        except ImportError:
+            advice = "Run: pip install ale-py"
+            raise MissingPluginError(f"{name} needs a package that is missing. {advice}") from None
+
+
+def make_registered(name: Any, /, **config: Any) -> gymnasium.Env[Any, Any]:
+    register(name)
+    try:
+        return gymnasium.make(name, **config)
+    except gymnasium.error.DependencyNotInstalled as error:
+        advice = 'Run: pip install ".[box2d]"' if "box2d" in str(error).lower() else str(error)
+        raise MissingPluginError(f"{name} needs a package that is missing. {advice}") from None
+    except gymnasium.error.Error as error:
+        advice = f" Name a class in it, as in {name[:-3]}:MyEnv." * name.endswith(".py")
+        if not advice and isinstance(error, _UNREGISTERED) and ":" not in name:
+            advice = (
+                " If a package provides it, import that package first, with any call that "
+                f"registers its ids, or name the task as package:{name}."
+            )
+        raise UsageError(f"Unknown task {name!r}. {error}{advice}") from None
+
+
+def wrappers_of(environment: Mapping[str, Any]) -> list[tuple[Any, Mapping[str, Any]]]:
+    """The wrappers that a manifest's `environment` section lists, each with its options."""
+    return [_wrapper(entry) for entry in environment.get("wrappers") or []]
+
+
+def _wrapper(entry: Any) -> tuple[Callable[..., Any], Mapping[str, Any]]:
+    """A wrapper is a path, a mapping from one path to its options, or a video's camera."""
+    if callable(entry):
+        return entry, {}
+    if isinstance(entry, str):
+        return resolve(entry), {}
+    if not isinstance(entry, Mapping) or len(entry) != 1:
+        raise UsageError(f"A wrapper is `module:Class` or `module:Class: options`, not {entry!r}.")
+    ((path, options),) = entry.items()
+    return resolve(path), options or {}
+
+
+def resolve(path: str) -> Any:
+    """Import what a user has named as `module` or `module:attribute`."""
+    # A console script, unlike `python -m`, does not look in the working folder.
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [f" ({f.filename}, line {f.lineno})" for f in frames if f.name == "<module>"]
+        where = own[0] if own else ". Modules are looked for in the working folder too"
+        raise UsageError(f"Cannot import {path!r}: {error}{where}.") from None

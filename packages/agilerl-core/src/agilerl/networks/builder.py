@@ -1,0 +1,153 @@
+"""Gives an algorithm its actor and critics: the user's own, once checked, or designed ones."""
+
+import copy
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import nn
+
+from agilerl.envs.encoding import Encoding
+from agilerl.envs.spaces import flatten
+from agilerl.errors import UsageError
+from agilerl.networks.design import Design
+from agilerl.networks.wiring import Wiring
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """What some of an agent's networks read, where that is not its whole observation.
+
+    The loss picks such a value out of the encoded observation, and calls them with it.
+    """
+
+    observation_space: spaces.Space[Any]
+    net_config: Mapping[str, Any] | None = None
+    actor_network: nn.Module | None = None
+    critic_network: nn.Module | Sequence[nn.Module] | None = None
+
+
+class Builder:
+    def __init__(
+        self,
+        encoding: Encoding,
+        net_config: Mapping[str, Any] | None,
+        actor: nn.Module | None,
+        critics: nn.Module | Sequence[nn.Module] | None,
+        rng: np.random.Generator,
+    ) -> None:
+        many = isinstance(critics, list | tuple)
+        self._critics: list[Any] = list(critics) if many else [critics] * (critics is not None)  # type: ignore[arg-type]
+        given = [("actor_network", actor)] * (actor is not None)
+        for keyword, network in given + [("critic_network", each) for each in self._critics]:
+            if not isinstance(network, nn.Module):
+                raise UsageError(f"{keyword} must be a torch module, not {network!r}.")
+        if net_config is not None and not isinstance(net_config, Mapping):
+            raise UsageError(f"net_config must be a mapping of settings, not {net_config!r}.")
+        self.encoding, self.config, self._rng = encoding, net_config or {}, rng
+        self._own_actor, self._made = actor, 0
+        self._design: Design | None = None
+        self.remembers = False
+        """Set before the first network, for networks that carry an LSTM's state."""
+        self._parts: dict[Part, Builder] = {}
+
+    def of(self, part: Part | None) -> "Builder":
+        if part is None:
+            return self
+        if part not in self._parts:
+            whole = self.encoding
+            encoding = Encoding(part.observation_space, whole.normalize_images, whole.arrange)
+            given = part.net_config, part.actor_network, part.critic_network
+            self._parts[part] = Builder(encoding, *given, self._rng)
+            self._parts[part].remembers = self.remembers
+        return self._parts[part]
+
+    def _designed(self, outputs: int, **options: Any) -> Any:
+        self._design = self._design or Design(self.encoding, self.config, self.remembers)
+        return self._design.network(outputs, int(self._rng.integers(2**31)), **options)
+
+    def actor(
+        self, outputs: int, meaning: str = "", soft: bool = False, **head_options: Any
+    ) -> nn.Module:
+        """`meaning` explains the outputs in an error. A `soft` actor's start near zero."""
+        if self._own_actor is not None:
+            self._actor = self._checked("actor", self._own_actor, outputs, meaning=meaning)
+        else:
+            self._actor = self._designed(outputs, **head_options)
+            if soft:
+                self._actor.soften(0.05)
+        return self._actor
+
+    def critic(self, actions: int, shared: bool | None, outputs: int = 1) -> nn.Module:
+        self._made += 1
+        if shared and (self._critics or self._own_actor is not None):
+            raise UsageError(
+                "Your own networks cannot share an encoder. Leave share_encoders out, or pass an "
+                "encoder_cls instead."
+            )
+        if not self._critics:
+            if shared is None:
+                designed = self.encoding.arrange and self._own_actor is None
+                shared = designed and self.encoding.has_image
+            lender = self._actor if shared else None
+            return self._designed(outputs, actions=actions, lender=lender, evolve_depth=False)
+        critic = self._checked("critic", self._critics[: self._made][-1], outputs, actions)
+        if self._made > len(self._critics):  # equal twins would stay equal
+            with torch.no_grad():
+                for matrix in (p for p in critic.parameters() if p.ndim > 1 and p.requires_grad):
+                    order = self._rng.permutation(matrix.numel())
+                    matrix.copy_(matrix.flatten()[order].view_as(matrix))
+        return critic
+
+    def _checked(
+        self, role: str, network: nn.Module, outputs: int, actions: int = 0, meaning: str = ""
+    ) -> Any:
+        if self.remembers:
+            raise UsageError(f"A recurrent agent takes an encoder_cls, but no {role}_network.")
+        network = copy.deepcopy(network).cpu()
+        obs = self.encoding(self.encoding.example(2))
+        inputs = (obs, torch.zeros(2, actions)) if actions else (obs,)
+        trial = {role: copy.deepcopy(network).eval()}
+        try:
+            with torch.no_grad():
+                shape: Any = tuple(getattr(Wiring.of(trial).connect(trial), role)(*inputs).shape)
+        except (AttributeError, LookupError, RuntimeError, TypeError) as error:
+            shape = f"an error ({error})"
+        if shape != (2, outputs):
+            shapes = ", ".join(str(list(x.shape)) for x in flatten(inputs).values())
+            raise UsageError(
+                f"For a batch of 2, {role}_network must turn inputs of shape {shapes} into "
+                f"{(2, outputs)}, but gave {shape}. {meaning}".strip()
+            )
+        return network
+
+    @torch.no_grad()
+    def gives_probabilities(self) -> bool:
+        """Whether the user's actor seems to end in a softmax."""
+        if self._own_actor is None:
+            return False
+        output = copy.deepcopy(self._actor).eval()(self.encoding(self.encoding.example(2)))
+        return bool((output >= 0).all() and (output.sum(1) - 1).abs().max() < 1e-5)
+
+    def refuse_unused(self, algorithm: str) -> None:
+        for builder in self._parts.values():
+            builder.refuse_unused(algorithm)
+        if self.config and self._design is None and not self._parts:
+            raise UsageError("Pass net_config or actor_network, not both.")
+        if len(self._critics) > self._made:
+            given = len(self._critics)
+            raise UsageError(f"{algorithm} has {self._made} critics; critic_network gives {given}.")
+
+    def config_as_data(self) -> Any:
+        """What a user's `encoder_cls` is built from again. Objects within it become null."""
+        return json.loads(json.dumps(self.config, default=_as_data))
+
+
+def _as_data(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else None

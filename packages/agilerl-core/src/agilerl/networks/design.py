@@ -1,0 +1,207 @@
+"""From `net_config` and an observation space to networks."""
+
+import copy
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from torch import nn
+
+from agilerl.envs.encoding import Encoding
+from agilerl.envs.spaces import nest
+from agilerl.errors import UsageError, integer, refuse_unknown, unknown
+from agilerl.modules.block import MAX_WIDTH
+from agilerl.modules.conv import default_cnn
+from agilerl.modules.kinds import BLOCKS
+from agilerl.networks.encoder_head import EncoderHead
+from agilerl.networks.joined import Form, as_vector
+
+_KEYS = ["latent_dim", "min_latent_dim", "max_latent_dim", "encoder_config", "head_config"]
+_KEYS += ["simba", "recurrent", "encoder_cls"]
+_NOT_CONFIGURABLE = """
+    num_inputs input_size input_shape observation_space num_outputs residual norm_eps state_shape
+    window_size init_dicts noisy noise_std device seed
+"""
+
+# Inputs, 64, 64, outputs. The default bounds keep every descendant within one compiled shape.
+_WIDTH, _NARROWEST = 64, 48
+_HEAD = {
+    "hidden_size": [_WIDTH],
+    "layer_norm": True,
+    "min_mlp_nodes": _NARROWEST,
+    "max_mlp_nodes": _WIDTH,
+    "max_hidden_layers": 2,
+}
+_SIMBA = {"hidden_size": _WIDTH, "num_blocks": 1}
+_RESNET = {"channel_size": 16, "kernel_size": 3, "stride_size": 2, "num_blocks": 1}
+_LSTM = {
+    "hidden_state_size": 32,
+    "min_hidden_state_size": 25,
+    "max_hidden_state_size": 32,
+    "max_layers": 1,
+}
+_LARGE_IMAGE, _LARGE_IMAGE_LATENT = 64, 512
+
+
+class Design:
+    """With `remembers`, networks carry an LSTM's state from step to step."""
+
+    def __init__(self, encoding: Encoding, net_config: Any, remembers: bool = False) -> None:
+        self._encoding, self._config = encoding, _section("net_config", net_config, _KEYS)
+        self._encoder = _section("encoder_config", self._config.get("encoder_config"))
+        self._memory, self._memory_keys = None, set[str]()
+        if remembers:
+            keys = _keys("EvolvableLSTM") - _keys("EvolvableMLP")
+            self._memory_keys = keys
+            given = {key: self._encoder.pop(key) for key in list(self._encoder) if key in keys}
+            self._memory = _completed(given, _LSTM, "hidden_state_size")
+        self._kind = self._choose_encoder()
+        sides = [min(leaf.encoded[1:]) for leaf in encoding.leaves.values() if leaf.is_image]
+        self._large = max(sides, default=0) >= _LARGE_IMAGE
+
+    def _choose_encoder(self) -> Any:
+        """One of our blocks by name, or a user's class."""
+        config, encoding = self._config, self._encoding
+        for key in ("simba", "recurrent"):
+            if not isinstance(config.get(key, False), bool):
+                raise UsageError(f"{key} must be true or false, not {config[key]!r}.")
+        asked = [config.get("encoder_cls"), config.get("simba") and "EvolvableSimBa"]
+        asked += [config.get("recurrent") and not self._memory and "EvolvableLSTM"]
+        if len(asked := [kind for kind in asked if kind]) > 1:
+            raise UsageError("net_config may choose only one of encoder_cls, simba and recurrent.")
+        if not asked and encoding.has_image and "hidden_size" not in self._encoder:
+            return "EvolvableCNN" if "" in encoding.leaves else "EvolvableMultiInput"
+        if not asked:
+            nested_keys = self._encoder.keys() - _keys("EvolvableMLP")
+            own = "" not in encoding.leaves and nested_keys & _keys("EvolvableMultiInput")
+            return "EvolvableMultiInput" if own else "EvolvableMLP"
+        if isinstance(asked[0], str):
+            names = {name.removeprefix("Evolvable").lower(): name for name in BLOCKS}
+            del names["makeevolvable"]
+            if (name := asked[0].lower().removeprefix("evolvable")) not in names:
+                raise unknown("encoder_cls", asked[0], names)
+            return names[name]
+        if not (isinstance(asked[0], type) and issubclass(asked[0], nn.Module)):
+            raise UsageError(f"encoder_cls must be a torch module's class, not {asked[0]!r}.")
+        return asked[0].__name__ if asked[0] in BLOCKS.values() else asked[0]
+
+    def network(
+        self,
+        outputs: int,
+        seed: int,
+        *,
+        actions: int = 0,
+        lender: EncoderHead | None = None,
+        evolve_depth: bool = True,
+        **head_options: Any,
+    ) -> EncoderHead:
+        """A critic also takes `actions` numbers. With a `lender`, it has no encoder of its own."""
+        config = self._config
+        if "latent_dim" in config or self._large:
+            latent = config.get("latent_dim", _LARGE_IMAGE_LATENT)
+            latent, low, high = integer("latent_dim", latent, high=MAX_WIDTH), 8, 512
+        else:
+            latent, low, high = _WIDTH, _NARROWEST, _WIDTH
+        encoder: Any = None
+        if lender is not None:
+            latent, form = lender.latent_dim, Form(actions=actions)
+        elif isinstance(self._kind, str):
+            encoder, form = self._block(latent, actions)
+        else:
+            encoder, latent = self._foreign(latent, seed)
+            form = Form(flat=False, actions=actions)
+
+        default = {"hidden_size": []} if self._large else _HEAD
+        default = (
+            default if evolve_depth and not self._memory else default | {"max_hidden_layers": 1}
+        )
+        head = _section("head_config", config.get("head_config"), _keys("EvolvableMLP"))
+        head = _completed(head, default, "hidden_size") | head_options
+        memory, inputs = None, latent + form.actions
+        if self._memory:
+            size = self._memory["hidden_state_size"]
+            memory = {"type": "EvolvableLSTM", "input_size": inputs, "num_outputs": size}
+            memory, inputs = memory | {"output_activation": "ReLU"} | self._memory, size
+        head |= {"num_inputs": inputs, "num_outputs": outputs}
+        bounds = config.get("min_latent_dim", low), config.get("max_latent_dim", high)
+        return EncoderHead(encoder, head, *bounds, memory, form, seed)
+
+    def _block(self, latent: int, actions: int) -> tuple[dict[str, Any], Form]:
+        kind, encoding = self._kind, self._encoding
+        given = _section("encoder_config", self._encoder, _keys(kind) | self._memory_keys)
+        leaf, form = encoding.leaves.get(""), Form(flat=False, actions=actions)
+        block: dict[str, Any]
+        default: dict[str, Any]
+        if kind in ("EvolvableMLP", "EvolvableSimBa"):
+            default = {"hidden_size": []} if kind == "EvolvableMLP" else _SIMBA
+            block, form = default | {"num_inputs": encoding.width + actions}, Form()
+        elif kind == "EvolvableMultiInput" and not leaf:
+            block = {"observation_space": self._encoded_space()}
+        elif kind == "EvolvableLSTM" and leaf and len(leaf.shape) == 2:
+            block = _completed(given, _LSTM, "hidden_state_size") | {"input_size": leaf.shape[1]}
+            form = Form(window=leaf.shape[1], actions=actions)
+        elif kind in ("EvolvableCNN", "EvolvableResNet") and leaf and leaf.is_image:
+            default = default_cnn(leaf.encoded) if kind == "EvolvableCNN" else _RESNET
+            block = default | {"input_shape": list(leaf.encoded)}
+        else:
+            needs = {
+                "EvolvableMultiInput": "a Dict or Tuple",
+                "EvolvableLSTM": "a window of steps, as FrameStackObservation gives",
+            }
+            raise UsageError(f"{kind} needs {needs.get(kind, 'an image')}, not {encoding.space}.")
+        block |= {"output_activation": given.get("activation", "ReLU")}
+        return {"type": kind, **block, **given, "num_outputs": latent}, form
+
+    def _foreign(self, latent: int, seed: int) -> tuple[nn.Module, int]:
+        """It gets `encoder_config`, and whichever sizes its constructor has a keyword for."""
+        example = self._encoding(self._encoding.example(2))
+        offers = {
+            "observation_space": self._encoded_space(),
+            "num_inputs": as_vector(example).shape[1],
+            "input_shape": getattr(example, "shape", [0])[1:],
+            "num_outputs": latent,
+            "latent_dim": latent,
+        }
+        wanted = inspect.signature(self._kind).parameters
+        options = {key: value for key, value in offers.items() if key in wanted} | self._encoder
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            torch.default_generator.manual_seed(seed)
+            try:
+                encoder = self._kind(**options)
+                _, latent = copy.deepcopy(encoder).eval()(example).shape
+            except (RuntimeError, TypeError, ValueError) as error:
+                raise UsageError(
+                    f"encoder_cls {self._kind.__name__} must be made from encoder_config, and turn "
+                    f"a batch of observations into [batch, features]. {error}"
+                ) from error
+        if latent != self._config.get("latent_dim", latent):
+            raise UsageError(f"encoder_cls gives {latent} features, which is not latent_dim.")
+        return encoder, latent
+
+    def _encoded_space(self) -> spaces.Space[Any]:
+        def space(tree: Any) -> spaces.Space[Any]:
+            if isinstance(tree, dict):
+                return spaces.Dict([(key, space(part)) for key, part in tree.items()])
+            return spaces.Tuple(map(space, tree)) if isinstance(tree, tuple) else tree
+
+        leaves, inf = self._encoding.leaves.items(), float("inf")
+        return space(nest({path: spaces.Box(-inf, inf, leaf.encoded) for path, leaf in leaves}))
+
+
+def _keys(kind: str) -> set[str]:
+    return set(inspect.signature(BLOCKS[kind]).parameters) - set(_NOT_CONFIGURABLE.split())
+
+
+def _completed(given: dict[str, Any], default: dict[str, Any], size: str) -> dict[str, Any]:
+    """Our narrow bounds go with our size. Once the size is given, the block's own apply."""
+    return given if size in given else default | given
+
+
+def _section(name: str, given: Any, keys: Any = None) -> dict[str, Any]:
+    if given is not None and not isinstance(given, Mapping):
+        raise UsageError(f"{name} must be a mapping of settings, not {given!r}.")
+    if keys is not None:
+        refuse_unknown(f"{name} key", given or {}, keys)
+    return dict(given or {})

@@ -1,0 +1,206 @@
+"""A policy's distribution over any action space, as pure functions of tensors.
+
+An action is a flat vector of floats here: a Discrete choice counted from 0, a bit, or a Box's
+number in the environment's own units. Noise comes in as an argument, and zero gives the mode.
+"""
+
+import itertools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from agilerl.envs.records import empty_actions
+from agilerl.envs.spaces import flatten, pick
+from agilerl.errors import UsageError
+
+Array = NDArray[Any]
+LOG_ROOT_TAU = 0.5 * math.log(math.tau)
+NO_BOUNDS = 1e30
+"""A Box this wide counts as having none."""
+_FORBIDDEN = -1e9
+"""A masked logit. It is finite, so that entropy and gradients are too."""
+
+
+class Reading(NamedTuple):
+    """What one factor reads for a batch. Each is [batch, width], or None where it has none."""
+
+    output: Tensor
+    mask: Any
+    log_std: Any
+
+
+class Categorical:
+    """`count` choices among `options` each."""
+
+    deviations = 0
+
+    def __init__(self, count: int, options: int) -> None:
+        self.width, self._options = count, options
+        self.outputs = self.masks = count * options
+
+    def noise(self, rng: np.random.Generator, rows: int) -> Array:
+        return rng.gumbel(size=(rows, self.outputs))
+
+    def sample(self, given: Reading, noise: Tensor) -> Tensor:
+        # Even a network that has diverged chooses legally.
+        logits = torch.where(given.output.isnan(), 0, given.output + noise).clamp(min=-1e38)
+        logits = torch.where(given.mask, logits, -torch.inf)
+        return logits.unflatten(1, (self.width, self._options)).argmax(2).float()
+
+    def score(self, given: Reading, action: Tensor) -> tuple[Tensor, Tensor]:
+        logits = torch.where(given.mask, given.output, _FORBIDDEN)
+        log_p = logits.unflatten(1, (self.width, self._options)).log_softmax(2)
+        chosen = action[..., None] == torch.arange(self._options, device=action.device)
+        return torch.where(chosen, log_p, 0).sum((1, 2)), -(log_p.exp() * log_p).sum((1, 2))
+
+
+class Bernoulli:
+    """A masked bit stays 0."""
+
+    deviations = 0
+
+    def __init__(self, count: int) -> None:
+        self.width = self.outputs = self.masks = count
+
+    def noise(self, rng: np.random.Generator, rows: int) -> Array:
+        return rng.logistic(size=(rows, self.outputs))
+
+    def sample(self, given: Reading, noise: Tensor) -> Tensor:
+        return (given.mask & (given.output + noise > 0)).float()
+
+    def score(self, given: Reading, action: Tensor) -> tuple[Tensor, Tensor]:
+        log_one, log_zero = -functional.softplus(-given.output), -functional.softplus(given.output)
+        log_p = torch.where(action > 0, log_one, log_zero)
+        entropy = -(log_one.exp() * log_one + log_zero.exp() * log_zero)
+        return (log_p * given.mask).sum(1), (entropy * given.mask).sum(1)
+
+
+class ClippedGaussian:
+    """Its mean and deviation are in units that put finite bounds at -1 and 1.
+
+    A draw beyond a bound becomes the bound, whose probability is that of the whole tail (Fujita and
+    Maeda, 2018). So the action that the environment gets is the one that is learned from.
+    """
+
+    masks = 0
+
+    def __init__(self, space: spaces.Box) -> None:
+        low, high = (bound.ravel().astype(np.float64) for bound in (space.low, space.high))
+        with np.errstate(invalid="ignore", over="ignore"):
+            bounded = (high - low < NO_BOUNDS) & (high > low)
+            centre = np.where(bounded, (low + high) / 2, np.clip(0, low, high))
+            self._table = np.stack([low, high, centre, np.where(bounded, (high - low) / 2, 1)])
+        self._whole = space.dtype is not None and space.dtype.kind != "f"
+        self.width = self.outputs = self.deviations = len(low)
+
+    def noise(self, rng: np.random.Generator, rows: int) -> Array:
+        return rng.standard_normal((rows, self.outputs))
+
+    def sample(self, given: Reading, noise: Tensor) -> Tensor:
+        low, high, centre, half = noise.new_tensor(self._table)
+        action = centre + half * (given.output + given.log_std.exp() * noise)
+        action = torch.where(action == action, action, centre)
+        return ((action + 0.5).floor() if self._whole else action).maximum(low).minimum(high)
+
+    def score(self, given: Reading, action: Tensor) -> tuple[Tensor, Tensor]:
+        low, high, centre, half = action.new_tensor(self._table)
+        per_unit = (-given.log_std).exp() / half
+        z = (action - centre - half * given.output) * per_unit
+        log_width = given.log_std + half.log() + LOG_ROOT_TAU
+        if self._whole:  # the probability of all that is rounded to this number
+            top, bottom = (_normal_logit(z + side * per_unit) for side in (0.5, -0.5))
+            inner = (1 - (bottom - top).exp()).clamp(min=1e-30).log()
+            log_p = torch.where((action > low) & (action < high), inner, 0)
+            log_p = log_p - torch.where(action < high, functional.softplus(-top), 0)
+            log_p = log_p - torch.where(action > low, functional.softplus(bottom), 0)
+        else:
+            tail = -functional.softplus(_normal_logit(torch.where(action <= low, -z, z)))
+            log_p = torch.where((action <= low) | (action >= high), tail, -0.5 * z * z - log_width)
+        return log_p.sum(1), (log_width + 0.5).expand_as(z).sum(1)
+
+
+def _normal_logit(z: Tensor) -> Tensor:
+    """Its sigmoid is the normal distribution function to 1.4e-4 (Page, 1977), with finite logs."""
+    return z * (1.5976 + 0.070566 * z * z)
+
+
+class Distribution:
+    """The product of one factor for each part of the space."""
+
+    def __init__(self, space: spaces.Space[Any]) -> None:
+        self._space, self._leaves = space, flatten(space)
+        self._factors = [f for leaf in self._leaves.values() for f in _factors(leaf)]
+        if not self._factors:
+            raise UsageError(f"The action space {space} is empty.")
+        self._sizes = {
+            name: [getattr(factor, name) for factor in self._factors]
+            for name in ("outputs", "masks", "deviations", "width")
+        }
+        self.outputs, self.masks, self.deviations, self.width = map(sum, self._sizes.values())
+
+    def noise(self, rng: np.random.Generator, rows: int) -> Array:
+        return np.concatenate([f.noise(rng, rows) for f in self._factors], 1, dtype=np.float32)
+
+    def _split(self, x: Tensor | None, size: str) -> list[Any]:
+        return (
+            list(x.split(self._sizes[size], -1)) if x is not None else [None] * len(self._factors)
+        )
+
+    def _readings(self, given: Reading) -> Any:
+        return map(Reading, *map(self._split, given, ("outputs", "masks", "deviations")))
+
+    def sample(self, given: Reading, noise: Tensor) -> Tensor:
+        parts = zip(
+            self._factors, self._readings(given), self._split(noise, "outputs"), strict=True
+        )
+        return torch.cat([factor.sample(*inputs) for factor, *inputs in parts], 1)
+
+    def score(self, given: Reading, action: Tensor) -> tuple[Tensor, Tensor]:
+        """Each action's log-probability, and the distribution's entropy."""
+        parts = zip(self._factors, self._readings(given), self._split(action, "width"), strict=True)
+        log_p, entropy = zip(*(factor.score(*inputs) for factor, *inputs in parts), strict=True)
+        return sum(log_p[1:], log_p[0]), sum(entropy[1:], entropy[0])
+
+    def leaves_a_choice(self, mask: Array) -> bool:
+        parts = zip(self._factors, np.hsplit(mask, np.cumsum(self._sizes["masks"])), strict=False)
+        choices = ((f.width, part) for f, part in parts if isinstance(f, Categorical))
+        return all(part.reshape(len(part), width, -1).any(2).all() for width, part in choices)
+
+    def to_env(self, flat: Array) -> Array:
+        """[rows, width] as the actions that environments take."""
+        actions, start = empty_actions(self._space, len(flat)), 0
+        for path, leaf in self._leaves.items():
+            target = actions[path] if path else actions
+            values = flat[:, start : (start := start + target[0].size)].reshape(target.shape)
+            if isinstance(leaf, spaces.Box):  # a bound may have been rounded to single precision
+                target[:] = np.clip(values, leaf.low, leaf.high)
+            else:
+                target[:] = values.astype(np.int64) + getattr(leaf, "start", 0)
+        return actions
+
+    def from_env(self, actions: Any) -> Array:
+        parts = []
+        for path, leaf in self._leaves.items():
+            values = np.asarray(pick(actions, path)).reshape(-1, *leaf.shape)
+            parts.append((values - getattr(leaf, "start", 0)).reshape(len(values), -1))
+        return np.concatenate(parts, 1).astype(np.float32)
+
+
+def _factors(leaf: Any) -> list[Any]:
+    if isinstance(leaf, spaces.Box):
+        return [ClippedGaussian(leaf)]
+    if isinstance(leaf, spaces.MultiBinary):
+        return [Bernoulli(math.prod(leaf.shape))]
+    if not isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
+        raise UsageError(
+            f"The action space {leaf} is not supported: it has no fixed size. Use Discrete, "
+            "MultiDiscrete, MultiBinary or Box, alone or in a Dict or Tuple."
+        )
+    counts = np.ravel(leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec).tolist()
+    return [Categorical(len(list(run)), options) for options, run in itertools.groupby(counts)]

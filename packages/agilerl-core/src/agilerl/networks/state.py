@@ -1,0 +1,83 @@
+"""A network as data: its architecture and tensors, without its class."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from agilerl.errors import UsageError
+from agilerl.modules.allowance import allowing
+from agilerl.modules.kinds import BLOCKS
+from agilerl.networks.encoder_head import EncoderHead
+from agilerl.networks.foreign import architectures, full_name, rebuild
+from agilerl.networks.free import Free
+from agilerl.protocols import State
+
+STORABLE = BLOCKS | {kind.__name__: kind for kind in (EncoderHead, Free)}
+"""The only classes that a file can name."""
+
+
+def copies(tensors: Mapping[str, Tensor], device: torch.device | None = None) -> dict[str, Tensor]:
+    return {key: value.detach().to(device, copy=True) for key, value in tensors.items()}
+
+
+def network_state(network: nn.Module) -> State:
+    kind = type(network)
+    return {
+        "type": kind.__name__ if kind in STORABLE.values() else full_name(kind),
+        "init": architectures(network),
+        "tensors": copies(network.state_dict()),
+        "frozen": [key for key, value in network.named_parameters() if not value.requires_grad],
+        "evaluating": [path for path, part in network.named_modules() if not part.training],
+    }
+
+
+def foreign_encoder(saved: State) -> State | None:
+    """The description of the user's encoder within one of our networks, if it has one."""
+    encoder = saved["init"][""]["encoder"] if saved["type"] == EncoderHead.__name__ else None
+    return encoder if encoder and "foreign" in encoder else None
+
+
+def restore_network(name: str, saved: State, present: nn.Module | None) -> nn.Module:
+    """A new module. One that is not stored as data takes its class or form from `present`."""
+    try:
+        if saved["type"] in STORABLE:
+            init = dict(saved["init"][""])
+            if encoder := foreign_encoder(saved):
+                init["encoder"] = rebuild(present.encoder, encoder["parts"])  # type: ignore[union-attr, arg-type]
+            # Twice, since some weights are drawn again.
+            with allowing(2 * sum(tensor.numel() for tensor in saved["tensors"].values())):
+                network = STORABLE[saved["type"]](**init, seed=0)
+        else:
+            network = rebuild(present, saved["init"])  # type: ignore[arg-type]
+        network.load_state_dict(saved["tensors"])
+    except (AttributeError, RuntimeError, TypeError) as error:
+        raise UsageError(
+            f"The saved {name}, a {saved['type']}, does not fit this agent's "
+            f"{type(present).__name__}. Pass the same kind of network or encoder_cls. {error}"
+        ) from None
+    for key, parameter in network.named_parameters():
+        parameter.requires_grad_(key not in saved["frozen"])
+    for path, part in network.named_modules():
+        part.training = path not in saved["evaluating"]
+    return network
+
+
+def objects_for(
+    networks: Mapping[str, State], net_config: Mapping[str, Any], given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Constructor keywords for an agent into which `networks` can be restored."""
+    options = {keyword: value for keyword, value in given.items() if value is not None}
+    for name, saved in networks.items():
+        encoder = foreign_encoder(saved)
+        keyword = "encoder_cls" if encoder else f"{name.partition('_')[0]}_network"
+        if (encoder or saved["type"] not in STORABLE) and keyword not in options:
+            kind = encoder["foreign"] if encoder else saved["type"]
+            raise UsageError(
+                f"This agent has a network of your own ({kind}), which is not stored as data. "
+                f"Pass it again, as {keyword}."
+            )
+    if "encoder_cls" in options:
+        options["net_config"] = {**net_config, "encoder_cls": options.pop("encoder_cls")}
+    return options

@@ -1,0 +1,65 @@
+"""The core's own plugin, found through the same entry point as any other."""
+
+from typing import Any
+
+from agilerl.plugins.hooks import ON_POLICY, AlgorithmEntry, Entry, hookimpl
+
+REQUIRES_API = 1
+
+
+@hookimpl
+def agilerl_algorithms() -> list[AlgorithmEntry]:
+    def entry(name: str, module: str, summary: str, **more: Any) -> AlgorithmEntry:
+        return AlgorithmEntry(name, f"agilerl.algorithms.{module}:{name}", summary=summary, **more)
+
+    return [
+        entry("DQN", "dqn", "Double deep Q-learning with n-step returns and action masks"),
+        entry("RainbowDQN", "dqn_rainbow", "Distributional, noisy DQN", aliases=("Rainbow",)),
+        entry("CQN", "cqn", "Conservative Q-learning from a dataset", aliases=("CQL",)),
+        entry("DDPG", "ddpg", "Deterministic policy gradients for Box actions"),
+        entry("TD3", "td3", "DDPG with twin critics and a smoothed target"),
+        entry("SAC", "sac", "Soft actor-critic for Box actions"),
+        entry("PPO", "ppo", "Proximal policy optimisation for any actions", population=ON_POLICY),
+    ]
+
+
+@hookimpl
+def agilerl_mutations() -> list[Entry]:
+    return [
+        Entry("rl_hp_mut", "agilerl.hpo.mutations:mutate_hyperparameters"),
+        Entry("arch_mut", "agilerl.hpo.mutations:mutate_architecture"),
+        Entry("act_mut", "agilerl.hpo.mutations:mutate_activation"),
+        Entry("params_mut", "agilerl.hpo.mutations:mutate_weights"),
+    ]
+
+
+@hookimpl
+def agilerl_selections() -> list[Entry]:
+    return [
+        Entry("tournament", "agilerl.hpo.selection:Tournament"),
+        Entry("halving", "agilerl.hpo.selection:Halving"),
+        Entry("none", "agilerl.hpo.selection:KeepAll"),
+    ]
+
+
+@hookimpl
+def agilerl_task_loaders() -> list[Entry]:
+    return [Entry("gymnasium", "agilerl.envs.make:gymnasium_task")]
+
+
+@hookimpl
+def agilerl_reporters() -> list[Entry]:
+    board = "agilerl.report.tensorboard:TensorBoardReporter"
+    return [
+        Entry("tensorboard", board, needs=("tensorboard",)),
+        Entry("wandb", "agilerl.report.wandb:WandbReporter", needs=("wandb",)),
+    ]
+
+
+@hookimpl
+def agilerl_exporters() -> list[Entry]:
+    module = "agilerl.exporters.onnx"
+    return [
+        Entry("onnx", f"{module}:write", summary="A file for the greedy policy, as ONNX."),
+        Entry("onnx_masked", f"{module}:write_masked", summary="The same, with an action_mask."),
+    ]

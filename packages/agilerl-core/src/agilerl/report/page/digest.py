@@ -1,0 +1,199 @@
+"""Reduces a journal to what the page draws. It holds one row of the journal at a time."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from agilerl.errors import UsageError
+from agilerl.redaction import without_secrets
+from agilerl.report.page.family import Family
+from agilerl.report.page.series import Group, Series
+from agilerl.report.page.values import (
+    Number,
+    brief,
+    dotted,
+    exact,
+    number,
+    optional_number,
+    shortened,
+)
+from agilerl.runs.history import Row, champion_line
+from agilerl.runs.journal import Journal
+from agilerl.storage import interpreting
+
+_SAMPLED_GENERATIONS = 50
+_SHOWN_OTHERWISE = ("new_regret", "population_regret")
+
+
+def digest(journal: Journal, detailed: bool) -> dict[str, Any]:
+    """A comparison needs no details. The page's scripts rely on the types that are checked here."""
+    with interpreting(journal.path):
+        outline = _Outline(journal)
+        curves, details = _Curves(), _Details(outline) if detailed else None
+        # The run may write on while it is read.
+        rows = (row for row in journal if row["event"] == "generation")
+        for row in itertools.islice(rows, outline.length):
+            indices = [member["index"] for member in row["members"]]
+            index = outline.line.get(row["generation"])
+            ancestor = indices.index(index) if index in indices else None
+            curves.add(row, ancestor)
+            if details:
+                details.add(row, ancestor)
+        return outline.data() | curves.data() | (details.data() if details else {})
+
+
+class _Outline:
+    """A first reading, since the champion's line is known only at the end."""
+
+    def __init__(self, journal: Journal) -> None:
+        self.start: Row = {}
+        self.length = 0
+        self._result: Row | None = None
+        self._champion: Row | None = None
+        self.line = champion_line(self._generations(journal))
+        if not self.start:
+            raise UsageError(f"{journal.path} does not record the start of a run.")
+
+    def _generations(self, journal: Journal) -> Iterator[Row]:
+        for row in journal:
+            if row["event"] == "start":
+                self.start, self._result = without_secrets(row), None  # an old journal has some
+            elif row["event"] == "result":
+                self._result = row
+            elif row["event"] == "generation":
+                self.length, self._champion = self.length + 1, row["champion"]
+                yield row
+
+    def data(self) -> dict[str, Any]:
+        start, champion, result = self.start, self._champion, self._result
+        settings = dotted(start["settings"])
+        return {
+            **{key: exact(start[key]) for key in ("algorithm", "task")},
+            **_numbers(start, "population", "budget"),
+            "measure": exact(start.get("measure", "")),
+            "target": optional_number(settings.get("training.target_score")),
+            # A page gets passed around, and a reporter's options may hold a key.
+            "settings": [[k, exact(v)] for k, v in settings.items() if k[:10] != "reporters."],
+            "champion": _numbers(champion, "index", "generation", "score") if champion else None,
+            "result": result
+            and _numbers(result, "score", "score_std", "steps", "seconds")
+            | {"solved": bool(result["solved"])}
+            | {"parts": [[name, number(v)] for name, v in result.get("parts", {}).items()]},
+        }
+
+
+class _Curves:
+    """What runs are compared by."""
+
+    def __init__(self) -> None:
+        self._totals: dict[str, list[Number]] = {"generation": [], "steps": [], "seconds": []}
+        self._fitness = Series()
+        self._scores: list[Number | None] = []
+        self._regrets: list[Number | None] = []
+
+    def add(self, row: Row, ancestor: int | None) -> None:
+        members, champion = row["members"], row["champion"]
+        for key, column in self._totals.items():
+            column.append(number(row[key]))
+        fitness = [optional_number(member["fitness"]) for member in members]
+        self._fitness.add(len(self._scores), fitness, ancestor)
+        self._scores.append(optional_number(champion["score"]) if champion else None)
+        # Summed here, since workers do not know the whole population's regret.
+        regrets = [member["metrics"].get("new_regret") for member in members]
+        known = [regret for regret in regrets if regret is not None]
+        self._regrets.append(number(sum(known)) if known else None)
+
+    def data(self) -> dict[str, Any]:
+        return self._totals | {
+            "fitness": self._fitness.band(len(self._scores)),
+            "scores": self._scores,
+            "regrets": self._regrets if set(self._regrets) - {None} else None,
+        }
+
+
+class _Details:
+    """What the page of a single run adds."""
+
+    def __init__(self, outline: _Outline) -> None:
+        start = outline.start
+        self._length, self._crowned = 0, max(outline.line, default=None)
+        self._family = Family(start["population"], list(map(exact, start["searched"])))
+        self._size = Series()
+        self._parts, self._hyperparameters, self._metrics = Group(), Group(), Group()
+        self._sampled = _spread(outline.length, _SAMPLED_GENERATIONS)
+        self._samples: list[dict[str, Any]] = []
+        self._shapes: list[list[str]] = []
+
+    def add(self, row: Row, ancestor: int | None) -> None:
+        members, position = row["members"], self._length
+        self._length += 1
+        self._family.add(members, ancestor)
+        self._size.add(position, [member["parameters"] for member in members], ancestor)
+        self._parts.add(position, [member.get("parts", {}) for member in members], ancestor)
+        self._hyperparameters.add(position, [m["hyperparameters"] for m in members], ancestor)
+        self._metrics.add(position, list(map(_charted, members)), ancestor)
+        crowned = row["generation"] == self._crowned
+        if crowned or position in self._sampled:
+            self._sample(row, ancestor)
+        if crowned and ancestor is not None:
+            networks = members[ancestor]["architecture"]
+            self._shapes = [[name, _shapes(own)] for name, own in networks.items()]
+
+    def _sample(self, row: Row, ancestor: int | None) -> None:
+        member = _fittest(row["members"]) if ancestor is None else row["members"][ancestor]
+        samples = [
+            {key: exact(without_secrets(sample[key])) for key in ("prompt", "completion")}
+            | {"reward": optional_number(sample["reward"])}
+            for sample in _completions(member)
+        ]
+        if samples:
+            source = {"generation": row["generation"], "member": member["index"]}
+            self._samples.append(source | {"on_line": ancestor is not None, "samples": samples})
+
+    def data(self) -> dict[str, Any]:
+        length, every = self._length, self._hyperparameters.series.items()
+        return {
+            "family": self._family.data(),
+            "size": self._size.band(length),
+            "parts": self._parts.bands(length),
+            "metrics": self._metrics.bands(length),
+            "evolved": [
+                {"name": name, "band": series.band(length), "choices": series.choices(length)}
+                for name, series in every
+                if series.varies
+            ],
+            "fixed": [[name, brief(series.first)] for name, series in every if not series.varies],
+            "samples": self._samples,
+            "shapes": self._shapes,
+        }
+
+
+def _numbers(row: Row, *keys: str) -> dict[str, Number]:
+    return {key: number(row[key]) for key in keys}
+
+
+def _spread(length: int, count: int) -> set[int]:
+    """Up to `count` even positions, with the first and the last."""
+    return {round(i * (length - 1) / (count - 1)) for i in range(count)}
+
+
+def _completions(member: Row) -> list[Row]:
+    """A plugin may mean something else by `samples`."""
+    samples = member["metrics"].get("samples")
+    if type(samples) is not list:
+        return []
+    return [own for own in samples if type(own) is dict and "completion" in own]
+
+
+def _charted(member: Row) -> Row:
+    left_out = (*_SHOWN_OTHERWISE, "samples") if _completions(member) else _SHOWN_OTHERWISE
+    return {name: value for name, value in member["metrics"].items() if name not in left_out}
+
+
+def _fittest(members: Sequence[Row]) -> Row:
+    return max(members, key=lambda m: (m["fitness"] is not None, m["fitness"] or 0))
+
+
+def _shapes(matrices: Row) -> str:
+    shapes = ("\N{MULTIPLICATION SIGN}".join(map(str, shape)) for shape in matrices.values())
+    return shortened(", ".join(shapes))

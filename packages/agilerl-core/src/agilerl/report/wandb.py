@@ -1,0 +1,37 @@
+"""Logs a run to Weights & Biases."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import wandb
+
+from agilerl.errors import refuse_unknown
+from agilerl.report.scalars import scalars
+
+
+class WandbReporter:
+    """`options` go to `wandb.init`."""
+
+    def __init__(self, api_key: str | None = None, **options: Any) -> None:
+        refuse_unknown("wandb option", options, inspect.signature(wandb.init).parameters)
+        settings = options.pop("settings", None) or {}
+        if api_key is not None:
+            settings = {**dict(settings), "api_key": api_key}
+        self._options = {"project": "agilerl", "settings": settings, **options}
+        self._run: Any = None
+
+    def record(self, event: Mapping[str, Any]) -> None:
+        if event["event"] == "start":
+            name = f"{event['algorithm']}-{event['task']}"
+            options: dict[str, Any] = {"name": name, **self._options}
+            options["config"] = {**event["settings"], **options.get("config", {})}
+            self._run = wandb.init(**options)
+        elif event["event"] == "generation":
+            self._run.log(scalars(event), step=event["steps"])
+        elif event["event"] == "result":
+            self._run.summary.update({key: event[key] for key in ("score", "solved")})
+
+    def close(self) -> None:
+        if self._run is not None:
+            self._run.finish()

@@ -1,1 +1,0 @@
-"""Gathering on-policy experience."""

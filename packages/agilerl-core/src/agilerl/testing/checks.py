@@ -1,0 +1,209 @@
+"""The checks themselves."""
+
+import contextlib
+import functools
+import pkgutil
+import statistics
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from agilerl.algorithms.off_policy import OffPolicyAlgorithm
+from agilerl.engine.engine import Engine
+from agilerl.envs.spaces import flatten
+from agilerl.errors import UsageError
+from agilerl.plugins.registry import registry
+from agilerl.protocols import MutationSettings
+from agilerl.runs.folder import RunFolder
+from agilerl.testing.probe import Probe
+from agilerl.training import api
+from agilerl.training.assembly import assemble
+from agilerl.training.keywords import describe
+from agilerl.training.populations import EpisodicPopulation
+
+_OBSERVATIONS = spaces.Box(-1, 1, (3,))
+_ACTIONS = spaces.Discrete(3, start=1), spaces.Box(1, 5, (2,))
+_PASS = 0.85
+_LANES = {"environment.num_envs": 6, "environment.vectorization": "sync"}
+_BRIEF = 96
+"""Each member's steps in a generation, where learning does not matter."""
+
+
+def check_learns(algorithm: str, **options: Any) -> None:
+    """One agent nearly solves the probe task with legal actions, and so does its saved copy."""
+    settings = {"training.score_episodes": 30}
+    options = _options(algorithm, options, settings, population=1, steps=6_000, target=_PASS + 0.03)
+    with tempfile.TemporaryDirectory() as folder:
+        run = api.train(algorithm, **options, out=folder, progress=False)
+        _require(run.score >= _PASS, f"It scores {run.score:.2f} on the probe, whose best is 1.")
+        agent, env = api.load(folder, **_networks(options)), options["task"]()
+    total = 0.0
+    for seed in range(10):
+        observation, done = env.reset(seed=seed)[0], False
+        getattr(agent, "reset_memory", lambda: None)()
+        while not done:
+            observation, reward, ends, *_ = env.step(agent.act(observation))
+            total += statistics.fmean(flatten(reward).values()) / 10  # over any players
+            done = all(flatten(ends).values())
+    _require(total >= _PASS - 0.1, f"Loaded, and through `act`, it scores only {total:.2f}.")
+
+
+def check_mutations(algorithm: str, **options: Any) -> None:
+    """After each kind of mutation, every network still learns, and the agent saves and loads."""
+    rng, options = np.random.default_rng(0), _options(algorithm, options, population=1)
+    with _trained(algorithm, options) as population, tempfile.TemporaryDirectory() as folder:
+        (agent,), path = population.members, Path(folder, "agent")
+        for name in (entry.name for _, entry in registry().entries("mutation")):
+            for _ in range(8):
+                registry().load("mutation", name)(agent, rng, MutationSettings(new_layer=0.4))
+            before = _weights(agent)
+            population.train(_BRIEF)
+            _require(agent.is_finite(), f"After {name}, it diverges.")
+            for network, weights in _weights(agent).items():
+                moved = not torch.equal(weights, before[network])
+                _require(moved, f"After {name}, its {network} does not learn.")
+            agent.save_checkpoint(path)
+            loaded = api.load(path, **_networks(options))
+            _same(agent.state_dict(), loaded.state_dict(), f"After {name}, the loaded state")
+
+
+def check_clones(algorithm: str, **options: Any) -> None:
+    """A clone has its parent's state, and training or mutating it leaves the parent alone."""
+    with _trained(algorithm, _options(algorithm, options, population=1)) as population:
+        (parent,), rng = population.members, np.random.default_rng(0)
+        before, clone = parent.state_dict(), parent.clone()
+        _same(before, clone.state_dict(), "The clone's state")
+        for _, entry in registry().entries("mutation"):
+            registry().load("mutation", entry.name)(clone, rng, MutationSettings())
+        population.members = [clone]
+        population.train(_BRIEF)
+        _require(clone.updates > parent.updates, "The clone takes no update.")
+        _same(before, parent.state_dict(), "After its clone has trained, the parent's state")
+
+
+def check_resumes(algorithm: str, **options: Any) -> None:
+    """An evolving run that is stopped and resumed ends, bit for bit, as one that is not."""
+    settings = {"training.score_episodes": 2, "tournament_selection.turnover": 0.5}
+    options = _options(algorithm, options, settings, population=2, engine="plain")
+    generation = options["population"] * options["settings"]["training.evo_steps"]
+    with tempfile.TemporaryDirectory() as straight, tempfile.TemporaryDirectory() as stopped:
+        api.train(algorithm, **options, steps=3 * generation, out=straight, progress=False)
+        api.train(algorithm, **options, steps=generation, out=stopped, progress=False)
+        again = _networks(options) | {k: options[k] for k in ("task", "dataset") if k in options}
+        api.resume(stopped, steps=3 * generation, progress=False, **again)
+        a, b = (RunFolder(folder).read_checkpoint() or {} for folder in (straight, stopped))
+        _same(a | {"seconds": 0}, b | {"seconds": 0}, "The resumed run's state")
+
+
+def check_engines(
+    algorithm: str, paths: tuple[str, ...] = ("stacked", "compiled"), **options: Any
+) -> None:
+    """On members that differ, each path takes the plain path's updates and actions."""
+    with _trained(algorithm, _options(algorithm, options, population=3)) as population:
+        rounds, update = [], population._engine.update
+
+        def recording(batches: Any, counts: Any) -> None:
+            rounds.append((batches, counts))
+            update(batches, counts)
+
+        population._engine.update = recording
+        population.train(3 * _BRIEF)
+        members, results = population.members, {}
+        for path in ("plain", *paths):
+            population._engine = engine = Engine(path)
+            clones = [member.clone() for member in members]
+            engine.begin([clone.learner for clone in clones])
+            for batches, counts in rounds[-4:]:
+                engine.update(batches, counts)
+            engine.end()
+            results[path] = (
+                list(map(_weights, clones)),
+                population.evaluate(members, 4, "score", []),
+            )
+            stacked = path == "plain" or engine.outline is not None
+            _require(stacked and engine.path == path, f"It cannot run on the {path} path.")
+    expected, scores = results.pop("plain")
+    for path, (weights, own_scores) in results.items():
+        _require(np.allclose(scores, own_scores, atol=1e-3), f"It acts differently when {path}.")
+        for start, ours, theirs in zip(map(_weights, members), expected, weights, strict=True):
+            for name in start:
+                error, change = ((ours[name] - x[name]).norm() for x in (theirs, start))
+                _require(
+                    error <= 0.01 * change + 1e-6, f"Its {name} learns differently when {path}."
+                )
+
+
+CHECKS = (check_learns, check_mutations, check_clones, check_resumes, check_engines)
+
+
+def check_algorithm(algorithm: str, **options: Any) -> None:
+    """Every check, in turn."""
+    for check in CHECKS:
+        check(algorithm, **options)
+
+
+def _options(
+    algorithm: str, given: Mapping[str, Any], settings: Any = None, **defaults: Any
+) -> dict[str, Any]:
+    """Keywords for `train`. The actions are of the first kind that the algorithm takes."""
+    if not isinstance(algorithm, str):
+        raise UsageError(f"Expected the name of an installed algorithm, not {algorithm!r}.")
+    options = {"seed": 0, "device": "cpu", "engine": "plain", **defaults, **given}
+    kind = registry().load("algorithm", algorithm)
+    if "target" not in options and issubclass(kind, OffPolicyAlgorithm):  # few updates will do
+        options["hyperparameters"] = {"learn_step": 8, **options.get("hyperparameters", {})}
+    observations = options.pop("observation_space", _OBSERVATIONS)
+    if (actions := options.pop("action_space", None)) is None:
+        try:
+            kind(observations, actions := _ACTIONS[0], seed=0)
+        except UsageError:
+            actions = _ACTIONS[1]
+    population = pkgutil.resolve_name(registry().find("algorithm", algorithm).population)
+    usual = _LANES if issubclass(population, EpisodicPopulation) else {}
+    settings = usual | {"training.evo_steps": _BRIEF} | (settings or {}) | given.get("settings", {})
+    task = functools.partial(Probe, observations, actions)
+    if hasattr(kind, "probe_task"):
+        task = functools.partial(kind.probe_task, task)
+    return options | {"task": task, "settings": settings}
+
+
+@contextlib.contextmanager
+def _trained(algorithm: str, options: Mapping[str, Any]) -> Iterator[Any]:
+    """A population after one brief generation."""
+    loop, _ = assemble(*describe(algorithm, **options))
+    with contextlib.closing(loop.population) as population, loop.running():
+        population.train(_BRIEF * len(population.members))
+        yield population
+
+
+def _networks(options: Mapping[str, Any]) -> dict[str, Any]:
+    given = {**options, **(options.get("network") or {})}
+    keywords = "actor_network", "critic_network", "encoder_cls"
+    return {key: given[key] for key in keywords if not isinstance(given.get(key, ""), str)}
+
+
+def _weights(agent: Any) -> dict[str, torch.Tensor]:
+    flat = torch.nn.utils.parameters_to_vector
+    return {name: flat(net.parameters()).detach() for name, net in agent.networks().items()}
+
+
+def _same(a: Any, b: Any, where: str) -> None:
+    if isinstance(a, dict) and isinstance(b, dict) and a.keys() == b.keys():
+        for key in a:
+            _same(a[key], b[key], f"{where}[{key!r}]")
+    elif isinstance(a, list | tuple) and len(a) == len(b):
+        for place, pair in enumerate(zip(a, b, strict=True)):
+            _same(*pair, f"{where}[{place}]")
+    else:
+        arrays = isinstance(a, torch.Tensor | np.ndarray)
+        _require(np.array_equal(a, b, equal_nan=True) if arrays else a == b, f"{where} differs.")
+
+
+def _require(holds: Any, failure: str) -> None:
+    if not holds:
+        raise AssertionError(failure)

@@ -1,0 +1,80 @@
+"""An agent's scores on a task outside any run, perhaps with a video of the first episode."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+
+from agilerl.envs.checks import naming_the_environment
+from agilerl.envs.randomness import own_randomness
+from agilerl.envs.video import RENDER_MODE, Camera, offscreen, recording
+from agilerl.errors import UsageError, integer
+from agilerl.plugins.registry import registry
+from agilerl.storage import PathLike
+from agilerl.training.setup import episodes_for, load_task, population_for
+
+Section = Mapping[str, Any]
+_NO_PICTURES = "This task has no pictures to film, as tables and language have none."
+
+
+class Assessment:
+    def __init__(
+        self, agent: Any, task: Any, episodes: int | None, seed: int, limit: int | None
+    ) -> None:
+        self._agent, self._task, self._limit = agent, task, limit
+        self._entry = registry().find("algorithm", agent.algo)
+        self._episodes = None if episodes is None else integer("episodes", episodes)
+        self._seed = integer("seed", seed, low=0)
+
+    def scores(self, environment: Section, video: PathLike | None) -> list[float]:
+        if video is None:
+            return self._play(self._load(environment))
+        if not isinstance(video, str | os.PathLike):
+            raise UsageError(f"video takes the path to write to, not {video!r}.")
+        if hasattr(self._task, "num_envs"):
+            raise UsageError("A video shows one environment. Give that, not a vector of them.")
+        with recording(video) as file, offscreen(), contextlib.ExitStack() as undo:
+            camera = Camera(file.add)
+            undo.callback(camera.release)
+            scores = self._filmed(environment, camera)
+            if not camera.steps:
+                raise UsageError(_NO_PICTURES)
+        return scores
+
+    def _filmed(self, environment: Section, camera: Camera) -> list[float]:
+        task = self._task
+        if hasattr(task, "reset") and hasattr(task, "step") and not isinstance(task, type):
+            camera(task)
+            return self._play(self._load(environment))
+        config = {**(environment.get("config") or {}), "render_mode": RENDER_MODE}
+        try:
+            return self._play(self._load_for(camera, environment, config=config))
+        except UsageError as error:
+            # Only a call tells whether whatever makes the environment takes the keyword.
+            if camera.aimed or not isinstance(error.__cause__, TypeError):
+                raise
+        return self._play(self._load_for(camera, environment))
+
+    def _load_for(self, camera: Camera, environment: Section, **changes: Any) -> Any:
+        wrappers = [*(environment.get("wrappers") or ()), camera]
+        try:
+            return self._load({**environment, **changes, "wrappers": wrappers})
+        except UsageError as error:
+            if camera.aimed or error.__cause__:
+                raise
+        self._load(environment)  # a fault of the task itself shows here
+        raise UsageError(_NO_PICTURES)
+
+    def _load(self, environment: Section) -> Any:
+        made = isinstance(self._task, gymnasium.Env | gymnasium.vector.VectorEnv)
+        if made and not environment:  # options are a plugin's, whose loader heeds them
+            return self._task
+        return load_task(self._entry, self._task, environment)
+
+    def _play(self, task: Any) -> list[float]:
+        population = population_for(self._entry, self._task)
+        episodes = self._episodes or episodes_for(task)
+        with naming_the_environment(), own_randomness([self._seed]):
+            return population.assess(self._agent, task, episodes, self._seed, self._limit)

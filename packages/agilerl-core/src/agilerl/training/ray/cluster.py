@@ -1,0 +1,115 @@
+"""The Ray that a run uses: the caller's own, a cluster's, or one for the length of the run."""
+
+import contextlib
+import logging
+import math
+import os
+import shutil
+import signal
+import site
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from agilerl.cores import cores
+from agilerl.errors import UsageError
+from agilerl.plugins.extras import import_extra
+from agilerl.runs.manifest import Training
+
+_log = logging.getLogger("agilerl")
+LOCAL = "local"
+_HOMES = ("HOME", "USERPROFILE")
+
+
+class Cluster:
+    """It also settles how many workers there are, and what each one gets."""
+
+    def __init__(self, training: Training, folder: str | None) -> None:
+        self.ray = ray = import_extra("ray", "Training on workers", "ray")
+        self.variables: dict[str, str] = {}
+        """For the environment of a worker."""
+        local = (training.ray or LOCAL) == LOCAL and not ray.is_initialized()
+        wanted = training.workers or min(training.pop_size, cores())
+        cpus = training.worker_cpus or (max(1, cores() // wanted) if local else 1)
+        with contextlib.ExitStack() as undo:
+            if local:
+                home = undo.enter_context(tempfile.TemporaryDirectory(prefix="agilerl-ray-"))
+                self.variables = {name: os.environ[name] for name in _HOMES if name in os.environ}
+                with on_loopback(Path(home)):
+                    self._start(undo, address=LOCAL, num_cpus=wanted * cpus)
+            elif not ray.is_initialized():
+                modules = _own_code(folder) or None  # Ray fails on an empty list
+                self._start(undo, address=training.ray, runtime_env={"py_modules": modules})
+            elif training.ray not in (None, "auto", used := ray.get_runtime_context().gcs_address):
+                _log.warning(
+                    "Ray is already initialised at %s, so %s is not used.", used, training.ray
+                )
+            self.close = undo.pop_all().close
+        offered = ray.cluster_resources()
+        fitting = max(1, int(offered.get("CPU", 0)) // cpus)
+        self.workers: int = training.workers or min(training.pop_size, fitting)
+        gpus = 0 if training.device == "cpu" else offered.get("GPU", 0)
+        usual = gpus and math.floor(1e4 / math.ceil(self.workers / gpus)) / 1e4  # Ray's precision
+        own = usual if training.worker_gpus is None else training.worker_gpus
+        self.resources = {"num_cpus": cpus, "num_gpus": own}
+
+    def _start(self, undo: contextlib.ExitStack, **options: Any) -> None:
+        if options["address"] == LOCAL:
+            options |= {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+        handler = signal.getsignal(signal.SIGTERM)
+        undo.callback(self.ray.shutdown)
+        try:
+            self.ray.init(**options, logging_level=logging.ERROR)
+        except (ConnectionError, RuntimeError, ValueError) as error:
+            raise UsageError(f"Cannot use Ray at {options['address']!r}: {error}") from error
+        finally:
+            if threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, handler)  # Ray has put in its own
+
+
+@contextlib.contextmanager
+def on_loopback(home: Path) -> Iterator[None]:
+    """A Ray that starts within this contacts no other address. `home` stands in for the user's.
+
+    Even with usage statistics off, Ray asks the clouds' metadata services where it runs, unless it
+    finds a launcher's file in the home folder. And it takes 127.0.0.1 to mean the outer address,
+    unless clusters are switched off.
+    """
+    from ray._private import ray_constants
+
+    own, copied = Path.home() / ".ray", home / ".ray"  # where its token is kept
+    if had_token := (own / "auth_token").exists():
+        shutil.copytree(own, copied)
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    variables = dict.fromkeys(_HOMES, str(home)) | {
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_worker_niceness": "0",  # or any other busy process would starve the workers
+    }
+    with (
+        mock.patch.dict(os.environ, variables),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+    ):
+        yield
+    if copied.exists() and not had_token:  # this process will go on using it
+        with contextlib.suppress(OSError):
+            shutil.copytree(copied, own, dirs_exist_ok=True)
+
+
+def _own_code(folder: str | None) -> list[str]:
+    """The imported modules that lie in `folder`, in the working folder, or beside the script."""
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    folders = {Path.cwd(), Path(folder or "").resolve()}
+    folders |= {Path(script).resolve().parent} if script else set()
+    found = []
+    for name, module in list(sys.modules.items()):
+        file = Path(getattr(module, "__dict__", {}).get("__file__") or "")
+        path = file.parent if file.name == "__init__.py" else file
+        if file.suffix == ".py" and path.stem == name and path.resolve().parent in folders:
+            found.append(str(path))
+    return found

@@ -1,1 +1,0 @@
-"""Wrappers around networks, environments and agents."""

@@ -1,5 +1,0 @@
-"""Make an ordinary sequential network evolvable."""
-
-from agilerl.modules._converted import MakeEvolvable
-
-__all__ = ["MakeEvolvable"]

@@ -1,0 +1,45 @@
+"""Group-relative policy optimisation (Shao et al., 2024), and the losses that grew from it."""
+
+import numpy as np
+
+from agilerl.plugin_api import Hyperparameter
+from agilerl_llm import losses
+from agilerl_llm.algorithms.policy import Credit, PolicyAlgorithm
+from agilerl_llm.algorithms.tensors import Rollout
+
+__all__ = ["CISPO", "GRPO", "GSPO"]
+
+
+class GRPO(PolicyAlgorithm):
+    """Plays a group of episodes for each prompt, and favours those above the group's mean."""
+
+    algo = "GRPO"
+    _smallest_group = 2
+
+    loss_type = Hyperparameter("grpo", "The loss.", words=tuple(losses.POLICY_LOSSES))
+    group_size = PolicyAlgorithm.group_size.with_default(8, low=_smallest_group)
+
+    @property
+    def _loss(self) -> losses.PolicyLoss:
+        return losses.POLICY_LOSSES[self.loss_type]
+
+    def _credit(self, rollout: Rollout) -> Credit:
+        advantages = losses.group_advantages(rollout.returns, self._loss.scaled).flatten().tolist()
+        lengths = [len(sample.scored) for sample in rollout.samples]
+        return Credit(list(map(np.full, lengths, advantages)))
+
+
+class GSPO(GRPO):
+    """Clips each completion's ratio as a whole (Zheng et al., 2025)."""
+
+    algo = "GSPO"
+    loss_type = GRPO.loss_type.with_default("gspo")
+    clip_coef = GRPO.clip_coef.with_default(3e-4)
+
+
+class CISPO(GRPO):
+    """Caps the ratio at 1 + `clip_coef`, and uses it only as a weight (MiniMax, 2025)."""
+
+    algo = "CISPO"
+    loss_type = GRPO.loss_type.with_default("cispo")
+    clip_coef = GRPO.clip_coef.with_default(4.0)

@@ -1,0 +1,275 @@
+"""Rows of plain values from files, folders, the hub and memory."""
+
+import glob
+import gzip
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from itertools import zip_longest
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from agilerl.plugin_api import TABLE_SUFFIXES, UsageError, read_table, read_text, suffix_of
+from agilerl_llm.data import text as _text
+from agilerl_llm.data.columns import Columns, listed
+
+MAX_ROWS = 5_000_000
+MAX_BYTES = 2**31
+_HELD_OUT = ("test", "validation", "valid", "dev", "eval")
+_JSON = (".jsonl", ".ndjson", ".json")
+_FILES = (*_JSON, ".csv", ".tsv", ".parquet", ".arrow", ".txt", ".xls", ".xlsx", ".zip")
+# The owner is needed: `datasets` takes a bare "json" or "text" to mean all of the current folder.
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    rows: list[dict[str, Any]]
+    numbers: list[int]  # by which a user finds each row in the source, from 1
+    unit: str = "row"  # what those numbers count
+    padded: bool = False  # by Arrow, which gives every nested dict all keys, with None if absent
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def where(self, position: int) -> str:
+        return f"{self.unit} {self.numbers[position]} of {self.name}"
+
+    def take(self, positions: Sequence[int]) -> "Table":
+        rows, numbers = [self.rows[i] for i in positions], [self.numbers[i] for i in positions]
+        return replace(self, rows=rows, numbers=numbers)
+
+
+def read_splits(
+    source: Any,
+    required: Sequence[str],
+    optional: Sequence[str] = (),
+    *,
+    columns: Mapping[str, str] | None = None,
+    subset: str | None = None,
+    name: str = "the data",
+    every_row: bool = False,
+) -> tuple[Table, Table | None]:
+    """The training rows, and the held-out rows if the source has its own.
+
+    `name` stands in messages for a source in memory. A missing optional value is None. With
+    `every_row`, a table's units, totals and notes stay in, as in a run that began in format 1.
+    """
+    wanted = Columns(required, optional, columns or {}, every_row)
+    if isinstance(source, str | os.PathLike):
+        tables = _named(source, subset, wanted)
+    else:
+        _refuse_subset(subset, name)
+        tables = _in_memory(source, name, wanted)
+    return tables[0], tables[1] if len(tables) > 1 else None
+
+
+def _named(source: str | os.PathLike[str], subset: str | None, wanted: Columns) -> list[Table]:
+    given = os.fspath(source)
+    with _reading(given):
+        path = Path(given).expanduser()
+        if given and path.is_dir():
+            return _repository(path.resolve(), path.resolve().name, subset, wanted)
+        if path.is_file():
+            _refuse_subset(subset, path.name)
+            return [_file(path, path.name, wanted)]
+    is_file = suffix_of(given) in _FILES
+    if is_file or not isinstance(source, str) or not _HUB_ID.fullmatch(source):
+        hint = "" if is_file else " A dataset on the hub is a string such as 'openai/gsm8k'."
+        raise UsageError(f"There is no such file or folder: {str(path.absolute())!r}.{hint}")
+    with _reading(f"{source}, which is no file or folder here, from the Hugging Face hub"):
+        return _repository(source, source, subset, wanted)
+
+
+def _file(path: Path, name: str, wanted: Columns) -> Table:
+    suffix = suffix_of(name)
+    if suffix == ".parquet":
+        _refuse_size(name, size=path.stat().st_size)
+        with gzip.open(path) if name.lower().endswith(".gz") else path.open("rb") as file:
+            return _parquet(file, name, wanted)
+    if suffix in TABLE_SUFFIXES:
+        return _table(_sheet(path, name, wanted), name, wanted)
+    if suffix not in _JSON:
+        raise UsageError(
+            f"The suffix of {name} is unknown. Save it as .jsonl, .json, .csv, .tsv, .xlsx or "
+            ".parquet."
+        )
+    text = read_text(path, name)
+    if _text.is_json_lines(text, suffix):
+        return _table(_text.json_lines(text, name), name, wanted, "line")
+    return _table(_text.json_document(text, name, wanted), name, wanted)
+
+
+def _sheet(path: Path, name: str, wanted: Columns) -> _text.Records:
+    _, header, rows = read_table(
+        path, lambda cells: len(wanted.candidates(cells)), name=name, every_row=wanted.every_row
+    )
+    answer = wanted.match(header, name).get("answer") if header else None
+    for number, cells in rows:
+        record = dict(zip_longest(header, cells))
+        # A reward compares with it, and in a spreadsheet nobody sees a stray space.
+        if (text := record.get(answer)) and "\n" not in text and not wanted.every_row:
+            record[answer] = text.strip(" \xa0")
+        yield number, record
+
+
+def _parquet(file: Any, name: str, wanted: Columns) -> Table:
+    import datasets
+    from pyarrow.parquet import ParquetFile
+
+    # Dataset.from_parquet would take the name for a glob pattern, and copy the file to a cache.
+    parquet = ParquetFile(file)
+    _refuse_size(name, rows=parquet.metadata.num_rows)
+    used = set(wanted.match(parquet.schema_arrow.names, name).values())
+    return _dataset(datasets.Dataset(parquet.read(list(used)), fingerprint="0"), name, wanted)
+
+
+def _repository(place: Path | str, name: str, subset: str | None, wanted: Columns) -> list[Table]:
+    """A folder, or the id of a dataset on the hub."""
+    import datasets
+
+    with ExitStack() as stack:
+        cache = None
+        if isinstance(place, Path):
+            if datasets.is_progress_bar_enabled():
+                datasets.disable_progress_bars()
+                stack.callback(datasets.enable_progress_bars)
+            if (place / "state.json").exists() or (place / "dataset_dict.json").exists():
+                _refuse_subset(subset, name)
+                return _in_memory(datasets.load_from_disk(str(place)), name, wanted)
+            cache = stack.enter_context(TemporaryDirectory())  # so that it is never stale
+            if glob.escape(str(place)) != str(place):  # which `datasets` would take for a pattern
+                place = shutil.copytree(place, Path(cache, "links"), copy_function=os.symlink)
+        builder = datasets.load_dataset_builder(str(place), subset, cache_dir=cache)
+        if builder.name in ("csv", "json"):  # whose readers change values: see _text
+            splits = _splits(builder.config.data_files, name)
+            return [_shards(files, label, wanted) for label, files in splits]
+        for split in (builder.info.splits or {}).values():
+            _refuse_size(name, rows=split.num_examples or 0)
+        builder.download_and_prepare()
+        return _in_memory(builder.as_dataset(), name, wanted)
+
+
+def _shards(files: Sequence[str], name: str, wanted: Columns) -> Table:
+    import datasets
+
+    rows: list[dict[str, Any]] = []
+    for file in files:
+        local = datasets.DownloadManager().download(file) if "://" in file else file
+        table = _file(Path(local), f"{name}: {Path(file).name}", wanted)
+        if len(files) == 1:
+            return replace(table, name=name)
+        rows += table.rows
+        _refuse_size(name, rows=len(rows))
+    return _table(enumerate(rows, 1), name, replace(wanted, renamed={}))
+
+
+def _in_memory(source: Any, name: str, wanted: Columns) -> list[Table]:
+    if isinstance(source, list | tuple):
+        _refuse_size(name, rows=len(source))
+        return [_table(enumerate(source, 1), name, wanted)]
+    import datasets
+
+    if isinstance(source, datasets.Dataset):
+        return [_dataset(source, name, wanted)]
+    if isinstance(source, dict) and {type(part) for part in source.values()} == {datasets.Dataset}:
+        return [_dataset(part, label, wanted) for label, part in _splits(source, name)]
+    raise UsageError(
+        f"Cannot read {name} from this {type(source).__name__}. Give a path, a hub id, a list of "
+        "dicts, or a Dataset or DatasetDict that is not streamed."
+    )
+
+
+def _splits(parts: Mapping[str, Any], name: str) -> list[tuple[str, Any]]:
+    """The training part and any held-out part, each with its name for messages."""
+    if len(parts) == 1:
+        return [(name, part) for part in parts.values()]
+    if "train" not in parts:
+        raise UsageError(
+            f"There is no 'train' split in {name}, which has {listed(list(map(str, parts)))}. "
+            "Load the one you want with `datasets`, and pass that."
+        )
+    chosen = [split for split in ("train", *_HELD_OUT) if split in parts][:2]
+    return [(f"{name} ({split})", parts[split]) for split in chosen]
+
+
+def _dataset(dataset: Any, name: str, wanted: Columns) -> Table:
+    _refuse_size(name, rows=len(dataset))
+    if not len(dataset):
+        return _table(iter(()), name, wanted)
+    used = set(wanted.match(dataset.column_names, name).values())
+    table = _table(enumerate(dataset.with_format(None, list(used)), 1), name, wanted)
+    return replace(table, padded=True)
+
+
+def _table(records: _text.Records, name: str, wanted: Columns, unit: str = "row") -> Table:
+    table = Table(name, [], [], unit)
+    is_used: dict[Any, bool] = {}
+    for number, record in records:
+        table.numbers.append(number)
+        if not isinstance(record, Mapping):
+            raise UsageError(f"Expected named columns in {table.where(-1)}, not {record!r:.60}.")
+        if not record.keys() <= is_used.keys():
+            is_used |= {key: bool(wanted.candidates([key])) for key in record}
+        table.rows.append({key: value for key, value in record.items() if is_used[key]})
+        _refuse_size(name, rows=len(table))
+    if not table:
+        raise UsageError(f"There are no rows in {name}.")
+    names = wanted.match(list(is_used), name)
+    for i, record in enumerate(table.rows):
+        where = table.where(i)
+        row = table.rows[i] = {ours: _plain(record.get(key), where) for ours, key in names.items()}
+        for ours, value in row.items():
+            if value is None or value != value:  # NaN is how pandas writes a gap
+                if ours in wanted.required:
+                    raise UsageError(
+                        f"There is no value for {names[ours]!r} in {where}. "
+                        "Fill it in, or remove the row."
+                    )
+                row[ours] = None
+    return table
+
+
+def _plain(value: Any, where: str, depth: int = 0) -> Any:
+    if depth > _text.MAX_DEPTH:
+        raise _text.too_deep(where)
+    if isinstance(value, str):
+        if not value.isascii() and (half := _SURROGATE.search(value)):  # tokenizers fail on these
+            raise UsageError(f"There is half a character, {half[0]!r}, in {where}. Remove it.")
+        return str(value)
+    if type(value).__name__ == "NAType":  # pandas's gap, which cannot even be compared
+        return None
+    if hasattr(value, "tolist"):  # NumPy and torch
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {key: _plain(item, where, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, where, depth + 1) for item in value]
+    return value
+
+
+def _refuse_size(name: str, rows: int = 0, size: int = 0) -> None:
+    if rows > MAX_ROWS or size > MAX_BYTES:
+        limit = f"{MAX_ROWS:,} rows" if rows > MAX_ROWS else f"{MAX_BYTES / 2**30:g} GiB"
+        raise UsageError(f"Cannot hold {name} in memory: it has over {limit}. Use a part of it.")
+
+
+def _refuse_subset(subset: str | None, name: str) -> None:
+    if subset is not None:
+        raise UsageError(f"There are no subsets in {name}. Leave out subset={subset!r}.")
+
+
+@contextmanager
+def _reading(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (UsageError, MemoryError):
+        raise
+    except Exception as error:  # datasets, Arrow and the hub's client share no base class
+        raise UsageError(f"Cannot read {what}: {error.__cause__ or error}") from error

@@ -1,0 +1,268 @@
+"""The frozen model that a whole population runs on, one member's adapter at a time."""
+
+import contextlib
+import copy
+import functools
+import logging
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from agilerl.plugin_api import UsageError
+from agilerl_llm.model.lora import Lora, adapt
+from agilerl_llm.model.origin import Origin, attention_of
+from agilerl_llm.model.trie import Trie
+
+_log = logging.getLogger("agilerl")
+_ATTENTION = "agilerl_shared"
+_FEW = 32
+_SAVED_WIDTHS = 20
+"""About how many vectors of the model's width a layer keeps of each token for the backward pass."""
+
+
+class Layout(Protocol):
+    """Says which tokens of a packed row attend to which."""
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor: ...
+
+
+class Shards(Protocol):
+    """Holds the weights of a model's layers in parts, one on each process."""
+
+    def whole(self, layers: Sequence[nn.Module]) -> contextlib.AbstractContextManager[None]:
+        """Within this block, these layers have their weights. Every process must enter it."""
+
+
+Shard = Callable[[Sequence[nn.Module]], Shards]
+
+
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
+) -> tuple[Tensor, None]:
+    for name in ("softcap", "s_aux", "position_bias"):
+        if options.get(name) is not None:
+            raise NotImplementedError(f"attention with {name}")
+    scale = options.get("scaling") or query.shape[-1] ** -0.5
+    parts = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
+    return options["token_layout"].attend(*parts, scale, options.get("sliding_window"))[None], None
+
+
+transformers.AttentionInterface.register(_ATTENTION, _attention)
+
+
+def skeleton(model: nn.Module) -> Any:
+    """A frozen copy of the modules, on the same weights."""
+    shared: dict[int, Any] = {id(buffer): buffer for buffer in model.buffers()}
+    for p in model.parameters():
+        shared[id(p)] = nn.Parameter(p.detach(), False) if type(p) is nn.Parameter else p
+    twin = copy.deepcopy(model, shared).eval()
+    for layer in twin.modules():
+        # Or on some CPUs bitsandbytes would repack the weight, for a kernel that has no gradient.
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            vars(layer)["support_avx512bf16_for_cpu"] = False
+    return twin
+
+
+class Backbone:
+    """The model in two parts: a body, which gives each token's features, and a head for logits."""
+
+    lender: Any = None
+    """The object whose weights these are, kept so that its identity is not reused."""
+    knows_its_files = True
+    """Whether transformers can save it under the names that its files had. Loading an adapter into
+    it makes it remember the adapter's names instead.
+    """
+
+    def __init__(
+        self, model: Any, settings: Mapping[str, Any], device: torch.device, shard: Shard | None
+    ) -> None:
+        self.model, self.settings = skeleton(model), dict(settings)
+        self.name: str = model.name_or_path
+        self.fingerprint, self.origin = _fingerprint(model), Origin.of(model, settings)
+        self.layers = [m for m in self.model.modules() if isinstance(m, GradientCheckpointingLayer)]
+        self.shards = shard and shard(self.layers)
+        self.device: torch.device = self.model.to(device).device
+        config = model.config.get_text_config()
+        self.vocabulary: int = model.get_input_embeddings().weight.shape[0]
+        self.context: int | None = getattr(config, "max_position_embeddings", None)
+        ends = (model.generation_config.eos_token_id, getattr(config, "eos_token_id", None))
+        self.end_tokens = {int(t) for end in ends if end is not None for t in np.ravel(end)}
+        self.token_bytes = _SAVED_WIDTHS * config.hidden_size * config.num_hidden_layers
+        self.token_bytes *= model.dtype.itemsize
+        self.precise: bool = model.dtype.itemsize >= 4
+        if model.dtype == torch.float16:
+            _log.warning("Small gradients vanish in float16. Prefer bfloat16 or float32.")
+        self.known: dict[tuple[object, ...], list[Tensor]] = {}
+        """Results under frozen adapters, which are the same for every member."""
+        self.engine: Any = None
+        """The vLLM engine that serves every member on this model, once one has asked for it."""
+        self._body = self.model.get_decoder()
+        self._output: Any = None
+        with torch.no_grad(), self.wearing(None):
+            self.shares = self._probe(config)
+
+    def copy(self) -> Any:
+        return skeleton(self.model)
+
+    @contextlib.contextmanager
+    def wearing(
+        self, lora: Lora | None, dropout: tuple[float, int] | None = None, recompute: bool = False
+    ) -> Iterator[None]:
+        """Run with an adapter. With `recompute`, the backward pass belongs inside the block too."""
+        with contextlib.ExitStack() as undo:
+            for i, (name, down, up) in enumerate(lora.layers(self.model.dtype) if lora else ()):
+                assert lora is not None
+                own = dropout and (dropout[0], dropout[1] + i)
+                hook = functools.partial(adapt, down, up, lora.scaling, own)
+                undo.enter_context(self.model.get_submodule(name).register_forward_hook(hook))
+            for layer in self.layers if self.shards else ():
+                gathering = functools.partial(_gathering, self.shards, layer, layer.forward)
+                undo.enter_context(_replaced(layer, gathering))
+            # The model's own switch works only in training mode, which also turns on dropout.
+            for layer in self.layers if recompute else ():
+                again = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+                undo.enter_context(_replaced(layer, again))
+            yield
+
+    def whole(self) -> contextlib.AbstractContextManager[None]:
+        """Within this block, a process can run the model without the others."""
+        return self.shards.whole(self.layers) if self.shards else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def sharing(self, shared: bool = True) -> Iterator[None]:
+        """Within this block, `packed_features` works, and `features` does not."""
+        config = self._body.config
+        usual = attention_of(config)
+        config._attn_implementation = _ATTENTION if shared else usual
+        try:
+            yield
+        finally:
+            config._attn_implementation = usual
+
+    @contextlib.contextmanager
+    def few_rows(self, rows: int) -> Iterator[None]:
+        """For a few rows, a CPU multiplies about a quarter faster with the weights on the left."""
+        with contextlib.ExitStack() as undo:
+            for layer in self.model.modules() if self.device.type == "cpu" and rows <= _FEW else ():
+                if type(layer) is nn.Linear and "forward" not in vars(layer):
+                    undo.enter_context(_replaced(layer, functools.partial(_weights_first, layer)))
+            yield
+
+    def features(self, tokens: Tensor, mask: Tensor) -> Tensor:
+        """[rows, length] to [rows, length, width], for rows padded on the right."""
+        part = self.model if self._output is None else self._body
+        return part(input_ids=tokens, attention_mask=mask, use_cache=False)[0]
+
+    def packed_features(self, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+        """[nodes] to [nodes, width]."""
+        inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
+        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+        return self._body(**inputs, use_cache=False, token_layout=layout)[0].squeeze(0)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[list[Tensor]]:
+        """A list that holds the features of each row's last token in the latest pass."""
+        latest: list[Tensor] = []
+
+        def keep(body: nn.Module, arguments: Any, output: Any) -> None:
+            latest[:] = [output[0][:, -1]]
+
+        with self._body.register_forward_hook(keep):
+            yield latest
+
+    def output_layer(self, user: str) -> nn.Linear:
+        """The layer that takes the features. `user` is what needs them."""
+        layer = self.model.get_output_embeddings()
+        if self._output is None or not isinstance(layer, nn.Linear):
+            name = type(self.model).__name__
+            raise UsageError(f"{user} needs a model's last hidden states, which {name} hides.")
+        return layer
+
+    def logits(self, features: Tensor) -> Tensor:
+        """[n, width] to [n, vocabulary], in float32.
+
+        The whole model runs with its body left out, since some scale or cap their logits.
+        """
+        if self._output is None:
+            return features.float()
+        output = self._output(last_hidden_state=features[None])
+        unused = torch.zeros((1, len(features)), dtype=torch.int64, device=self.device)
+        with _replaced(self._body, lambda *_, **__: output):
+            return self.model(input_ids=unused, use_cache=False).logits.squeeze(0).float()
+
+    def _probe(self, config: Any) -> bool:
+        """Find by trial whether the head runs apart, and whether packed rows give the same."""
+        rows = np.array([[3, 4, 5, 6, 7], [3, 4, 8, 9, 7]]) % self.vocabulary
+        tokens = torch.from_numpy(rows).to(self.device)
+        mask = torch.ones_like(tokens)
+        expected = self.features(tokens, mask).flatten(0, 1).float()
+        tolerance = 1e-3 if self.precise else 0.1
+
+        def check(features: Tensor) -> None:
+            if not torch.dist(self.logits(features), expected) <= tolerance * expected.norm():
+                raise NotImplementedError("different logits")
+
+        apart, layer_types = False, getattr(config, "layer_types", None) or ["sliding_attention"]
+        try:
+            output = self._body(input_ids=tokens, attention_mask=mask, use_cache=False)
+            self._output = type(output)
+            check(output[0].flatten(0, 1))
+            apart = True
+            if others := set(layer_types) - {"full_attention", "sliding_attention"}:
+                raise NotImplementedError(f"{min(others)} layers")
+            if not self.model.is_backend_compatible():
+                raise NotImplementedError("attention of its own")
+            trie = Trie(list(rows), self.device)
+            with self.sharing():
+                packed = self.packed_features(trie.tokens, trie.positions, trie)
+            check(packed[torch.from_numpy(np.concatenate(trie.paths))])
+            slides = "sliding_attention" in layer_types and getattr(config, "sliding_window", None)
+            if slides and not any(trie.windows):  # the trial is too short to show it
+                raise NotImplementedError("a window that only its mask knows")
+        except Exception as error:  # whatever an unknown architecture makes of the attempt
+            self._output = self._output if apart else None
+            name = type(self.model).__name__
+            _log.info("%s cannot share prompts (%s), so it takes the plain path.", name, error)
+            return False
+        return True
+
+
+def _fingerprint(model: nn.Module) -> int:
+    """Of a sample of the weights. It is the same in float32 and in bfloat16."""
+    total = 0
+    for parameter in model.parameters():
+        sample = parameter.detach().flatten()[:: max(1, parameter.numel() // 251)]
+        sample = sample.to("cpu", torch.bfloat16).float().contiguous()
+        total = zlib.crc32(sample.numpy().data, total)
+    return total
+
+
+def _gathering(shards: Any, layer: nn.Module, forward: Any, *arguments: Any, **options: Any) -> Any:
+    with shards.whole([layer]):
+        return forward(*arguments, **options)
+
+
+def _weights_first(layer: nn.Linear, x: Tensor) -> Tensor:
+    output = (layer.weight @ x.flatten(0, -2).T).T.contiguous().unflatten(0, x.shape[:-1])
+    return output if layer.bias is None else output.add_(layer.bias)
+
+
+@contextlib.contextmanager
+def _replaced(module: nn.Module, forward: Any) -> Iterator[None]:
+    own = vars(module).get("forward")
+    module.forward = forward
+    try:
+        yield
+    finally:
+        del module.forward
+        if own is not None:
+            module.forward = own

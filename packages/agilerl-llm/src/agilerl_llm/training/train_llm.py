@@ -1,0 +1,207 @@
+"""The generation loop, for language agents and a gym that the caller has built."""
+
+import contextlib
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from agilerl.hpo import Mutations, TournamentSelection
+from agilerl.plugin_api import Ranks, UsageError, integer, number, run_generations
+from agilerl_llm.algorithms.base import LLMAlgorithm
+from agilerl_llm.algorithms.member import PathLike
+from agilerl_llm.data.dealing import Gym
+from agilerl_llm.data.dialogues import DialogueGym
+from agilerl_llm.data.games import MultiTurnGym
+from agilerl_llm.data.gyms import PreferenceGym, ReasoningGym, SFTGym
+from agilerl_llm.training.population import RANKING_ROWS, LanguagePopulation
+
+__all__ = [
+    "finetune_llm_dialogue",
+    "finetune_llm_multiturn",
+    "finetune_llm_preference",
+    "finetune_llm_reasoning",
+    "finetune_llm_sft",
+]
+
+_Agent = TypeVar("_Agent", bound=LLMAlgorithm)
+
+
+class _Batched(LanguagePopulation):
+    """Members learn the gym's own batches, and stop after any multiple of `intervals` of them."""
+
+    intervals: Sequence[int] = ()
+
+    @property
+    def _size(self) -> int:
+        return self.gym.data_batch_size_per_gpu * self.members[0]._ranks.count
+
+    def batches(self, position: int) -> int:
+        """How many of them make up that many rows."""
+        size, (passes, rest) = self._size, divmod(position, len(self.gym))
+        return passes * math.ceil(len(self.gym) / size) + math.ceil(rest / size)
+
+    def _rows_per_batch(self, member: LLMAlgorithm) -> int:
+        return self._size
+
+    def train(self, steps: int) -> list[dict[str, Any]]:
+        rows = 0
+        while rows * len(self.members) < steps:
+            rows += len(self.gym._rows_at(self.position + rows, self._size))
+            if any(self.batches(self.position + rows) % every == 0 for every in self.intervals):
+                break
+        metrics = super().train(min(steps, rows * len(self.members)))
+        self.gym._position = self.gym._start = self.position
+        self.gym._dealt = None
+        return metrics
+
+
+def _finetuner(name: str, kind: type[Gym]) -> Any:
+    def finetune(
+        pop: Sequence[_Agent],
+        env: Gym,
+        init_hp: Mapping[str, Any] | None = None,
+        save_elite: bool | None = None,
+        elite_path: PathLike | None = None,
+        wb: bool = False,
+        evo_steps: int | None = None,
+        checkpoint_steps: int | None = None,
+        tournament: TournamentSelection | None = None,
+        mutation: Mutations | None = None,
+        wandb_api_key: str | None = None,
+        evaluation_interval: int = 10,
+        max_reward: float | None = None,
+        verbose: bool = True,
+        accelerator: Any = None,
+        max_steps: int | None = None,
+        num_epochs: int | None = None,
+        *,
+        evaluation_rows: int = RANKING_ROWS,
+        checkpoint_path: PathLike | None = None,
+        wandb_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[_Agent]:
+        """Train until the population has taken `max_steps` rows in all, or until each member has
+        made `num_epochs` passes; by default one. Returns the members, as last scored.
+
+        Members are scored every `evaluation_interval` batches, and evolve every `evo_steps`. When
+        they are scored, the best is saved to `elite_path`, and all are saved if another
+        `checkpoint_steps` rows have gone by. `max_reward` is what counts as accurate in the logs.
+        """
+        if not isinstance(env, kind):
+            raise UsageError(f"{name} needs a {kind.__name__}, not {type(env).__name__}.")
+        if env.evaluation_mode:
+            raise UsageError("The gym is in eval_mode(), so it would train on held-out rows.")
+        ranks = _ranks_of(pop, accelerator)
+        if max_reward is not None and kind not in (ReasoningGym, MultiTurnGym):
+            raise UsageError(f"{name} has no rewards, so it takes no max_reward.")
+        for path, switch, on in (
+            (elite_path, "save_elite", save_elite),
+            (checkpoint_path, "checkpoint_steps", checkpoint_steps),
+        ):
+            if path is not None and not on:
+                warnings.warn(f"Nothing is saved to {path} without `{switch}`.", stacklevel=2)
+        interval = integer("evaluation_interval", evaluation_interval)
+        evolution = interval if evo_steps is None else integer("evo_steps", evo_steps)
+        every = None if checkpoint_steps is None else integer("checkpoint_steps", checkpoint_steps)
+        steps = _budget(pop, env, max_steps, num_epochs)
+        rows = integer("evaluation_rows", evaluation_rows)
+        best = None if max_reward is None else number("max_reward", max_reward)
+        population = _Batched(pop, env, {"select": env._test[:rows]}, best)
+        population.intervals = (interval, evolution)
+
+        def save() -> None:
+            members, label = population.members, pop[0].algo.lower()
+            if save_elite:
+                healthy = (member for member in members if member.is_finite())
+                elite = max(healthy, key=lambda member: member.fitness[-1])
+                elite.save_checkpoint(elite_path or f"{label}-elite")
+            before, now = (sum(member.steps[i] for member in members) for i in (-2, -1))
+            if every and now // every > before // every:
+                for place, member in enumerate(members):
+                    member.save_checkpoint(
+                        Path(checkpoint_path or f"{label}-checkpoint", str(place))
+                    )
+
+        run_generations(
+            population,
+            env.name,
+            steps=steps,
+            generation_steps=steps,
+            episodes=rows,
+            tournament=tournament,
+            mutation=mutation,
+            evolves=lambda: population.batches(population.position) % evolution == 0,
+            evolve_first=True,
+            settings=init_hp,
+            wandb={"api_key": wandb_api_key, **(wandb_kwargs or {})}
+            if wb and ranks.is_main
+            else None,
+            verbose=verbose and ranks.is_main,
+            after=lambda: ranks.on_main(save),
+        )
+        return population.members  # type: ignore[return-value]
+
+    finetune.__name__ = finetune.__qualname__ = name
+    return finetune
+
+
+def _ranks_of(pop: Any, accelerator: Any) -> Ranks:
+    if not (isinstance(pop, Sequence) and pop and all(isinstance(m, LLMAlgorithm) for m in pop)):
+        raise UsageError("`pop` must be a list of one or more language agents.")
+    if accelerator is not None and any(member.accelerator is None for member in pop):
+        raise UsageError("Give the accelerator to the agents too, when you build them.")
+    return pop[0]._ranks
+
+
+def _budget(pop: Sequence[LLMAlgorithm], env: Gym, max_steps: Any, num_epochs: Any) -> int:
+    limits = []
+    if max_steps is not None:
+        limits.append(integer("max_steps", max_steps) - sum(member.steps[-1] for member in pop))
+        if limits[0] <= 0:
+            warnings.warn(f"The members have already taken max_steps={max_steps}.", stacklevel=3)
+    if num_epochs is not None or not limits:
+        passes = 1 if num_epochs is None else integer("num_epochs", num_epochs)
+        limits.append(passes * len(env) * len(pop))
+    return max(0, min(limits))
+
+
+finetune_llm_reasoning = _finetuner("finetune_llm_reasoning", ReasoningGym)
+finetune_llm_preference = _finetuner("finetune_llm_preference", PreferenceGym)
+finetune_llm_sft = _finetuner("finetune_llm_sft", SFTGym)
+finetune_llm_dialogue = _finetuner("finetune_llm_dialogue", DialogueGym)
+_finetune_games = _finetuner("finetune_llm_multiturn", MultiTurnGym)
+
+
+def finetune_llm_multiturn(
+    pop: Sequence[_Agent],
+    max_turns: int,
+    env_factory: Callable[..., Any],
+    env_config: Mapping[str, Any] | None = None,
+    *,
+    tokenizer: Any = None,
+    data_batch_size_per_gpu: int | None = None,
+    chat: bool | None = None,
+    conversation_template: Sequence[Mapping[str, str]] | str | None = None,
+    seed: int = 42,
+    **options: Any,
+) -> list[_Agent]:
+    """As `finetune_llm_reasoning`, with its `options`, in a `MultiTurnGym`. A row is a seed, which
+    a member plays `group_size` times. By default a batch has the rows of one optimiser step.
+    """
+    count = _ranks_of(pop, options.get("accelerator")).count
+    if data_batch_size_per_gpu is None:
+        data_batch_size_per_gpu = math.ceil(pop[0]._rows_per_step() / count)
+    gym = MultiTurnGym(
+        env_factory,
+        pop[0].tokenizer if tokenizer is None else tokenizer,
+        max_turns,
+        data_batch_size_per_gpu,
+        env_config=env_config,
+        seed=seed,
+        chat=chat,
+        conversation_template=conversation_template,
+        held_out=integer("evaluation_rows", options.get("evaluation_rows", RANKING_ROWS)),
+    )
+    with contextlib.closing(gym):
+        return _finetune_games(pop, gym, **options)

@@ -1,5 +1,0 @@
-"""Self-play in turn-based games of two, for any single-agent algorithm."""
-
-from agilerl_marl._self_play._task import SelfPlay, random_player
-
-__all__ = ["SelfPlay", "random_player"]

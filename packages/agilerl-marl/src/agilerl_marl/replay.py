@@ -1,0 +1,290 @@
+"""A team's replay buffer: the core's, holding joint transitions, behind dicts by agent."""
+
+import collections
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from agilerl.components.replay_buffer import ReplayBuffer
+from agilerl.plugin_api import PLAYERS, Players, UsageError
+from agilerl_marl.envs.actions import Actions, mask_in
+from agilerl_marl.envs.copies import original_step, point_out_reuse
+from agilerl_marl.envs.joint import FINAL_INFO, columns, cuts_of, reached
+from agilerl_marl.envs.team import (
+    ABSENT,
+    AGENTS,
+    Shown,
+    Team,
+    checked_ids,
+    free_limits,
+    joint_observation,
+    slices,
+)
+from agilerl_marl.envs.trees import (
+    Array,
+    ByAgent,
+    array,
+    by_row,
+    leaves,
+    mapped,
+    missing,
+    without_wrecks,
+)
+
+__all__ = ["MultiAgentReplayBuffer"]
+
+ROLES = {
+    "obs": "obs state observation",
+    "action": "action",
+    "reward": "reward",
+    "next_obs": "next_obs next_state next_observation",
+    "done": "done terminal terminated termination",
+}
+_SPELLINGS = {
+    word + s: role for role, words in ROLES.items() for word in words.split() for s in ("", "s")
+}
+
+
+class Sample(tuple[dict[Any, Any], ...]):
+    """It knows its joint batch, which has masks, and which a learner can lengthen to n steps."""
+
+    joint: Any
+    buffer: "MultiAgentReplayBuffer"
+
+    def serves(self, team: Team) -> bool:
+        """Whether `joint` is laid out as the team's batches are, and still says what this does."""
+        if not (self.buffer._fits(team) and ROLES.keys() <= set(self.buffer._roles)):
+            return False
+        pairs = zip(leaves(self), leaves(self.buffer._present(self.joint)), strict=False)
+        return all(np.array_equal(array(a), array(b), equal_nan=True) for a, b in pairs)
+
+    def in_order(self) -> list[dict[Any, Any]]:
+        """The fields that a learner reads."""
+        fields = dict(zip(self.buffer._roles, self, strict=True))
+        return [fields[role] for role in ROLES if role in fields]
+
+
+class MultiAgentReplayBuffer:
+    """Keeps the newest `memory_size` steps of a whole team.
+
+    `field_names` are usually `obs, action, reward, next_obs, done`; `state` may stand for `obs`.
+    Further fields are kept too. An absent agent is left out of a dict, or its entry is NaN.
+    """
+
+    def __init__(
+        self,
+        memory_size: int,
+        field_names: Sequence[str],
+        agent_ids: Sequence[Any],
+        device: str | torch.device | None = None,
+        *,
+        seed: int | None = None,
+    ) -> None:
+        self._joint = ReplayBuffer(memory_size, device or "cpu", seed=seed)
+        self.memory_size, self.device = self._joint.max_size, self._joint.device
+        self.field_names, self.agent_ids = list(field_names), checked_ids(agent_ids)
+        self._roles = [_SPELLINGS.get(str(n).lower(), f"field {n}") for n in field_names]
+        if "obs" not in self._roles or len(set(self._roles)) < len(self._roles):
+            raise UsageError(
+                f"Expected distinct field_names such as {list(ROLES)}, not {field_names!r}."
+            )
+        self._widths: list[int] = []
+        self._blanks: dict[str, dict[Any, Any]] = {}  # an absent agent's row, by role and agent
+        self._waiting: collections.deque[Any] = collections.deque(maxlen=self.memory_size)
+        self._standing = np.zeros(0)
+
+    def __len__(self) -> int:
+        return len(self._joint)
+
+    @property
+    def counter(self) -> int:
+        """Steps stored so far, overwritten ones included."""
+        return self._joint.counter
+
+    def save_to_memory(self, *fields: ByAgent, is_vectorised: bool = False) -> None:
+        """Store one step, or one of each of several environments: a dict for each field."""
+        if len(fields) != len(self._roles) or not all(isinstance(f, Mapping) for f in fields):
+            raise UsageError(f"Expected a dict by agent for each of {self.field_names}.")
+        step, given = {}, dict(zip(self._roles, fields, strict=True))
+        # A vector environment's observations are new arrays, and its wrecks are missing already.
+        raw = "next_obs" in given and not isinstance(given["next_obs"], Shown)
+        if raw:
+            point_out_reuse(given["obs"], given["next_obs"])
+        if given.keys() >= {"next_obs", "reward", "done"}:
+            given["obs"], given["next_obs"] = original_step(
+                *(given[role] for role in ("obs", "next_obs", "reward", "done"))
+            )
+        for role, field in given.items():
+            if strangers := [agent for agent in field if agent not in self.agent_ids]:
+                raise UsageError(f"{strangers[0]!r} is not among the agent_ids {self.agent_ids}.")
+            own = {agent: value for agent, value in field.items() if value is not None}
+            own = mapped(array, reached(own) if role == "next_obs" else own)
+            step[role] = mapped(lambda x: np.array(x if is_vectorised else x[None], ndmin=1), own)
+            blanks = self._blanks.setdefault(role.removeprefix("next_"), {})
+            blanks |= {a: mapped(_blank, x) for a, x in step[role].items() if a not in blanks}
+        if len(sizes := {len(leaf) for leaf in leaves(step)}) != 1:
+            raise UsageError(f"With is_vectorised, all entries need one length: {sorted(sizes)}.")
+        if raw:
+            step["next_obs"] = without_wrecks(step["next_obs"], step.get("done", {}))
+        after = "next_obs" if "next_obs" in step else "obs"
+        rules = [_rules(given[role], step[role], role != "obs") for role in ("obs", after)]
+        # An agent's shapes are not known until it has joined, so the steps before that must wait.
+        self._waiting.append((step, cuts_of(given.get("next_obs", {})), rules))
+        while self._waiting and not self._unseen():
+            self._add(*self._waiting.popleft())
+
+    def sample(self, batch_size: int) -> tuple[dict[Any, Any], ...]:
+        """Uniform draws: for each field, a dict of tensors.
+
+        Where an agent is absent, its action or next observation is NaN.
+        """
+        if self._waiting and not len(self):
+            role, agent = self._unseen()[0]
+            raise UsageError(
+                f"Nothing can be sampled until {agent!r} has been saved with its {role}."
+            )
+        joint = self._joint.sample(batch_size)
+        sample = Sample(self._present(joint))
+        sample.joint, sample.buffer = joint, self
+        return sample
+
+    def state_dict(self) -> dict[str, Any]:
+        own = self._widths, self._standing, self._blanks, list(self._waiting)
+        return {"joint": self._joint.state_dict(), "team": copy.deepcopy(own)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._joint.load_state_dict(state["joint"])
+        self._widths, self._standing, self._blanks, waiting = copy.deepcopy(state["team"])
+        self._waiting = collections.deque(waiting, self.memory_size)
+
+    def _serve(self, team: Team) -> ReplayBuffer:
+        """The core's buffer, for a training loop that fills it with this team's steps."""
+        widths = [own.width for own in team.actions]
+        if set(self.agent_ids) != set(team.ids):
+            raise UsageError(f"The buffer is for {self.agent_ids}, but the agents are {team.ids}.")
+        if set(self._roles) != set(ROLES):
+            raise UsageError(f"The loop needs the fields {list(ROLES)}, not {self.field_names}.")
+        if len(self) and not self._fits(team):
+            raise UsageError(
+                "To train on what the buffer holds, its agent_ids need the agents' own order, and "
+                "its actions must be the second result of `get_action`."
+            )
+        self.agent_ids, self._widths = list(team.ids), widths
+        return self._joint
+
+    def _fits(self, team: Team) -> bool:
+        return (self.agent_ids, self._widths) == (team.ids, [own.width for own in team.actions])
+
+    def _unseen(self) -> list[tuple[str, Any]]:
+        shaped = [role for role in self._roles if role not in ("reward", "done", "next_obs")]
+        return [(role, a) for role in shaped for a in self.agent_ids if a not in self._blanks[role]]
+
+    def _add(self, step: Mapping[str, ByAgent], cuts: ByAgent, rules: Sequence[ByAgent]) -> None:
+        ids, rows = self.agent_ids, len(next(leaves(step)))
+        obs, seen = self._filled("obs", step["obs"], rows)
+        after, present = self._filled("obs", step.get("next_obs", step["obs"]), rows)
+        actions, acted = self._filled("action", step.get("action", {}), rows)
+        flat = [as_rows(own, rows) for own in actions.values()]
+        self._widths = [own.shape[1] for own in flat]
+        (idle, limits), (next_idle, next_limits) = (self._joined(own, rows) for own in rules)
+        acted = seen & ~idle & (acted | ("action" not in step))
+        reward, done = (columns(step.get(role, {}), ids, rows) for role in ("reward", "done"))
+        reward, done = np.where(~acted & np.isnan(reward), 0, reward), done != 0
+        truncated = (columns(cuts, ids, rows) > 0) & ~done
+        outcome = Players(reward, done, truncated, present & ~done & (~next_idle | truncated))
+        # A row continues the one before only if it starts on the very observation that ended that.
+        same = self._standing.shape == (2, *reward.shape)
+        earned, ended = self._standing if same else np.zeros((2, *done.shape))
+        before = Players(earned, ended, 0 * done, acted)
+        self._standing = np.array(outcome[:2], np.float32)
+        batch = {
+            "obs": joint_observation(obs, before, limits),
+            "action": np.concatenate(flat, 1, dtype=np.float32),
+            "reward": reward.mean(1),
+            "next_obs": joint_observation(after, outcome, next_limits),
+            "done": done.all(1),
+        }
+        for role in step.keys() - ROLES.keys():
+            values, _ = self._filled(role, step[role], rows)
+            batch |= {f"{role} {place}": own for place, own in enumerate(values.values())}
+        self._joint.add(batch)
+
+    def _joined(self, rules: ByAgent, rows: int) -> tuple[Array, Array]:
+        """[rows, agents] flags for those who may not act, and the limits on the joint action."""
+        limits = free_limits((rows,), sum(self._widths))
+        for agent, entries in zip(self.agent_ids, slices(self._widths), strict=True):
+            if agent in rules and rules[agent][1].shape == limits[..., entries].shape:
+                limits[..., entries] = rules[agent][1]
+        return columns({a: own[0] for a, own in rules.items()}, self.agent_ids, rows) > 0, limits
+
+    def _filled(self, role: str, given: ByAgent, rows: int) -> tuple[dict[str, Any], Array]:
+        """Each agent's value by name, blank where it has none, and [rows, agents] flags."""
+        values, there = {}, np.zeros((rows, len(self.agent_ids)), bool)
+        for place, agent in enumerate(self.agent_ids):
+            blank = self._blanks.get(role, {}).get(agent, np.zeros(1))
+            on = there[:, place]
+            on[:] = agent in given and ~missing(given[agent])
+            values[str(agent)] = mapped(
+                lambda x, other, on=on: np.where(by_row(on, x), x, other),
+                given.get(agent, blank),
+                blank,
+            )
+        return values, there
+
+    def _present(self, joint: Any) -> tuple[dict[Any, Any], ...]:
+        now, after = (Players.of(joint[field][PLAYERS]) for field in ("obs", "next_obs"))
+
+        def entry(role: str, place: int, agent: Any) -> Any:
+            if role == "obs":
+                return mapped(torch.clone, joint[role][AGENTS][str(agent)])
+            if role == "next_obs":
+                absent = (after.present + after.terminated)[:, place] == 0
+                return mapped(lambda x: _hidden(x, absent), joint[role][AGENTS][str(agent)])
+            if role == "action":
+                own = joint[role][:, slices(self._widths)[place]]
+                return _hidden(own, now.acting[:, place] == 0)
+            if role in ("reward", "done"):
+                return (after.reward if role == "reward" else after.terminated)[:, [place]]
+            return joint[f"{role} {place}"].clone()
+
+        ids = list(enumerate(self.agent_ids))
+        return tuple({a: entry(role, place, a) for place, a in ids} for role in self._roles)
+
+
+def _rules(given: ByAgent, batches: ByAgent, final: bool) -> dict[Any, tuple[Array, Array]]:
+    """By agent, where it may not act and its limits, as far as these observations tell."""
+    rules = {}
+    for agent, own in batches.items():
+        mask: Any = mask_in(own) if isinstance(own, Mapping) else None
+        if isinstance(given, Shown):
+            actions, info = given.team.actions[given.team.ids.index(agent)], given.infos[agent]
+            info = info.get(FINAL_INFO, info) if final else info
+        elif np.ndim(mask) == 2:
+            actions, info = Actions(spaces.Discrete(mask.shape[1])), {}
+        else:
+            continue
+        if mask is not None:
+            own = {"action_mask": mapped(np.nan_to_num, mask)}
+        limits = free_limits((len(next(leaves(own))),), actions.width)
+        rules[agent] = actions.restrict(limits, own, info) | info.get(ABSENT, False), limits
+    return rules
+
+
+def _blank(batch: Array) -> Array:
+    """Zero need not be among a space's whole numbers, but any that it has given is."""
+    return np.zeros_like(batch[:1]) if batch.dtype.kind == "f" else batch[:1].copy()
+
+
+def _hidden(leaf: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    floats = leaf.is_floating_point()
+    return leaf.masked_fill(by_row(rows, leaf), torch.nan) if floats else leaf.clone()
+
+
+def as_rows(value: Any, rows: int) -> Array:
+    if isinstance(value, Mapping | tuple):
+        raise UsageError("Save nested actions flat, as the second result of `get_action` has them.")
+    return array(value).reshape(rows, -1)
