@@ -154,3 +154,13 @@ def test_a_name_in_mixed_case_works_in_settings_and_in_the_stored_config():
     again = agilerl.train(run.out / "config.yaml")
     assert {m["hyperparameters"]["O_U_noise"] for m in run.journal[0]["members"]} == {True, False}
     assert_same(again.journal, run.journal)
+
+
+def test_sac_explores_with_the_deviation_that_its_loss_has():
+    """A spread of -0.5 is halfway from -5 to 2, so the deviation is exp(-1.5) before the tanh."""
+    actor = torch.nn.Linear(1, 2)
+    actor.weight.data.zero_()
+    actor.bias.data = torch.tensor([0.3, -0.5])
+    agent = SAC(spaces.Box(-1, 1, (1,)), spaces.Box(-1, 1, (1,)), actor_network=actor, seed=0)
+    drawn = np.arctanh(agent.get_action(np.zeros((4000, 1), np.float32)))
+    assert (drawn.mean(), drawn.std()) == pytest.approx((0.3, np.exp(-1.5)), rel=0.05)

@@ -81,7 +81,7 @@ class SAC(ContinuousAlgorithm):
         Phase("critic_loss", _CRITICS, critic_loss, "lr_critic", targets=_CRITICS),
         Phase("actor_loss", ("actor", "log_alpha"), actor_loss, "lr_actor", "policy_freq"),
     )
-    _policy = Policy(_mean_and_deviation)
+    policy = Policy(_mean_and_deviation)
 
     alpha = Hyperparameter(0.2, "The first temperature.", above=0, fixed=True)
     target_entropy = Hyperparameter(
