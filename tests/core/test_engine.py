@@ -1,18 +1,21 @@
 import copy
+import dataclasses
 import logging
+import sys
 
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 
+import agilerl
 from agilerl.algorithms import DQN, PPO
 from agilerl.engine import engine as _engine
 from agilerl.engine import runners
 from agilerl.engine.engine import Engine, choose_path
 from agilerl.engine.inference import member_by_member
-from agilerl.plugin_api import Hyperparameter, Phase
-from support import BOX, FOUR, SMALL_RUN, assert_same, dqn, random_batch, trained, with_slow
+from agilerl.plugin_api import Adam, Hyperparameter, Optimizer, Phase
+from support import BOX, FOUR, SMALL_RUN, assert_same, dqn, quick, random_batch, trained, with_slow
 
 PATHS = ["stacked", "compiled"]
 
@@ -40,10 +43,10 @@ def mixed_population(layer_norm=False, kind=DQN):
     return [trained(member, 2) for member in members]
 
 
-def run(path, members, rounds=((4, 2, 3, 0), (1, 4, 0, 4))):
+def run(path, members, blocks=((4, 2, 3, 0), (1, 4, 0, 4)), ends_on=None):
     engine, generator = Engine(path), torch.Generator().manual_seed(0)
     engine.begin([member.learner for member in members])
-    for counts in rounds:
+    for counts in blocks:
         shape = (4, 4, 64)
         batches = {
             "obs": torch.randn(*shape, 5, generator=generator),
@@ -57,7 +60,7 @@ def run(path, members, rounds=((4, 2, 3, 0), (1, 4, 0, 4))):
         batches = {k: v[:, : size[0], : size[1]].contiguous() for k, v in batches.items()}
         engine.update(batches, counts[: len(members)])
     losses = engine.end()
-    assert engine.path == path
+    assert engine.path == (ends_on or path)
     return losses
 
 
@@ -77,7 +80,7 @@ def test_the_paths_agree_on_a_mixed_population(path, layer_norm):
     assert [member.updates for member in members] == [7, 8, 5, 6]
 
 
-def test_the_rounds_that_a_gpu_replays_agree_too(monkeypatch):
+def test_the_updates_that_a_gpu_replays_agree_too(monkeypatch):
     """All of that path but the capture itself, which needs a GPU."""
     monkeypatch.setattr(_engine, "CompiledRunner", runners.CudaGraphRunner)
     assert_agree("compiled", mixed_population)
@@ -86,8 +89,6 @@ def test_the_rounds_that_a_gpu_replays_agree_too(monkeypatch):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("path", PATHS)
 def test_a_gpu_run_learns_and_its_champion_loads_on_a_cpu(path):
-    import agilerl
-
     run = agilerl.train("DQN", "CartPole-v1", steps=32_000, seed=0, device="cuda", engine=path)
     assert run.score > 100
     assert agilerl.evaluate(agilerl.load(run.out), "CartPole-v1").mean > 100
@@ -120,10 +121,85 @@ def test_a_delayed_second_phase(path):
     assert [member.learner.steps["late"] for member in members] == [3, 3, 2, 3]
 
 
+def with_optimizer(optimizer):
+    phases = (dataclasses.replace(DQN.phases[0], optimizer=optimizer),)
+    decay = Hyperparameter(0.5, "Weight decay.", low=0)
+    return type("Variant", (DQN,), {"phases": phases, "decay": decay})
+
+
+class Momentum(Optimizer):
+    slots = ("velocity",)
+
+    def step(self, gradient, state, lr, count):
+        velocity = 0.5 * state[0] + gradient
+        return lr * velocity, [velocity]
+
+
+def unit_rows(name, weight):
+    """A row of padding becomes NaN here, which must not reach the stack."""
+    return weight / (weight * weight).sum(1, keepdim=True).sqrt() if weight.ndim > 1 else weight
+
+
+def harmonic(count, hp):
+    return 1 / count
+
+
+@pytest.mark.parametrize("path", with_slow(PATHS, "stacked"))
+def test_the_paths_agree_on_an_optimiser_with_a_schedule_a_decay_and_a_projection(path):
+    kind = with_optimizer(Momentum(schedule=harmonic, weight_decay="decay", project=unit_rows))
+    for member in assert_agree(path, lambda: mixed_population(kind=kind)):
+        lengths = member.actor.head.output.weight.norm(dim=1)
+        assert lengths.tolist() == pytest.approx([1] * 4)
+
+
+def test_an_optimisers_steps_by_hand():
+    """The loss is (b - 1)² and lr is 0.1, so b goes from 0 to 0.2. Then lr is 0.05, and the
+    velocity is 0.5 * -2 - 1.6, so b becomes 0.2 * (1 - 0.05 * 0.5) + 0.05 * 2.6.
+    """
+    kind = with_optimizer(Momentum(schedule=harmonic, weight_decay="decay"))
+    agent = kind(spaces.Box(0, 1, (1,)), FOUR, actor_network=torch.nn.Linear(1, 4), lr=0.1)
+    agent.actor.bias.data.zero_()
+    step = {"obs": [[0.0]], "action": [0], "reward": [1.0], "next_obs": [[0.0]], "done": [1]}
+    for expected in (0.2, 0.325):
+        agent.learn({name: np.array(value) for name, value in step.items()})
+        assert agent.actor.bias[0].item() == pytest.approx(expected)
+        agent = agent.clone()
+
+
+def test_a_weight_decay_is_torchs_adamw():
+    agent = with_optimizer(Adam(weight_decay="decay", betas=(0.8, 0.9)))(BOX, FOUR, gamma=0.0)
+    network = copy.deepcopy(agent.actor)
+    optimiser = torch.optim.AdamW(network.parameters(), agent.lr, (0.8, 0.9), weight_decay=0.5)
+    assert_learns_as(agent, network, optimiser)
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_if_torchs_private_api_is_gone_updates_run_plain(path, monkeypatch, caplog):
+    reference, members = mixed_population(), mixed_population()
+    expected = run("plain", reference)
+    monkeypatch.setitem(sys.modules, "torch.utils._python_dispatch", None)
+    for name in [name for name in vars(torch) if name.startswith("_foreach_")]:
+        monkeypatch.delattr(torch, name)
+    assert run(path, members, ends_on="plain")[0] == pytest.approx(expected[0], rel=1e-4)
+    assert ["updates run plain" in message for message in caplog.messages][-1:] == [True]
+    for a, b in zip(reference, members, strict=True):
+        assert_same(a.state_dict(), b.state_dict(), atol=2e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("algorithm", "path"), [("Rainbow", "compiled"), ("PPO", "stacked")])
+def test_a_run_that_cannot_trace_goes_on_and_resumes(algorithm, path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch.utils._python_dispatch", None)
+    first = quick(algorithm, "CartPole-v1", engine=path, hyperparameters={"learn_step": 16})
+    assert agilerl.resume(first.out, steps=300, progress=False).updates > first.updates > 0
+
+
 def test_the_plain_path_is_torchs_adam():
     agent = dqn(lr=0.01, gamma=0.0)
     network = copy.deepcopy(agent.actor)
-    optimiser = torch.optim.Adam(network.parameters(), 0.01)
+    assert_learns_as(agent, network, torch.optim.Adam(network.parameters(), 0.01))
+
+
+def assert_learns_as(agent, network, optimiser):
     for batch in (random_batch(seed=seed) for seed in range(10)):
         loss = (network(batch["obs"]).gather(1, batch["action"]) - batch["reward"]).square().mean()
         optimiser.zero_grad()
@@ -181,8 +257,6 @@ def test_acting_for_all_at_once_is_each_members_own_forward_pass(path):
     ],
 )
 def test_without_a_compiler_it_says_so_once_and_runs_stacked(compiler, notice, monkeypatch, caplog):
-    import agilerl
-
     monkeypatch.setenv("CXX", compiler)
     options = {"steps": 200, "population": 2, "seed": 0, "progress": False}
     options["settings"] = SMALL_RUN | {"training.eval_steps": 10, "training.evo_steps": 50}

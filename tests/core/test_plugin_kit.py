@@ -15,6 +15,7 @@ USE = """
 import manual, torch, types
 from agilerl import testing
 from agilerl.cli import main
+from agilerl.plugin_api import ReplayBatch
 from agilerl_munchausen.algorithm import loss
 
 main(["algorithms"])
@@ -31,7 +32,7 @@ manual.run_page("docs/plugins.md", replace=("--selection", "--quiet --selection"
 given = types.SimpleNamespace
 networks = given(actor=lambda x: x + 1, actor_target=lambda x: x)
 one, zeros = torch.ones(1), torch.zeros(1, 2)
-batch = given(obs=zeros, next_obs=zeros + 2, action=one, reward=one, discount=one / 2)
+batch = ReplayBatch(obs=zeros, next_obs=zeros + 2, action=one, reward=one, discount=one / 2)
 error = 1 - (1 - 0.9 * 0.0693147 + 0.5 * 2.0693147)
 assert abs(loss(networks, batch, given(heat=0.1, habit=0.9)) - error**2) < 1e-5
 """

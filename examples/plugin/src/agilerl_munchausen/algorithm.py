@@ -1,26 +1,39 @@
 """Munchausen DQN (Vieillard et al., 2020): soft Q-learning with log π added to the reward."""
 
-from typing import Any
+from __future__ import annotations
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from agilerl.plugin_api import Hyperparameter, OffPolicyAlgorithm, Phase, RLParameter, UsageError
+from agilerl.plugin_api import (
+    AsTensors,
+    ByRow,
+    Hyperparameter,
+    Network,
+    OffPolicyAlgorithm,
+    Phase,
+    ReplayBatch,
+    RLParameter,
+    UsageError,
+)
+
+
+class Networks:
+    actor: Network
+    actor_target: Network
 
 
 def soft_value(q: Tensor, heat: Tensor) -> Tensor:
     return heat * (q / heat).logsumexp(1)
 
 
-def loss(networks: Any, batch: Any, hp: Any) -> Tensor:
-    """For one agent, and with one value for each sample. The engine stacks and compiles it."""
+def loss(networks: Networks, batch: ReplayBatch, hp: Hyperparameters) -> Tensor:
     action = batch.action.long()[:, None]
     with torch.no_grad():
-        now, after = networks.actor_target(batch.obs), networks.actor_target(batch.next_obs)
-        if hasattr(batch, "next_action_mask"):
-            after = torch.where(batch.next_action_mask.bool(), after, -1e9)
+        now = networks.actor_target(batch.obs)  # [batch, actions]
+        after = batch.legal_next(networks.actor_target(batch.next_obs), otherwise=-1e9)
         log_policy = now.gather(1, action)[:, 0] - soft_value(now, hp.heat)  # times the heat
         bonus = hp.habit * log_policy.clamp(min=-1)
         target = batch.reward + bonus + batch.discount * soft_value(after, hp.heat)
@@ -47,8 +60,17 @@ class MunchausenDQN(OffPolicyAlgorithm):
         return np.where(mask, np.nan_to_num(output), -np.inf).argmax(1) + self.first_action
 
     def explore(
-        self, output: np.ndarray, mask: np.ndarray, hp: Any, memory: Any, rng: np.random.Generator
+        self,
+        output: np.ndarray,
+        mask: np.ndarray,
+        hp: ByRow,
+        memory: dict[str, np.ndarray],
+        rng: np.random.Generator,
     ) -> np.ndarray:
-        """Each row has its own member's `hp`. A young member is wholly random."""
+        """Each row has its own member's `hp`. A new member acts at random."""
         random = rng.random(len(output)) < np.maximum(hp.epsilon, 0.99**hp.age)
         return self.choose(np.where(random[:, None], rng.random(output.shape), output), mask)
+
+
+class Hyperparameters(AsTensors, MunchausenDQN):
+    """The type of the loss's `hp`."""

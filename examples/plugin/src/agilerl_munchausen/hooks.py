@@ -2,7 +2,7 @@
 
 from agilerl.plugin_api import AlgorithmEntry, Entry, hookimpl
 
-REQUIRES_API = 1
+REQUIRES_API = 2
 
 
 @hookimpl
