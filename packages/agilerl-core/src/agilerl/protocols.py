@@ -1,7 +1,7 @@
-"""The interfaces that the generation loop knows. It knows nothing else.
+"""The interfaces between the generation loop and what it runs.
 
-One generation is: select and mutate, train, evaluate, record, checkpoint. What a step, an episode
-or a score is belongs to the `Population`:
+One generation is: propose, train, evaluate, record, checkpoint. A `Strategy` proposes the members.
+What a step, an episode or a score is belongs to the `Population`:
 
 | Population   | Members   | `train(steps)`                   | `evaluate`, one score for each |
 |--------------|-----------|----------------------------------|--------------------------------|
@@ -18,7 +18,7 @@ The core provides the first three. A team of agents, as in MADDPG, is one member
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self, runtime_checkable
 
 if TYPE_CHECKING:
@@ -28,29 +28,42 @@ if TYPE_CHECKING:
     from torch import nn
 
 __all__ = [
+    "DRAW_MUTATION",
     "Algorithm",
+    "Capabilities",
+    "ChampionRecord",
     "Divisible",
+    "GenerationRecord",
+    "Initializer",
+    "MemberRecord",
     "Mutation",
     "MutationSettings",
     "Piece",
     "Population",
+    "Proposal",
     "Purpose",
     "Range",
     "Reporter",
     "Score",
     "Selection",
     "Setup",
+    "Share",
     "State",
+    "Strategy",
+    "UnequalShares",
 ]
 
 State = dict[str, Any]
 """Nested dicts and lists of JSON values, tensors and arrays: all that a checkpoint can hold."""
+Metrics = Mapping[str, object]
+"""What one member reports of a generation's training, such as its losses."""
 
 
 @dataclass(frozen=True)
 class Piece:
-    """A part of a population's state that is made only if it is needed. It is read back as what
-    `make` gave. One with a `name` never changes, so a run writes it once for all its checkpoints.
+    """A part of a population's state that is built lazily, and is read back as what `make` gave.
+
+    A piece with a `name` never changes, so a run writes it once for all its checkpoints.
     """
 
     make: Callable[[], State]
@@ -73,7 +86,7 @@ class Score(float):
 
 
 def average(scores: Sequence[float]) -> float:
-    """Their mean, which has parts if they have."""
+    """The mean, with the mean of each named part."""
     columns: dict[str, list[float]] = {}
     for score in scores:
         for name, value in parts_of(score).items():
@@ -83,7 +96,7 @@ def average(scores: Sequence[float]) -> float:
 
 
 def parts_of(score: float) -> Mapping[str, float]:
-    return getattr(score, "parts", {})
+    return score.parts if isinstance(score, Score) else {}
 
 
 @runtime_checkable
@@ -142,9 +155,7 @@ class Setup:
 
     algorithm: type[Any]
     task: Any
-    """What the task loader returned. It may have a `measure`, which says in words what scores are,
-    and a number of `episodes` on which an agent is scored by default.
-    """
+    """What the task loader returned. It may declare any of `TaskTraits`."""
     agent_options: Mapping[str, Any]
     """Keywords for each member's constructor."""
     size: int
@@ -154,24 +165,17 @@ class Setup:
     dataset: Any = None
     """What the user gave to learn from instead of the task: a name, a path or an object."""
     usual_population: Any = None
-    """The algorithm's own class of population, for one that a `TaskEntry` puts around it."""
+    """The algorithm's own population class, for a `TaskEntry`'s population to wrap."""
     share: float = 1.0
-    """The share of the run's members that it trains, and so of `num_envs`. On a worker that is less
-    than 1, and in the process that only directs workers it is 0.
+    """The fraction of the run's members, and so of `num_envs`, that this population trains. It is
+    below 1 on a worker, and 0 in the process that only directs workers.
     """
     defaults: frozenset[str] = frozenset()
     """Which of `steps` and `evo_steps` the user left out, so that `resolved` may choose them."""
 
 
-class Population(Protocol):
-    """Members, with what they share and the means to train and score them.
-
-    One that scores on held-out data sets `fixed_episodes = True`. Its episodes depend on their
-    purpose alone and may be fewer than were asked for, and the fittest member ever is champion.
-
-    One whose episodes change as it trains sets `drifting_scores = True`. Its champion is then
-    scored anew in each generation.
-    """
+class Trainable(Protocol):
+    """The part of a `Population` that the loop uses."""
 
     members: list[Any]
     """The loop replaces this list between generations."""
@@ -179,24 +183,16 @@ class Population(Protocol):
     evaluation_steps: int
     updates: int
 
-    @classmethod
-    def create(cls, setup: Setup) -> Self:
-        """Build identical members but for their seeds. Bad input is refused here."""
-
-    @staticmethod
-    def assess(agent: Any, task: Any, episodes: int, seed: int, limit: int | None) -> list[float]:
-        """Score one agent outside any run, on episodes of at most `limit` steps."""
-
     def resolved(self) -> dict[str, dict[str, Any]]:
         """Manifest entries, by section, that fix whatever `create` chose or located."""
 
-    def train(self, steps: int) -> list[dict[str, Any]]:
+    def train(self, steps: int) -> Sequence[Metrics]:
         """Train for up to `steps` steps over all the members, and return each one's metrics."""
 
     def evaluate(
         self, agents: Sequence[Any], episodes: int, purpose: Purpose, key: Sequence[int]
     ) -> list[list[float]]:
-        """Each agent's scores. All meet the same episodes, which depend on `purpose` and `key`."""
+        """Each agent's scores. All play the same episodes, which depend on `purpose` and `key`."""
 
     def state_dict(self) -> State:
         """Everything but the members, which the loop saves itself."""
@@ -206,16 +202,87 @@ class Population(Protocol):
     def close(self) -> None: ...
 
 
+class Population(Trainable, Protocol):
+    """Members, with what they share and the means to train and score them.
+
+    It may also declare any of `Capabilities`, and implement `UnequalShares` or `Divisible`.
+    """
+
+    @classmethod
+    def create(cls, setup: Setup) -> Self:
+        """Build identical members but for their seeds. Bad input is refused here."""
+
+    @staticmethod
+    def assess(agent: Any, task: Any, episodes: int, seed: int, limit: int | None) -> list[float]:
+        """Score one agent outside any run, on episodes of at most `limit` steps."""
+
+
+@dataclass(frozen=True)
+class OptionalAttributes:
+    """Attributes that a plugin's object may declare, each with its default."""
+
+    @classmethod
+    def of(cls, source: object) -> Self:
+        """Their present values on `source`."""
+        return cls(**{f.name: getattr(source, f.name, f.default) for f in fields(cls)})
+
+
+@dataclass(frozen=True)
+class Capabilities(OptionalAttributes):
+    """What a population may declare. The values may change as it trains."""
+
+    fixed_episodes: bool = False
+    """It scores on held-out data. Its episodes depend on their purpose alone and may be fewer than
+    were asked for, and the fittest member ever is champion.
+    """
+    drifting_scores: bool = False
+    """Its episodes change as it trains, so its champion is scored anew in each generation."""
+    measure: str = ""
+    """What a score is, in words, unless it is simply a return."""
+    forget_experience: Callable[[], None] | None = None
+    """A method that empties its replay. A resumed run calls it if the task has changed."""
+
+
+@dataclass(frozen=True)
+class TaskTraits(OptionalAttributes):
+    """What a loaded task may declare."""
+
+    measure: str = ""
+    """As in `Capabilities`, which take precedence."""
+    episodes: int = 100
+    """The default number of episodes for a final score."""
+
+
+@dataclass(frozen=True)
+class Share:
+    """One member's part of a generation, as weights relative to the other members'."""
+
+    steps: float = 1.0
+    updates: float = 1.0
+
+
+@runtime_checkable
+class UnequalShares(Protocol):
+    """A population that can train some members more than others."""
+
+    def train_shares(self, steps: int, shares: Sequence[Share]) -> Sequence[Metrics]:
+        """Like `train`, with a share for each member. Both weights are scaled to a mean of 1.
+
+        A member takes `share.steps` times the steps, and `share.updates` times the updates, that
+        `train` would give it. Either may be 0. Shares that cannot be honoured are a `UsageError`.
+        """
+
+
 @runtime_checkable
 class Divisible(Protocol):
-    """What lets several populations, each with some of a run's members, pool what they learn.
+    """A population that can pool its experience with those on a run's other workers.
 
-    A population without it also trains on workers, but nothing passes between them but members.
+    One without it also trains on workers, but then only members pass between them.
     """
 
     @property
     def shared(self) -> Sequence[str]:
-        """The dotted paths in `state_dict` that `merge` makes the same in all of them."""
+        """The dotted paths in `state_dict` that `merge` makes the same on all workers."""
 
     def branch(self, key: Sequence[int]) -> None:
         """Drop open episodes and whatever else is not shared, so that the state fits a population
@@ -223,15 +290,127 @@ class Divisible(Protocol):
         """
 
     def news(self) -> State:
-        """Hand over what has been gained since the last `merge`, which will follow."""
+        """The delta: what has been gained since the last `merge`, which is called next."""
 
     def merge(self, news: Sequence[State]) -> None:
-        """Take in everybody's news, its own too. It changes only the members and what is shared."""
+        """Apply every worker's delta, this one's too. Only members and shared state change."""
+
+
+@dataclass(frozen=True)
+class MutationSettings:
+    """What users can say about how mutations act."""
+
+    new_layer: float = 0.2
+    """The fraction of architecture mutations that change depth."""
+    mutation_sd: float = 0.1
+    """Weight noise, relative to the spread of each weight matrix."""
+    activations: Sequence[str] = ("ReLU", "ELU", "GELU")
+    hyperparameter_share: float = 0.0
+    """The chance that each hyperparameter moves along with the one that is drawn."""
+    redraw: float = 0.0
+    """The chance that a mutated value is drawn anew from its whole range, rather than scaled."""
+
+
+class Mutation(Protocol):
+    """Changes one member in place."""
+
+    def __call__(
+        self, agent: Algorithm, rng: Generator, settings: MutationSettings
+    ) -> Mapping[str, object] | None:
+        """Return a JSON record of what changed, or None if nothing could."""
+
+
+@dataclass(frozen=True)
+class MemberRecord:
+    """One member in one generation, as the journal has it."""
+
+    index: int
+    parent: int | None
+    """The index of the previous generation's member that it continues or was copied from."""
+    mutation: Mapping[str, object] | None
+    """The record of what changed just before this generation."""
+    share: Share
+    fitness: float
+    """Minus infinity if it diverged."""
+    parts: Mapping[str, float]
+    metrics: Metrics
+    hyperparameters: Mapping[str, object]
+    parameters: int
+    architecture: Mapping[str, Mapping[str, Sequence[int]]]
+    """For each network, the shape of each weight matrix."""
+
+
+@dataclass(frozen=True)
+class ChampionRecord:
+    index: int
+    generation: int
+    """The one in which it was copied from the member with that index."""
+    score: float
+    episodes: int
+
+
+@dataclass(frozen=True)
+class GenerationRecord:
+    """A finished generation. It omits the journal's seconds, which a resume cannot reproduce."""
+
+    generation: int
+    """Counted from 1."""
+    steps: int
+    """The run's total so far, like `evaluation_steps` and `updates`."""
+    evaluation_steps: int
+    updates: int
+    champion: ChampionRecord | None
+    members: Sequence[MemberRecord]
+
+
+DRAW_MUTATION = "draw"
+"""As a proposal's `mutation`: draw one by the run's `mutation.probabilities`."""
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """One member of the next generation.
+
+    The first proposal that names a parent continues that member, under its index. Each further one
+    is a copy with a new index. Members that no proposal names are dropped.
+    """
+
+    parent: int | None = None
+    """A position in `members`."""
+    _: KW_ONLY
+    agent: Algorithm | None = None
+    """Instead of a parent: an agent that the strategy has built, with its index and lineage."""
+    mutation: str | Mutation | None = None
+    """A registered name such as "arch_mut", `DRAW_MUTATION`, or a function."""
+    hyperparameters: Mapping[str, object] = field(default_factory=dict)
+    """Values that are set after any mutation."""
+    share: Share = Share()
+
+
+@runtime_checkable
+class Strategy(Protocol):
+    """Decides the next generation. If it depends only on its arguments, a run resumes exactly."""
+
+    def propose(
+        self, history: Sequence[GenerationRecord], members: Sequence[Algorithm], rng: Generator
+    ) -> Sequence[Proposal]:
+        """`history[-1]` describes `members`, in the same order.
+
+        A generation may have fewer members than the first, and then takes fewer steps.
+        """
+
+
+@runtime_checkable
+class Initializer(Protocol):
+    """A strategy that also sets up the first generation, in place of the usual random spread."""
+
+    def initialize(self, members: Sequence[Algorithm], rng: Generator) -> None:
+        """Change the new members in place. They start out identical but for their seeds."""
 
 
 @runtime_checkable
 class Selection(Protocol):
-    """Decides who goes on.
+    """The simplest kind of strategy: it only chooses parents.
 
     A run stores what it remembers: its `state_dict()`, which `load_state_dict` takes back, or
     without those methods its plain attributes.
@@ -243,30 +422,6 @@ class Selection(Protocol):
         A member goes on unchanged for its first mention; each further one is a mutated copy. A
         generation may have fewer members than the first, and then takes fewer steps.
         """
-
-
-@dataclass(frozen=True)
-class MutationSettings:
-    """What users can say about how mutations act."""
-
-    new_layer: float = 0.2
-    """The share of architecture mutations that change depth."""
-    mutation_sd: float = 0.1
-    """Weight noise, relative to the spread of each weight matrix."""
-    activations: Sequence[str] = ("ReLU", "ELU", "GELU")
-    hyperparameter_share: float = 0.0
-    """The chance that each hyperparameter moves along with the one that is drawn."""
-    redraw: float = 0.0
-    """The chance that one which moves is drawn anew from its whole range, rather than nudged."""
-
-
-class Mutation(Protocol):
-    """Changes one member in place."""
-
-    def __call__(
-        self, agent: Algorithm, rng: Generator, settings: MutationSettings
-    ) -> dict[str, Any] | None:
-        """Return a JSON record of what changed, or None if nothing could."""
 
 
 class Reporter(Protocol):

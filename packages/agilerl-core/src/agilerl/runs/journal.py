@@ -6,9 +6,75 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NotRequired, TypedDict
 
 from agilerl.errors import UsageError, WriteError
+
+
+class MemberRow(TypedDict):
+    """In every row, a number that is not finite is None."""
+
+    index: int
+    parent: int | None
+    mutation: dict[str, Any] | None
+    mut: str | None
+    share: NotRequired[dict[str, float]]
+    """`steps` and `updates`, only in a generation whose shares are unequal."""
+    fitness: float | None
+    parts: NotRequired[dict[str, float]]
+    metrics: dict[str, Any]
+    hyperparameters: dict[str, Any]
+    parameters: int
+    architecture: dict[str, dict[str, list[int]]]
+
+
+class ChampionRow(TypedDict):
+    index: int
+    generation: int
+    score: float
+    episodes: int
+
+
+class Totals(TypedDict):
+    steps: int
+    evaluation_steps: int
+    updates: int
+    seconds: float
+
+
+class StartRow(TypedDict):
+    """Written when a run starts, and each time that it is resumed."""
+
+    event: Literal["start"]
+    algorithm: str
+    task: str
+    population: int
+    measure: NotRequired[str]
+    out: NotRequired[str]
+    budget: int
+    searched: list[str]
+    settings: dict[str, Any]
+
+
+class GenerationRow(Totals):
+    event: Literal["generation"]
+    generation: int
+    champion: ChampionRow | None
+    members: list[MemberRow]
+
+
+class ResultRow(Totals):
+    event: Literal["result"]
+    score: float
+    score_std: float
+    solved: bool
+    generations: int
+    seed: int
+    measure: NotRequired[str]
+    parts: NotRequired[dict[str, float]]
+
+
+JournalRow = StartRow | GenerationRow | ResultRow
 
 
 def jsonable(value: Any) -> Any:
