@@ -14,7 +14,7 @@ from agilerl.envs.players import PATH, RESERVED, Players
 from agilerl.envs.records import Array as Array
 from agilerl.envs.records import Space
 from agilerl.envs.spaces import channels_first, flatten
-from agilerl.envs.stepper import Env, EnvStepper, Traits, close_all
+from agilerl.envs.stepper import Env, EnvStepper, Traits, close_all, time_limit
 from agilerl.errors import UsageError
 from agilerl.reopening import is_reopening
 
@@ -107,6 +107,30 @@ class VecEnv(ABC):
     def stale(self) -> bool:
         """Whether so much would have to be replayed that it is time to `start` again."""
         return False
+
+    num_envs = property(lambda self: self.count)
+    needs_reset = property(lambda self: self.stale)
+    seeds_per_env = property(lambda self: self.seeds_each)
+    nonfinite_steps = property(lambda self: self.unreadable)
+    has_time_limit = property(lambda self: self.traits.has_time_limit)
+    bypassed = property(lambda self: self.traits.left_out)
+    masked = property(lambda s: s.restricted, lambda s, value: setattr(s, "restricted", value))
+    time_limit: int | None = None
+
+    @property
+    def horizon(self) -> int | None:
+        return self.known.get("horizon")
+
+    @horizon.setter
+    def horizon(self, steps: int | None) -> None:
+        if steps is not None:
+            self.known["horizon"] = steps
+
+    def reset(self, indices: Sequence[int], seeds: Sequence[int]) -> None:
+        self.start(indices, seeds)
+
+    def reset_done(self, indices: Sequence[int], seeds: Sequence[int]) -> None:
+        self.renew(indices, seeds)
 
     def check_fits(self, observation_space: Space, actions: Space) -> None:
         ours, theirs = Encoding(self.observation_space), Encoding(observation_space)
@@ -224,6 +248,7 @@ class SyncVecEnv(IndependentVecEnv):
     def __init__(self, envs: Sequence[Env], swap_channels: bool = False) -> None:
         spaces = envs[0].observation_space, envs[0].action_space
         super().__init__(len(envs), *spaces, swap_channels, Traits.of(envs[0]))
+        self.time_limit = time_limit(envs[0])
         self.envs, self._group = envs, EnvStepper(envs, self.obs, self.mask, swap_channels)
 
     def _reset(self, lanes: list[int], seeds: list[int]) -> None:
