@@ -7,19 +7,29 @@ import os
 import pkgutil
 import re
 import tomllib
+import typing
 from pathlib import Path
 
 import click
 import pytest
 
 import agilerl
+from agilerl import plugin_api
 from agilerl.cli.commands import command
+from agilerl.plugins.paths import COMPAT_PATHS
 from agilerl.plugins.registry import registry
-from agilerl.training.api import Evaluation
-from agilerl.training.run import Run
 from support import ROOT, python
 
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
+MANUAL = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/*.py")]
+CODE = [
+    code
+    for page in MANUAL
+    if page.name != "architecture.md" and (text := page.read_text(encoding="utf-8"))
+    for code in ([text] if page.suffix == ".py" else re.findall(r"(?s)```.*?```|`[^`]*`", text))
+]
+SHOWN = set(re.findall(r"\w+", " ".join(CODE)))
+"""The words that the manual and its examples set as code."""
 
 
 def signature(function):
@@ -30,24 +40,28 @@ def signature(function):
 
 
 def describe(path, value):
+    """Of a class's members, only those that the manual names."""
     if inspect.isfunction(value):
         yield f"{path}{signature(value)}"
     elif inspect.isclass(value):
         own = inspect.isfunction(value.__init__) and not getattr(value, "_is_protocol", False)
         yield f"{path}{signature(value.__init__) if own else ''}"
         ours = [base for base in value.__mro__ if base.__module__.startswith("agilerl")]
-        for name in sorted({name for base in ours for name in vars(base) if name[0] != "_"}):
-            member = getattr(value, name)
-            is_method = inspect.isroutine(member) and callable(member)
-            yield f"{path}.{name}{signature(member) if is_method else ''}"
+        for name in sorted({name for base in ours for name in vars(base)} & SHOWN):
+            if name[0] != "_" and hasattr(value, name):
+                member = getattr(value, name)
+                is_method = inspect.isroutine(member) and callable(member)
+                yield f"{path}.{name}{signature(member) if is_method else ''}"
     else:
         yield path
 
 
 def public_values():
+    """What the package, its documented modules and the plugins' import paths list in `__all__`."""
     modules = [found.name for found in pkgutil.walk_packages(agilerl.__path__, "agilerl.")]
+    modules += [f"agilerl.{path}" for path in COMPAT_PATHS]
     added = [entry.name for _, entry in registry().entries("import_path")]
-    for name in ["agilerl", *(name for name in modules if "._" not in name), *added]:
+    for name in ["agilerl", *sorted({*modules, *added} - {"agilerl.__main__"})]:
         found = pkgutil.resolve_name(name)
         if inspect.ismodule(found):
             yield from ((f"{name}.{a}", getattr(found, a)) for a in getattr(found, "__all__", []))
@@ -58,11 +72,14 @@ def public_values():
 def public_api():
     homes = {}
     for path, value in public_values():
+        if path.rpartition(".")[2] not in SHOWN:
+            continue
         if inspect.isclass(value) and homes.setdefault(value, path) != path:
             yield f"{path} is {homes[value]}"
         else:
             yield from describe(path, value)
-    yield from (line for kind in (Run, Evaluation) for line in describe(kind.__name__, kind))
+    results = [typing.get_type_hints(call)["return"] for call in (agilerl.train, agilerl.evaluate)]
+    yield from (line for kind in results for line in describe(kind.__name__, kind))
     for name, subcommand in command.commands.items():
         parameters = subcommand.get_params(click.Context(subcommand, help_option_names=[]))
         yield " ".join(["agilerl", name, *(parameter.opts[0] for parameter in parameters)])
@@ -74,6 +91,15 @@ def test_the_public_api_is_the_recorded_one():
     if os.environ.get("UPDATE_PUBLIC_API"):
         SNAPSHOT.write_text("\n".join(current) + "\n")
     assert current == SNAPSHOT.read_text().splitlines()
+
+
+def test_the_plugin_api_shows_editors_the_names_that_it_has():
+    tree = ast.parse(inspect.getsource(plugin_api))
+    block = next(node for node in tree.body if isinstance(node, ast.If))
+    imported = {alias.name: node.module for node in block.body for alias in node.names}
+    assert imported.keys() - {"PathLike", "State"} == {*plugin_api.__all__} - {"read_agent"}
+    for name in imported.keys() & plugin_api.__all__:
+        assert getattr(plugin_api, name) is pkgutil.resolve_name(f"{imported[name]}:{name}")
 
 
 def test_plugins_import_only_public_names_of_the_core():

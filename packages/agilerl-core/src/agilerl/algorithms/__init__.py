@@ -1,6 +1,6 @@
 """One file for each algorithm. Every installed one, a plugin's too, is importable from here."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from agilerl.plugins.extras import ALGORITHM_EXTRAS
 from agilerl.plugins.registry import registry
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 __all__ = ["CQL", "CQN", "DDPG", "DQN", "PPO", "SAC", "TD3", "RainbowDQN"]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> type:
     entries = registry().entries("algorithm")
     if name in ALGORITHM_EXTRAS or any(name in (e.name, *e.aliases) for _, e in entries):
         return registry().load("algorithm", name)

@@ -119,7 +119,7 @@ class RLAlgorithm(EvolvableAlgorithm):
         mut: str | None = None,
         wrap: bool = True,
         torch_compiler: str | None = None,
-        **hyperparameters: Any,
+        **hyperparameters: object,
     ) -> None:
         self.ranks = Ranks(accelerator)
         device = device if accelerator is None else _device_of(self.ranks)
@@ -260,7 +260,7 @@ class RLAlgorithm(EvolvableAlgorithm):
 
     # Acting
 
-    def act(self, observation: Any, action_mask: Any = ...) -> Any:
+    def act(self, observation: Any, action_mask: object = ...) -> Any:
         """One that has learned with masks needs one. `action_mask=None` allows every action."""
         if action_mask is ...:
             action_mask = in_observation(observation, mask_width(self.action_space))
@@ -299,7 +299,7 @@ class RLAlgorithm(EvolvableAlgorithm):
         values = torch.where(values.isnan(), -torch.inf, values).clamp(min=-1e38)
         return torch.where(mask, values, -torch.inf).argmax(1, keepdim=True), state
 
-    def preprocess_observation(self, observation: Any) -> Observation:
+    def preprocess_observation(self, observation: object) -> Observation:
         """One observation or several, as the batch that the networks take."""
         raw = {path: x.to(self.device) for path, x in self.encoding.batch(observation).items()}
         return self.encoding(raw, self.learner.statistics()["observation_scales"])

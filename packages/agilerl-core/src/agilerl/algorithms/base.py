@@ -3,7 +3,7 @@
 import copy
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -57,12 +57,12 @@ class EvolvableAlgorithm(ABC):
         self,
         *,
         index: int = 0,
-        hp_config: Mapping[str, Any] | None = None,
+        hp_config: Mapping[str, object] | None = None,
         device: str | torch.device = "cpu",
         accelerator: None = None,
         seed: int | None = None,
         mut: str | None = None,
-        **hyperparameters: Any,
+        **hyperparameters: object,
     ) -> None:
         refuse_unbuilt(accelerator=accelerator)
         fields, hyperparameters = declared(type(self)), by_own_names(type(self), hyperparameters)
@@ -87,7 +87,7 @@ class EvolvableAlgorithm(ABC):
         return self._hp_config
 
     @hp_config.setter
-    def hp_config(self, ranges: Mapping[str, Any]) -> None:
+    def hp_config(self, ranges: Mapping[str, object]) -> None:
         fields, ranges = declared(type(self)), by_own_names(type(self), ranges)
         checked = {name: fields[name].check_range(value) for name, value in ranges.items()}
         self._hp_config = HyperparameterConfig(**checked)
@@ -119,7 +119,7 @@ class EvolvableAlgorithm(ABC):
 
     @classmethod
     @abstractmethod
-    def blank_for(cls, state: State, device: str | torch.device, **objects: Any) -> Self:
+    def blank_for(cls, state: State, device: str | torch.device, **objects: object) -> Self:
         """The same for a saved state. `objects` are what could not be stored as data."""
 
     def state_dict(self) -> State:
@@ -162,7 +162,7 @@ class EvolvableAlgorithm(ABC):
 
     @classmethod
     def load(
-        cls, path: storage.PathLike, device: str | torch.device = "cpu", **objects: Any
+        cls, path: storage.PathLike, device: str | torch.device = "cpu", **objects: object
     ) -> Self:
         """Read a saved agent. Your own `actor_network`, `critic_network` or `encoder_cls` is
         passed again.
@@ -198,8 +198,8 @@ class EvolvableAlgorithm(ABC):
         cls,
         size: int,
         *arguments: Any,
-        wrapper_cls: Any = None,
-        wrapper_kwargs: Mapping[str, Any] | None = None,
+        wrapper_cls: Callable[..., Self] | None = None,
+        wrapper_kwargs: Mapping[str, object] | None = None,
         **options: Any,
     ) -> list[Self]:
         """`size` agents with the constructor's arguments, each with weights of its own."""

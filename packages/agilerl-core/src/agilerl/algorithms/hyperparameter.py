@@ -67,7 +67,7 @@ class Hyperparameter(Generic[T]):
         self.default, self.help, self.search = default, help, search
         self.low, self.high, self.above, self._words = low, high, above, words
 
-    def with_default(self, default: T, **changes: Any) -> Self:
+    def with_default(self, default: T, **changes: object) -> Self:
         """The same declaration for a subclass, with another default."""
         twin = copy.copy(self)
         vars(twin).update(changes, default=default, name="")
@@ -146,7 +146,7 @@ class Hyperparameter(Generic[T]):
         self.check(given.max)
         return given
 
-    def _complete(self, given: Mapping[str, Any]) -> RLParameter | Choice:
+    def _complete(self, given: Mapping[str, object]) -> RLParameter | Choice:
         """What a mapping leaves out is as in the declared range."""
         keys = ["choices"] if "choices" in given else _RANGE_KEYS
         refuse_unknown(f"key in the range of {self.name}", given, keys)
