@@ -322,12 +322,15 @@ class RLAlgorithm(EvolvableAlgorithm):
         if mask.shape not in (shape, shape[1:]):
             raise UsageError(f"action_mask has shape {mask.shape}, not {shape}.")
         mask = np.broadcast_to(mask, shape).copy()
-        if not self._leaves_a_choice(mask):
+        if not self.leaves_a_choice(mask):
             raise UsageError("action_mask leaves no legal action. A 1 marks a legal one.")
         return inputs, mask
 
-    def _leaves_a_choice(self, mask: Array) -> bool:
+    def leaves_a_choice(self, mask: Array) -> bool:
         return bool(mask.any(axis=-1).all())
+
+    def _leaves_a_choice(self, mask: Array) -> bool:
+        return self.leaves_a_choice(mask)
 
     def note_masks(self, restricted: bool) -> None:
         """Tell it whether masks have forbidden any action. A team's are in its observations."""

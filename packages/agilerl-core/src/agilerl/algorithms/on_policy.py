@@ -166,7 +166,7 @@ class OnPolicyAlgorithm(RLAlgorithm):
         """A value is the first plus the second times the critic's output."""
         return self.learner.normalizer.returns() if self.learner.rescales else (0, 1)
 
-    def _leaves_a_choice(self, mask: Array) -> bool:
+    def leaves_a_choice(self, mask: Array) -> bool:
         return self.distribution.leaves_a_choice(mask)
 
     @property
