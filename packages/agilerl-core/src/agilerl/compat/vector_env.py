@@ -267,6 +267,7 @@ def _only_arrays(space: gymnasium.Space[Any]) -> bool:
 class InProcess(_Marking, SyncVectorEnv):
     """Its `envs` are the caller's own, with no wrapper around them."""
 
+    agilerl_steps_envs_as_given = True
     _guards: Sequence[_Guard] = ()
 
     def step(self, actions: Any) -> Any:

@@ -7,7 +7,6 @@ import logging
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -17,9 +16,9 @@ from agilerl.algorithms.agent import RLAlgorithm
 from agilerl.algorithms.supervised import EngineAlgorithm
 from agilerl.envs.records import mask_width
 from agilerl.errors import UsageError
-from agilerl.exporters.greedy import Greedy
-from agilerl.exporters.trial import Trial
+from agilerl.exporters.greedy import GreedyPolicy, TraceCheck
 from agilerl.plugins.extras import import_extra
+from agilerl.protocols import Algorithm
 from agilerl.storage import PathLike, write_atomically
 
 _log = logging.getLogger("agilerl")
@@ -29,9 +28,9 @@ _INSTEAD = "Use `agilerl.load` and the agent's `act`"
 _aten = torch.ops.aten
 
 
-def write(agent: Any, path: PathLike, masked: bool = False) -> None:
-    _refuse_unfit(agent, masked)
-    if agent._masked and not masked:
+def write(agent: Algorithm, path: PathLike, masked: bool = False) -> None:
+    agent = _exportable(agent, masked)
+    if agent.needs_mask and not masked:
         masked = True
         _log.warning("This agent has learned with masks, so the file takes an action_mask too.")
     if (path := Path(path)).is_dir():
@@ -39,20 +38,20 @@ def write(agent: Any, path: PathLike, masked: bool = False) -> None:
     for module in ("onnx", "onnxscript"):
         import_extra(module, "ONNX export", "onnx")
     with torch.no_grad(), torch.random.fork_rng(devices=[]), _quietly(), _refusing(agent):
-        greedy = Greedy(agent, masked)
-        trial = Trial(greedy)
-        program = _trace(greedy, trial.inputs)
-        if fault := trial.fault(program.module()):
+        greedy = GreedyPolicy(agent, masked)
+        check = TraceCheck(greedy)
+        program = _trace(greedy, check.inputs)
+        if fault := check.fault(program.module()):
             raise UsageError(fault)
         content = _translate(program, greedy)
     write_atomically(path, content)
 
 
-def write_masked(agent: Any, path: PathLike) -> None:
+def write_masked(agent: Algorithm, path: PathLike) -> None:
     write(agent, path, masked=True)
 
 
-def _refuse_unfit(agent: Any, masked: bool) -> None:
+def _exportable(agent: Algorithm, masked: bool) -> RLAlgorithm:
     if not isinstance(agent, RLAlgorithm):
         reason = f"does not map observations to actions. {_INSTEAD}, or for a language model, "
         reason += "--merged"
@@ -63,13 +62,13 @@ def _refuse_unfit(agent: Any, masked: bool) -> None:
     elif masked and not mask_width(agent.action_space):
         reason = f"has nothing to mask in {agent.action_space}. Use --onnx"
     else:
-        return
+        return agent
     raise UsageError(f"Cannot export to ONNX: this {agent.algo} {reason}.")
 
 
 @contextlib.contextmanager
-def _refusing(agent: Any) -> Iterator[None]:
-    """Torch's own reports run to pages. They stay in the traceback."""
+def _refusing(agent: RLAlgorithm) -> Iterator[None]:
+    """Shorten any failure to one line. Torch's report, which runs to pages, stays as the cause."""
     try:
         yield
     except Exception as error:
@@ -102,7 +101,7 @@ def _quietly() -> Iterator[None]:
         logging.disable(before)
 
 
-def _trace(greedy: Greedy, inputs: list[Tensor]) -> ExportedProgram:
+def _trace(greedy: GreedyPolicy, inputs: list[Tensor]) -> ExportedProgram:
     example = tuple(x[:5].clone() for x in inputs)
     batched = tuple({0: Dim.DYNAMIC} for _ in example)
     program = torch.export.export(greedy, example, dynamic_shapes=(batched,), strict=False)
@@ -112,7 +111,7 @@ def _trace(greedy: Greedy, inputs: list[Tensor]) -> ExportedProgram:
 
 
 def _drop_unread_columns(graph: fx.Graph) -> None:
-    """PPO's policy puts all its results side by side. Acting reads few, and needs no value."""
+    """PPO's policy concatenates all its results. Keeping only the action drops the critic."""
     for node in graph.find_nodes(op="call_function", target=_aten.narrow.default):
         joined, axis, start, length = node.args
         if joined.target is not _aten.cat.default or joined.args[1:] != (axis,) or axis != 1:
@@ -126,11 +125,16 @@ def _drop_unread_columns(graph: fx.Graph) -> None:
     graph.eliminate_dead_code()
 
 
-def _translate(program: ExportedProgram, greedy: Greedy) -> bytes:
+def _translate(program: ExportedProgram, greedy: GreedyPolicy) -> bytes:
     import onnx
 
-    names: dict[str, Any] = {"input_names": greedy.inputs, "output_names": greedy.outputs}
-    translated = torch.onnx.export(program, dynamo=True, opset_version=OPSET, **names)
+    translated = torch.onnx.export(
+        program,
+        dynamo=True,
+        opset_version=OPSET,
+        input_names=greedy.inputs,
+        output_names=greedy.outputs,
+    )
     assert translated is not None
     model = translated.model_proto
     graph = model.graph

@@ -1,7 +1,5 @@
 """The core's own plugin, found through the same entry point as any other."""
 
-from typing import Any
-
 from agilerl.plugins.hooks import ON_POLICY, AlgorithmEntry, Entry, hookimpl
 
 REQUIRES_API = 1
@@ -9,8 +7,15 @@ REQUIRES_API = 1
 
 @hookimpl
 def agilerl_algorithms() -> list[AlgorithmEntry]:
-    def entry(name: str, module: str, summary: str, **more: Any) -> AlgorithmEntry:
-        return AlgorithmEntry(name, f"agilerl.algorithms.{module}:{name}", summary=summary, **more)
+    def entry(
+        name: str,
+        module: str,
+        summary: str,
+        aliases: tuple[str, ...] = (),
+        population: str = AlgorithmEntry.population,
+    ) -> AlgorithmEntry:
+        target = f"agilerl.algorithms.{module}:{name}"
+        return AlgorithmEntry(name, target, summary=summary, aliases=aliases, population=population)
 
     return [
         entry("DQN", "dqn", "Double deep Q-learning with n-step returns and action masks"),

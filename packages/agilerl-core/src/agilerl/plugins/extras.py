@@ -1,6 +1,10 @@
-"""All that the core knows of the project's other distributions: which extra offers which name."""
+"""Which extra offers which name, and what is installed, found without importing it.
+
+`import agilerl` imports this module, so slow libraries are imported where they are used.
+"""
 
 import importlib.util
+from collections.abc import Callable
 from types import ModuleType
 
 from agilerl.errors import MissingPluginError
@@ -26,6 +30,7 @@ _ATTRIBUTES = {
     "marl": "algorithms.core.MultiAgentRLAlgorithm utils.utils.make_multi_agent_vect_envs",
     "bandits": "wrappers.learning.BanditEnv",
 }
+_LLM_PACKAGES = ["accelerate", "datasets", "peft", "transformers"]
 
 ALGORITHM_EXTRAS = {name: extra for extra, names in _ALGORITHMS.items() for name in names.split()}
 PATH_EXTRAS = {
@@ -44,11 +49,75 @@ def import_extra(module: str, what: str, extra: str) -> ModuleType:
 
 
 def missing_extra(what: str, extra: str) -> MissingPluginError:
-    from agilerl.plugins.flags import is_installed  # too slow for `import agilerl`
-
     if is_installed(f"agilerl-{extra}"):
         return MissingPluginError(f"This release of agilerl-{extra} does not offer {what}.")
     return MissingPluginError(
         f"{what} needs the agilerl[{extra}] extra, which is not installed. From a checkout of "
         f'agilerl that offers it, run: pip install ".[{extra}]"'
     )
+
+
+def is_installed(distribution: str) -> bool:
+    import importlib_metadata
+
+    return any(True for _ in importlib_metadata.distributions(name=distribution))
+
+
+def get_extra_dependencies(package: str, extra: str) -> list[str]:
+    """The third-party distributions that `package[extra]` adds on this platform."""
+    from packaging.utils import canonicalize_name
+
+    if canonicalize_name(package) == "agilerl":
+        if extra == "llm" and not is_installed("agilerl-llm"):
+            return list(_LLM_PACKAGES)
+        package = "agilerl" if is_installed("agilerl") else "agilerl-core"
+    names = set()
+    for name in _requirements(package, extra) - _requirements(package):
+        if not name.startswith("agilerl-"):
+            names.add(name)
+        elif is_installed(name):
+            names |= _requirements(name) - _requirements("agilerl-core") - {"agilerl-core"}
+    return sorted(names)
+
+
+def _requirements(package: str, extra: str = "") -> set[str]:
+    import importlib_metadata
+    from packaging.requirements import Requirement
+    from packaging.utils import canonicalize_name
+
+    needs = map(Requirement, importlib_metadata.requires(package) or [])
+    return {
+        canonicalize_name(need.name)
+        for need in needs
+        if need.marker is None or need.marker.evaluate({"extra": extra})
+    }
+
+
+def _is_usable(plugin: str) -> bool:
+    return is_installed(plugin) and all(map(is_installed, _requirements(plugin)))
+
+
+def _version() -> str:
+    import importlib_metadata
+
+    return importlib_metadata.version("agilerl-core")
+
+
+_FLAGS: dict[str, Callable[[], object]] = {
+    "HAS_LLM_DEPENDENCIES": lambda: _is_usable("agilerl-llm"),
+    "HAS_MARL_DEPENDENCIES": lambda: _is_usable("agilerl-marl"),
+    "HAS_BANDIT_DEPENDENCIES": lambda: _is_usable("agilerl-bandits"),
+    "HAS_VLLM": lambda: (
+        importlib.util.find_spec("vllm") is not None
+    ),  # its builds go by several names
+    "HAS_DEEPSPEED": lambda: is_installed("deepspeed"),
+    "HAS_LIGER_KERNEL": lambda: is_installed("liger-kernel"),
+    "LLM_PACKAGES": lambda: get_extra_dependencies("agilerl", "llm"),
+    "get_extra_dependencies": lambda: get_extra_dependencies,
+    "__version__": _version,
+}
+
+
+def read_flag(name: str) -> object:
+    """The value of one of the package's top-level names."""
+    return _FLAGS[name]()

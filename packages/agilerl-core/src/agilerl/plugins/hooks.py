@@ -49,7 +49,7 @@ class Option:
     lasting: bool = False
     """It also holds when `agilerl eval` scores the run's champion on another task."""
     exported: bool = True
-    """Of one for the agents: `agilerl export` takes it too."""
+    """If it is under `network`: whether `agilerl export` takes it too."""
 
     @property
     def for_agents(self) -> bool:

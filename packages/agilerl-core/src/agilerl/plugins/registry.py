@@ -5,14 +5,13 @@ import pkgutil
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, overload
 
 import importlib_metadata
 import pluggy
 
 from agilerl.errors import MissingPluginError, UsageError, unknown
-from agilerl.plugins.extras import ALGORITHM_EXTRAS, missing_extra
-from agilerl.plugins.flags import is_installed
+from agilerl.plugins.extras import ALGORITHM_EXTRAS, is_installed, missing_extra
 from agilerl.plugins.hooks import API_VERSION, AlgorithmEntry, Entry, Hooks, Option
 
 KINDS = [name.removeprefix("agilerl_")[:-1] for name in vars(Hooks) if name.startswith("agilerl_")]
@@ -55,7 +54,7 @@ class Registry:
         return names[0] if names and names[0] != _CORE else None
 
     def require(self, kind: str, name: str, distribution: str | None) -> None:
-        """Refuse a stored name that nobody offers, by the `distribution` that it came from."""
+        """Refuse a stored name that no plugin offers, and name the `distribution` it came from."""
         if distribution is None or name in ALGORITHM_EXTRAS or self.claims(kind, name):
             return
         states = {p.distribution: p.error for p in self.plugins}
@@ -67,7 +66,11 @@ class Registry:
             state = "does not offer it in the installed version."
         raise MissingPluginError(f"The {kind} {name!r} comes from {distribution}, which {state}")
 
-    def find(self, kind: str, name: str) -> Any:
+    @overload
+    def find(self, kind: Literal["algorithm"], name: str) -> AlgorithmEntry: ...
+    @overload
+    def find(self, kind: str, name: str) -> Entry: ...
+    def find(self, kind: str, name: str) -> Entry:
         """The one entry with this name, whatever its case, spaces and hyphens."""
         claims = self.claims(kind, name)
         if len(claims) > 1:
@@ -78,6 +81,7 @@ class Registry:
         return claims[0][1]
 
     def load(self, kind: str, name: str) -> Any:
+        """Import what the entry names. `Hooks` says what that is for each kind."""
         entry = self.find(kind, name)
         if missing := [need for need in entry.needs if not is_installed(need)]:
             raise MissingPluginError(
@@ -150,10 +154,10 @@ def registry() -> Registry:
 
 def every_option() -> list[tuple[str, Option]]:
     """The options of all installed algorithms, each with its algorithm's name."""
-    entries: list[Any] = [entry for _, entry in registry().entries("algorithm")]
+    entries = [e for _, e in registry().entries("algorithm") if isinstance(e, AlgorithmEntry)]
     return [(entry.name, option) for entry in entries for option in entry.options]
 
 
 def agent_options() -> dict[str, Option]:
-    """Those that loading an agent may need."""
+    """The options that loading an agent may need."""
     return {option.name: option for _, option in every_option() if option.for_agents}

@@ -1,5 +1,6 @@
-"""Recorded transitions, from Minari, HDF5, npz or arrays, for offline training."""
+"""Recorded transitions, from Minari, HDF5, npz, tables or arrays, for offline training."""
 
-from agilerl.data.datasets.dataset import Context as Context
-from agilerl.data.datasets.dataset import Dataset as Dataset
-from agilerl.data.datasets.sources import read_dataset as read_dataset
+from agilerl.data.datasets.dataset import Context, Dataset
+from agilerl.data.datasets.readers import read_dataset
+
+__all__ = ["Context", "Dataset", "read_dataset"]

@@ -24,9 +24,9 @@ class Context(NamedTuple):
     """What is known of the run that a dataset is read for."""
 
     time_limit: int | None = None
-    """The task's own."""
+    """The task's limit on an episode's steps."""
     first_format: bool = False
-    """Whether it began in format 1, which read no masks and only three flags. It keeps its data."""
+    """A run begun in format 1 read no masks and only three flags. It resumes on the same data."""
 
 
 class Dataset:
@@ -49,7 +49,7 @@ class Dataset:
         next_mask: Array | None = None,
     ) -> None:
         self.returns = returns
-        """Those of the episodes that are recorded from start to end."""
+        """The returns of the episodes that are recorded from start to end."""
         self._observations = {"obs": obs, "next_obs": next_obs}
         self._steps = {"action": action, "reward": reward, "done": done}
         if next_mask is not None:
@@ -70,7 +70,7 @@ class Dataset:
                 f"{memory.max_size:,}. Raise max_size to at least {len(self)}."
             )
         if memory.device.type == "cpu":
-            held = {id(v): v.nbytes for own, _ in self._observations.values() for v in own.values()}
+            held = {id(v): v.nbytes for obs, _ in self._observations.values() for v in obs.values()}
             size = sum(held.values()) + len(self) * self._row_bytes
             refuse_beyond_memory("The dataset with its copy in the replay buffer", size, TOO_LARGE)
         numbers = memory.counter + np.arange(len(self))
@@ -85,8 +85,8 @@ class Dataset:
 
     def _rows(self, chunk: slice) -> dict[str, Array]:
         rows = {
-            field + path: leaf.take(places[chunk], axis=0)
-            for field, (leaves, places) in self._observations.items()
+            field + path: leaf.take(indices[chunk], axis=0)
+            for field, (leaves, indices) in self._observations.items()
             for path, leaf in leaves.items()
         }
         return rows | {name: column[chunk] for name, column in self._steps.items()}
@@ -97,5 +97,5 @@ class Dataset:
         for chunk in self._chunks():
             for name, value in self._rows(chunk).items():
                 sums[name].update(np.ascontiguousarray(value).data)
-        parts = [self._linked.tobytes(), *(own.digest() for own in sums.values())]
+        parts = [self._linked.tobytes(), *(part.digest() for part in sums.values())]
         return hashlib.sha256(b"".join(parts)).hexdigest()[:16]

@@ -5,20 +5,22 @@ import math
 import re
 import statistics
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 
-from agilerl.data.tables.header import Row, Rows
+Row = tuple[int, list[str]]
+"""A row's cells, after the number by which a spreadsheet shows it."""
+Rows = Iterator[Row]
 
 _log = logging.getLogger("agilerl")
 _NEAR, _BLOCK = 50, 5000
-"""The rows that are looked at near either end, and the most that a subtotal is checked on."""
-_ENOUGH = 6
-"""The cells that it takes to know units or a total without a usual word."""
+"""The rows that are examined at either end, and the most that a subtotal is checked against."""
+_MIN_ROWS = 6
+"""The rows of evidence that it takes to recognise units or a total that has no usual label."""
 _FIGURE = re.compile(
     r"[-+\u2212(]?\s?[$€£¥₹]?\s?-?[.,]?\d[\d.,:\s'\u2019]{0,30}(e[-+]?\d+)?\)?\s?\D{0,4}", re.I
 )
-_NOTHING = re.compile(r"[-\u2013\u2014:]*|n/?a|#[\w/]+[!?]?|\?|nan|null|none|missing|unknown", re.I)
+_BLANK = re.compile(r"[-\u2013\u2014:]*|n/?a|#[\w/]+[!?]?|\?|nan|null|none|missing|unknown", re.I)
 _TOTAL = re.compile(
     r"((grand|overall|sub)[- ]?)?(totals?|totale|totaal|sum|(gesamt|zwischen)?summe|gesamt"
     r"|(gesamt)?ergebnis|somme|suma|average|avg|mean|mittelwert|durchschnitt|moyenne|合计|合計|итого)"
@@ -53,7 +55,7 @@ _UNIT = re.compile(
 _OVER_WORDS = re.compile(
     r"((free|plain)[- ])?text|(units?|einheit|unité|type|label|category|name|object):?", re.I
 )
-"""What else a row of units has over a column that holds no figures."""
+"""What a row of units may say over a column of text."""
 
 _LeftOut = list[tuple[Row, str]]
 
@@ -65,7 +67,7 @@ def data_rows(header: list[str], rows: Rows, name: str) -> Rows:
     # Files that have been joined repeat their header.
     rows = (r for r in rows if titles[0] not in r[1][0] or _as_titles(r[1]) != titles)
     if len(header) > 1:
-        rows = _above_the_foot(_between_subtotals(_below_units(rows, left_out), left_out), left_out)
+        rows = _skip_trailing(_skip_subtotals(_skip_leading(rows, left_out), left_out), left_out)
     yield from rows
     if left_out:
         named = [f"row {n} ({kind}: {_filled(c)[0]!r:.40})" for (n, c), kind in sorted(left_out)]
@@ -81,7 +83,7 @@ def is_total(cells: list[str]) -> bool:
     return words[0] == _filled(cells)[0] or "total" in words[0].lower()  # "average" may be a label
 
 
-def _below_units(rows: Rows, left_out: _LeftOut) -> Rows:
+def _skip_leading(rows: Rows, left_out: _LeftOut) -> Rows:
     early = list(islice(rows, _NEAR))
     while len(early) > 1:
         first, *below = (cells for _, cells in early)
@@ -96,38 +98,43 @@ def _below_units(rows: Rows, left_out: _LeftOut) -> Rows:
 
 def _is_leading_total(cells: list[str], below: Sequence[list[str]]) -> bool:
     """Only the first rows are at hand, so its figures must be at least their sums."""
-    if not is_total(cells) or any(_words(cells)[0] in _words(own) for own in below):
+    if not is_total(cells) or any(_words(cells)[0] in _words(other) for other in below):
         return False
     covers = [
-        own >= (1 - 1e-6) * sum(map(_amount, _column(below, place))) > 0
-        for place, own in enumerate(map(_amount, cells))
-        if own
+        amount >= (1 - 1e-6) * sum(map(_amount, _column(below, index))) > 0
+        for index, amount in enumerate(map(_amount, cells))
+        if amount
     ]
-    return len(below) >= _ENOUGH and 2 * sum(covers) > len(covers)
+    return len(below) >= _MIN_ROWS and 2 * sum(covers) > len(covers)
 
 
 def _is_units(cells: list[str], below: Sequence[list[str]]) -> bool:
     """Units stand over figures, or are in brackets where the rows below are not."""
-    own = dict(enumerate(map(str.strip, cells)))
-    said = {place: cell for place, cell in own.items() if not _NOTHING.fullmatch(cell)}
-    if not said:
+    labels = {
+        index: cell
+        for index, cell in enumerate(map(str.strip, cells))
+        if not _BLANK.fullmatch(cell)
+    }
+    if not labels:
         return not any(map(str.isalpha, "".join(cells)))  # dashes, for "no unit" or as a rule
-    if any(map(_FIGURE.fullmatch, said.values())):
+    if any(map(_FIGURE.fullmatch, labels.values())):
         return False
-    columns = {p: [c for c in _column(below, p) if not _NOTHING.fullmatch(c)] for p in own}
+    columns = {
+        p: [c for c in _column(below, p) if not _BLANK.fullmatch(c)] for p in range(len(cells))
+    }
     figures = {p for p, column in columns.items() if column and all(map(_FIGURE.fullmatch, column))}
-    over_figures = bool(figures & said.keys())
-    if odd := {p for p, c in said.items() if not (_BRACKETS.fullmatch(c) or _UNIT.fullmatch(c))}:
+    over_figures = bool(figures & labels.keys())
+    if odd := {p for p, c in labels.items() if not (_BRACKETS.fullmatch(c) or _UNIT.fullmatch(c))}:
         # Any words will do over several columns of figures, or over one if the rest is no data.
-        bare = all(_OVER_WORDS.fullmatch(said[place]) for place in odd - figures)
-        return over_figures and (len(figures) > 1 or bare) and len(below) >= _ENOUGH
+        bare = all(_OVER_WORDS.fullmatch(labels[index]) for index in odd - figures)
+        return over_figures and (len(figures) > 1 or bare) and len(below) >= _MIN_ROWS
     return over_figures or any(
         _BRACKETS.fullmatch(cell) and columns[p] and all(c[0] != cell[0] for c in columns[p])
-        for p, cell in said.items()
+        for p, cell in labels.items()
     )
 
 
-def _between_subtotals(rows: Rows, left_out: _LeftOut) -> Rows:
+def _skip_subtotals(rows: Rows, left_out: _LeftOut) -> Rows:
     """Among data, a total is only taken for one if it is the sum of the rows since the last."""
     block: deque[list[str]] = deque(maxlen=_BLOCK)
     for row in rows:
@@ -147,14 +154,14 @@ def _between_subtotals(rows: Rows, left_out: _LeftOut) -> Rows:
 def _adds_up(cells: list[str], block: Sequence[list[str]]) -> bool:
     """Whether most of a row's figures are the sums of those above them."""
     sums = [
-        math.isclose(own, sum(map(_amount, _column(block, i))), rel_tol=1e-4)
-        for i, own in enumerate(map(_amount, cells))
-        if own
+        math.isclose(amount, sum(map(_amount, _column(block, i))), rel_tol=1e-4)
+        for i, amount in enumerate(map(_amount, cells))
+        if amount
     ]
     return len(block) > 1 and 2 * sum(sums) > len(sums)
 
 
-def _above_the_foot(rows: Rows, left_out: _LeftOut) -> Rows:
+def _skip_trailing(rows: Rows, left_out: _LeftOut) -> Rows:
     last = deque(islice(rows, _NEAR))
     before: deque[Row] = deque(maxlen=_BLOCK)
     for row in rows:
@@ -164,9 +171,11 @@ def _above_the_foot(rows: Rows, left_out: _LeftOut) -> Rows:
     while len(last) > 1:
         row = last.pop()
         # A word that the rows above have too is one of the data's categories.
-        named = is_total(row[1]) and not any(_words(row[1])[0] in _words(own) for _, own in last)
-        above = [own for _, own in (*before, *last)]
-        if named or _sums_up(row[1], above) or _describes(row[1], above):
+        named = is_total(row[1]) and not any(
+            _words(row[1])[0] in _words(cells) for _, cells in last
+        )
+        above = [cells for _, cells in (*before, *last)]
+        if named or _sums_up(row[1], above) or _is_statistic(row[1], above):
             left_out.append((row, "a total"))
         elif _is_note(row, list(last)):
             left_out.append((row, "a note"))
@@ -177,37 +186,37 @@ def _above_the_foot(rows: Rows, left_out: _LeftOut) -> Rows:
 
 
 def _sums_up(cells: list[str], above: Sequence[list[str]]) -> bool:
-    """Whatever its words: whether most of its figures are sums, of too many terms to be chance."""
-    figures = {place: own for place, own in enumerate(map(_amount, cells)) if own}
+    """Whether most of a row's figures are sums of too many terms to be chance."""
+    figures = {index: amount for index, amount in enumerate(map(_amount, cells)) if amount}
     sums = terms = 0
-    for place, own in figures.items():
-        if all(abs(_amount(cell)) < abs(own) for cell in _column(above[-_NEAR:], place)):
-            column = list(filter(None, map(_amount, _column(above, place))))
-            if math.isclose(own, sum(column), rel_tol=1e-6):
+    for index, amount in figures.items():
+        if all(abs(_amount(cell)) < abs(amount) for cell in _column(above[-_NEAR:], index)):
+            column = list(filter(None, map(_amount, _column(above, index))))
+            if math.isclose(amount, sum(column), rel_tol=1e-6):
                 sums, terms = sums + 1, terms + len(column)
-    return 2 * sums > len(figures) and terms >= _ENOUGH
+    return 2 * sums > len(figures) and terms >= _MIN_ROWS
 
 
-def _describes(cells: list[str], above: Sequence[list[str]]) -> bool:
-    """Whether it rightly gives the count, extreme or median of the rows. `Max` may be a name."""
-    if not _may_describe(cells):
+def _is_statistic(cells: list[str], above: Sequence[list[str]]) -> bool:
+    """Whether a row gives the true count, extreme or median of the rows. `Max` may be a name."""
+    if not _may_be_statistic(cells):
         return False
     data = list(above)
-    while data and (is_total(data[-1]) or _may_describe(data[-1])):
+    while data and (is_total(data[-1]) or _may_be_statistic(data[-1])):
         data.pop()
-    if len(data) < _ENOUGH:
+    if len(data) < _MIN_ROWS:
         return False
     if count := _count_in(cells):
         return count == len(data)
     statistic, right = _STATISTICS[_heading(cells)], []
-    for place, cell in enumerate(cells):
-        column = [_amount(own) for own in _column(data, place) if _FIGURE.fullmatch(own)]
+    for index, cell in enumerate(cells):
+        column = [_amount(text) for text in _column(data, index) if _FIGURE.fullmatch(text)]
         if column and _FIGURE.fullmatch(cell.strip()):
             right.append(math.isclose(_amount(cell), statistic(column), rel_tol=1e-3))
     return bool(right) and all(right)
 
 
-def _may_describe(cells: list[str]) -> bool:
+def _may_be_statistic(cells: list[str]) -> bool:
     return bool(_count_in(cells)) or (_heading(cells) in _STATISTICS and len(_words(cells)) == 1)
 
 
@@ -221,7 +230,7 @@ def _heading(cells: list[str]) -> str:
 
 
 def _is_note(row: Row, above: list[Row]) -> bool:
-    """A lone cell that reads like one, or that an empty row parts from a table with no others."""
+    """A lone cell that reads like a note, or that an empty row separates from a full table."""
     if len(filled := _filled(row[1])) > 1:
         return False
     if _NOTE.match(filled[0]):
@@ -243,13 +252,15 @@ def _filled(cells: Iterable[str]) -> list[str]:
     return list(filter(None, map(str.strip, cells)))
 
 
-def _column(rows: Iterable[list[str]], place: int) -> list[str]:
-    return _filled(row[place] for row in rows if place < len(row))
+def _column(rows: Iterable[list[str]], index: int) -> list[str]:
+    return _filled(row[index] for row in rows if index < len(row))
 
 
 def _words(cells: list[str]) -> list[str]:
-    others = (_FIGURE, _NOTHING, _FORMULA)
-    return [cell for cell in _filled(cells) if not any(own.fullmatch(cell) for own in others)]
+    others = (_FIGURE, _BLANK, _FORMULA)
+    return [
+        cell for cell in _filled(cells) if not any(pattern.fullmatch(cell) for pattern in others)
+    ]
 
 
 def _amount(cell: str) -> float:

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from agilerl.data.datasets.dataset import Array
-from agilerl.data.datasets.names import is_field
-from agilerl.data.tables.table import read_table
+from agilerl.data.datasets.fields import is_field
+from agilerl.data.tables import read_table
 from agilerl.errors import UsageError
 
 _INDEXED = re.compile(r"(.*[^\d/\s_.\[-])[\s_.-]?\[?(\d+)\]?")
@@ -20,7 +20,7 @@ _TRUTH = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 _THOUSANDS = re.compile(r"\D?[1-9]\d{0,2},\d{3}\D?")
 
 
-class WrittenSteps(Mapping[str, Array]):
+class LoggedSteps(Mapping[str, Array]):
     """`obs_0`, `obs_1` and so on make the array `obs`, as does one column of lists.
 
     Any other column is given as text if it does not hold numbers.
@@ -29,19 +29,19 @@ class WrittenSteps(Mapping[str, Array]):
     def __init__(self, path: Path) -> None:
         _, header, rows = read_table(path, lambda cells: sum(is_field(_parts(c)[0]) for c in cells))
         self._header, self._rows = [title.strip() for title in header], list(rows)
-        self._places: dict[str, list[tuple[int, int]]] = {}
-        for place, title in enumerate(self._header):
+        self._columns: dict[str, list[tuple[int, int]]] = {}
+        for column, title in enumerate(self._header):
             if title:
                 name, index = _parts(title)
-                self._places.setdefault(name, []).append((index, place))
+                self._columns.setdefault(name, []).append((index, column))
         if not self._rows:
             raise UsageError("It is empty.")
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._places)
+        return iter(self._columns)
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._columns)
 
     def __getitem__(self, name: str) -> Array:
         try:
@@ -49,49 +49,51 @@ class WrittenSteps(Mapping[str, Array]):
         except UsageError:
             if is_field(name):
                 raise
-        return np.array([cell[:100] for cell in self._cells(self._places[name][0][1])])
+        return np.array([cell[:100] for cell in self._cells(self._columns[name][0][1])])
 
-    def _cells(self, place: int) -> list[str]:
-        return [row[place].strip() if place < len(row) else "" for _, row in self._rows]
+    def _cells(self, column: int) -> list[str]:
+        return [row[column].strip() if column < len(row) else "" for _, row in self._rows]
 
     def _array(self, name: str) -> Array:
-        indices, places = zip(*sorted(self._places[name]), strict=True)
+        indices, columns = zip(*sorted(self._columns[name]), strict=True)
         if indices == (-1,):
-            return self._column(places[0])
+            return self._column(columns[0])
         if indices not in (tuple(range(first, first + len(indices))) for first in (0, 1)):
-            titles = ", ".join(f"`{self._header[place]}`" for place in places[:12])
+            titles = ", ".join(f"`{self._header[column]}`" for column in columns[:12])
             raise UsageError(f"The columns of `{name}` must count up from 0 or 1, not as {titles}.")
-        return np.column_stack([self._column(place) for place in places])
+        return np.column_stack([self._column(column) for column in columns])
 
-    def _column(self, place: int) -> Array:
-        cells = self._cells(place)
+    def _column(self, column: int) -> Array:
+        cells = self._cells(column)
         if cells[0].startswith("[") or all(map(_TUPLE.fullmatch, cells)):
             lists = [list(filter(None, _BETWEEN.split(cell))) for cell in cells]
-            for i, own in enumerate(lists):
-                if len(own) != len(lists[0]):
-                    raise self._misfit(i, place, f"does not list {len(lists[0])} numbers")
-            return self._numbers(lists, place)
+            for i, texts in enumerate(lists):
+                if len(texts) != len(lists[0]):
+                    raise self._bad_cell(i, column, f"does not list {len(lists[0])} numbers")
+            return self._numbers(lists, column)
         if commas := [i for i, cell in enumerate(cells) if "," in cell]:
             grouped = all(_THOUSANDS.fullmatch(cells[i]) for i in commas)
             if grouped or any("." in cell for cell in cells):
                 cause = "may have a decimal comma or a thousands separator. Write plain numbers"
-                raise self._misfit(commas[0], place, cause)
+                raise self._bad_cell(commas[0], column, cause)
             cells = [cell.replace(",", ".") for cell in cells]
-        return self._numbers([[cell] for cell in cells], place)[:, 0]
+        return self._numbers([[cell] for cell in cells], column)[:, 0]
 
-    def _numbers(self, lists: list[list[str]], place: int) -> Array:
+    def _numbers(self, lists: list[list[str]], column: int) -> Array:
         numbers = np.zeros((len(lists), len(lists[0])))
         for i, texts in enumerate(lists):
             try:
                 numbers[i] = [_number(text) for text in texts]
             except ValueError:
-                raise self._misfit(i, place, "is not a number") from None
+                raise self._bad_cell(i, column, "is not a number") from None
         return numbers
 
-    def _misfit(self, i: int, place: int, cause: str) -> UsageError:
+    def _bad_cell(self, i: int, column: int, cause: str) -> UsageError:
         number, row = self._rows[i]
-        cell = row[place] if place < len(row) else ""
-        return UsageError(f"{cell!r:.60} in row {number}, column `{self._header[place]}`, {cause}.")
+        cell = row[column] if column < len(row) else ""
+        return UsageError(
+            f"{cell!r:.60} in row {number}, column `{self._header[column]}`, {cause}."
+        )
 
 
 def _number(text: str) -> float:
