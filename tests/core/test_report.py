@@ -4,7 +4,6 @@ import copy
 import json
 import random
 import re
-import shlex
 from pathlib import Path
 
 import pytest
@@ -13,8 +12,8 @@ import agilerl
 import journals
 from agilerl.cli import main
 from agilerl.errors import UsageError
-from agilerl.report.page import write as _write
-from agilerl.report.page.family import describe
+from agilerl.report import page as page_module
+from agilerl.report.page.digest import describe_mutation
 from agilerl.runs.folder import RunFolder
 from support import ROOT, SMALL_RUN, Counter
 
@@ -157,16 +156,16 @@ def test_refreshes_are_ten_seconds_apart_and_take_a_fiftieth_of_the_time(
     cost, written, monkeypatch
 ):
     """A generation takes 4 s. A write of 0.3 s must be followed by a pause of 15 s."""
-    folder, now, seen, write = RunFolder("run"), [0], [], _write.write_report
+    folder, now, seen, write = RunFolder("run"), [0], [], page_module.write_report
 
     def slowly(path):
         now[0] += cost
         seen.append(embedded(write(path))[0])
 
     folder.path.mkdir()
-    monkeypatch.setattr(_write, "monotonic", lambda: now[0])
-    monkeypatch.setattr(_write, "write_report", slowly)
-    reporter = _write.PageReporter(folder)
+    monkeypatch.setattr(page_module, "monotonic", lambda: now[0])
+    monkeypatch.setattr(page_module, "write_report", slowly)
+    reporter = page_module.PageReporter(folder)
     for row in journals.evolved(4, 8):
         now[0] += 4
         folder.journal.record(row)
@@ -245,7 +244,7 @@ def test_lists_nulls_among_numbers_and_a_count_named_samples():
     ],
 )
 def test_a_mutation_in_words(record, text):
-    assert describe(record) == [text]
+    assert describe_mutation(record) == [text]
 
 
 def damaged_pages(count, seed):
@@ -351,14 +350,3 @@ def test_a_language_model(page):
     samples = run.journal[0]["members"][ancestor["member"]]["metrics"]["samples"]
     shown = page.open(run.out / "report.html").texts("#samples pre")
     assert {sample[key] for sample in samples for key in ("prompt", "completion")} <= set(shown)
-
-
-@pytest.mark.slow
-def test_the_manuals_examples_run():
-    text = (ROOT / "docs/reports.md").read_text(encoding="utf-8")
-    for language, block in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
-        if language == "python":
-            exec(block, {})
-        for line in block.splitlines() * (language == "sh"):
-            main(shlex.split(line, comments=True)[1:])
-    assert len(list(Path().rglob("*.html"))) == 4

@@ -31,7 +31,7 @@ def _leaf_names(prefix: str, space: spaces.Space[object]) -> list[str]:
 
 
 class GreedyPolicy(nn.Module):
-    """It takes the tensors _leaf_names in `inputs`, and returns those in `outputs`, each a batch."""
+    """It takes the tensors named in `inputs`, and returns those in `outputs`, each a batch."""
 
     def __init__(self, agent: RLAlgorithm, masked: bool) -> None:
         super().__init__()

@@ -200,7 +200,7 @@ def _open_workbook(data: bytes, values: bool) -> "Workbook":
 
 
 def _sheet_rows(book: "Workbook", title: str, valueless: _CellIndices) -> Rows:
-    """The rows that are not empty. Cells that are stored without a value are noted in `valueless`."""
+    """The rows that are not empty. Cells stored without a value are noted in `valueless`."""
     from openpyxl.cell.read_only import EMPTY_CELL
 
     for number, row in enumerate(book[title].iter_rows(), 1):

@@ -1,15 +1,14 @@
 """Reduces a journal to what the page draws. It holds one row of the journal at a time."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 from agilerl.errors import UsageError
 from agilerl.redaction import without_secrets
-from agilerl.report.page.family import Family
-from agilerl.report.page.series import Group, Series
-from agilerl.report.page.values import (
+from agilerl.report.page.series import (
     Number,
+    Series,
+    SeriesGroup,
     brief,
     dotted,
     exact,
@@ -25,12 +24,12 @@ _SAMPLED_GENERATIONS = 50
 _SHOWN_OTHERWISE = ("new_regret", "population_regret")
 
 
-def digest(journal: Journal, detailed: bool) -> dict[str, Any]:
-    """A comparison needs no details. The page's scripts rely on the types that are checked here."""
+def digest(journal: Journal, detailed: bool) -> dict[str, object]:
+    """A comparison needs no details. The page's scripts rely on the types checked here."""
     with interpreting(journal.path):
         outline = _Outline(journal)
         curves, details = _Curves(), _Details(outline) if detailed else None
-        # The run may write on while it is read.
+        # The run may append rows meanwhile.
         rows = (row for row in journal if row["event"] == "generation")
         for row in itertools.islice(rows, outline.length):
             indices = [member["index"] for member in row["members"]]
@@ -43,7 +42,7 @@ def digest(journal: Journal, detailed: bool) -> dict[str, Any]:
 
 
 class _Outline:
-    """A first reading, since the champion's line is known only at the end."""
+    """A first pass, since the champion's line is known only at the end."""
 
     def __init__(self, journal: Journal) -> None:
         self.start: Row = {}
@@ -57,14 +56,14 @@ class _Outline:
     def _generations(self, journal: Journal) -> Iterator[Row]:
         for row in journal:
             if row["event"] == "start":
-                self.start, self._result = without_secrets(row), None  # an old journal has some
+                self.start, self._result = without_secrets(row), None  # an old one has secrets
             elif row["event"] == "result":
                 self._result = row
             elif row["event"] == "generation":
                 self.length, self._champion = self.length + 1, row["champion"]
                 yield row
 
-    def data(self) -> dict[str, Any]:
+    def data(self) -> dict[str, object]:
         start, champion, result = self.start, self._champion, self._result
         settings = dotted(start["settings"])
         return {
@@ -103,7 +102,7 @@ class _Curves:
         known = [regret for regret in regrets if regret is not None]
         self._regrets.append(number(sum(known)) if known else None)
 
-    def data(self) -> dict[str, Any]:
+    def data(self) -> dict[str, object]:
         return self._totals | {
             "fitness": self._fitness.band(len(self._scores)),
             "scores": self._scores,
@@ -116,12 +115,16 @@ class _Details:
 
     def __init__(self, outline: _Outline) -> None:
         start = outline.start
-        self._length, self._crowned = 0, max(outline.line, default=None)
-        self._family = Family(start["population"], list(map(exact, start["searched"])))
+        self._length, self._champion_generation = 0, max(outline.line, default=None)
+        self._family = _Family(start["population"], list(map(exact, start["searched"])))
         self._size = Series()
-        self._parts, self._hyperparameters, self._metrics = Group(), Group(), Group()
+        self._parts, self._hyperparameters, self._metrics = (
+            SeriesGroup(),
+            SeriesGroup(),
+            SeriesGroup(),
+        )
         self._sampled = _spread(outline.length, _SAMPLED_GENERATIONS)
-        self._samples: list[dict[str, Any]] = []
+        self._samples: list[dict[str, object]] = []
         self._shapes: list[list[str]] = []
 
     def add(self, row: Row, ancestor: int | None) -> None:
@@ -132,12 +135,12 @@ class _Details:
         self._parts.add(position, [member.get("parts", {}) for member in members], ancestor)
         self._hyperparameters.add(position, [m["hyperparameters"] for m in members], ancestor)
         self._metrics.add(position, list(map(_charted, members)), ancestor)
-        crowned = row["generation"] == self._crowned
-        if crowned or position in self._sampled:
+        is_champion = row["generation"] == self._champion_generation
+        if is_champion or position in self._sampled:
             self._sample(row, ancestor)
-        if crowned and ancestor is not None:
+        if is_champion and ancestor is not None:
             networks = members[ancestor]["architecture"]
-            self._shapes = [[name, _shapes(own)] for name, own in networks.items()]
+            self._shapes = [[name, _shapes(shapes)] for name, shapes in networks.items()]
 
     def _sample(self, row: Row, ancestor: int | None) -> None:
         member = _fittest(row["members"]) if ancestor is None else row["members"][ancestor]
@@ -150,7 +153,7 @@ class _Details:
             source = {"generation": row["generation"], "member": member["index"]}
             self._samples.append(source | {"on_line": ancestor is not None, "samples": samples})
 
-    def data(self) -> dict[str, Any]:
+    def data(self) -> dict[str, object]:
         length, every = self._length, self._hyperparameters.series.items()
         return {
             "family": self._family.data(),
@@ -182,7 +185,7 @@ def _completions(member: Row) -> list[Row]:
     samples = member["metrics"].get("samples")
     if type(samples) is not list:
         return []
-    return [own for own in samples if type(own) is dict and "completion" in own]
+    return [sample for sample in samples if type(sample) is dict and "completion" in sample]
 
 
 def _charted(member: Row) -> Row:
@@ -197,3 +200,88 @@ def _fittest(members: Sequence[Row]) -> Row:
 def _shapes(matrices: Row) -> str:
     shapes = ("\N{MULTIPLICATION SIGN}".join(map(str, shape)) for shape in matrices.values())
     return shortened(", ".join(shapes))
+
+
+class _Family:
+    """The family tree: a track for each living member, and what changed at its birth."""
+
+    def __init__(self, population: Number, searched: Sequence[str]) -> None:
+        self._population, self._searched = population, searched
+        self._tracks: list[list[Number | None]] = []
+        """By generation, each track's member. A smaller generation leaves some empty."""
+        self._fitness: list[list[Number | None]] = []
+        self._line: list[int | None] = []
+        self._members: dict[Number, dict[str, object]] = {}
+
+    def add(self, members: Sequence[Row], ancestor: int | None) -> None:
+        living = {number(member["index"]): member for member in members}
+        if not 0 < len(living) == len(members) <= self._population:
+            raise ValueError(f"a generation must have 1 to {self._population} distinct members")
+        if not self._tracks and len(members) < self._population:
+            raise ValueError(f"the first generation must have {self._population} members")
+        for index, member in living.items():
+            if index not in self._members:
+                self._members[index] = self._birth(member)
+        tracks: list[float | None] = self._next_tracks(living) if self._tracks else [*living]
+        fitness = {index: optional_number(member["fitness"]) for index, member in living.items()}
+        self._tracks.append(tracks)
+        self._fitness.append([None if index is None else fitness[index] for index in tracks])
+        self._line.append(None if ancestor is None else tracks.index(members[ancestor]["index"]))
+
+    def data(self) -> dict[str, object]:
+        return {
+            "searched": self._searched,
+            "lanes": self._tracks,
+            "fitness": self._fitness,
+            "line": self._line,
+            "members": list(self._members.values()),
+        }
+
+    def _next_tracks(self, living: Mapping[Number, Row]) -> list[Number | None]:
+        """A survivor keeps its track. Copies fill the free ones in their parents' order, so that
+        their edges never cross each other."""
+        before = {index: track for track, index in enumerate(self._tracks[-1])}
+        copies = [index for index in living if index not in before]
+        waiting = iter(sorted(copies, key=lambda index: before.get(living[index]["parent"], 0)))
+        return [index if index in living else next(waiting, None) for index in self._tracks[-1]]
+
+    def _birth(self, member: Row) -> dict[str, object]:
+        parent, size = optional_number(member["parent"]), number(member["parameters"])
+        changes = describe_mutation(member["mutation"])
+        if parent in self._members and (before := self._members[parent]["size"]) != size:
+            changes.append(f"weights {before:,} → {size:,}")
+        return {
+            "index": member["index"],
+            "parent": None if parent == member["index"] else parent,
+            "label": "" if member["mut"] in (None, "None") else brief(member["mut"]),
+            "changes": changes,
+            "size": size,
+            "values": [brief(member["hyperparameters"].get(name)) for name in self._searched],
+        }
+
+
+def describe_mutation(mutation: Row | None) -> list[str]:
+    """A line for each change. A plugin's mutation may record anything."""
+    if mutation is None:
+        return []
+    kind = brief(mutation["kind"])
+    if mutation.get("skipped"):
+        return [f"{kind} could not apply"]
+    if kind == "rl_hp_mut":
+        return [f"{k} {brief(a)} → {brief(b)}" for k, (a, b) in mutation["changes"].items()]
+    if kind == "arch_mut":
+        return [_call(brief(mutation["method"]), mutation["arguments"])]
+    if kind == "act_mut":
+        return [f"activation → {brief(mutation['activation'])}"]
+    if kind == "params_mut":
+        return [f"noise of {brief(mutation['mutation_sd'])} on the weights"]
+    return [_call(kind, {key: value for key, value in mutation.items() if key != "kind"})]
+
+
+def _call(name: str, arguments: Row) -> str:
+    shown = ", ".join(
+        f"{len(value)} units" if key == "units" and type(value) is list else f"{key} {brief(value)}"
+        for key, value in arguments.items()
+        if key != "seed"
+    )
+    return f"{name} ({shown})" if shown else name
