@@ -1,1 +1,1 @@
-from agilerl.compat.images import obs_channels_to_first as obs_channels_to_first
+from agilerl.compat.vector_env import obs_channels_to_first as obs_channels_to_first

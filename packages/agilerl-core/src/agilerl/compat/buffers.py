@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from agilerl.compat.vector_env import AfterReset, note_transition, true_outcome
+from agilerl.compat.final_obs import AfterReset, final_observations, note_transition
 from agilerl.data.priorities import Priorities, importance
 from agilerl.data.replay import Indices, ReplayStorage
 from agilerl.data.replay import row_bytes as row_bytes
@@ -61,7 +61,7 @@ def _tensors(fields: Mapping[str, Any]) -> dict[str, Tensor]:
         for name, leaf in given.items()
     }
     before, after = (leaves_of(arrays, field) for field in _OBSERVATIONS)
-    reached, truncated = true_outcome(before, after, arrays["reward"], arrays["done"])
+    reached, truncated = final_observations(before, after, arrays["reward"], arrays["done"])
     for path, leaf in reached.items():
         name = "next_obs" + path
         table[name] = _tensor(name, leaf).to(table[name].device)

@@ -1,19 +1,110 @@
-"""Selection and mutation of a list of agents, for `train_*` and hand-written loops."""
+"""Creates, selects and mutates a list of agents, for `train_*` and hand-written loops."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from gymnasium import spaces
+from torch import nn
 
+from agilerl.algorithms.agent import RLAlgorithm
+from agilerl.algorithms.base import EvolvableAlgorithm
+from agilerl.algorithms.hyperparameter import declared, spellings
 from agilerl.distributed import Ranks
-from agilerl.errors import integer, number
+from agilerl.errors import UsageError, integer, nearest, number
 from agilerl.hpo.evolution import NO_MUTATION, Mutator, offspring
 from agilerl.hpo.selection import Tournament, standing
+from agilerl.plugins.registry import registry
 from agilerl.protocols import Algorithm, MutationSettings
 from agilerl.training.data_parallel import agree
 
 _Agent = TypeVar("_Agent", bound=Algorithm)
+_SPELLINGS = {"lambda": "lamb"}
+
+
+def create_population(
+    algo: str,
+    net_config: Mapping[str, object] | None,
+    INIT_HP: Mapping[str, object],
+    observation_space: spaces.Space[object] | None = None,
+    action_space: spaces.Space[object] | None = None,
+    hp_config: Mapping[str, object] | None = None,
+    actor_network: nn.Module | None = None,
+    critic_network: nn.Module | None = None,
+    agent_wrapper: Callable[..., object] | None = None,
+    wrapper_kwargs: Mapping[str, object] | None = None,
+    population_size: int = 1,
+    num_envs: int = 1,
+    device: str | torch.device = "cpu",
+    accelerator: object = None,
+    torch_compiler: str | None = None,
+    tokenizer: object = None,
+    model_name: str | None = None,
+    lora_config: object = None,
+    vllm_config: object = None,
+    algo_kwargs: Mapping[str, object] | None = None,
+) -> list[Any]:
+    """Agents of the named algorithm. `INIT_HP` holds hyperparameters by their names in capitals.
+
+    Its other keys are ignored. `algo_kwargs` go to each agent's constructor.
+    `num_envs` matters only to an algorithm that has it as a hyperparameter.
+    """
+    algorithm = registry().load("algorithm", algo)
+    options: dict[str, object] = {"num_envs": num_envs} if "num_envs" in declared(algorithm) else {}
+    options |= _keywords_from(INIT_HP or {}, algorithm)
+    parts = {
+        "observation_space": observation_space,
+        "action_space": action_space,
+        "net_config": net_config,
+        "hp_config": hp_config,
+        "actor_network": actor_network,
+        "critic_network": critic_network,
+        "wrapper_cls": agent_wrapper,
+        "wrapper_kwargs": wrapper_kwargs,
+        "accelerator": accelerator,
+        "torch_compiler": torch_compiler,
+        "tokenizer": tokenizer,
+        "model_name": model_name,
+        "lora_config": lora_config,
+        "vllm_config": vllm_config,
+    }
+    if (observation_space is None or action_space is None) and issubclass(algorithm, RLAlgorithm):
+        raise UsageError(f"{algorithm.algo} needs observation_space and action_space.")
+    options |= {name: value for name, value in parts.items() if value is not None}
+    options |= {"device": device, **(algo_kwargs or {})}
+    return algorithm.population(integer("population_size", population_size), **options)
+
+
+def _keywords_from(
+    init_hp: Mapping[str, object], algorithm: type[EvolvableAlgorithm]
+) -> dict[str, object]:
+    fields, names = declared(algorithm), _SPELLINGS | spellings(algorithm)
+    keywords: dict[str, object] = {}
+    mappings: dict[str, dict[str, object]] = {}
+    for key, value in init_hp.items():
+        name = names.get(str(key).lower(), str(key).lower())
+        keyword, _, entry = algorithm.init_hp_keywords.get(name, "").partition(".")
+        if name in fields:
+            keywords[name] = value
+        elif entry:
+            mappings.setdefault(keyword, {})[entry] = value
+        elif keyword:
+            keywords[keyword] = value
+        elif match := _misspelling_of(name, list(fields)):
+            warnings.warn(f"INIT_HP[{key!r}] is not used. Did you mean {match!r}?", stacklevel=3)
+    return keywords | mappings
+
+
+def _misspelling_of(name: str, names: list[str]) -> str | None:
+    """A near spelling, an abbreviation's long form, or a name's start: LR for LR_ACTOR."""
+    if name.startswith(("min_", "max_")) and name[4:] in names:  # a script's own search range
+        return None
+    initials = "".join(word[:1] for word in name.split("_"))
+    longer = (other for other in names if other.partition("_")[0] in (name, initials))
+    match = initials if initials in names else nearest(name, names, 0.8) or next(longer, None)
+    return match and match.upper()
 
 
 class TournamentSelection:
@@ -28,7 +119,7 @@ class TournamentSelection:
         self.eval_loop = integer("eval_loop", eval_loop)
 
     def parents(self, members: Sequence[Algorithm], rng: np.random.Generator) -> list[int]:
-        """The winner of each place, as a position in `members`."""
+        """The winner of each tournament, as an index into `members`."""
         rule = Tournament(
             self.tournament_size, self.elitism, window=self.eval_loop, places=self.population_size
         )
@@ -65,7 +156,7 @@ class Mutations:
         mutate_elite: bool = True,
         rand_seed: int | None = None,
         device: str | torch.device = "cpu",
-        accelerator: Any = None,
+        accelerator: object = None,
     ) -> None:
         weights = {
             NO_MUTATION: number("no_mutation", no_mutation, low=0),
@@ -87,8 +178,8 @@ class Mutations:
         self, population: Sequence[_Agent], pre_training_mut: bool = False
     ) -> list[_Agent]:
         """Mutate the members in place. Before training, "no mutation" is not among the choices."""
-        for place, member in enumerate(population):
-            if place == 0 and not self.mutate_elite:
+        for index, member in enumerate(population):
+            if index == 0 and not self.mutate_elite:
                 member.mut = "None"
             else:
                 self._mutator.mutate(member, self._rng or member.rng, always=pre_training_mut)

@@ -1,11 +1,12 @@
 """What the `train_*` functions share: their checks, files and reporters around the one loop."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
 from itertools import takewhile
-from typing import Any
+from typing import Any, Generic, Self, TypeVar
 
+from agilerl.algorithms.agent import RLAlgorithm
 from agilerl.compat.evolution import Mutations, TournamentSelection
 from agilerl.distributed import Ranks
 from agilerl.errors import UsageError, integer, number
@@ -16,6 +17,8 @@ from agilerl.report.guard import Guarded
 from agilerl.storage import PathLike
 from agilerl.training.data_parallel import DataParallel, agree
 from agilerl.training.loop import Loop, Plan
+
+_Agent = TypeVar("_Agent", bound=RLAlgorithm)
 
 
 def run_generations(
@@ -30,8 +33,8 @@ def run_generations(
     evolves: Callable[[], bool] | None = None,
     evolve_first: bool = False,
     target: float | None = None,
-    settings: Mapping[str, Any] | None = None,
-    wandb: Mapping[str, Any] | None = None,
+    settings: Mapping[str, object] | None = None,
+    wandb: Mapping[str, object] | None = None,
     verbose: bool = True,
     after: Callable[[], None] | None = None,
 ) -> list[list[float]]:
@@ -41,7 +44,7 @@ def run_generations(
     members have trained. `after` is called when each has been scored. `wandb` holds the options of
     that reporter, which also gets `task` and `settings`.
     """
-    refuse_other_size(tournament, population.members)
+    _refuse_other_size(tournament, len(population.members))
     threads = population.resolved()["training"]["threads"]
     plan = Plan(steps, generation_steps, episodes, target, target is not None, threads)
 
@@ -71,27 +74,24 @@ def run_generations(
     return loop.fitnesses
 
 
-def refuse_other_size(tournament: TournamentSelection | None, members: Sequence[Any]) -> None:
-    if tournament is not None and tournament.population_size != len(members):
+def _refuse_other_size(tournament: TournamentSelection | None, size: int) -> None:
+    if tournament is not None and tournament.population_size != size:
         raise UsageError(
             f"The tournament's population_size is {tournament.population_size}, but "
-            f"`pop` has {len(members)} members."
+            f"`pop` has {size} members."
         )
 
 
-_CALLER = 4  # the stack level of the user's own call, for warnings
-
-
 @dataclass
-class ClassicCall:
+class ClassicCall(Generic[_Agent]):
     """The arguments that every `train_*` function takes."""
 
-    env: Any
+    env: object
     env_name: str
     algo: str
-    pop: Sequence[Any]
-    INIT_HP: Mapping[str, Any] | None
-    MUT_P: Mapping[str, Any] | None
+    pop: Sequence[_Agent]
+    INIT_HP: Mapping[str, object] | None
+    MUT_P: Mapping[str, object] | None
     swap_channels: bool
     max_steps: int
     evo_steps: int
@@ -107,45 +107,39 @@ class ClassicCall:
     elite_path: PathLike | None
     wb: bool
     verbose: bool
-    accelerator: Any
+    accelerator: object
     wandb_api_key: str | None
-    wandb_kwargs: Mapping[str, Any] | None
+    wandb_kwargs: Mapping[str, object] | None
     engine: str
 
     @classmethod
-    def of(cls, arguments: Mapping[str, Any], kind: type, description: str) -> "ClassicCall":
-        """From the function's `locals()`. Its members must be of this `kind`."""
-        call = cls(**{name: arguments[name] for name in cls.__dataclass_fields__})
-        call._check(kind, description)
+    def of(cls, arguments: Mapping[str, Any], kind: type, description: str) -> Self:
+        """A checked call from a mapping of its arguments, such as a function's `locals()`."""
+        call = cls(**{field.name: arguments[field.name] for field in fields(cls)})
+        call.check(kind, description, stacklevel=4)
         return call
 
-    def _check(self, kind: type, description: str) -> None:
+    def check(self, kind: type, description: str, stacklevel: int = 3) -> None:
+        """The members must be of this `kind`. Warnings point at the caller of `train_*`."""
         if not len(self.pop) or not all(isinstance(member, kind) for member in self.pop):
             raise UsageError(f"`pop` must be a list of one or more {description} agents.")
-        refuse_other_size(self.tournament, self.pop)
-        for path, switch in ((self.elite_path, "save_elite"), (self.checkpoint_path, "checkpoint")):
-            if path is not None and not getattr(self, switch):
-                warnings.warn(f"Nothing is saved to {path} without `{switch}`.", stacklevel=_CALLER)
-        installed = {entry.target for _, entry in registry().entries("algorithm")}
-        bases = type(self.pop[0]).__mro__
-        own = list(takewhile(lambda b: f"{b.__module__}:{b.__name__}" not in installed, bases))
-        for method, used in (("learn", "phases"), ("get_action", "explore"), ("test", "choose")):
-            nearest = next((b for b in own if {method, used} & set(vars(b))), None)
-            if (
-                nearest
-                and used not in vars(nearest)
-                and not nearest.__module__.startswith("agilerl.")
-            ):
-                message = f"The loop does not call {nearest.__name__}.{method}."
-                warnings.warn(f"{message} Override `{used}` instead.", stacklevel=_CALLER)
+        _refuse_other_size(self.tournament, len(self.pop))
+        for message in (*self._unused_paths(), *_ignored_overrides(type(self.pop[0]))):
+            warnings.warn(message, stacklevel=stacklevel)
         for name in ("max_steps", "evo_steps", "eval_loop", "eval_steps", "checkpoint"):
             if getattr(self, name) is not None:
                 setattr(self, name, integer(name, getattr(self, name)))
         self.target = None if self.target is None else number("target", self.target)
 
+    def _unused_paths(self) -> Iterator[str]:
+        if self.elite_path is not None and not self.save_elite:
+            yield f"Nothing is saved to {self.elite_path} without `save_elite`."
+        if self.checkpoint_path is not None and not self.checkpoint:
+            yield f"Nothing is saved to {self.checkpoint_path} without `checkpoint`."
+
     def run(
         self, make: Callable[..., Population], episodes: int = 1
-    ) -> tuple[list[Any], list[list[float]]]:
+    ) -> tuple[list[_Agent], list[list[float]]]:
         """`make(members, seed=, planned_steps=, eval_steps=, engine=)` builds the population.
 
         A member is scored on `eval_loop` times this many `episodes`.
@@ -163,7 +157,7 @@ class ClassicCall:
             )
         options = {"planned_steps": steps, "eval_steps": self.eval_steps, "engine": self.engine}
         seed = ranks.on_main(lambda: int(pop[0].rng.integers(2**31)))
-        population: Any = make(pop, seed=seed, **options)
+        population = make(pop, seed=seed, **options)
         if ranks.count > 1:
             population = DataParallel(population, ranks)
         wandb = {"api_key": self.wandb_api_key, **(self.wandb_kwargs or {})}
@@ -183,7 +177,7 @@ class ClassicCall:
         )
         return population.members, fitnesses
 
-    def _save(self, members: Sequence[Any]) -> None:
+    def _save(self, members: Sequence[_Agent]) -> None:
         label = f"{self.env_name}-{self.algo}".replace("/", "-")
         if self.save_elite:
             elite = max(members, key=lambda member: member.fitness[-1])
@@ -191,8 +185,20 @@ class ClassicCall:
         before, now = members[0].steps[-2:]
         if self.checkpoint and now // self.checkpoint > before // self.checkpoint:
             suffix = "" if self.overwrite_checkpoints else f"_{now}"
-            for place, member in enumerate(members):
-                member.save_checkpoint(f"{_stem(self.checkpoint_path or label)}_{place}{suffix}.pt")
+            for index, member in enumerate(members):
+                member.save_checkpoint(f"{_stem(self.checkpoint_path or label)}_{index}{suffix}.pt")
+
+
+def _ignored_overrides(algorithm: type) -> Iterator[str]:
+    """A user's subclass may override a method that only hand-written loops call."""
+    installed = {entry.target for _, entry in registry().entries("algorithm")}
+    subclasses = list(
+        takewhile(lambda c: f"{c.__module__}:{c.__name__}" not in installed, algorithm.__mro__)
+    )
+    for method, hook in (("learn", "phases"), ("get_action", "explore"), ("test", "choose")):
+        owner = next((c for c in subclasses if {method, hook} & set(vars(c))), None)
+        if owner and hook not in vars(owner) and not owner.__module__.startswith("agilerl."):
+            yield f"The loop does not call {owner.__name__}.{method}. Override `{hook}` instead."
 
 
 def _stem(path: PathLike) -> str:

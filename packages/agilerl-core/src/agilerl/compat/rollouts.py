@@ -10,7 +10,7 @@ import torch
 from gymnasium import spaces
 
 from agilerl.algorithms.on_policy import OnPolicyAlgorithm
-from agilerl.compat.vector_env import AfterReset
+from agilerl.compat.final_obs import AfterReset
 from agilerl.data.reward_guard import RewardGuard
 from agilerl.data.rollout import Array, Rollout
 from agilerl.engine.inference import infer, member_by_member

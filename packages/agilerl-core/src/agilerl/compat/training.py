@@ -1,9 +1,8 @@
 """The `train_*` functions: the generation loop, for parts that the caller has built."""
 
-import functools
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence, Sized
+from typing import TypeVar
 
 from agilerl.algorithms.hyperparameter import declared
 from agilerl.algorithms.off_policy import OffPolicyAlgorithm
@@ -20,20 +19,21 @@ from agilerl.errors import UsageError, integer
 from agilerl.storage import PathLike
 from agilerl.training.evaluation import vec_env_for
 from agilerl.training.off_policy import OffPolicyPopulation
-from agilerl.training.offline import OfflinePopulation, time_limit_of
+from agilerl.training.offline import OfflinePopulation
 from agilerl.training.on_policy import OnPolicyPopulation
 
-_Agent = TypeVar("_Agent", bound=OffPolicyAlgorithm)
+_OffPolicy = TypeVar("_OffPolicy", bound=OffPolicyAlgorithm)
+_OnPolicy = TypeVar("_OnPolicy", bound=OnPolicyAlgorithm)
 
 
 def train_off_policy(
-    env: Any,
+    env: object,
     env_name: str,
     algo: str,
-    pop: Sequence[_Agent],
+    pop: Sequence[_OffPolicy],
     memory: ReplayBuffer,
-    INIT_HP: Mapping[str, Any] | None = None,
-    MUT_P: Mapping[str, Any] | None = None,
+    INIT_HP: Mapping[str, object] | None = None,
+    MUT_P: Mapping[str, object] | None = None,
     swap_channels: bool = False,
     max_steps: int = 1_000_000,
     evo_steps: int = 10_000,
@@ -56,12 +56,12 @@ def train_off_policy(
     elite_path: PathLike | None = None,
     wb: bool = False,
     verbose: bool = True,
-    accelerator: Any = None,
+    accelerator: object = None,
     wandb_api_key: str | None = None,
-    wandb_kwargs: Mapping[str, Any] | None = None,
+    wandb_kwargs: Mapping[str, object] | None = None,
     *,
     engine: str = "auto",
-) -> tuple[list[_Agent], list[list[float]]]:
+) -> tuple[list[_OffPolicy], list[list[float]]]:
     """Train until each member's `steps[-1]` reaches `max_steps`, or `target` is confirmed.
 
     Returns the members that the last generation scored, and a row of fitness for each generation.
@@ -72,7 +72,34 @@ def train_off_policy(
     Replay is prioritised if `memory` is a PrioritizedReplayBuffer, with priorities for each member.
     n-step windows come from `memory` too: a MultiStepReplayBuffer only sets the members' `n_step`.
     """
-    call = ClassicCall.of(locals(), OffPolicyAlgorithm, "off-policy")
+    call = ClassicCall(
+        env=env,
+        env_name=env_name,
+        algo=algo,
+        pop=pop,
+        INIT_HP=INIT_HP,
+        MUT_P=MUT_P,
+        swap_channels=swap_channels,
+        max_steps=max_steps,
+        evo_steps=evo_steps,
+        eval_steps=eval_steps,
+        eval_loop=eval_loop,
+        target=target,
+        tournament=tournament,
+        mutation=mutation,
+        checkpoint=checkpoint,
+        checkpoint_path=checkpoint_path,
+        overwrite_checkpoints=overwrite_checkpoints,
+        save_elite=save_elite,
+        elite_path=elite_path,
+        wb=wb,
+        verbose=verbose,
+        accelerator=accelerator,
+        wandb_api_key=wandb_api_key,
+        wandb_kwargs=wandb_kwargs,
+        engine=engine,
+    )
+    call.check(OffPolicyAlgorithm, "off-policy")
     if not isinstance(memory, ReplayBuffer):
         raise UsageError(f"`memory` must be a ReplayBuffer, not {memory!r}.")
     if per and not isinstance(memory, PrioritizedReplayBuffer):
@@ -86,13 +113,21 @@ def train_off_policy(
         raise UsageError("n_step=True needs an n_step_memory, or the agents' own `n_step` above 1.")
     delay = integer("learning_delay", learning_delay, low=0)
     for member in pop:
-        _fix(member, fixed)
-    lanes, alpha = vec_env_for(pop[0], env, swap_channels), getattr(memory, "alpha", 0)
-    options: dict[str, Any] = {"memory": memory, "learning_delay": delay, "alpha": alpha}
-    return call.run(functools.partial(OffPolicyPopulation, lanes=lanes, **options), lanes.count)
+        _set_and_freeze(member, fixed)
+    envs = vec_env_for(pop[0], env, swap_channels)
+    return call.run(
+        lambda members, **options: OffPolicyPopulation(
+            members, envs, memory, learning_delay=delay, alpha=_alpha(memory), **options
+        ),
+        envs.num_envs,
+    )
 
 
-def _fix(member: OffPolicyAlgorithm, values: Mapping[str, float]) -> None:
+def _alpha(memory: ReplayBuffer) -> float:
+    return memory.alpha if isinstance(memory, PrioritizedReplayBuffer) else 0
+
+
+def _set_and_freeze(member: OffPolicyAlgorithm, values: Mapping[str, float]) -> None:
     fields = {name: field for name, field in declared(type(member)).items() if name in values}
     for name, field in fields.items():
         own_value = getattr(member, name) not in (field.default, values[name])
@@ -107,16 +142,13 @@ def _fix(member: OffPolicyAlgorithm, values: Mapping[str, float]) -> None:
     member.hp_config = {k: v for k, v in member.hp_config.items() if k not in fields}
 
 
-_OnPolicy = TypeVar("_OnPolicy", bound=OnPolicyAlgorithm)
-
-
 def train_on_policy(
-    env: Any,
+    env: object,
     env_name: str,
     algo: str,
     pop: Sequence[_OnPolicy],
-    INIT_HP: Mapping[str, Any] | None = None,
-    MUT_P: Mapping[str, Any] | None = None,
+    INIT_HP: Mapping[str, object] | None = None,
+    MUT_P: Mapping[str, object] | None = None,
     swap_channels: bool = False,
     max_steps: int = 1_000_000,
     evo_steps: int = 10_000,
@@ -132,30 +164,59 @@ def train_on_policy(
     elite_path: PathLike | None = None,
     wb: bool = False,
     verbose: bool = True,
-    accelerator: Any = None,
+    accelerator: object = None,
     wandb_api_key: str | None = None,
-    wandb_kwargs: Mapping[str, Any] | None = None,
+    wandb_kwargs: Mapping[str, object] | None = None,
     *,
     engine: str = "auto",
 ) -> tuple[list[_OnPolicy], list[list[float]]]:
-    """Like `train_off_policy`. The members divide the sub-environments, or take turns on them.
+    """Like `train_off_policy`. The members divide the sub-environments, or use them one after another.
 
     A generation is split into equal rollouts, as near to each member's `learn_step` as can be.
     """
-    call = ClassicCall.of(locals(), OnPolicyAlgorithm, "on-policy")
-    lanes = vec_env_for(pop[0], env, swap_channels)
-    return call.run(functools.partial(OnPolicyPopulation, lanes=lanes), lanes.count)
+    call = ClassicCall(
+        env=env,
+        env_name=env_name,
+        algo=algo,
+        pop=pop,
+        INIT_HP=INIT_HP,
+        MUT_P=MUT_P,
+        swap_channels=swap_channels,
+        max_steps=max_steps,
+        evo_steps=evo_steps,
+        eval_steps=eval_steps,
+        eval_loop=eval_loop,
+        target=target,
+        tournament=tournament,
+        mutation=mutation,
+        checkpoint=checkpoint,
+        checkpoint_path=checkpoint_path,
+        overwrite_checkpoints=overwrite_checkpoints,
+        save_elite=save_elite,
+        elite_path=elite_path,
+        wb=wb,
+        verbose=verbose,
+        accelerator=accelerator,
+        wandb_api_key=wandb_api_key,
+        wandb_kwargs=wandb_kwargs,
+        engine=engine,
+    )
+    call.check(OnPolicyAlgorithm, "on-policy")
+    envs = vec_env_for(pop[0], env, swap_channels)
+    return call.run(
+        lambda members, **options: OnPolicyPopulation(members, envs, **options), envs.num_envs
+    )
 
 
 def train_offline(
-    env: Any,
+    env: object,
     env_name: str,
-    dataset: Any,
+    dataset: object,
     algo: str,
-    pop: Sequence[_Agent],
+    pop: Sequence[_OffPolicy],
     memory: ReplayBuffer,
-    INIT_HP: Mapping[str, Any] | None = None,
-    MUT_P: Mapping[str, Any] | None = None,
+    INIT_HP: Mapping[str, object] | None = None,
+    MUT_P: Mapping[str, object] | None = None,
     swap_channels: bool = False,
     max_steps: int = 1_000_000,
     evo_steps: int = 10_000,
@@ -171,31 +232,64 @@ def train_offline(
     elite_path: PathLike | None = None,
     wb: bool = False,
     verbose: bool = True,
-    accelerator: Any = None,
+    accelerator: object = None,
     minari_dataset_id: str | None = None,
     wandb_api_key: str | None = None,
-    wandb_kwargs: Mapping[str, Any] | None = None,
+    wandb_kwargs: Mapping[str, object] | None = None,
     *,
     engine: str = "auto",
     conservative: bool | None = None,
-) -> tuple[list[_Agent], list[list[float]]]:
+) -> tuple[list[_OffPolicy], list[list[float]]]:
     """Like `train_off_policy`, but a step is an update, and `env` only scores the members.
 
     `dataset` or `minari_dataset_id` is added to `memory`. Give neither to use what that holds.
     The members keep to the actions that it shows, unless `conservative` is False.
     """
-    call = ClassicCall.of(locals(), OffPolicyAlgorithm, "off-policy")
+    call = ClassicCall(
+        env=env,
+        env_name=env_name,
+        algo=algo,
+        pop=pop,
+        INIT_HP=INIT_HP,
+        MUT_P=MUT_P,
+        swap_channels=swap_channels,
+        max_steps=max_steps,
+        evo_steps=evo_steps,
+        eval_steps=eval_steps,
+        eval_loop=eval_loop,
+        target=target,
+        tournament=tournament,
+        mutation=mutation,
+        checkpoint=checkpoint,
+        checkpoint_path=checkpoint_path,
+        overwrite_checkpoints=overwrite_checkpoints,
+        save_elite=save_elite,
+        elite_path=elite_path,
+        wb=wb,
+        verbose=verbose,
+        accelerator=accelerator,
+        wandb_api_key=wandb_api_key,
+        wandb_kwargs=wandb_kwargs,
+        engine=engine,
+    )
+    call.check(OffPolicyAlgorithm, "off-policy")
     if not isinstance(memory, ReplayBuffer):
         raise UsageError(f"`memory` must be a ReplayBuffer, not {memory!r}.")
-    if minari_dataset_id is not None and dataset is not None and len(dataset):
+    if minari_dataset_id is not None and dataset is not None and not _is_empty(dataset):
         raise UsageError("Give dataset or minari_dataset_id, not both.")
-    lanes, alpha = vec_env_for(pop[0], env, swap_channels), getattr(memory, "alpha", 0)
+    envs = vec_env_for(pop[0], env, swap_channels)
     if (source := minari_dataset_id or dataset) is not None:
-        context = Context(time_limit_of(lanes))
+        context = Context(envs.time_limit)
         read_dataset(source, pop[0].observation_space, pop[0].action_space, context).fill(memory)
     if not len(memory):
         raise UsageError("There is no data: give dataset or minari_dataset_id.")
-    make = functools.partial(
-        OfflinePopulation, lanes=lanes, memory=memory, alpha=alpha, conservative=conservative
+    return call.run(
+        lambda members, **options: OfflinePopulation(
+            members, envs, memory, alpha=_alpha(memory), conservative=conservative, **options
+        ),
+        envs.num_envs,
     )
-    return call.run(make, lanes.count)
+
+
+def _is_empty(dataset: object) -> bool:
+    return isinstance(dataset, Sized) and not len(dataset)

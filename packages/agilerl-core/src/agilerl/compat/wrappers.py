@@ -1,4 +1,4 @@
-"""The wrappers of agents and of environments."""
+"""`RSNorm` for agents, and `Skill` for environments."""
 
 from typing import Any
 
@@ -8,16 +8,16 @@ from agilerl.algorithms.agent import RLAlgorithm
 from agilerl.errors import UsageError
 
 
-class _Switch(type):
-    def __instancecheck__(cls, agent: Any) -> bool:
+class _IsStandardised(type):
+    def __instancecheck__(cls, agent: object) -> bool:
         return isinstance(agent, RLAlgorithm) and agent.learner.normalizer.standardise
 
 
-class RSNorm(metaclass=_Switch):
+class RSNorm(metaclass=_IsStandardised):
     """Standardise all of an agent's Box observations by their running mean and deviation.
 
-    The statistics are the agent's own, so this returns the agent itself, switched over. They are
-    cloned and saved with it, and every training loop takes it.
+    The statistics are the agent's own, so this switches them on and returns the agent itself.
+    They are cloned and saved with it, and every training loop takes it.
     """
 
     def __new__(cls, agent: RLAlgorithm) -> Any:
@@ -31,7 +31,7 @@ class Skill(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Subclass it, and write `skill_reward`."""
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        result: Any = self.skill_reward(*self.env.step(action))
+        result = self.skill_reward(*self.env.step(action))
         if not isinstance(result, tuple | list) or len(result) != 5:
             raise UsageError(
                 f"{type(self).__name__}.skill_reward must return obs, reward, terminated, "

@@ -167,6 +167,6 @@ def _observations(greedy: GreedyPolicy, rng: np.random.Generator) -> dict[str, A
 
 def _mask(agent: RLAlgorithm, rng: np.random.Generator) -> Array:
     mask = rng.random(mask_width(agent.action_space)) < 0.5
-    while not agent._leaves_a_choice(mask[None]):
+    while not agent.leaves_a_choice(mask[None]):
         mask |= rng.random(len(mask)) < 0.3
     return mask

@@ -92,7 +92,7 @@ class Hooks:
 
     @hookspec
     def agilerl_selections(self) -> Iterable[Entry]:
-        """`Selection` classes, called without arguments."""
+        """`Strategy` or `Selection` classes, called without arguments."""
         raise NotImplementedError
 
     @hookspec

@@ -24,10 +24,12 @@ COMPAT_PATHS = {
     "training.train_offline": {"compat.training": "train_offline"},
     "training.train_on_policy": {"compat.training": "train_on_policy"},
     "utils": {},
-    "utils.algo_utils": {"compat.images": "obs_channels_to_first"},
+    "utils.algo_utils": {"compat.vector_env": "obs_channels_to_first"},
     "utils.utils": {
-        "compat.factories": "create_population default_progress_bar make_skill_vect_envs "
-        "make_vect_envs observation_space_channels_to_first print_hyperparams"
+        "compat.evolution": "create_population",
+        "compat.progress": "default_progress_bar print_hyperparams",
+        "compat.vector_env": "make_skill_vect_envs make_vect_envs "
+        "observation_space_channels_to_first",
     },
     "wrappers": {},
     "wrappers.agent": {"compat.wrappers": "RSNorm"},
