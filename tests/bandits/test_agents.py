@@ -15,8 +15,7 @@ import agilerl
 from agilerl.algorithms import NeuralTS, NeuralUCB
 from agilerl.hpo.mutation import Mutations
 from agilerl.wrappers.make_evolvable import MakeEvolvable
-from agilerl_bandits.algorithms.confidence import Confidence
-from agilerl_bandits.algorithms.history import History
+from agilerl_bandits.memory import Confidence, History
 from support import assert_same
 
 SPACES = spaces.Box(-1, 1, (4,)), spaces.Discrete(3)
@@ -176,7 +175,7 @@ def test_a_replayed_reward_counts_once_toward_the_spread():
     for _ in range(25):
         agent.get_action(ARMS)
     agent.learn({"obs": np.zeros((3000, 4)), "reward": np.zeros(3000)})
-    assert agent._spread() ** 2 == pytest.approx(0.8)
+    assert agent._reward_std() ** 2 == pytest.approx(0.8)
 
 
 def test_out_of_training_mode_nothing_is_explored_or_counted():
@@ -225,7 +224,7 @@ def test_each_reward_counts_once_and_for_its_own_pull():
     agent.save_checkpoint("before")
     first, *rest = (agent.pull(ARMS) for _ in range(4))
     agent.report(rest[1], True)
-    assert agent._history["reward"].nan_to_num(-1).tolist() == [-1, 1, -1]
+    assert agent.history["reward"].nan_to_num(-1).tolist() == [-1, 1, -1]
     restarted = agilerl.load("before")
     restarted.pull(ARMS)
     for who, pull in ((agent, first), (agent, rest[1]), (restarted, first)):
@@ -248,7 +247,7 @@ def test_threads_may_share_an_agent():
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(request, range(40)))
-    assert sorted(agent._history["reward"].tolist()) == list(range(40)) and agent.updates == 40
+    assert sorted(agent.history["reward"].tolist()) == list(range(40)) and agent.updates == 40
 
 
 @pytest.mark.parametrize("shared", [False, True])

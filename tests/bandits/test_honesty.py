@@ -10,9 +10,9 @@ import safetensors.numpy
 from gymnasium import spaces
 
 import agilerl
-from agilerl_bandits.tables.cells import read_cells
 from agilerl_bandits.tables.encoding import TableEncoding
-from agilerl_bandits.tables.reading import Reading
+from agilerl_bandits.tables.parsing import ParsedTable
+from agilerl_bandits.tables.raw import read_raw_table
 from agilerl_bandits.tables.splitting import split
 
 QUICK = {"label": "arm", "population": 1, "seed": 0, "progress": False}
@@ -25,7 +25,9 @@ def people(rows=200, width=3):
 
 
 def read(frame, format=2, **options):
-    return Reading.of(read_cells(frame, ["arm"]), {"label": "arm", **options}, format=format)
+    return ParsedTable.of(
+        read_raw_table(frame, ["arm"]), {"label": "arm", **options}, format=format
+    )
 
 
 def fit(frame, **options):
@@ -173,7 +175,7 @@ def test_a_wide_category_is_one_hot_up_to_a_limit_that_is_announced(caplog):
 def test_a_champion_holds_no_rows_or_names_and_still_goes_on_exactly():
     frame = people(120, 12).assign(doctor=["Quillfeather", "Ravensworth", "Stonebridge"] * 40)
     run = agilerl.train("NeuralTS", frame, steps=150, **QUICK)
-    pulled = run.best._history["obs"].numpy().copy()
+    pulled = run.best.history["obs"].numpy().copy()
     run.best.save_checkpoint("again.safetensors")
     for path in (run.out / "best" / "agent.safetensors", Path("again.safetensors")):
         assert b"ravensworth" not in path.read_bytes().lower()

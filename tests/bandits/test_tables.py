@@ -14,11 +14,11 @@ import pytest
 import agilerl
 from agilerl.plugin_api import UsageError
 from agilerl.training.api import evaluate_run
-from agilerl_bandits.tables import cells as _cells
-from agilerl_bandits.tables.cells import read_cells
+from agilerl_bandits.tables import raw
 from agilerl_bandits.tables.encoding import TableEncoding
-from agilerl_bandits.tables.reading import Reading
-from agilerl_bandits.tables.spelling import as_category, as_days, as_number
+from agilerl_bandits.tables.parsing import ParsedTable
+from agilerl_bandits.tables.raw import read_raw_table
+from agilerl_bandits.tables.values import as_category, as_days, as_number
 
 HEADER = ["price", "colour", "share", "since", "member", "offer"]
 ROWS = [
@@ -49,7 +49,7 @@ def read(source, label="offer", **options):
     if isinstance(source, str) and "\n" in source:
         Path("table.csv").write_bytes(source.encode())
         source = "table.csv"
-    return Reading.of(read_cells(source, [label]), {"label": label, **options})
+    return ParsedTable.of(read_raw_table(source, [label]), {"label": label, **options})
 
 
 def encoded(source, **options):
@@ -279,7 +279,7 @@ def test_what_cannot_be_read_is_named(table, options, message):
     ],
 )
 def test_a_file_that_cannot_be_opened_is_named(name, content, message, monkeypatch):
-    monkeypatch.setattr(_cells, "MAX_CELLS", 100)
+    monkeypatch.setattr(raw, "MAX_CELLS", 100)
     Path(name).write_bytes(content)
     with pytest.raises(ValueError, match=message):
         read(name)
@@ -311,7 +311,7 @@ def test_a_saved_agent_takes_raw_rows_in_any_form():
         "member": "true",
     }
     forms = [typed, ROWS[0][:-1], frame.iloc[0], frame[:1], next(frame.itertuples())]
-    assert len({agent._context(form).tobytes() for form in forms}) == 1
+    assert len({agent.encode(form).tobytes() for form in forms}) == 1
     assert agent.arms == ["A", "B", "C"] and agent.act(typed, [0, 0, 1]) == "C"
     assert agent.pull(typed | {"colour": "new", "PRICE": None}, [0, 1, 0]).arm == "B"
     for row, message in (
@@ -331,7 +331,7 @@ def test_an_agent_reads_as_it_learned_to():
     Path("t.tsv").write_text("load\tzip\tnew\tflag\toffer\n" + 5 * rows)
     options = {"decimal": "comma", "categorical": "zip", "population": 1, "progress": False}
     run = agilerl.train("NeuralUCB", "t.tsv", label="offer", steps=30, seed=0, **options)
-    context = run.best._context
+    context = run.best.encode
     assert (context(["900 kg", "02134", "true", "0"]) == context([900, 2134, 1, False])).all()
     assert agilerl.evaluate(run.best, "t.tsv").returns == [1] * 10
     for row, message in ((["900 lb", 1, 1, 1], "the unit 'kg'"), ([1, [1], 1, 1], "one value")):

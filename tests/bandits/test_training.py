@@ -108,7 +108,7 @@ def test_every_pull_update_and_regret_is_counted():
         own = np.array(env.rewards[place:50:2])
         assert member.regret == [0, *np.cumsum(1 - own)]
         assert member.scores == [own[:10].sum(), own[10:20].sum(), own[20:].sum()]
-        assert member._history["reward"].tolist() == env.rewards[:50]
+        assert member.history["reward"].tolist() == env.rewards[:50]
 
 
 @pytest.mark.parametrize("engine", ["plain", "stacked"])
@@ -132,7 +132,7 @@ def test_an_evolving_population_learns_and_keeps_its_confidence(engine):
         verbose=False,
     )
     assert len(rows) == 3 and max(rows[-1]) == 20
-    assert [m._history.count for m in (*members, agilerl.load("quadrants-NeuralTS-elite.pt"))] == [
+    assert [m.history.count for m in (*members, agilerl.load("quadrants-NeuralTS-elite.pt"))] == [
         120
     ] * 3
 
@@ -149,7 +149,7 @@ def test_padded_members_have_their_own_features():
             member.lr = 1e-12  # so that it does not matter when an update's result arrives
         options = {"max_steps": 20, "eval_steps": 1, "verbose": False, "engine": engine}
         train_bandits(env, "x", "y", members, ReplayBuffer(50), **options)
-        results.append(members[0]._history["obs"])
+        results.append(members[0].history["obs"])
     assert_same(*results)
 
 
@@ -234,7 +234,7 @@ def test_held_out_rows_are_never_trained_on():
     rng = np.random.default_rng(0)
     frame = pd.DataFrame(rng.normal(size=(300, 20))).assign(arm=rng.integers(2, size=300))
     run = agilerl.train("NeuralUCB", frame, label="arm", held_out=240, steps=300, **QUICK)
-    assert len(run.best._history["obs"].unique(dim=0)) <= 60
+    assert len(run.best.history["obs"].unique(dim=0)) <= 60
     assert run.journal[-1]["members"][0]["metrics"]["training_reward"] > 0.85 > 0.65 > run.score
 
 

@@ -16,10 +16,10 @@ _OPTIONS = tuple(
     )
 )
 _PATHS = {
-    "algorithms.neural_ucb_bandit": "algorithms.neural",
-    "algorithms.neural_ts_bandit": "algorithms.neural",
-    "training.train_bandits": "training.train_bandits",
-    "wrappers.learning.BanditEnv": "envs:BanditEnv",
+    "algorithms.neural_ucb_bandit": "algorithms",
+    "algorithms.neural_ts_bandit": "algorithms",
+    "training.train_bandits": "compat",
+    "wrappers.learning.BanditEnv": "compat:BanditEnv",
 }
 
 
@@ -28,9 +28,9 @@ def agilerl_algorithms() -> list[AlgorithmEntry]:
     return [
         AlgorithmEntry(
             name,
-            f"agilerl_bandits.algorithms.neural:{name}",
+            f"agilerl_bandits.algorithms:{name}",
             summary=summary,
-            population="agilerl_bandits.training.population:BanditPopulation",
+            population="agilerl_bandits.population:BanditPopulation",
             task_loader="bandit",
             options=_OPTIONS,
         )
@@ -43,7 +43,7 @@ def agilerl_algorithms() -> list[AlgorithmEntry]:
 
 @hookimpl
 def agilerl_task_loaders() -> list[Entry]:
-    return [Entry("bandit", "agilerl_bandits.training.tasks:load_task")]
+    return [Entry("bandit", "agilerl_bandits.tasks:load_task")]
 
 
 @hookimpl

@@ -1,1 +1,1 @@
-"""From a user's table to numbers: its cells, their meaning, and the encoding of a row."""
+"""From a user's table to contexts, in the order raw, values, columns, parsing, encoding."""

@@ -1,10 +1,9 @@
-"""A table's cells as they were written, from a file or a data frame."""
+"""A table's cells as they were written: from the core's reader, Parquet or a data frame."""
 
 import functools
 import itertools
 import logging
 import re
-import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,11 +11,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from agilerl.plugin_api import TABLE_SUFFIXES, UsageError, read_table, suffix_of
-from agilerl_bandits.form import Array
+from agilerl_bandits.tables.values import normalized
 
 _log = logging.getLogger("agilerl")
+Array = NDArray[Any]
 TOTAL = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt\w*|ergebnis|average|mean)\W*(\(.*\))?$")
 MAX_CELLS, MAX_COLUMNS = 200_000_000, 20_000
 _PARQUET = (".parquet", ".pq")
@@ -29,7 +30,7 @@ class Column:
     """Row i holds `values[codes[i]]`, so each distinct value is looked at once."""
 
     name: str
-    values: Any
+    values: Array
     """Text, or the numbers, dates and truth values of a typed table. An empty cell is ''."""
     codes: Array
     kind: str = ""
@@ -41,36 +42,35 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Cells:
+class RawTable:
     name: str
     columns: list[Column]
-    numbers: Array
-    """By which a user finds each row."""
+    row_numbers: Array
+    """As a spreadsheet shows them, for messages."""
     separator: str = ""
     workbook: bool = False
 
-    def take(self, rows: Array) -> "Cells":
+    def take(self, rows: Array) -> "RawTable":
         columns = [column.take(rows) for column in self.columns]
-        return replace(self, columns=columns, numbers=self.numbers[rows])
+        return replace(self, columns=columns, row_numbers=self.row_numbers[rows])
 
     def where(self, column: Column, value: int) -> str:
-        """A value, and the first place at which it stands."""
-        row = self.numbers[(column.codes == value).argmax()]
+        """For a message: a value, and where it first occurs."""
+        row = self.row_numbers[(column.codes == value).argmax()]
         return f"{column.values[value]!r:.60} in row {row}, column {column.name!r} of {self.name}"
 
-    def find(self, name: Any, purpose: str) -> int:
-        """A column's place, by its exact name, or else whatever its case and spaces."""
-        alike = self._places.get(folded(name), [])
-        matches = [place for place in alike if self.columns[place].name == str(name)] or alike
+    def find(self, name: object, purpose: str) -> int:
+        """A column's index, by its exact name, or else whatever its case and spaces."""
+        alike = self._indices.get(normalized(name), [])
+        matches = [index for index in alike if self.columns[index].name == str(name)] or alike
         if len(matches) > 1:
             raise UsageError(f"{len(matches)} columns of {self.name} are named {name!r}.")
         if not matches:
             advice = " It needs a header row, with commas, semicolons, tabs or bars between."
+            headless = len(self.columns) == 1 or self.starts_with_data
             raise UsageError(
                 f"There is no column {name!r} {purpose} in {self.name}, which has "
-                f"{listed([column.name for column in self.columns])}."
-                + advice
-                * (len(self.columns) == 1 or self.starts_with_data)
+                f"{listed([column.name for column in self.columns])}.{advice if headless else ''}"
             )
         return matches[0]
 
@@ -79,31 +79,29 @@ class Cells:
         return 2 * sum(column.name[:1].isdigit() for column in self.columns) >= len(self.columns)
 
     @functools.cached_property
-    def _places(self) -> dict[str, list[int]]:
-        places: dict[str, list[int]] = {}
-        for place, column in enumerate(self.columns):
-            places.setdefault(folded(column.name), []).append(place)
-        return places
+    def _indices(self) -> dict[str, list[int]]:
+        indices: dict[str, list[int]] = {}
+        for index, column in enumerate(self.columns):
+            indices.setdefault(normalized(column.name), []).append(index)
+        return indices
 
 
-def folded(text: Any) -> str:
-    return " ".join(unicodedata.normalize("NFKC", str(text)).casefold().split())
-
-
-def listed(names: Sequence[Any], most: int = 30) -> str:
+def listed(names: Sequence[object], most: int = 30) -> str:
     shown = ", ".join(f"{name!r:.60}" for name in names[:most])
     return shown + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
-def read_cells(source: Any, expected: Sequence[Any], every_row: bool = False) -> Cells:
+def read_raw_table(
+    source: str | Path | pd.DataFrame, expected: Sequence[object], every_row: bool = False
+) -> RawTable:
     """A file's header is the early row that has most of the `expected` names."""
     if isinstance(source, pd.DataFrame):
-        return _typed(source, "the data frame", every_row)
-    path, names = Path(source), set(map(folded, expected))
+        return _from_frame(source, "the data frame", every_row)
+    path, names = Path(source), set(map(normalized, expected))
     if not path.is_file():
         raise UsageError(f"There is no such file: {source!r}.")
     if suffix_of(path.name) in _PARQUET:
-        return _parquet(path, every_row)
+        return _from_parquet(path, every_row)
     if suffix_of(path.name) not in TABLE_SUFFIXES:
         raise UsageError(
             f"{path.name} is not named as a table. Save it as .csv, .tsv, .xlsx or .parquet."
@@ -112,36 +110,37 @@ def read_cells(source: Any, expected: Sequence[Any], every_row: bool = False) ->
     def known(cells: list[str]) -> int:
         """A row of words is likelier to be the header than one with numbers."""
         words = not any(cell.strip()[:1].isdigit() for cell in cells)
-        return len(names.intersection(map(folded, cells))) * (1 + words)
+        return len(names.intersection(map(normalized, cells))) * (1 + words)
 
-    return _coded(path.name, *read_table(path, known, every_row=every_row))
+    return _from_rows(path.name, *read_table(path, known, every_row=every_row))
 
 
-def _coded(
+def _from_rows(
     name: str, separator: str, header: list[str], rows: Iterator[tuple[int, list[str]]]
-) -> Cells:
+) -> RawTable:
     seen: list[dict[str, int]] = [{} for _ in header]
     codes: list[list[Array]] = [[] for _ in header]
     numbers: list[int] = []
-    rows = (
-        row for row in rows if [row[1][0].lstrip("\ufeff"), *row[1][1:]] != header
-    )  # a repeated header, which a run of format 1 still gets among `every_row`
+    # With `every_row`, which runs of format 1 need, the reader keeps repeated headers.
+    rows = (row for row in rows if [row[1][0].lstrip("\ufeff"), *row[1][1:]] != header)
     while part := list(itertools.islice(rows, _ROWS_AT_ONCE)):
         numbers += (number for number, _ in part)
         _refuse_size(name, len(numbers), len(header))
         padded = (cells + [""] * (len(header) - len(cells)) for _, cells in part)
-        for own, found, cells in zip(seen, codes, zip(*padded, strict=True), strict=True):
-            found.append(np.array([own.setdefault(c.strip(), len(own)) for c in cells], np.int32))
+        for known, found, cells in zip(seen, codes, zip(*padded, strict=True), strict=True):
+            found.append(
+                np.array([known.setdefault(c.strip(), len(known)) for c in cells], np.int32)
+            )
     if not numbers:
         raise UsageError(f"There are no rows in {name}.")
     columns = [
-        Column(title.strip(), _objects(own), np.concatenate(found))
-        for title, own, found in zip(header, seen, codes, strict=True)
+        Column(title.strip(), _objects(known), np.concatenate(found))
+        for title, known, found in zip(header, seen, codes, strict=True)
     ]
-    return Cells(name, columns, np.array(numbers), separator, workbook=not separator)
+    return RawTable(name, columns, np.array(numbers), separator, workbook=not separator)
 
 
-def _parquet(path: Path, every_row: bool) -> Cells:
+def _from_parquet(path: Path, every_row: bool) -> RawTable:
     import pyarrow
     from pyarrow.parquet import ParquetFile
 
@@ -151,7 +150,7 @@ def _parquet(path: Path, every_row: bool) -> Cells:
             frame = file.read().to_pandas()
     except (OSError, pyarrow.ArrowException) as error:
         raise UsageError(f"Cannot read {path.name} as Parquet: {error}") from None
-    return _typed(frame, path.name, every_row)
+    return _from_frame(frame, path.name, every_row)
 
 
 def _without_totals(frame: pd.DataFrame, name: str) -> pd.DataFrame:
@@ -159,10 +158,10 @@ def _without_totals(frame: pd.DataFrame, name: str) -> pd.DataFrame:
     end = len(frame)
     while end > 1:
         row, above = frame.iloc[end - 1], frame.iloc[: end - 1]
-        named = bool(TOTAL.match(folded(row.name)))
+        named = bool(TOTAL.match(normalized(row.name)))
         texts = [cell for cell in row if isinstance(cell, str) and any(map(str.isalpha, cell))]
-        if not named and texts and all(TOTAL.match(folded(text)) for text in texts):
-            named = "total" in folded(texts[0]) and not above.isin(texts).any(axis=None)
+        if not named and texts and all(TOTAL.match(normalized(text)) for text in texts):
+            named = "total" in normalized(texts[0]) and not above.isin(texts).any(axis=None)
         if not named:
             break
         end -= 1
@@ -171,7 +170,7 @@ def _without_totals(frame: pd.DataFrame, name: str) -> pd.DataFrame:
     return frame.iloc[:end]
 
 
-def _typed(frame: Any, name: str, every_row: bool) -> Cells:
+def _from_frame(frame: pd.DataFrame, name: str, every_row: bool) -> RawTable:
     _refuse_size(name, *frame.shape)
     if frame.empty:
         raise UsageError(f"There are no rows in {name}.")
@@ -183,13 +182,13 @@ def _typed(frame: Any, name: str, every_row: bool) -> Cells:
             codes, values = np.arange(len(series)), series
         kind = "category" * isinstance(series.dtype, pd.CategoricalDtype)
         columns.append(
-            Column(str(title).strip(), _objects(map(plain, values.tolist())), codes, kind)
+            Column(str(title).strip(), _objects(map(plain_value, values.tolist())), codes, kind)
         )
-    return Cells(name, columns, np.arange(len(frame)) + 1)
+    return RawTable(name, columns, np.arange(len(frame)) + 1)
 
 
-def plain(value: Any) -> Any:
-    """A cell without the types and gaps that are NumPy's or pandas' own."""
+def plain_value(value: object) -> object:
+    """A cell as a Python value. NumPy's and pandas' missing values become ''."""
     value = pd.Series([value])[0] if isinstance(value, np.datetime64 | np.timedelta64) else value
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, str):
@@ -197,11 +196,11 @@ def plain(value: Any) -> Any:
     return "" if pd.api.types.is_scalar(value) and pd.isna(value) else value
 
 
-def is_nested(value: Any) -> bool:
+def is_nested(value: object) -> bool:
     return isinstance(value, _NESTED)
 
 
-def _objects(values: Iterable[Any]) -> Array:
+def _objects(values: Iterable[object]) -> Array:
     return np.fromiter(values, object)
 
 

@@ -4,12 +4,11 @@ import datetime
 import decimal
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import dateutil.parser
-
-from agilerl_bandits.tables.cells import folded
 
 _GAPS = {"", "?", "na", "n/a", "n.a.", "nan", "null", "<na>", "nat", "#n/a", "#nv", "\\n"}
 _NUMERIC_GAPS = _GAPS | {"none", "nil", "missing", "unknown", "-", "--", "\u2013", "\u2014", "."}
@@ -74,16 +73,21 @@ class Number(NamedTuple):
         return bare or self.unit == unit
 
 
-def is_gap(cell: Any, among_numbers: bool = False) -> bool:
+def normalized(text: object) -> str:
+    """For comparing names and categories, whatever their case, width and spacing."""
+    return " ".join(unicodedata.normalize("NFKC", str(text)).casefold().split())
+
+
+def is_gap(cell: object, among_numbers: bool = False) -> bool:
     if not isinstance(cell, str):
         return False
     gaps = _NUMERIC_GAPS if among_numbers else _GAPS
     return cell.casefold() in gaps or bool(cell[0] == "#" and _SPREADSHEET_ERROR.fullmatch(cell))
 
 
-def as_number(cell: Any) -> Number | None:
+def as_number(cell: object) -> Number | None:
     """As in -1,234.5, 1.234,5, 1 234, 1e-3, (12), 12%, $12, 12 kg and 12:30."""
-    if isinstance(cell, str) and len(cell) < 16 and cell.isdecimal():  # the usual case, quickly
+    if isinstance(cell, str) and len(cell) < 16 and cell.isdecimal():  # a fast path
         return Number(count := float(cell), count)
     if isinstance(cell, datetime.timedelta):
         return Number(hours := cell / datetime.timedelta(hours=1), hours)
@@ -111,11 +115,11 @@ def as_number(cell: Any) -> Number | None:
     if all(map(math.isnan, values)):
         return None
     return Number(
-        values[0], values[1], re.sub(r"(?<=\w\w)s$", "", folded((match["money"] or "") + unit))
+        values[0], values[1], re.sub(r"(?<=\w\w)s$", "", normalized((match["money"] or "") + unit))
     )
 
 
-def day_first(cell: Any) -> bool | None:
+def day_first(cell: object) -> bool | None:
     """Whether a date such as 31/1/2024 shows that its day comes first. Dots always do."""
     match = isinstance(cell, str) and _DAY_AND_MONTH.match(cell)
     if not match:
@@ -125,7 +129,7 @@ def day_first(cell: Any) -> bool | None:
     return True if int(match[1]) > 12 or match[2] == "." else None
 
 
-def as_days(cell: Any, order: str | None) -> float | None:
+def as_days(cell: object, order: str | None) -> float | None:
     """Since 1970, if it is a date. NaN if it would be one in either `order`, and that is None."""
     if isinstance(cell, str):
         parts = _DAY_AND_MONTH.match(cell)
@@ -133,12 +137,13 @@ def as_days(cell: Any, order: str | None) -> float | None:
             return None
         first = day_first(cell)
         undecided = parts and first is None and int(parts[1]) != int(parts[3])
+        text = cell
         try:
-            cell = datetime.datetime.fromisoformat(cell)
+            cell = datetime.datetime.fromisoformat(text)
         except ValueError:
             try:
                 first = bool(parts) and (order == "dmy" if first is None else first)
-                cell = _DATES.parse(cell, _EPOCH, dayfirst=first)
+                cell = _DATES.parse(text, _EPOCH, dayfirst=first)
                 cell.utcoffset()  # a range of times may have passed for an impossible one
             except (ValueError, OverflowError):
                 return None
@@ -151,28 +156,28 @@ def as_days(cell: Any, order: str | None) -> float | None:
     return (moment - _EPOCH - (offset or datetime.timedelta())) / datetime.timedelta(days=1)
 
 
-def as_category(cell: Any, mark: str = "point", zeros: bool = True) -> str:
+def as_category(cell: object, mark: str = "point", keep_zeros: bool = True) -> str:
     """One text for all spellings of a category: 2, 2.0 and 2,0 agree, as do "Red." and RED.
 
-    With `zeros`, those that end a fraction count, since version 3.10 is not 3.1.
+    With `keep_zeros`, trailing zeros count, since version 3.10 is not 3.1.
     """
     number = as_number(cell)
     if not number or number.unit or re.match(r"0\d|\d{16}|\d+:", str(cell)):  # 007 is a code
-        return folded(cell).rstrip(".\0") or folded(cell)
+        return normalized(cell).rstrip(".\0") or normalized(cell)
     text = f"{number.read(mark):.15g}"
     written = str(cell).replace(",", ".")
-    return written if zeros and "." in text and written.rstrip("0") == text else text
+    return written if keep_zeros and "." in text and written.rstrip("0") == text else text
 
 
 def other_spellings(categories: Sequence[str]) -> dict[str, int]:
-    """Their places under what programs make of them: 7 of 007, 3.1 of 3.10, and 1 of true."""
+    """Their indices by what other programs turn them into: 7 for 007, 3.1 for 3.10, 1 for true."""
     found = {}
-    for place, text in enumerate(categories):
+    for index, text in enumerate(categories):
         if text in _TRUTH:
-            found[_TRUTH[text]] = place
+            found[_TRUTH[text]] = index
         if text.isdecimal() and len(text) < 100:
-            found.setdefault(str(int(text)), place)
+            found.setdefault(str(int(text)), index)
         elif re.fullmatch(r"-?\d+\.\d+0", text):
-            found[text.rstrip("0")] = place
-    own = set(categories)
-    return {text: place for text, place in found.items() if text not in own}
+            found[text.rstrip("0")] = index
+    taken = set(categories)
+    return {text: index for text, index in found.items() if text not in taken}

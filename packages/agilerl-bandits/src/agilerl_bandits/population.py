@@ -1,26 +1,26 @@
-"""Bandits that pull in turn, and all learn from every pull. A step is a pull."""
+"""Bandits that take turns to pull, and all learn from every pull. A step is a pull."""
 
 import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from agilerl.components.replay_buffer import ReplayBuffer
 from agilerl.plugin_api import EnginePopulation, UsageError
 from agilerl.protocols import Purpose, Setup, State
-from agilerl_bandits.algorithms.base import NeuralBandit, pulls_until_stale
-from agilerl_bandits.algorithms.history import History
-from agilerl_bandits.form import Array
-from agilerl_bandits.training.tasks import Simulation, Table, as_task
+from agilerl_bandits.algorithms import NeuralBandit, pulls_until_refit
+from agilerl_bandits.memory import History
+from agilerl_bandits.tables.raw import Array
+from agilerl_bandits.tasks import EnvTask, TableTask, as_task
 
 _REPLAY_ROWS, _REPLAY_BYTES = 100_000, 10**9
 """The default replay has this many pulls, or fewer if they would take more than this."""
-_LAG, _ROUND = 512, 16
-"""Updates go in rounds, which cost less when they are long. In one, a member pulls once for every
-`_LAG` pulls that it knows of, but not so often that it earns more than `_ROUND` updates.
+_PULLS_PER_LAG, _BLOCK_UPDATES = 512, 16
+"""Updates run in blocks, which cost less when they are long. For each block a member pulls once per
+`_PULLS_PER_LAG` pulls in its history, as long as that earns at most `_BLOCK_UPDATES` updates.
 """
 _KEPT_REGRETS, _KEPT_SCORES = 100_000, 10_000
 
@@ -30,8 +30,8 @@ class BanditPopulation(EnginePopulation):
 
     def __init__(
         self,
-        members: Sequence[Any],
-        task: Simulation | Table,
+        members: Sequence[NeuralBandit],
+        task: EnvTask | TableTask,
         memory: ReplayBuffer,
         *,
         seed: int,
@@ -41,7 +41,7 @@ class BanditPopulation(EnginePopulation):
         engine: str = "auto",
     ) -> None:
         for member in members:
-            member._form.check_fits(task.stream.form)
+            member.spec.check_fits(task.runner.spec)
             if member.pending not in ([], _most_experienced(members).pending):
                 raise UsageError(
                     "Members go on from the longest history of pulls, but one with another history "
@@ -49,12 +49,12 @@ class BanditPopulation(EnginePopulation):
                 )
         updates = planned_steps * members[0].learn_step
         super().__init__(members, seed=seed, planned_updates=updates, engine=engine, memory=memory)
-        self.fixed_episodes = isinstance(task, Table)
+        self.fixed_episodes = isinstance(task, TableTask)
         self._task, self._memory, self._seed = task, memory, seed
         self._eval_steps, self._episode_steps = eval_steps, episode_steps
-        self._regret, self._alone = 0.0, True
-        self._news: State = {}
-        self._resolved: dict[str, dict[str, Any]] = {}
+        self._regret, self._only_process = 0.0, True
+        self._delta: State = {}
+        self._resolved: dict[str, dict[str, object]] = {}
 
     @classmethod
     def create(cls, setup: Setup) -> Self:
@@ -63,16 +63,16 @@ class BanditPopulation(EnginePopulation):
             undo.callback(task.close)
             _refuse_unused(setup)
             resolved = task.open(setup.seed, setup.manifest)
-            form, options = task.stream.form, dict(setup.agent_options)
-            if options.pop("shared_context") not in (None, form.shared):
-                raise UsageError(f"The task gives {form}. Leave shared_context out.")
+            spec, options = task.runner.spec, dict(setup.agent_options)
+            if options.pop("shared_context") not in (None, spec.shared):
+                raise UsageError(f"The task gives {spec}. Leave shared_context out.")
             members = setup.algorithm.population(
-                setup.size, *form.spaces, seed=setup.seed, shared_context=form.shared, **options
+                setup.size, *spec.spaces, seed=setup.seed, shared_context=spec.shared, **options
             )
             for member in members:
-                member._table = task.encoding
+                member.table_encoding = task.encoding
             size = setup.manifest["replay_buffer"].get("max_size")
-            size = size or min(_REPLAY_ROWS, _REPLAY_BYTES // form.example.nbytes)
+            size = size or min(_REPLAY_ROWS, _REPLAY_BYTES // spec.example.nbytes)
             population = cls(
                 members,
                 task,
@@ -83,74 +83,82 @@ class BanditPopulation(EnginePopulation):
                 engine=training["engine"],
             )
             undo.pop_all()
-        population.threads, population._alone = training.get("threads"), setup.share == 1
+        population.threads, population._only_process = training.get("threads"), setup.share == 1
         population._resolved = resolved | {"replay_buffer": {"max_size": size}}
         return population
 
     @staticmethod
-    def assess(agent: Any, task: Any, episodes: int, seed: int, limit: int | None) -> list[float]:
+    def assess(
+        agent: NeuralBandit, task: object, episodes: int, seed: int, limit: int | None
+    ) -> list[float]:
         with contextlib.closing(as_task(task)) as opened:
             return opened.assess(agent, episodes, seed, limit)
 
-    def resolved(self) -> dict[str, dict[str, Any]]:
+    def resolved(self) -> dict[str, dict[str, object]]:
         usual = super().resolved()
         return self._resolved | {"training": usual["training"] | self._resolved.get("training", {})}
 
-    def train(self, steps: int) -> list[dict[str, Any]]:
-        """In stretches, after each of which the members take in everybody's pulls."""
+    def train(self, steps: int) -> list[dict[str, float]]:
+        """In intervals, after each of which all share their pulls and refit their confidence."""
         members, history = self.members, History()
-        history.load_state_dict(_most_experienced(members)._history.state_dict())
-        self._share(history)
+        history.load_state_dict(_most_experienced(members).history.state_dict())
+        self._share_history(history)
         self._seeds = np.random.default_rng([self._seed, *b"pulls", self.steps, *self.branch_key])
         self._outcomes = np.zeros((steps, 2))  # each pull's reward and regret
         done, losses = 0, np.zeros(len(members))
-        self._news = {"known": history.count, "regret_before": self._regret, "pulls": []}
+        self._delta = {"known": history.count, "regret_before": self._regret, "pulls": []}
         while done < steps:
-            stretch = range(steps)[done : done + max(pulls_until_stale(len(history)), len(members))]
-            turns = min(len(history) // _LAG, _ROUND // max(m.learn_step for m in members))
-            size = len(members) * max(turns, 1)
+            interval = range(steps)[
+                done : done + max(pulls_until_refit(len(history)), len(members))
+            ]
+            pulls_each = min(
+                len(history) // _PULLS_PER_LAG, _BLOCK_UPDATES // max(m.learn_step for m in members)
+            )
+            size = len(members) * max(pulls_each, 1)
             for member in members:
-                member._reassess()
+                member.refit_confidence()
             with self.learning() as mean_losses:
                 infer = self.policies(members)
-                made = [
-                    self._round(infer, stretch[i : i + size]) for i in range(len(stretch))[::size]
+                blocks = [
+                    self._pull_block(infer, interval[i : i + size])
+                    for i in range(len(interval))[::size]
                 ]
-            new = {name: np.concatenate([columns[name] for columns in made]) for name in made[0]}
+            new = {
+                name: np.concatenate([columns[name] for columns in blocks]) for name in blocks[0]
+            }
             history.add(new, max(member.history_size for member in members))
-            self._share(history)
-            self._news["pulls"] += [] if self._alone else [new]
+            self._share_history(history)
+            self._delta["pulls"] += [] if self._only_process else [new]
             for member in members:
                 member.observe(new["obs"], new["reward"])
-            losses += self._counts(stretch) * [own.get("loss", 0) for own in mean_losses]
-            done = stretch.stop
+            losses += self._counts(interval) * [by_phase.get("loss", 0) for by_phase in mean_losses]
+            done = interval.stop
         self.steps += steps
         self._regret += self._outcomes[:, 1].sum()
         return [
-            self._record(member, self._outcomes[place :: len(members)], losses[place])
-            for place, member in enumerate(members)
+            self._record(member, self._outcomes[index :: len(members)], losses[index])
+            for index, member in enumerate(members)
         ]
 
-    def _share(self, history: History) -> None:
+    def _share_history(self, history: History) -> None:
         state = history.state_dict()
         for member in self.members:
-            member._adopt(state)
-            member._has_table_rows = isinstance(self._task, Table) and len(history) > 0
+            member.set_history(state, from_table=isinstance(self._task, TableTask))
 
-    def _round(self, infer: Callable[[int, Array], Array], pulls: range) -> dict[str, Array]:
+    def _pull_block(self, infer: Callable[[int, Array], Array], pulls: range) -> dict[str, Array]:
         """Make the generation's pulls of these numbers, and start the updates that they earn."""
-        stream, members = self._task.stream, self.members
+        runner, members = self._task.runner, self.members
         contexts, arms = [], []
         for number in pulls:
             if number % (len(members) * (self._episode_steps or math.inf)) == 0:
-                stream.start(int(self._seeds.integers(2**31)))
-            place = number % len(members)
-            contexts.append(stream.rows)
-            arms.append(members[place]._pull(infer(place, stream.rows), stream.mask))
-            *self._outcomes[number], over = stream.pull(arms[-1])
+                runner.reset(int(self._seeds.integers(2**31)))
+            index = number % len(members)
+            contexts.append(runner.rows)
+            arms.append(members[index].pull_arm(infer(index, runner.rows), runner.mask))
+            *self._outcomes[number], over = runner.pull(arms[-1])
             if over:
-                stream.start()
-        columns = stream.form.columns(contexts, arms, self._outcomes[pulls, 0].tolist())
+                runner.reset()
+        columns = runner.spec.columns(contexts, arms, self._outcomes[pulls, 0].tolist())
         self._memory.add(columns)
         self.update(self._memory, (self._counts(pulls) * [m.learn_step for m in members]).tolist())
         return columns
@@ -158,7 +166,7 @@ class BanditPopulation(EnginePopulation):
     def _counts(self, pulls: range) -> Array:
         return np.bincount(np.array(pulls) % len(self.members), minlength=len(self.members))
 
-    def _record(self, member: NeuralBandit, outcomes: Array, loss: float) -> dict[str, Any]:
+    def _record(self, member: NeuralBandit, outcomes: Array, loss: float) -> dict[str, float]:
         rewards, regrets = outcomes.T
         member.steps.append(member.steps[-1] + len(rewards))
         if not len(rewards):
@@ -171,12 +179,12 @@ class BanditPopulation(EnginePopulation):
         totals = member.regret[-1] + regrets.cumsum()
         member.regret = (member.regret + totals.tolist())[-_KEPT_REGRETS:]
         metrics |= {"regret": totals[-1], "new_regret": regrets.sum()}
-        return metrics | ({"population_regret": self._regret} if self._alone else {})
+        return metrics | ({"population_regret": self._regret} if self._only_process else {})
 
     def evaluate(
-        self, agents: Sequence[Any], episodes: int, purpose: Purpose, key: Sequence[int]
+        self, agents: Sequence[NeuralBandit], episodes: int, purpose: Purpose, key: Sequence[int]
     ) -> list[list[float]]:
-        if isinstance(task := self._task, Table):
+        if isinstance(task := self._task, TableTask):
             scores = [task.score(agent, purpose, episodes) for agent in agents]
             self.evaluation_steps += sum(map(len, scores))
             return scores
@@ -184,13 +192,13 @@ class BanditPopulation(EnginePopulation):
         rng = np.random.default_rng([self._seed, *purpose.encode(), *key])
         seeds = rng.integers(2**31, size=episodes).tolist()
 
-        def choose(place: int, rows: Array, mask: Array) -> int:
-            return agents[place]._best(infer(place, rows), mask)
+        def choose(index: int, rows: Array, mask: Array) -> int:
+            return agents[index].best_arm(infer(index, rows), mask)
 
-        for place in range(len(agents)):
-            own = functools.partial(choose, place)
-            scores.append(task.stream.score(own, seeds, self._eval_steps))
-            self.evaluation_steps += task.stream.scored
+        for index in range(len(agents)):
+            policy = functools.partial(choose, index)
+            scores.append(task.runner.score(policy, seeds, self._eval_steps))
+            self.evaluation_steps += task.runner.evaluation_steps
         return scores
 
     @property
@@ -198,20 +206,20 @@ class BanditPopulation(EnginePopulation):
         return [*super().shared, "regret"]
 
     def news(self) -> State:
-        own, self._news = self._news, {}
-        before = own.pop("regret_before", self._regret)
-        own["regret"], self._regret = self._regret - before, before
-        return super().news() | own
+        delta, self._delta = self._delta, {}
+        before = delta.pop("regret_before", self._regret)
+        delta["regret"], self._regret = self._regret - before, before
+        return super().news() | delta
 
     def merge(self, news: Sequence[State]) -> None:
-        """The members' history loses their own new pulls, and gains everybody's."""
+        """In the members' history, all workers' new pulls replace this worker's."""
         super().merge(news)
-        self._regret += sum(own["regret"] for own in news)
-        if told := [own for own in news if own.get("pulls")]:
-            history = _most_experienced(self.members)._history.up_to(told[0]["known"])
-            for pulls in (pulls for own in told for pulls in own["pulls"]):
+        self._regret += sum(delta["regret"] for delta in news)
+        if with_pulls := [delta for delta in news if delta.get("pulls")]:
+            history = _most_experienced(self.members).history.up_to(with_pulls[0]["known"])
+            for pulls in (pulls for delta in with_pulls for pulls in delta["pulls"]):
                 history.add(pulls, max(member.history_size for member in self.members))
-            self._share(history)
+            self._share_history(history)
 
     def state_dict(self) -> State:
         return super().state_dict() | {
@@ -229,8 +237,8 @@ class BanditPopulation(EnginePopulation):
         self._task.close()
 
 
-def _most_experienced(members: Sequence[Any]) -> Any:
-    return max(members, key=lambda member: member._history.count)
+def _most_experienced(members: Sequence[NeuralBandit]) -> NeuralBandit:
+    return max(members, key=lambda member: member.history.count)
 
 
 def _refuse_unused(setup: Setup) -> None:
@@ -239,7 +247,7 @@ def _refuse_unused(setup: Setup) -> None:
         "dataset": setup.dataset is not None,
         "training.learning_delay": training["learning_delay"],
     }
-    if isinstance(setup.task, Table):
+    if isinstance(setup.task, TableTask):
         unused |= {f"training.{name}": training.get(name) for name in ("eval_steps", "eval_loop")}
     for name, value in unused.items():
         if value:

@@ -1,1 +1,0 @@
-"""The population, its tasks, and `train_bandits`."""
