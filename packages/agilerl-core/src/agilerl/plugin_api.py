@@ -12,18 +12,18 @@ if TYPE_CHECKING:
     from agilerl.algorithms.off_policy import OffPolicyAlgorithm
     from agilerl.algorithms.supervised import EngineAlgorithm
     from agilerl.batch import Batch, Observation, PolicyBatch, ReplayBatch, RolloutBatch
+    from agilerl.compat.final_obs import AfterReset
     from agilerl.compat.generations import ClassicCall, run_generations
-    from agilerl.compat.vector_env import AfterReset
-    from agilerl.data.tables.csv import read_csv
-    from agilerl.data.tables.table import TABLE_SUFFIXES, read_table
-    from agilerl.data.tables.text import read_text, suffix_of
+    from agilerl.data.tables import TABLE_SUFFIXES, read_csv, read_table, read_text, suffix_of
     from agilerl.distributed import Ranks
+    from agilerl.engine.inference import ActionFunction
     from agilerl.engine.optim import Adam, Optimizer
-    from agilerl.engine.phase import Critic, Network, Phase, Policy
+    from agilerl.engine.phase import Critic, Loss, Network, Phase, Policy
     from agilerl.envs.make import gymnasium_task, resolve, wrappers_of
     from agilerl.envs.masks import flat_mask
     from agilerl.envs.players import PLAYERS, Players
     from agilerl.envs.processes import Workers
+    from agilerl.envs.records import Array, Space, empty_actions
     from agilerl.envs.spaces import restore_space, space_state
     from agilerl.envs.vec import Step, VecEnv
     from agilerl.envs.vectorize import as_vec_env
@@ -65,18 +65,18 @@ _MODULES = {
     "algorithms.off_policy": "OffPolicyAlgorithm",
     "algorithms.supervised": "EngineAlgorithm",
     "batch": "Batch Observation PolicyBatch ReplayBatch RolloutBatch",
+    "compat.final_obs": "AfterReset",
     "compat.generations": "ClassicCall run_generations",
-    "compat.vector_env": "AfterReset",
-    "data.tables.csv": "read_csv",
-    "data.tables.table": "TABLE_SUFFIXES read_table",
-    "data.tables.text": "read_text suffix_of",
+    "data.tables": "TABLE_SUFFIXES read_csv read_table read_text suffix_of",
     "distributed": "Ranks",
+    "engine.inference": "ActionFunction",
     "engine.optim": "Adam Optimizer",
-    "engine.phase": "Critic Network Phase Policy",
+    "engine.phase": "Critic Loss Network Phase Policy",
     "envs.make": "gymnasium_task resolve wrappers_of",
     "envs.masks": "flat_mask",
     "envs.players": "PLAYERS Players",
     "envs.processes": "Workers",
+    "envs.records": "Array Space empty_actions",
     "envs.spaces": "restore_space space_state",
     "envs.vec": "Step VecEnv",
     "envs.vectorize": "as_vec_env",

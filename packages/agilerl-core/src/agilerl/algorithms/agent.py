@@ -329,9 +329,6 @@ class RLAlgorithm(EvolvableAlgorithm):
     def leaves_a_choice(self, mask: Array) -> bool:
         return bool(mask.any(axis=-1).all())
 
-    def _leaves_a_choice(self, mask: Array) -> bool:
-        return self.leaves_a_choice(mask)
-
     def note_masks(self, restricted: bool) -> None:
         """Tell it whether masks have forbidden any action. A team's are in its observations."""
         if restricted and not self.players:
