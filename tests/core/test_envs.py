@@ -11,7 +11,7 @@ import agilerl
 from agilerl.algorithms import DQN
 from agilerl.components import ReplayBuffer, Transition
 from agilerl.envs.encoding import Encoding
-from agilerl.envs.vec import SyncVecEnv
+from agilerl.envs.gymnasium_vec import SyncVecEnv
 from agilerl.envs.vectorize import as_vec_env
 from agilerl.training.evaluation import episode_seeds, play
 from agilerl.training.train_off_policy import train_off_policy
@@ -117,7 +117,7 @@ def test_parallel_evaluation_is_unbiased_and_the_same_for_every_member(kind):
     assert np.mean(returns) == pytest.approx(15.5, abs=3)
 
 
-def test_evaluation_does_not_depend_on_the_number_of_lanes():
+def test_evaluation_does_not_depend_on_the_number_of_envs():
     seeds = episode_seeds(20, 0)
     results = [
         play(SyncVecEnv([RandomLength() for _ in range(n)]), idle, 2, seeds)[0] for n in (1, 6)

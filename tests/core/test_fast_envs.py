@@ -11,17 +11,16 @@ from pathlib import Path
 
 import gymnasium
 import numpy as np
+import psutil
 import pytest
 from gymnasium import spaces
 from gymnasium.envs.classic_control.cartpole import CartPoleEnv, CartPoleVectorEnv
 from gymnasium.envs.registration import EnvSpec
 
 from agilerl import storage
-from agilerl.envs import probe as _probe
-from agilerl.envs import records
-from agilerl.envs import resume as _replayed
+from agilerl.envs import resume, vectorize
 from agilerl.envs.make import gymnasium_task
-from agilerl.envs.spaces import flatten
+from agilerl.envs.spaces import empty_actions, flatten, to_state
 from agilerl.envs.vectorize import as_vec_env, choose_vectorization, make_vec_env
 from agilerl.errors import MissingPluginError, UsageError
 from agilerl.training.evaluation import play
@@ -63,24 +62,24 @@ def cartpole(**config):
     return gymnasium_task("CartPole-v1", {"config": config})
 
 
-def walk(lanes, steps, seed=0):
-    """Random legal steps, with some lanes sitting out."""
+def walk(envs, steps, seed=0):
+    """Random legal steps, with some envs sitting out."""
     rng, seen = np.random.default_rng(seed), []
     for _ in range(steps):
-        actions = records.empty_actions(lanes.action_space, lanes.count)
+        actions = empty_actions(envs.action_space, envs.num_envs)
         choice, *others = flatten(actions).values()
-        choice[:] = (lanes.mask + rng.random(lanes.mask.shape)).argmax(1)
+        choice[:] = (envs.mask + rng.random(envs.mask.shape)).argmax(1)
         for leaf in others:
             leaf[:] = rng.uniform(-1, 1, leaf.shape)
-        step = lanes.step(actions, rng.random(lanes.count) < 0.8)
+        step = envs.step(actions, rng.random(envs.num_envs) < 0.8)
         ended = step.indices[step.ended]
-        lanes.renew(ended.tolist(), rng.integers(2**31, size=len(ended)).tolist())
+        envs.reset_done(ended.tolist(), rng.integers(2**31, size=len(ended)).tolist())
         seen.append(step)
     return seen
 
 
 def plain(steps):
-    return [[records.to_state(column) for column in step] for step in steps]
+    return [[to_state(column) for column in step] for step in steps]
 
 
 @pytest.fixture
@@ -90,18 +89,18 @@ def opened():
         def open_and_start(task, count, kind, seed=0, **options):
             if kind == "envpool":
                 pytest.importorskip("envpool")
-            lanes = stack.enter_context(
+            envs = stack.enter_context(
                 contextlib.closing(make_vec_env(task, count, kind, **options))
             )
-            lanes.start(range(count), range(seed, seed + count))
-            return lanes
+            envs.reset(range(count), range(seed, seed + count))
+            return envs
 
         yield open_and_start
 
 
 @pytest.fixture
 def two_cores(monkeypatch):
-    monkeypatch.setattr(_probe, "worker_count", lambda lanes: min(lanes, 2))
+    monkeypatch.setattr(vectorize, "worker_count", lambda envs: min(envs, 2))
 
 
 def test_workers_give_exactly_what_one_process_gives(opened):
@@ -114,14 +113,14 @@ def test_workers_give_exactly_what_one_process_gives(opened):
     walk(here, 5, seed=1)
     assert there.load_state_dict(here.state_dict()) == []
     assert_same(plain(walk(here, 9)), plain(walk(there, 9)))
-    assert not there.stale
+    assert not there.needs_reset
 
 
 @pytest.mark.parametrize("kind", ["sync", "native", "envpool"])
 def test_episodes_end_at_the_time_limit_and_no_reset_is_a_transition(opened, kind):
-    lanes, ages, lengths = opened(cartpole(max_episode_steps=14), 4, kind), np.zeros(4, int), []
-    assert lanes.traits.has_time_limit
-    for step in walk(lanes, 150):
+    envs, ages, lengths = opened(cartpole(max_episode_steps=14), 4, kind), np.zeros(4, int), []
+    assert envs.has_time_limit
+    for step in walk(envs, 150):
         fresh = ages[step.indices] == 0
         ages[step.indices] += 1
         assert (step.reward == 1).all()
@@ -143,30 +142,34 @@ def test_resume_is_exact(opened, kind):
     assert not np.array_equal(first.obs, second.obs)
     for steps in (0, 100):
         walk(first, steps)
-        storage.save("lanes", "lanes", first.state_dict())
-        assert second.load_state_dict(storage.read("lanes", "lanes")) == []
+        storage.save("envs", "envs", first.state_dict())
+        assert second.load_state_dict(storage.read("envs", "envs")) == []
         assert_same(plain(walk(first, 30)), plain(walk(second, 30)))
         assert_same(first.state_dict(), second.state_dict())
 
 
-def test_a_log_that_leads_elsewhere_loses_every_lane(opened, caplog):
-    lanes = opened(cartpole(), 3, "native")
-    walk(lanes, 5)
-    assert lanes.load_state_dict(lanes.state_dict() | {"seeds": [7, 8, 9]}) == [0, 1, 2]
+def test_a_log_that_leads_elsewhere_loses_every_episode(opened, caplog):
+    envs = opened(cartpole(), 3, "native")
+    walk(envs, 5)
+    assert envs.load_state_dict(envs.state_dict() | {"seeds": [7, 8, 9]}) == [0, 1, 2]
     assert "does not repeat itself" in caplog.text
 
 
-def test_a_long_log_is_stale_until_the_lanes_start_again(opened, monkeypatch):
-    monkeypatch.setattr(_replayed, "LONG_LOG", 30)
+def test_a_long_log_is_stale_until_the_envs_start_again(opened, monkeypatch):
+    monkeypatch.setattr(resume, "LONG_LOG", 30)
     ours = opened(cartpole(max_episode_steps=10), 2, "native")
     callers = as_vec_env(gymnasium.make_vec("CartPole-v1", 2))
-    callers.start([0, 1], [0, 1])
+    callers.reset([0, 1], [0, 1])
     walk(ours, 29), walk(callers, 40)
-    assert (ours.stale, callers.stale, callers.state_dict()) == (False, False, {"seed": 0})
+    assert (ours.needs_reset, callers.needs_reset, callers.state_dict()) == (
+        False,
+        False,
+        {"seed": 0},
+    )
     walk(ours, 1)
-    assert ours.stale
-    ours.start([0, 1], [0, 1])
-    assert not ours.stale
+    assert ours.needs_reset
+    ours.reset([0, 1], [0, 1])
+    assert not ours.needs_reset
 
 
 @pytest.mark.parametrize("kind", ["sync", "native", "envpool"])
@@ -191,7 +194,7 @@ def test_one_environment_twice_is_refused(kind):
         make_vec_env(lambda: env, 40, kind)
 
 
-def test_training_and_evaluation_lanes_share_no_environment():
+def test_training_and_evaluation_envs_share_no_environment():
     envs = [Dice(), Dice(), Dice()]
     task = iter([*envs, envs[0]]).__next__
     training = make_vec_env(task, 2, "sync")
@@ -267,12 +270,15 @@ def test_the_probe_leaves_no_trace(two_cores):
     [(lambda: {}["gear"], "KeyError: 'gear'"), (lambda: os._exit(3), "exited with code 3")],
 )
 def test_a_failing_worker_is_an_error(opened, fault, message):
-    lanes = opened(lambda: Dice(fault), 2, "subprocess")
+    before = set(psutil.Process().children())
+    envs = opened(lambda: Dice(fault), 2, "subprocess")
+    pids = [child.pid for child in set(psutil.Process().children()) - before]
+    assert pids
     with pytest.raises(RuntimeError, match=message):
-        walk(lanes, 3)
-    assert all(worker.poll() is not None for worker in lanes._workers._processes)
+        walk(envs, 3)
+    assert not any(map(psutil.pid_exists, pids))
     with pytest.raises(RuntimeError, match="closed"):
-        walk(lanes, 3)
+        walk(envs, 3)
 
 
 SCRIPT = """
@@ -291,16 +297,16 @@ gymnasium.register("Path-v0", "__main__:Stuck")
 import trains_when_imported
 """
 MODULE = """
-import gymnasium, numpy as np
+import gymnasium, numpy as np, psutil
 from agilerl.envs.vectorize import make_vec_env
 
 def make():
     return gymnasium.make("Class-v0") and gymnasium.make("Path-v0")
 
-lanes = make_vec_env(make, 1, "subprocess")
-lanes.start([0], [0])
-print(lanes.obs[0], lanes._workers._processes[0].pid, flush=True)
-lanes.step(np.zeros(1, int), np.ones(1, bool))
+envs = make_vec_env(make, 1, "subprocess")
+envs.reset([0], [0])
+print(envs.obs[0], psutil.Process().children()[0].pid, flush=True)
+envs.step(np.zeros(1, int), np.ones(1, bool))
 """
 
 

@@ -108,9 +108,9 @@ def test_gyms_mark_of_a_truncation_is_heeded(vector):
     make = functools.partial(
         Shows, spaces.Discrete(2), 0, 1, end=(True, False, {"TimeLimit.truncated": True})
     )
-    lanes = as_vec_env(VectorWrapper(SyncVectorEnv([make])) if vector else make())
-    lanes.start([0], [0])
-    step = lanes.step(np.zeros(1, int), np.ones(1, bool))
+    envs = as_vec_env(VectorWrapper(SyncVectorEnv([make])) if vector else make())
+    envs.reset([0], [0])
+    step = envs.step(np.zeros(1, int), np.ones(1, bool))
     assert (step.terminated[0], step.ended[0]) == (False, True)
 
 

@@ -1,12 +1,11 @@
 """Checks of what an environment returns, and the messages for one that fails."""
 
 import contextlib
-import json
 import math
 import numbers
 import reprlib
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -14,11 +13,17 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike, NDArray
 
-from agilerl.envs.spaces import flatten
+from agilerl.envs.spaces import ARRAY_SPACES, Array, Env, Space, flatten, path_of, pick, raw_dtype
 from agilerl.errors import RunError, UsageError
+from agilerl.reopening import is_reopening
+
+OLD_TRUNCATION = "TimeLimit.truncated"
+"""Environments written for Gym have one `done`, and say under this key if time ran out."""
+
+# Gymnasium's interface
 
 
-def first_reset(env: Any, *, seed: int) -> tuple[Any, ...]:
+def checked_reset(env: Env, seed: int) -> tuple[Any, ...]:
     try:
         result = env.reset(seed=seed)
     except TypeError as error:
@@ -28,7 +33,7 @@ def first_reset(env: Any, *, seed: int) -> tuple[Any, ...]:
     return _checked(env, "reset", result, "observation", "info")
 
 
-def first_step(env: Any, action: Any) -> tuple[Any, ...]:
+def checked_step(env: Env, action: object) -> tuple[Any, ...]:
     fields = ("observation", "reward", "terminated", "truncated", "info")
     result = _checked(env, "step", env.step(action), *fields)
     reward = result[1]
@@ -39,9 +44,12 @@ def first_step(env: Any, action: Any) -> tuple[Any, ...]:
     return result
 
 
-def _checked(env: Any, method: str, result: Any, *fields: str) -> tuple[Any, ...]:
-    fits = isinstance(result, tuple | list) and len(result) == len(fields)
-    if not fits or not hasattr(result[-1], "get"):
+def _checked(env: Env, method: str, result: object, *fields: str) -> tuple[Any, ...]:
+    if not (
+        isinstance(result, tuple | list)
+        and len(result) == len(fields)
+        and hasattr(result[-1], "get")
+    ):
         raise UsageError(
             f"The environment's {method} must return ({', '.join(fields)}), where info is a dict, "
             f"but gave {reprlib.repr(result)}."
@@ -49,10 +57,10 @@ def _checked(env: Any, method: str, result: Any, *fields: str) -> tuple[Any, ...
     for name, space in flatten(env.observation_space).items():
         leaf = result[0]
         try:
-            for key in json.loads(name or "[]"):
+            for key in path_of(name):
                 leaf = leaf[key]
         except (LookupError, TypeError):
-            continue  # writing it down names the part that is missing
+            continue  # `observation_writer` names the part that is missing
         if not _fits(tuple(np.shape(leaf)), space):
             raise UsageError(
                 f"The environment's {method} gave an observation{name} of shape "
@@ -61,24 +69,29 @@ def _checked(env: Any, method: str, result: Any, *fields: str) -> tuple[Any, ...
     return tuple(result)
 
 
-def _fits(shape: tuple[int, ...], space: spaces.Space[Any]) -> bool:
+def _fits(shape: tuple[int, ...], space: Space) -> bool:
     """Leading axes of length 1 do no harm. NumPy would also repeat one number to fill the space."""
     wanted = space.shape or ()
     shared = zip(reversed(shape), reversed(wanted), strict=False)
     return math.prod(shape) == math.prod(wanted) and all(a == b for a, b in shared)
 
 
-_Bound = int | NDArray[np.int64]
+# Values that their space would change
+
 _BRIGHT = 32
 """Once a picture has had pixels this large, their fractions are of no account."""
 _LARGE, _FEWEST_LEVELS = 64, 16
+"""An entry of this size or more must vary over so many values of float32."""
 _EPISODES, _OBSERVATIONS = 8, 512
+"""How long `Precision` watches."""
+_SHORT = 32
+"""Up to this many numbers are compared faster by Python than by NumPy."""
 
 
 class WholeNumbers:
     """Passes on the values of a space that is held as integers, unless that would change them."""
 
-    def __init__(self, space: spaces.Space[object], name: str = "") -> None:
+    def __init__(self, space: Space, name: str = "") -> None:
         self._space, self._name = space, name
         self._dtype = np.dtype(space.dtype if isinstance(space, spaces.Box) else np.int64)
         self._picture = self._dtype == np.uint8 and len(space.shape or ()) > 1
@@ -103,25 +116,81 @@ class WholeNumbers:
         return held
 
 
-class Limits:
-    """Where a value outside the space would be taken for another, or be far off its scale."""
+Rows = int | np.integer | slice | Array
+Writer = Callable[[Array, Rows, Any], None]
+"""`write(batch, rows, observation)`"""
 
-    def __init__(self, space: spaces.Space[object]) -> None:
-        self._leaves: list[tuple[str, object, _Bound, _Bound]] = []
+
+def observation_writer(space: Space, swap_channels: bool = False) -> Writer:
+    """Copies what an environment with this space returns into rows of `empty_observations`."""
+    leaves = [
+        (name, path_of(name), swap_channels and _is_image(leaf), _whole_numbers(leaf, name))
+        for name, leaf in flatten(space).items()
+    ]
+
+    def write(batch: Array, rows: Rows, observation: Any) -> None:
+        for name, path, swap, check in leaves:
+            leaf = observation
+            try:
+                for key in path:
+                    leaf = leaf[key]
+            except (LookupError, TypeError):
+                raise UsageError(f"An observation lacks {name}, which its space has.") from None
+            leaf = np.asarray(check(leaf)) if check else leaf
+            (batch[name] if name else batch)[rows] = np.moveaxis(leaf, -1, -3) if swap else leaf
+
+    # This runs for every environment at every step, so plain spaces get shorter ways.
+    name, _, swap, whole = leaves[0]
+    if name or swap:
+        return write
+    if whole is None:
+        return np.ndarray.__setitem__
+    safe = int if raw_dtype(space) == np.int64 else None
+
+    def write_whole(batch: Array, rows: Rows, values: ArrayLike) -> None:
+        batch[rows] = values if type(values) is safe else whole(values)
+
+    return write_whole
+
+
+def _whole_numbers(leaf: Space, name: str) -> WholeNumbers | None:
+    held_whole = isinstance(leaf, ARRAY_SPACES) and raw_dtype(leaf).kind != "f"
+    return WholeNumbers(leaf, name) if held_whole and not is_reopening() else None
+
+
+def _is_image(leaf: Space) -> bool:
+    return isinstance(leaf, spaces.Box) and len(leaf.shape) == 3
+
+
+class RangeCheck:
+    """Refuses values outside the space that would be taken for others, or be far off its scale."""
+
+    def __init__(self, space: Space) -> None:
+        self._leaves: list[tuple[str, Space, int | Array, int | Array]] = []
         for name, leaf in flatten(space).items():
-            if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
-                counts = leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec
-                self._leaves.append((name, leaf, leaf.start, leaf.start + counts.astype(int) - 1))
+            if isinstance(leaf, spaces.Discrete):
+                self._leaves.append(
+                    (name, leaf, int(leaf.start), int(leaf.start) + int(leaf.n) - 1)
+                )
+            elif isinstance(leaf, spaces.MultiDiscrete):
+                self._leaves.append(
+                    (name, leaf, leaf.start, leaf.start + leaf.nvec.astype(int) - 1)
+                )
             elif leaf.dtype == np.uint8 and len(leaf.shape) > 2 and leaf.high.max() < _BRIGHT:
                 self._leaves.append((name, leaf, 0, 8 * max(int(leaf.high.max()), 1) - 1))
 
     def __bool__(self) -> bool:
+        """Whether the space has anything to check."""
         return bool(self._leaves)
 
-    def check(self, rows: NDArray[np.int64]) -> None:
+    def check(self, batch: Array) -> None:
         for name, leaf, low, high in self._leaves:
-            values = flatten(rows)[name] if name else rows
-            if np.count_nonzero(wrong := (values < low) | (values > high)):
+            values = batch[name] if name else batch
+            if values.ndim == 1 and 0 < len(values) <= _SHORT:
+                ordered = sorted(values.tolist())
+                if low <= ordered[0] and ordered[-1] <= high:
+                    continue
+            if 1 in (wrong := (values < low) | (values > high)).tobytes():
                 raise UsageError(
                     f"An observation{name} holds {values[wrong][0]}, which lies outside its space "
                     f"{leaf}. Declare a space that has every value."
@@ -131,48 +200,41 @@ class Limits:
 class Precision:
     """Watches the first episodes for features that vary too little for their size in float32."""
 
-    def __init__(self, space: spaces.Space[object]) -> None:
+    def __init__(self, space: Space) -> None:
         boxes = {k: v for k, v in flatten(space).items() if isinstance(v, spaces.Box)}
-        self._paths = {k: json.loads(k or "[]") for k, v in boxes.items() if v.dtype != np.uint8}
-        self._shapes = {name: boxes[name].shape for name in self._paths}
+        self._sizes = {k: math.prod(v.shape) for k, v in boxes.items() if v.dtype != np.uint8}
+        """Of the leaves that are still watched."""
         self._ranges: dict[str, NDArray[np.float64]] = {}
         self._observations = self._episodes = 0
 
     def __bool__(self) -> bool:
         """Whether it is still watching."""
-        return bool(self._paths)
+        return bool(self._sizes)
 
     def see(self, observations: object, ended: int) -> None:
         """One observation or a batch, after which so many episodes ended."""
-        for name, path in list(self._paths.items()):
-            values = _leaf(observations, path)
+        for name, size in list(self._sizes.items()):
+            values = np.asarray(pick(observations, name))
             if np.can_cast(values.dtype, np.float32):
-                del self._paths[name]
+                del self._sizes[name]
                 continue
-            rows = values.reshape(-1, math.prod(self._shapes[name])).astype(np.float64)
+            rows = values.reshape(-1, size).astype(np.float64)
             rows[np.abs(rows) < _LARGE] = np.nan
             rows = np.concatenate([rows, self._ranges.get(name, rows[:0])])
             self._ranges[name] = np.stack([np.fmin.reduce(rows), np.fmax.reduce(rows)])
         self._observations, self._episodes = self._observations + 1, self._episodes + ended
         if self._episodes >= _EPISODES or self._observations >= _OBSERVATIONS:
-            names, self._paths = list(self._paths), {}
+            names, self._sizes = list(self._sizes), {}
             for name in names:
                 _refuse_if_lost(name, *self._ranges[name])
-
-
-def _leaf(value: object, path: Sequence[str | int]) -> NDArray[np.generic]:
-    for key in path:
-        value = value[key]  # type: ignore[index]
-    return np.asarray(value)
 
 
 def _refuse_if_lost(name: str, low: NDArray[np.float64], high: NDArray[np.float64]) -> None:
     with np.errstate(over="ignore", invalid="ignore"):
         gap = np.spacing(np.abs(high).astype(np.float32)).astype(np.float64)
         lost = high - low < _FEWEST_LEVELS * gap
-        lost &= high - low > np.maximum(
-            1e-12 * np.abs(high), 1e-7
-        )  # the environment's own rounding
+        # Anything smaller is the environment's own rounding.
+        lost &= high - low > np.maximum(1e-12 * np.abs(high), 1e-7)
     for i in lost.nonzero()[0][:1]:
         raise UsageError(
             f"Entry {i} of the observation{name} lies near {high[i]:.6g} and varies by "
@@ -181,15 +243,21 @@ def _refuse_if_lost(name: str, low: NDArray[np.float64], high: NDArray[np.float6
         )
 
 
+# Exceptions from the environment
+
+
 @contextlib.contextmanager
 def naming_the_environment() -> Iterator[None]:
-    """It is found in the traceback, so steps pay nothing and any kind of environment counts."""
+    """Turns an exception from an environment's `step` or `reset` into a `RunError` that says so.
+
+    The call is found in the traceback, so steps pay nothing and any kind of environment counts.
+    """
     try:
         yield
     except (UsageError, RunError):
         raise
     except Exception as error:
-        frames = [pair for pair in traceback.walk_tb(error.__traceback__) if _plays(pair[0])]
+        frames = [pair for pair in traceback.walk_tb(error.__traceback__) if _is_env_call(pair[0])]
         if not frames:
             raise
         code, line = frames[-1][0].f_code, frames[-1][1]
@@ -199,8 +267,8 @@ def naming_the_environment() -> Iterator[None]:
         ) from error
 
 
-def _plays(frame: FrameType) -> bool:
-    ours = str(frame.f_globals.get("__name__")).startswith(("agilerl.", "agilerl_"))
+def _is_env_call(frame: FrameType) -> bool:
+    internal = str(frame.f_globals.get("__name__")).startswith(("agilerl.", "agilerl_"))
     kind = type(frame.f_locals.get(next(iter(frame.f_code.co_varnames), "")))
     is_environment = hasattr(kind, "step") and hasattr(kind, "reset")
-    return frame.f_code.co_name in ("step", "reset") and is_environment and not ours
+    return frame.f_code.co_name in ("step", "reset") and is_environment and not internal

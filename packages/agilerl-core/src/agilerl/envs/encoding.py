@@ -8,11 +8,22 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from agilerl.envs.checks import WholeNumbers
-from agilerl.envs.players import RESERVED
-from agilerl.envs.spaces import ARRAY_SPACES, flatten, nest, pick, raw_dtype
+from agilerl.envs.players import is_reserved
+from agilerl.envs.spaces import (
+    ARRAY_SPACES,
+    Array,
+    Space,
+    categories,
+    flatten,
+    nest,
+    pick,
+    raw_dtype,
+    signature,
+)
 from agilerl.errors import UsageError
 
 _log = logging.getLogger("agilerl")
@@ -23,7 +34,7 @@ _SMALL_IMAGE = 24 * 24
 class Leaf:
     """A space that is not nested. Its `encoded` shape is read off its own output."""
 
-    def __init__(self, space: spaces.Space[Any], normalize_images: bool, arrange: bool) -> None:
+    def __init__(self, space: Space, normalize_images: bool, arrange: bool) -> None:
         self.shape: tuple[int, ...] = tuple(space.shape or ())
         self.dtype, axes = raw_dtype(space), len(self.shape)
         grey = axes == 2 and self.dtype == np.uint8 and min(self.shape) >= 8
@@ -35,14 +46,10 @@ class Leaf:
         self._channels_last = axes >= 3 and self.shape[-1] < self.shape[-3]
         self.is_large = self.is_image and math.prod(sorted(self.shape)[-2:]) > _SMALL_IMAGE
         self._scale = 1.0
-        self._categories: list[tuple[int, int]] = []
+        self._categories = categories(space)
         self.features = 0
         """How many running statistics it has: one for each number, or one for a whole image."""
-        if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-            counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
-            starts = np.ravel(space.start).tolist()
-            self._categories = list(zip(starts, np.ravel(counts).tolist(), strict=True))
-        elif isinstance(space, spaces.Box) and not self.is_image:
+        if isinstance(space, spaces.Box) and not self.is_image:
             self.features = math.prod(self.shape)
         elif isinstance(space, spaces.Box) and normalize_images:
             if self.dtype == np.uint8:
@@ -51,7 +58,7 @@ class Leaf:
                 self.features = 1
         self.encoded = tuple(self(self.batch(np.zeros(self.shape))).shape[1:])
 
-    def batch(self, values: Any, strict: bool = False) -> Tensor:
+    def batch(self, values: ArrayLike | Tensor, strict: bool = False) -> Tensor:
         if not isinstance(values, Tensor):
             values = self._whole(values) if strict and self._whole else values
             values = torch.from_numpy(np.array(values, dtype=self.dtype))
@@ -82,7 +89,8 @@ class Leaf:
                     # Convolutions are quicker with channels last in memory, and bytes move faster.
                     raw = torch.stack(raw.unbind(1), -1).movedim(-1, 1)
             return raw.to(torch.float32, copy=True).mul_(self._scale)
-        raw = raw.reshape(-1, math.prod(self.shape))
+        if raw.ndim != 2 or len(self.shape) != 1:
+            raw = raw.reshape(-1, math.prod(self.shape))
         if not self._categories:
             return raw.float()
         hot = [
@@ -98,9 +106,7 @@ class Encoding:
     `arrange` puts images' channels first. Without it they keep the environment's layout.
     """
 
-    def __init__(
-        self, space: spaces.Space[Any], normalize_images: bool = True, arrange: bool = False
-    ) -> None:
+    def __init__(self, space: Space, normalize_images: bool = True, arrange: bool = False) -> None:
         parts = flatten(space)
         for part in parts.values():
             if not isinstance(part, ARRAY_SPACES) or not math.prod(part.shape or ()):
@@ -115,7 +121,7 @@ class Encoding:
         """Whether values that their type would cut are refused. Agents of format 1 had them cut."""
         self.leaves = {path: Leaf(part, normalize_images, arrange) for path, part in parts.items()}
         for path, leaf in self.leaves.items():
-            leaf.features *= not path.startswith(f'["{RESERVED}')
+            leaf.features *= not is_reserved(path)
         self.features = sum(leaf.features for leaf in self.leaves.values())
         self.has_image = any(leaf.is_image for leaf in self.leaves.values())
         self.width = sum(math.prod(leaf.encoded) for leaf in self.leaves.values())
@@ -137,15 +143,15 @@ class Encoding:
                 )
 
     @property
-    def signature(self) -> Any:
+    def signature(self) -> object:
         """Equal for two spaces if a network for one can take the other's observations."""
-        return [(path, leaf.shape, math.prod(leaf.encoded)) for path, leaf in self.leaves.items()]
+        return signature(self.space)
 
     def example(self, rows: int) -> dict[str, Tensor]:
         leaves = self.leaves.items()
         return {path: leaf.batch(np.zeros((rows, *leaf.shape))) for path, leaf in leaves}
 
-    def batch(self, observations: Any) -> dict[str, Tensor]:
+    def batch(self, observations: object) -> dict[str, Tensor]:
         """One observation or several, as raw [N, *shape] tensors."""
         try:
             parts = {path: pick(observations, path) for path in self.leaves}
@@ -162,7 +168,9 @@ class Encoding:
             if not leaf.is_known(raw[path]):
                 raise UsageError(f"An observation lies outside its space: {raw[path].tolist()}.")
 
-    def samples(self, raw: Mapping[str, Any], rows: Any = slice(None)) -> list[Any]:
+    def samples(
+        self, raw: Mapping[str, Array | Tensor], rows: Array | slice = slice(None)
+    ) -> list[Array]:
         """For each leaf that has running statistics, its values as [many, features]."""
         return [
             torch.as_tensor(raw[path]).detach().cpu().numpy()[rows].reshape(-1, leaf.features)
@@ -171,17 +179,18 @@ class Encoding:
         ]
 
     def __call__(self, raw: Mapping[str, Tensor], scales: Tensor | None = None) -> Any:
-        """`scales` has five rows: each feature's shift and factor, the limit at which it is cut,
-        and the end and slope of a flatter stretch beyond that.
+        """`scales` is [5, features]: each feature's shift and factor, the limit at which it is
+        clipped, and the end and slope of a flatter stretch beyond that limit.
         """
         encoded, start = {}, 0
         for path, leaf in self.leaves.items():
             x = leaf(raw[path])
             if scales is not None and leaf.features:
-                shift, factor, limit, tail, slope = scales[:, start : start + leaf.features]
-                x, start = (x - shift) * factor, start + leaf.features
-                x = x.clamp(-tail, tail)
-                cut = x.clamp(-limit, limit)
-                x = cut + slope * (x - cut)
+                end = start + leaf.features
+                columns = scales if leaf.features == self.features else scales[:, start:end]
+                shift, factor, limit, tail, slope = columns.unbind()
+                x, start = ((x - shift) * factor).clamp(-tail, tail), end
+                clipped = x.clamp(-limit, limit)
+                x = clipped + slope * (x - clipped)
             encoded[path] = x
         return nest(encoded)

@@ -1,29 +1,28 @@
-"""VecEnv over EnvPool's C++ versions of common tasks."""
+"""EnvPool's C++ versions of common tasks as a `VecEnv`."""
 
 import dataclasses
 import importlib
 import logging
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from agilerl.envs import records
+from agilerl.envs.checks import observation_writer
 from agilerl.envs.make import Task
-from agilerl.envs.records import Space
-from agilerl.envs.resume import Replayed
-from agilerl.envs.spaces import flatten
-from agilerl.envs.stepper import Traits
-from agilerl.envs.vec import Array, Step, VecEnv
+from agilerl.envs.masks import flat_mask
+from agilerl.envs.spaces import Array, Space, flatten
+from agilerl.envs.vec import Outcome, VecEnv
 from agilerl.envs.video import Camera
+from agilerl.envs.wrappers import EnvProperties
 from agilerl.errors import UsageError, nearest
 from agilerl.plugins.extras import missing_extra
 from agilerl.redaction import without_secrets
 
 _log = logging.getLogger("agilerl")
-_OURS_TO_SET = ("num_envs", "batch_size", "seed", "env_seed")
+_SET_BY_THE_RUN = ("num_envs", "batch_size", "seed", "env_seed")
 _NO_LIMIT = 2**31 - 1
 
 
@@ -42,7 +41,7 @@ def envpool_spec(task: Task) -> tuple[str, Any]:
     if name not in known:
         guess = f" Did you mean {match!r}?" if (match := nearest(name, known, 0.8)) else ""
         raise UsageError(f"EnvPool has no task {task.id!r}.{guess}")
-    for key in task.config.keys() & _OURS_TO_SET:
+    for key in task.config.keys() & _SET_BY_THE_RUN:
         raise UsageError(f"The run sets EnvPool's {key} itself. Take it out of the task's config.")
     try:
         spec = envpool.make_spec(name, **task.config)
@@ -57,27 +56,27 @@ def envpool_spec(task: Task) -> tuple[str, Any]:
 def _spaces(task: Task, spec: Any, announce: bool) -> tuple[Space, Space]:
     """Gymnasium's where EnvPool's values fit them, so that an agent can move between the two."""
     with warnings.catch_warnings(action="ignore"):
-        own = _mended(spec.gymnasium_observation_space), spec.gymnasium_action_space
+        pooled = _fix_bounds(spec.gymnasium_observation_space), spec.gymnasium_action_space
         try:
             with task() as env:
                 usual = env.observation_space, env.action_space
         except UsageError:  # EnvPool has tasks and options that Gymnasium lacks
-            return own
-    if list(map(_layout, own)) == list(map(_layout, usual)):
+            return pooled
+    if list(map(_layout, pooled)) == list(map(_layout, usual)):
         return usual
     if announce:
         _log.warning(
             "EnvPool's %s has observations %s and actions %s, where Gymnasium's has %s and %s. "
             "An agent trained on one does not fit the other.",
-            *(task.id, *own, *usual),
+            *(task.id, *pooled, *usual),
         )
-    return own
+    return pooled
 
 
-def _mended(space: Space) -> Space:
+def _fix_bounds(space: Space) -> Space:
     """For "no lower bound" EnvPool states C++'s smallest positive number."""
     if isinstance(space, spaces.Dict):
-        return spaces.Dict([(key, _mended(part)) for key, part in space.items()])
+        return spaces.Dict([(key, _fix_bounds(part)) for key, part in space.items()])
     if isinstance(space, spaces.Box) and space.low.dtype.kind == "f":
         limits = np.finfo(space.low.dtype)
         low = np.where(space.low == limits.tiny, -np.inf, space.low)
@@ -86,80 +85,62 @@ def _mended(space: Space) -> Space:
     return space
 
 
-def _layout(space: Space) -> dict[str, Any]:
+def _layout(space: Space) -> dict[str, object]:
     return {
         name: (leaf.shape, leaf.dtype == np.uint8) if isinstance(leaf, spaces.Box) else leaf
         for name, leaf in flatten(space).items()
     }
 
 
-class _Pool(VecEnv):
-    """EnvPool takes seeds only when a pool is made, so every `start` makes a new one.
+class EnvPoolVecEnv(VecEnv):
+    """EnvPool takes seeds only when a pool is made, so every `reset` makes a new one."""
 
-    VecEnv can sit out a step, and an ended episode is reset at once.
-    """
+    independent = False
 
-    independent, seeds_each = False, True
-
-    def __init__(self, task: Task, count: int, announce: bool = True) -> None:
+    def __init__(self, task: Task, num_envs: int, announce: bool = True) -> None:
         self._camera = next((w for w, _ in task.wrappers if isinstance(w, Camera)), None)
-        task = dataclasses.replace(
-            task, wrappers=[w for w in task.wrappers if w[0] != self._camera]
-        )
+        wrappers = [entry for entry in task.wrappers if entry[0] is not self._camera]
+        task = dataclasses.replace(task, wrappers=wrappers)
         self._name, spec = envpool_spec(task)
-        limit = spec.config.max_episode_steps
-        self.time_limit = None if limit == _NO_LIMIT else limit
+        steps = spec.config.max_episode_steps
+        limit = None if steps == _NO_LIMIT else steps
         super().__init__(
-            count, *_spaces(task, spec, announce), False, Traits(bool(self.time_limit))
+            num_envs, EnvProperties(*_spaces(task, spec, announce), limit, bool(limit))
         )
-        self._config, self._write = task.config, records.writer(self.observation_space, False)
+        self._config, self._write = task.config, observation_writer(self.observation_space)
         self._pool: Any = None
         if self._camera:
             self._camera.aim(lambda: self._pool.render([0])[0], {})
 
-    def start(self, lanes: Sequence[int], seeds: Sequence[int]) -> None:
-        each = seeds[0] + np.arange(self.count)
-        each[list(lanes)] = seeds
+    def reset_simulator(self, indices: list[int], seeds: list[int]) -> None:
         self.close()
+        seeds = [seed % 2**31 for seed in seeds]
         self._pool = importlib.import_module("envpool").make_gymnasium(
-            self._name, num_envs=self.count, seed=(each % 2**31).tolist(), **self._config
+            self._name, num_envs=self.num_envs, seed=seeds, **self._config
         )
         with warnings.catch_warnings(action="ignore"):  # about the precision of its own bounds
-            self._show(*self._pool.reset())
+            self._read(*self._pool.reset())
         if self._camera:
             self._camera.after_reset()
 
-    def renew(self, lanes: Sequence[int], seeds: Sequence[int]) -> None:
-        """Nothing is left to do: `step` has seen to it."""
-
-    def step(self, actions: Array, active: Array) -> Step:
-        lanes = active.nonzero()[0]
-        before, actions = self.obs.take(lanes, 0), actions.take(lanes, 0)
-        if not len(lanes):
-            none = np.zeros(0, bool)
-            return Step(lanes, before, actions, np.zeros(0), before, self.mask[lanes], none, none)
-        self._before_step(lanes, before)
-        obs, reward, terminated, truncated, info = self._pool.step(actions, lanes)
-        self._show(obs, info)
-        after, mask = self.obs.take(lanes, 0), self.mask.take(lanes, 0)
-        ended = terminated | truncated
-        if self._camera and active[0]:
+    def step_simulator(self, indices: Array, actions: Array) -> Outcome:
+        if not len(indices):
+            return np.zeros(0), np.zeros(0, bool), np.zeros(0, bool)
+        obs, reward, terminated, truncated, info = self._pool.step(actions[indices], indices)
+        self._read(obs, info)
+        if self._camera and indices[0] == 0:
             self._camera.after_step()
-        if ended.any():
-            self._show(*self._pool.reset(lanes[ended].astype(np.int32)))
-        columns = before, actions, reward.astype(float), after, mask, terminated, ended
-        return self._mended(Step(lanes, *columns))
+        return reward.astype(float), terminated, terminated | truncated
 
-    def _show(self, obs: Any, info: Mapping[str, Any]) -> None:
+    def autoreset(self, indices: Array) -> None:
+        self._read(*self._pool.reset(indices.astype(np.int32)))
+
+    def _read(self, obs: object, info: Mapping[str, Array]) -> None:
         self._write(self.obs, info["env_id"], obs)
         if (mask := info.get("action_mask", info.get("legal_action_mask"))) is not None:
-            self.mask[info["env_id"]] = records.flat_mask(self.action_space, mask)
+            self.mask[info["env_id"]] = flat_mask(self.action_space, mask)
 
     def close(self) -> None:
         if self._pool is not None:
             self._pool.close()
         self._pool = None  # its threads end with the last reference
-
-
-class EnvPoolVecEnv(Replayed, _Pool):
-    pass

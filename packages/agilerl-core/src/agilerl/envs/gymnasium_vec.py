@@ -1,114 +1,266 @@
-"""A `VecEnv` over a Gymnasium vector environment, in any autoreset mode."""
+"""Gymnasium's environments as a `VecEnv`: a list of single ones, or a vector environment."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.envs.registration import load_env_creator
+from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from agilerl.envs import records
-from agilerl.envs.checks import Precision
-from agilerl.envs.make import Task
-from agilerl.envs.masks import NAMES, as_mask, in_info, key_in_space, vector_mask_method
-from agilerl.envs.resume import Replayed
-from agilerl.envs.spaces import flatten, nest
-from agilerl.envs.stepper import OLD_TRUNCATION, Traits, time_limit
-from agilerl.envs.vec import Array, Step, VecEnv
+from agilerl.envs.checks import (
+    OLD_TRUNCATION,
+    Precision,
+    checked_reset,
+    checked_step,
+    observation_writer,
+)
+from agilerl.envs.make import Task, close_all, refuse_repeats
+from agilerl.envs.masks import (
+    NAMES,
+    as_mask,
+    flat_mask,
+    in_info,
+    key_in_space,
+    mask_method,
+    vector_mask_method,
+)
+from agilerl.envs.spaces import Array, Env, env_value, flatten, nest, vector_value
+from agilerl.envs.vec import Outcome, VecEnv
+from agilerl.envs.wrappers import EnvProperties, layers_of, time_limit
 from agilerl.errors import UsageError
 from agilerl.reopening import is_reopening
 
+Info = Mapping[str, Any]
+
+
+class SyncVecEnv(VecEnv):
+    """Steps single environments one by one. That is faster than Gymnasium's `SyncVectorEnv`."""
+
+    def __init__(self, envs: Sequence[Env], swap_channels: bool = False) -> None:
+        super().__init__(len(envs), EnvProperties.of(envs[0]), swap_channels)
+        refuse_repeats(envs)
+        self.envs, observed = envs, envs[0].observation_space
+        self._write = observation_writer(observed, swap_channels)
+        self._precision = None if is_reopening() else Precision(observed)
+        self._discrete = isinstance(self.action_space, spaces.Discrete)
+        self._mask_key = key_in_space(observed, self.action_space)
+        self._mask_methods: dict[int, Callable[[], object] | None] = {}
+        self._has_masks = bool(self._mask_key)  # until a mask is seen, none needs clearing
+        self._checked = False  # whether the first step has been held to Gymnasium's interface
+
+    def reset_simulator(self, indices: list[int], seeds: list[int]) -> None:
+        for index, seed in zip(indices, seeds, strict=True):
+            env = self.envs[index]
+            obs, info = env.reset(seed=seed) if self._checked else checked_reset(env, seed)
+            self._write(self.obs, index, obs)
+            if index not in self._mask_methods:
+                self._mask_methods[index] = mask_method(env, self.action_space)
+                self._has_masks |= bool(self._mask_methods[index])
+            if self._has_masks or (info and in_info(info)):
+                self._read_mask(index, obs, info, terminated=False)
+            if self._precision is not None:
+                self._watch_precision(obs, ended=False)
+
+    def step_simulator(self, indices: Array, actions: Array) -> Outcome:
+        envs, rows, write, checked = self.envs, self.obs, self._write, self._checked
+        values, rewards = self._action_values(actions), list[object]()
+        terminals, ends = np.zeros(len(indices), bool), np.zeros(len(indices), bool)
+        for index in indices.tolist():
+            env, action = envs[index], values[index]
+            obs, reward, terminated, truncated, info = (
+                env.step(action) if checked else checked_step(env, action)
+            )
+            write(rows, index, obs)
+            if self._has_masks or (info and in_info(info)):
+                self._read_mask(index, obs, info, terminated)
+            if self._precision is not None:
+                self._watch_precision(obs, terminated or truncated)
+            if terminated or truncated:
+                ends[len(rewards)] = True
+                terminals[len(rewards)] = bool(terminated and not info.get(OLD_TRUNCATION))
+            rewards.append(reward.item() if type(reward) is np.ndarray else reward)
+        self._checked = True
+        return np.array(rewards, np.float64), terminals, ends
+
+    def _action_values(self, actions: Array) -> Sequence[object] | Array:
+        """Copies, since an environment may change its action in place."""
+        if self._discrete:
+            return actions.tolist()
+        if actions.ndim > 1:
+            return actions.copy()
+        return [env_value(self.action_space, row) for row in actions]
+
+    def _watch_precision(self, obs: object, ended: bool) -> None:
+        if self._precision:
+            self._precision.see(obs, bool(ended))
+        else:
+            self._precision = None
+
+    def _read_mask(
+        self, index: int, obs: Mapping[str, object], info: Info, terminated: bool
+    ) -> None:
+        if (shape := self.mask.shape[1:]) == (0,):
+            return
+        given = info[key] if (key := in_info(info)) else None
+        if given is None and self._mask_key:
+            given = as_mask(obs[self._mask_key])
+        if given is None and not terminated and (method := self._mask_methods.get(index)):
+            given = method()
+        if type(given) is not np.ndarray or given.shape != shape or given.dtype.kind not in "biu":
+            given = True if given is None else flat_mask(self.action_space, given)
+            if np.size(given) > shape[0]:
+                raise UsageError(
+                    f"One environment gave a batch of action masks: {np.shape(given)}."
+                )
+        self.mask[index], self._has_masks = given, True
+
+    def close(self) -> None:
+        envs, self.envs = self.envs, []
+        close_all(envs)
+
 
 class GymnasiumVecEnv(VecEnv):
-    """Any Gymnasium vector environment, with its wrappers. It keeps no log to resume from."""
+    """Any Gymnasium vector environment, with its wrappers, in any autoreset mode.
 
-    independent = False
+    It may return torch tensors. Then it is given tensors too, if it has a `device` attribute or
+    its tensors are not on the CPU.
+    """
 
-    def __init__(self, env: VectorEnv, swap_channels: bool = False) -> None:
-        spaces = env.single_observation_space, env.single_action_space
-        super().__init__(env.num_envs, *spaces, swap_channels, Traits.of(env))
-        self._env, self._seed = env, 0
-        self._write = records.writer(env.single_observation_space, swap_channels)
-        self._precision = None if is_reopening() else Precision(env.single_observation_space)
-        self._mask_key = key_in_space(*spaces)
+    independent = seeds_per_env = resumable = False
+
+    def __init__(
+        self, env: VectorEnv, swap_channels: bool = False, properties: EnvProperties | None = None
+    ) -> None:
+        super().__init__(env.num_envs, properties or EnvProperties.of(env), swap_channels)
+        self._env, observed = env, env.single_observation_space
+        self._write = observation_writer(observed, swap_channels)
+        self._precision = None if is_reopening() else Precision(observed)
+        self._mask_key = key_in_space(observed, self.action_space)
         # Sync and async envs of one task share their metadata, so the attribute is the safer.
         stated = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", stated))
-        self._live = np.arange(self.count)  # the lanes whose next step is not a reset
+        self._resets_next_step = self._mode is AutoresetMode.NEXT_STEP
+        self._running = np.arange(self.num_envs)
+        """The indices whose next step is a transition, and not a reset."""
+        self._gives_tensors = False
+        self._device: object = None
+        """Where it takes tensors, if it does."""
 
     @functools.cached_property
     def _mask_method(self) -> Callable[[], object] | None:
         return vector_mask_method(self._env, self.action_space)
 
-    def start(self, lanes: Sequence[int], seeds: Sequence[int]) -> None:
-        # One seed is all that every vector env takes. VecEnv derive theirs from it.
-        self._seed, self._live = int(seeds[0]), np.arange(self.count)
-        self._show(*self._env.reset(seed=self._seed))
+    def reset_simulator(self, indices: list[int], seeds: list[int]) -> None:
+        self._running = np.arange(self.num_envs)
+        obs, info = self._env.reset(seed=seeds[0])  # one seed is all that every vector env takes
+        if tensor_devices := [leaf.device for leaf in flatten(obs).values() if _is_tensor(leaf)]:
+            self._gives_tensors = True
+            declared = any(hasattr(layer, "device") for layer in layers_of(self._env))
+            if declared or tensor_devices[0].type != "cpu":
+                self._device = tensor_devices[0]
+        self._read(*self._received(obs, info))
 
-    def renew(self, lanes: Sequence[int], seeds: Sequence[int]) -> None:
-        """Nothing is left to do: `step` has seen to it."""
+    def stepping(self, active: Array) -> Array:
+        return self._running
 
-    def step(self, actions: Array, active: Array) -> Step:
-        lanes, before = self._live, self.obs.take(self._live, 0)
-        self._before_step(lanes, before)
-        given = records.several(self.action_space, actions)
-        obs, reward, terminated, truncated, info = self._env.step(given)
+    def step_simulator(self, indices: Array, actions: Array) -> Outcome:
+        values = vector_value(self.action_space, actions)
+        result = self._env.step(values if self._device is None else _to_torch(values, self._device))
+        obs, reward, terminated, truncated, info = (
+            self._received(*result) if self._gives_tensors else result
+        )
         terminated = np.asarray(terminated, bool)
         ended = np.logical_or(terminated, truncated)
-        last = info.get("final_info", info)
-        if OLD_TRUNCATION in last:
-            terminated = terminated & ~np.asarray(last[OLD_TRUNCATION], bool)
-        self._show(obs, info)
-        if self._precision:
+        if info and OLD_TRUNCATION in (final := info.get("final_info", info)):
+            terminated = terminated & ~np.asarray(final[OLD_TRUNCATION], bool)
+        self._read(obs, info)
+        if self._precision is not None:
             self._precision.see(obs, int(ended.sum()))
-        after, mask = self.obs, self.mask
-        if self._mode is AutoresetMode.NEXT_STEP:
-            self._live = (~ended).nonzero()[0]
-        elif ended.any():
-            after, mask = self._finish(ended, info)
-        columns = (actions, np.asarray(reward, np.float64), after, mask, terminated, ended)
-        return self._mended(Step(lanes, before, *[column.take(lanes, 0) for column in columns]))
+            self._precision = self._precision or None
+        if self._resets_next_step:
+            self._running = (~ended).nonzero()[0]
+        elif self._mode is AutoresetMode.SAME_STEP and ended.any():
+            self._read_final(ended, info)
+        reward = np.asarray(reward, np.float64)
+        return reward.take(indices, 0), terminated.take(indices, 0), ended.take(indices, 0)
 
-    def _finish(self, ended: Array, info: Mapping[str, Any]) -> tuple[Array, Array]:
-        """Returns where the step led, and leaves the next episodes' starts in `obs` and `mask`."""
-        after, mask = self.obs.copy(), self.mask.copy()
+    def _read_final(self, ended: Array, info: Info) -> None:
+        """Put the episodes' last observations in place of the first ones of those that follow."""
+        self._next_episodes = self.obs[ended], self.mask[ended]
+        for index in ended.nonzero()[0]:
+            self._write(self.obs, index, info["final_obs"][index])
+        final = self._masks(info.get("final_info", {}), ask=False)
+        np.copyto(self.mask, final, where=ended[:, None])
+
+    def autoreset(self, indices: Array) -> None:
+        if self._resets_next_step:
+            return
         if self._mode is AutoresetMode.SAME_STEP:
-            for lane in ended.nonzero()[0]:
-                self._write(after, lane, info["final_obs"][lane])
-            final = self._masks(after, info.get("final_info", {}), ask=False)
-            np.copyto(mask, final, where=ended[:, None])
-        else:
-            self._show(*self._env.reset(options={"reset_mask": ended.copy()}))
-            self.obs[~ended], self.mask[~ended] = after[~ended], mask[~ended]
-        return after, mask
+            self.obs[indices], self.mask[indices] = self._next_episodes
+            return
+        ended = np.zeros(self.num_envs, bool)
+        ended[indices] = True
+        others = ~ended
+        kept = self.obs[others], self.mask[others]
+        reset_mask = ended if self._device is None else _to_torch(ended, self._device)
+        self._read(*self._received(*self._env.reset(options={"reset_mask": reset_mask})))
+        self.obs[others], self.mask[others] = kept
 
-    def _show(self, obs: Any, info: Mapping[str, Any]) -> None:
+    def _received(self, *result: Any) -> tuple[Any, ...]:
+        """What `reset` or `step` returned, without tensors."""
+        return (*_to_numpy(result[:-1]), _numpy_info(result[-1])) if self._gives_tensors else result
+
+    def _read(self, obs: object, info: Info) -> None:
         self._write(self.obs, slice(None), obs)
-        self.mask[:] = self._masks(self.obs, info)
+        if self.mask.size:
+            self.mask[...] = self._masks(info)
 
-    def _masks(self, obs: Array, info: Mapping[str, Any], ask: bool = True) -> Array | bool:
-        if key := in_info(info):
-            masks = records.flat_mask(self.action_space, info[key])
+    def _masks(self, info: Info, ask: bool = True) -> Array | bool:
+        if info and (key := in_info(info)):
+            masks = flat_mask(self.action_space, info[key])
+            # Gymnasium notes under `_key` which environments gave `key` at all.
             return masks | ~info[f"_{key}"][:, None] if f"_{key}" in info else masks
         if self._mask_key:
-            return as_mask(nest(flatten(obs))[self._mask_key])
+            return as_mask(nest(flatten(self.obs))[self._mask_key])
         if self._mask_method and ask:
-            return records.flat_mask(self.action_space, self._mask_method())
+            return flat_mask(self.action_space, self._mask_method())
         return True
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"seed": self._seed}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> list[int]:
-        self.start(range(self.count), [state["seed"]])
-        return list(range(self.count))
 
     def close(self) -> None:
         self._env.close()
+
+
+def _is_tensor(value: object) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def _to_numpy(value: Any) -> Any:
+    if _is_tensor(value):
+        return value.numpy(force=True)
+    if isinstance(value, Mapping):
+        return {key: _to_numpy(part) for key, part in value.items()}
+    if isinstance(value, list) or (isinstance(value, np.ndarray) and value.dtype == object):
+        return list(map(_to_numpy, value))
+    return tuple(map(_to_numpy, value)) if isinstance(value, tuple) else value
+
+
+def _numpy_info(info: Info) -> Info:
+    """Only the entries that are read. The others may be large, and stay on their device."""
+    read = (*NAMES, *(f"_{name}" for name in NAMES), OLD_TRUNCATION, "final_obs")
+    final = {"final_info": _numpy_info(info["final_info"])} if "final_info" in info else {}
+    return {key: _to_numpy(info[key]) for key in read if key in info} | final
+
+
+def _to_torch(value: object, device: object) -> object:
+    as_tensor = sys.modules["torch"].as_tensor
+    return nest({name: as_tensor(leaf, device=device) for name, leaf in flatten(value).items()})
 
 
 class NoNativeError(UsageError):
@@ -116,42 +268,48 @@ class NoNativeError(UsageError):
         super().__init__(f'Vectorization "native" cannot run this task: {reason}. Use "auto".')
 
 
-class NativeVecEnv(Replayed, GymnasiumVecEnv):
-    def __init__(self, task: Task, count: int) -> None:
+class NativeVecEnv(GymnasiumVecEnv):
+    """A registered id's own vector environment, if that is the same task as its single one."""
+
+    resumable = True
+
+    def __init__(self, task: Task, num_envs: int) -> None:
         if task.id is None:
             raise NoNativeError("it is a function, not a registered id")
         if task.wrappers:
             raise NoNativeError("wrappers apply only to single environments")
         with task() as single:
-            spaces = single.observation_space, single.action_space
-            spec, self.time_limit = single.unwrapped.spec, time_limit(single)
+            expected = single.observation_space, single.action_space
+            spec, limit = single.unwrapped.spec, time_limit(single)
             if any(hasattr(type(single.unwrapped), name) for name in NAMES):
                 raise NoNativeError("its action mask comes from a method")
         if spec is None or spec.vector_entry_point is None:
             raise NoNativeError(f"{task.id} has no vector_entry_point")
         with contextlib.ExitStack() as undo:
-            env = self._make(task, gymnasium.spec(spec.id), count)
+            env = _make_vector_env(task, gymnasium.spec(spec.id), num_envs, limit)
             undo.callback(env.close)
-            if (env.single_observation_space, env.single_action_space) != spaces:
+            if (env.single_observation_space, env.single_action_space) != expected:
                 raise NoNativeError("the spaces of its vector environment are different ones")
             if "autoreset_mode" not in env.metadata:
                 raise NoNativeError("its vector environment does not state its autoreset_mode")
-            super().__init__(env)
+            properties = dataclasses.replace(EnvProperties.of(env), time_limit=limit)
+            super().__init__(env, properties=properties)
             undo.pop_all()
 
-    def _make(self, task: Task, spec: gymnasium.envs.registration.EnvSpec, count: int) -> VectorEnv:
-        config = {key: value for key, value in task.config.items() if key != "disable_env_checker"}
-        if config.pop("max_episode_steps", None) == -1:
-            raise NoNativeError("its vector environment cannot run without a time limit")
-        try:
-            if self.time_limit:
-                # No TimeLimit wrapper goes around it, and `**kwargs` might swallow the limit.
-                entry = spec.vector_entry_point
-                creator = entry if callable(entry) else load_env_creator(str(entry))
-                if "max_episode_steps" not in inspect.signature(creator).parameters:
-                    raise TypeError("it takes no max_episode_steps")
-                config["max_episode_steps"] = self.time_limit
-            return gymnasium.make_vec(spec, count, "vector_entry_point", **config)
-        except Exception as error:
-            cause = f"{type(error).__name__}: {error}"
-            raise NoNativeError(f"its vector environment could not be made ({cause})") from error
+
+def _make_vector_env(task: Task, spec: EnvSpec, num_envs: int, limit: int | None) -> VectorEnv:
+    config = {key: value for key, value in task.config.items() if key != "disable_env_checker"}
+    if config.pop("max_episode_steps", None) == -1:
+        raise NoNativeError("its vector environment cannot run without a time limit")
+    try:
+        if limit:
+            # No TimeLimit wrapper goes around it, and `**kwargs` might swallow the limit.
+            entry = spec.vector_entry_point
+            creator = entry if callable(entry) else load_env_creator(str(entry))
+            if "max_episode_steps" not in inspect.signature(creator).parameters:
+                raise TypeError("it takes no max_episode_steps")
+            config["max_episode_steps"] = limit
+        return gymnasium.make_vec(spec, num_envs, "vector_entry_point", **config)
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise NoNativeError(f"its vector environment could not be made ({cause})") from error

@@ -1,33 +1,42 @@
-"""From what a user names as the task to a factory of environments."""
+"""From what a user names as the task to single environments."""
 
+import contextlib
 import importlib
 import pkgutil
+import random
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import gymnasium
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
-from agilerl.envs.running_stats import Bypass
+from agilerl.envs.spaces import Env
+from agilerl.envs.wrappers import Bypass
 from agilerl.errors import MissingPluginError, UsageError
 from agilerl.reopening import is_reopening
 
-EnvFactory = Callable[[], gymnasium.Env[Any, Any]]
+EnvFactory = Callable[[], Env]
+WrapperEntry = tuple[Callable[..., Any], Mapping[str, object]]
+"""A wrapper and its options."""
 _UNREGISTERED = (gymnasium.error.NameNotFound, gymnasium.error.NamespaceNotFound)
 _SEVERAL_AGENTS = " For several agents, agilerl[marl] has algorithms, and SelfPlay(task) for games."
+
+
+class Closable(Protocol):
+    def close(self) -> None: ...
 
 
 @dataclass(eq=False)
 class Task:
     """Makes a new environment at each call."""
 
-    source: str | Callable[..., Any]
+    source: str | Callable[..., object]
     config: dict[str, Any]
-    wrappers: list[tuple[Callable[..., Any], Mapping[str, Any]]]
+    wrappers: list[WrapperEntry]
     vectorization: str = "auto"
     bypass: Bypass | None = field(default_factory=lambda: None if is_reopening() else Bypass())
 
@@ -35,7 +44,7 @@ class Task:
     def id(self) -> str | None:
         return self.source if isinstance(self.source, str) else None
 
-    def __call__(self, *, checked: bool = True) -> gymnasium.Env[Any, Any]:
+    def __call__(self, *, checked: bool = True) -> Env:
         """Gymnasium's checks cost time at every step, and one environment of many can make them."""
         env = self.build(checked)
         if not isinstance(env, gymnasium.Env):
@@ -50,10 +59,11 @@ class Task:
 
     def build(self, checked: bool = True) -> Any:
         """Whatever the source makes, with its wrappers."""
+        env: object
         try:
             if isinstance(self.source, str):
-                env = make_registered(self.source, **self.config)
-                env = env if checked else _unchecked(env)
+                made = make_registered(self.source, **self.config)
+                env = made if checked else _unchecked(made)
             else:
                 env = self.source(**self.config)
             bypass = self.bypass or (lambda env: env)
@@ -70,7 +80,7 @@ class Task:
         return env
 
 
-def gymnasium_task(task: Any, environment: Mapping[str, Any]) -> Task:
+def gymnasium_task(task: object, environment: Mapping[str, Any]) -> Task:
     """`task` is an id, a factory, or None when the manifest gives an `entrypoint`."""
     if entrypoint := environment.get("entrypoint"):
         task = resolve(entrypoint)
@@ -85,7 +95,7 @@ def gymnasium_task(task: Any, environment: Mapping[str, Any]) -> Task:
     return Task(task, config, wrappers_of(environment), environment.get("vectorization", "auto"))
 
 
-def _id_or_factory(path: str) -> Any:
+def _id_or_factory(path: str) -> str | Callable[..., object]:
     """`module:Name` is an id that the module registers, or else a class or function in it."""
     module, _, name = path.partition(":")
     found = getattr(resolve(module), name, None)
@@ -97,8 +107,43 @@ def as_task(task: EnvFactory) -> Task:
     return task if isinstance(task, Task) else gymnasium_task(task, {})
 
 
-def _unchecked(env: Any) -> Any:
-    if type(env) in (OrderEnforcing, PassiveEnvChecker):
+def make_envs(task: Task, count: int, in_use: Sequence[Env] = ()) -> list[Env]:
+    """New environments, none of them among those `in_use`. A failure leaves none open."""
+    envs: list[Env] = []
+    seen = {id(env.unwrapped) for env in in_use}
+    try:
+        while len(envs) < count:
+            env = task(checked=not envs)
+            refuse_repeats([env], seen)
+            envs.append(env)
+            for space in (env.observation_space, env.action_space):  # it may sample from them
+                space.seed(random.getrandbits(31))
+    except BaseException:
+        close_all(envs)
+        raise
+    return envs
+
+
+def refuse_repeats(envs: Iterable[Env], seen: set[int] | None = None) -> None:
+    """`seen` holds the `id` of each unwrapped environment so far, and gains those of `envs`."""
+    seen = set() if seen is None else seen
+    for env in envs:
+        if id(env.unwrapped) in seen:
+            raise UsageError(
+                "The task's function returns one environment again and again. It must make a new "
+                "one at each call."
+            )
+        seen.add(id(env.unwrapped))
+
+
+def close_all(envs: Iterable[Closable]) -> None:
+    with contextlib.ExitStack() as stack:  # goes on after one that fails
+        for env in envs:
+            stack.callback(env.close)
+
+
+def _unchecked(env: Env) -> Env:
+    if type(env) is OrderEnforcing or type(env) is PassiveEnvChecker:
         return _unchecked(env.env)
     if type(env) is TimeLimit:
         env.env = _unchecked(env.env)
@@ -117,7 +162,7 @@ def register(name: str) -> None:
             raise MissingPluginError(f"{name} needs a package that is missing. {advice}") from None
 
 
-def make_registered(name: Any, /, **config: Any) -> gymnasium.Env[Any, Any]:
+def make_registered(name: str, /, **config: Any) -> Env:
     register(name)
     try:
         return gymnasium.make(name, **config)
@@ -134,12 +179,12 @@ def make_registered(name: Any, /, **config: Any) -> gymnasium.Env[Any, Any]:
         raise UsageError(f"Unknown task {name!r}. {error}{advice}") from None
 
 
-def wrappers_of(environment: Mapping[str, Any]) -> list[tuple[Any, Mapping[str, Any]]]:
+def wrappers_of(environment: Mapping[str, Any]) -> list[WrapperEntry]:
     """The wrappers that a manifest's `environment` section lists, each with its options."""
     return [_wrapper(entry) for entry in environment.get("wrappers") or []]
 
 
-def _wrapper(entry: Any) -> tuple[Callable[..., Any], Mapping[str, Any]]:
+def _wrapper(entry: object) -> WrapperEntry:
     """A wrapper is a path, a mapping from one path to its options, or a video's camera."""
     if callable(entry):
         return entry, {}
@@ -160,6 +205,6 @@ def resolve(path: str) -> Any:
         return pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
         frames = traceback.extract_tb(error.__traceback__)
-        own = [f" ({f.filename}, line {f.lineno})" for f in frames if f.name == "<module>"]
-        where = own[0] if own else ". Modules are looked for in the working folder too"
+        lines = [f" ({f.filename}, line {f.lineno})" for f in frames if f.name == "<module>"]
+        where = lines[0] if lines else ". Modules are looked for in the working folder too"
         raise UsageError(f"Cannot import {path!r}: {error}{where}.") from None

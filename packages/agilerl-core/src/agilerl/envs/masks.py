@@ -4,120 +4,125 @@ import contextlib
 import functools
 import inspect
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from agilerl.envs.running_stats import layers_of
+from agilerl.envs.spaces import Array, Space
+from agilerl.envs.wrappers import layers_of
 from agilerl.errors import UsageError
 
 Mask = NDArray[np.bool_]
+NAMES = ("action_mask", "action_masks")
+_Layout: TypeAlias = "tuple[int, ...] | list[_Layout] | dict[str, _Layout]"
+"""The shape of one part's mask, or the layouts of several parts."""
+
+# Reading a mask
 
 
-def mask_width(space: spaces.Space[Any]) -> int:
-    return _width(_outline(space))
+def mask_width(space: Space) -> int:
+    return _width(_layout(space))
 
 
-def flat_mask(space: spaces.Space[Any], value: Any) -> Mask:
+def flat_mask(space: Space, value: object) -> Mask:
     """[..., width], from a flat array or from Gymnasium's form, single or batched."""
-    outline = _outline(space)
+    layout = _layout(space)
     try:
-        return _read(outline, value)
+        return _read(layout, value)
     except (TypeError, ValueError) as error:
         raise UsageError(
             f"The action_mask does not fit the action space {space}: {error}. Give an array whose "
-            f"last axis has {_width(outline)} entries, or one array for each part of the space."
+            f"last axis has {_width(layout)} entries, or one array for each part of the space."
         ) from None
 
 
-def _outline(space: Any) -> Any:
-    """A dict or list of the parts' outlines, or the shape of one part's mask."""
+def _layout(space: Space) -> _Layout:
     if isinstance(space, spaces.Discrete):
         return (int(space.n),)
     if isinstance(space, spaces.MultiDiscrete):
         return _counts(space.nvec)
     if isinstance(space, spaces.Dict):
-        return {key: _outline(part) for key, part in space.items()}
+        return {key: _layout(part) for key, part in space.items()}
     if isinstance(space, spaces.Tuple):
-        return [_outline(part) for part in space]
+        return [_layout(part) for part in space]
     return space.shape if isinstance(space, spaces.MultiBinary) else (0,)
 
 
-def _counts(nvec: Any) -> Any:
+def _counts(nvec: Array) -> _Layout:
     return [_counts(part) for part in nvec] if nvec.ndim else (int(nvec),)
 
 
-def _width(outline: Any) -> int:
-    if isinstance(outline, tuple):
-        return math.prod(outline)
-    return sum(map(_width, outline.values() if isinstance(outline, dict) else outline))
+def _width(layout: _Layout) -> int:
+    if isinstance(layout, tuple):
+        return math.prod(layout)
+    return sum(map(_width, layout.values() if isinstance(layout, dict) else layout))
 
 
-def _read(outline: Any, value: Any) -> Mask:
-    width = _width(outline)
+def _read(layout: _Layout, value: object) -> Mask:
+    width = _width(layout)
     if value is None or not width:
         return np.ones(width, bool)
     if isinstance(value, Mapping):
-        return _by_key(outline, value)
+        return _by_key(layout, value)
     if hasattr(value, "cpu"):
         value = value.cpu().numpy()
     if isinstance(value, tuple):
         with contextlib.suppress(ValueError):
-            return _by_position(outline, value)
-    elif _holds_rows(value):
-        return np.stack([_read(outline, row) for row in value])
+            return _by_position(layout, value)
+    elif isinstance(value, np.ndarray | list) and _holds_rows(value):
+        return np.stack([_read(layout, row) for row in value])
     try:
-        return _flat(outline, value)
+        return _flat(layout, value)
     except ValueError:
-        if isinstance(outline, list) and isinstance(value, list | tuple):
+        if isinstance(layout, list) and isinstance(value, list | tuple):
             with contextlib.suppress(ValueError):
-                return _by_position(outline, value)
+                return _by_position(layout, value)
         if isinstance(value, list) and any(row is None for row in value):
-            return np.stack([_read(outline, row) for row in value])
+            return np.stack([_read(layout, row) for row in value])
         raise
 
 
-def _holds_rows(value: Any) -> bool:
+def _holds_rows(value: Array | list[object]) -> bool:
     """A vector environment gathers values that are not arrays in an array of objects."""
     if isinstance(value, np.ndarray):
         return value.dtype == object and value.ndim == 1 and not any(map(np.isscalar, value))
-    return isinstance(value, list) and any(isinstance(row, tuple | Mapping) for row in value)
+    return any(isinstance(row, tuple | Mapping) for row in value)
 
 
-def _flat(outline: Any, value: Any) -> Mask:
+def _flat(layout: _Layout, value: object) -> Mask:
     try:
         mask = np.array(value, np.float64) if np.asarray(value).dtype == object else np.array(value)
     except (TypeError, ValueError):
         raise ValueError("its parts have the wrong number or lengths") from None
     if mask.dtype.kind not in "biuf" or not (np.isfinite(mask) & (mask >= 0)).all():
         raise ValueError("its entries must be 1 for a legal choice and 0 for an illegal one")
-    width = _width(outline)
-    if isinstance(outline, tuple) and mask.shape[-len(outline) :] == outline:
-        mask = mask.reshape(*mask.shape[: -len(outline)], width)
+    width = _width(layout)
+    if isinstance(layout, tuple) and mask.shape[-len(layout) :] == layout:
+        mask = mask.reshape(*mask.shape[: -len(layout)], width)
     if mask.shape[-1:] != (width,):
         raise ValueError(f"it has shape {mask.shape} where {width} entries belong")
     return mask.astype(bool)
 
 
-def _by_position(outline: Any, value: Any) -> Mask:
-    if not isinstance(outline, list) or len(outline) != len(value):
+def _by_position(layout: _Layout, value: Sequence[object]) -> Mask:
+    if not isinstance(layout, list) or len(layout) != len(value):
         raise ValueError(f"it has {len(value)} parts")
-    return _join([_read(*pair) for pair in zip(outline, value, strict=True)])
+    return _join([_read(*pair) for pair in zip(layout, value, strict=True)])
 
 
-def _by_key(outline: Any, value: Mapping[Any, Any]) -> Mask:
-    if not isinstance(outline, dict):
+def _by_key(layout: _Layout, value: Mapping[str, object]) -> Mask:
+    if not isinstance(layout, dict):
         raise ValueError("it has a dict where the space has none")
-    for key in value.keys() - outline.keys() - {f"_{key}" for key in outline}:
+    for key in value.keys() - layout.keys() - {f"_{key}" for key in layout}:
         raise ValueError(f"the space has no part {key!r}")
     parts = []
-    for key, part in outline.items():
+    for key, part in layout.items():
         mask = _read(part, value.get(key))
-        # A vector environment notes under `_key` which of its lanes gave `key` at all.
-        if f"_{key}" in value and f"_{key}" not in outline:
+        # A vector environment notes under `_key` which of its environments gave `key` at all.
+        if f"_{key}" in value and f"_{key}" not in layout:
             mask = mask | ~np.asarray(value[f"_{key}"], bool)[:, None]
         parts.append(mask)
     return _join(parts)
@@ -128,25 +133,25 @@ def _join(parts: list[Mask]) -> Mask:
     return np.concatenate([np.broadcast_to(part, (*rows, part.shape[-1])) for part in parts], -1)
 
 
-NAMES = ("action_mask", "action_masks")
+# Finding a mask
 
 
 def in_info(info: Mapping[str, object]) -> str | None:
     return NAMES[0] if NAMES[0] in info else NAMES[1] if NAMES[1] in info else None
 
 
-def mask_method(env: object, actions: spaces.Space[object]) -> Callable[[], object] | None:
+def mask_method(env: object, actions: Space) -> Callable[[], object] | None:
     """Of an environment that has been reset: the outermost method that needs no argument, as
     Stable-Baselines3's `action_masks`, or a reader of such an attribute.
     """
     for layer in layers_of(env) if mask_width(actions) else ():
         for name in reversed(NAMES):
-            own = getattr(layer, name, None)
-            if callable(own) and _needs_nothing(own):
-                return own
-            if isinstance(own, np.ndarray | list | tuple):
+            found = getattr(layer, name, None)
+            if callable(found) and _needs_nothing(found):
+                return found
+            if isinstance(found, np.ndarray | list | tuple):
                 with contextlib.suppress(UsageError):
-                    flat_mask(actions, own)
+                    flat_mask(actions, found)
                     return functools.partial(getattr, layer, name)
     return None
 
@@ -159,23 +164,23 @@ def _needs_nothing(method: Callable[..., object]) -> bool:
     return True
 
 
-def vector_mask_method(env: object, actions: spaces.Space[object]) -> Callable[[], object] | None:
+def vector_mask_method(env: object, actions: Space) -> Callable[[], object] | None:
     """The same for a vector environment: its own, or else that of each one within it."""
     call = getattr(layers_of(env)[-1], "call", None)
-    if (own := mask_method(env, actions)) or not call or not mask_width(actions):
-        return own
+    if (method := mask_method(env, actions)) or not call or not mask_width(actions):
+        return method
     if not all(call("has_wrapper_attr", NAMES[1])):
         return None
-    each = functools.partial(call, NAMES[1])
-    return lambda: list(each())
+    return lambda: list(call(NAMES[1]))
 
 
-def key_in_space(observed: spaces.Space[object], actions: spaces.Space[object]) -> str | None:
+def key_in_space(observed: Space, actions: Space) -> str | None:
     """The part of a Dict observation that has the size of a mask, and the name of one."""
     parts = observed.spaces if isinstance(observed, spaces.Dict) else {}
     for key in (key for key in NAMES if key in parts):
-        pieces = parts[key] if isinstance(parts[key], spaces.Tuple) else [parts[key]]
-        shapes = [piece.shape or () for piece in pieces]  # type: ignore[union-attr]
+        part = parts[key]
+        pieces = part.spaces if isinstance(part, spaces.Tuple) else (part,)
+        shapes = [piece.shape or () for piece in pieces]
         if set(map(len, shapes)) == {1} and sum(map(sum, shapes)) == mask_width(actions):
             return key
     return None
@@ -191,10 +196,10 @@ def as_mask(values: object) -> Mask:
 
 def in_observation(observation: object, width: int) -> Mask | None:
     """From one observation or a batch."""
-    for name in NAMES if isinstance(observation, Mapping) and width else ():
-        own = observation.get(name)  # type: ignore[attr-defined]
-        if not isinstance(own, Mapping) and _joined(own).shape[-1:] == (width,):
-            return as_mask(own)
+    if isinstance(observation, Mapping) and width:
+        for part in map(observation.get, NAMES):
+            if not isinstance(part, Mapping) and _joined(part).shape[-1:] == (width,):
+                return as_mask(part)
     return None
 
 

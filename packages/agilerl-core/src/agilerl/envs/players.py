@@ -5,7 +5,13 @@ part of the observation, so it needs no channel of its own through workers, buff
 """
 
 import json
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+    from torch import Tensor
+
+_Values = TypeVar("_Values", "NDArray[Any]", "Tensor")
 
 RESERVED = "agilerl:"
 """A Dict observation's keys that begin so hold bookkeeping, which is never rescaled."""
@@ -14,27 +20,30 @@ PLAYERS = f"{RESERVED}players"
 PATH = json.dumps([PLAYERS])
 
 
-class Players(NamedTuple):
+def is_reserved(leaf_name: str) -> bool:
+    return leaf_name.startswith(f'["{RESERVED}')
+
+
+class Players(NamedTuple, Generic[_Values]):
     """As of one observation. Each field is [..., players], and a flag is 0 or 1."""
 
-    reward: Any
+    reward: _Values
     """For the step that led here. So are `terminated` and `truncated`."""
-    terminated: Any
-    truncated: Any
-    present: Any
+    terminated: _Values
+    truncated: _Values
+    present: _Values
     """Whether the player sees this observation, and has not terminated."""
 
     @classmethod
-    def of(cls, leaf: Any) -> Self:
-        """From an array or a tensor."""
+    def of(cls, leaf: _Values) -> "Players[_Values]":
         size = leaf.shape[-1] // len(cls._fields)
         return cls(*(leaf[..., i * size : (i + 1) * size] for i in range(len(cls._fields))))
 
     @property
-    def acting(self) -> Any:
+    def acting(self) -> _Values:
         return self.present * (1 - self.truncated)
 
 
-def widened(by_lane: Any, like: Any) -> Any:
-    """`by_lane` with an axis for the players, if `like` has one."""
-    return by_lane[..., None] if by_lane.ndim < like.ndim else by_lane
+def widened(per_env: _Values, like: _Values) -> _Values:
+    """`per_env` with an axis for the players, if `like` has one."""
+    return per_env[..., None] if per_env.ndim < like.ndim else per_env

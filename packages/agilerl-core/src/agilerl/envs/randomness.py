@@ -3,6 +3,7 @@
 import contextlib
 import random
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -10,16 +11,16 @@ import numpy as np
 
 def seed_globals(key: Sequence[int]) -> None:
     """Torch's is left alone unless it is loaded, since worker processes do without it."""
-    python, numpy, theirs = np.random.SeedSequence(key).generate_state(3).tolist()
+    python, numpy, torch_seed = np.random.SeedSequence(key).generate_state(3).tolist()
     random.seed(python)
     np.random.seed(numpy)  # noqa: NPY002
     if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(theirs)
+        torch.default_generator.manual_seed(torch_seed)
 
 
 @contextlib.contextmanager
 def own_randomness(key: Sequence[int] | None = None) -> Iterator[None]:
-    """Within this they follow any `key`. Afterwards they are as they were."""
+    """Within this the generators are seeded by any `key`. Afterwards they are as they were."""
     import torch
 
     python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
@@ -31,3 +32,10 @@ def own_randomness(key: Sequence[int] | None = None) -> Iterator[None]:
     finally:
         random.setstate(python)
         np.random.set_state(numpy)  # noqa: NPY002
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """For a trial that must leave no trace: no warning, and no draw from these generators."""
+    with own_randomness(), warnings.catch_warnings(action="ignore"):
+        yield

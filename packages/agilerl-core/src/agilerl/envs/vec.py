@@ -1,28 +1,41 @@
-"""Several environments side by side, giving only real transitions in any autoreset mode."""
+"""`VecEnv`: several copies of an environment, stepped together, that give only real transitions."""
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from agilerl.envs import records
-from agilerl.envs.checks import Limits
-from agilerl.envs.encoding import Encoding
-from agilerl.envs.players import PATH, RESERVED, Players
-from agilerl.envs.records import Array as Array
-from agilerl.envs.records import Space
-from agilerl.envs.spaces import channels_first, flatten
-from agilerl.envs.stepper import Env, EnvStepper, Traits, close_all, time_limit
+from agilerl.envs.checks import RangeCheck
+from agilerl.envs.masks import mask_width
+from agilerl.envs.players import PATH, Players, is_reserved
+from agilerl.envs.resume import ResumeLog
+from agilerl.envs.spaces import Array as Array
+from agilerl.envs.spaces import (
+    Space,
+    channels_first,
+    empty_actions,
+    empty_observations,
+    flatten,
+    from_state,
+    same_rows,
+    signature,
+    to_state,
+)
+from agilerl.envs.wrappers import EnvProperties
 from agilerl.errors import UsageError
+from agilerl.protocols import State
 from agilerl.reopening import is_reopening
 
 _log = logging.getLogger("agilerl")
 
+Outcome = tuple[Array, Array, Array]
+"""Float64 rewards, which episodes terminated, and which ended in any way: each [len(indices)]."""
+
 
 class Step(NamedTuple):
-    """What the lanes listed in `lanes` did. Every array has a row for each of those."""
+    """One transition of each environment in `indices`. Every array has a row for each of those."""
 
     indices: Array
     obs: Array
@@ -33,8 +46,9 @@ class Step(NamedTuple):
     next_mask: Array
     terminated: Array
     ended: Array
+    """Terminated or truncated."""
 
-    def by_player(self) -> tuple[Array, Array, Array]:
+    def by_player(self) -> Outcome:
         """`reward`, `terminated` and `ended`, with an axis for the players if there are any."""
         if PATH not in (self.next_obs.dtype.names or ()):
             return self.reward, self.terminated, self.ended
@@ -44,219 +58,201 @@ class Step(NamedTuple):
 
 
 class VecEnv(ABC):
-    """`obs` and `mask` are what each lane acts on next. A mask is true for legal actions.
+    """A caller resets it, and then repeats: act on `obs` and `mask`, `step`, and `reset_done`.
 
+    A subclass writes `reset_simulator`, `step_simulator` and `close`. This class checks the
+    observations, replaces NaN in them, builds each `Step`, and keeps the log for an exact resume.
     Observations and actions of Dict and Tuple spaces are record arrays, with a field for each leaf.
     """
 
-    independent: bool
-    """Whether a lane can be seeded, or sit out a step, without the others."""
-    seeds_each = False
-    """Whether lanes that restart together still take a seed each."""
+    independent = True
+    """Whether one environment can be reset without the others. If not, the simulator restarts
+    ended episodes itself, and `reset` restarts all of them."""
+    seeds_per_env = True
+    """Whether `reset` gives each environment its own seed. If not, all derive from the first."""
+    resumable = True
+    """Whether actions are logged. If not, a resumed run starts new episodes."""
 
     def __init__(
-        self,
-        count: int,
-        observation_space: Space,
-        action_space: Space,
-        swap_channels: bool,
-        traits: Traits,
+        self, num_envs: int, properties: EnvProperties, swap_channels: bool = False
     ) -> None:
-        self.count, self.action_space, self.traits = count, action_space, traits
-        self.observation_space = (
-            channels_first(observation_space) if swap_channels else observation_space
-        )
-        self.obs = records.empty(self.observation_space, count)
-        self.mask = np.ones((count, records.mask_width(action_space)), bool)
-        self._no_actions = records.empty_actions(action_space, 0)
-        self.known: dict[str, int] = {}
-        """What evaluations have found out about the task."""
-        self.restricted = False
-        """Whether a mask has forbidden an action since this was last cleared."""
-        self.unreadable = 0
+        observed = properties.observation_space
+        self.num_envs, self.action_space = num_envs, properties.action_space
+        self.observation_space = channels_first(observed) if swap_channels else observed
+        self.time_limit, self.has_time_limit = properties.time_limit, properties.has_time_limit
+        self.bypassed = properties.bypassed
+        self.obs = empty_observations(self.observation_space, num_envs)
+        """What each environment acts on next. It is updated in place, as is `mask`."""
+        self.mask = np.ones((num_envs, mask_width(self.action_space)), bool)
+        """True for legal actions."""
+        self.masked = False
+        """Whether a mask has forbidden an action since the caller last cleared this."""
+        self.nonfinite_steps = 0
         """Steps within episodes whose observation held NaN or infinity."""
-        self._limits = None if is_reopening() else Limits(self.observation_space) or None
-        self._floats = [
+        self._action_dtype = empty_actions(self.action_space, 0).dtype
+        self._resume_log = ResumeLog(self.action_space, num_envs, per_episode=self.independent)
+        self._range = None if is_reopening() else RangeCheck(self.observation_space) or None
+        self._float_leaves = [
             name
             for name, leaf in flatten(self.obs).items()
-            if leaf.dtype.kind == "f" and not name.startswith(f'["{RESERVED}')
+            if leaf.dtype.kind == "f" and not is_reserved(name)
         ]
+        self._notes: dict[str, int | None] = {}
+
+    # What a subclass supplies
 
     @abstractmethod
-    def start(self, lanes: Sequence[int], seeds: Sequence[int]) -> None:
-        """Begin seeded episodes. Unless the lanes are independent, all of them restart."""
+    def reset_simulator(self, indices: list[int], seeds: list[int]) -> None:
+        """Write the new episodes' first observations and masks into `obs` and `mask`."""
 
     @abstractmethod
-    def renew(self, lanes: Sequence[int], seeds: Sequence[int]) -> None:
-        """Go on after these lanes' episodes ended. The seeds are used where that is possible."""
+    def step_simulator(self, indices: Array, actions: Array) -> Outcome:
+        """Write where the step led into `obs` and `mask`, also where an episode ended.
 
-    @abstractmethod
-    def step(self, actions: Array, active: Array) -> Step: ...
-
-    @abstractmethod
-    def state_dict(self) -> dict[str, Any]: ...
-
-    @abstractmethod
-    def load_state_dict(self, state: Mapping[str, Any]) -> list[int]:
-        """Replay the open episodes. Returns the lanes that had to start theirs again instead."""
+        `actions` has a row for every environment, and must not be changed.
+        """
 
     @abstractmethod
     def close(self) -> None: ...
 
-    @property
-    def stale(self) -> bool:
-        """Whether so much would have to be replayed that it is time to `start` again."""
-        return False
+    def stepping(self, active: Array) -> Array:
+        """The indices that the next step gives a transition. Override it if none can sit out."""
+        return active.nonzero()[0]
 
-    num_envs = property(lambda self: self.count)
-    needs_reset = property(lambda self: self.stale)
-    seeds_per_env = property(lambda self: self.seeds_each)
-    nonfinite_steps = property(lambda self: self.unreadable)
-    has_time_limit = property(lambda self: self.traits.has_time_limit)
-    bypassed = property(lambda self: self.traits.left_out)
-    masked = property(lambda s: s.restricted, lambda s, value: setattr(s, "restricted", value))
-    time_limit: int | None = None
+    def autoreset(self, indices: Array) -> None:  # noqa: B027
+        """Unless `independent`: write the observations and masks that follow these episodes."""
+
+    # What a caller uses
+
+    def reset(self, indices: Sequence[int], seeds: Sequence[int]) -> None:
+        """Start new episodes, each from its seed."""
+        indices, seeds = list(map(int, indices)), list(map(int, seeds))
+        if not indices:
+            return
+        if not self.independent:
+            given, indices = dict(zip(indices, seeds, strict=False)), list(range(self.num_envs))
+            seeds = [given.get(index, seeds[0] + index) for index in indices]
+        self._resume_log.reset(indices, seeds)
+        self.reset_simulator(indices, seeds)
+
+    def reset_done(self, indices: Sequence[int], seeds: Sequence[int]) -> None:
+        """Start new episodes where the last step ended one, unless the simulator has done so."""
+        if self.independent:
+            self.reset(indices, seeds)
+
+    def step(self, actions: Array, active: Array) -> Step:
+        """`actions` and the bools `active` have a row for every environment.
+
+        A vector-only simulator may step other environments than the active ones, so go by the
+        result's `indices`.
+        """
+        # On arrays this small, a search of their bytes takes a tenth of the time of `all` or `any`.
+        indices = self.stepping(active)
+        obs = self.obs.take(indices, 0)
+        if self._range is not None:
+            self._range.check(obs)
+        if not self.masked and 0 in self.mask.tobytes():
+            self.masked = not self.mask[indices].all()
+        if actions.dtype is not self._action_dtype:
+            actions = actions.astype(self._action_dtype, copy=False)
+        if self.resumable:
+            self._resume_log.append(actions, active)
+
+        reward, terminated, ended = self.step_simulator(indices, actions)
+
+        next_obs, next_mask = self.obs.take(indices, 0), self.mask.take(indices, 0)
+        action = actions.take(indices, 0)
+        step = Step(indices, obs, action, reward, next_obs, next_mask, terminated, ended)
+        for name in self._float_leaves:
+            if 0 in np.isfinite(next_obs[name] if name else next_obs).tobytes():
+                self._keep_last_finite(step)
+                break
+        if not self.independent and 1 in ended.tobytes():
+            self.autoreset(indices[ended])
+        return step
+
+    def _keep_last_finite(self, step: Step) -> None:
+        """A reading of NaN or infinity keeps its last value, so that the step's reward counts."""
+        before, after, current = map(flatten, (step.obs, step.next_obs, self.obs))
+        affected = np.zeros(len(step.indices), bool)
+        for name in self._float_leaves:
+            bad = ~np.isfinite(after[name])
+            after[name][bad] = np.nan_to_num(before[name][bad], posinf=0, neginf=0)
+            rows = bad.reshape(len(bad), -1).any(1) & ~step.ended
+            current[name][step.indices[rows]] = after[name][rows]
+            affected |= rows
+        if affected.any() and not self.nonfinite_steps:
+            _log.warning("Where an observation holds NaN or infinity, its last value is kept.")
+        self.nonfinite_steps += int(affected.sum())
+
+    def check_fits(self, observation_space: Space, action_space: Space) -> None:
+        """Refuse an agent that was built for other spaces."""
+        # Dict spaces compare equal in any order, but the order decides which output means what.
+        same_order = empty_actions(action_space, 0).dtype == self._action_dtype
+        same_inputs = signature(observation_space) == signature(self.observation_space)
+        if not (same_inputs and same_order and action_space == self.action_space):
+            raise UsageError(
+                f"The agent was built for observations {observation_space} and actions "
+                f"{action_space}, but the environment has {self.observation_space} and "
+                f"{self.action_space}."
+            )
 
     @property
     def horizon(self) -> int | None:
-        return self.known.get("horizon")
+        """Where evaluation cuts episodes that have no time limit, once it has found that out."""
+        return self._notes.get("horizon")
 
     @horizon.setter
     def horizon(self, steps: int | None) -> None:
-        if steps is not None:
-            self.known["horizon"] = steps
+        self._notes["horizon"] = steps
 
-    def reset(self, indices: Sequence[int], seeds: Sequence[int]) -> None:
-        self.start(indices, seeds)
+    def keep_horizon_on(self, env: object) -> None:
+        """So that it is found only once for an environment that the user passes in repeatedly."""
+        self._notes = vars(env).setdefault("_agilerl_notes", {})
 
-    def reset_done(self, indices: Sequence[int], seeds: Sequence[int]) -> None:
-        self.renew(indices, seeds)
+    # Exact resume
 
-    def check_fits(self, observation_space: Space, actions: Space) -> None:
-        ours, theirs = Encoding(self.observation_space), Encoding(observation_space)
-        # Dict spaces compare equal in any order, but the order decides which output means what.
-        same_order = records.empty_actions(actions, 0).dtype == self._no_actions.dtype
-        if ours.signature != theirs.signature or self.action_space != actions or not same_order:
-            raise UsageError(
-                f"The agent was built for observations {observation_space} and actions {actions}, "
-                f"but the environment has {self.observation_space} and {self.action_space}."
-            )
+    @property
+    def needs_reset(self) -> bool:
+        """Whether a resume would have to replay so much that it is time to `reset` everything."""
+        return self._resume_log.is_long(self.time_limit)
 
-    def _before_step(self, lanes: Array, obs: Array) -> None:
-        if self._limits is not None:
-            self._limits.check(obs)
-        if not self.restricted and np.count_nonzero(self.mask) < self.mask.size:
-            self.restricted = not self.mask[lanes].all()
+    def state_dict(self) -> State:
+        if not self.resumable:
+            return {"seed": self._resume_log.seeds[0]}
+        return self._resume_log.state_dict() | {"obs": to_state(self.obs)}
 
-    def _mended(self, step: Step) -> Step:
-        """A reading of NaN or infinity keeps its last value, so that the step's reward counts."""
-        within = None
-        for name in self._floats:
-            values = step.next_obs[name] if name else step.next_obs
-            if np.count_nonzero(np.isfinite(values)) == values.size:
-                continue
-            before, after, shown = (flatten(x)[name] for x in (step.obs, step.next_obs, self.obs))
-            bad = ~np.isfinite(after)
-            after[bad] = np.nan_to_num(before[bad], posinf=0, neginf=0)
-            rows = bad.reshape(len(bad), -1).any(1) & ~step.ended
-            shown[step.indices[rows]] = after[rows]
-            within = rows if within is None else within | rows
-        if within is not None and within.any():
-            if not self.unreadable:
-                _log.warning("Where an observation holds NaN or infinity, its last value is kept.")
-            self.unreadable += int(within.sum())
-        return step
+    def load_state_dict(self, state: State) -> list[int]:
+        """Replay the open episodes. Returns the indices that had to start new ones instead."""
+        if not self.resumable:
+            self.reset([0], [state["seed"]])
+            return list(range(self.num_envs))
+        replay, lost = self._resume_log.read(state), np.zeros(self.num_envs, bool)
+        self.reset(replay.indices, replay.seeds)
+        for actions, active in zip(replay.actions, replay.active, strict=True):
+            step = self.step(actions, active & ~lost)
+            if self.independent:  # only open episodes were logged, so none may end
+                lost[step.indices] = step.ended
+        lost |= ~same_rows(self.obs, from_state(state["obs"], self.obs))
+        if not lost.any():
+            return []
+        indices = lost.nonzero()[0].tolist() if self.independent else list(range(self.num_envs))
+        _log.warning(
+            "The environment does not repeat itself from a seed, so %d open episodes start "
+            "again. The run goes on, but not exactly as it would have.",
+            len(indices),
+        )
+        self.reset(indices, [self._resume_log.seeds[index] for index in indices])
+        return indices
 
-    def _start_again(self, lost: list[int], seeds: Sequence[int]) -> list[int]:
-        if lost:
-            _log.warning(
-                "The environment does not repeat itself from a seed, so %d open episodes start "
-                "again. The run goes on, but not exactly as it would have.",
-                len(lost),
-            )
-            self.start(lost, seeds)
-        return lost
-
-
-class IndependentVecEnv(VecEnv):
-    """Every episode has a seed of its own, so its seed and its actions are a lane's whole state."""
-
-    independent = seeds_each = True
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._seeds, self._ages = [0] * self.count, np.zeros(self.count, np.int64)
-        blank = self._no_actions
-        self._taken = np.zeros((self.count, 64, *blank.shape[1:]), blank.dtype)  # [lanes, age, ...]
-
-    @abstractmethod
-    def _reset(self, lanes: list[int], seeds: list[int]) -> None:
-        """Like `_advance`, this brings `obs` and `mask` up to date."""
-
-    @abstractmethod
-    def _advance(self, lanes: Array, actions: Array) -> tuple[Array, Array, Array]:
-        """Returns rewards, terminated and ended."""
-
-    def start(self, lanes: Sequence[int], seeds: Sequence[int]) -> None:
-        lanes, seeds = list(map(int, lanes)), list(map(int, seeds))
-        for lane, seed in zip(lanes, seeds, strict=True):
-            self._seeds[lane], self._ages[lane] = seed, 0
-        if lanes:
-            self._reset(lanes, seeds)
-
-    renew = start
-
-    def step(self, actions: Array, active: Array) -> Step:
-        lanes = active.nonzero()[0]
-        before, ages = self.obs.take(lanes, 0), self._ages[lanes]
-        self._before_step(lanes, before)
-        actions = actions.take(lanes, 0).astype(self._taken.dtype, copy=False)
-        try:
-            self._taken[lanes, ages] = actions
-        except IndexError:
-            self._taken = np.concatenate([self._taken, self._taken], 1)
-            self._taken[lanes, ages] = actions
-        self._ages[lanes] = ages + 1
-        reward, terminated, ended = self._advance(lanes, actions)
-        after, mask = self.obs.take(lanes, 0), self.mask.take(lanes, 0)
-        return self._mended(Step(lanes, before, actions, reward, after, mask, terminated, ended))
-
-    def state_dict(self) -> dict[str, Any]:
-        taken = [records.to_state(self._taken[lane, :age]) for lane, age in enumerate(self._ages)]
-        return {"seeds": list(self._seeds), "actions": taken, "obs": records.to_state(self.obs)}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> list[int]:
-        self.start(range(self.count), state["seeds"])
-        taken = [records.from_state(actions, self._no_actions) for actions in state["actions"]]
-        ages, lost = np.array([len(actions) for actions in taken]), np.zeros(self.count, bool)
-        actions = records.empty_actions(self.action_space, self.count)
-        for age in range(ages.max()):
-            active = (age < ages) & ~lost
-            if not active.any():
-                break
-            for lane in active.nonzero()[0]:
-                actions[lane] = taken[lane][age]
-            lost[active] = self.step(actions, active).ended
-        lost |= ~records.same_rows(self.obs, records.from_state(state["obs"], self.obs))
-        lanes = lost.nonzero()[0].tolist()
-        return self._start_again(lanes, [state["seeds"][lane] for lane in lanes])
-
-
-class SyncVecEnv(IndependentVecEnv):
-    """Steps single environments directly. That is faster than a vector env, and can be resumed."""
-
-    def __init__(self, envs: Sequence[Env], swap_channels: bool = False) -> None:
-        spaces = envs[0].observation_space, envs[0].action_space
-        super().__init__(len(envs), *spaces, swap_channels, Traits.of(envs[0]))
-        self.time_limit = time_limit(envs[0])
-        self.envs, self._group = envs, EnvStepper(envs, self.obs, self.mask, swap_channels)
-
-    def _reset(self, lanes: list[int], seeds: list[int]) -> None:
-        self._group.reset(lanes, seeds)
-
-    def _advance(self, lanes: Array, actions: Array) -> tuple[Array, Array, Array]:
-        return self._group.step(lanes, actions)
-
-    def close(self) -> None:
-        envs, self.envs = self.envs, []
-        close_all(envs)
+    # TRANSITIONAL
+    count = property(lambda self: self.num_envs)
+    stale = property(lambda self: self.needs_reset)
+    seeds_each = property(lambda self: self.seeds_per_env)
+    unreadable = property(lambda self: self.nonfinite_steps)
+    left_out = property(lambda self: self.bypassed)
+    traits = property(lambda self: self)
+    _no_actions = property(lambda self: empty_actions(self.action_space, 0))
+    restricted = property(lambda s: s.masked, lambda s, value: setattr(s, "masked", value))
+    known = property(lambda s: s._notes, lambda s, value: None)
+    start, renew = reset, reset_done

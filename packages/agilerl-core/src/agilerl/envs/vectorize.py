@@ -1,42 +1,96 @@
-"""From a task, or an environment that the caller has made, to a `VecEnv`."""
+"""From a task, or an environment that the user has made, to the right kind of `VecEnv`."""
 
 import contextlib
+import copy
+import logging
+import math
+import statistics
+import time
 import weakref
+from collections.abc import Callable
+from typing import SupportsFloat
 
 import gymnasium
+import numpy as np
+from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
-from agilerl.compat.vector_env import InProcess
 from agilerl.envs.envpool import EnvPoolVecEnv, envpool_spec
-from agilerl.envs.gymnasium_vec import GymnasiumVecEnv, NativeVecEnv, NoNativeError
-from agilerl.envs.make import EnvFactory, as_task
-from agilerl.envs.probe import undisturbed, workers_repay
-from agilerl.envs.processes import pack
-from agilerl.envs.running_stats import Bypass
-from agilerl.envs.stepper import close_all, make_envs
-from agilerl.envs.subprocess import SubprocVecEnv
-from agilerl.envs.vec import SyncVecEnv, VecEnv
+from agilerl.envs.gymnasium_vec import GymnasiumVecEnv, NativeVecEnv, NoNativeError, SyncVecEnv
+from agilerl.envs.make import EnvFactory, Task, as_task, close_all, make_envs
+from agilerl.envs.masks import mask_width
+from agilerl.envs.randomness import undisturbed
+from agilerl.envs.spaces import Array, Env, categories, empty_actions, flatten
+from agilerl.envs.subprocess import SubprocVecEnv, pack, worker_count
+from agilerl.envs.vec import VecEnv
+from agilerl.envs.wrappers import Bypass
 from agilerl.errors import UsageError, integer, refuse_unknown
 
+_log = logging.getLogger("agilerl")
+
 KINDS = ("sync", "native", "subprocess", "envpool")
+OPEN_EPISODES = "_agilerl_open_episodes"
+"""The attribute under which a user's environment keeps the collector that is playing it."""
 _FEWEST_NATIVE = 8
 """With fewer environments, stepping them one by one is quicker than array operations."""
 _opened: weakref.WeakSet[SyncVecEnv] = weakref.WeakSet()
-"""So that no environment serves two sets of lanes at once."""
+"""So that no environment belongs to two of them at once."""
 
 
-def choose_vectorization(task: EnvFactory, wanted: str, count: int) -> str:
+def make_vec_env(task: EnvFactory, num_envs: int, kind: str, *, evaluation: bool = False) -> VecEnv:
+    """For `evaluation`, each environment takes a seed and can sit out a step."""
+    refuse_unknown("vectorization", [kind], KINDS)
+    task, num_envs = as_task(task), integer("num_envs", num_envs)
+    if kind == "subprocess":
+        return SubprocVecEnv(task, num_envs)
+    if kind == "envpool":
+        return EnvPoolVecEnv(task, num_envs, announce=not evaluation)
+    if kind == "native" and not evaluation:
+        return NativeVecEnv(task, num_envs)
+    singles = make_envs(task, num_envs, in_use=[env for other in _opened for env in other.envs])
+    try:
+        envs = SyncVecEnv(singles)
+    except BaseException:
+        close_all(singles)
+        raise
+    _opened.add(envs)
+    return envs
+
+
+def as_vec_env(env: object, swap_channels: bool = False, bypass: Bypass | None = None) -> VecEnv:
+    """Around a Gymnasium environment or vector environment.
+
+    The single environments of a `SyncVectorEnv` are stepped directly. A subclass allows that by
+    setting `agilerl_steps_envs_as_given` in its own body, since it may override `step`.
+    """
+    bypass, kind = bypass or Bypass(), type(env)
+    direct = kind is SyncVectorEnv or vars(kind).get("agilerl_steps_envs_as_given")
+    envs: VecEnv
+    if isinstance(env, SyncVectorEnv) and direct:
+        envs = SyncVecEnv(list(map(bypass, env.envs)), swap_channels)
+    elif isinstance(env, VectorEnv):
+        envs = GymnasiumVecEnv(bypass(env), swap_channels)
+    elif isinstance(env, gymnasium.Env):
+        envs = SyncVecEnv([bypass(env)], swap_channels)
+    else:
+        raise UsageError(f"Expected a Gymnasium environment or vector environment, not {env!r}.")
+    vars(env).pop(OPEN_EPISODES, None)  # the new VecEnv will reset it
+    envs.keep_horizon_on(env)
+    return envs
+
+
+def choose_vectorization(task: EnvFactory, wanted: str, num_envs: int) -> str:
     """One of `KINDS`. A kind that is asked for by name and cannot run the task is an error."""
     refuse_unknown("vectorization", [wanted], ("auto", *KINDS))
-    task, count = as_task(task), integer("num_envs", count)
+    task, num_envs = as_task(task), integer("num_envs", num_envs)
     if wanted == "auto":
         with contextlib.suppress(NoNativeError):
-            if count >= _FEWEST_NATIVE:
-                return choose_vectorization(task, "native", count)
-        return "subprocess" if workers_repay(task, count) else "sync"
+            if num_envs >= _FEWEST_NATIVE:
+                return choose_vectorization(task, "native", num_envs)
+        return "subprocess" if _workers_pay_off(task, num_envs) else "sync"
     if wanted == "native":
         with undisturbed():
-            NativeVecEnv(task, count).close()
+            NativeVecEnv(task, num_envs).close()
     elif wanted == "subprocess":
         pack(task)
     elif wanted == "envpool":
@@ -44,42 +98,91 @@ def choose_vectorization(task: EnvFactory, wanted: str, count: int) -> str:
     return wanted
 
 
-def make_vec_env(task: EnvFactory, count: int, kind: str, *, evaluation: bool = False) -> VecEnv:
-    """For `evaluation`, lanes that take a seed for each episode and can sit out a step."""
-    refuse_unknown("vectorization", [kind], KINDS)
-    task, count = as_task(task), integer("num_envs", count)
-    if kind == "subprocess":
-        return SubprocVecEnv(task, count)
-    if kind == "envpool":
-        return EnvPoolVecEnv(task, count, announce=not evaluation)
-    if kind == "native" and not evaluation:
-        return NativeVecEnv(task, count)
-    envs = make_envs(task, count, [env for lanes in _opened for env in lanes.envs])
+# The trial by which "auto" decides on worker processes
+
+_LEAST_SAVING = 1.5e-3
+"""Seconds that workers must save in a step of all environments.
+
+The exchange itself takes about 0.3 ms. The margin is for the cores that workers take from updates.
+"""
+_LEAST_STEP = 1e-4
+"""Seconds below which one environment's step is fast, however many there are."""
+_FEWEST_STEPS, _MOST_STEPS, _MOST_SECONDS = 3, 16, 0.25
+
+
+def trial_steps(num_envs: int) -> int:
+    """The steps that the trial takes whatever the clock says. A fast task takes no more."""
+    return _FEWEST_STEPS if worker_count(num_envs) > 1 else 0
+
+
+class _Timed(gymnasium.Wrapper[object, object, object, object]):
+    def __init__(self, env: Env) -> None:
+        super().__init__(env)
+        self.times: list[float] = []
+
+    def step(self, action: object) -> tuple[object, SupportsFloat, bool, bool, dict[str, object]]:
+        began = time.perf_counter()
+        result = self.env.step(action)
+        self.times.append(time.perf_counter() - began)
+        return result
+
+    def median(self) -> float:
+        return statistics.median_low(self.times)
+
+
+def _workers_pay_off(task: Task, num_envs: int) -> bool:
+    """The clock has a say here, so workers must also be seen to give the same results."""
+    workers = worker_count(num_envs)
+    if workers < 2:
+        return False
+    slow = max(_LEAST_STEP, _LEAST_SAVING / (num_envs - math.ceil(num_envs / workers)))
+
+    def measured(steps: int) -> bool:
+        known = steps >= _FEWEST_STEPS and (env.median() < slow or sum(env.times) > _MOST_SECONDS)
+        return known or steps == _MOST_STEPS
+
     try:
-        lanes = SyncVecEnv(envs)
-    except BaseException:
-        close_all(envs)
-        raise
-    _opened.add(lanes)
-    return lanes
+        with undisturbed():
+            env = _Timed(task(checked=False))
+            seen = _random_steps(env, measured)
+            if env.median() < slow:
+                return False
+            # Each worker gets a copy of the task, so it must not remember what it has made.
+            before, as_many = pack(task), len(seen).__eq__
+            if _random_steps(task(), as_many) != seen or pack(task) != before:
+                return False
+            return _random_steps(SubprocVecEnv(task, 1), as_many) == seen
+    except Exception as error:  # a fault of the task itself shows again when the run makes it
+        _log.debug("The environments stay in this process: %s", error)
+        return False
 
 
-OPEN_EPISODES = "_agilerl_open_episodes"
-"""The attribute under which a caller's environment keeps whoever is in the middle of playing it."""
-_KNOWN = "_agilerl_known"
+def _random_steps(source: Env | VecEnv, enough: Callable[[int], bool]) -> list[list[bytes]]:
+    """What seeded random steps give, until there are `enough`. Closes `source`."""
+    seen: list[list[bytes]] = []
+    with contextlib.closing(source):
+        envs = source if isinstance(source, VecEnv) else SyncVecEnv([source])
+        envs.reset([0], [0])
+        while not enough(len(seen)):
+            step = envs.step(_legal_action(envs, len(seen)), np.ones(1, bool))
+            leaves = [*flatten(step.next_obs).values(), step.reward, step.ended]
+            seen.append([leaf.tobytes() for leaf in leaves])
+            if step.ended[0]:
+                envs.reset_done([0], [len(seen)])
+    return seen
 
 
-def as_vec_env(env: object, swap_channels: bool = False, bypass: Bypass | None = None) -> VecEnv:
-    bypass = bypass or Bypass()
-    lanes: VecEnv
-    if isinstance(env, SyncVectorEnv) and type(env) in (SyncVectorEnv, InProcess):
-        lanes = SyncVecEnv([bypass(own) for own in env.envs], swap_channels)
-    elif isinstance(env, VectorEnv):
-        lanes = GymnasiumVecEnv(bypass(env), swap_channels)
-    elif isinstance(env, gymnasium.Env):
-        lanes = SyncVecEnv([bypass(env)], swap_channels)
-    else:
-        raise UsageError(f"Expected a Gymnasium environment or vector environment, not {env!r}.")
-    vars(env).pop(OPEN_EPISODES, None)  # the new lanes will reset it
-    lanes.known = vars(env).setdefault(_KNOWN, {})
-    return lanes
+def _legal_action(envs: VecEnv, seed: int) -> Array:
+    action = empty_actions(envs.action_space, 1)
+    rng, mask, columns = np.random.default_rng(seed), envs.mask[0], flatten(action)
+    for name, leaf in flatten(envs.action_space).items():
+        legal, mask = np.split(mask, [mask_width(leaf)])
+        if isinstance(leaf, spaces.Box):
+            leaf = copy.deepcopy(leaf)  # environments may share one space, and its generator
+            leaf.seed(seed)
+            columns[name][0] = leaf.sample()
+        elif counts := [count for _, count in categories(leaf)]:
+            parts = np.split(legal, np.cumsum(counts)[:-1])
+            chosen = [np.argmax(part + rng.random(len(part))) for part in parts]
+            columns[name][0] = np.reshape(chosen, leaf.shape) + leaf.start
+    return action

@@ -8,12 +8,13 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from fractions import Fraction
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from agilerl.envs.probe import undisturbed
+from agilerl.envs.randomness import undisturbed
 from agilerl.errors import RunError, UsageError, WriteError, number
 from agilerl.plugins.extras import import_extra
 from agilerl.storage import PathLike, write_atomically
@@ -60,7 +61,7 @@ def recording(path: PathLike) -> Iterator["Video"]:
 class Video:
     """The first picture decides the size, to which later ones are scaled."""
 
-    def __init__(self, av: Any, file: Path, name: Path) -> None:
+    def __init__(self, av: ModuleType, file: Path, name: Path) -> None:
         self._av, self._file, self._name = av, file, name
         self._codec, self._options = _CODECS[file.suffix.lower()]
         self._container: Any = None
@@ -108,9 +109,9 @@ class Video:
         frame = self._av.VideoFrame.from_ndarray(picture, format="rgb24")
         frame = frame.reformat(self._stream.width, self._stream.height)
         frame.pts, frame.time_base, self._frames = self._frames, self._tick, self._frames + 1
-        self._pass_on(frame)
+        self._write_frame(frame)
 
-    def _pass_on(self, frame: Any) -> None:
+    def _write_frame(self, frame: object) -> None:
         """None ends the video."""
         if self._palette is None:
             self._container.mux(self._stream.encode(frame))
@@ -125,7 +126,7 @@ class Video:
     def close(self) -> None:
         if self._container is not None:
             with self._writing(), self._container:
-                self._pass_on(None)
+                self._write_frame(None)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -164,19 +165,20 @@ class Camera:
 
     def __init__(self, show: Callable[[NDArray[np.uint8], float], None]) -> None:
         """`show` takes each picture, and how many make a second."""
-        self._show, self._rate = show, _USUAL_RATE
-        self._render: Callable[[], Any] | None = None
+        self._show = show
+        self._rate: float = _USUAL_RATE
+        self._render: Callable[[], object] | None = None
         self._first: NDArray[np.uint8] | None = None
-        self._env: Any = None
-        self._replaced: dict[str, Any] = {}
+        self._env: object = None
+        self._replaced: dict[str, object] = {}
         self.steps, self._over, self._busy = 0, False, False
 
     @property
     def aimed(self) -> bool:
         return self._render is not None
 
-    def aim(self, render: Callable[[], Any], metadata: Mapping[str, Any]) -> None:
-        """For lanes that call `after_reset` and `after_step` themselves."""
+    def aim(self, render: Callable[[], object], metadata: Mapping[str, float]) -> None:
+        """For a `VecEnv` that calls `after_reset` and `after_step` itself."""
         self._render, self._rate = render, metadata.get("render_fps") or _USUAL_RATE
 
     def __call__(self, env: Any) -> Any:
@@ -192,9 +194,11 @@ class Camera:
         )
         return env
 
-    def _followed(self, method: Callable[..., Any], then: Callable[[], None]) -> Any:
+    def _followed(
+        self, method: Callable[..., object], then: Callable[[], None]
+    ) -> Callable[..., object]:
         @functools.wraps(method)
-        def filmed(*arguments: Any, **options: Any) -> Any:
+        def filmed(*arguments: object, **options: object) -> object:
             inner, self._busy = self._busy, True  # some environments take a step within `reset`
             try:
                 result = method(*arguments, **options)
@@ -240,8 +244,8 @@ class Camera:
     def _picture(self) -> NDArray[np.uint8]:
         """[height, width, 3]. Drawing it must use up none of the episode's random numbers."""
         assert self._render is not None
-        own = getattr(getattr(self._env, "unwrapped", None), "np_random", None)
-        bits = own.bit_generator if isinstance(own, np.random.Generator) else None
+        rng = getattr(getattr(self._env, "unwrapped", None), "np_random", None)
+        bits = rng.bit_generator if isinstance(rng, np.random.Generator) else None
         state = bits.state if bits else {}
         with undisturbed():
             drawn = self._render()

@@ -1,4 +1,4 @@
-"""Every kind of space, through lanes and through vector environments for hand-written loops."""
+"""Every kind of space, through envs and through vector environments for hand-written loops."""
 
 import copy
 
@@ -10,9 +10,17 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 
 from agilerl import storage
-from agilerl.envs import records as _records
-from agilerl.envs.spaces import flatten, nest
-from agilerl.envs.vec import SyncVecEnv
+from agilerl.envs.checks import observation_writer
+from agilerl.envs.gymnasium_vec import SyncVecEnv
+from agilerl.envs.masks import flat_mask, mask_width
+from agilerl.envs.spaces import (
+    empty_actions,
+    empty_observations,
+    env_value,
+    flatten,
+    nest,
+    same_rows,
+)
 from agilerl.envs.vectorize import as_vec_env
 from agilerl.errors import UsageError
 from agilerl.training.evaluation import play
@@ -71,14 +79,14 @@ class Workshop(gymnasium.Env):
 
 
 def draw(space, rows, seed=0):
-    space, actions = copy.deepcopy(space), _records.empty_actions(space, rows)
+    space, actions = copy.deepcopy(space), empty_actions(space, rows)
     space.seed(seed)
     for row in range(rows):
-        _records.writer(space, False)(actions, row, space.sample())
+        observation_writer(space)(actions, row, space.sample())
     return actions
 
 
-def lanes_of(mode, makers, **options):
+def vec_env_of(mode, makers, **options):
     if mode is None:
         return SyncVecEnv([make() for make in makers], **options)
     return as_vec_env(VectorWrapper(SyncVectorEnv(makers, autoreset_mode=mode)), **options)
@@ -89,28 +97,28 @@ def lanes_of(mode, makers, **options):
 def test_nested_transitions_and_masks_are_real_in_every_mode(mode, swap):
     mask = {"keys": ((np.array([0, 1]), np.array([1, 1, 0])), None), "tool": np.array([1, 0, 1])}
     makers = [lambda n=n: Workshop(length=n, mask=mask) for n in (2, 3)]
-    lanes, seen = lanes_of(mode, makers, swap_channels=swap), set()
-    lanes.start([0, 1], [0, 1])
-    assert lanes.obs.dtype.names == tuple(flatten(SIGHT))
+    envs, seen = vec_env_of(mode, makers, swap_channels=swap), set()
+    envs.reset([0, 1], [0, 1])
+    assert envs.obs.dtype.names == tuple(flatten(SIGHT))
     for seed in range(8):
-        step = lanes.step(draw(HAND, 2, seed), np.ones(2, bool))
-        lanes.renew(step.indices[step.ended], [seed] * step.ended.sum())
+        step = envs.step(draw(HAND, 2, seed), np.ones(2, bool))
+        envs.reset_done(step.indices[step.ended], [seed] * step.ended.sum())
         seen |= set(zip(step.obs[TIME], step.next_obs[TIME], strict=True))
         for row, masked in zip(step.next_obs, step.next_mask, strict=True):
-            assert lanes.observation_space.contains(_records.one(lanes.observation_space, row))
+            assert envs.observation_space.contains(env_value(envs.observation_space, row))
             assert row['["image"]'].ravel().tolist() == list(range(row[TIME], row[TIME] + 15))
             assert masked.tolist() == (
                 [0, 1, 1, 1, 0, 1, 1, 1, 0, 1] if row[TIME] % 2 else [1] * 10
             )
         if mode is not AutoresetMode.NEXT_STEP:
-            assert (lanes.mask.all(1) == (lanes.obs[TIME] % 2 == 0)).all()
+            assert (envs.mask.all(1) == (envs.obs[TIME] % 2 == 0)).all()
     assert seen == {(0, 1), (1, 2), (2, 3)}
-    assert lanes.obs['["image"]'].shape == ((2, 1, 3, 5) if swap else (2, 3, 5, 1))
+    assert envs.obs['["image"]'].shape == ((2, 1, 3, 5) if swap else (2, 3, 5, 1))
 
 
 @pytest.mark.parametrize("rows", [1, 3])
 def test_torch_takes_the_fields_of_records(rows):
-    records = _records.empty(SIGHT, rows)
+    records = empty_observations(SIGHT, rows)
     for version in (records, np.concatenate([records, records])[:rows], records.take([0], 0)):
         for leaf in flatten(version).values():
             torch.from_numpy(np.ascontiguousarray(leaf))
@@ -122,32 +130,32 @@ def test_torch_takes_the_fields_of_records(rows):
 @pytest.mark.parametrize("space", ACTION_SPACES, ids=str)
 @pytest.mark.filterwarnings("ignore:.*Casting input")  # SyncVectorEnv hands on a bare scalar
 def test_actions_are_legal_and_safe_from_the_environment(space, mode):
-    lanes, actions = lanes_of(mode, [lambda: Workshop(space)] * 2), draw(space, 2)
-    lanes.start([0, 1], [0, 1])
-    step = lanes.step(actions, np.ones(2, bool))
-    assert _records.same_rows(step.action, draw(space, 2)).all()
-    assert _records.same_rows(actions, draw(space, 2)).all()
+    envs, actions = vec_env_of(mode, [lambda: Workshop(space)] * 2), draw(space, 2)
+    envs.reset([0, 1], [0, 1])
+    step = envs.step(actions, np.ones(2, bool))
+    assert same_rows(step.action, draw(space, 2)).all()
+    assert same_rows(actions, draw(space, 2)).all()
 
 
 @pytest.mark.parametrize("space", ACTION_SPACES, ids=str)
 def test_open_episodes_come_back_from_a_file(space):
     first, second = (SyncVecEnv([Workshop(space) for _ in range(3)]) for _ in range(2))
-    first.start(range(3), [4, 5, 6])
+    first.reset(range(3), [4, 5, 6])
     first.step(draw(space, 3, 1), np.array([True, True, False]))
     first.step(draw(space, 3, 2), np.array([True, False, False]))
-    storage.save("lanes", "lanes", first.state_dict())
-    assert second.load_state_dict(storage.read("lanes", "lanes")) == []
+    storage.save("envs", "envs", first.state_dict())
+    assert second.load_state_dict(storage.read("envs", "envs")) == []
     assert second.obs[TIME].tolist() == [2, 1, 0]
-    assert _records.same_rows(first.obs, second.obs).all()
+    assert same_rows(first.obs, second.obs).all()
 
 
 def test_a_long_episode_is_replayed_and_one_that_differs_starts_again(caplog):
-    lanes = SyncVecEnv([Counter(500), Counter(100), Counter(500)])
+    envs = SyncVecEnv([Counter(500), Counter(100), Counter(500)])
     actions = [np.ones(200, int), np.ones(200, int), np.array([])]
     state = {"seeds": [0, 1, 2], "actions": actions, "obs": np.float32([[200], [200], [0]])}
-    assert lanes.load_state_dict(state) == [1]
+    assert envs.load_state_dict(state) == [1]
     assert "does not repeat itself" in caplog.text
-    assert [taken.sum() for taken in lanes.state_dict()["actions"]] == [200, 0, 0]
+    assert [taken.sum() for taken in envs.state_dict()["actions"]] == [200, 0, 0]
 
 
 def objects(*rows):
@@ -178,8 +186,8 @@ def objects(*rows):
     ],
 )
 def test_masks_in_every_form(space, value, expected):
-    mask = _records.flat_mask(space, value)
-    assert (mask.dtype, mask.shape[-1]) == (bool, _records.mask_width(space))
+    mask = flat_mask(space, value)
+    assert (mask.dtype, mask.shape[-1]) == (bool, mask_width(space))
     assert mask.tolist() == expected
 
 
@@ -196,10 +204,10 @@ def test_masks_in_every_form(space, value, expected):
     ],
 )
 def test_a_mask_that_does_not_fit_is_refused(space, value):
-    lanes = SyncVecEnv([Workshop(space, mask=value)])
-    lanes.start([0], [0])
+    envs = SyncVecEnv([Workshop(space, mask=value)])
+    envs.reset([0], [0])
     with pytest.raises(UsageError, match=r"action.mask"):
-        lanes.step(draw(space, 1), np.ones(1, bool))
+        envs.step(draw(space, 1), np.ones(1, bool))
 
 
 def test_a_space_without_arrays_is_refused():
@@ -216,7 +224,7 @@ def test_a_policy_is_told_where_episodes_start(mode):
         starts_seen.append(starts.sum())
         return draw(HAND, 2)
 
-    play(lanes_of(mode, [lambda n=n: Workshop(length=n) for n in (2, 3)]), policy, 2, [1, 2, 3])
+    play(vec_env_of(mode, [lambda n=n: Workshop(length=n) for n in (2, 3)]), policy, 2, [1, 2, 3])
     assert sum(starts_seen) == 6
 
 
