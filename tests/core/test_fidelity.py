@@ -239,8 +239,11 @@ def test_a_mask_in_the_observation_reaches_get_action_and_the_targets():
     agent = DQN(env.observation_space, env.action_space, seed=0)
     obs = {"x": np.zeros((50, 1)), "action_mask": np.tile([0, 1, 0], (50, 1))}
     assert set(agent.get_action(obs, epsilon=1)) == {1}
-    table = agent._table(Transition(obs, np.ones(50), obs, np.ones(50), np.zeros(50)), 1)
-    assert table["next_action_mask"][0].tolist() == [False, True, False]
+    batch = {"obs": obs, "action": np.ones(50, int), "next_obs": obs}
+    batch |= {"reward": np.ones(50), "done": np.zeros(50)}
+    given = [{"next_action_mask": np.tile(row, (50, 1))} for row in np.eye(3, dtype=bool)]
+    loss, *by_legal_action = (agent.clone().learn(batch | mask) for mask in [{}, *given])
+    assert [loss == other for other in by_legal_action] == [False, True, False]
 
 
 def test_a_tuple_in_the_observation_masks_several_choices():
