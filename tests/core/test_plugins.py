@@ -1,12 +1,14 @@
 """Plugins are real distributions here: a module and its metadata, found by a new interpreter."""
 
+import ast
 import json
 from pathlib import Path
 
 import pytest
 
 import agilerl
-from support import environment, python
+from agilerl.plugins.paths import COMPAT_PATHS
+from support import ROOT, environment, python
 
 HEAD = "from agilerl.plugin_api import AlgorithmEntry, Entry, hookimpl\n"
 GOOD = """
@@ -187,3 +189,41 @@ main(["train", "GRPO", "sums.jsonl", "--model", "any"])
 """
     done = python("-c", script, check=False)
     assert done.returncode == 2 and "GRPO needs the agilerl[llm] extra" in done.stderr
+
+
+def test_editors_see_the_import_paths_that_python_resolves():
+    root, stubs = ROOT / "packages/agilerl-core/src/agilerl-stubs", {}
+    for file in root.rglob("*.pyi"):
+        module = ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+        imports = ast.parse(file.read_text()).body
+        stubs[module] = {(n.module, alias.asname) for n in imports for alias in n.names}
+    assert stubs == {
+        module: {(f"agilerl.{home}", name) for home in homes for name in homes[home].split()}
+        for module, homes in COMPAT_PATHS.items()
+        if module != "hpo"  # a real package, which declares its own
+    }
+
+
+def test_every_path_imports_in_each_usual_way_and_its_names_reach_a_spawned_process():
+    script = """
+import multiprocessing, pickle, sys
+from agilerl.plugins.paths import COMPAT_PATHS
+
+if __name__ == "__main__":
+    import agilerl.components, agilerl.hpo
+    assert agilerl.components.replay_buffer.ReplayBuffer and agilerl.hpo.mutation.Mutations
+    values = []
+    for path, homes in COMPAT_PATHS.items():
+        path, names, starred = f"agilerl.{path}", " ".join(homes.values()).split(), {}
+        exec("from {} import {} as module".format(*path.rsplit(".", 1)))
+        exec(f"import {path}")
+        exec(f"from {path} import *", starred)
+        assert eval(path) is module is sys.modules[path]
+        assert set(starred) - {"__builtins__"} == set(names)
+        values += [starred[name] for name in names]
+        assert all(getattr(module, name) is starred[name] for name in names)
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        assert pool.apply(pickle.loads, [pickle.dumps(values)]) == values
+"""
+    Path("paths.py").write_text(script)
+    python("paths.py")

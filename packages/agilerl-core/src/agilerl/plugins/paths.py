@@ -1,5 +1,6 @@
 """Import paths under `agilerl.` whose code lives elsewhere: in `compat`, or in a plugin."""
 
+import importlib
 import pkgutil
 import sys
 from collections.abc import Callable, Sequence
@@ -64,11 +65,13 @@ class _Finder:
 
 
 def lazy_attributes(module: str) -> Callable[[str], object]:
-    """A `__getattr__` that gives a module its names from `COMPAT_PATHS` and from plugins."""
+    """A module's `__getattr__`, for its names and submodules in `COMPAT_PATHS` and in plugins."""
 
     def attribute(name: str) -> object:
         if target := _targets(module).get(name):
             return pkgutil.resolve_name(target)
+        if f"{module}.{name}".removeprefix("agilerl.") in COMPAT_PATHS:
+            return importlib.import_module(f"{module}.{name}")
         # Python asks for `__path__` during an import, when a plugin may be half loaded.
         if name.startswith("_") or not _is_plugin_path(f"{module}.{name}"):
             raise AttributeError(f"module {module!r} has no attribute {name!r}")

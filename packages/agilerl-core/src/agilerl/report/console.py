@@ -3,9 +3,8 @@
 import importlib
 import io
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions, RenderResult
@@ -14,7 +13,8 @@ from rich.progress_bar import ProgressBar
 from rich.spinner import Spinner
 from rich.text import Text
 
-from agilerl.report.scalars import best_member
+from agilerl.report.scalars import ranked_members
+from agilerl.runs.journal import GenerationRow, JournalRow, StartRow
 
 _log = logging.getLogger("agilerl")
 
@@ -28,8 +28,8 @@ _USUAL_MUTATION, _MUTATION = 13, 24
 class _Overview:
     """A generation in a few lines of text, as many and as wide as there is room for."""
 
-    start: Mapping[str, Any]
-    event: Mapping[str, Any]
+    start: StartRow
+    event: GenerationRow
     widths: dict[str, int]
     """Of the hyperparameters' columns. They only grow during a run, so none comes and goes."""
 
@@ -39,7 +39,7 @@ class _Overview:
             f"generation {event['generation']}",
             f"{event['steps']:,}/{self.start['budget']:,} steps",
             f"{event['seconds']:.0f} s",
-            f"best {_brief(best_member(event)['fitness'])}",
+            f"best {_brief(ranked_members(event)[0]['fitness'])}",
         ]
         if champion := event["champion"]:
             parts.append(f"champion {_brief(champion['score'])} (gen. {champion['generation']})")
@@ -61,9 +61,7 @@ class _Overview:
         yield from map(_line, rows)
 
     def _table(self, width: int, height: int) -> list[str]:
-        members = sorted(
-            self.event["members"], key=lambda m: (m["fitness"] is None, -(m["fitness"] or 0))
-        )
+        members = ranked_members(self.event)
         members, hidden = members[:height], len(members) - height
         fitness = ["diverged" if m["fitness"] is None else _brief(m["fitness"]) for m in members]
         first = [_column("member", [m["index"] for m in members]), _column("fitness", fitness)]
@@ -118,7 +116,7 @@ class ConsoleReporter(logging.Handler):
         self.name = "The progress display"
         self._console = console or _StandardError()
         self._live: Live | _NotebookCell | None = None
-        self._start: Mapping[str, Any] = {}
+        self._start: StartRow
         self._widths: dict[str, int] = {}
         self._level = _log.level
         _log.addHandler(self)
@@ -130,7 +128,7 @@ class ConsoleReporter(logging.Handler):
         except OSError:
             self.handleError(record)
 
-    def record(self, event: Mapping[str, Any]) -> None:
+    def record(self, event: JournalRow) -> None:
         if event["event"] == "start":
             self._start = event
             self._print(

@@ -3,11 +3,11 @@
 import copy
 import logging
 import traceback
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 from agilerl.errors import UsageError
 from agilerl.protocols import Reporter
+from agilerl.runs.journal import GenerationRow, JournalRow
 
 _log = logging.getLogger("agilerl")
 
@@ -18,7 +18,7 @@ class Guarded:
     def __init__(self, reporter: Reporter) -> None:
         self._reporter, self._logged = reporter, False
 
-    def record(self, event: Mapping[str, Any]) -> None:
+    def record(self, event: JournalRow) -> None:
         self._attempt(self._reporter.record, copy.deepcopy(event))
 
     def close(self) -> None:
@@ -36,11 +36,11 @@ class Guarded:
 
 
 class _Callback:
-    def __init__(self, function: Callable[[Mapping[str, Any]], object]) -> None:
+    def __init__(self, function: Callable[[GenerationRow], object]) -> None:
         self._function = function
         self.name = f"The callback {getattr(function, '__name__', type(function).__name__)}"
 
-    def record(self, event: Mapping[str, Any]) -> None:
+    def record(self, event: JournalRow) -> None:
         if event["event"] == "generation":
             self._function(event)
 

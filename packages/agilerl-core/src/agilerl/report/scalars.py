@@ -1,23 +1,25 @@
 """The figures of a generation that a dashboard plots."""
 
-from collections.abc import Mapping
-from typing import Any
+from agilerl.runs.journal import GenerationRow, MemberRow
 
 
-def best_member(event: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A generation is recorded only if some member has a fitness."""
-    healthy = (member for member in event["members"] if member["fitness"] is not None)
-    return max(healthy, key=lambda member: member["fitness"])
+def ranked_members(row: GenerationRow) -> list[MemberRow]:
+    """The fittest first, and any that have diverged last. At least one has a fitness."""
+    return sorted(row["members"], key=lambda m: (m["fitness"] is None, -(m["fitness"] or 0)))
 
 
-def scalars(event: Mapping[str, Any]) -> dict[str, float]:
-    best = best_member(event)
-    fitness = [member["fitness"] for member in event["members"] if member["fitness"] is not None]
-    found = {key: event[key] for key in ("generation", "evaluation_steps", "updates")}
-    found |= {"fitness/best": best["fitness"], "fitness/mean": sum(fitness) / len(fitness)}
-    found |= {f"parts/{name}": value for name, value in best.get("parts", {}).items()}
-    own = {"parameters": best["parameters"]} | best["hyperparameters"] | best["metrics"]
-    found |= {f"best/{name}": value for name, value in own.items()}
-    if event["champion"]:
-        found["champion/score"] = event["champion"]["score"]
+def scalars(row: GenerationRow) -> dict[str, float]:
+    best = ranked_members(row)[0]
+    fitness = [member["fitness"] for member in row["members"] if member["fitness"] is not None]
+    details = {"parameters": best["parameters"]} | best["hyperparameters"] | best["metrics"]
+    found = {
+        "generation": row["generation"],
+        "evaluation_steps": row["evaluation_steps"],
+        "updates": row["updates"],
+        "fitness/best": best["fitness"],
+        "fitness/mean": sum(fitness) / len(fitness),
+        **{f"parts/{name}": value for name, value in best.get("parts", {}).items()},
+        **{f"best/{name}": value for name, value in details.items()},
+        "champion/score": row["champion"]["score"] if row["champion"] else None,
+    }
     return {name: value for name, value in found.items() if isinstance(value, int | float)}

@@ -1,8 +1,9 @@
 """The changes along the champion's line, as a manifest that replays them with one agent."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -10,7 +11,8 @@ from agilerl.plugins.hooks import ON_POLICY
 from agilerl.plugins.registry import registry
 from agilerl.redaction import holds_secrets
 from agilerl.runs.folder import RunFolder
-from agilerl.runs.history import Row, champion_line
+from agilerl.runs.history import champion_line
+from agilerl.runs.journal import Journal, JournalRow, MemberRow
 from agilerl.runs.manifest import FOR_WORKERS
 from agilerl.storage import write_atomically
 
@@ -22,6 +24,12 @@ _OF_THE_SEARCH = ("mutation", "tournament_selection", "reporters", "plugins", "s
 _OF_THE_RUN = ("target_score", "selection", "device", "engine", "threads", "workers", *FOR_WORKERS)
 
 
+class _Ancestor(NamedTuple):
+    member: MemberRow
+    steps: int
+    """Those of the whole line, at the end of this generation."""
+
+
 class ScheduleReporter:
     """It writes when the run ends or stops."""
 
@@ -30,65 +38,74 @@ class ScheduleReporter:
     def __init__(self, folder: RunFolder, settings: Mapping[str, Any]) -> None:
         self._folder, self._settings = folder, settings
 
-    def record(self, event: Mapping[str, Any]) -> None:
+    def record(self, event: JournalRow) -> None:
         """It reads the journal instead, which also has the rows from before a resume."""
 
     def close(self) -> None:
-        journal = self._folder.journal
-        line = champion_line(row for row in journal if row["event"] == "generation")
-        ancestors, steps, own = [], 0, 0.0
-        for row in (row for row in journal if row["event"] == "generation"):
-            steps, own = row["steps"], own + (row["steps"] - steps) / len(row["members"])
-            on_line = (m for m in row["members"] if line.get(row["generation"]) == m["index"])
-            ancestors += [member | {"steps": int(own)} for member in on_line]
-        if ancestors:
+        if ancestors := _ancestors(self._folder.journal):
             manifest = _manifest(self._settings, ancestors)
             text = yaml.safe_dump(manifest, sort_keys=False, allow_unicode=True)
             content = (_HEADING + text).encode()
             write_atomically(self._folder.schedule, content, holds_secrets(manifest))
 
 
-def _manifest(settings: Mapping[str, Any], ancestors: list[dict[str, Any]]) -> dict[str, Any]:
+def _ancestors(journal: Journal) -> list[_Ancestor]:
+    line = champion_line(row for row in journal if row["event"] == "generation")
+    ancestors, run_steps, line_steps = [], 0, 0.0
+    for row in (row for row in journal if row["event"] == "generation"):
+        even_share, run_steps = (row["steps"] - run_steps) / len(row["members"]), row["steps"]
+        for member in row["members"]:
+            if member["index"] == line.get(row["generation"]):
+                line_steps += even_share * member.get("share", {}).get("steps", 1)
+                ancestors.append(_Ancestor(member, int(line_steps)))
+    return ancestors
+
+
+def _manifest(settings: Mapping[str, Any], ancestors: list[_Ancestor]) -> dict[str, Any]:
     manifest = copy.deepcopy({k: v for k, v in settings.items() if k not in _OF_THE_SEARCH})
     manifest["objects"].pop("selection", None)
     training, environment = manifest["training"], manifest["environment"]
     size = training["pop_size"]
     manifest["training"] = {k: v for k, v in training.items() if k not in _OF_THE_RUN} | {
         "pop_size": 1,
-        "steps": max(1, ancestors[-1]["steps"]),
+        "steps": max(1, ancestors[-1].steps),
         "learning_delay": training["learning_delay"] // size,
     }
-    # Off-policy members take turns in all the environments, and on-policy ones have their own.
+    # Off-policy members share all the environments, and on-policy ones each have their own.
     if registry().find("algorithm", manifest["algorithm"]["name"]).population == ON_POLICY:
         environment["num_envs"] = max(1, environment["num_envs"] // size)
-    first = ancestors[0]["hyperparameters"]
+    first = ancestors[0].member["hyperparameters"]
     manifest["algorithm"] |= {name: value for name, value in first.items() if value is not None}
     manifest["schedule"] = _changes(manifest["algorithm"], ancestors, training["evo_steps"])
     return {key: value for key, value in manifest.items() if value}
 
 
-def _changes(values: Row, ancestors: list[dict[str, Any]], evo_steps: int) -> list[Row]:
-    """A run that was extended has short generations, so several of its may fall in one."""
-    entries: dict[int, dict[str, Any]] = {}
+def _changes(
+    values: Mapping[str, object], ancestors: list[_Ancestor], evo_steps: int
+) -> list[dict[str, object]]:
+    """A run that was extended has short generations, so several of them may become one."""
+    hyperparameters: defaultdict[int, dict[str, object]] = defaultdict(dict)
+    architecture: defaultdict[int, list[dict[str, object]]] = defaultdict(list)
     steps = 0
-    for member in ancestors:
-        empty: dict[str, Any] = {"hyperparameters": {}, "architecture": []}
-        entry, own = (
-            entries.setdefault(steps // evo_steps + 1, empty),
-            member["hyperparameters"],
-        )
-        entry["hyperparameters"] |= {k: v for k, v in own.items() if v != values.get(k)}
-        entry["architecture"] += _reshaping(member["mutation"] or {})
-        values, steps = own, member["steps"]
-    return [
-        {"generation": generation} | {key: value for key, value in entry.items() if value}
-        for generation, entry in entries.items()
-        if any(entry.values())
-    ]
+    for member, steps_after in ancestors:
+        generation, new = steps // evo_steps + 1, member["hyperparameters"]
+        hyperparameters[generation] |= {k: v for k, v in new.items() if v != values.get(k)}
+        architecture[generation] += _architecture_calls(member["mutation"] or {})
+        values, steps = new, steps_after
+    entries = (
+        {
+            "generation": generation,
+            "hyperparameters": changed,
+            "architecture": architecture[generation],
+        }
+        for generation, changed in hyperparameters.items()
+        if changed or architecture[generation]
+    )
+    return [{key: value for key, value in entry.items() if value} for entry in entries]
 
 
-def _reshaping(record: Row) -> list[Row]:
-    """The calls that repeat what a mutation did to the networks' form."""
+def _architecture_calls(record: Mapping[str, Any]) -> list[dict[str, object]]:
+    """The calls that repeat a mutation of the architecture."""
     if record.get("skipped"):
         return []
     if record.get("kind") == "arch_mut":

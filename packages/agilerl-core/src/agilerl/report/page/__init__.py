@@ -20,6 +20,7 @@ from agilerl.errors import UsageError
 from agilerl.redaction import without_home
 from agilerl.report.page.digest import digest
 from agilerl.runs.folder import RunFolder
+from agilerl.runs.journal import GenerationRow, JournalRow, MemberRow, StartRow
 from agilerl.storage import PathLike, write_atomically
 
 _SCRIPTS = ("elements", "charts", "family", "tree", "samples", "run", "comparison", "main")
@@ -59,7 +60,7 @@ class PageReporter:
         self._due = monotonic()
         self._stale = False
 
-    def record(self, event: Mapping[str, Any]) -> None:
+    def record(self, event: JournalRow) -> None:
         self._stale = True
         if event["event"] == "generation" and monotonic() >= self._due:
             self._write()

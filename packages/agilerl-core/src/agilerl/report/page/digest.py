@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from agilerl.errors import UsageError
 from agilerl.redaction import without_secrets
@@ -16,8 +17,9 @@ from agilerl.report.page.series import (
     optional_number,
     shortened,
 )
-from agilerl.runs.history import Row, champion_line
-from agilerl.runs.journal import Journal
+from agilerl.report.scalars import ranked_members
+from agilerl.runs.history import champion_line
+from agilerl.runs.journal import ChampionRow, GenerationRow, Journal, MemberRow, ResultRow, StartRow
 from agilerl.storage import interpreting
 
 _SAMPLED_GENERATIONS = 50
@@ -45,18 +47,20 @@ class _Outline:
     """A first pass, since the champion's line is known only at the end."""
 
     def __init__(self, journal: Journal) -> None:
-        self.start: Row = {}
+        self._starts: list[StartRow] = []
         self.length = 0
-        self._result: Row | None = None
-        self._champion: Row | None = None
+        self._result: ResultRow | None = None
+        self._champion: ChampionRow | None = None
         self.line = champion_line(self._generations(journal))
-        if not self.start:
+        if not self._starts:
             raise UsageError(f"{journal.path} does not record the start of a run.")
+        self.start: StartRow = without_secrets(self._starts[-1])  # an old journal holds secrets
 
-    def _generations(self, journal: Journal) -> Iterator[Row]:
+    def _generations(self, journal: Journal) -> Iterator[GenerationRow]:
         for row in journal:
             if row["event"] == "start":
-                self.start, self._result = without_secrets(row), None  # an old one has secrets
+                self._starts.append(row)
+                self._result = None
             elif row["event"] == "result":
                 self._result = row
             elif row["event"] == "generation":
@@ -67,7 +71,8 @@ class _Outline:
         start, champion, result = self.start, self._champion, self._result
         settings = dotted(start["settings"])
         return {
-            **{key: exact(start[key]) for key in ("algorithm", "task")},
+            "algorithm": exact(start["algorithm"]),
+            "task": exact(start["task"]),
             **_numbers(start, "population", "budget"),
             "measure": exact(start.get("measure", "")),
             "target": optional_number(settings.get("training.target_score")),
@@ -90,10 +95,10 @@ class _Curves:
         self._scores: list[Number | None] = []
         self._regrets: list[Number | None] = []
 
-    def add(self, row: Row, ancestor: int | None) -> None:
+    def add(self, row: GenerationRow, ancestor: int | None) -> None:
         members, champion = row["members"], row["champion"]
-        for key, column in self._totals.items():
-            column.append(number(row[key]))
+        for key, value in _numbers(row, *self._totals).items():
+            self._totals[key].append(value)
         fitness = [optional_number(member["fitness"]) for member in members]
         self._fitness.add(len(self._scores), fitness, ancestor)
         self._scores.append(optional_number(champion["score"]) if champion else None)
@@ -127,7 +132,7 @@ class _Details:
         self._samples: list[dict[str, object]] = []
         self._shapes: list[list[str]] = []
 
-    def add(self, row: Row, ancestor: int | None) -> None:
+    def add(self, row: GenerationRow, ancestor: int | None) -> None:
         members, position = row["members"], self._length
         self._length += 1
         self._family.add(members, ancestor)
@@ -142,8 +147,8 @@ class _Details:
             networks = members[ancestor]["architecture"]
             self._shapes = [[name, _shapes(shapes)] for name, shapes in networks.items()]
 
-    def _sample(self, row: Row, ancestor: int | None) -> None:
-        member = _fittest(row["members"]) if ancestor is None else row["members"][ancestor]
+    def _sample(self, row: GenerationRow, ancestor: int | None) -> None:
+        member = ranked_members(row)[0] if ancestor is None else row["members"][ancestor]
         samples = [
             {key: exact(without_secrets(sample[key])) for key in ("prompt", "completion")}
             | {"reward": optional_number(sample["reward"])}
@@ -171,7 +176,7 @@ class _Details:
         }
 
 
-def _numbers(row: Row, *keys: str) -> dict[str, Number]:
+def _numbers(row: Mapping[str, object], *keys: str) -> dict[str, Number]:
     return {key: number(row[key]) for key in keys}
 
 
@@ -180,7 +185,7 @@ def _spread(length: int, count: int) -> set[int]:
     return {round(i * (length - 1) / (count - 1)) for i in range(count)}
 
 
-def _completions(member: Row) -> list[Row]:
+def _completions(member: MemberRow) -> list[dict[str, object]]:
     """A plugin may mean something else by `samples`."""
     samples = member["metrics"].get("samples")
     if type(samples) is not list:
@@ -188,16 +193,12 @@ def _completions(member: Row) -> list[Row]:
     return [sample for sample in samples if type(sample) is dict and "completion" in sample]
 
 
-def _charted(member: Row) -> Row:
+def _charted(member: MemberRow) -> dict[str, object]:
     left_out = (*_SHOWN_OTHERWISE, "samples") if _completions(member) else _SHOWN_OTHERWISE
     return {name: value for name, value in member["metrics"].items() if name not in left_out}
 
 
-def _fittest(members: Sequence[Row]) -> Row:
-    return max(members, key=lambda m: (m["fitness"] is not None, m["fitness"] or 0))
-
-
-def _shapes(matrices: Row) -> str:
+def _shapes(matrices: Mapping[str, list[int]]) -> str:
     shapes = ("\N{MULTIPLICATION SIGN}".join(map(str, shape)) for shape in matrices.values())
     return shortened(", ".join(shapes))
 
@@ -213,7 +214,7 @@ class _Family:
         self._line: list[int | None] = []
         self._members: dict[Number, dict[str, object]] = {}
 
-    def add(self, members: Sequence[Row], ancestor: int | None) -> None:
+    def add(self, members: Sequence[MemberRow], ancestor: int | None) -> None:
         living = {number(member["index"]): member for member in members}
         if not 0 < len(living) == len(members) <= self._population:
             raise ValueError(f"a generation must have 1 to {self._population} distinct members")
@@ -237,7 +238,7 @@ class _Family:
             "members": list(self._members.values()),
         }
 
-    def _next_tracks(self, living: Mapping[Number, Row]) -> list[Number | None]:
+    def _next_tracks(self, living: Mapping[Number, MemberRow]) -> list[Number | None]:
         """A survivor keeps its track. Copies fill the free ones in their parents' order, so that
         their edges never cross each other."""
         before = {index: track for track, index in enumerate(self._tracks[-1])}
@@ -245,7 +246,7 @@ class _Family:
         waiting = iter(sorted(copies, key=lambda index: before.get(living[index]["parent"], 0)))
         return [index if index in living else next(waiting, None) for index in self._tracks[-1]]
 
-    def _birth(self, member: Row) -> dict[str, object]:
+    def _birth(self, member: MemberRow) -> dict[str, object]:
         parent, size = optional_number(member["parent"]), number(member["parameters"])
         changes = describe_mutation(member["mutation"])
         if parent in self._members and (before := self._members[parent]["size"]) != size:
@@ -260,7 +261,7 @@ class _Family:
         }
 
 
-def describe_mutation(mutation: Row | None) -> list[str]:
+def describe_mutation(mutation: Mapping[str, Any] | None) -> list[str]:
     """A line for each change. A plugin's mutation may record anything."""
     if mutation is None:
         return []
@@ -278,7 +279,7 @@ def describe_mutation(mutation: Row | None) -> list[str]:
     return [_call(kind, {key: value for key, value in mutation.items() if key != "kind"})]
 
 
-def _call(name: str, arguments: Row) -> str:
+def _call(name: str, arguments: Mapping[str, object]) -> str:
     shown = ", ".join(
         f"{len(value)} units" if key == "units" and type(value) is list else f"{key} {brief(value)}"
         for key, value in arguments.items()
