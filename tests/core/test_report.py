@@ -99,7 +99,7 @@ def test_the_page_shows_the_values_worked_out_by_hand_and_words_stay_text(page):
     assert not page.texts("main img, main b") and page.console() == page.requests() == []
 
 
-def test_a_smaller_generation_leaves_lanes_empty(page):
+def test_a_smaller_generation_leaves_tracks_empty(page):
     families = [[(0, None), (1, None), (2, None)], [(2, 2), (1, 1)], [(2, 2), (6, 2), (7, 2)]]
     rows = [
         journals.generation(n, (2, 1, 5), [journals.member(i, p, i, {"lr": 1}) for i, p in family])

@@ -170,7 +170,7 @@ def train_on_policy(
     *,
     engine: str = "auto",
 ) -> tuple[list[_OnPolicy], list[list[float]]]:
-    """Like `train_off_policy`. The members divide the sub-environments, or use them one after another.
+    """Like `train_off_policy`. The members divide the sub-environments, or use them in rotation.
 
     A generation is split into equal rollouts, as near to each member's `learn_step` as can be.
     """

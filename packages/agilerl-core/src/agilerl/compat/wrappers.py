@@ -27,7 +27,7 @@ class RSNorm(metaclass=_IsStandardised):
         return agent
 
 
-class Skill(gymnasium.Wrapper[Any, Any, Any, Any]):
+class Skill(gymnasium.Wrapper):
     """Subclass it, and write `skill_reward`."""
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
@@ -37,7 +37,8 @@ class Skill(gymnasium.Wrapper[Any, Any, Any, Any]):
                 f"{type(self).__name__}.skill_reward must return obs, reward, terminated, "
                 f"truncated and info, not {result!r}."
             )
-        return tuple(result)
+        obs, reward, terminated, truncated, info = result
+        return obs, reward, terminated, truncated, info
 
     def skill_reward(
         self, obs: Any, reward: Any, terminated: bool, truncated: bool, info: dict[str, Any]

@@ -1,4 +1,4 @@
-"""The contract that every algorithm keeps, ours or a plugin's.
+"""The contract that every algorithm keeps, built in or from a plugin.
 
 Each check takes an installed algorithm's name, and raises AssertionError with the reason. None
 needs a test framework. With pytest:

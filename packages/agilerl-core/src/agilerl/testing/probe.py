@@ -1,7 +1,5 @@
 """A task with a known answer, on any spaces."""
 
-from typing import Any
-
 import gymnasium
 import numpy as np
 from gymnasium import spaces
@@ -10,7 +8,7 @@ from agilerl.envs.records import empty_actions, one
 from agilerl.envs.spaces import flatten, pick
 
 
-class Probe(gymnasium.Env[Any, Any]):
+class Probe(gymnasium.Env[object, object]):
     """Each of two steps shows one of two cues, and pays up to 0.5 for that cue's own action.
 
     So the best return is 1, and no policy that ignores the cue can expect more than 0.5. An action
@@ -18,18 +16,20 @@ class Probe(gymnasium.Env[Any, Any]):
     """
 
     def __init__(
-        self, observation_space: spaces.Space[Any], action_space: spaces.Space[Any]
+        self, observation_space: spaces.Space[object], action_space: spaces.Space[object]
     ) -> None:
         self.observation_space, self.action_space = observation_space, action_space
         self._cues = [_example(observation_space, which) for which in (0, 1)]
         self._answers = [flatten(_example(action_space, which)) for which in (0, 1)]
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: object = None
+    ) -> tuple[object, dict[str, object]]:
         super().reset(seed=seed)
         self._steps = 0
         return self._show(), {}
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: object) -> tuple[object, float, bool, bool, dict[str, object]]:
         if not self.action_space.contains(action):
             raise AssertionError(f"The action {action!r} is not in {self.action_space}.")
         misses = []
@@ -42,12 +42,12 @@ class Probe(gymnasium.Env[Any, Any]):
         self._steps += 1
         return self._show(), 0.5 * (1 - float(np.mean(misses))), self._steps == 2, False, {}
 
-    def _show(self) -> Any:
+    def _show(self) -> object:
         self._cue = int(self.np_random.integers(2))
         return self._cues[self._cue]
 
 
-def _example(space: spaces.Space[Any], which: int) -> Any:
+def _example(space: spaces.Space[object], which: int) -> object:
     """Two values that differ in every number: its extremes, or for a Box the quarter points."""
     rows = empty_actions(space, 1)
     for target, leaf in zip(flatten(rows).values(), flatten(space).values(), strict=True):

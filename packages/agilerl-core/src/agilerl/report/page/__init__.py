@@ -11,16 +11,15 @@ import importlib.util
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from time import monotonic
-from typing import Any
 
 from agilerl.errors import UsageError
 from agilerl.redaction import without_home
 from agilerl.report.page.digest import digest
 from agilerl.runs.folder import RunFolder
-from agilerl.runs.journal import GenerationRow, JournalRow, MemberRow, StartRow
+from agilerl.runs.journal import JournalRow
 from agilerl.storage import PathLike, write_atomically
 
 _SCRIPTS = ("elements", "charts", "family", "tree", "samples", "run", "comparison", "main")

@@ -1,1 +1,0 @@
-from agilerl.data.tables import read_csv as read_csv
