@@ -185,6 +185,10 @@ class VecEnv(ABC):
             _log.warning("Where an observation holds NaN or infinity, its last value is kept.")
         self.nonfinite_steps += int(affected.sum())
 
+    def empty_actions(self, rows: int) -> Array:
+        """Zeros, in the form that `step` takes."""
+        return empty_actions(self.action_space, rows)
+
     def check_fits(self, observation_space: Space, action_space: Space) -> None:
         """Refuse an agent that was built for other spaces."""
         # Dict spaces compare equal in any order, but the order decides which output means what.
