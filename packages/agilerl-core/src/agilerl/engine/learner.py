@@ -149,10 +149,12 @@ class Learner:
     def _move_targets(self, phase: Phase) -> None:
         for name in phase.targets:
             target, online = self.networks[f"{name}_target"], self.networks[name]
-            for theirs, ours in zip(target.parameters(), online.parameters(), strict=True):
-                theirs.lerp_(ours, self.hyperparameters["tau"])
-            for buffer, source in zip(target.buffers(), online.buffers(), strict=True):
-                buffer.copy_(source)
+            weights = list(target.parameters()), list(online.parameters())
+            if weights[0]:
+                foreach("lerp_", *weights, weight=self.hyperparameters["tau"])
+            if name in self._with_buffers:
+                for buffer, source in zip(target.buffers(), online.buffers(), strict=True):
+                    buffer.copy_(source)
 
     @torch.no_grad()
     def _take_main_weights(self) -> None:
@@ -195,6 +197,7 @@ class Learner:
 
     def follow_mutations(self) -> None:
         """Have each network report its mutations, so that its target and optimiser follow."""
+        self._with_buffers = {name for name, net in self.networks.items() if list(net.buffers())}
         for name, network in self.networks.items():
             for path, part in () if name.endswith("_target") else network.named_modules():
                 if isinstance(part, EvolvableModule):
