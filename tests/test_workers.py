@@ -18,7 +18,7 @@ import manual
 from agilerl.cli import main
 from agilerl.runs.folder import RunFolder
 from agilerl.self_play import SelfPlay
-from agilerl.training.ray import pool as _crew
+from agilerl.training.ray import pool
 from agilerl.training.ray.cluster import on_loopback
 from support import SMALL_RUN, assert_same_runs, python
 from teams import Nim
@@ -103,19 +103,19 @@ FAMILIES = {
 @pytest.fixture
 def killing(monkeypatch):
     """Kills worker 1's process whenever the nth call of that kind has just been sent to it."""
-    send, moments = _crew.WorkerPool._send, {}
+    send, moments = pool.WorkerPool._send, {}
 
-    def sending(crew, place, method, *arguments):
-        moments[method] = moments.get(method, 0) - (place == 1)
-        if place != 1 or moments[method]:
-            return send(crew, place, method, *arguments)
-        pid = ray.get(crew._workers[place].actor.__ray_call__.remote(lambda _: os.getpid()))
+    def sending(workers, index, method, *arguments):
+        moments[method] = moments.get(method, 0) - (index == 1)
+        if index != 1 or moments[method]:
+            return send(workers, index, method, *arguments)
+        pid = ray.get(workers._workers[index].actor.__ray_call__.remote(lambda _: os.getpid()))
         os.kill(pid, signal.SIGSTOP)
-        sent = send(crew, place, method, *arguments)
+        sent = send(workers, index, method, *arguments)
         os.kill(pid, signal.SIGKILL)
         return sent
 
-    monkeypatch.setattr(_crew.WorkerPool, "_send", sending)
+    monkeypatch.setattr(pool.WorkerPool, "_send", sending)
     return moments
 
 
@@ -191,13 +191,13 @@ def test_a_module_in_the_working_folder_travels_to_the_cluster(address, monkeypa
     Path("run.yaml").write_text(
         "algorithm: {name: DQN}\nenvironment: {name: mine, entrypoint: 'only_here:Pole'}"
     )
-    revive = _crew.WorkerPool._revive
+    start = pool.WorkerPool._start
 
-    def without_the_file(crew, places):
+    def without_the_file(workers, indices):
         Path("only_here.py").unlink(missing_ok=True)
-        return revive(crew, places)
+        return start(workers, indices)
 
-    monkeypatch.setattr(_crew.WorkerPool, "_revive", without_the_file)
+    monkeypatch.setattr(pool.WorkerPool, "_start", without_the_file)
     monkeypatch.syspath_prepend(tmp_path)
     assert agilerl.train("run.yaml", steps=800, settings=SHORT, ray=address, progress=False).updates
 

@@ -16,7 +16,7 @@ import agilerl
 from agilerl import storage
 from agilerl.errors import UsageError
 from agilerl.runs.folder import RunFolder
-from agilerl.training import run as _run
+from agilerl.training import run
 from support import SMALL_RUN
 
 CASES = int(os.environ.get("DAMAGE_CASES", 40))
@@ -38,7 +38,7 @@ def sound(request, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def only_reading(monkeypatch):
     """A damaged budget can be a valid, and very long, one."""
-    monkeypatch.setattr(_run, "_finish", lambda loop, *_: loop)
+    monkeypatch.setattr(run, "_finish", lambda loop, *_: loop)
 
 
 def spoiled(content, rng):

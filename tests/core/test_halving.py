@@ -8,7 +8,7 @@ import yaml
 
 import agilerl
 from agilerl.algorithms import DQN
-from agilerl.hpo.selection import Halving
+from agilerl.hpo.strategies import Halving
 from support import BOX, FOUR, SMALL_RUN, Counter, assert_same_runs
 
 QUICK = {"engine": "plain", "progress": False, "seed": 0}

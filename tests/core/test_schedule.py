@@ -10,7 +10,7 @@ import agilerl
 import language
 from agilerl.runs.folder import RunFolder
 from agilerl.runs.history import champion_line, flat_rows
-from agilerl.training.keywords import describe
+from agilerl.training.config import Config, Keywords
 from support import SMALL_RUN, Counter, assert_same_runs
 
 EVERYTHING = {f"mutation.probabilities.{name}_mut": 1 for name in ("rl_hp", "arch", "act")}
@@ -191,6 +191,6 @@ def test_a_setting_displaces_a_range_and_a_schedule_under_any_of_its_names():
         "schedule": [{"generation": 2, "hyperparameters": {"lr_actor": 0.2}}],
     }
     Path("s.yaml").write_text(yaml.safe_dump(manifest))
-    found = describe("s.yaml", hyperparameters={"lr": 0.3})[0]
-    assert found.algorithm == {"name": "LLMPPO", "lr": 0.3}
+    found = Config.parse("s.yaml", Keywords(hyperparameters={"lr": 0.3})).manifest
+    assert found.algorithm["lr"] == 0.3 and "lr_actor" not in found.algorithm
     assert found.mutation.rl_hp_selection == found.schedule[0].hyperparameters == {}

@@ -18,11 +18,12 @@ from agilerl import storage
 from agilerl.algorithms import DQN, PPO, RainbowDQN
 from agilerl.data import replay_blocks
 from agilerl.engine import learner as learner
-from agilerl.hpo.rule_state import RuleState
+from agilerl.hpo.strategies import StrategyState
 from agilerl.plugin_api import Adam, Phase, Policy
 from agilerl.runs.manifest import Manifest
+from agilerl.training.config import Config
 from agilerl.training.device import fault_of
-from agilerl.training.setup import make_population
+from agilerl.training.run import make_population
 from agilerl.wrappers.make_evolvable import MakeEvolvable
 from support import (
     BOX,
@@ -103,20 +104,20 @@ def test_a_selection_rules_attributes_survive_a_resume():
 
 
 def test_a_rules_state_keeps_its_types():
-    state, twin = RuleState(rule := Remembers()), Remembers()
+    state, twin = StrategyState(rule := Remembers()), Remembers()
     tally = collections.defaultdict(list, {3: [-math.inf]})
     rule.wins = [collections.deque([(1, "a")], 5), collections.Counter("aab"), tally, {None}]
     rule.rng = random.Random(5)
-    RuleState(twin).restore(storage.loads(storage.dumps(state.save())))
+    StrategyState(twin).restore(storage.loads(storage.dumps(state.save())))
     assert repr(twin.wins) == repr(rule.wins)
     assert twin.rng.random() == rule.rng.random()
 
 
 def test_what_a_rule_cannot_store_is_named():
-    state = RuleState(rule := Remembers())
+    state = StrategyState(rule := Remembers())
     rule.wins = {"a": Path()}
     with pytest.raises(ValueError, match="`wins`, could not be stored"):
-        RuleState(Remembers()).restore(state.save())
+        StrategyState(Remembers()).restore(state.save())
 
 
 def test_a_warm_start_reads_observations_as_the_network_learned_them():
@@ -233,7 +234,7 @@ def trial(algorithm, engine):
     training = {"seed": 0, "pop_size": 2, "device": "cpu", "engine": engine}
     given = {"algorithm": {"name": algorithm}, "environment": {"name": "Pendulum-v1"}}
     manifest = Manifest.check(given | {"training": training}, "")
-    return fault_of(lambda: make_population(manifest, {})[0])
+    return fault_of(lambda: make_population(Config.of(manifest, {}))[0])
 
 
 @pytest.mark.parametrize("algorithm", ["TD3", "PPO"])

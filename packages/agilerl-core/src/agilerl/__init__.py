@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from agilerl.plugins import paths
 
 if TYPE_CHECKING:
-    from agilerl.exporters.api import export
-    from agilerl.plugins.flags import get_extra_dependencies
-    from agilerl.report.page.write import write_report
+    from agilerl.exporters import export
+    from agilerl.plugins.extras import get_extra_dependencies
+    from agilerl.report.page import write_report
     from agilerl.training.api import evaluate, history, load, resume, train
 
     HAS_BANDIT_DEPENDENCIES: bool
@@ -45,11 +45,11 @@ def __getattr__(name: str) -> Any:
     if name in ("train", "resume", "load", "evaluate", "history"):
         value = getattr(import_module("agilerl.training.api"), name)
     elif name == "write_report":
-        value = import_module("agilerl.report.page.write").write_report
+        value = import_module("agilerl.report.page").write_report
     elif name == "export":
-        value = import_module("agilerl.exporters.api").export
+        value = import_module("agilerl.exporters").export
     elif name in __all__ or name == "__version__":
-        value = import_module("agilerl.plugins.flags").read(name)
+        value = import_module("agilerl.plugins.extras").read_flag(name)
     else:
         raise AttributeError(f"module 'agilerl' has no attribute {name!r}")
     globals()[name] = value

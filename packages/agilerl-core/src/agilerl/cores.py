@@ -5,7 +5,7 @@ import os
 from agilerl.errors import integer
 
 LIMIT = "AGILERL_CORES"
-"""An environment variable that says so, where the system would allow more."""
+"""An environment variable that overrides what the system reports."""
 
 
 def cores() -> int:

@@ -20,7 +20,7 @@ def spans(length: int, parts: int) -> list[slice]:
 
 
 class Ranks:
-    """Those of an `accelerate.Accelerator`, or without one this process alone.
+    """The processes of an `accelerate.Accelerator`, or without one this process alone.
 
     Every process must make the same calls in the same order, apart from `span` and `spans`.
     """
@@ -62,8 +62,8 @@ class Ranks:
             distributed.all_gather_object(values, value)
         return values
 
-    def joined(self, own: Iterable[T]) -> list[T]:
-        return [item for part in self.each(list(own)) for item in part]
+    def joined(self, items: Iterable[T]) -> list[T]:
+        return [item for part in self.each(list(items)) for item in part]
 
     def on_main(self, work: Callable[[], T]) -> T:
         """The main process does the work. All get its result, or its `UsageError`."""

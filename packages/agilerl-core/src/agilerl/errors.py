@@ -1,4 +1,4 @@
-"""The errors that a user can mend, and the checks that word them."""
+"""The errors that a user can fix, and the checks that raise them."""
 
 import difflib
 import math
@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-_ELSEWHERE = {
-    theirs: ours
+_OTHER_LIBRARIES = {
+    foreign: ours
     for ours, names in {
         "lr lr_actor": "learning_rate learningrate step_size",
         "lr_actor lr": "actor_lr policy_lr actor_learning_rate",
@@ -32,7 +32,7 @@ _ELSEWHERE = {
         "num_envs": "n_envs",
         "learning_delay random_steps": "learning_starts",
     }.items()
-    for theirs in names.split()
+    for foreign in names.split()
 }
 """What other libraries call our settings, where the spelling would lead astray."""
 
@@ -61,7 +61,7 @@ class WriteError(RunError, OSError):
 def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     """The known name that `name` is most likely a misspelling of."""
     spellings = {candidate.lower(): candidate for candidate in known}
-    for ours in _ELSEWHERE.get(re.sub(r"[\s-]", "_", str(name).lower()), "").split():
+    for ours in _OTHER_LIBRARIES.get(re.sub(r"[\s-]", "_", str(name).lower()), "").split():
         if ours in spellings:
             return spellings[ours]
     matches = difflib.get_close_matches(str(name).lower(), spellings, n=1, cutoff=cutoff)
@@ -106,7 +106,7 @@ def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf
     return result
 
 
-def integer(name: str, value: Any, low: float = 1, high: float = math.inf) -> int:
+def integer(name: str, value: object, low: float = 1, high: float = math.inf) -> int:
     """`value` as an int within the bounds. 1e6 and "1e6" count as whole numbers."""
     result = number(name, value, low, high)
     if not result.is_integer():
@@ -114,7 +114,7 @@ def integer(name: str, value: Any, low: float = 1, high: float = math.inf) -> in
     return int(value) if isinstance(value, numbers.Integral) else int(result)
 
 
-def truth(name: str, value: Any) -> bool:
+def truth(name: str, value: object) -> bool:
     """`value` as a bool. "true", "False" and 1 count."""
     if (word := str(value).strip().lower()) not in ("true", "false", "1", "0"):
         raise UsageError(f"{name} must be true or false, not {value!r}.")

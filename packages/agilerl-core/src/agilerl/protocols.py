@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from numpy.random import Generator
     from torch import nn
 
+    from agilerl.runs.journal import JournalRow
+
 __all__ = [
     "DRAW_MUTATION",
     "Algorithm",
@@ -427,6 +429,6 @@ class Selection(Protocol):
 class Reporter(Protocol):
     """Follows a run through the rows of its journal."""
 
-    def record(self, event: Mapping[str, Any]) -> None: ...
+    def record(self, event: JournalRow) -> None: ...
 
     def close(self) -> None: ...

@@ -48,7 +48,7 @@ def without_secrets(settings: _T) -> _T:
 
 def without_secret_text(data: _T) -> _T:
     """The same for data whose names are not the user's, so that only its text is searched."""
-    return without_home(_each_text(data, _hidden_text))
+    return without_home(_map_text(data, _hidden_text))
 
 
 def holds_secrets(settings: object) -> bool:
@@ -56,21 +56,21 @@ def holds_secrets(settings: object) -> bool:
 
 
 def without_home(value: _T) -> _T:
-    """That folder's name is usually its owner's."""
+    """The home folder becomes `~`, since its name is usually the user's."""
     home = os.path.expanduser("~")  # noqa: PTH111, as Path raises where there is none
     pattern = re.compile(rf"(?<![\w.-]){re.escape(home)}(?![\w.-])")
-    return _each_text(value, functools.partial(pattern.sub, "~")) if len(home) > 1 else value
+    return _map_text(value, functools.partial(pattern.sub, "~")) if len(home) > 1 else value
 
 
 def with_home(value: _T) -> _T:
-    return _each_text(value, os.path.expanduser)
+    return _map_text(value, os.path.expanduser)
 
 
-def _each_text(value: _T, change: Callable[[str], str]) -> _T:
+def _map_text(value: _T, change: Callable[[str], str]) -> _T:
     if isinstance(value, dict):
-        return cast(_T, {key: _each_text(own, change) for key, own in value.items()})
+        return cast(_T, {key: _map_text(item, change) for key, item in value.items()})
     if isinstance(value, list):
-        return cast(_T, [_each_text(own, change) for own in value])
+        return cast(_T, [_map_text(item, change) for item in value])
     return cast(_T, change(value)) if isinstance(value, str) else value
 
 
@@ -79,7 +79,7 @@ def _hidden(value: _T) -> _T:
         return cast(_T, _hidden_text(value))
     if isinstance(value, Mapping):
         names = {key: key for key in value} | {"value": value.get("name", value.get("key"))}
-        return cast(_T, {key: _entry(names[key], own) for key, own in value.items()})
+        return cast(_T, {key: _entry(names[key], item) for key, item in value.items()})
     if isinstance(value, list | tuple):
         entries = list(map(_entry, _names_within(value), value))
         return cast(_T, entries if isinstance(value, list) else tuple(entries))
@@ -97,8 +97,8 @@ def _entry(name: object, value: object) -> object:
 
 def _names_within(entries: Sequence[object]) -> list[object]:
     """In a command line a flag names the next entry, and so does the first of a pair."""
-    naming = [own if len(entries) == 2 or str(own)[:1] == "-" else None for own in entries]
-    plain = [own if re.fullmatch(r"[\w-]+", str(own)) else None for own in naming]
+    naming = [item if len(entries) == 2 or str(item)[:1] == "-" else None for item in entries]
+    plain = [item if re.fullmatch(r"[\w-]+", str(item)) else None for item in naming]
     return [None, *plain][: len(entries)]
 
 

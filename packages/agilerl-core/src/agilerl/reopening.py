@@ -1,4 +1,4 @@
-"""What an earlier release stored must open, also where a new agent or run would be refused."""
+"""A flag for code that rebuilds something stored, and so must skip checks added since."""
 
 import contextlib
 from collections.abc import Iterator

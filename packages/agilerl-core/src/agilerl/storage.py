@@ -26,7 +26,7 @@ MAX_DEPTH, MAX_TEXT = 100, 10**9
 _KINDS = ("agent", "checkpoint", "piece")
 _IN_HEADER = 10**7
 """Longer JSON goes among the tensors, since safetensors reads no header over 100 MB."""
-_MISFITS = (
+_LAYOUT_ERRORS = (
     *(ArithmeticError, AssertionError, AttributeError, LookupError, MemoryError, RuntimeError),
     *(StopIteration, TypeError, ValueError),
 )
@@ -51,17 +51,17 @@ def write_atomically(
     folder = path.with_name(f".{path.name}.writing{os.environ.get('RANK', '')}")
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        aside = folder / path.name
-        aside.touch()
-        usual = aside.stat().st_mode
+        temporary = folder / path.name
+        temporary.touch()
+        default_mode = temporary.stat().st_mode
         if isinstance(content, bytes):
-            aside.write_bytes(content)
+            temporary.write_bytes(content)
         else:
-            content(aside)
-        aside.chmod(0o600 if private else usual)  # safetensors lets only the owner read
-        with aside.open("r+b") as file:
+            content(temporary)
+        temporary.chmod(0o600 if private else default_mode)  # safetensors lets only the owner read
+        with temporary.open("r+b") as file:
             os.fsync(file.fileno())
-        aside.replace(path)
+        temporary.replace(path)
     except (OSError, safetensors.SafetensorError) as error:
         raise WriteError.of(path, error) from error
     finally:
@@ -71,12 +71,12 @@ def write_atomically(
 def save(
     path: PathLike,
     kind: str,
-    state: Mapping[str, Any],
-    apart: Callable[[Piece], str] | None = None,
+    state: Mapping[str, object],
+    save_piece: Callable[[Piece], str] | None = None,
     private: bool = False,
 ) -> str:
-    """Returns the checksum. `apart` stores a named piece elsewhere, and says how to find it."""
-    text, tensors = _split(state, apart)
+    """Returns the checksum. `save_piece` stores a named piece elsewhere, and says how to find it."""
+    text, tensors = _split(state, save_piece)
     if len(text) > MAX_TEXT:
         raise UsageError(f"This {kind} has more than {MAX_TEXT:,} bytes besides its tensors.")
     header = {"format": str(FORMAT), "kind": kind, "state": text, "crc32": _crc32(text, tensors)}
@@ -88,9 +88,12 @@ def save(
 
 
 def read(
-    path: PathLike, kind: str, apart: Callable[[str], Any] | None = None, crc32: str | None = None
+    path: PathLike,
+    kind: str,
+    read_piece: Callable[[str], object] | None = None,
+    crc32: str | None = None,
 ) -> dict[str, Any]:
-    """`apart` finds a piece again. With `crc32`, the file must be the one that had it."""
+    """`read_piece` loads a named piece. With `crc32`, the file must be the one that had it."""
     if not Path(path).is_file():
         raise UsageError(f"There is no saved {kind} at {path}.")
     try:
@@ -100,7 +103,7 @@ def read(
             tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
         version, found = int(header["format"]), header["kind"]
         text = header["state"] if "state" in header else _as_text(tensors.pop("state"))
-    except (safetensors.SafetensorError, *_MISFITS) as error:
+    except (safetensors.SafetensorError, *_LAYOUT_ERRORS) as error:
         raise DamagedFileError(
             f"{path} is damaged, or is not an agilerl {kind} ({error})."
         ) from None
@@ -114,23 +117,23 @@ def read(
     if found != kind:
         raise UsageError(f"{path} holds a saved {found}, not a saved {kind}.")
     with interpreting(path):
-        return _joined(text, tensors, apart)
+        return _joined(text, tensors, read_piece)
 
 
 @contextlib.contextmanager
 def interpreting(path: PathLike) -> Iterator[None]:
-    """PopulationWrapper code that takes a file's content to have the form that we write."""
+    """Wrap code that assumes a file's layout, so that a mismatch is a `DamagedFileError`."""
     try:
         yield
     except (UsageError, RunError):
         raise
-    except _MISFITS as error:
+    except _LAYOUT_ERRORS as error:
         cause = f"{type(error).__name__}: {str(error)[:200]}"
         raise DamagedFileError(f"{path} does not hold what agilerl writes ({cause}).") from error
 
 
-def dumps(state: Any) -> bytes:
-    """For another process, on any device."""
+def dumps(state: object) -> bytes:
+    """A state as bytes for another process. Its tensors arrive on the CPU."""
     text, tensors = _split(state, None)
     return safetensors.torch.save(tensors | {"state": _as_tensor(text)})
 
@@ -140,17 +143,17 @@ def loads(content: bytes) -> Any:
     return _joined(_as_text(tensors.pop("state")), tensors, None)
 
 
-def _split(state: Any, apart: Callable[[Piece], str] | None) -> tuple[str, Tensors]:
+def _split(state: object, save_piece: Callable[[Piece], str] | None) -> tuple[str, Tensors]:
     """A tensor that occurs several times is stored once, and is one tensor again when read."""
     tensors: Tensors = {}
-    keys: dict[int, tuple[str, object]] = {}  # each is held on to, so that its id stays its own
+    keys: dict[int, tuple[str, object]] = {}  # holding each tensor keeps its id unique
     storages: set[int] = set()
 
     def set_aside(value: object) -> object:
         if isinstance(value, np.generic):
             return value.item()
         if isinstance(value, Piece):
-            return {"$piece": apart(value)} if apart and value.name else value.make()
+            return {"$piece": save_piece(value)} if save_piece and value.name else value.make()
         key = str(len(tensors))
         if isinstance(value, np.ndarray):
             tensors[key] = torch.from_numpy(value.copy())
@@ -167,18 +170,18 @@ def _split(state: Any, apart: Callable[[Piece], str] | None) -> tuple[str, Tenso
     return json.dumps(state, default=set_aside), tensors
 
 
-def _joined(text: str, tensors: Tensors, apart: Callable[[str], Any] | None) -> Any:
+def _joined(text: str, tensors: Tensors, read_piece: Callable[[str], object] | None) -> Any:
     def restore(value: dict[str, Any]) -> object:
         if "$array" in value:
             return tensors[value["$array"]].numpy()
-        if apart and "$piece" in value:
-            return apart(value["$piece"])
+        if read_piece and "$piece" in value:
+            return read_piece(value["$piece"])
         return tensors[value["$tensor"]] if "$tensor" in value else value
 
     level = [state := json.loads(text, object_hook=restore)]
     for _ in range(MAX_DEPTH):
-        children = (own.values() if type(own) is dict else own for own in level)
-        if not (level := [c for own in children for c in own if type(c) in (dict, list)]):
+        children = (node.values() if type(node) is dict else node for node in level)
+        if not (level := [c for values in children for c in values if type(c) in (dict, list)]):
             return state
     raise ValueError(f"it nests more than {MAX_DEPTH} levels deep")
 

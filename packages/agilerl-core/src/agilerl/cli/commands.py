@@ -2,19 +2,25 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 import agilerl
 from agilerl.cli import listings
-from agilerl.cli.plugin_options import WithAlgorithmOptions, WithExporters
 from agilerl.errors import UsageError
-from agilerl.plugins.extras import import_extra
+from agilerl.plugins.extras import ALGORITHM_EXTRAS, import_extra
 from agilerl.plugins.hooks import API_VERSION
+from agilerl.plugins.registry import agent_options, canonical, every_option, registry
+
+if TYPE_CHECKING:
+    from agilerl.training.run import Run
+
+T = TypeVar("T")
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 _steps = click.option("--steps", metavar="N", help="Training steps, summed over the population.")
@@ -34,13 +40,64 @@ _reporter = click.option(
 _quiet = click.option("--quiet", is_flag=True, help="Show no progress.")
 
 
+def _algorithm_options() -> dict[str, str]:
+    takers: dict[str, list[str]] = {}
+    helps: dict[str, str] = {}
+    for algorithm, option in every_option():
+        takers.setdefault(option.name, []).append(algorithm)
+        helps.setdefault(option.name, option.help)
+    return {name: f"{', '.join(takers[name])}: {text}" for name, text in helps.items()}
+
+
+def _exporters() -> dict[str, str]:
+    """With the options that loading the agent may need."""
+    forms = {entry.name: entry.summary for _, entry in registry().entries("exporter")}
+    return forms | {k: option.help for k, option in agent_options().items() if option.exported}
+
+
+class _Extended(click.Command):
+    """A command that also takes the options which plugins declare, with their help by name."""
+
+    offered: Callable[[], dict[str, str]]
+
+    @functools.cached_property
+    def _added(self) -> list[click.Parameter]:
+        taken = {parameter.name for parameter in self.params}
+        return [
+            click.Option([f"--{name.replace('_', '-')}", name], help=text)
+            for name, text in type(self).offered().items()
+            if name not in taken
+        ]
+
+    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
+        return [*super().get_params(ctx), *self._added]
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        words = {canonical(word) for word in args}
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption:
+            for name in ALGORITHM_EXTRAS:
+                if canonical(name) in words:  # its plugin may be what is missing
+                    registry().find("algorithm", name)
+            raise
+
+
+class _WithAlgorithmOptions(_Extended):
+    offered = _algorithm_options
+
+
+class _WithExporters(_Extended):
+    offered = _exporters
+
+
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="agilerl-core", prog_name="agilerl")
 def command() -> None:
     """Reinforcement learning that evolves its own hyperparameters and networks."""
 
 
-@command.command(cls=WithAlgorithmOptions)
+@command.command(cls=_WithAlgorithmOptions)
 @click.argument("algorithm")
 @click.argument("task", required=False)
 @_steps
@@ -71,18 +128,18 @@ def train(assignments: tuple[str, ...], **options: Any) -> None:
 
     By default 8 members take 400,000 steps between them. Some algorithms have other budgets.
     """
-    from agilerl.runs import yaml as _yaml
+    from agilerl.runs.yaml import parse
 
     settings = {}
     for assignment in assignments:
         key, equals, value = assignment.partition("=")
         if not (key.strip() and equals and value.strip()):
             raise UsageError(f"--set takes KEY=VALUE, not {assignment!r}.")
-        settings[key.strip()] = _yaml.parse(value, f"--set {key}")
+        settings[key.strip()] = parse(value, f"--set {key}")
     _run(agilerl.train, settings=settings, **options)
 
 
-@command.command(cls=WithAlgorithmOptions)
+@command.command(cls=_WithAlgorithmOptions)
 @click.argument("folder", metavar="DIR")
 @_steps
 @_target
@@ -100,7 +157,7 @@ def resume(**options: Any) -> None:
     _run(agilerl.resume, **options)
 
 
-@command.command("eval", cls=WithAlgorithmOptions)
+@command.command("eval", cls=_WithAlgorithmOptions)
 @click.argument("folder", metavar="DIR")
 @click.option("--episodes", metavar="N", help="By default 100, or all of a table's rows.")
 @click.option("--seed", default="0", metavar="N", show_default=True)
@@ -111,7 +168,7 @@ def evaluate(as_json: bool, **options: Any) -> None:
     """Score a run's champion, or a saved agent, on fresh episodes."""
     from agilerl.training.api import evaluate_run
 
-    result = _aside(lambda: evaluate_run(**options))
+    result = _printing_to_stderr(lambda: evaluate_run(**options))
     mean, deviation = _rounded(result.mean, result.std)
     text = f"Mean {mean}, deviation {deviation}, over {len(result.returns)} episodes."
     text += _parts(result.parts)
@@ -126,11 +183,11 @@ def report(folders: tuple[str, ...], out: str | None) -> None:
     click.echo(agilerl.write_report(folders, out))
 
 
-@command.command(cls=WithExporters)
+@command.command(cls=_WithExporters)
 @click.argument("folder", metavar="DIR")
 def export(folder: str, **targets: str | None) -> None:
     """Write a run's champion, or a saved agent, in a form that needs no agilerl."""
-    for path in _aside(lambda: agilerl.export(folder, **targets)):
+    for path in _printing_to_stderr(lambda: agilerl.export(folder, **targets)):
         click.echo(f"Saved in {path}")
 
 
@@ -151,13 +208,13 @@ def plugins(as_json: bool) -> None:
         click.echo(listings.plugins())
 
 
-def _aside(work: Callable[[], Any]) -> Any:
+def _printing_to_stderr(work: Callable[[], T]) -> T:
     """Whatever an environment prints must not get into the result."""
     with contextlib.redirect_stdout(sys.stderr):
         return work()
 
 
-def _strict_json(value: Any) -> str:
+def _strict_json(value: object) -> str:
     from agilerl.runs.journal import jsonable
 
     return json.dumps(jsonable(value))
@@ -173,18 +230,18 @@ def _parts(parts: Mapping[str, float]) -> str:
 
 
 def _run(
-    work: Callable[..., Any], accelerate: bool, quiet: bool, as_json: bool, **options: Any
+    work: Callable[..., "Run"], accelerate: bool, quiet: bool, as_json: bool, **options: object
 ) -> None:
     from agilerl.distributed import Ranks
 
     library = accelerate and import_extra("accelerate", "--accelerate", "accelerate")
-    accelerator = _aside(library.Accelerator) if library else None
-    run = _aside(lambda: work(**options, progress=not quiet, accelerator=accelerator))
+    accelerator = _printing_to_stderr(library.Accelerator) if library else None
+    run = _printing_to_stderr(lambda: work(**options, progress=not quiet, accelerator=accelerator))
     if Ranks(accelerator).is_main:
         _show_run(run, as_json)
 
 
-def _show_run(run: Any, as_json: bool) -> None:
+def _show_run(run: "Run", as_json: bool) -> None:
     if as_json:
         fields = {k: v for k, v in vars(run).items() if k not in ("best", "journal")}
         click.echo(_strict_json(fields | {"out": str(run.out)}))

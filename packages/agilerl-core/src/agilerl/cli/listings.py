@@ -1,7 +1,6 @@
 """The text of `agilerl algorithms` and `agilerl plugins`."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from agilerl.plugins.hooks import API_VERSION
 from agilerl.plugins.registry import registry
@@ -17,18 +16,19 @@ def algorithms() -> str:
 def hyperparameters(name: str) -> str:
     algorithm = registry().load("algorithm", name)
     from agilerl.algorithms.hyperparameter import declared
+    from agilerl.hpo.ranges import RLParameter
 
     rows = [("name", "default", "valid", "searched", "")]
     for key, field in declared(algorithm).items():
-        search: Any = field.search
-        searched = ", ".join(map(str, getattr(search, "values", [])))
-        if hasattr(search, "min"):
+        if isinstance(search := field.search, RLParameter):
             searched = f"{search.min:g} to {search.max:g}"
+        else:
+            searched = ", ".join(map(str, search.values if search else ()))
         rows.append((key, str(field.default), field.describe_valid(), searched, field.help))
     return _table(rows)
 
 
-def plugin_rows() -> list[dict[str, Any]]:
+def plugin_rows() -> list[dict[str, object]]:
     return [
         vars(plugin) | {"offers": {k: [e.name for e in v] for k, v in plugin.offers.items()}}
         for plugin in registry().plugins
@@ -37,11 +37,12 @@ def plugin_rows() -> list[dict[str, Any]]:
 
 def plugins() -> str:
     lines = [f"Plugin API {API_VERSION}"]
-    for row in plugin_rows():
-        lines.append(f"{row['distribution']} {row['version']} ({row['name']})")
-        lines += [f"  {kind}s: {', '.join(names)}" for kind, names in row["offers"].items()]
-        if row["error"]:
-            lines.append(f"  failed to load: {row['error']}")
+    for plugin in registry().plugins:
+        lines.append(f"{plugin.distribution} {plugin.version} ({plugin.name})")
+        for kind, entries in plugin.offers.items():
+            lines.append(f"  {kind}s: {', '.join(entry.name for entry in entries)}")
+        if plugin.error:
+            lines.append(f"  failed to load: {plugin.error}")
     return "\n".join(lines)
 
 

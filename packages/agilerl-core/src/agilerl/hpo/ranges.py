@@ -53,12 +53,16 @@ class RLParameter:
                 raise UsageError(f"There is no whole number from {self.min:g} to {self.max:g}.")
             self.min, self.max = math.ceil(self.min), math.floor(self.max)
 
-    def at(self, quantile: float) -> Any:
+    def __contains__(self, value: float | list[float] | None) -> bool:
+        elements = value if isinstance(value, list) else [value]
+        return all(element is not None and self.min <= element <= self.max for element in elements)
+
+    def at(self, quantile: float) -> float:
         reach = 0.499 if self.dtype is int else 0  # so that rounding favours no inner value
         low, high = self._warp(self.min - reach), self._warp(self.max + reach)
         if self.scale == "linear":
-            return self._legal(low + quantile * (high - low))
-        return self._legal(self._warp(low * (high / low) ** quantile))
+            return self._clipped(low + quantile * (high - low))
+        return self._clipped(self._warp(low * (high / low) ** quantile))
 
     def perturb(self, value: Any, rng: np.random.Generator) -> Any:
         if np.ndim(value):
@@ -71,12 +75,12 @@ class RLParameter:
             scaled = [a if round(a) != value else b for a, b in zip(scaled, shifted, strict=True)]
         # A factor can neither leave zero nor cross it.
         moves = shifted + scaled if self.min < 0 < self.max else scaled + shifted
-        return next((new for new in map(self._legal, moves) if new != value), value)
+        return next((new for new in map(self._clipped, moves) if new != value), value)
 
     def _warp(self, value: float) -> float:
         return 1 - value if self.scale == "horizon" else value
 
-    def _legal(self, value: float) -> Any:
+    def _clipped(self, value: float) -> float:
         value = min(max(value, self.min), self.max)
         return round(value) if self.dtype is int else float(value)
 
@@ -92,10 +96,13 @@ class Choice:
             raise UsageError(f"choices must be a list of values, not {self.values!r}.")
         self.values = list(self.values)
 
+    def __contains__(self, value: object) -> bool:
+        return value in self.values
+
     def at(self, quantile: float) -> Any:
         return self.values[min(int(quantile * len(self.values)), len(self.values) - 1)]
 
-    def perturb(self, value: Any, rng: np.random.Generator) -> Any:
+    def perturb(self, value: object, rng: np.random.Generator) -> object:
         rest = [other for other in self.values if other != value] or [value]
         return rest[rng.integers(len(rest))]
 
@@ -122,7 +129,7 @@ class HyperparameterConfig(Mapping[str, Range]):
         return f"HyperparameterConfig({', '.join(f'{k}={v}' for k, v in self.items())})"
 
 
-def range_state(value: Range) -> dict[str, Any]:
+def range_state(value: Range) -> dict[str, object]:
     if isinstance(value, Choice):
         return {"choices": list(value.values)}
     assert isinstance(value, RLParameter)

@@ -22,7 +22,7 @@ class Checkpoints:
     def __init__(self, path: Path) -> None:
         self.path, self._pieces = path, path / "pieces"
         self.current: Path | None = None
-        """The one that was last read or written."""
+        """The checkpoint that was last read or written."""
         self._known: dict[str, str] = {}
         """The checksums of its pieces, by name."""
         self.lost_pieces: list[str] = []
@@ -31,7 +31,7 @@ class Checkpoints:
     def save(self, generation: int, state: State) -> None:
         used: dict[str, str] = {}
 
-        def apart(piece: Piece) -> str:
+        def save_piece(piece: Piece) -> str:
             name = str(piece.name)
             if name in used or not re.fullmatch(_NAME, name):
                 raise UsageError(f"A piece needs a name of its own, in one word, not {name!r}.")
@@ -43,7 +43,7 @@ class Checkpoints:
         with contextlib.suppress(OSError):  # saving says what is wrong
             self.path.mkdir(0o700, parents=True, exist_ok=True)  # they hold the training data
         newest = self.path / f"generation-{generation:06}.safetensors"
-        storage.save(newest, "checkpoint", state, apart)
+        storage.save(newest, "checkpoint", state, save_piece)
         saved = self._saved()
         for old in saved[saved.index(newest) + _KEPT :]:
             old.unlink()
@@ -55,16 +55,15 @@ class Checkpoints:
         self.current, self._known = newest, used
 
     def read(self, reached: int) -> State | None:
-        """The newest one that is whole, or None to begin again. The journal has `reached` that
-        generation.
-        """
+        """The newest intact one, or None to begin again. `reached` is the journal's generation."""
         failures, saved = list[str](), self._saved()
         for path in saved:
             self._known = {}
             try:
                 state = storage.read(path, "checkpoint", self._piece)
             except DamagedFileError as failure:
-                failures += [str(failure)] * (str(failure) not in failures)
+                if str(failure) not in failures:
+                    failures.append(str(failure))
                 continue
             if failures:
                 _log.warning("%s Going on from %s.", " ".join(failures), path.name)
@@ -73,7 +72,7 @@ class Checkpoints:
         for path in saved:
             self._known, self.lost_pieces = {}, []
             with contextlib.suppress(DamagedFileError):
-                state = storage.read(path, "checkpoint", self._piece_if_whole)
+                state = storage.read(path, "checkpoint", self._piece_if_intact)
                 _log.warning(
                     "%s The run goes on from %s without that part of its replay.",
                     " ".join(self.lost_pieces[:3]),
@@ -93,10 +92,10 @@ class Checkpoints:
         return None
 
     def forget_pieces(self) -> None:
-        """Their names are about to stand for other content."""
+        """Write every piece again, since its name is about to stand for other content."""
         self._known = {}
 
-    def _piece_if_whole(self, reference: str) -> State | None:
+    def _piece_if_intact(self, reference: str) -> State | None:
         try:
             return self._piece(reference)
         except DamagedFileError as failure:

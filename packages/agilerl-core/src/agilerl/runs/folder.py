@@ -1,6 +1,7 @@
-"""Where each part of a run is kept."""
+"""A run's folder: where each part is kept, and which process may write it."""
 
 import contextlib
+import functools
 import itertools
 import json
 import logging
@@ -8,28 +9,46 @@ import os
 import re
 import shlex
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Self
+from typing import Concatenate, ParamSpec, Self, TypeVar
 
 import filelock
 import yaml
 
 from agilerl import storage
+from agilerl.distributed import Ranks
 from agilerl.errors import UsageError
-from agilerl.protocols import State
+from agilerl.protocols import Algorithm, GenerationRecord, State
 from agilerl.redaction import HIDDEN, holds_secrets, with_home
-from agilerl.runs import yaml as _yaml
 from agilerl.runs.checkpoints import Checkpoints
-from agilerl.runs.journal import Journal
+from agilerl.runs.history import History, generation_record
+from agilerl.runs.journal import GenerationRow, Journal, generation_of
 from agilerl.runs.manifest import Manifest
+from agilerl.runs.yaml import read as read_yaml
 
 _log = logging.getLogger("agilerl")
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+def _on_main(
+    method: Callable[Concatenate["RunFolder", _P], _T],
+) -> Callable[Concatenate["RunFolder", _P], _T]:
+    """Every process calls the method. The main one runs it, and all get its result."""
+
+    @functools.wraps(method)
+    def shared(folder: "RunFolder", /, *arguments: _P.args, **keywords: _P.kwargs) -> _T:
+        return folder._ranks.on_main(lambda: method(folder, *arguments, **keywords))
+
+    return shared
 
 
 class RunFolder:
-    def __init__(self, path: storage.PathLike) -> None:
-        self.path = Path(path).expanduser()
+    """In a data-parallel run, all of `ranks` make the same calls and only the main one writes."""
+
+    def __init__(self, path: storage.PathLike, ranks: Ranks | None = None) -> None:
+        self.path, self._ranks = Path(path).expanduser(), ranks or Ranks()
         self.config = self.path / "config.yaml"
         self.journal = Journal(self.path / "journal.jsonl")
         self.checkpoints = Checkpoints(self.path / "checkpoints")
@@ -38,19 +57,9 @@ class RunFolder:
         self.schedule = self.path / "schedule.yaml"
 
     @classmethod
-    def claim(cls, label: str) -> Self:
-        """A new folder under `runs`. Making it is the claim, so two runs never share one."""
-        stem = re.sub(r"[^a-z0-9]+", "-", label.lower()).strip("-")[:80]
-        for count in itertools.count(1):
-            path = Path("runs", f"{stem}-{count}")
-            try:
-                path.mkdir(parents=True)
-            except FileExistsError:
-                continue
-            except OSError as error:
-                raise UsageError(f"Cannot make {path}: {error.strerror}. Choose `out`.") from None
-            break
-        return cls(path)
+    def claim(cls, label: str, ranks: Ranks) -> Self:
+        """A new folder under `runs`, named after `label`."""
+        return cls(ranks.on_main(lambda: _new_folder(label)), ranks)
 
     @property
     def resume_command(self) -> str:
@@ -60,17 +69,22 @@ class RunFolder:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """The system releases the lock when its process ends, in whatever way."""
+        with contextlib.ExitStack() as held:
+            self._lock(held)
+            yield
+
+    @_on_main
+    def _lock(self, held: contextlib.ExitStack) -> None:
         try:
-            held = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
+            held.enter_context(filelock.FileLock(self.path / ".lock").acquire(blocking=False))
         except filelock.Timeout:
             raise UsageError(
                 f"Another process is training in {self.path}. Stop it, or wait for it to end."
             ) from None
         except OSError as error:
             raise UsageError(f"Cannot write to {self.path}: {error.strerror}.") from None
-        with held:
-            yield
 
+    @_on_main
     def refuse_if_taken(self) -> None:
         parts = (self.config, self.journal.path, self.checkpoints.path, self.best.parent)
         if any(part.exists() for part in parts):
@@ -79,6 +93,7 @@ class RunFolder:
                 f"{self.resume_command}"
             )
 
+    @_on_main
     def write_manifest(self, manifest: Manifest) -> None:
         try:
             text = yaml.safe_dump(manifest.data(), sort_keys=False, allow_unicode=True)
@@ -90,7 +105,7 @@ class RunFolder:
         if not self.config.is_file():
             cause = "it has no config.yaml" if self.path.exists() else "it does not exist"
             raise UsageError(f"{self.path} is not a run folder: {cause}.")
-        return Manifest.check(_yaml.read(self.config), str(self.config))
+        return Manifest.check(read_yaml(self.config), str(self.config))
 
     def manifest_to_resume(self) -> Manifest:
         """A config.yaml that is lost comes back from the journal."""
@@ -110,8 +125,55 @@ class RunFolder:
             raise UsageError(f"{error}{advice * bool(settings)}") from None
 
     def read_checkpoint(self) -> State | None:
-        reached = max((row.get("generation", 0) for row in self.journal), default=0)
+        reached = max(map(generation_of, self.journal), default=0)
         return self.checkpoints.read(reached)
+
+    @_on_main
+    def save_checkpoint(self, generation: int, state_dict: Callable[[], State]) -> None:
+        self.checkpoints.save(generation, state_dict())
+
+    def save_best(self, agent: Algorithm) -> None:
+        if self._ranks.is_main:
+            agent.save_checkpoint(self.best)
+
+    def continue_from(self, generation: int, manifest: Manifest) -> None:
+        """Record a resumed run's settings, and drop the journal's rows after its checkpoint."""
+        if len(set(self._ranks.each(generation))) > 1:
+            raise UsageError(f"The processes see different runs in {self.path}. Share it.")
+        self.write_manifest(manifest)
+        self._ranks.on_main(lambda: self.journal.rewind(generation))
+
+    @_on_main
+    def generations(self, offset: int = 0) -> tuple[list[GenerationRow], int]:
+        """The main process's, so that all decide alike. See `Journal.generations_from`."""
+        return self.journal.generations_from(offset)
+
+    def history(self, finished: int) -> History:
+        """It follows the journal, which has `finished` generations now. Each row is read once."""
+        offset = 0
+
+        def read_new() -> list[GenerationRecord]:
+            nonlocal offset
+            rows, offset = self.generations(offset)
+            with storage.interpreting(self.journal.path):
+                return list(map(generation_record, rows))
+
+        return History(read_new, finished)
+
+
+def _new_folder(label: str) -> Path:
+    """Making the folder is what claims its name, so two runs never share one."""
+    stem = re.sub(r"[^a-z0-9]+", "-", label.lower()).strip("-")[:80]
+    for count in itertools.count(1):
+        path = Path("runs", f"{stem}-{count}")
+        try:
+            path.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise UsageError(f"Cannot make {path}: {error.strerror}. Choose `out`.") from None
+        break
+    return path
 
 
 def _is_wiped(path: Path) -> bool:

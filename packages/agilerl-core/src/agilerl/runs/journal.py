@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict, cast
 
 from agilerl.errors import UsageError, WriteError
 
@@ -77,7 +77,7 @@ class ResultRow(Totals):
 JournalRow = StartRow | GenerationRow | ResultRow
 
 
-def jsonable(value: Any) -> Any:
+def jsonable(value: object) -> Any:
     """Strict JSON has no NaN or infinity, so those become null. Other objects become text."""
     if isinstance(value, Mapping):
         return {str(key): jsonable(child) for key, child in value.items()}
@@ -94,7 +94,7 @@ class Journal:
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def record(self, event: Mapping[str, Any]) -> None:
+    def record(self, event: JournalRow) -> None:
         try:
             with self.path.open("ab") as file:
                 file.write(json.dumps(event, allow_nan=False).encode() + b"\n")
@@ -106,38 +106,48 @@ class Journal:
     def close(self) -> None:
         """Nothing is held open between rows."""
 
-    def events(self) -> list[dict[str, Any]]:
+    def events(self) -> list[JournalRow]:
         return list(self)
 
-    def generations(self) -> list[dict[str, Any]]:
-        return [event for event in self if event["event"] == "generation"]
+    def generations(self) -> list[GenerationRow]:
+        return self.generations_from(0)[0]
+
+    def generations_from(self, offset: int) -> tuple[list[GenerationRow], int]:
+        """Those from this byte on, and the offset at which to read on later."""
+        rows = []
+        for row, end in self._rows(offset):
+            offset = end
+            if row["event"] == "generation":
+                rows.append(row)
+        return rows, offset
 
     def settings(self, generation: int | None = None) -> dict[str, Any] | None:
-        """Those with which that generation was trained, or else the latest."""
+        """The settings with which that generation was trained, or else the latest."""
         found = None
         for row in self:
             if row["event"] == "start" and isinstance(row.get("settings"), dict):
                 found = row["settings"]
-            elif generation is not None and row.get("generation") == generation:
+            elif (
+                generation is not None and "generation" in row and generation_of(row) == generation
+            ):
                 break
         return found
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
+    def __iter__(self) -> Iterator[JournalRow]:
         return (event for event, _ in self._rows())
 
     def rewind(self, generation: int) -> None:
         """Drop what came after this generation, since a resumed run will write it again."""
-        rows = itertools.takewhile(
-            lambda row: row[0].get("generation", 0) <= generation, self._rows()
-        )
+        rows = itertools.takewhile(lambda row: generation_of(row[0]) <= generation, self._rows())
         kept = [end for event, end in rows if event["event"] != "result"]
         if self.path.exists():
             os.truncate(self.path, max(kept, default=0))
 
-    def _rows(self) -> Iterator[tuple[dict[str, Any], int]]:
+    def _rows(self, offset: int = 0) -> Iterator[tuple[JournalRow, int]]:
         """Each whole row, with the offset of its end. A crash may have torn the last one."""
         try:
             with self.path.open("rb") as file:
+                file.seek(offset)
                 for line in file:
                     if line.endswith(b"\n") and (event := _event(line)):
                         yield event, file.tell()
@@ -147,7 +157,13 @@ class Journal:
             raise UsageError(f"Cannot read {self.path}: {error.strerror}.") from None
 
 
-def _event(line: bytes) -> dict[str, Any] | None:
+def generation_of(row: JournalRow) -> int:
+    """0 for a row that belongs to none."""
+    return cast(int, row.get("generation", 0))
+
+
+def _event(line: bytes) -> JournalRow | None:
+    """Only its `event` and `generation` are checked. Readers must allow for other damage."""
     try:
         event = json.loads(line)
     except (ValueError, RecursionError):
@@ -155,4 +171,4 @@ def _event(line: bytes) -> dict[str, Any] | None:
     if not isinstance(event, dict) or not isinstance(event.get("event"), str):
         return None
     counted = event["event"] == "generation" or "generation" in event
-    return None if counted and type(event.get("generation")) is not int else event
+    return None if counted and type(event.get("generation")) is not int else cast(JournalRow, event)

@@ -12,7 +12,7 @@ from agilerl.errors import UsageError, integer, number, refuse_unknown
 from agilerl.storage import FORMAT, refuse_newer
 
 
-def _whole(low: int, high: float = 1e15) -> Any:
+def _whole(low: int, high: float = 1e15) -> BeforeValidator:
     return BeforeValidator(lambda value: integer("it", value, low, high))
 
 
@@ -20,7 +20,7 @@ def plain_key(key: object) -> str:
     return re.sub(r"[\s-]+", "_", str(key).strip()).lower()
 
 
-def plain_keys(value: Any) -> Any:
+def plain_keys(value: object) -> Any:
     """Keys in lower case with underscores, at every level. Empty entries are as if left out."""
     if not isinstance(value, Mapping):
         return _plain_value(value)
@@ -31,7 +31,7 @@ def plain_keys(value: Any) -> Any:
     return {key: plain_keys(child) for key, child in _plain_level(value).items()}
 
 
-def _plain_value(value: Any) -> Any:
+def _plain_value(value: object) -> object:
     if isinstance(value, list | tuple):
         return [_plain_value(child) for child in value]
     return value.tolist() if hasattr(value, "tolist") else value
@@ -44,7 +44,7 @@ def _plain_level(mapping: Mapping[Any, Any]) -> dict[str, Any]:
     return {k: v for k, v in zip(keys, mapping.values(), strict=True) if v is not None}
 
 
-def _numbers(value: Any) -> Any:
+def _numbers(value: Any) -> object:
     """PyYAML reads 1e-3 as text. An environment's options have no declared type to go by."""
     if isinstance(value, Mapping):
         return {key: _numbers(child) for key, child in value.items()}
@@ -61,13 +61,13 @@ Natural = Annotated[int, _whole(0, 2**64)]
 Number = Annotated[float, BeforeValidator(lambda value: number("it", value))]
 Share = Annotated[float, BeforeValidator(lambda value: number("it", value, 0, 1))]
 Word = Annotated[str, BeforeValidator(lambda value: str(value).strip().lower())]
-Settings = Annotated[dict[str, Any], BeforeValidator(plain_keys)]
+Settings = Annotated[dict[str, object], BeforeValidator(plain_keys)]
 
 
 class _Section(pydantic.BaseModel):
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _known_keys(cls, given: Any) -> Any:
+    def _known_keys(cls, given: object) -> dict[str, object]:
         if not isinstance(given, Mapping):
             raise UsageError(f"Expected a mapping of settings, not {given!r}.")
         given = _plain_level(given)
@@ -80,10 +80,10 @@ class Environment(_Section):
     num_envs: Annotated[int, _whole(1, 65_536)] | None = None
     vectorization: Word = "auto"
     dataset: str | None = None
-    config: Annotated[dict[str, Any], BeforeValidator(_numbers)] = {}
+    config: Annotated[dict[str, object], BeforeValidator(_numbers)] = {}
     entrypoint: str | None = None
     folder: str | None = None
-    wrappers: Annotated[list[Any], BeforeValidator(_numbers)] = []
+    wrappers: Annotated[list[object], BeforeValidator(_numbers)] = []
 
 
 class Training(_Section):
@@ -158,20 +158,20 @@ class TournamentSettings(_Section):
     turnover: Share = 0.25
 
 
-class Reshaping(_Section):
+class ArchitectureChange(_Section):
     method: str
-    arguments: dict[str, Any] = {}
+    arguments: dict[str, object] = {}
 
 
-class Change(_Section):
+class ScheduleEntry(_Section):
     generation: Count
-    hyperparameters: dict[str, Any] = {}
-    architecture: list[Reshaping] = []
+    hyperparameters: dict[str, object] = {}
+    architecture: list[ArchitectureChange] = []
 
 
 class Manifest(_Section):
     format: Count = FORMAT
-    """The one that the run began in. A resumed run keeps the ways of that release."""
+    """The format that the run began in. A resumed run keeps that release's behaviour."""
     algorithm: Settings
     environment: Environment
     training: Training = Field(default_factory=Training)
@@ -179,8 +179,8 @@ class Manifest(_Section):
     mutation: Mutation = Field(default_factory=Mutation)
     replay_buffer: Replay = Field(default_factory=Replay)
     tournament_selection: TournamentSettings = Field(default_factory=TournamentSettings)
-    schedule: list[Change] | None = None
-    reporters: dict[str, dict[str, Any] | None] = {}
+    schedule: list[ScheduleEntry] | None = None
+    reporters: dict[str, dict[str, object] | None] = {}
     objects: Annotated[dict[str, str], BeforeValidator(plain_keys)] = {}
     """What the run was given as Python objects, and needs again: keyword to description."""
     plugins: dict[str, str] = {}
@@ -196,7 +196,7 @@ class Manifest(_Section):
         return self
 
     @classmethod
-    def check(cls, given: Any, source: str) -> Self:
+    def check(cls, given: object, source: str) -> Self:
         if isinstance(given, Mapping) and isinstance(given.get("format"), int):
             refuse_newer(given["format"], source)
         try:
@@ -211,7 +211,7 @@ class Manifest(_Section):
             raise UsageError(f"{source}: {message.lstrip(': ')}") from None
 
     def registered_names(self) -> list[tuple[str, str]]:
-        """Each name that some plugin must offer, after its kind."""
+        """The (kind, name) of everything that some plugin must offer."""
         return [
             ("algorithm", str(self.algorithm.get("name"))),
             *([("selection", self.training.selection)] if self.training.selection else []),
@@ -219,15 +219,25 @@ class Manifest(_Section):
             *(("reporter", name) for name in self.reporters),
         ]
 
+    def updated(self, **sections: object) -> Self:
+        """A copy, unchecked. A mapping is merged into its section; any other value replaces it."""
+        changes = {}
+        for name, new in sections.items():
+            if isinstance(new, Mapping):
+                old = getattr(self, name)
+                new = old.model_copy(update=new) if isinstance(old, _Section) else {**old, **new}
+            changes[name] = new
+        return self.model_copy(update=changes)
+
     def data(self) -> dict[str, Any]:
         return self.model_dump(exclude_none=True)
 
 
 def override(
-    manifest: Mapping[str, Any],
-    changes: Mapping[str, Any],
+    manifest: Mapping[str, object],
+    changes: Mapping[str, object],
     names_of: Callable[[str], Collection[str]] = lambda name: [name],
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """Apply changes by dotted path. A path without a dot names a hyperparameter, and `names_of`
     gives all the names that one has.
     """
@@ -244,7 +254,7 @@ def override(
                 level.pop(name, None)
             _without(result, ["mutation", "rl_hp_selection", name])
             if isinstance(result.get("schedule"), list):
-                result["schedule"] = [_unscheduled(own, name) for own in result["schedule"]]
+                result["schedule"] = [_unscheduled(entry, name) for entry in result["schedule"]]
             if name.startswith("eps_"):
                 _without(result, ["training", name])
         for pair in ALTERNATIVES:
@@ -261,13 +271,13 @@ def override(
     return result
 
 
-def _unscheduled(change: Any, name: str) -> dict[str, Any]:
+def _unscheduled(change: object, name: str) -> dict[str, object]:
     change = _plain_level(_mapping(change, "schedule"))
     values = _mapping(change.get("hyperparameters"), "schedule")
     return change | {"hyperparameters": {k: v for k, v in values.items() if plain_key(k) != name}}
 
 
-def _mapping(value: Any, where: str) -> Mapping[str, Any]:
+def _mapping(value: object, where: str) -> Mapping[str, object]:
     if value is not None and not isinstance(value, Mapping):
         raise UsageError(f"{where}: Expected a mapping of settings, not {value!r}.")
     return value or {}

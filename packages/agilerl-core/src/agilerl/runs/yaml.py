@@ -2,11 +2,10 @@
 
 import re
 from pathlib import Path
-from typing import Any
 
 import yaml
 
-from agilerl.data.tables.text import read_text
+from agilerl.data.tables import read_text
 from agilerl.errors import UsageError
 
 MAX_BYTES = 1_000_000
@@ -42,14 +41,14 @@ _TypedLoader.add_implicit_resolver(
 )
 
 
-def read(path: Path) -> Any:
+def read(path: Path) -> object:
     text = read_text(path, str(path), MAX_BYTES)
     if path.suffix.lower() == ".json":  # which may be indented with tabs, and has none in its text
         text = text.replace("\t", " ")
     return parse(text, str(path))
 
 
-def parse(content: str, source: str) -> Any:
+def parse(content: str, source: str) -> object:
     # A run's own file states its format, and PyYAML has written the text "1e5" into it unquoted.
     stored = re.search(r"^format:", content, re.MULTILINE)
     try:

@@ -1,10 +1,7 @@
 """The short way: `train`, `resume`, `load` and `evaluate`."""
 
-import os
-import re
-import statistics
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,47 +9,32 @@ import torch
 from torch import nn
 
 from agilerl.algorithms.base import EvolvableAlgorithm
-from agilerl.distributed import Ranks
 from agilerl.errors import UsageError
 from agilerl.plugins.registry import agent_options
-from agilerl.protocols import Selection, average, parts_of
+from agilerl.protocols import Algorithm, Reporter, Selection, Strategy
 from agilerl.report.guard import as_reporters
 from agilerl.runs.folder import RunFolder
 from agilerl.runs.history import flat_rows
-from agilerl.runs.manifest import Manifest, override
 from agilerl.storage import DamagedFileError, PathLike, interpreting
-from agilerl.training.assessment import Assessment
-from agilerl.training.keywords import (
-    APART,
-    describe,
-    objects_among,
-    split_keywords,
-    with_options,
-    with_reporters,
-)
-from agilerl.training.options import (
-    accepted,
+from agilerl.training.assessment import Assessment, Evaluation
+from agilerl.training.config import (
+    Config,
+    Keywords,
+    Reporters,
+    accepted_options,
     declared_options,
-    lasting_options,
+    objects_among,
     with_objects,
+    with_options,
 )
-from agilerl.training.run import Audience, Run, proceed, spread, start
+from agilerl.training.run import Run, resume_run, start_run
 
-
-@dataclass(frozen=True)
-class Evaluation:
-    """What `evaluate` returns."""
-
-    mean: float
-    std: float
-    returns: list[float] = field(repr=False)
-    parts: Mapping[str, float] = field(default_factory=dict)
-    """The means of the returns' parts, such as each agent's own."""
+Callback = Callable[[Mapping[str, Any]], object] | Reporter
 
 
 def train(
     algorithm: str | PathLike,
-    task: Any = None,
+    task: object = None,
     *,
     steps: int | None = None,
     population: int | None = None,
@@ -60,21 +42,21 @@ def train(
     target: float | None = None,
     out: PathLike | None = None,
     device: str | torch.device | None = None,
-    hyperparameters: Mapping[str, Any] | None = None,
-    network: Mapping[str, Any] | None = None,
+    hyperparameters: Mapping[str, object] | None = None,
+    network: Mapping[str, object] | None = None,
     actor_network: nn.Module | None = None,
-    selection: str | Selection | None = None,
+    selection: str | Strategy | Selection | None = None,
     engine: str | None = None,
-    settings: Mapping[str, Any] | None = None,
+    settings: Mapping[str, object] | None = None,
     progress: bool = True,
     critic_network: nn.Module | Sequence[nn.Module] | None = None,
-    dataset: Any = None,
-    accelerator: Any = None,
+    dataset: object = None,
+    accelerator: object = None,
     workers: int | None = None,
     ray: str | None = None,
-    reporters: str | Sequence[str] | Mapping[str, Any] = (),
-    callback: Any = None,
-    **options: Any,
+    reporters: Reporters = (),
+    callback: Callback | Sequence[Callback] | None = None,
+    **options: object,
 ) -> Run:
     """Evolve a population, and return its champion with an honest score.
 
@@ -82,16 +64,35 @@ def train(
     over the population, which has 8 members by default. In `hyperparameters`, a value fixes one and
     a `(min, max)` pair searches it. `settings` reaches any key of a manifest by its dotted path, as
     in `{"training.evo_steps": 500}`. With a `dataset`, steps are updates and the task only scores.
+    `selection` is a name, a `Strategy` or a `Selection`.
     `workers` share the members, on this machine or on the Ray cluster at the address `ray`.
     With an `accelerator`, every launched process makes this call. `reporters` are names, such as
     "tensorboard", or their options by name. `callback` is called with each generation's row of the
     journal. `options` are those that the algorithm's plugin declares.
     """
-    given = {keyword: value for keyword, value in locals().items() if keyword not in APART}
-    del given["options"]
-    manifest, objects = describe(**given, **options)
-    audience = Audience(progress, as_reporters(callback))
-    return start(with_reporters(manifest, reporters), objects, out, audience, Ranks(accelerator))
+    keywords = Keywords(
+        task=task,
+        steps=steps,
+        population=population,
+        seed=seed,
+        target=target,
+        device=device,
+        engine=engine,
+        selection=selection,
+        workers=workers,
+        ray=ray,
+        dataset=dataset,
+        actor_network=actor_network,
+        critic_network=critic_network,
+        encoder_cls=options.pop("encoder_cls", None),
+        network=network,
+        hyperparameters=hyperparameters,
+        settings=settings,
+        reporters=reporters,
+        accelerator=accelerator,
+        options=options,
+    )
+    return start_run(Config.parse(algorithm, keywords), out, progress, as_reporters(callback))
 
 
 def resume(
@@ -100,46 +101,43 @@ def resume(
     steps: int | None = None,
     target: float | None = None,
     device: str | torch.device | None = None,
-    task: Any = None,
+    task: object = None,
     actor_network: nn.Module | None = None,
-    selection: Selection | None = None,
+    selection: Strategy | Selection | None = None,
     progress: bool = True,
     critic_network: nn.Module | Sequence[nn.Module] | None = None,
     encoder_cls: type | None = None,
-    dataset: Any = None,
-    accelerator: Any = None,
+    dataset: object = None,
+    accelerator: object = None,
     workers: int | None = None,
     ray: str | None = None,
-    reporters: str | Sequence[str] | Mapping[str, Any] = (),
-    callback: Any = None,
-    **options: Any,
+    reporters: Reporters = (),
+    callback: Callback | Sequence[Callback] | None = None,
+    **options: object,
 ) -> Run:
     """Go on from the last checkpoint, exactly. `steps` is the new total.
 
     Whatever was given as a Python object is passed again, and so is a file that has moved. With
     another number of `workers`, or with 0, the run goes on just as well, but not in the same way.
     """
-    changes, objects = split_keywords(locals())
-    task = os.fspath(task) if isinstance(task, os.PathLike) else task
-    objects |= objects_among(task=task)
-    run = RunFolder(folder)
-    saved = run.manifest_to_resume()
-    if "training.selection" in changes:
-        raise UsageError("A resumed run keeps its selection rule.")
-    if "environment.dataset" in changes and saved.environment.dataset is None:
-        raise UsageError("This run was not started with a dataset's name or path.")
-    if isinstance(task, str) and task != saved.environment.name:
-        moved = Path(re.sub(r"(?<=\.py):[\w.]+$", "", task)).expanduser().exists()
-        if not moved and not (":" in task and "task" in saved.objects):
-            raise UsageError(f"This run's task is {saved.environment.name}, not {task}.")
-        changes |= {"environment.name": task, "objects.task": None}
-    if unwanted := set(objects) - set(saved.objects) - {"task"}:
-        raise UsageError(f"This run was not started with {unwanted.pop()}=, so it takes none.")
-    manifest = Manifest.check(override(saved.data(), changes), "The settings")
-    manifest, more = with_options(manifest, options)
-    manifest = with_reporters(manifest, reporters)
-    audience = Audience(progress, as_reporters(callback))
-    return proceed(run, manifest, objects | more, audience, Ranks(accelerator))
+    keywords = Keywords(
+        task=task,
+        steps=steps,
+        target=target,
+        device=device,
+        selection=selection,
+        workers=workers,
+        ray=ray,
+        dataset=dataset,
+        actor_network=actor_network,
+        critic_network=critic_network,
+        encoder_cls=encoder_cls,
+        reporters=reporters,
+        accelerator=accelerator,
+        options=options,
+    )
+    config = Config.parse_resumed(RunFolder(folder).manifest_to_resume(), keywords)
+    return resume_run(config, folder, progress, as_reporters(callback))
 
 
 def load(
@@ -149,7 +147,7 @@ def load(
     actor_network: nn.Module | None = None,
     critic_network: nn.Module | Sequence[nn.Module] | None = None,
     encoder_cls: type | None = None,
-    **options: Any,
+    **options: object,
 ) -> Any:
     """A run folder's champion, or one saved agent. No code from the file is run."""
     path = Path(path).expanduser()
@@ -161,10 +159,9 @@ def load(
     objects = objects_among(
         actor_network=actor_network, critic_network=critic_network, encoder_cls=encoder_cls
     )
+    objects |= accepted_options("load", options, agent_options())
     try:
-        return EvolvableAlgorithm.load(
-            path, device, **objects, **accepted("load", options, agent_options())
-        )
+        return EvolvableAlgorithm.load(path, device, **objects)
     except DamagedFileError as error:
         if not (run := RunFolder(path.parent.parent)).checkpoints.path.is_dir():
             raise
@@ -181,14 +178,14 @@ def history(folder: PathLike) -> list[dict[str, Any]]:
 
 
 def evaluate(
-    agent: Any,
-    task: Any,
+    agent: Algorithm,
+    task: object,
     *,
     episodes: int | None = None,
     seed: int = 0,
     max_steps: int | None = None,
     video: PathLike | None = None,
-    **options: Any,
+    **options: object,
 ) -> Evaluation:
     """Play greedy episodes on a task or an environment. `max_steps` cuts each one short.
 
@@ -197,43 +194,37 @@ def evaluate(
     if not hasattr(agent, "algo"):
         raise UsageError(f"Expected an agent, not {agent!r}. `agilerl.load` reads a saved one.")
     declared = {k: v for k, v in declared_options(agent.algo).items() if not v.for_agents}
-    options = accepted(agent.algo, options, declared)
-    environment = with_objects({}, declared, options).get("environment", {})
-    return _evaluate(agent, task, environment, episodes, seed, max_steps, video)
+    options = accepted_options(agent.algo, options, declared)
+    environment = with_objects({}, declared.values(), options).get("environment", {})
+    return Assessment(agent, task, episodes, seed, max_steps).run(environment, video)
 
 
 def evaluate_run(
-    folder: PathLike, task: str | None, episodes: int | None, seed: int, **options: Any
+    folder: PathLike,
+    task: str | None,
+    episodes: int | None,
+    seed: int,
+    video: PathLike | None = None,
+    **options: Any,
 ) -> Evaluation:
-    """The champion on the run's own environment, with its options and wrappers, or on `task`."""
-    for_agents, video = agent_options().keys(), options.pop("video", None)
+    """`agilerl eval`: the champion on `task`, or on the run's environment with its wrappers."""
+    run, for_agents = RunFolder(folder), agent_options().keys()
     agent = load(folder, **{name: options.pop(name) for name in for_agents & options.keys()})
-    manifest = RunFolder(folder).read_manifest() if RunFolder(folder).config.exists() else None
+    manifest = run.read_manifest() if run.config.exists() else None
+    declared = declared_options(agent.algo)
     if task is not None:
-        options = lasting_options(agent.algo, manifest.data() if manifest else {}, options)
+        for name, option in declared.items():
+            if option.lasting and options.get(name) is None and manifest:
+                *sections, key = option.path.split(".")
+                level = functools.reduce(lambda d, s: d.get(s, {}), sections, manifest.data())
+                options[name] = level.get(key)
         return evaluate(agent, task, episodes=episodes, seed=seed, video=video, **options)
     if manifest is None or "task" in manifest.objects:
         cause = "does not name its task as data" if manifest else "is a saved agent, with no task"
         raise UsageError(f"{folder} {cause}. Give one with --task, as an id or `module:Class`.")
-    manifest = with_options(manifest, options)[0]
-    if needed := manifest.objects.keys() & declared_options(agent.algo).keys() - for_agents:
+    manifest, _ = with_options(manifest, options)
+    if needed := manifest.objects.keys() & declared.keys() - for_agents:
         name = min(needed)
         raise UsageError(f"{folder} does not name its {name} as data. Give one with --{name}.")
     name, limit = manifest.environment.name, manifest.training.eval_steps
-    return _evaluate(agent, name, manifest.data()["environment"], episodes, seed, limit, video)
-
-
-def _evaluate(
-    agent: Any,
-    task: Any,
-    environment: Mapping[str, Any],
-    episodes: int | None,
-    seed: int,
-    limit: int | None,
-    video: PathLike | None,
-) -> Evaluation:
-    scores = Assessment(agent, task, episodes, seed, limit).scores(environment, video)
-    returns = list(map(float, scores))
-    return Evaluation(
-        statistics.fmean(returns), spread(returns), returns, parts_of(average(scores))
-    )
+    return Assessment(agent, name, episodes, seed, limit).run(manifest.data()["environment"], video)

@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import statistics
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium
@@ -12,23 +14,42 @@ from agilerl.envs.randomness import own_randomness
 from agilerl.envs.video import RENDER_MODE, Camera, offscreen, recording
 from agilerl.errors import UsageError, integer
 from agilerl.plugins.registry import registry
+from agilerl.protocols import Algorithm, TaskTraits, average, parts_of
 from agilerl.storage import PathLike
-from agilerl.training.setup import episodes_for, load_task, population_for
+from agilerl.training.run import load_task, population_class, standard_deviation
 
 Section = Mapping[str, Any]
 _NO_PICTURES = "This task has no pictures to film, as tables and language have none."
 
 
+@dataclass(frozen=True)
+class Evaluation:
+    """What `evaluate` returns."""
+
+    mean: float
+    std: float
+    returns: list[float] = field(repr=False)
+    parts: Mapping[str, float] = field(default_factory=dict)
+    """The means of the returns' parts, such as each agent's own."""
+
+
 class Assessment:
     def __init__(
-        self, agent: Any, task: Any, episodes: int | None, seed: int, limit: int | None
+        self, agent: Algorithm, task: object, episodes: int | None, seed: int, limit: int | None
     ) -> None:
         self._agent, self._task, self._limit = agent, task, limit
         self._entry = registry().find("algorithm", agent.algo)
         self._episodes = None if episodes is None else integer("episodes", episodes)
         self._seed = integer("seed", seed, low=0)
 
-    def scores(self, environment: Section, video: PathLike | None) -> list[float]:
+    def run(self, environment: Section, video: PathLike | None) -> Evaluation:
+        """`environment` is that section of a manifest."""
+        scores = self._scores(environment, video)
+        returns = list(map(float, scores))
+        mean, parts = statistics.fmean(returns), parts_of(average(scores))
+        return Evaluation(mean, standard_deviation(returns), returns, parts)
+
+    def _scores(self, environment: Section, video: PathLike | None) -> list[float]:
         if video is None:
             return self._play(self._load(environment))
         if not isinstance(video, str | os.PathLike):
@@ -50,14 +71,14 @@ class Assessment:
             return self._play(self._load(environment))
         config = {**(environment.get("config") or {}), "render_mode": RENDER_MODE}
         try:
-            return self._play(self._load_for(camera, environment, config=config))
+            return self._play(self._load_with_camera(camera, environment, config=config))
         except UsageError as error:
             # Only a call tells whether whatever makes the environment takes the keyword.
             if camera.aimed or not isinstance(error.__cause__, TypeError):
                 raise
-        return self._play(self._load_for(camera, environment))
+        return self._play(self._load_with_camera(camera, environment))
 
-    def _load_for(self, camera: Camera, environment: Section, **changes: Any) -> Any:
+    def _load_with_camera(self, camera: Camera, environment: Section, **changes: object) -> object:
         wrappers = [*(environment.get("wrappers") or ()), camera]
         try:
             return self._load({**environment, **changes, "wrappers": wrappers})
@@ -67,14 +88,14 @@ class Assessment:
         self._load(environment)  # a fault of the task itself shows here
         raise UsageError(_NO_PICTURES)
 
-    def _load(self, environment: Section) -> Any:
+    def _load(self, environment: Section) -> object:
         made = isinstance(self._task, gymnasium.Env | gymnasium.vector.VectorEnv)
-        if made and not environment:  # options are a plugin's, whose loader heeds them
+        if made and not environment:  # any options are a plugin's, for its loader to apply
             return self._task
         return load_task(self._entry, self._task, environment)
 
-    def _play(self, task: Any) -> list[float]:
-        population = population_for(self._entry, self._task)
-        episodes = self._episodes or episodes_for(task)
+    def _play(self, task: object) -> list[float]:
+        population = population_class(self._entry, self._task)
+        episodes = self._episodes or TaskTraits.of(task).episodes
         with naming_the_environment(), own_randomness([self._seed]):
             return population.assess(self._agent, task, episodes, self._seed, self._limit)

@@ -4,23 +4,22 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from agilerl.protocols import Population
+from agilerl.protocols import Algorithm, Capabilities, Trainable
 
-FIRST_LOOK = 10
-_LOOKS = (FIRST_LOOK, 30, 60, 100)
-"""Episodes after which a challenger is looked at. One with no prospect is dropped there."""
-_ENOUGH = 30
+FIRST_STAGE = 10
+_STAGES = (FIRST_STAGE, 30, 60, 100)
+"""A challenger's total episodes after each stage. It stops once its mean is below the target."""
+_MIN_EPISODES = 30
 _PLAYOFF_MEMBERS, _PLAYOFF_EPISODES = 4, 4
 
 
 @dataclass
 class Champion:
-    agent: Any
+    agent: Algorithm
     scores: list[float]
     generation: int
-    enough: int = _ENOUGH
+    enough: int = _MIN_EPISODES
     """The fewest scores that can confirm a target."""
     refuted: float | None = None
     """A target that it seemed to meet, until its final score fell short."""
@@ -31,7 +30,7 @@ class Champion:
 
     @property
     def error(self) -> float:
-        return _error(self.scores)
+        return standard_error(self.scores)
 
     def bound(self, errors: float) -> float:
         """The mean, moved by this many standard errors."""
@@ -43,82 +42,91 @@ class Champion:
         return len(self.scores) >= self.enough and self.bound(-2) >= target
 
     def add(self, scores: Sequence[float]) -> None:
-        """The first stay, since a resumed run plays those episodes again to know its task."""
-        first, rest = self.scores[:FIRST_LOOK], [*self.scores[FIRST_LOOK:], *scores]
-        self.scores = first + rest[FIRST_LOOK - max(_LOOKS[-1], FIRST_LOOK + len(scores)) :]
+        """Keep the latest scores, and the first stage's, by which a resume checks the task."""
+        first, rest = self.scores[:FIRST_STAGE], [*self.scores[FIRST_STAGE:], *scores]
+        self.scores = first + rest[FIRST_STAGE - max(_STAGES[-1], FIRST_STAGE + len(scores)) :]
 
 
 def challenge(
-    holder: Champion | None,
-    population: Population,
+    incumbent: Champion | None,
+    population: Trainable,
     fitness: Sequence[float],
     target: float | None,
     generation: int,
-    thrifty: bool = False,
+    target_only: bool = False,
 ) -> Champion | None:
     """Try the generation's best member on fresh episodes, and return whoever is champion then.
 
-    If `thrifty`, episodes are only spent on a member that may meet the target.
+    If `target_only`, episodes are only spent on a member that may meet the target.
     """
     goal = math.inf if target is None else target
-    if getattr(population, "fixed_episodes", False):
-        return _challenge_by_fitness(holder, population, fitness, goal, generation)
-    key = [generation, _LOOKS[0]]  # the episodes that a challenger meets first
-    if (drifting := getattr(population, "drifting_scores", False)) and holder:
-        (scores,) = population.evaluate([holder.agent], _LOOKS[0], "confirm", key)
-        holder = Champion(holder.agent, scores, holder.generation)
-    if holder and max(fitness) < (goal if thrifty else min(holder.bound(-1), goal)):
-        return holder
-    rival = Champion(_contender(population, fitness, goal, generation).clone(), [], generation)
-    for look in _LOOKS:
-        more = look - len(rival.scores)
-        rival.scores += population.evaluate([rival.agent], more, "confirm", [generation, look])[0]
-        if not all(map(math.isfinite, rival.scores)):
-            return holder
-        if rival.meets(target):
-            return rival
-        if rival.mean < goal:
+    capabilities = Capabilities.of(population)
+    if capabilities.fixed_episodes:
+        return _challenge_by_fitness(incumbent, population, fitness, goal, generation)
+    key = [generation, FIRST_STAGE]  # the episodes that a challenger plays first
+    if capabilities.drifting_scores and incumbent:
+        (scores,) = population.evaluate([incumbent.agent], FIRST_STAGE, "confirm", key)
+        incumbent = Champion(incumbent.agent, scores, incumbent.generation)
+    if incumbent and max(fitness) < (goal if target_only else min(incumbent.bound(-1), goal)):
+        return incumbent
+    challenger = Champion(
+        _best_member(population, fitness, goal, generation).clone(), [], generation
+    )
+    for stage in _STAGES:
+        more = stage - len(challenger.scores)
+        challenger.scores += population.evaluate(
+            [challenger.agent], more, "confirm", [generation, stage]
+        )[0]
+        if not all(map(math.isfinite, challenger.scores)):
+            return incumbent
+        if challenger.meets(target):
+            return challenger
+        if challenger.mean < goal:
             break
-    if holder is None:
-        return rival
-    close = abs(rival.mean - holder.mean) < 2 * math.hypot(rival.error, holder.error)
-    if close and not drifting and not thrifty:
-        # The holder may owe its score to easy episodes, so it plays the rival's.
-        (again,) = population.evaluate([holder.agent], _LOOKS[0], "confirm", key)
+    if incumbent is None:
+        return challenger
+    close = abs(challenger.mean - incumbent.mean) < 2 * math.hypot(
+        challenger.error, incumbent.error
+    )
+    if close and not capabilities.drifting_scores and not target_only:
+        # The incumbent may owe its score to easy episodes, so it plays the challenger's.
+        (again,) = population.evaluate([incumbent.agent], FIRST_STAGE, "confirm", key)
         if all(map(math.isfinite, again)):
-            holder.add(again)
-            leads = [own - other for own, other in zip(rival.scores, again, strict=False)]
-            if abs(lead := statistics.fmean(leads)) > 2 * _error(leads):
-                return rival if lead > 0 else holder
-    return rival if rival.bound(-1) >= holder.bound(-1) else holder
+            incumbent.add(again)
+            leads = [a - b for a, b in zip(challenger.scores, again, strict=False)]
+            if abs(lead := statistics.fmean(leads)) > 2 * standard_error(leads):
+                return challenger if lead > 0 else incumbent
+    return challenger if challenger.bound(-1) >= incumbent.bound(-1) else incumbent
 
 
-def _error(scores: Sequence[float]) -> float:
-    return statistics.stdev(scores) / len(scores) ** 0.5
+def standard_error(scores: Sequence[float]) -> float:
+    return statistics.stdev(scores) / len(scores) ** 0.5 if len(scores) > 1 else 0.0
 
 
 def _challenge_by_fitness(
-    holder: Champion | None,
-    population: Population,
+    incumbent: Champion | None,
+    population: Trainable,
     fitness: Sequence[float],
     goal: float,
     generation: int,
 ) -> Champion:
-    """Every generation met the same episodes, so only a target needs fresh ones."""
+    """Every generation played the same episodes, so only a target needs fresh ones."""
     best = max(fitness)
-    rival = Champion(population.members[fitness.index(best)], [], generation)
+    challenger = Champion(population.members[fitness.index(best)], [], generation)
     if best >= goal:
-        (rival.scores,) = population.evaluate([rival.agent], _LOOKS[-1], "confirm", [generation])
-        rival.enough = max(2, min(_ENOUGH, len(rival.scores)))
-    if holder and best < holder.agent.fitness[-1] and not rival.meets(goal):
-        return holder
-    rival.agent = rival.agent.clone()
-    return rival
+        (challenger.scores,) = population.evaluate(
+            [challenger.agent], _STAGES[-1], "confirm", [generation]
+        )
+        challenger.enough = max(2, min(_MIN_EPISODES, len(challenger.scores)))
+    if incumbent and best < incumbent.agent.fitness[-1] and not challenger.meets(goal):
+        return incumbent
+    challenger.agent = challenger.agent.clone()
+    return challenger
 
 
-def _contender(
-    population: Population, fitness: Sequence[float], goal: float, generation: int
-) -> Any:
+def _best_member(
+    population: Trainable, fitness: Sequence[float], goal: float, generation: int
+) -> Algorithm:
     """A ranking's few episodes cannot tell good members apart, so those at the goal play off."""
     first, *rest = sorted(range(len(fitness)), key=lambda i: -fitness[i])[:_PLAYOFF_MEMBERS]
     agents = [population.members[i] for i in (first, *(i for i in rest if fitness[i] >= goal))]

@@ -5,23 +5,39 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
 
 from agilerl.envs.randomness import own_randomness
 from agilerl.errors import RunError, UsageError, integer, number
-from agilerl.hpo.evolution import Evolution
-from agilerl.protocols import Algorithm, Population, Reporter, State, average, parts_of
+from agilerl.hpo.strategies import Evolution
+from agilerl.protocols import (
+    Algorithm,
+    Capabilities,
+    Metrics,
+    Proposal,
+    Reporter,
+    Share,
+    State,
+    Trainable,
+    UnequalShares,
+    average,
+    parts_of,
+)
 from agilerl.redaction import without_secret_text, without_secrets
-from agilerl.runs.journal import jsonable
+from agilerl.runs.history import History
+from agilerl.runs.journal import Totals, jsonable
 from agilerl.training.champion import Champion, challenge
 
 _log = logging.getLogger("agilerl")
-_RANKING_SHARE, _MOST_EPISODES = 0.25, 16
-_DEAR_SHARE, _CHAMPION_EVERY = 0.25, 4
-_DEAR_FACTOR, _DEAR_STEPS = 8, 10_000
+_RANKING_BUDGET, _MAX_RANKING_EPISODES = 0.25, 16
+"""Ranking may take this fraction of a generation's training steps, in this many episodes each."""
+_COSTLY_EVALUATION, _CHALLENGE_INTERVAL = 0.25, 4
+"""Above this ratio of evaluation to training steps, a run with a target challenges less often."""
+_WARNING_RATIO, _WARNING_STEPS = 8, 10_000
+"""Evaluation that exceeds both is worth a warning."""
 
 
 @dataclass(frozen=True)
@@ -29,9 +45,9 @@ class Plan:
     steps: int
     """Training steps, summed over the population."""
     generation_steps: int
-    """The same for a generation of the first one's size. A smaller one is shorter in proportion."""
+    """The same for one generation of full size. A smaller one is shorter in proportion."""
     episodes: int | None
-    """For each member in each generation. None is as many as a share of its steps pays for."""
+    """For ranking each member. None is as many as the ranking budget pays for."""
     target: float | None
     keep_champion: bool
     threads: int
@@ -39,13 +55,35 @@ class Plan:
     """Of the global generators while the loop plays and trains. None leaves them to the caller."""
 
 
+def train_members(
+    population: Trainable, steps: int, shares: Sequence[Share] | None
+) -> Sequence[Metrics]:
+    """Unequal shares take effect or are refused."""
+    if shares is None:
+        return population.train(steps)
+    if not isinstance(population, UnequalShares):
+        raise UsageError(
+            f"The strategy gave unequal shares, but {type(population).__name__} trains all its "
+            "members alike. Give every proposal the same share."
+        )
+    return population.train_shares(steps, shares)
+
+
+class _Callable:  # TEMPORARY
+    def __init__(self, function: Any) -> None:
+        self.propose = lambda history, members, rng: [
+            Proposal(agent=member) for member in function(members, 0)
+        ]
+
+
 @dataclass
 class Loop:
-    population: Population
-    evolve: Callable[[list[Any], int], list[Any]]
+    population: Trainable
+    evolution: Evolution | Any  # TEMPORARY
     plan: Plan
     reporters: Sequence[Reporter] = ()
     task_measure: str = ""
+    history: History = field(default_factory=History)
     generation: int = 0
     seconds: float = 0.0
     champion: Champion | None = None
@@ -55,31 +93,38 @@ class Loop:
     """A row for each generation that this object has run."""
 
     def __post_init__(self) -> None:
-        self._places = len(self.population.members)
+        self._full_size = len(self.population.members)
+        if callable(self.evolution):  # TEMPORARY
+            self.evolution = Evolution(_Callable(self.evolution))
 
     @property
-    def _generation_steps(self) -> int:
-        return self.plan.generation_steps * len(self.population.members) // self._places
+    def capabilities(self) -> Capabilities:
+        return Capabilities.of(self.population)
 
     @property
     def measure(self) -> str:
         """What a score is, in words, unless it is simply a return."""
-        return getattr(self.population, "measure", "") or self.task_measure
+        return self.capabilities.measure or self.task_measure
 
     @property
     def solved(self) -> bool:
         return self.champion is not None and self.champion.meets(self.plan.target)
 
+    @property
+    def _generation_steps(self) -> int:
+        return self.plan.generation_steps * len(self.population.members) // self._full_size
+
     def run(self, checkpoint: Callable[[], None]) -> None:
+        """Run generations until the steps are spent or the champion meets the target."""
         population, plan = self.population, self.plan
         started = time.perf_counter() - self.seconds
-        # Held-out data are the same at every look, so they get one before the end at most.
-        patient = self.refutations and getattr(population, "fixed_episodes", False)
-        while population.steps < plan.steps and (patient or not self.solved):
+        # Held-out data never change, so stopping again and again to score on them would overfit.
+        to_the_end = self.refutations and self.capabilities.fixed_episodes
+        while population.steps < plan.steps and (to_the_end or not self.solved):
             with self.seeded(self.generation):
-                metrics = self._run_generation()
+                metrics, shares = self._run_generation()
             self.seconds = time.perf_counter() - started
-            self.report("generation", self._describe(metrics))
+            self.history.add(self.report("generation", self._describe(metrics, shares)))
             checkpoint()
 
     def run_and_score(self, checkpoint: Callable[[], None], episodes: int) -> list[float]:
@@ -89,7 +134,7 @@ class Loop:
             self.run(checkpoint)
             if (champion := self.champion) is None:
                 raise RunError("Every would-be champion got NaN or infinite rewards.")
-            started, key = time.perf_counter(), [self.refutations] * bool(self.refutations)
+            started, key = time.perf_counter(), [self.refutations] if self.refutations else []
             with self.seeded(*b"score", *key):
                 (scores,) = population.evaluate([champion.agent], episodes, "score", key)
             if not all(map(math.isfinite, scores)):
@@ -101,46 +146,50 @@ class Loop:
             if population.steps >= plan.steps:
                 return scores
             _log.info("The final score, %.4g, is short of the target.", average(scores))
-            if not getattr(population, "fixed_episodes", False):
+            if not self.capabilities.fixed_episodes:
                 champion.add(scores)
 
-    def _run_generation(self) -> list[dict[str, Any]]:
-        population, plan = self.population, self.plan
+    def _run_generation(self) -> tuple[Sequence[Metrics], Sequence[Share] | None]:
+        population, plan, shares = self.population, self.plan, None
         if self.generation:
-            population.members = self.evolve(population.members, self.generation)
+            population.members, shares = self.evolution.next_generation(
+                self.history, population.members, self.generation, self._full_size
+            )
         self.generation += 1
-        metrics = population.train(min(self._generation_steps, plan.steps - population.steps))
+        steps = min(self._generation_steps, plan.steps - population.steps)
+        metrics = train_members(population, steps, shares)
         fitness = self._evaluate()
         if plan.keep_champion:
+            target_only = self._challenge_only_for_target()
             self.champion = challenge(
-                self.champion, population, fitness, plan.target, self.generation, self._thrifty()
+                self.champion, population, fitness, plan.target, self.generation, target_only
             )
-        if population.evaluation_steps > max(_DEAR_FACTOR * population.steps, _DEAR_STEPS):
+        if population.evaluation_steps > max(_WARNING_RATIO * population.steps, _WARNING_STEPS):
             _log.warning(
                 "Evaluation takes most of this run's steps, since its episodes are long. Raise "
                 "training.evo_steps, or shorten them with training.eval_steps."
             )
-        return metrics
+        return metrics, shares
 
     def seeded(self, *key: int) -> contextlib.AbstractContextManager[None]:
         seed = self.plan.seed
         return contextlib.nullcontext() if seed is None else own_randomness([*seed, *key])
 
-    def _thrifty(self) -> bool:
+    def _challenge_only_for_target(self) -> bool:
         """Whether keeping the champion up to date would only delay a run that has a target."""
         population, plan = self.population, self.plan
-        dear = population.evaluation_steps > _DEAR_SHARE * population.steps
-        due = self.generation % _CHAMPION_EVERY == 0 or population.steps >= plan.steps
-        return plan.target is not None and dear and not due
+        costly = population.evaluation_steps > _COSTLY_EVALUATION * population.steps
+        due = self.generation % _CHALLENGE_INTERVAL == 0 or population.steps >= plan.steps
+        return plan.target is not None and costly and not due
 
     def _evaluate(self) -> list[float]:
-        """A member that has diverged scores minus infinity, without playing."""
+        """Append each member's fitness. One that has diverged gets minus infinity, unplayed."""
         members = self.population.members
         healthy = [i for i, member in enumerate(members) if member.is_finite()]
         fitness = [-math.inf] * len(members)
-        scores = self._rank([members[i] for i in healthy]) if healthy else []
-        for i, own in zip(healthy, scores, strict=True):
-            fitness[i] = average(own) if all(map(math.isfinite, own)) else -math.inf
+        played = self._ranking_scores([members[i] for i in healthy]) if healthy else []
+        for i, scores in zip(healthy, played, strict=True):
+            fitness[i] = average(scores) if all(map(math.isfinite, scores)) else -math.inf
         if max(fitness) == -math.inf:
             every = f"In generation {self.generation} every member"
             if healthy:
@@ -151,51 +200,64 @@ class Loop:
         self.fitnesses.append(fitness)
         return fitness
 
-    def _rank(self, agents: Sequence[Any]) -> list[list[float]]:
+    def _ranking_scores(self, agents: Sequence[Algorithm]) -> list[list[float]]:
         """Unless the plan has a number of episodes, the first shows how many are affordable."""
         population, plan, before = self.population, self.plan, self.population.evaluation_steps
         scores = population.evaluate(agents, plan.episodes or 1, "select", [self.generation])
         cost = max(population.evaluation_steps - before, 1)
-        affordable = min(int(_RANKING_SHARE * self._generation_steps / cost), _MOST_EPISODES)
+        budget = _RANKING_BUDGET * self._generation_steps
+        affordable = min(int(budget / cost), _MAX_RANKING_EPISODES)
         if plan.episodes or affordable < 2:
             return scores
         more = population.evaluate(agents, affordable - 1, "select", [self.generation, 1])
         return [[*first, *rest] for first, rest in zip(scores, more, strict=True)]
 
-    def report(self, event: str, fields: Mapping[str, Any]) -> None:
+    def report(self, event: str, fields: Mapping[str, object]) -> Any:
+        """Give the reporters a row of the journal, as JSON without secrets, and return it."""
         row = without_secret_text(jsonable({"event": event, **fields}))
         for reporter in self.reporters:
             reporter.record(row)
+        return row
 
-    def announce(self, task: str, settings: Mapping[str, Any], out: str | None = None) -> None:
+    def announce(self, task: str, settings: Mapping[str, object], out: str | None = None) -> None:
         members = self.population.members
-        fields = {"algorithm": members[0].algo, "task": task, "population": len(members)}
-        fields |= {"measure": self.measure} if self.measure else {}
-        fields |= {"out": out} if out else {}
-        searched = list(members[0].search_space())
-        fields |= {"budget": self.plan.steps, "searched": searched}
-        self.report("start", fields | {"settings": without_secrets(jsonable(settings))})
+        fields = {
+            "algorithm": members[0].algo,
+            "task": task,
+            "population": len(members),
+            **({"measure": self.measure} if self.measure else {}),
+            **({"out": out} if out else {}),
+            "budget": self.plan.steps,
+            "searched": list(members[0].search_space()),
+            "settings": without_secrets(jsonable(settings)),
+        }
+        self.report("start", fields)
 
-    def totals(self) -> dict[str, Any]:
-        counts = {k: getattr(self.population, k) for k in ("steps", "evaluation_steps", "updates")}
-        return counts | {"seconds": round(self.seconds, 3)}
+    def totals(self) -> Totals:
+        return Totals(
+            steps=self.population.steps,
+            evaluation_steps=self.population.evaluation_steps,
+            updates=self.population.updates,
+            seconds=round(self.seconds, 3),
+        )
 
-    def _describe(self, metrics: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    def _describe(
+        self, metrics: Sequence[Metrics], shares: Sequence[Share] | None
+    ) -> dict[str, object]:
         members = list(map(_describe_member, self.population.members, metrics))
+        for member, share in zip(members, shares or (), strict=False):
+            member["share"] = asdict(share)
         champion = self.champion and {
             "index": self.champion.agent.index,
             "generation": self.champion.generation,
             "score": self.champion.mean,
             "episodes": len(self.champion.scores),
         }
-        return {"generation": self.generation, **self.totals(), "champion": champion} | {
-            "members": members
-        }
+        totals = self.totals()
+        return {"generation": self.generation, **totals, "champion": champion, "members": members}
 
     def state_dict(self) -> State:
-        population = (
-            self.population.state_dict()
-        )  # first, since it may bring the members up to date
+        population = self.population.state_dict()  # first, since it may update the members
         champion = self.champion and {
             **vars(self.champion),
             "agent": self.champion.agent.state_dict(),
@@ -204,15 +266,15 @@ class Loop:
             "generation": self.generation,
             "seconds": self.seconds,
             "champion": champion,
-            "places": self._places,
+            "places": self._full_size,
             "refutations": self.refutations,
-            "evolution": self.evolve.state_dict() if isinstance(self.evolve, Evolution) else {},
+            "evolution": self.evolution.state.save(),
             "members": [member.state_dict() for member in self.population.members],
             "population": population,
         }
 
     def load_state_dict(self, state: State) -> None:
-        def revive(saved: State) -> Any:
+        def restore(saved: State) -> Algorithm:
             member = self.population.members[0].clone()
             member.load_state_dict(saved)
             return member
@@ -220,23 +282,22 @@ class Loop:
         self.generation = integer("The saved generation", state["generation"], low=0)
         self.seconds = number("The saved time", state["seconds"])
         self.refutations = integer("A saved count", state.get("refutations", 0), low=0)
-        if (places := state.get("places", len(state["members"]))) != self._places:
-            raise UsageError(f"This run has {places} members, and keeps that number.")
+        if (size := state.get("places", len(state["members"]))) != self._full_size:
+            raise UsageError(f"This run has {size} members, and keeps that number.")
         if saved := state["champion"]:
-            self.champion = Champion(**{**saved, "agent": revive(saved["agent"])})
-        if isinstance(self.evolve, Evolution):
-            self.evolve.load_state_dict(state.get("evolution", {}))
-        self.population.members = list(map(revive, state["members"]))
+            self.champion = Champion(**{**saved, "agent": restore(saved["agent"])})
+        self.evolution.state.restore(state.get("evolution", {}))
+        self.population.members = list(map(restore, state["members"]))
         self.population.load_state_dict(state["population"])
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Fix torch's thread count, say each notice once, and close the reporters afterwards."""
-        said: set[str] = set()
+        """Fix torch's thread count, log each warning once, and close the reporters afterwards."""
+        logged: set[str] = set()
 
         def once(record: logging.LogRecord) -> bool:
-            repeated = record.levelno >= logging.WARNING and record.getMessage() in said
-            said.add(record.getMessage())
+            repeated = record.levelno >= logging.WARNING and record.getMessage() in logged
+            logged.add(record.getMessage())
             return not repeated
 
         with contextlib.ExitStack() as undo:
@@ -249,7 +310,7 @@ class Loop:
             yield
 
 
-def _describe_member(member: Algorithm, metrics: Mapping[str, Any]) -> dict[str, Any]:
+def _describe_member(member: Algorithm, metrics: Metrics) -> dict[str, object]:
     networks = member.networks()
     return {
         "index": member.index,

@@ -1,101 +1,176 @@
-"""Loads a checkpoint into a loop, and heeds whatever has changed since it was written."""
+"""Loads a checkpoint into a loop, and adapts to an edited config.yaml or a changed task."""
 
 import logging
 import math
-import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from agilerl.distributed import Ranks
+from agilerl.algorithms.hyperparameter import declared
 from agilerl.envs.checks import naming_the_environment
-from agilerl.protocols import Population, State, average
+from agilerl.errors import UsageError
+from agilerl.protocols import Algorithm, State, Trainable, average
+from agilerl.redaction import without_secrets
 from agilerl.runs.folder import RunFolder
-from agilerl.runs.manifest import Manifest
+from agilerl.runs.journal import jsonable
 from agilerl.storage import interpreting
-from agilerl.training.champion import FIRST_LOOK, Champion
-from agilerl.training.edits import Edits
+from agilerl.training.champion import FIRST_STAGE, Champion, standard_error
+from agilerl.training.config import Config
 from agilerl.training.loop import Loop
-from agilerl.training.population_wrapper import PopulationWrapper
+from agilerl.training.parallel import PopulationWrapper
 from agilerl.training.ray.population import without_workers
 
 _log = logging.getLogger("agilerl")
+
+_BUILT_IN = ("algorithm.name", "training.seed", "training.engine", "network.", "algorithm.rescale")
+"""Settings that went into the members as the run began. A checkpoint would override an edit."""
+_MOVABLE = ("network.model", "network.tokenizer")
+"""Among those, the paths of files that may have moved."""
+_TASK = ("environment.", "training.eval_steps")
+_RANGES = "mutation.rl_hp_selection."
+_ABSENT = "nothing"
+
 _MORE_EPISODES = 30
-_PAIRED, _UNPAIRED = 5, 4
-"""Standard errors by which the champion's score must move to show that the task is another."""
+_PAIRED_ERRORS, _UNPAIRED_ERRORS = 5, 4
+"""Standard errors by which the champion's score must move to show that the task has changed."""
 
 
-def go_on_from(
-    state: State, loop: Loop, manifest: Manifest, folder: RunFolder, ranks: Ranks
-) -> None:
+def restore(state: State, loop: Loop, config: Config, folder: RunFolder) -> None:
     with interpreting(str(folder.checkpoints.current)), naming_the_environment():
-        edits = Edits(folder, manifest, state["generation"], loop.population.members[0])
-        if not manifest.training.on_workers or folder.checkpoints.lost_pieces:
+        edits = _Edits(folder, config, state["generation"])
+        if not config.manifest.training.on_workers or folder.checkpoints.lost_pieces:
             state["population"] = without_workers(state["population"])
         with loop.seeded(*b"resume"):
             loop.load_state_dict(state)
     edits.apply(loop.population.members)
-    population = (
-        loop.population.inner if isinstance(loop.population, PopulationWrapper) else loop.population
-    )
-    if not (champion := loop.champion) or getattr(population, "drifting_scores", False):
+    if loop.champion and not loop.capabilities.drifting_scores:
+        before = loop.population.evaluation_steps
+        with naming_the_environment(), loop.seeded(*b"resume"):
+            _check_task(loop, loop.champion, config, folder, edits.affect_task)
+        loop.population.evaluation_steps = before  # an undisturbed run would not have taken them
+
+
+class _Edits:
+    """How the settings differ from those that the journal has. Each takes effect or is refused."""
+
+    def __init__(self, folder: RunFolder, config: Config, generation: int) -> None:
+        self._path, self._config = folder.config, config
+        in_force, latest = folder.journal.settings(generation), folder.journal.settings()
+        self._changed = _differences(in_force, config.manifest.data()) if in_force else {}
+        self.affect_task = any(key.startswith(_TASK) for key in self._changed)
+        # What `resume` itself was given is not in the file yet.
+        edited = _differences(latest, folder.read_manifest().data()) if latest else {}
+        fixed = [f"algorithm.{k}" for k, spec in declared(config.algorithm).items() if spec.fixed]
+        for key, (old, new) in edited.items():
+            built_in = key.startswith(_BUILT_IN) or key in fixed
+            if key in self._changed and built_in and key not in _MOVABLE:
+                raise UsageError(
+                    f"{folder.config}: {key} has been changed from {old} to {new}, but the "
+                    "members are already built. Put it back, or start a new run from this file."
+                )
+        if others := [key for key in edited if not key.startswith("algorithm.")]:
+            _log.warning("%s has been edited: %s.", folder.config, ", ".join(others[:20]))
+
+    def apply(self, members: Sequence[Algorithm]) -> None:
+        values = self._config.manifest.algorithm
+        for key, (old, _) in self._changed.items():
+            section, _, name = key.partition(".")
+            if section == "algorithm" and old is not _ABSENT and name in values:
+                for member in members:
+                    setattr(member, name, values[name])
+                _log.warning("%s: every member's %s is now %s.", self._path, name, values[name])
+        keys = [key.removeprefix(_RANGES) for key in self._changed if key.startswith(_RANGES)]
+        for member in members if keys else ():
+            self._set_ranges(member, [key.partition(".")[0] for key in keys])
+
+    def _set_ranges(self, member: Algorithm, changed: Sequence[str]) -> None:
+        """A value outside its new range is drawn anew. One no longer searched is the file's."""
+        ranges = self._config.ranges
+        member.hp_config = dict(ranges)  # type: ignore[attr-defined]
+        for name in changed:
+            if name not in ranges:
+                setattr(member, name, self._config.manifest.algorithm[name])
+            elif getattr(member, name) not in ranges[name]:
+                setattr(member, name, ranges[name].at(member.rng.random()))
+
+
+def _differences(
+    old: Mapping[str, object], new: Mapping[str, object]
+) -> dict[str, tuple[object, object]]:
+    before, after = (_dotted(without_secrets(jsonable(settings))) for settings in (old, new))
+    pairs = {key: (before.get(key, _ABSENT), after.get(key, _ABSENT)) for key in before | after}
+    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def _dotted(value: object, path: str = "") -> dict[str, object]:
+    if not isinstance(value, Mapping):
+        return {path: value}
+    parts = (_dotted(child, f"{path}.{key}".lstrip(".")) for key, child in value.items())
+    return {key: leaf for part in parts for key, leaf in part.items()}
+
+
+def _check_task(
+    loop: Loop, champion: Champion, config: Config, folder: RunFolder, edited: bool
+) -> None:
+    """Play the champion's episodes again. If the task has changed, its old score must not stand."""
+    outer = loop.population
+    population = outer.inner if isinstance(outer, PopulationWrapper) else outer
+    if loop.capabilities.fixed_episodes:
+        _rank_again(champion, population, loop.plan.episodes)
         return
-    before = population.evaluation_steps
-    with naming_the_environment(), loop.seeded(*b"resume"):
-        if getattr(population, "fixed_episodes", False):
-            _rank_again(champion, population, loop.plan.episodes)
-        else:
-            alone = population is loop.population  # or its episodes were shared out otherwise
-            scores, repeats, moved = ranks.on_main(lambda: _replayed(champion, population))
-            if moved and (repeats or edits.to_the_task):
-                _say_changed(champion.mean, average(scores), ", and any replay is emptied")
-                getattr(loop.population, "forget_experience", lambda: None)()
-                folder.checkpoints.forget_pieces()
-            elif moved:
-                _say_changed(champion.mean, average(scores))
-            if scores and (moved or edits.to_the_task or (repeats and alone)):
-                loop.champion = Champion(champion.agent, scores, champion.generation)
-    population.evaluation_steps = before  # an undisturbed run would not have taken them
+    scores, repeatable, moved = config.ranks.on_main(lambda: _rescore(champion, population))
+    if moved and (repeatable or edited):
+        _warn_of_change(champion.mean, average(scores), ", and any replay is emptied")
+        if forget := loop.capabilities.forget_experience:
+            forget()
+        folder.checkpoints.forget_pieces()
+    elif moved:
+        _warn_of_change(champion.mean, average(scores))
+    # A wrapper divided the old episodes among processes, so these are other episodes anyway.
+    if scores and (moved or edited or (repeatable and population is outer)):
+        loop.champion = Champion(champion.agent, scores, champion.generation)
 
 
-def _replayed(champion: Champion, population: Population) -> tuple[list[float], bool, bool]:
-    """Its scores now, unless they are what they were. Also whether the task repeats itself from a
-    seed, and whether the score has moved by more than chance.
-    """
+class _Rescored(NamedTuple):
+    scores: list[float]
+    """Empty if they are what they were, or unusable."""
+    repeatable: bool
+    """Whether the task repeats itself from a seed."""
+    moved: bool
+    """Whether the score has moved by more than chance."""
 
+
+def _rescore(champion: Champion, population: Trainable) -> _Rescored:
     def play(episodes: int, *more: int) -> list[float]:
-        key = [champion.generation, FIRST_LOOK, *more]
+        key = [champion.generation, FIRST_STAGE, *more]
         return population.evaluate([champion.agent], episodes, "confirm", key)[0]
 
-    old, new = champion.scores, play(FIRST_LOOK)
+    old, new = champion.scores, play(FIRST_STAGE)
     gaps = [now - then for now, then in zip(new, old, strict=False)]
     rounding = 1e-3 * max(map(abs, old))
     if max(map(abs, gaps)) <= rounding:
-        return [], True, False
-    repeats = play(FIRST_LOOK) == new
+        return _Rescored([], True, False)
+    repeatable = play(FIRST_STAGE) == new
     new += play(_MORE_EPISODES, 0, 1)
     if not all(map(math.isfinite, new)):
-        return [], repeats, False
-    paired = abs(average(gaps)) > max(_PAIRED * _error(gaps), rounding)
-    error = math.hypot(_error(old), _error(new))
-    apart = abs(average(new) - average(old)) > max(_UNPAIRED * error, rounding)
-    return new, repeats, paired or apart
+        return _Rescored([], repeatable, False)
+    paired = abs(average(gaps)) > max(_PAIRED_ERRORS * standard_error(gaps), rounding)
+    error = math.hypot(standard_error(old), standard_error(new))
+    unpaired = abs(average(new) - average(old)) > max(_UNPAIRED_ERRORS * error, rounding)
+    return _Rescored(new, repeatable, paired or unpaired)
 
 
-def _rank_again(champion: Champion, population: Population, episodes: int | None) -> None:
+def _rank_again(champion: Champion, population: Trainable, episodes: int | None) -> None:
     if episodes:
         (scores,) = population.evaluate([champion.agent], episodes, "select", [champion.generation])
         old, new = champion.agent.fitness[-1], average(scores)
-        if abs(new - old) > max(_error(scores), 1e-2 * abs(old), 1e-6):
-            _say_changed(old, new)
+        if abs(new - old) > max(standard_error(scores), 1e-2 * abs(old), 1e-6):
+            _warn_of_change(old, new)
             champion.agent.fitness[-1], champion.scores, champion.refuted = new, [], None
 
 
-def _say_changed(old: float, new: float, more: str = "") -> None:
+def _warn_of_change(old: float, new: float, more: str = "") -> None:
     _log.warning(
         "The task seems to have changed: the champion scored %.4g, and now scores %.4g. It "
         "competes on that score%s.",
         *(old, new, more),
     )
-
-
-def _error(scores: Sequence[float]) -> float:
-    return statistics.stdev(scores) / len(scores) ** 0.5 if len(scores) > 1 else 0.0

@@ -1,32 +1,57 @@
-"""Runs a loop in a run folder: checkpoints, interruption and the final score."""
+"""From a `Config` to a finished `Run`: builds the population and the loop, and runs it in a folder.
+
+All bad input is refused before the folder is touched.
+"""
 
 import contextlib
 import functools
 import logging
+import pkgutil
 import signal
 import statistics
+import sys
 import threading
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from agilerl.distributed import Ranks
+from agilerl.algorithms.agent import RLAlgorithm
+from agilerl.algorithms.base import resolve_device
 from agilerl.envs.checks import naming_the_environment
+from agilerl.envs.randomness import own_randomness
 from agilerl.errors import UsageError
+from agilerl.hpo.strategies import Evolution, Halving, Schedule, Tournament
+from agilerl.plugins.hooks import AlgorithmEntry, TaskEntry
 from agilerl.plugins.registry import registry
-from agilerl.protocols import Reporter, average, parts_of
+from agilerl.protocols import (
+    Population,
+    Reporter,
+    Selection,
+    Setup,
+    Strategy,
+    TaskTraits,
+    Trainable,
+    average,
+    parts_of,
+)
 from agilerl.redaction import without_secrets
+from agilerl.reopening import reopening
 from agilerl.report.console import ConsoleReporter
 from agilerl.report.guard import Guarded
-from agilerl.report.page.write import PageReporter
+from agilerl.report.page import PageReporter
 from agilerl.report.schedule import ScheduleReporter
 from agilerl.runs.folder import RunFolder
 from agilerl.runs.history import flat_rows
-from agilerl.runs.manifest import Manifest
-from agilerl.training.assembly import assemble
-from agilerl.training.loop import Loop
-from agilerl.training.resuming import go_on_from
+from agilerl.runs.journal import GenerationRow
+from agilerl.runs.manifest import Manifest, TournamentSettings
+from agilerl.storage import FORMAT, PathLike
+from agilerl.training.config import Config, make_mutator
+from agilerl.training.device import fault_of
+from agilerl.training.loop import Loop, Plan
+from agilerl.training.parallel import DataParallel
+from agilerl.training.ray.population import RayPopulation
+from agilerl.training.resuming import restore
 
 _log = logging.getLogger("agilerl")
 
@@ -49,7 +74,7 @@ class Run:
     seconds: float
     seed: int
     out: Path
-    journal: list[dict[str, Any]] = field(repr=False)
+    journal: list[GenerationRow] = field(repr=False)
     """The journal's row for each generation."""
     measure: str = ""
     """What the score is, in words, where the task says so."""
@@ -62,145 +87,244 @@ class Run:
         return flat_rows(self.journal)
 
 
-class Audience(NamedTuple):
-    """Who follows a run, besides the reporters that its manifest names."""
-
-    progress: bool
-    callbacks: list[Reporter]
-
-
-def start(
-    manifest: Manifest, objects: Mapping[str, Any], out: Any, audience: Audience, ranks: Ranks
+def start_run(
+    config: Config, out: PathLike | None, progress: bool, callbacks: Sequence[Reporter]
 ) -> Run:
-    if out is not None:
-        ranks.on_main(RunFolder(out).refuse_if_taken)
-    loop, manifest = _assemble(manifest, objects, audience.progress, ranks)
+    folder = None if out is None else RunFolder(out, config.ranks)
+    if folder:
+        folder.refuse_if_taken()  # before the slow part
+    loop, config = build(config, progress)
     with contextlib.closing(loop.population):
-        reporters = _reporters(manifest) if ranks.is_main else []
-        label = without_secrets(f"{manifest.algorithm['name']} {manifest.environment.name}")
-        path = ranks.on_main(lambda: RunFolder.claim(label).path if out is None else out)
-        with _locked(folder := RunFolder(path), ranks):
-            ranks.on_main(folder.refuse_if_taken)  # another may have begun meanwhile
-            ranks.on_main(lambda: folder.write_manifest(manifest))
-            return _finish(loop, manifest, folder, reporters, audience, ranks)
+        reporters = [*_named_reporters(config), *callbacks]
+        label = without_secrets(f"{config.entry.name} {config.manifest.environment.name}")
+        folder = folder or RunFolder.claim(label, config.ranks)
+        with folder.locked():
+            folder.refuse_if_taken()  # another run may have begun meanwhile
+            folder.write_manifest(config.manifest)
+            return _finish(loop, config, folder, progress, reporters)
 
 
-def proceed(
-    folder: RunFolder,
-    manifest: Manifest,
-    objects: Mapping[str, Any],
-    audience: Audience,
-    ranks: Ranks,
+def resume_run(
+    config: Config, path: PathLike, progress: bool, callbacks: Sequence[Reporter]
 ) -> Run:
-    with _locked(folder, ranks), contextlib.ExitStack() as undo:
+    folder = RunFolder(path, config.ranks)
+    with folder.locked():
         state = folder.read_checkpoint()
-        loop, manifest = _assemble(manifest, objects, audience.progress, ranks)
-        undo.callback(loop.population.close)
-        reporters = _reporters(manifest) if ranks.is_main else []
-        if state is not None:
-            go_on_from(state, loop, manifest, folder, ranks)
-        del state  # it holds a second copy of the replay
-        if loop.plan.steps < loop.population.steps:
-            raise UsageError(
-                f"The run has already taken {loop.population.steps:,} steps. `steps` is the new "
-                f"total, so it cannot be {loop.plan.steps:,}."
-            )
-        if len(set(ranks.each(loop.generation))) > 1:
-            raise UsageError(f"The processes see different runs in {folder.path}. Share it.")
-        ranks.on_main(lambda: folder.write_manifest(manifest))
-        ranks.on_main(lambda: folder.journal.rewind(loop.generation))
-        return _finish(loop, manifest, folder, reporters, audience, ranks)
+        loop, config = build(config, progress)
+        with contextlib.closing(loop.population):
+            reporters = [*_named_reporters(config), *callbacks]
+            if state is not None:
+                restore(state, loop, config, folder)
+            del state  # it holds a second copy of the replay
+            if loop.plan.steps < loop.population.steps:
+                raise UsageError(
+                    f"The run has already taken {loop.population.steps:,} steps. `steps` is the "
+                    f"new total, so it cannot be {loop.plan.steps:,}."
+                )
+            folder.continue_from(loop.generation, config.manifest)
+            return _finish(loop, config, folder, progress, reporters)
 
 
-@contextlib.contextmanager
-def _locked(folder: RunFolder, ranks: Ranks) -> Iterator[None]:
-    with contextlib.ExitStack() as held:
-        ranks.on_main(lambda: held.enter_context(folder.locked()))
-        yield
+# Building
 
 
-def _assemble(
-    manifest: Manifest, objects: Mapping[str, Any], progress: bool, ranks: Ranks
-) -> tuple[Loop, Manifest]:
-    """What a population says of its data is part of the progress."""
-    shown = progress and ranks.is_main
-    with contextlib.closing(ConsoleReporter()) if shown else contextlib.nullcontext():
-        return assemble(manifest, objects, ranks)
+def build(config: Config, progress: bool = False) -> tuple[Loop, Config]:
+    """A loop that is ready to run, and the resolved configuration."""
+    with contextlib.ExitStack() as display, contextlib.ExitStack() as undo:
+        if progress and config.ranks.is_main:  # to show what a population logs about its data
+            display.callback(ConsoleReporter().close)
+        evolution = _make_evolution(config)
+        population: Trainable
+        with own_randomness([config.seed, *b"build"]):
+            population, setup = make_population(config)
+        undo.callback(population.close)
+        evolution.initialize(population.members)
+        config = config.resolved(setup, population.resolved())
+        training = config.manifest.training
+        if training.on_workers:
+            population = RayPopulation(population, config, make_population)
+        elif config.ranks.count > 1 and isinstance(population.members[0], RLAlgorithm):
+            population = DataParallel(population, config.ranks)
+        undo.pop_all()
+    assert training.steps and training.evo_steps
+    plan = Plan(
+        steps=training.steps,
+        generation_steps=training.evo_steps * training.pop_size,
+        episodes=training.eval_episodes,
+        target=training.target_score,
+        keep_champion=True,
+        threads=training.threads or 1,
+        seed=[config.seed, config.ranks.index],
+    )
+    return Loop(population, evolution, plan, task_measure=TaskTraits.of(setup.task).measure), config
 
 
-def _reporters(manifest: Manifest) -> list[Reporter]:
-    return [
-        registry().load("reporter", name)(**options or {})
-        for name, options in manifest.reporters.items()
-    ]
+def make_population(config: Config, size: int | None = None) -> tuple[Population, Setup]:
+    """`size` is the number of members on a worker."""
+    training, objects, sections = config.manifest.training, config.objects, config.sections()
+    directs_workers = training.on_workers and size is None
+    device = resolve_device("cpu" if directs_workers else training.device)
+    options = {**config.hyperparameters, "hp_config": dict(config.ranges), "device": device}
+    options |= {key: objects[key] for key in ("actor_network", "critic_network") if key in objects}
+    if accelerator := config.ranks.accelerator:
+        options["accelerator"] = accelerator
+    if network := sections["network"] | {k: v for k, v in objects.items() if k == "encoder_cls"}:
+        options["net_config"] = network
+
+    given, size = objects.get("task", config.manifest.environment.name), size or training.pop_size
+    with reopening(config.manifest.format < FORMAT):
+        task = load_task(config.entry, given, sections["environment"])
+        episodes = training.score_episodes or TaskTraits.of(task).episodes
+        sections["training"]["score_episodes"] = episodes
+        setup = Setup(
+            algorithm=config.algorithm,
+            task=task,
+            agent_options=options,
+            size=size,
+            seed=config.seed,
+            manifest=sections,
+            dataset=objects.get("dataset", config.manifest.environment.dataset),
+            usual_population=pkgutil.resolve_name(config.entry.population),
+            share=0 if directs_workers else size / training.pop_size,
+            defaults=config.defaults,
+        )
+        create = population_class(config.entry, given).create
+        chosen_for_user = training.device == "auto" and device.type != "cpu" and not accelerator
+        if chosen_for_user and issubclass(config.algorithm, RLAlgorithm):
+            return _create_after_gpu_trial(create, setup), setup
+        return create(setup), setup
+
+
+def _create_after_gpu_trial(create: Callable[[Setup], Population], setup: Setup) -> Population:
+    no_delay = {**setup.manifest, "training": setup.manifest["training"] | {"learning_delay": 0}}
+    if (fault := fault_of(lambda: create(replace(setup, manifest=no_delay)))) is None:
+        return create(setup)
+    on_cpu = {**setup.agent_options, "device": resolve_device("cpu")}
+    population = create(replace(setup, agent_options=on_cpu))  # bad input is refused here
+    _log.warning(
+        'A trial update on the GPU %s, so this run uses the CPU. device="cuda" insists on it.',
+        fault,
+    )
+    return population
+
+
+def load_task(entry: AlgorithmEntry, task: object, environment: Mapping[str, object]) -> object:
+    if (folder := environment.get("folder")) and folder not in sys.path:
+        sys.path.append(str(folder))
+    loader = claimant.name if (claimant := _claimant(entry, task)) else entry.task_loader
+    return registry().load("task_loader", loader)(task, environment)
+
+
+def population_class(entry: AlgorithmEntry, task: object) -> type[Population]:
+    return pkgutil.resolve_name((_claimant(entry, task) or entry).population)
+
+
+def _claimant(entry: AlgorithmEntry, task: object) -> TaskEntry | None:
+    """Another plugin's loader that takes over this task, as self-play does for a game."""
+    loaders = (e for _, e in registry().entries("task_loader") if isinstance(e, TaskEntry))
+    return next((e for e in loaders if e.instead_of == entry.task_loader and e.claims(task)), None)
+
+
+def _make_evolution(config: Config) -> Evolution:
+    manifest, strategy = config.manifest, _selected_strategy(config)
+    if manifest.schedule:
+        training, last = manifest.training, max(entry.generation for entry in manifest.schedule)
+        assert training.steps and training.evo_steps
+        if (last - 1) * training.evo_steps >= training.steps:
+            _log.warning("The steps end before the schedule's last change, in generation %d.", last)
+        strategy = Schedule(manifest.data()["schedule"])
+    seed = config.seed if manifest.mutation.rand_seed is None else manifest.mutation.rand_seed
+    return Evolution(strategy, make_mutator(manifest.mutation), seed)
+
+
+def _selected_strategy(config: Config) -> Strategy | Selection:
+    training, settings = config.manifest.training, config.manifest.tournament_selection
+    if (strategy := config.objects.get("selection")) is None:
+        kind = registry().load("selection", str(training.selection))
+        if kind is Tournament:
+            return Tournament(settings.tournament_size, settings.elitism, settings.turnover)
+        strategy = Halving(training.pop_size) if kind is Halving else kind()
+    if not isinstance(strategy, Strategy | Selection):
+        raise UsageError(
+            f"selection must be a name, or have a `parents` method or a `propose` method: "
+            f"{strategy!r}."
+        )
+    if settings != TournamentSettings():
+        raise UsageError("tournament_selection applies only when selection is tournament.")
+    return strategy
+
+
+def _named_reporters(config: Config) -> list[Reporter]:
+    named = config.manifest.reporters if config.ranks.is_main else {}
+    return [registry().load("reporter", name)(**options or {}) for name, options in named.items()]
+
+
+# Running
 
 
 def _finish(
-    loop: Loop,
-    manifest: Manifest,
-    folder: RunFolder,
-    reporters: list[Reporter],
-    audience: Audience,
-    ranks: Ranks,
+    loop: Loop, config: Config, folder: RunFolder, progress: bool, reporters: Sequence[Reporter]
 ) -> Run:
-    saved = None
+    """Run the remaining generations, with a checkpoint after each, and score the champion."""
+    manifest, saved = config.manifest, None
 
     def save_champion() -> None:
         nonlocal saved
-        if ranks.is_main and loop.champion is not None and loop.champion is not saved:
-            loop.champion.agent.save_checkpoint(folder.best)
+        if loop.champion is not None and loop.champion is not saved:
+            folder.save_best(loop.champion.agent)
             saved = loop.champion
 
     def checkpoint() -> None:
         save_champion()
-        ranks.on_main(lambda: folder.checkpoints.save(loop.generation, loop.state_dict()))
+        folder.save_checkpoint(loop.generation, loop.state_dict)
 
-    if ranks.is_main:
-        reporters = [*reporters, *audience.callbacks, ScheduleReporter(folder, manifest.data())]
-        reporters.append(PageReporter(folder))
-        shown = [ConsoleReporter()] if audience.progress else []
-        # They close in reverse, and the display should be there to tell of the others' failures.
-        loop.reporters = [folder.journal, *map(Guarded, [*shown, *reporters])]
+    loop.history = folder.history(loop.generation)
+    if config.ranks.is_main:
+        # They close in reverse order, so the display is still there to show the others' failures.
+        guarded: list[Reporter] = [ConsoleReporter()] if progress else []
+        guarded += [*reporters, ScheduleReporter(folder, manifest.data()), PageReporter(folder)]
+        loop.reporters = [folder.journal, *map(Guarded, guarded)]
     with _resumable(folder, manifest), loop.running():
         save_champion()  # a crash may have left one that is newer than the checkpoint
         loop.announce(manifest.environment.name, manifest.data(), str(folder.path))
         assert manifest.training.score_episodes
-        before, had_met = loop.generation, loop.solved
+        first_generation, was_solved = loop.generation, loop.solved
         scores = loop.run_and_score(checkpoint, manifest.training.score_episodes)
-        if had_met and loop.solved and loop.generation == before:
+        if was_solved and loop.solved and loop.generation == first_generation:
             _log.warning("This run has met its target. To train it further, give a higher one.")
-        result: dict[str, Any] = loop.totals() | {
+        result: dict[str, Any] = {
+            **loop.totals(),
             "score": statistics.fmean(scores),
-            "score_std": spread(scores),
+            "score_std": standard_deviation(scores),
             "solved": loop.solved,
             "generations": loop.generation,
-            "seed": manifest.training.seed,
+            "seed": config.seed,
+            **({"measure": loop.measure} if loop.measure else {}),
+            **({"parts": parts} if (parts := parts_of(average(scores))) else {}),
         }
-        result |= {"measure": loop.measure} if loop.measure else {}
-        result |= {"parts": parts} if (parts := parts_of(average(scores))) else {}
         loop.report("result", result)
-    journal = ranks.on_main(folder.journal.generations)
     assert loop.champion
+    journal, _ = folder.generations()
     return Run(best=loop.champion.agent, out=folder.path, journal=journal, **result)
 
 
-def spread(scores: list[float]) -> float:
+def standard_deviation(scores: Sequence[float]) -> float:
     mean = statistics.fmean(scores)
     return statistics.fmean((score - mean) ** 2 for score in scores) ** 0.5
 
 
 @contextlib.contextmanager
 def _resumable(folder: RunFolder, manifest: Manifest) -> Iterator[None]:
-    """Stopping is safe at any moment, since every file is replaced atomically."""
+    """Say how to go on after any stop. All are safe, since every file is replaced atomically."""
 
     def stop(number: int, frame: object) -> None:
         raise SystemExit(128 + number)
 
-    ours = (
+    handles_sigterm = (
         threading.current_thread() is threading.main_thread()
         and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     )
-    if ours:
+    if handles_sigterm:
         signal.signal(signal.SIGTERM, stop)
     again = "".join(f", {keyword}=..." for keyword in manifest.objects)
     command = f"agilerl.resume({str(folder.path)!r}{again})" if again else folder.resume_command
@@ -216,5 +340,5 @@ def _resumable(folder: RunFolder, manifest: Manifest) -> Iterator[None]:
         )
         raise
     finally:
-        if ours:
+        if handles_sigterm:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -1,1 +1,1 @@
-"""Populations that put another one to work in several processes."""
+"""Training on Ray: the population that directs workers, the workers, and their cluster."""

@@ -12,7 +12,6 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 from agilerl.cores import cores
@@ -26,7 +25,7 @@ _HOMES = ("HOME", "USERPROFILE")
 
 
 class Cluster:
-    """It also settles how many workers there are, and what each one gets."""
+    """Connects to Ray, and decides how many workers there are and what each one gets."""
 
     def __init__(self, training: Training, folder: str | None) -> None:
         self.ray = ray = import_extra("ray", "Training on workers", "ray")
@@ -42,7 +41,7 @@ class Cluster:
                 with on_loopback(Path(home)):
                     self._start(undo, address=LOCAL, num_cpus=wanted * cpus)
             elif not ray.is_initialized():
-                modules = _own_code(folder) or None  # Ray fails on an empty list
+                modules = _user_modules(folder) or None  # Ray fails on an empty list
                 self._start(undo, address=training.ray, runtime_env={"py_modules": modules})
             elif training.ray not in (None, "auto", used := ray.get_runtime_context().gcs_address):
                 _log.warning(
@@ -53,11 +52,11 @@ class Cluster:
         fitting = max(1, int(offered.get("CPU", 0)) // cpus)
         self.workers: int = training.workers or min(training.pop_size, fitting)
         gpus = 0 if training.device == "cpu" else offered.get("GPU", 0)
-        usual = gpus and math.floor(1e4 / math.ceil(self.workers / gpus)) / 1e4  # Ray's precision
-        own = usual if training.worker_gpus is None else training.worker_gpus
-        self.resources = {"num_cpus": cpus, "num_gpus": own}
+        even = gpus and math.floor(1e4 / math.ceil(self.workers / gpus)) / 1e4  # Ray's precision
+        gpus = even if training.worker_gpus is None else training.worker_gpus
+        self.resources: dict[str, float] = {"num_cpus": cpus, "num_gpus": gpus}
 
-    def _start(self, undo: contextlib.ExitStack, **options: Any) -> None:
+    def _start(self, undo: contextlib.ExitStack, **options: object) -> None:
         if options["address"] == LOCAL:
             options |= {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
         handler = signal.getsignal(signal.SIGTERM)
@@ -81,9 +80,9 @@ def on_loopback(home: Path) -> Iterator[None]:
     """
     from ray._private import ray_constants
 
-    own, copied = Path.home() / ".ray", home / ".ray"  # where its token is kept
-    if had_token := (own / "auth_token").exists():
-        shutil.copytree(own, copied)
+    original, copied = Path.home() / ".ray", home / ".ray"  # where its token is kept
+    if had_token := (original / "auth_token").exists():
+        shutil.copytree(original, copied)
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     variables = dict.fromkeys(_HOMES, str(home)) | {
         "PYTHONUSERBASE": site.getuserbase(),
@@ -98,10 +97,10 @@ def on_loopback(home: Path) -> Iterator[None]:
         yield
     if copied.exists() and not had_token:  # this process will go on using it
         with contextlib.suppress(OSError):
-            shutil.copytree(copied, own, dirs_exist_ok=True)
+            shutil.copytree(copied, original, dirs_exist_ok=True)
 
 
-def _own_code(folder: str | None) -> list[str]:
+def _user_modules(folder: str | None) -> list[str]:
     """The imported modules that lie in `folder`, in the working folder, or beside the script."""
     script = getattr(sys.modules.get("__main__"), "__file__", None)
     folders = {Path.cwd(), Path(folder or "").resolve()}

@@ -14,133 +14,156 @@ from agilerl.cores import LIMIT
 from agilerl.distributed import spans
 from agilerl.envs.make import Task
 from agilerl.envs.processes import pack
-from agilerl.protocols import Divisible, Population, Purpose, State
-from agilerl.runs.manifest import Manifest
+from agilerl.errors import UsageError
+from agilerl.protocols import Algorithm, Divisible, Metrics, Purpose, Share, State, Trainable
 from agilerl.storage import dumps, loads
-from agilerl.training.population_wrapper import COUNTS, PopulationWrapper, branch, scores_of
-from agilerl.training.ray.actor import WorkerSpec
+from agilerl.training.config import Config
+from agilerl.training.parallel import (
+    PopulationWrapper,
+    Scores,
+    branch,
+    join_scores,
+    split_evaluation,
+)
 from agilerl.training.ray.cluster import Cluster
 from agilerl.training.ray.pool import Call, WorkerPool
+from agilerl.training.ray.worker import PopulationFactory, WorkerSpec
 
 _log = logging.getLogger("agilerl")
 WORKERS = "agilerl:workers"
-"""The key of the workers' own states. The rest of the state suits a run with no workers."""
+"""The key of the workers' private states. The rest of the state suits a run with no workers."""
 
 
-class OnRay(PopulationWrapper):
-    """The inner population never trains. It has the members between generations, and merges all
-    that the workers share, so that a checkpoint or a new worker needs nothing from them.
+class RayPopulation(PopulationWrapper):
+    """The inner population never trains. It holds the members between generations, and merges the
+    workers' deltas, so that a checkpoint or a new worker needs nothing more from them.
     """
 
-    def __init__(self, inner: Population, manifest: Manifest, objects: Mapping[str, Any]) -> None:
+    def __init__(self, inner: Trainable, config: Config, factory: PopulationFactory) -> None:
         super().__init__(inner)
-        needed = {keyword: value for keyword, value in objects.items() if keyword != "selection"}
-        # With the task's id, so that one which cannot travel is an error now.
-        (packed, _), specs = pack(needed.copy, Task(manifest.environment.name, {}, []))
+        manifest = config.manifest
+        objects = {name: value for name, value in config.objects.items() if name != "selection"}
+        # With the task's id, so that a registration which cannot be sent is an error now.
+        (packed, _), env_specs = pack(objects.copy, Task(manifest.environment.name, {}, []))
         self._cluster = cluster = Cluster(manifest.training, manifest.environment.folder)
-        data: dict[str, Any] = manifest.data() | {"reporters": {}}
+        data = manifest.data()
+        data["reporters"] = {}
         data["objects"].pop("selection", None)
-        variables = cluster.variables | {LIMIT: str(cluster.resources["num_cpus"])}
-        search_path = list(map(os.path.abspath, sys.path))
-        self._recipe = WorkerSpec(data, packed, specs, variables, search_path, str(Path.cwd()))
-        self._sizes = [
-            span.stop - span.start for span in spans(len(inner.members), cluster.workers)
-        ]
-        self._states: Sequence[bytes] = []
-        self._crew: WorkerPool | None = None
+        self._spec = WorkerSpec(
+            make_population=factory,
+            manifest=data,
+            objects=packed,
+            env_specs=env_specs,
+            variables=cluster.variables | {LIMIT: str(cluster.resources["num_cpus"])},
+            search_path=list(map(os.path.abspath, sys.path)),
+            folder=str(Path.cwd()),
+        )
+        self._sizes = [s.stop - s.start for s in spans(len(inner.members), cluster.workers)]
+        self._worker_states: Sequence[bytes] = []
+        self._pool: WorkerPool | None = None
         self._settled = True
-        self._before: State = {}
-        """The inner state as the generation began. Its pieces are made only for a new worker."""
+        """Whether the inner population has all that the workers have gained."""
+        self._merged_state: State = {}
+        """The inner state as the generation began. Its pieces are built only for a new worker."""
         _log.info("%d workers share the members.", cluster.workers)
 
-    @property
-    def crew(self) -> WorkerPool:
-        """Workers start when they are first needed, by when any checkpoint has been loaded."""
-        if self._crew is None:
-            states: Sequence[bytes | None] = self._states
-            if len(states) != len(self._sizes):
-                branch(self.inner, 0)
-                states = [None] * len(self._sizes)
-            self._crew = WorkerPool(self._cluster, self._recipe, self._sizes, states, self._whole)
-        return self._crew
-
-    def _whole(self) -> bytes:
-        return dumps(self._before)
-
-    def _ask(self, calls: Mapping[int, Call]) -> dict[int, Any]:
-        crew = self.crew
-        if self._settled:
-            self._before = self.inner.state_dict()
-        replies, self._settled = crew.ask(calls), False
-        for i, name in enumerate(COUNTS):
-            more = sum(reply.counts[i] for reply in replies.values())
-            setattr(self.inner, name, getattr(self.inner, name) + more)
-        return {place: reply.result for place, reply in replies.items()}
-
-    def train(self, steps: int) -> list[dict[str, Any]]:
+    def train(self, steps: int) -> Sequence[Metrics]:
         self._settle()
-        members, (each, extra) = self.members, divmod(steps, len(self.members))
-        quotas = [each + (place < extra) for place in range(len(members))]
-        shares = spans(len(members), len(self._sizes))
-        calls = {
-            place: ("train", _packed(members[span]), sum(quotas[span]))
-            for place, span in enumerate(shares)
+        members, (quota, extra) = self.members, divmod(steps, len(self.members))
+        quotas = [quota + (i < extra) for i in range(len(members))]
+        parts = spans(len(members), len(self._sizes))
+        calls: dict[int, Call] = {
+            worker: ("train", _packed(members[span]), sum(quotas[span]))
+            for worker, span in enumerate(parts)
             if any(quotas[span])
         }
-        metrics: list[dict[str, Any]] = [{} for _ in members]
-        for place, (states, own) in self._ask(calls).items():
-            metrics[span := shares[place]] = own
+        metrics: list[Metrics] = [{} for _ in members]
+        for worker, (states, reported) in self._ask(calls).items():
+            metrics[span := parts[worker]] = reported
             for member, state in zip(members[span], loads(states), strict=True):
                 member.load_state_dict(state)
         return metrics
 
-    def evaluate(
-        self, agents: Sequence[Any], episodes: int, purpose: Purpose, key: Sequence[int]
-    ) -> list[list[float]]:
-        if getattr(self.inner, "drifting_scores", False):  # evaluating is part of how they drift
-            return self.inner.evaluate(agents, episodes, purpose, key)
-        errands = self._errands(len(agents), episodes, key, len(self._sizes))
-        parts = {own.agents.indices(len(agents)): own.agents for own in errands.values()}
-        packed = {bounds: _packed(agents[span]) for bounds, span in parts.items()}
-        calls = {
-            i: ("evaluate", packed[own.agents.indices(len(agents))], own.episodes, purpose, own.key)
-            for i, own in errands.items()
-        }
-        return scores_of(len(agents), errands, self._ask(calls))
+    def train_shares(self, steps: int, shares: Sequence[Share]) -> Sequence[Metrics]:
+        raise UsageError(
+            "The strategy gave unequal shares, but updates cannot move from one worker to another. "
+            "Give every proposal the same share, or go on with workers=0."
+        )
 
-    def _settle(self) -> None:
-        if self._settled:
-            return
-        news, self._states = self.crew.settle()
-        if isinstance(self.inner, Divisible):
-            news.insert(0, dumps(self.inner.news()))
-            self.crew.spread(news)
-            self.inner.merge(list(map(loads, news)))
-        self._settled = True
+    def evaluate(
+        self, agents: Sequence[Algorithm], episodes: int, purpose: Purpose, key: Sequence[int]
+    ) -> Scores:
+        if self.drifting_scores:  # evaluating changes the state, which the inner population keeps
+            return self.inner.evaluate(agents, episodes, purpose, key)
+        count, workers = len(agents), len(self._sizes)
+        requests = split_evaluation(count, episodes, key, workers, self.fixed_episodes)
+        # Workers that divide the episodes all get the same agents, which are packed once.
+        parts = {request.agents.indices(count): request.agents for request in requests.values()}
+        packed = {bounds: _packed(agents[span]) for bounds, span in parts.items()}
+        calls: dict[int, Call] = {
+            worker: ("evaluate", packed[r.agents.indices(count)], r.episodes, purpose, r.key)
+            for worker, r in requests.items()
+        }
+        return join_scores(count, requests, self._ask(calls))
 
     def state_dict(self) -> State:
         self._settle()
-        states = [np.frombuffer(state, np.uint8) for state in self._states]
-        return self.inner.state_dict() | {WORKERS: states}
+        states = [np.frombuffer(state, np.uint8) for state in self._worker_states]
+        return super().state_dict() | {WORKERS: states}
 
     def load_state_dict(self, state: State) -> None:
-        self._states = [own.tobytes() for own in state.get(WORKERS, ())]
-        self.inner.load_state_dict(without_workers(state))
+        self._worker_states = [array.tobytes() for array in state.get(WORKERS, ())]
+        super().load_state_dict(without_workers(state))
 
     def forget_experience(self) -> None:
-        """Before the workers start, which then take what the inner population has."""
-        self._states = []
-        getattr(self.inner, "forget_experience", lambda: None)()
+        """Only before the workers start. They then begin from the inner population's state."""
+        self._worker_states = []
+        super().forget_experience()
 
     def close(self) -> None:
         with contextlib.closing(self.inner), contextlib.closing(self._cluster):
-            if self._crew:
-                self._crew.close()
+            if self._pool:
+                self._pool.close()
+
+    def _started_pool(self) -> WorkerPool:
+        """Workers start when they are first needed, by when any checkpoint has been loaded."""
+        if self._pool is None:
+            states: Sequence[bytes | None] = self._worker_states
+            if len(states) != len(self._sizes):
+                branch(self.inner, 0)
+                states = [None] * len(self._sizes)
+            self._pool = WorkerPool(
+                self._cluster, self._spec, self._sizes, states, lambda: dumps(self._merged_state)
+            )
+        return self._pool
+
+    def _ask(self, calls: Mapping[int, Call]) -> dict[int, Any]:
+        pool = self._started_pool()
+        if self._settled:
+            self._merged_state = self.inner.state_dict()
+        replies, self._settled = pool.ask(calls), False
+        for reply in replies.values():
+            self.steps += reply.counts.steps
+            self.evaluation_steps += reply.counts.evaluation_steps
+            self.updates += reply.counts.updates
+        return {worker: reply.result for worker, reply in replies.items()}
+
+    def _settle(self) -> None:
+        """End a generation: every worker and the inner population apply all the deltas."""
+        if self._settled:
+            return
+        pool = self._started_pool()
+        deltas, self._worker_states = pool.settle()
+        if isinstance(self.inner, Divisible):
+            deltas.insert(0, dumps(self.inner.news()))
+            pool.broadcast(deltas)
+            self.inner.merge(list(map(loads, deltas)))
+        self._settled = True
 
 
 def without_workers(state: State) -> State:
     return {key: value for key, value in state.items() if key != WORKERS}
 
 
-def _packed(agents: Sequence[Any]) -> bytes:
+def _packed(agents: Sequence[Algorithm]) -> bytes:
     return dumps([agent.state_dict() for agent in agents])

@@ -1,0 +1,495 @@
+"""Keywords, a manifest and the defaults, parsed once into one frozen `Config`.
+
+`Config.parse` and `Config.parse_resumed` apply the keywords to a manifest and fill in every default
+that is known by then. `Config.resolved` adds what only the population can tell.
+"""
+
+import os
+import re
+import secrets
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from agilerl.algorithms.base import EvolvableAlgorithm
+from agilerl.algorithms.hyperparameter import declared, spellings
+from agilerl.distributed import Ranks
+from agilerl.errors import UsageError, nearest, number, refuse_unknown, truth
+from agilerl.hpo.mutations import DEFAULT_WEIGHTS, NO_MUTATION, Mutator
+from agilerl.hpo.ranges import Choice, RLParameter, range_state
+from agilerl.plugins.extras import import_extra
+from agilerl.plugins.hooks import AlgorithmEntry, Option
+from agilerl.plugins.registry import every_option, registry
+from agilerl.protocols import (
+    Algorithm,
+    MutationSettings,
+    OptionalAttributes,
+    Selection,
+    Setup,
+    Strategy,
+)
+from agilerl.runs.manifest import Manifest, Mutation, Training, override, plain_key, plain_keys
+from agilerl.runs.yaml import read as read_yaml
+from agilerl.storage import FORMAT, PathLike
+
+Objects = Mapping[str, object]
+"""By keyword: what a run was given as Python objects, which a manifest cannot hold."""
+Reporters = str | Sequence[str] | Mapping[str, object]
+_KEYWORDS = "The settings"
+"""The source that errors name, unless a file is to blame."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Keywords:
+    """What `train` or `resume` was given. None leaves a setting as it is."""
+
+    task: object = None
+    steps: int | None = None
+    population: int | None = None
+    seed: int | None = None
+    target: float | None = None
+    device: str | torch.device | None = None
+    engine: str | None = None
+    selection: str | Strategy | Selection | None = None
+    workers: int | None = None
+    ray: str | None = None
+    dataset: object = None
+    actor_network: nn.Module | None = None
+    critic_network: nn.Module | Sequence[nn.Module] | None = None
+    encoder_cls: object = None
+    network: Mapping[str, object] | None = None
+    hyperparameters: Mapping[str, object] | None = None
+    settings: Mapping[str, object] | None = None
+    reporters: Reporters = ()
+    accelerator: object = None
+    options: Mapping[str, object] = field(default_factory=dict)
+    """The keywords that the algorithm's plugin declares."""
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        """From `train`'s keywords in one mapping."""
+        known = {name: value for name, value in given.items() if name in _keyword_names()}
+        return cls(**known, options={k: v for k, v in given.items() if k not in known})
+
+    def objects(self) -> dict[str, object]:
+        return objects_among(
+            selection=self.selection,
+            dataset=self.dataset,
+            actor_network=self.actor_network,
+            critic_network=self.critic_network,
+            encoder_cls=self.encoder_cls,
+            task=self.task,
+        )
+
+    def changes(self) -> dict[str, object]:
+        """Those that each set one entry of a manifest, by its dotted path."""
+        changes = {
+            "training.steps": self.steps,
+            "training.pop_size": self.population,
+            "training.seed": self.seed,
+            "training.target_score": self.target,
+            "training.device": self.device,
+            "training.engine": self.engine,
+            "training.selection": _as_text(self.selection),
+            "training.workers": self.workers,
+            "training.ray": self.ray,
+            "environment.dataset": _as_text(self.dataset),
+        }
+        return {path: value for path, value in changes.items() if value is not None}
+
+
+@dataclass(frozen=True)
+class AlgorithmTraits(OptionalAttributes):
+    """Class attributes of `EvolvableAlgorithm`, which other algorithms need not have."""
+
+    schedule: tuple[int, int] = EvolvableAlgorithm.schedule
+    exploration_hyperparameters: tuple[str, ...] = ()
+    prefers_halving: bool = False
+
+
+@dataclass(frozen=True)
+class Config:
+    """All that determines a run."""
+
+    manifest: Manifest
+    """With its defaults written out. Once `resolved`, it is what config.yaml holds."""
+    objects: Objects
+    ranks: Ranks
+    entry: AlgorithmEntry
+    algorithm: type[Algorithm]
+    seed: int
+    hyperparameters: Mapping[str, object]
+    """The first member's."""
+    ranges: Mapping[str, RLParameter | Choice]
+    """Of the hyperparameters that evolve."""
+    defaults: frozenset[str]
+    """Which of `steps` and `evo_steps` the user left out."""
+
+    @classmethod
+    def parse(cls, algorithm: str | PathLike, keywords: Keywords) -> Self:
+        """For a new run. `algorithm` is a name or a manifest's path."""
+        if isinstance(network := keywords.network, Mapping) and isinstance(
+            network.get("encoder_cls"), type
+        ):
+            network = dict(network)
+            keywords = replace(keywords, encoder_cls=network.pop("encoder_cls"), network=network)
+        manifest = _new_manifest(algorithm, keywords)
+        suggestions = _keyword_names() - {"task"} | {"out", "progress", "callback"}
+        return cls._complete(manifest, keywords, suggestions)
+
+    @classmethod
+    def parse_resumed(cls, saved: Manifest, keywords: Keywords) -> Self:
+        """For a run whose folder holds `saved`."""
+        return cls._complete(_resumed_manifest(saved, keywords), keywords)
+
+    @classmethod
+    def _complete(
+        cls, manifest: Manifest, keywords: Keywords, suggestions: Collection[str] = ()
+    ) -> Self:
+        manifest, option_objects = with_options(manifest, keywords.options, suggestions)
+        manifest = _with_reporters(manifest, keywords.reporters)
+        objects, ranks = keywords.objects() | option_objects, Ranks(keywords.accelerator)
+        if manifest.training.seed is None:
+            seed = ranks.on_main(lambda: secrets.randbelow(2**31))
+            manifest = manifest.updated(training={"seed": seed})
+        _check_runnable(manifest, objects, ranks)
+        return cls.of(_with_search_defaults(manifest, objects), objects, ranks)
+
+    @classmethod
+    def of(cls, manifest: Manifest, objects: Objects, ranks: Ranks | None = None) -> Self:
+        """From a manifest that has its seed, as a worker gets it. Adds the algorithm's defaults."""
+        entry = registry().find("algorithm", str(manifest.algorithm["name"]))
+        algorithm = registry().load("algorithm", entry.name)
+        training, dataset = manifest.training, manifest.environment.dataset
+        if dataset and (path := Path(dataset).expanduser()).exists():
+            dataset = str(path.absolute())  # so that a resume finds it from anywhere
+        offline = dataset is not None or "dataset" in objects
+        if training.conservative is not None and not offline:
+            raise UsageError("training.conservative has no meaning without a dataset.")
+        values, ranges = _search_space(algorithm, manifest, offline)
+        budget, defaults = _budget(training, *AlgorithmTraits.of(algorithm).schedule)
+        spelling, schedule = spellings(algorithm), []
+        for change in manifest.schedule or ():
+            spelt = {spelling.get(plain_key(k), k): v for k, v in change.hyperparameters.items()}
+            schedule.append(change.model_copy(update={"hyperparameters": spelt}))
+        manifest = manifest.updated(
+            environment={"dataset": dataset},
+            training=budget | dict.fromkeys(_EPSILON),
+            mutation={"rl_hp_selection": {name: range_state(r) for name, r in ranges.items()}},
+            schedule=schedule or manifest.schedule,
+        ).model_copy(update={"algorithm": {"name": entry.name, **values}})
+        assert training.seed is not None
+        ranks = ranks or Ranks()
+        return cls(
+            manifest, objects, ranks, entry, algorithm, training.seed, values, ranges, defaults
+        )
+
+    def resolved(self, setup: Setup, choices: Mapping[str, Mapping[str, object]]) -> Self:
+        """With what the task and the population chose: `choices` is `Population.resolved()`."""
+        episodes = setup.manifest["training"]["score_episodes"]
+        manifest = self.manifest.updated(training={"score_episodes": episodes}).updated(**choices)
+        if loops := manifest.training.eval_loop:
+            episodes = loops * (manifest.environment.num_envs or 1)
+            manifest = manifest.updated(training={"eval_episodes": episodes, "eval_loop": None})
+        return replace(self, manifest=manifest)
+
+    def sections(self) -> dict[str, Any]:
+        """A copy of the manifest as data, with each plugin option's object at its path."""
+        return with_objects(self.manifest.data(), self.entry.options, self.objects)
+
+
+def _keyword_names() -> set[str]:
+    return {keyword.name for keyword in fields(Keywords)} - {"options"}
+
+
+def objects_among(**given: object) -> dict[str, object]:
+    return {k: v for k, v in given.items() if v is not None and _as_text(v) is None}
+
+
+def _as_text(value: object) -> str | None:
+    return os.fspath(value) if isinstance(value, str | os.PathLike) else None
+
+
+def _object_name(value: object) -> str:
+    return getattr(value, "__name__", type(value).__name__)
+
+
+# From keywords to a manifest
+
+
+def _new_manifest(algorithm: str | PathLike, keywords: Keywords) -> Manifest:
+    if not isinstance(algorithm, str | os.PathLike):
+        raise UsageError(f"Expected an algorithm's name or a manifest's path, not {algorithm!r}.")
+    if Path(algorithm).suffix.lower() in (".yaml", ".yml", ".json"):
+        source, given = str(algorithm), read_yaml(Path(algorithm).expanduser())
+        if not isinstance(given, dict):
+            raise UsageError(f"{source} must hold the sections `algorithm` and `environment`.")
+    else:
+        registry().find("algorithm", str(algorithm))
+        if keywords.task is None:
+            raise UsageError(f"{algorithm} needs a task, such as CartPole-v1 or a data file.")
+        source, given = _KEYWORDS, {"algorithm": {"name": str(algorithm)}}
+
+    changes, objects = keywords.changes(), keywords.objects()
+    if keywords.task is not None:
+        name = _object_name(keywords.task) if "task" in objects else _as_text(keywords.task)
+        changes |= {"environment.name": name, "environment.entrypoint": None, "objects.task": None}
+    changes |= {f"objects.{keyword}": _object_name(value) for keyword, value in objects.items()}
+    for prefix, entries in (
+        ("network.", keywords.network or {}),
+        ("algorithm.", keywords.hyperparameters or {}),
+        ("", keywords.settings or {}),
+    ):
+        if not isinstance(entries, Mapping):
+            raise UsageError(f"Expected a mapping of settings, not {entries!r}.")
+        changes |= {f"{prefix}{key}": value for key, value in entries.items()}
+    manifest = Manifest.check(override(given, changes, lambda key: _aliases(given, key)), source)
+    implied = "tournament" if "tournament_selection" in manifest.model_fields_set else None
+    return manifest.updated(
+        format=FORMAT,  # also for a new run from an old run's config.yaml
+        training={"selection": manifest.training.selection or implied},
+        environment={"folder": _module_folder(manifest, Path(source).expanduser().parent)},
+    )
+
+
+def _resumed_manifest(saved: Manifest, keywords: Keywords) -> Manifest:
+    changes, task = keywords.changes(), _as_text(keywords.task)
+    if "training.selection" in changes:
+        raise UsageError("A resumed run keeps its selection rule.")
+    if "environment.dataset" in changes and saved.environment.dataset is None:
+        raise UsageError("This run was not started with a dataset's name or path.")
+    if task is not None and task != saved.environment.name:
+        moved = Path(re.sub(r"(?<=\.py):[\w.]+$", "", task)).expanduser().exists()
+        if not moved and not (":" in task and "task" in saved.objects):
+            raise UsageError(f"This run's task is {saved.environment.name}, not {task}.")
+        changes |= {"environment.name": task, "objects.task": None}
+    if unwanted := set(keywords.objects()) - set(saved.objects) - {"task"}:
+        raise UsageError(f"This run was not started with {unwanted.pop()}=, so it takes none.")
+    return Manifest.check(override(saved.data(), changes), _KEYWORDS)
+
+
+def _aliases(given: Mapping[str, object], name: str) -> list[str]:
+    """Every name of one of the algorithm's hyperparameters, such as `lr` and `lr_actor`."""
+    try:
+        section = next(value for key, value in given.items() if plain_key(key) == "algorithm")
+        spelling = spellings(registry().load("algorithm", str(plain_keys(section)["name"])))
+    except (StopIteration, LookupError, TypeError, UsageError):  # the manifest's checks say why
+        return [name]
+    return [alias for alias, main in spelling.items() if main == spelling.get(name)] or [name]
+
+
+def _module_folder(manifest: Manifest, manifest_folder: Path) -> str | None:
+    """Where the user's own modules lie, so that the run finds them from anywhere."""
+    environment = manifest.environment
+    paths = [environment.entrypoint or (environment.name if ":" in environment.name else "")]
+    paths += [str(next(iter(w), "") if isinstance(w, Mapping) else w) for w in environment.wrappers]
+    modules = [found[0] for path in paths if (found := re.match(r"\w{1,200}", path))]
+    candidates = (
+        folder
+        for folder in (manifest_folder, Path())
+        if any((folder / m).is_dir() or (folder / f"{m}.py").is_file() for m in modules)
+    )
+    folder = environment.folder or next(candidates, None)
+    return str(Path(folder).expanduser().resolve()) if folder else environment.folder
+
+
+def _with_reporters(manifest: Manifest, wanted: Reporters) -> Manifest:
+    """They are added to the manifest's, as are their options. False removes one."""
+    wanted = [wanted] if isinstance(wanted, str) else wanted or ()
+    if not isinstance(wanted, Mapping | list | tuple):
+        raise UsageError(f"reporters must be names, or their options by name, not {wanted!r}.")
+    found: dict[str, object] = {
+        registry().find("reporter", name).name: options
+        for name, options in manifest.reporters.items()
+    }
+    for given in wanted:
+        name = registry().find("reporter", str(given)).name
+        options, earlier = wanted[given] if isinstance(wanted, Mapping) else None, found.get(name)
+        if options is False:
+            found.pop(name, None)
+        elif isinstance(options, Mapping):
+            plain = {key: _as_text(value) or value for key, value in options.items()}
+            found[name] = earlier | plain if isinstance(earlier, dict) else plain
+        else:
+            found[name] = earlier if options in (None, True) else options
+    return Manifest.check(manifest.data() | {"reporters": found}, _KEYWORDS)
+
+
+def _check_runnable(manifest: Manifest, objects: Objects, ranks: Ranks) -> None:
+    for keyword, description in manifest.objects.items():
+        if keyword not in objects:
+            advice = " On the command line, give the task as `module:Class`."
+            raise UsageError(
+                f"This run's {keyword} is a Python object ({description}), which is not stored as "
+                f"data. Pass it again from Python, as {keyword}=...{advice * (keyword == 'task')}"
+            )
+    if "name" not in manifest.algorithm:
+        raise UsageError("algorithm.name is required.")
+    accelerator = ranks.accelerator
+    if accelerator and manifest.training.device not in ("auto", accelerator.device.type):
+        raise UsageError(f"The accelerator has chosen {accelerator.device}. Leave device out.")
+    if manifest.training.on_workers:
+        import_extra("ray", "Training on workers", "ray")
+        if accelerator:
+            raise UsageError("Use workers or an accelerator, not both.")
+
+
+# The options that an algorithm's plugin declares. The core has none.
+
+
+def declared_options(algorithm: object) -> dict[str, Option]:
+    return {option.name: option for option in registry().find("algorithm", str(algorithm)).options}
+
+
+def accepted_options(taker: str, given: Objects, known: Collection[str]) -> dict[str, object]:
+    """The options that have a value. They must be `known`."""
+    given = {name: value for name, value in given.items() if value is not None}
+    for _, option in every_option():
+        if option.name in given and option.name not in known:
+            raise UsageError(f"{taker} takes no {option.name} here.")
+    refuse_unknown(f"{taker} keyword", given, known)
+    return given
+
+
+def with_options(
+    manifest: Manifest, given: Objects, suggestions: Collection[str] = ()
+) -> tuple[Manifest, dict[str, object]]:
+    """Also returns the options that are objects. `suggestions` are offered for a misspelt one."""
+    if "name" not in manifest.algorithm:
+        return manifest, {}
+    for kind, name in manifest.registered_names():
+        registry().require(kind, name, manifest.plugins.get(name))
+    options = declared_options(algorithm := str(manifest.algorithm["name"]))
+    for key in given.keys() - options if suggestions else ():
+        meant = nearest(key, spellings(registry().load("algorithm", algorithm)), cutoff=1)
+        if given[key] is not None and meant:
+            raise UsageError(f"Give {key} as hyperparameters={{{meant!r}: {given[key]!r}}}.")
+    given = accepted_options(algorithm, given, [*options, *suggestions])
+
+    data, objects, changes = manifest.data(), dict[str, object](), dict[str, object]()
+    for name, option in options.items():
+        # Scripts and manifests also give these beside the hyperparameters.
+        data["algorithm"].pop(name, None)
+        if (value := given.get(name, manifest.algorithm.get(name))) is None:
+            continue
+        if (text := _as_text(value)) is not None or option.data:
+            changes |= {option.path: value if text is None else text, f"objects.{name}": None}
+        else:
+            objects[name] = value
+            changes |= {option.path: None, f"objects.{name}": _object_name(value)}
+    return Manifest.check(override(data, changes), _KEYWORDS) if changes else manifest, objects
+
+
+def with_objects(
+    data: Mapping[str, Any], options: Collection[Option], objects: Objects
+) -> dict[str, Any]:
+    """A manifest's data, with each object where its option would have stood as text."""
+    result = dict(data)
+    for option in options:
+        if option.name in objects:
+            *sections, key = option.path.split(".")
+            level = result
+            for section in sections:
+                level[section] = dict(level.get(section, {}))
+                level = level[section]
+            level[key] = objects[option.name]
+    return result
+
+
+# Defaults
+
+_EPSILON = ("eps_start", "eps_end", "eps_decay")
+"""Hyperparameters that AgileRL's manifests give under `training`."""
+
+
+def _budget(
+    training: Training, default_steps: int, default_evo_steps: int
+) -> tuple[dict[str, int | None], frozenset[str]]:
+    """Changes to `training`, and the settings among them that the user left out."""
+    steps = training.max_steps * training.pop_size if training.max_steps else training.steps
+    given = {"steps": steps, "evo_steps": training.evo_steps}
+    steps = steps or default_steps
+    # The algorithm's default, unless that makes fewer than 5 generations or more than 200.
+    member_steps = steps // training.pop_size
+    evo_steps = max(min(default_evo_steps, -(-member_steps // 5)), member_steps // 200, 1)
+    changes = {"steps": steps, "max_steps": None, "evo_steps": training.evo_steps or evo_steps}
+    return changes, frozenset(name for name, value in given.items() if value is None)
+
+
+def _search_space(
+    algorithm: type[Algorithm], manifest: Manifest, offline: bool
+) -> tuple[dict[str, object], dict[str, RLParameter | Choice]]:
+    """The first member's hyperparameters, and the ranges of those that evolve."""
+    specs, spelling = declared(algorithm), spellings(algorithm)  # a manifest's keys are lower case
+    given = {spelling.get(k, k): value for k, value in manifest.algorithm.items() if k != "name"}
+    for name in _EPSILON:
+        if (value := getattr(manifest.training, name)) is not None:
+            if name in given:
+                raise UsageError(f"{name} is given under both algorithm and training.")
+            given[name] = value
+    if listed := manifest.mutation.rl_hp_selection:
+        listed = {spelling.get(name, name): values for name, values in listed.items()}
+    refuse_unknown(f"{algorithm.algo} hyperparameter", {**given, **(listed or {})}, specs)
+
+    if listed is None:
+        unused = AlgorithmTraits.of(algorithm).exploration_hyperparameters if offline else ()
+        listed = {k: s.search for k, s in specs.items() if s.search and k not in (*given, *unused)}
+    listed = listed | {name: value for name, value in given.items() if specs[name].is_range(value)}
+    ranges = {name: specs[name].check_range(listed[name]) for name in specs if name in listed}
+    values = {}
+    for name, spec in specs.items():
+        if name in given and not spec.is_range(given[name]):
+            values[name] = spec.check(given[name])
+        elif name in ranges and spec.default not in ranges[name]:
+            values[name] = spec.check(ranges[name].at(0.5))
+        else:
+            values[name] = spec.default
+    return values, ranges
+
+
+def _with_search_defaults(manifest: Manifest, objects: Objects) -> Manifest:
+    """With the mutations' probabilities, the selection rule, and the plugins that provide them."""
+    mutator, selection = make_mutator(manifest.mutation), manifest.training.selection
+    if "selection" not in objects:
+        selection = selection or _default_selection(manifest)
+    manifest = manifest.updated(
+        training={"selection": selection},
+        mutation={"probabilities": mutator.weights | {"new_layer": mutator.settings.new_layer}},
+    )
+    name = registry().find("algorithm", str(manifest.algorithm["name"])).name
+    names = manifest.updated(algorithm={"name": name}).registered_names()
+    providers = {name: registry().provider(kind, name) for kind, name in names}
+    return manifest.model_copy(update={"plugins": {k: v for k, v in providers.items() if v}})
+
+
+def make_mutator(section: Mutation) -> Mutator:
+    """Once any probability is given, those left out are zero."""
+    weights = dict(section.probabilities)
+    new_layer = weights.pop("new_layer", MutationSettings.new_layer)
+    known = [entry.name for _, entry in registry().entries("mutation")]
+    refuse_unknown("mutation", weights, [NO_MUTATION, "new_layer", *known])
+    settings = MutationSettings(
+        number("The share of new layers", new_layer, 0, 1),
+        section.mutation_sd,
+        section.activation_selection,
+        section.hyperparameter_share,
+        section.redraw,
+    )
+    return Mutator(weights or DEFAULT_WEIGHTS, settings)
+
+
+def _default_selection(manifest: Manifest) -> str:
+    """Halving is no quicker on workers, and reaches a target less often with recurrent members."""
+    algorithm = registry().load("algorithm", str(manifest.algorithm["name"]))
+    training, sections = manifest.training, (manifest.algorithm, manifest.network)
+    halving = (
+        AlgorithmTraits.of(algorithm).prefers_halving
+        and training.target_score is not None
+        and not training.on_workers
+        and not any(truth("recurrent", section.get("recurrent", False)) for section in sections)
+    )
+    return "halving" if halving else "tournament"
