@@ -5,8 +5,7 @@ import torch
 from gymnasium import spaces
 
 from agilerl.algorithms import DQN
-from agilerl.data.normalizer import Normalizer
-from agilerl.data.reward_guard import RewardGuard
+from agilerl.data.normalizer import Normalizer, RewardGuard
 from agilerl.wrappers.agent import RSNorm
 from support import FOUR, quick
 

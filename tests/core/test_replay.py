@@ -22,7 +22,7 @@ def step(obs, reward, done, truncated=None):
 
 
 def windows(buffer, rows, n_step, gamma=1.0):
-    batch = buffer._windows(torch.tensor(rows), torch.tensor(n_step), torch.tensor(gamma))
+    batch = buffer.windows(rows, n_step, gamma)
     return [batch[name].tolist() for name in ("reward", "discount", "next_obs")]
 
 
@@ -61,7 +61,7 @@ def test_windows_match_a_plain_list_through_overwrites_and_dropped_rows(capacity
         buffer.add(step(ids, rewards, done))
         log |= {i: (r, d) for i, r, d in zip(ids, rewards, done, strict=True) if not np.isnan(r)}
         assert (buffer.counter, len(buffer)) == (len(log), min(len(log), capacity))
-        stored = buffer._columns["obs"][: len(buffer)].int().tolist()
+        stored = buffer.columns["obs"][: len(buffer)].int().tolist()
         assert sorted(stored) == sorted(list(log)[-capacity:])
         for row, start in enumerate(stored):
             last = start
@@ -187,10 +187,10 @@ def test_rows_linked_within_one_call_survive_wrapping_dropping_and_reloading(cap
         rows = dict(step(times, np.where(lost, np.nan, 1), done))
         rows["next_obs"] += torch.tensor(done)[:, None] / 2
         previous = np.r_[tail, np.where(done, -1, buffer.counter + np.arange(count))[:-1]]
-        numbers = buffer._append(rows, previous)
+        numbers = buffer.append(rows, previous)
         tail, time = -1 if done[-1] else numbers[-1], time + count
         log += zip(times[~lost], (times + 1 + done / 2)[~lost], strict=True)
-        stored = buffer._rows(np.arange(len(buffer)))
+        stored = buffer.rows(np.arange(len(buffer)))
         pairs = zip(stored["obs"].tolist(), stored["next_obs"].tolist(), strict=True)
         assert sorted(pairs) == log[-capacity:]
         if count % 3 == 0:
@@ -201,23 +201,24 @@ def test_a_mask_that_appears_later_allows_everything_elsewhere():
     buffer = ReplayBuffer(5)
     for time, extra in enumerate([{}, {"next_action_mask": [[0, 1]]}, {}]):
         buffer.add({**step([time], [1], [False]), **extra})
-    assert buffer._rows(np.arange(3))["next_action_mask"].tolist() == [[1, 1], [0, 1], [1, 1]]
+    assert buffer.rows(np.arange(3))["next_action_mask"].tolist() == [[1, 1], [0, 1], [1, 1]]
 
 
 def test_memory_is_checked_at_once_and_touched_only_as_it_fills():
     image = np.zeros((2, 4, 50, 50), np.uint8)
     example = {"obs": image, "next_obs": image, "action": np.zeros(2, np.int64)}
     example |= {"reward": np.zeros(2), "done": np.zeros(2, bool)}
+    example = {name: torch.from_numpy(value) for name, value in example.items()}
     assert row_bytes(example) == 10_000 + 8 + 4 + 4 + 8
     with pytest.raises(ValueError, match=r"1,000,000,000 transitions needs 10,024\.0 GB"):
-        ReplayBuffer(10**9)._reserve(example)
+        ReplayBuffer(10**9).fit(example)
     before, buffer = psutil.Process().memory_info().rss, ReplayBuffer(50_000)
-    buffer._reserve(example)
-    column = buffer._columns["obs"]
-    buffer._reserve(example)
+    buffer.fit(example)
+    column = buffer.columns["obs"]
+    buffer.fit(example)
     assert len(buffer) == 0
     buffer.add(example)
-    assert buffer._columns["obs"] is column
+    assert buffer.columns["obs"] is column
     assert psutil.Process().memory_info().rss - before < 100e6
 
 
@@ -310,7 +311,7 @@ def test_a_saved_prioritised_buffer_goes_on_the_same(tmp_path):
     state = storage.read(tmp_path / "saved", "buffer")
     buffers[1].load_state_dict(state)
     for buffer in buffers:
-        buffer._append(dict(step([3, 9], [1, np.nan], [False, False])), np.array([2, -1]))
+        buffer.append(dict(step([3, 9], [1, np.nan], [False, False])), np.array([2, -1]))
         assert buffer.state_dict()["priorities"]["values"].tolist() == [[1, 2, 5, 5]]
     assert_same(*(buffer.sample(9) for buffer in buffers))
     with pytest.raises(ValueError, match=r"alpha was 0\.5"):

@@ -1,4 +1,4 @@
-"""Replays in blocks and pieces: what checkpoints store, and what workers exchange."""
+"""Replays in chunks: what checkpoints store, and what workers exchange."""
 
 from pathlib import Path
 
@@ -9,17 +9,16 @@ import torch
 import agilerl
 from agilerl import storage
 from agilerl.components import ReplayBuffer
-from agilerl.data import replay_blocks
+from agilerl.data import replay
 from agilerl.runs.folder import RunFolder
 from agilerl.training.keywords import describe
-from agilerl.training.population_wrapper import PopulationWrapper, scores_of
 from agilerl.training.setup import make_population
 from support import SMALL_RUN, Masked, assert_same, assert_same_runs
 
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(replay_blocks, "_LEAST_BYTES", 400)
+    monkeypatch.setattr(replay, "PIECE_BYTES", 400)
 
 
 def play(buffer, rng, steps, obs):
@@ -40,8 +39,8 @@ def test_pieces_written_at_any_time_restore_the_replay(seed, small_pieces):
     buffer, folder = ReplayBuffer(size), RunFolder("run")
     for generation in range(1, 9):
         play(buffer, rng, rng.integers(1, 25), obs)
-        folder.checkpoints.save(generation, replay_blocks.in_pieces(buffer))
-        replay_blocks.restore(twin := ReplayBuffer(size), RunFolder("run").read_checkpoint())
+        folder.checkpoints.save(generation, buffer.in_pieces())
+        (twin := ReplayBuffer(size)).restore(RunFolder("run").read_checkpoint())
         assert_same(
             *(
                 {k: b.state_dict()[k] for k in ("counter", "columns", "successor", "ends")}
@@ -60,7 +59,9 @@ def train(out, steps):
 
 def test_a_piece_is_written_once_and_goes_when_no_checkpoint_needs_it(small_pieces, monkeypatch):
     written, save = [], storage.save
-    monkeypatch.setattr(storage, "save", lambda p, *a: written.append(Path(p).name) or save(p, *a))
+    monkeypatch.setattr(
+        storage, "save", lambda p, *a, **k: written.append(Path(p).name) or save(p, *a, **k)
+    )
     train("halves", 600)
     agilerl.resume("halves", steps=1200, progress=False)
     pieces = [name for name in written if name.startswith("replay")]
@@ -91,8 +92,8 @@ def test_populations_that_exchange_news_hold_one_replay_of_true_transitions(size
     options = {"population": 2, "seed": 0, "hyperparameters": {"learn_step": 20, "batch_size": 8}}
     manifest, objects = describe("DQN", lambda: Masked(7), settings=settings, **options)
     parts = [make_population(manifest, objects, size=1)[0] for _ in range(2)]
-    for place, part in enumerate(parts):
-        part.branch([place])
+    for index, part in enumerate(parts):
+        part.branch([index])
     for generation in range(1, 5):
         for part, steps in zip(parts, (40, 25), strict=True):
             part.train(steps)
@@ -102,14 +103,6 @@ def test_populations_that_exchange_news_hold_one_replay_of_true_transitions(size
         assert_same(*(part.memory.state_dict() for part in parts))
         memory = parts[0].memory
         assert len(memory) == min(size, 65 * generation)
-        rows = memory._windows(torch.arange(len(memory)), torch.tensor(3), torch.tensor(1.0))
+        rows = memory.windows(np.arange(len(memory)), 3, 1.0)
         assert torch.equal(rows["next_obs"] - rows["obs"], rows["reward"])
         assert rows["reward"].max() == 3
-
-
-def test_an_evaluation_is_divided_by_agents_or_else_by_episodes():
-    around = PopulationWrapper(object())
-    assert around._errands(3, 5, [7], 2) == {0: (slice(0, 2), 5, [7]), 1: (slice(2, 3), 5, [7])}
-    errands = around._errands(2, 2, [7], 3)
-    assert errands == {0: (slice(2), 1, [7, 1]), 1: (slice(2), 1, [7, 2])}
-    assert scores_of(2, errands, {0: [[1], [2]], 1: [[3], [4]]}) == [[1, 3], [2, 4]]

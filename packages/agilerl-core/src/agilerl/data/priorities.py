@@ -1,16 +1,62 @@
-"""Prioritised sampling for learners who share one ring but each have their own priorities."""
+"""Prioritised sampling for learners that share one replay but each have their own priorities."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from agilerl.data.replay import Indices, refuse_beyond_memory
+from agilerl.data.replay import BatchRequest, Indices, ReplayStorage, refuse_beyond_memory
 from agilerl.errors import UsageError, integer
+from agilerl.protocols import State
 
 _LEAST, _MOST = 1e-100, 1e100
 """Priorities are kept between these, so that zero means unfilled and every ratio is finite."""
+
+
+class PrioritizedSampler:
+    """Draws each learner's rows from `storage` in proportion to its latest errors on them.
+
+    A learner's draws depend neither on the others nor on padding.
+    """
+
+    def __init__(self, storage: ReplayStorage, learners: int) -> None:
+        self._storage = storage
+        self.priorities = Priorities(learners, storage.max_size)
+        self.added = 0
+        """The storage's counter when its rows were last given their first priorities."""
+        self._last: tuple[Indices, Sequence[BatchRequest]] | None = None
+
+    def sample_indices(
+        self, requests: Sequence[BatchRequest], width: int, betas: Sequence[float]
+    ) -> tuple[Indices, NDArray[np.float32]]:
+        """Stratified draws and their importance weights, both [batches, learners, width]."""
+        self.priorities.add(self._storage.indices_since(self.added))
+        self.added = self._storage.counter
+        batches = max(request.batches for request in requests)
+        quantiles = np.zeros((len(requests), batches, width))
+        for part, (rng, count, size) in zip(quantiles, requests, strict=True):
+            part[:count, :size] = (np.arange(size) + rng.random((count, size))) / size
+            part[:, size:] = part[:, :1]  # padding must not change a batch's largest weight
+        indices, probabilities = self.priorities.draw(quantiles)
+        self._last = indices, requests
+        weights = importance(probabilities, np.array(betas)[:, None, None])
+        return indices.swapaxes(0, 1).copy(), weights.swapaxes(0, 1).copy()
+
+    @property
+    def awaits_errors(self) -> bool:
+        return self._last is not None
+
+    def update(self, errors: NDArray[np.float32], alphas: Sequence[float]) -> None:
+        """Turn the errors on the last sample into priorities.
+
+        They are [learners, batches, width], and each learner's latest batches come last.
+        """
+        assert self._last is not None
+        (indices, requests), self._last, changes = self._last, None, []
+        for i, ((_, count, size), alpha) in enumerate(zip(requests, alphas, strict=True)):
+            values = np.maximum(errors[i, errors.shape[1] - count :, :size].ravel(), 1e-8) ** alpha
+            changes.append((np.full(len(values), i), indices[i, :count, :size].ravel(), values))
+        self.priorities.update(*map(np.concatenate, zip(*changes, strict=True)))
 
 
 class Priorities:
@@ -29,14 +75,14 @@ class Priorities:
         self._depth = (self.capacity - 1).bit_length()
         self._clear(integer("learners", learners))
 
-    def add(self, places: ArrayLike) -> None:
+    def add(self, rows: ArrayLike) -> None:
         """Give new rows each learner's largest priority so far, which begins at 1."""
-        places = self._checked("places", places, self.capacity)
-        if places.size:
-            self._filled = max(self._filled, int(places.max()) + 1)
-            self._leaves[:, places] = self._largest[:, None]
-            # Neighbours share their sums, so most of the work goes with the repeats.
-            pairs = np.unique(places & ~1)
+        rows = self._checked("rows", rows, self.capacity)
+        if rows.size:
+            self._filled = max(self._filled, int(rows.max()) + 1)
+            self._leaves[:, rows] = self._largest[:, None]
+            # Two sibling leaves share all their sums, so one of each pair is enough.
+            pairs = np.unique(rows & ~1)
             self._repair(((np.arange(self.learners)[:, None] << self._depth) + pairs).ravel())
 
     def draw(self, uniforms: ArrayLike) -> tuple[Indices, NDArray[np.float64]]:
@@ -87,15 +133,15 @@ class Priorities:
         if len(sources) != self.learners:
             self.load_state_dict({key: value[sources] for key, value in self.state_dict().items()})
             return
-        heirs = (sources != np.arange(self.learners)).nonzero()[0]
+        copies = (sources != np.arange(self.learners)).nonzero()[0]
         for table in self._filled_levels():
-            table[heirs] = table[sources[heirs]]
+            table[copies] = table[sources[copies]]
         self._largest = self._largest[sources]
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return {"values": self._leaves[:, : self._filled].copy(), "largest": self._largest.copy()}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         learners, filled = state["values"].shape
         if filled > self.capacity:
             raise UsageError(f"{filled:,} saved priorities exceed the room for {self.capacity:,}.")

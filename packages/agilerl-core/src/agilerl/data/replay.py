@@ -1,215 +1,345 @@
-"""The replay's storage: a ring of transitions, each linked to the next one of its episode.
+"""The replay buffer: a ring of transitions, from which batches of n-step windows are sampled.
 
-Tables here are flat: the leaves of observations are named as `_nested.flatten` names them.
+A *table* maps column names to tensors that have a row for each transition. A nested observation
+has a column for each leaf, named as `envs.spaces.flatten` names it. A row's *number* counts all the
+rows stored before it, and its *index* is that number modulo `max_size`.
 """
 
+import functools
 import logging
 import math
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from agilerl.envs.players import PATH, Players
 from agilerl.envs.spaces import field_of, leaves_of
 from agilerl.errors import UsageError, integer
-
-Indices = NDArray[np.int64]
-SCALARS = ("reward", "done")
-"""Kept as float32 on the host, where n-step windows are worked out."""
-
-
-def row_bytes(example: Mapping[str, Any]) -> int:
-    """What a buffer needs for one row of this flat table. `next_obs` costs only its link."""
-    sizes = (
-        math.prod(value.shape[1:]) * (4 if name in SCALARS else value.dtype.itemsize)
-        for name, value in example.items()
-        if field_of(name) != "next_obs"
-    )
-    return sum(sizes) + 8
-
-
-def refuse_beyond_memory(
-    what: str, size: int, advice: str, device: torch.device | None = None
-) -> None:
-    """Allocation is lazy, so it would succeed, and the process be killed hours later."""
-    if device is not None and device.type == "cuda":
-        owner, total = "the GPU", torch.cuda.get_device_properties(device).total_memory
-    else:
-        owner, total = "this machine", psutil.virtual_memory().total
-    if size > total:
-        raise UsageError(
-            f"{what} needs {size / 1e9:,.1f} GB, but {owner} has {total / 1e9:,.1f} GB. {advice}"
-        )
-
-
-def resized(column: Tensor, length: int, filled: int = 0, **options: Any) -> Tensor:
-    """A new column that begins with `filled` rows of the old. The rest is left untouched."""
-    try:
-        new = column.new_empty((length, *column.shape[1:]), **options)
-    except RuntimeError:
-        size = length * math.prod(column.shape[1:]) * options.get("dtype", column.dtype).itemsize
-        raise UsageError(
-            f"The replay buffer needs another {size / 1e9:,.1f} GB, which is not available. "
-            "Lower max_size."
-        ) from None
-    new[:filled] = column[:filled]
-    return new
-
-
-def take(column: Tensor, rows: Indices) -> Tensor:
-    if column.is_cpu:  # several times as fast as torch for short rows
-        return torch.from_numpy(column.numpy().take(rows, axis=0))
-    return column[torch.from_numpy(rows).to(column.device)]
-
-
-def put(column: Tensor, rows: Indices, values: Tensor) -> None:
-    if column.is_cpu:
-        column.numpy()[rows] = values.numpy(force=True)
-    else:
-        column[torch.from_numpy(rows).to(column.device)] = values.to(column)
-
-
-class NStepIndex:
-    """A row's `next_obs` is its successor's `obs`. A row without one has a slot in a side pool.
-
-    A successor is newer than its row, so the ring never overwrites it first.
-    """
-
-    def __init__(self, capacity: int, observations: Mapping[str, Tensor]) -> None:
-        self._capacity = capacity
-        self.pool = {"next_" + name: resized(leaf, 0) for name, leaf in observations.items()}
-        self.clear()
-
-    def clear(self) -> None:
-        self.successor = np.zeros(self._capacity, np.int64)
-        """By place: the successor's place or, if negative, the complement of the row's slot."""
-        self._slots = 0  # how many have ever been in use
-        self._free: list[int] = []
-
-    def write(
-        self, places: Indices, sources: Indices, targets: Indices, rows: Mapping[str, Tensor]
-    ) -> None:
-        """Note that `rows` now lie at `places`, and that `sources` lead to `targets`."""
-        before = self.successor[np.concatenate([places, sources])]
-        self._free += set((~before[before < 0]).tolist())
-        self.successor[places] = -1
-        self.successor[sources] = targets
-        ends = (self.successor[places] < 0).nonzero()[0]
-        slots = self._claim(len(ends))
-        self.successor[places[ends]] = ~slots
-        for name, leaf in self.pool.items():
-            put(leaf, slots, take(rows[name], ends))
-
-    def next_obs(
-        self, columns: Mapping[str, Tensor], places: Indices, only: str | None = None
-    ) -> dict[str, Tensor]:
-        following = self.successor.take(places.ravel())
-        ends = (following < 0).nonzero()[0]
-        slots = ~following[ends]
-        following[ends] = 0
-        found = {}
-        for name in [only] if only else self.pool:
-            leaf = self.pool[name]
-            values = take(columns[name.removeprefix("next_")], following)
-            put(values, ends, take(leaf, slots))
-            found[name] = values.view(*places.shape, *leaf.shape[1:])
-        return found
-
-    def saved(self, filled: int) -> tuple[Indices, dict[str, Tensor]]:
-        """Successors with -1 for none, and those rows' `next_obs` in order: no trace of slots."""
-        successor = self.successor[:filled]
-        slots = ~successor[successor < 0]
-        ends = {name: take(leaf, slots) for name, leaf in self.pool.items()}
-        return np.maximum(successor, -1), ends
-
-    def restore(self, successor: Indices, ends: Mapping[str, Tensor]) -> None:
-        places = (successor < 0).nonzero()[0]
-        slots = self._claim(len(places))
-        self.successor[: len(successor)] = successor
-        self.successor[places] = ~slots
-        for name, leaf in self.pool.items():
-            put(leaf, slots, ends[name])
-
-    def _claim(self, count: int) -> Indices:
-        if (short := count - len(self._free)) > 0:
-            needed = self._slots + short
-            for name, leaf in self.pool.items():
-                if len(leaf) < needed:
-                    length = min(max(needed, 2 * len(leaf)), len(self.successor))
-                    self.pool[name] = resized(leaf, length, self._slots)
-            self._free += range(self._slots, needed)
-            self._slots = needed
-        rest = len(self._free) - count
-        slots = np.array(self._free[rest:], np.int64)
-        del self._free[rest:]
-        return slots
-
-
-COLUMN = f"obs{PATH}"
-_LONGEST = 1000
-
-
-def walk_players(
-    columns: Mapping[str, Tensor], links: NStepIndex, first: Indices, n_step: Any, gamma: Any
-) -> tuple[Indices, Any, Any]:
-    """The last place of each window, and its reward and discount by player.
-
-    A window grows beyond `n_step` until those who acted at its start are all back or terminated,
-    since a value is learned only where a player acts. It stops where anyone is truncated.
-    """
-
-    def after(places: Indices) -> Players:
-        (leaf,) = links.next_obs(columns, places, f"next_{COLUMN}").values()
-        return Players.of(leaf.numpy(force=True))
-
-    acted = Players.of(take(columns[COLUMN], first).numpy(force=True)).acting
-    last, now, gamma = first, after(first), gamma[..., None]
-    reward, discount = now.reward, gamma * (1 - now.terminated)
-    anyone = np.ones(acted.shape[-1], np.float32)  # a product is far quicker than a short `any`
-    for length in range(1, _LONGEST):
-        following = links.successor.take(last)
-        awaited = (acted * discount * (1 - now.present)) @ anyone > 0
-        goes_on = (following >= 0) & ((length < n_step) | awaited) & (now.truncated @ anyone == 0)
-        if not goes_on.any():
-            break
-        last, on = np.where(goes_on, following, last), goes_on[..., None]
-        now = after(last)
-        reward = reward + discount * on * now.reward
-        discount = np.where(on, discount * gamma * (1 - now.terminated), discount)
-    return last, reward, discount
-
+from agilerl.protocols import Piece, State
 
 _log = logging.getLogger("agilerl")
+
+Indices = NDArray[np.int64]
+Table = dict[str, Tensor]
+_Floats = NDArray[np.float32]
+
 MASK = "next_action_mask"
+PIECE_BYTES = 2**20
+"""The least size of a piece of a checkpoint."""
+_MAX_PIECES = 256
+_SCALARS = ("reward", "done")
+"""Kept as float32 on the host, where n-step windows are worked out."""
+_PLAYERS = f"obs{PATH}"
+_MAX_WINDOW = 1000
+
+
+class BatchRequest(NamedTuple):
+    """What one member wants sampled. It has its own generator, so others cannot affect it."""
+
+    rng: np.random.Generator
+    batches: int
+    batch_size: int
 
 
 class ReplayStorage:
-    """A row has a number, which counts all rows so far, and a place: that modulo `max_size`."""
+    """Keeps the newest `max_size` transitions, each linked to the next one of its episode.
 
-    def __init__(self, max_size: int, device: str | torch.device) -> None:
+    n-step returns follow those links when they are sampled, so members that share the buffer may
+    each have their own `n_step` and `gamma`.
+    """
+
+    def __init__(self, max_size: int, device: str | torch.device = "cpu") -> None:
         self.max_size = integer("max_size", max_size, high=1_000_000_000)
         self.device = torch.device(device)
         self.counter = 0
-        """Transitions stored so far, overwritten ones included. It also numbers them."""
-        self._columns: dict[str, Tensor] = {}  # every field but `next_obs`
-        self._links = NStepIndex(0, {})
+        """Transitions stored so far, overwritten ones included."""
+        self.columns: Table = {}
+        """[max_size, ...] for every field but `next_obs`. Only `len(self)` rows are filled."""
+        self._links = _NStepIndex(0, {})
         self._warned = False
 
     def __len__(self) -> int:
         return min(self.counter, self.max_size)
 
-    def state_dict(self) -> dict[str, Any]:
+    # Sampling
+
+    def sample_indices(self, requests: Sequence[BatchRequest], width: int) -> Indices:
+        """Uniform draws as [batches, members, width], padded with index 0."""
+        batches = max(request.batches for request in requests)
+        indices = np.zeros((batches, len(requests), width), np.int64)
+        for member, (rng, count, size) in enumerate(requests):
+            indices[:count, member, :size] = self.draw(rng, count, size)
+        return indices
+
+    def draw(self, rng: np.random.Generator, *shape: int) -> Indices:
+        self.refuse_empty()
+        return rng.integers(len(self), size=shape)
+
+    def refuse_empty(self) -> None:
+        if not self.counter:
+            raise UsageError("Cannot sample from an empty replay buffer.")
+
+    def indices_since(self, number: int) -> Indices:
+        """Of the rows from this number on that have not been overwritten."""
+        return np.arange(max(number, self.counter - len(self)), self.counter) % self.max_size
+
+    def rows(self, indices: Indices) -> Table:
+        """Every field of these single steps."""
+        return self._gather(self.columns, indices, indices)
+
+    def next_obs(self, indices: Indices) -> Table:
+        return self._links.next_obs(self.columns, indices)
+
+    def windows(
+        self, indices: ArrayLike, n_step: ArrayLike, gamma: ArrayLike, all_columns: bool = False
+    ) -> Table:
+        """The n-step transitions that start at `indices`, with which the next two broadcast.
+
+        `reward` is the discounted sum, and `discount` weighs the value of `next_obs`. A window
+        stops early at the end of its episode, or at the newest step. `done` and the caller's own
+        fields come only with `all_columns`.
+        """
+        first = np.asarray(indices)
+        follow = self._follow_players if _PLAYERS in self.columns else self._follow
+        last, reward, discount = follow(first, np.asarray(n_step), np.asarray(gamma, np.float32))
+        names = [n for n in self.columns if all_columns or field_of(n) in ("obs", "action", MASK)]
+        return self._gather(names, first, last) | {
+            "reward": torch.from_numpy(np.ascontiguousarray(reward)).to(self.device),
+            "discount": torch.from_numpy(np.ascontiguousarray(discount)).to(self.device),
+        }
+
+    def _follow(
+        self, first: Indices, n_step: Indices, gamma: _Floats
+    ) -> tuple[Indices, _Floats, _Floats]:
+        """Each window's last index, reward and discount."""
+        rewards, done = (self.columns[name].numpy() for name in _SCALARS)
+        last, reward, discount = first, rewards.take(first), gamma
+        for length in range(1, int(n_step.max())):
+            following = self._links.successor.take(last)
+            goes_on = (following >= 0) & (length < n_step)
+            last = np.where(goes_on, following, last)
+            reward = reward + discount * goes_on * rewards.take(last)
+            discount = np.where(goes_on, discount * gamma, discount)
+        return last, reward, discount * (1 - done.take(last))
+
+    def _follow_players(
+        self, first: Indices, n_step: Indices, gamma: _Floats
+    ) -> tuple[Indices, _Floats, _Floats]:
+        """The same for several players, whose rewards and discounts get a last axis.
+
+        A value is learned only where a player acts. So a window grows beyond `n_step` until all who
+        acted at its start act again or have terminated. It stops where anyone is truncated.
+        """
+
+        def after(indices: Indices) -> Players:
+            (leaf,) = self._links.next_obs(self.columns, indices, [_PLAYERS]).values()
+            return Players.of(leaf.numpy(force=True))
+
+        acted = Players.of(_take(self.columns[_PLAYERS], first).numpy(force=True)).acting
+        last, now, gamma = first, after(first), gamma[..., None]
+        reward, discount = now.reward, gamma * (1 - now.terminated)
+        ones = np.ones(acted.shape[-1], np.float32)  # a product is far faster than a short `any`
+        for length in range(1, _MAX_WINDOW):
+            following = self._links.successor.take(last)
+            waiting = (acted * discount * (1 - now.present)) @ ones > 0
+            goes_on = (following >= 0) & ((length < n_step) | waiting) & (now.truncated @ ones == 0)
+            if not goes_on.any():
+                break
+            last, grows = np.where(goes_on, following, last), goes_on[..., None]
+            now = after(last)
+            reward = reward + discount * grows * now.reward
+            discount = np.where(grows, discount * gamma * (1 - now.terminated), discount)
+        return last, reward, discount
+
+    def _gather(self, names: Iterable[str], first: Indices, last: Indices) -> Table:
+        """The named columns and `next_obs`. What describes an outcome is taken from `last`."""
+        batch = {n: _take(self.columns[n], last if n in ("done", MASK) else first) for n in names}
+        batch |= {name: batch[name].to(self.device) for name in _SCALARS if name in batch}
+        return batch | self.next_obs(last)
+
+    # Storing
+
+    def append(self, rows: Mapping[str, Tensor], previous: Indices) -> Indices:
+        """Store rows and return their numbers, with -1 for a row dropped for NaN or infinity.
+
+        `previous` holds the number of each row's predecessor, or -1. It may name earlier rows of
+        this call, counting on from `counter`. The predecessor's `next_obs` becomes the row's `obs`.
+        """
+        rows, count = self.fit(rows), len(previous)
+        numbers = np.arange(self.counter, self.counter + count)
+        floats = [value for value in rows.values() if value.is_floating_point()]
+        if not all(map(_is_finite, floats)):
+            finite = [value.reshape(count, -1).isfinite().all(1).cpu() for value in floats]
+            kept = torch.stack(finite).all(0).numpy()
+            if not self._warned and not kept.all():
+                _log.warning("Transitions that hold NaN or infinity are left out of the replay.")
+                self._warned = True
+            numbers = np.where(kept, self.counter + kept.cumsum() - 1, -1)
+            recent = previous >= self.counter
+            previous = np.where(recent, numbers[(previous - self.counter) * recent], previous)[kept]
+            rows = {name: _take(value, kept.nonzero()[0]) for name, value in rows.items()}
+
+        self.counter += len(previous)
+        if len(previous) > self.max_size:
+            previous = previous[-self.max_size :]
+            rows = {name: value[-self.max_size :] for name, value in rows.items()}
+        indices = self.indices_since(self.counter - len(previous))
+        for name, column in self.columns.items():
+            _put(column, indices, rows[name])
+        linked = previous >= self.counter - len(self)
+        self._links.write(indices, previous[linked] % self.max_size, indices[linked], rows)
+        return numbers
+
+    def fit(self, given: Mapping[str, Tensor]) -> Table:
+        """Make the columns and these rows agree, and return the rows as they would be stored.
+
+        The first call allocates, or refuses too large a buffer. A missing mask allows every action.
+        """
+        rows = {
+            name: value.flatten() if value.ndim != 1 and math.prod(value.shape[1:]) == 1 else value
+            for name, value in given.items()
+        }
+        rows |= {name: rows[name].float() for name in _SCALARS}
+        if not self.columns:
+            before, after = (_shapes(leaves_of(rows, field)) for field in ("obs", "next_obs"))
+            if after and before != after:
+                both = {name: v for name, v in rows.items() if field_of(name).endswith("obs")}
+                raise UsageError(f"`obs` and `next_obs` must have equal shapes: {_shapes(both)}.")
+            self._allocate(rows)
+        if MASK in rows and MASK not in self.columns:
+            self.columns[MASK] = _resized(rows[MASK][:0].to(self.device, torch.bool), self.max_size)
+            self.columns[MASK][: len(self)] = True
+        elif MASK in self.columns and MASK not in rows:
+            mask = self.columns[MASK]
+            rows[MASK] = mask.new_ones(len(rows["reward"]), *mask.shape[1:])
+        held = self.columns | self._links.pool
+        if (expected := _shapes(held)) != (found := _shapes(rows)):
+            raise UsageError(
+                f"The buffer holds fields of shapes {expected}, but was given {found}."
+            )
+        for name, value in rows.items():
+            if value.dtype != held[name].dtype and name != MASK:
+                self._widen(name.removeprefix("next_") if name in self._links.pool else name, value)
+        return rows
+
+    def clear(self) -> None:
+        self._links.clear()
+        self.counter = 0
+
+    def _allocate(self, example: Mapping[str, Tensor]) -> None:
+        self._refuse_oversize(example)
+        columns = {
+            name: _resized(value[:0].to("cpu" if name in _SCALARS else self.device), self.max_size)
+            for name, value in example.items()
+            if field_of(name) != "next_obs"
+        }
+        observations = {name: leaf for name, leaf in columns.items() if f"next_{name}" in example}
+        self.columns, self._links = columns, _NStepIndex(self.max_size, observations)
+
+    def _refuse_oversize(self, example: Mapping[str, Tensor]) -> None:
+        what = f"A replay buffer of {self.max_size:,} transitions"
+        size = row_bytes(example) * self.max_size
+        refuse_beyond_memory(what, size, "Lower max_size.", self.device)
+
+    def _widen(self, name: str, value: Tensor) -> None:
+        """Integers that came first must not round the values that follow."""
+        column, pool = self.columns[name], self._links.pool
+        if column.is_floating_point():
+            return
+        floating = value.is_floating_point()
+        dtype = torch.float32 if floating else torch.promote_types(column.dtype, value.dtype)
+        if dtype != column.dtype:
+            self._refuse_oversize(self.columns | {name: column[:0].to(dtype)})
+            self.columns[name] = _resized(column[: len(self)], self.max_size, dtype)
+            if "next_" + name in pool:
+                pool["next_" + name] = pool["next_" + name].to(dtype)
+
+    # Checkpoints, and sharing among workers
+
+    def chunk(self, start: int, stop: int) -> State:
+        """Of the rows with these numbers, those not yet overwritten, for any buffer's `extend`.
+
+        It holds their `columns`, the `gaps` back to their predecessors (0 for none), and as `ends`
+        the `next_obs` of the rows whose successor is not in the chunk.
+        """
+        start, size = max(start, self.counter - len(self)), self.max_size
+        indices, low = np.arange(start, stop) % size, start % size
+        successor, high = self._links.successor[: len(self)], low + len(indices)
+        inside = (successor >= low) & (successor < high)
+        if high > size:
+            inside |= (successor >= 0) & (successor < high - size)
+        sources, gaps = inside.nonzero()[0], np.zeros(len(indices), np.int32)
+        gaps[(successor[sources] - low) % size] = (successor[sources] - sources) % size
+        return {
+            "start": start,
+            "columns": {name: _take(column, indices) for name, column in self.columns.items()},
+            "gaps": gaps,
+            "ends": self.next_obs(indices[_chunk_ends(gaps)]),
+        }
+
+    def extend(self, chunk: State) -> None:
+        gaps, rows = chunk["gaps"], dict(chunk["columns"])
+        if gaps.min() < 0:
+            raise ValueError("a transition comes before its predecessor")
+        for name, ends in chunk["ends"].items():
+            rows[name] = ends.new_zeros((len(gaps), *ends.shape[1:]))
+            _put(rows[name], _chunk_ends(gaps), ends)
+        previous = np.where(gaps > 0, self.counter + np.arange(len(gaps)) - gaps, -1)
+        self.append({name: value.to(self.device) for name, value in rows.items()}, previous)
+
+    def in_pieces(self) -> State:
+        """The state as lazy chunks, which must all be made before the buffer changes.
+
+        A full chunk never changes, so it has a name, and a run writes it only once.
+        """
+        length = max(PIECE_BYTES // row_bytes(self.columns), self.max_size // _MAX_PIECES, 1)
+        pieces = [
+            Piece(
+                functools.partial(self.chunk, start, min(start + length, self.counter)),
+                f"replay-{start}-{start + length}" if start + length <= self.counter else None,
+            )
+            for start in range((self.counter - len(self)) // length * length, self.counter, length)
+        ]
+        return {"max_size": self.max_size, "pieces": pieces}
+
+    def restore(self, state: State) -> bool:
+        """From `in_pieces` or `state_dict`. Returns whether the rows have kept their numbers,
+        which they cannot if a piece has been lost and is None.
+        """
+        if "pieces" not in state:
+            self.load_state_dict(state)
+            return True
+        if state["max_size"] != self.max_size:
+            raise UsageError(f"The saved buffer's max_size was not {self.max_size}.")
+        chunks = [piece.make() if isinstance(piece, Piece) else piece for piece in state["pieces"]]
+        self.clear()
+        if any(chunk is None for chunk in chunks):
+            unbroken = 0  # rows since the last lost chunk
+            for chunk in chunks:
+                if chunk is not None:
+                    linked = chunk["gaps"] <= unbroken + np.arange(len(chunk["gaps"]))
+                    self.extend(chunk | {"gaps": chunk["gaps"] * linked})
+                unbroken = 0 if chunk is None else unbroken + len(chunk["gaps"])
+            return False
+        self.counter = first = chunks[0]["start"] if chunks else 0
+        for chunk in chunks:
+            if chunk["start"] != self.counter:
+                raise ValueError("the replay has a gap")
+            self.extend(chunk)
+        if not 0 <= first <= self.counter - len(self):
+            raise ValueError("the replay lacks its oldest rows")
+        return True
+
+    def state_dict(self) -> State:
         successor, ends = self._links.saved(len(self))
         return {
             "counter": self.counter,
-            "columns": {
-                name: column[: len(self)].clone() for name, column in self._columns.items()
-            },
+            "columns": {name: column[: len(self)].clone() for name, column in self.columns.items()},
             "successor": torch.from_numpy(successor),
             "ends": ends,
         }
@@ -221,153 +351,176 @@ class ReplayStorage:
         self._allocate({**columns, **state["ends"]})
         self.counter = state["counter"]
         for name, saved in columns.items():
-            self._columns[name][: len(self)] = saved
+            self.columns[name][: len(self)] = saved
         self._links.restore(successor, state["ends"])
 
-    def _reserve(self, example: Mapping[str, Any]) -> None:
-        """Make room for rows like these now, so that too large a buffer is refused early."""
-        self._fit({name: torch.as_tensor(value) for name, value in example.items()})
+    # OLD NAMES BEGIN
+    _columns = property(lambda self: self.columns)
 
-    def _allocate(self, example: Mapping[str, Tensor]) -> None:
-        self._refuse_oversize(example)
-        columns = {
-            name: resized(value, self.max_size, device="cpu" if name in SCALARS else self.device)
-            for name, value in example.items()
-            if field_of(name) != "next_obs"
-        }
-        observations = {name: leaf for name, leaf in columns.items() if f"next_{name}" in example}
-        self._columns, self._links = columns, NStepIndex(self.max_size, observations)
+    def _reserve(self, example):  # type: ignore[no-untyped-def]
+        self.fit({name: torch.as_tensor(value) for name, value in example.items()})
 
-    def _refuse_oversize(self, example: Mapping[str, Tensor]) -> None:
-        what = f"A replay buffer of {self.max_size:,} transitions"
-        size = row_bytes(example) * self.max_size
-        refuse_beyond_memory(what, size, "Lower max_size.", self.device)
-
-    def _fit(self, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Make the columns and the new rows agree. A missing action mask allows everything."""
-        rows = {
-            name: value.flatten() if math.prod(value.shape[1:]) == 1 else value
-            for name, value in given.items()
-        }
-        rows |= {name: rows[name].float() for name in SCALARS}
-        if not self._columns:
-            before, after = (_shapes(leaves_of(rows, field)) for field in ("obs", "next_obs"))
-            if after and before != after:
-                both = {name: v for name, v in rows.items() if field_of(name).endswith("obs")}
-                raise UsageError(f"`obs` and `next_obs` must have equal shapes: {_shapes(both)}.")
-            self._allocate(rows)
-        if MASK in rows and MASK not in self._columns:
-            options = {"dtype": torch.bool, "device": self.device}
-            self._columns[MASK] = resized(rows[MASK], self.max_size, 0, **options)
-            self._columns[MASK][: len(self)] = True
-        elif MASK in self._columns and MASK not in rows:
-            mask = self._columns[MASK]
-            rows[MASK] = mask.new_ones(len(rows["reward"]), *mask.shape[1:])
-        held = self._columns | self._links.pool
-        if (ours := _shapes(held)) != (theirs := _shapes(rows)):
-            raise UsageError(f"The buffer holds fields of shapes {ours}, but was given {theirs}.")
-        for name, value in rows.items():
-            if value.dtype != held[name].dtype and name != MASK:
-                self._widen(name.removeprefix("next_") if name in self._links.pool else name, value)
-        return rows
-
-    def _widen(self, name: str, value: Tensor) -> None:
-        """Whole numbers that came first must not round the values that follow."""
-        column, pool = self._columns[name], self._links.pool
-        if column.is_floating_point():
-            return
-        floating = value.is_floating_point()
-        dtype = torch.float32 if floating else torch.promote_types(column.dtype, value.dtype)
-        if dtype != column.dtype:
-            self._refuse_oversize(self._columns | {name: column[:0].to(dtype)})
-            self._columns[name] = resized(column, self.max_size, len(self), dtype=dtype)
-            if "next_" + name in pool:
-                pool["next_" + name] = pool["next_" + name].to(dtype)
-
-    def _append(self, rows: Mapping[str, Tensor], previous: Indices) -> Indices:
-        """Store rows and return their numbers, with -1 for a row that was dropped.
-
-        `previous` holds the number of each row's predecessor, or -1. It may name earlier rows of
-        this call, counting on from `counter`. The predecessor's `next_obs` becomes the row's `obs`.
-        """
-        rows, count = self._fit(rows), len(previous)
-        numbers = self.counter + np.arange(count)
-        floats = [value for value in rows.values() if value.is_floating_point()]
-        if not math.isfinite(sum(value.sum() for value in floats)):
-            finite = [value.reshape(count, -1).isfinite().all(1).cpu() for value in floats]
-            kept = torch.stack(finite).all(0).numpy()
-            if not self._warned and not kept.all():
-                _log.warning("Transitions that hold NaN or infinity are left out of the replay.")
-                self._warned = True
-            numbers = np.where(kept, self.counter + kept.cumsum() - 1, -1)
-            recent = previous >= self.counter
-            previous = np.where(recent, numbers[(previous - self.counter) * recent], previous)[kept]
-            rows = {name: take(value, kept.nonzero()[0]) for name, value in rows.items()}
-
-        self.counter += len(previous)
-        if len(previous) > self.max_size:
-            previous = previous[-self.max_size :]
-            rows = {name: value[-self.max_size :] for name, value in rows.items()}
-        places = np.arange(self.counter - len(previous), self.counter) % self.max_size
-        for name, column in self._columns.items():
-            put(column, places, rows[name])
-        linked = previous >= max(self.counter - self.max_size, 0)
-        self._links.write(places, previous[linked] % self.max_size, places[linked], rows)
-        return numbers
-
-    def _draw(self, rng: np.random.Generator, *shape: int) -> Indices:
-        self._refuse_empty()
-        return rng.integers(len(self), size=shape)
-
-    def _refuse_empty(self) -> None:
-        if not len(self):
-            raise UsageError("Cannot sample from an empty replay buffer.")
-
-    def _rows(self, places: Indices) -> dict[str, Tensor]:
-        """Every field of the single steps at `places`."""
-        return self._gather(self._columns, places, places)
-
-    def _windows(self, rows: Tensor, n_step: Tensor, gamma: Tensor) -> dict[str, Tensor]:
-        """The n-step transitions that start at `rows`, with which the others broadcast.
-
-        `reward` is the discounted sum, and `discount` weighs the value of `next_obs`. A window
-        stops early at the end of its episode, or at the newest step.
-        """
-        first = rows.numpy(force=True)
-        last, sums = self._walk(first, n_step.numpy(force=True), gamma.numpy(force=True))
-        names = [name for name in self._columns if field_of(name) in ("obs", "action", MASK)]
-        return self._gather(names, first, last) | sums
-
-    def _walk(self, first: Indices, n_step: Any, gamma: Any) -> tuple[Indices, dict[str, Tensor]]:
-        """The last place of each window, and the windows' `reward` and `discount`."""
-        gamma = np.asarray(gamma, np.float32)
-        if COLUMN in self._columns:
-            last, *sums = walk_players(self._columns, self._links, first, n_step, gamma)
-        else:
-            last, *sums = self._walk_alone(first, n_step, gamma)
+    def _walk(self, first, n_step, gamma):  # type: ignore[no-untyped-def]
+        follow = self._follow_players if _PLAYERS in self.columns else self._follow
+        last, *sums = follow(first, np.asarray(n_step), np.asarray(gamma, np.float32))
         tensors = (torch.from_numpy(np.ascontiguousarray(value)).to(self.device) for value in sums)
         return last, dict(zip(("reward", "discount"), tensors, strict=True))
 
-    def _walk_alone(self, first: Indices, n_step: Any, gamma: Any) -> tuple[Indices, Any, Any]:
-        rewards, done = (self._columns[name].numpy() for name in SCALARS)
-        last, reward, discount = first, rewards.take(first), gamma
-        for length in range(1, int(np.max(n_step))):
-            following = self._links.successor.take(last)
-            goes_on = (following >= 0) & (length < n_step)
-            last = np.where(goes_on, following, last)
-            reward = reward + discount * goes_on * rewards.take(last)
-            discount = np.where(goes_on, discount * gamma, discount)
-        return last, reward, discount * (1 - done.take(last))
+    _fit, _draw, _refuse_empty, _rows, _windows, _append = (
+        fit,
+        draw,
+        refuse_empty,
+        rows,
+        windows,
+        append,
+    )
 
-    def _gather(self, names: Iterable[str], first: Indices, last: Indices) -> dict[str, Tensor]:
-        """`next_obs` and the named columns, with what describes an outcome taken from `last`."""
-        batch = {
-            name: take(self._columns[name], last if name in ("done", MASK) else first)
-            for name in names
-        }
-        batch |= {name: batch[name].to(self.device) for name in SCALARS if name in batch}
-        return batch | self._links.next_obs(self._columns, last)
+    def append(self, rows: Mapping[str, Tensor], previous: Indices) -> Indices:  # type: ignore[no-redef]
+        return self._append(rows, previous)
+
+    # OLD NAMES END
+
+
+class _NStepIndex:
+    """Links each row to its successor, whose `obs` is the row's `next_obs`.
+
+    A row without a successor keeps its `next_obs` in a slot of `pool`. A successor is newer than
+    its row, so the ring never overwrites it first.
+    """
+
+    def __init__(self, capacity: int, observations: Mapping[str, Tensor]) -> None:
+        self._capacity, self._leaves = capacity, list(observations)
+        self.pool = {"next_" + name: _resized(leaf[:0], 0) for name, leaf in observations.items()}
+        self.clear()
+
+    def clear(self) -> None:
+        self.successor = np.zeros(self._capacity, np.int64)
+        """By index: the successor's index or, if negative, the complement of the row's slot."""
+        self._slots = 0  # how many have ever been in use
+        self._free: list[int] = []
+
+    def write(
+        self, indices: Indices, sources: Indices, targets: Indices, rows: Mapping[str, Tensor]
+    ) -> None:
+        """Note that `rows` now lie at `indices`, and that `sources` lead to `targets`."""
+        before = self.successor[np.concatenate([indices, sources])]
+        self._free += set((~before[before < 0]).tolist())
+        self.successor[indices] = -1
+        self.successor[sources] = targets
+        ends = (self.successor[indices] < 0).nonzero()[0]
+        slots = self._claim(len(ends))
+        self.successor[indices[ends]] = ~slots
+        for name, leaf in self.pool.items():
+            _put(leaf, slots, _take(rows[name], ends))
+
+    def next_obs(self, columns: Table, indices: Indices, leaves: Sequence[str] = ()) -> Table:
+        """`leaves` are names of `obs` columns. By default, all of them."""
+        following = self.successor.take(indices)
+        ends = np.flatnonzero(following < 0)
+        slots = ~following.take(ends)
+        following.put(ends, 0)
+        found = {}
+        for name in leaves or self._leaves:
+            pool, values = self.pool["next_" + name], _take(columns[name], following)
+            if len(ends):
+                _put(values.view(-1, *pool.shape[1:]), ends, _take(pool, slots))
+            found["next_" + name] = values
+        return found
+
+    def saved(self, filled: int) -> tuple[Indices, Table]:
+        """Successors with -1 for none, and those rows' `next_obs` in order. Slots are not state."""
+        successor = self.successor[:filled]
+        slots = ~successor[successor < 0]
+        ends = {name: _take(leaf, slots) for name, leaf in self.pool.items()}
+        return np.maximum(successor, -1), ends
+
+    def restore(self, successor: Indices, ends: Mapping[str, Tensor]) -> None:
+        indices = (successor < 0).nonzero()[0]
+        slots = self._claim(len(indices))
+        self.successor[: len(successor)] = successor
+        self.successor[indices] = ~slots
+        for name, leaf in self.pool.items():
+            _put(leaf, slots, ends[name])
+
+    def _claim(self, count: int) -> Indices:
+        if (short := count - len(self._free)) > 0:
+            needed = self._slots + short
+            for name, leaf in self.pool.items():
+                if len(leaf) < needed:
+                    length = min(max(needed, 2 * len(leaf)), len(self.successor))
+                    self.pool[name] = _resized(leaf[: self._slots], length)
+            self._free += range(self._slots, needed)
+            self._slots = needed
+        rest = len(self._free) - count
+        slots = np.array(self._free[rest:], np.int64)
+        del self._free[rest:]
+        return slots
+
+
+def row_bytes(example: Mapping[str, Tensor | np.ndarray]) -> int:
+    """What a buffer needs for one row of this table. `next_obs` costs only its link."""
+    sizes = (
+        math.prod(value.shape[1:]) * (4 if name in _SCALARS else value.dtype.itemsize)
+        for name, value in example.items()
+        if field_of(name) != "next_obs"
+    )
+    return sum(sizes) + 8
+
+
+def refuse_beyond_memory(
+    what: str, size: int, advice: str, device: torch.device | None = None
+) -> None:
+    """Allocation is lazy, so it would succeed, and the process would be killed hours later."""
+    if device is not None and device.type == "cuda":
+        owner, total = "the GPU", torch.cuda.get_device_properties(device).total_memory
+    else:
+        owner, total = "this machine", psutil.virtual_memory().total
+    if size > total:
+        raise UsageError(
+            f"{what} needs {size / 1e9:,.1f} GB, but {owner} has {total / 1e9:,.1f} GB. {advice}"
+        )
+
+
+def _resized(rows: Tensor, length: int, dtype: torch.dtype | None = None) -> Tensor:
+    """A new column that begins with `rows`. The rest is left uninitialised."""
+    dtype = dtype or rows.dtype
+    try:
+        column = rows.new_empty((length, *rows.shape[1:]), dtype=dtype)
+    except RuntimeError:
+        size = length * math.prod(rows.shape[1:]) * dtype.itemsize
+        raise UsageError(
+            f"The replay buffer needs another {size / 1e9:,.1f} GB, which is not available. "
+            "Lower max_size."
+        ) from None
+    column[: len(rows)] = rows
+    return column
+
+
+def _take(column: Tensor, indices: Indices) -> Tensor:
+    if column.is_cpu:  # NumPy is several times as fast as torch for short rows
+        return torch.from_numpy(column.numpy().take(indices, axis=0))
+    return column[torch.from_numpy(indices).to(column.device)]
+
+
+def _put(column: Tensor, indices: Indices, values: Tensor) -> None:
+    if column.is_cpu:
+        column.numpy()[indices] = values.numpy(force=True)
+    else:
+        column[torch.from_numpy(indices).to(column.device)] = values.to(column)
+
+
+def _is_finite(values: Tensor) -> bool:
+    if values.is_cpu:
+        return bool(np.isfinite(values.numpy(force=True)).all())
+    return bool(values.isfinite().all())
 
 
 def _shapes(table: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
     return {name: tuple(value.shape)[1:] for name, value in table.items()}
+
+
+def _chunk_ends(gaps: NDArray[np.int32]) -> Indices:
+    """The positions of the rows that are no other row's predecessor."""
+    positions, ends = np.arange(len(gaps)), np.ones(len(gaps), bool)
+    ends[(positions - gaps)[(gaps > 0) & (gaps <= positions)]] = False
+    return ends.nonzero()[0]

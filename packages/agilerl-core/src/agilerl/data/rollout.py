@@ -1,44 +1,48 @@
-"""What on-policy members gathered, and the advantages that follow from it."""
+"""What on-policy members collected, and the advantages that follow from it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from agilerl.envs.players import PATH, Players, widened
 from agilerl.envs.spaces import leaves_of
-
-Array = NDArray[Any]
+from agilerl.envs.vec import Array as Array
 
 
 @dataclass
 class Rollout:
-    """Every array is [steps, lanes, ...]. From `reward` on, they end in an axis for any players."""
+    """Every array is [steps, envs, ...]. From `reward` on, they end in an axis for any players."""
 
     fields: dict[str, Array]
     """For the loss: `obs` leaves, `action`, `log_prob`, and any `mask`, `state`, `starts`."""
     owner: Array
-    """The member that took each step, or -1 where the lane took none."""
+    """The member that took each step, or -1 where the environment took none."""
     reward: Array
     value: Array
     stops: Array
-    """Where the lane's next step does not continue this one, as after the last."""
+    """Where the environment's next step does not continue this one, as after the last."""
     final_value: Array
     """There, the value of the observation that was reached. It is 0 after a termination."""
 
     @property
     def acting(self) -> Array:
-        """Where a step is a player's own. A lone agent never misses one."""
+        """Where a player acts. A single agent always does."""
         if (leaf := self.fields.get(f"obs{PATH}")) is None:
             return np.ones(self.reward.shape, bool)
         return Players.of(leaf).acting > 0
 
-    def spoiled(self) -> int:
+    def finite(self, arrays: Iterable[Array]) -> Array:
+        """[steps, envs]: where none of these arrays holds NaN or infinity."""
+        finite = np.ones(self.owner.shape, bool)
+        for array in arrays:
+            if array.dtype.kind == "f" and not (flags := np.isfinite(array)).all():
+                finite &= flags.reshape(*finite.shape, -1).all(2)
+        return finite
+
+    def nonfinite_steps(self) -> int:
         """How many steps got NaN or infinity from the environment."""
-        given = [self.reward, *leaves_of(self.fields, "obs").values()]
-        floats = (x.reshape(*self.owner.shape, -1) for x in given if x.dtype.kind == "f")
-        finite = np.all([np.isfinite(x).all(2) for x in floats], axis=0)
+        finite = self.finite([self.reward, *leaves_of(self.fields, "obs").values()])
         return int(np.count_nonzero(~finite & (self.owner >= 0)))
 
     def advantages(self, gamma: Array, lam: Array) -> Array:
@@ -46,19 +50,20 @@ class Rollout:
         gamma, lam = (widened(rate[self.owner], self.reward) for rate in (gamma, lam))
         next_value = np.where(self.stops, self.final_value, np.roll(self.value, -1, axis=0))
         result = self.reward + gamma * next_value - self.value
-        # With a lambda of 1, the value at a turn that the player skips cancels out.
+        # With a lambda of 1, the value at a step where the player does not act cancels out.
         decay = gamma * np.where(np.roll(self.acting, -1, axis=0), lam, 1)
         for step in reversed(range(len(result) - 1)):
             result[step] += np.where(self.stops[step], 0, decay[step] * result[step + 1])
         return result
 
     def sequences(self, member: int, usable: Array, length: int) -> Array:
-        """[sequences, length] flat places of a member's `usable` steps, padded with -1."""
-        pieces, own = [np.empty((0, length), np.int64)], self.owner == member
-        for lane in np.flatnonzero(own.any(0)):
-            places = own[:, lane].nonzero()[0] * own.shape[1] + lane
+        """[sequences, length] flat indices of a member's `usable` steps, padded with -1."""
+        sequences, owned = [np.empty((0, length), np.int64)], self.owner == member
+        for env in np.flatnonzero(owned.any(0)):
+            indices = owned[:, env].nonzero()[0] * owned.shape[1] + env
             # No sequence spans a step that is left out.
-            for run in np.split(places, np.flatnonzero(~usable.take(places))):
+            for run in np.split(indices, np.flatnonzero(~usable.take(indices))):
                 run = run[usable.take(run)]
-                pieces.append(np.append(run, np.full(-len(run) % length, -1)).reshape(-1, length))
-        return np.concatenate(pieces)
+                padded = np.append(run, np.full(-len(run) % length, -1))
+                sequences.append(padded.reshape(-1, length))
+        return np.concatenate(sequences)

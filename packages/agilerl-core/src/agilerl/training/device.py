@@ -2,13 +2,14 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
 from agilerl.algorithms.agent import RLAlgorithm
 from agilerl.engine.engine import Engine
-from agilerl.engine.learner import Learner
+from agilerl.engine.learner import Learner, Tensors
 from agilerl.envs.probe import undisturbed
 from agilerl.protocols import Population
 
@@ -20,48 +21,57 @@ _STEPS = (128, 512, 2048, 8192, 32_768)
 """For each member, until the first update comes."""
 
 
-class _Checked(BaseException):
-    """Ends the trial's training from within its first update."""
+@runtime_checkable
+class RunsOnEngine(Protocol):
+    """A population whose updates all go through `engine`, which may be replaced."""
+
+    engine: Engine
 
 
 def fault_of(make: Callable[[], Population]) -> str | None:
     """What is wrong with the first update of a throw-away population, if anything."""
     try:
         with undisturbed(), contextlib.closing(make()) as population:
-            return _first_update(population)
+            if isinstance(population, RunsOnEngine):
+                population.engine = _TrialEngine(population.engine.path, population.members)
+                for steps in _STEPS:
+                    population.train(steps * len(population.members))
+            return "could not be checked"
+    except _Compared as result:
+        return None if result.gap <= _TOLERANCE else f"differs from the CPU's by {result.gap:.0%}"
     except Exception as error:
         cause = str(error).strip().partition("\n")[0][:200]
         return f"failed ({type(error).__name__}: {cause})"
 
 
-def _first_update(population: Population) -> str | None:
-    engine: Engine | None = getattr(population, "_inner", population).__dict__.get("_engine")
-    if engine is None:
-        return "could not be checked"
-    update, gaps = engine.update, list[float]()
+class _Compared(BaseException):
+    """Ends the trial's training from within its first update."""
 
-    def checked(batches: dict[str, Tensor], counts: Sequence[int]) -> None:
+    def __init__(self, gap: float) -> None:
+        self.gap = gap
+
+
+class _TrialEngine(Engine):
+    """Takes its first updates on the CPU too, and compares the results."""
+
+    def __init__(self, path: str, members: Sequence[RLAlgorithm]) -> None:
+        super().__init__(path)
+        self._members = members
+
+    def update(self, batches: Tensors, counts: Sequence[int]) -> None:
         if not any(counts := [min(count, _UPDATES) for count in counts]):
             return
-        members, on_host = population.members, {k: v.cpu() for k, v in batches.items()}
-        wanted, again = (_on_the_cpu(members, on_host, counts) for _ in range(2))
-        update(batches, counts)
-        engine.end()
-        found = [member.learner for member in members]
+        on_host = {name: value.cpu() for name, value in batches.items()}
+        expected, again = (_on_the_cpu(self._members, on_host, counts) for _ in range(2))
+        super().update(batches, counts)
+        self.end()
+        found = [member.learner for member in self._members]
         # Networks that draw random numbers, as dropout does, differ from themselves too.
-        gaps.append(_gap(found, wanted) - 3 * _gap(again, wanted))
-        raise _Checked
-
-    vars(engine)["update"] = checked
-    with contextlib.suppress(_Checked):
-        for steps in _STEPS:
-            population.train(steps * len(population.members))
-        return "could not be checked"
-    return None if gaps[0] <= _TOLERANCE else f"differs from the CPU's by {gaps[0]:.0%}"
+        raise _Compared(_gap(found, expected) - 3 * _gap(again, expected))
 
 
 def _on_the_cpu(
-    members: Sequence[RLAlgorithm], batches: dict[str, Tensor], counts: Sequence[int]
+    members: Sequence[RLAlgorithm], batches: Tensors, counts: Sequence[int]
 ) -> list[Learner]:
     twins = [member.blank() for member in members]
     for twin, member in zip(twins, members, strict=True):
@@ -73,19 +83,18 @@ def _on_the_cpu(
     return learners
 
 
-def _gap(found: Sequence[Learner], wanted: Sequence[Learner]) -> float:
-    """The largest relative one, in a network's mean gradient or in its weights."""
+def _gap(found: Sequence[Learner], expected: Sequence[Learner]) -> float:
+    """The largest relative difference, in a network's mean gradient or in the weights."""
     gaps = [
-        torch.dist(ours, theirs) / theirs.norm().clamp(min=1e-12)
-        for own, other in zip(found, wanted, strict=True)
-        for ours, theirs in zip(_vectors(own), _vectors(other), strict=True)
+        torch.dist(vector, reference) / reference.norm().clamp(min=1e-12)
+        for learner, twin in zip(found, expected, strict=True)
+        for vector, reference in zip(_vectors(learner), _vectors(twin), strict=True)
     ]
     return float(torch.stack(gaps).nan_to_num(torch.inf).max())
 
 
 def _vectors(learner: Learner) -> list[Tensor]:
-    groups = [
-        [own[key][0] for key in sorted(own)] for _, own in sorted(learner.optimizer_state.items())
-    ]
+    states = (state for _, state in sorted(learner.optimizer_state.items()))
+    groups = [[state[key][0] for key in sorted(state)] for state in states]
     groups.append([p for _, net in sorted(learner.networks.items()) for p in net.parameters()])
     return [torch.cat([x.detach().cpu().flatten() for x in group]) for group in groups if group]

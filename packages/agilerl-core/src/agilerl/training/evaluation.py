@@ -1,19 +1,24 @@
-"""Whole episodes for evaluation: a fixed number for each agent, from the same seeds."""
+"""Greedy play: whole episodes that score agents, and single moves for agents as opponents."""
 
 import logging
+import math
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Protocol, runtime_checkable
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
 from agilerl.algorithms.agent import RLAlgorithm
+from agilerl.data.replay import Indices
+from agilerl.engine.engine import Engine
 from agilerl.engine.inference import ActionFunction, member_by_member
+from agilerl.envs import records
 from agilerl.envs.running_stats import Bypass
 from agilerl.envs.vec import Array, Step, VecEnv
 from agilerl.envs.vectorize import as_vec_env
 from agilerl.errors import integer
 from agilerl.protocols import Score
+from agilerl.training.collector import Actor, Collector, Schedule
 
 _log = logging.getLogger("agilerl")
 
@@ -23,43 +28,222 @@ _PATIENCE = 12
 """One such episode is played this many times as long, to see whether it ends by itself."""
 
 
+class Episode(NamedTuple):
+    total: float
+    """The return."""
+    by_player: Mapping[str, float]
+    """Each player's return, if the agent stands for several."""
+    length: int
+
+
+Watcher = Callable[[Step], None]
+
+
+def episode_return(episode: Episode) -> float:
+    """The default fitness."""
+    return Score(episode.total, episode.by_player)
+
+
 @runtime_checkable
 class PlaysOwnEpisodes(Protocol):
-    """An agent whose episodes are not simply played and summed, as a team with sides."""
+    """An agent that is not scored by simply playing each episode once, as a team with sides."""
 
-    def play_episodes(
+    def evaluation_episodes(
         self,
-        envs: VecEnv,
+        evaluator: "Evaluator",
         policy: ActionFunction,
         agents: int,
         seeds: Sequence[int],
-        limit: int | None,
-        watch: Callable[[Step], None] | None = None,
-    ) -> tuple[list[list[float]], int]:
-        """In place of `play`, for `agents` members like this one."""
+        watch: Watcher | None,
+    ) -> list[list[Episode]]:
+        """[agents][seeds], made from any calls of `evaluator.play`, for members like this one."""
 
 
-def play_for(
-    agent: RLAlgorithm,
-    envs: VecEnv,
-    policy: ActionFunction,
-    agents: int,
-    seeds: Sequence[int],
-    limit: int | None,
-    watch: Callable[[Step], None] | None = None,
-) -> tuple[list[list[float]], int]:
-    if isinstance(agent, PlaysOwnEpisodes):
-        return agent.play_episodes(envs, policy, agents, seeds, limit, watch)
-    return play(envs, policy, agents, seeds, limit, watch, agent.players)
+class Evaluator:
+    """Plays one episode for each agent and seed on `envs`, and turns each into a `fitness`.
+
+    Every episode that starts is played out, or cut after `limit` steps, so short ones are not
+    favoured.
+    """
+
+    def __init__(
+        self,
+        envs: VecEnv,
+        limit: int | None = None,
+        fitness: Callable[[Episode], float] = episode_return,
+    ) -> None:
+        self.envs, self.fitness = envs, fitness
+        self.limit = None if limit is None else integer("max_steps", limit)
+        self.steps = 0
+        """Taken so far."""
+
+    def score(
+        self,
+        agents: Sequence[RLAlgorithm],
+        policy: ActionFunction,
+        seeds: Sequence[int],
+        watch: Watcher | None = None,
+    ) -> list[list[float]]:
+        """[agents][seeds]. `policy` acts for all the agents, which are of one kind."""
+        first = agents[0]
+        # OLD NAMES BEGIN
+        if old := getattr(first, "play_episodes", None):
+            scores, steps = old(self.envs, policy, len(agents), seeds, self.limit, watch)
+            self.steps += steps
+            return scores
+        # OLD NAMES END
+        if isinstance(first, PlaysOwnEpisodes):
+            episodes = first.evaluation_episodes(self, policy, len(agents), seeds, watch)
+        else:
+            episodes = self.play(policy, len(agents), seeds, first.players, watch)
+        return [list(map(self.fitness, row)) for row in episodes]
+
+    def score_agent(self, agent: RLAlgorithm, seeds: Sequence[int]) -> list[float]:
+        """For one agent outside any population."""
+        self.envs.check_fits(agent.observation_space, agent.action_space)
+        return self.score([agent], agent.greedy_policy(member_by_member([agent.learner])), seeds)[0]
+
+    def play(
+        self,
+        policy: ActionFunction,
+        agents: int,
+        seeds: Sequence[int],
+        players: Sequence[str] = (),
+        watch: Watcher | None = None,
+        limit: int | None = None,
+    ) -> list[list[Episode]]:
+        """[agents][seeds]. `watch` sees every step, and `limit` replaces the evaluator's own."""
+        envs, limit = self.envs, limit or self.limit
+        if limit or envs.has_time_limit:
+            return self._run(policy, agents, seeds, limit or math.inf, players, watch).episodes
+        horizon = envs.horizon or SAFETY_LIMIT
+        queue = self._run(policy, agents, seeds, horizon, players, watch)
+        if queue.cut and envs.horizon is None:
+            agent, episode = queue.cut[0]
+            envs.horizon = self._find_horizon(policy, agent, seeds[episode], horizon)
+            if envs.horizon > horizon:
+                return self.play(policy, agents, seeds, players)
+        if queue.cut:
+            _log.warning(
+                "The environment declares no time limit, so evaluation episodes were cut at %d "
+                "steps. Set eval_steps to choose another limit.",
+                horizon,
+            )
+        return queue.episodes
+
+    def _find_horizon(self, policy: ActionFunction, agent: int, seed: int, horizon: int) -> int:
+        """A longer one, if the episode that was cut turns out to end by itself."""
+        longer = _PATIENCE * horizon
+        _log.info("An episode has not ended after %d steps. It is tried for %d.", horizon, longer)
+
+        def alone(owners: Array, obs: Array, mask: Array, starts: Array) -> Array:
+            return policy(np.full_like(owners, agent), obs, mask, starts)
+
+        return horizon if self._run(alone, 1, [seed], longer).cut else longer
+
+    def _run(
+        self,
+        policy: ActionFunction,
+        agents: int,
+        seeds: Sequence[int],
+        limit: float,
+        players: Sequence[str] = (),
+        watch: Watcher | None = None,
+    ) -> "EpisodeQueue":
+        collector = Collector(self.envs, GreedyActor(policy, self.envs.num_envs))
+        queue = EpisodeQueue(collector, agents, seeds, limit, players)
+        while queue.refill():
+            step = collector.step(queue)
+            self.steps += len(step.indices)
+            if watch:
+                watch(step)
+        return queue
 
 
-def score_agent(
-    agent: RLAlgorithm, envs: VecEnv, seeds: Sequence[int], limit: int | None
-) -> list[float]:
-    envs.check_fits(agent.observation_space, agent.action_space)
-    limit = None if limit is None else integer("max_steps", limit)
-    policy = agent.greedy_policy(member_by_member([agent.learner]))
-    return play_for(agent, envs, policy, 1, seeds, limit)[0][0]
+class GreedyActor(Actor):
+    def __init__(self, policy: ActionFunction, envs: int) -> None:
+        self._policy = policy
+        self._starts = self._no_starts = np.zeros(envs, bool)
+
+    def act(self, owners: Indices, obs: Array, mask: Array) -> Array:
+        starts, self._starts = self._starts, self._no_starts
+        return self._policy(owners, obs, mask, starts)
+
+    def reset(self, indices: Indices) -> None:
+        self._starts = self._starts.copy()
+        self._starts[indices] = True
+
+
+class EpisodeQueue(Schedule):
+    """Gives each (agent, episode) pair to an environment as one becomes free."""
+
+    def __init__(
+        self,
+        collector: Collector,
+        agents: int,
+        seeds: Sequence[int],
+        limit: float,
+        players: Sequence[str],
+    ) -> None:
+        self._collector, self._seeds, self._limit, self._players = collector, seeds, limit, players
+        envs = collector.envs
+        self.owners, self.active = np.zeros(envs.num_envs, np.int64), np.zeros(envs.num_envs, bool)
+        self.episodes = [[Episode(0.0, {}, 0)] * len(seeds) for _ in range(agents)]
+        """[agents][seeds], complete once `refill` has returned False."""
+        self.cut: list[tuple[int, int]] = []
+        """The pairs that reached the limit."""
+        self._waves, self._wave = _waves(envs, agents, len(seeds)), deque[tuple[int, int]]()
+        self._clock = self._running = 0
+        # By environment:
+        self._episode, self._began = np.zeros((2, envs.num_envs), np.int64)
+        self._by_player = np.zeros((envs.num_envs, len(players)))
+
+    def refill(self) -> bool:
+        """Record the episodes that have ended, and start others. False when all are done."""
+        finished = self._collector.finished
+        while finished:
+            env, agent, total = finished.pop()
+            by_player = dict(zip(self._players, self._by_player[env].tolist(), strict=True))
+            length = self._clock - self._began.item(env)
+            self.episodes[agent][self._episode[env]] = Episode(total, by_player, length)
+            self.active[env] = False
+            self._running -= 1
+        if not self._running and not self._wave and self._waves:
+            self._wave = self._waves.popleft()
+        if self._wave and self._running < len(self.active):
+            free = (~self.active).nonzero()[0][: len(self._wave)]
+            agents, episodes = zip(*(self._wave.popleft() for _ in free), strict=True)
+            self.owners[free], self._episode[free] = agents, episodes
+            self.active[free], self._began[free], self._by_player[free] = True, self._clock, 0
+            self._running += len(free)
+            self._collector.start(free, [self._seeds[episode] for episode in episodes])
+        return self._running > 0
+
+    def advance(self, step: Step) -> Step:
+        if not self._collector.envs.independent:
+            step = Step(*(column[self.active[step.indices]] for column in step))
+        if self._players:
+            self._by_player[step.indices] += step.by_player()[0]
+        self._clock += 1
+        if self._clock < self._limit:
+            return step
+        late = self._began[step.indices] <= self._clock - self._limit
+        self.cut += [(self.owners[i], self._episode[i]) for i in step.indices[late & ~step.ended]]
+        return step._replace(ended=step.ended | late)
+
+
+def _waves(envs: VecEnv, agents: int, episodes: int) -> deque[deque[tuple[int, int]]]:
+    """(agent, episode) pairs, in groups of which each must end before the next begins."""
+    by_agent = [[(agent, episode) for episode in range(episodes)] for agent in range(agents)]
+    # Environments that share one seed take one agent at a time, so all play the same episodes.
+    queues = [[pair for pairs in by_agent for pair in pairs]] if envs.seeds_per_env else by_agent
+    size = max(agents * episodes, 1) if envs.independent else envs.num_envs
+    return deque(deque(pairs[i : i + size]) for pairs in queues for i in range(0, len(pairs), size))
+
+
+def episode_seeds(count: int, *key: int) -> list[int]:
+    """Seeds of which a shorter list is the start of a longer one."""
+    return np.random.default_rng(key).integers(2**31, size=count).tolist()
 
 
 def vec_env_for(
@@ -76,105 +260,47 @@ def bypass_for(agent: RLAlgorithm, training: bool) -> Bypass:
 
 def adopt_statistics(agent: RLAlgorithm, envs: VecEnv) -> None:
     """The agent takes over the work of the wrappers that were left out."""
-    if "NormalizeObservation" in envs.traits.left_out:
+    if "NormalizeObservation" in envs.bypassed:
         agent.learner.normalizer.standardise = True
 
 
-def episode_seeds(count: int, *key: int) -> list[int]:
-    """Seeds of which a shorter list is the start of a longer one."""
-    return np.random.default_rng(key).integers(2**31, size=count).tolist()
+class Opponents:
+    """Agents that play greedily, a move at a time, at the engine's speed.
 
-
-def play(
-    lanes: VecEnv,
-    policy: ActionFunction,
-    agents: int,
-    seeds: Sequence[int],
-    limit: int | None = None,
-    watch: Callable[[Step], None] | None = None,
-    players: Sequence[str] = (),
-) -> tuple[list[list[float]], int]:
-    """Each agent's returns, with a part for each of any `players`, and the steps taken.
-
-    Every episode that starts is played out, so short ones are not favoured.
+    `engine` is a path that a run has resolved: plain, stacked or compiled.
     """
-    if limit or lanes.traits.has_time_limit:
-        return _play(lanes, policy, agents, seeds, limit or np.inf, watch, players)[:2]
-    cut = lanes.known.get("horizon", SAFETY_LIMIT)
-    returns, steps, overlong = _play(lanes, policy, agents, seeds, cut, watch, players)
-    if overlong and "horizon" not in lanes.known:
-        (agent, episode), long = overlong[0], _PATIENCE * cut
-        _log.info("An episode has not ended after %d steps. It is tried for %d.", cut, long)
 
-        def alone(owners: Array, obs: Array, mask: Array, starts: Array) -> Array:
-            return policy(np.full_like(owners, agent), obs, mask, starts)
+    def __init__(self, engine: str = "plain") -> None:
+        self._engine = Engine(engine)
 
-        _, trial, endless = _play(lanes, alone, 1, seeds[episode : episode + 1], long)
-        lanes.known["horizon"], steps = cut if endless else long, steps + trial
-        if not endless:
-            returns, again = play(lanes, policy, agents, seeds, players=players)
-            return returns, steps + again
-    if overlong:
-        _log.warning(
-            "The environment declares no time limit, so evaluation episodes were cut at %d steps. "
-            "Set eval_steps to choose another limit.",
-            cut,
-        )
-    return returns, steps
+    def use(self, agents: Sequence[RLAlgorithm]) -> None:
+        """They are of one kind, and must not learn while in use. Earlier players become invalid."""
+        self._first = agents[0]
+        self._forward = self._engine.forward_for([agent.learner for agent in agents])
+        self._obs = records.empty(self._first.observation_space, 1)
+        self._write = records.writer(self._first.observation_space, False)
+
+    def player(self, place: int) -> Callable[[object, Array], object]:
+        """`play(observation, mask)` for one episode of `agents[place]`. A mask is flat and bool."""
+        policy, space = self._first.greedy_policy(self._forward), self._first.action_space
+        owner, starts = np.array([place]), np.zeros(1, bool)
+
+        def play(observation: object, mask: Array) -> object:
+            self._write(self._obs, 0, observation)
+            return records.one(space, policy(owner, self._obs, mask[None], starts)[0])
+
+        return play
 
 
-def _play(
-    lanes: VecEnv,
-    policy: ActionFunction,
-    agents: int,
-    seeds: Sequence[int],
-    cut: float,
-    watch: Callable[[Step], None] | None = None,
-    players: Sequence[str] = (),
-) -> tuple[list[list[float]], int, list[tuple[int, int]]]:
-    """Also returns the agent and the episode wherever one was cut."""
-    overlong: list[tuple[int, int]] = []
-    returns = np.zeros((agents, len(seeds), 1 + len(players)))
-    agent_of, episode_of, began = (np.zeros(lanes.count, np.int64) for _ in range(3))
-    busy, totals = np.zeros(lanes.count, bool), np.zeros((lanes.count, 1 + len(players)))
-    no_starts = np.zeros(lanes.count, bool)
-    steps = clock = running = 0
-    for jobs in _waves(lanes, agents, len(seeds)):
-        while jobs or running:
-            starts = no_starts
-            if jobs and running < lanes.count:
-                free, starts = (~busy).nonzero()[0][: len(jobs)], no_starts.copy()
-                agent_of[free], episode_of[free] = np.transpose([jobs.popleft() for _ in free])
-                busy[free], starts[free], began[free], totals[free] = True, True, clock, 0
-                running += len(free)
-                lanes.start(free.tolist(), [seeds[episode] for episode in episode_of[free]])
-            step = lanes.step(policy(agent_of, lanes.obs, lanes.mask, starts), busy)
-            if not lanes.independent:
-                step = Step(*(column[busy[step.indices]] for column in step))
-            totals[step.indices, 0] += step.reward
-            if players:
-                totals[step.indices, 1:] += step.by_player()[0]
-            steps, clock = steps + len(step.indices), clock + 1
-            if clock >= cut:
-                late = began[step.indices] <= clock - cut
-                overlong += [(agent_of[i], episode_of[i]) for i in step.indices[late & ~step.ended]]
-                step = step._replace(ended=step.ended | late)
-            if len(done := step.indices[step.ended]):
-                returns[agent_of[done], episode_of[done]] = totals[done]
-                busy[done], running = False, running - len(done)
-            if watch:
-                watch(step)
-    scores: list[list[float]] = [
-        [Score(total, dict(zip(players, parts, strict=True))) for total, *parts in own]
-        for own in returns.tolist()
-    ]
-    return scores, steps, overlong
+# OLD NAMES BEGIN
+def play(lanes, policy, agents, seeds, limit=None, watch=None, players=()):  # type: ignore[no-untyped-def]
+    evaluator = Evaluator(lanes, limit)
+    episodes = evaluator.play(policy, agents, seeds, players, watch)
+    return [list(map(episode_return, row)) for row in episodes], evaluator.steps
 
 
-def _waves(lanes: VecEnv, agents: int, episodes: int) -> list[deque[tuple[int, int]]]:
-    """(agent, episode) pairs, in groups of which each must end before the next begins."""
-    own = [[(agent, episode) for episode in range(episodes)] for agent in range(agents)]
-    # VecEnv that share one seed take one agent at a time, so that each meets the same episodes.
-    queues = [[job for jobs in own for job in jobs]] if lanes.seeds_each else own
-    size = max(agents * episodes, 1) if lanes.independent else lanes.count
-    return [deque(jobs[i : i + size]) for jobs in queues for i in range(0, len(jobs), size)]
+def score_agent(agent, envs, seeds, limit):  # type: ignore[no-untyped-def]
+    return Evaluator(envs, limit).score_agent(agent, seeds)
+
+
+# OLD NAMES END

@@ -6,37 +6,41 @@ import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypedDict, TypeVar
 
 import numpy as np
 import torch
 
 from agilerl.algorithms.agent import RLAlgorithm
-from agilerl.compat.buffers import ReplayBuffer
-from agilerl.data import replay_blocks
-from agilerl.data.reward_guard import RewardGuard
+from agilerl.data.normalizer import RewardGuard
+from agilerl.data.replay import BatchRequest, Indices, ReplayStorage
 from agilerl.engine.engine import Engine, choose_path, choose_threads
 from agilerl.envs.make import Task
 from agilerl.envs.probe import trial_steps
 from agilerl.envs.running_stats import say_what_is_left_out
-from agilerl.envs.vec import Array, Step, VecEnv
+from agilerl.envs.vec import Array, VecEnv
 from agilerl.envs.vectorize import choose_vectorization, make_vec_env
 from agilerl.errors import RunError, UsageError, integer
-from agilerl.protocols import Purpose, Setup, State
+from agilerl.protocols import Purpose, Setup, Share, State
 from agilerl.reopening import is_reopening, reopening
 from agilerl.training.evaluation import (
     SAFETY_LIMIT,
+    Evaluator,
+    Watcher,
     adopt_statistics,
     bypass_for,
     episode_seeds,
-    play_for,
-    score_agent,
     vec_env_for,
 )
-from agilerl.training.sampler import even_rows
+
+_log = logging.getLogger("agilerl")
+_KEPT_SCORES = 10_000
+EVALUATION_ENVS = 16
+
+Member = TypeVar("Member", bound=RLAlgorithm)
 
 
-class EnginePopulation:
+class EnginePopulation(Generic[Member]):
     """A subclass adds `create`, `assess`, `train`, `evaluate` and `close`, and counts the steps.
 
     `engine` is a path, and `planned_updates` helps `auto` to choose one. A `memory` is part of the
@@ -45,38 +49,35 @@ class EnginePopulation:
 
     def __init__(
         self,
-        members: Sequence[Any],
+        members: Sequence[Member],
         *,
         seed: int,
         planned_updates: float,
         engine: str = "auto",
-        memory: ReplayBuffer | None = None,
+        memory: ReplayStorage | None = None,
     ) -> None:
-        for member in members:
-            for what, value in member.structure().items():
-                if value != members[0].structure()[what]:
-                    raise UsageError(f"The members of a population need one {what}.")
-        if len(set(map(id, members))) < len(members):
-            raise UsageError("One agent appears twice in the population. Use `clone` for a copy.")
-        if len({member.index for member in members}) < len(members):  # as when built one by one
-            for place, member in enumerate(members):
-                member.index = place
+        _check_members(members)
         self.members = list(members)
         self.steps = self.evaluation_steps = self.updates = 0
         self.threads: int | None = None
-        """Torch's own, if the user has chosen."""
-        self._rng = np.random.default_rng([seed, *b"train"])
-        self._engine = Engine(choose_path(engine, [m.learner for m in members], planned_updates))
-        self._learning = False
-        self._replay, self._merged, self._renumbered = memory, 0, False
+        """The number of torch's threads, if the user has chosen it."""
+        self.rng = np.random.default_rng([seed, *b"train"])
+        self.engine = Engine(choose_path(engine, [m.learner for m in members], planned_updates))
+        """All acting and updates go through it. It may be replaced between generations."""
         self.branch_key: list[int] = []
-        """What sets its training apart from that of others with its seed."""
+        """What sets this population's training apart from that of others with its seed."""
+        self.replay_renumbered = False
+        """Whether the state last loaded had lost a part of the replay, which shifts its rows."""
+        self._learning = False
+        self._replay = memory
+        self._shared_rows = 0  # the replay's counter at the last `merge`
 
-    def resolved(self) -> dict[str, dict[str, Any]]:
+    def resolved(self) -> dict[str, dict[str, object]]:
         threads = self.threads or choose_threads([member.learner for member in self.members])
-        return {"training": {"engine": self._engine.path, "threads": threads}}
+        return {"training": {"engine": self.engine.path, "threads": threads}}
 
-    def _keeps_errors(self) -> bool:
+    def needs_errors(self) -> bool:
+        """Whether training reads `engine.errors()`."""
         return False
 
     @contextlib.contextmanager
@@ -87,104 +88,244 @@ class EnginePopulation:
         """
         members, losses = self.members, list[dict[str, float]]()
         before = sum(member.updates for member in members)
-        self._engine.begin([member.learner for member in members], self._keeps_errors())
+        self.engine.begin([member.learner for member in members], self.needs_errors())
         # Dropout in a user's module draws from torch's generator, which is put back afterwards.
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(int(self._rng.integers(2**63)))
+            torch.default_generator.manual_seed(int(self.rng.integers(2**63)))
             self._learning = True
             try:
                 yield losses
             finally:
                 self._learning = False
-                losses += self._engine.end()
+                losses += self.engine.end()
         self.updates += sum(member.updates for member in members) - before
 
-    def policies(self, agents: Sequence[Any]) -> Callable[[int, Array], Array]:
-        """`infer(place, observations)` for any agents, or while `learning` for the members."""
+    def policies(self, agents: Sequence[Member]) -> Callable[[int, Array], Array]:
+        """`infer(i, observations)` for `agents[i]`. While `learning`, they must be the members."""
         learners = [agent.learner for agent in agents]
-        forward = self._engine.forward if self._learning else self._engine.forward_for(learners)
-        return lambda place, obs: forward(np.full(len(obs), place), obs)
+        forward = self.engine.forward if self._learning else self.engine.forward_for(learners)
+        return lambda index, obs: forward(np.full(len(obs), index), obs)
 
-    def update(self, memory: ReplayBuffer, counts: Sequence[int]) -> None:
-        """While `learning`, give each member its count of updates on even draws from `memory`.
+    def update(self, memory: ReplayStorage, counts: Sequence[int]) -> None:
+        """While `learning`, give each member its count of updates on uniform draws from `memory`.
 
         They may go on in the background. Policies have their result after the next call.
         """
-        rows = even_rows(memory, self.members, counts, self._engine.batch_size)
+        indices = memory.sample_indices(
+            batch_requests(self.members, counts), self.engine.batch_size
+        )
         device = self.members[0].device
-        self._engine.update({k: v.to(device) for k, v in memory._rows(rows).items()}, counts)
+        self.engine.update({k: v.to(device) for k, v in memory.rows(indices).items()}, counts)
+
+    def clear_replay(self) -> None:
+        if self._replay is not None:
+            self._replay.clear()
+        self._shared_rows = 0
+
+    # protocols.Divisible
 
     @property
     def shared(self) -> Sequence[str]:
         return () if self._replay is None else ("memory",)
 
     def branch(self, key: Sequence[int]) -> None:
-        self.branch_key, seed = list(key), int(self._rng.integers(2**63))
-        self._rng.bit_generator.state = np.random.default_rng([seed, *key]).bit_generator.state
+        self.branch_key, seed = list(key), int(self.rng.integers(2**63))
+        self.rng.bit_generator.state = np.random.default_rng([seed, *key]).bit_generator.state
 
     def news(self) -> State:
-        """The new rows leave the replay. `merge` writes everybody's over them, in one order."""
-        if (ring := self._replay) is None or ring.counter == self._merged:
+        """The new rows leave the replay. `merge` writes all workers' over them, in one order."""
+        if (replay := self._replay) is None or replay.counter == self._shared_rows:
             return {}
-        rows, ring.counter = replay_blocks.block(ring, self._merged, ring.counter), self._merged
+        rows = replay.chunk(self._shared_rows, replay.counter)
+        replay.counter = self._shared_rows
         return {"rows": rows}
 
     def merge(self, news: Sequence[State]) -> None:
         if self._replay is not None:
-            for rows in (own["rows"] for own in news if "rows" in own):
-                replay_blocks.extend(self._replay, rows)
-            self._merged = self._replay.counter
+            for delta in news:
+                if "rows" in delta:
+                    self._replay.extend(delta["rows"])
+            self._shared_rows = self._replay.counter
 
     def state_dict(self) -> State:
         return {
             "counts": [self.steps, self.evaluation_steps, self.updates],
-            "rng": self._rng.bit_generator.state,
+            "rng": self.rng.bit_generator.state,
             "branch": list(self.branch_key),
-            "engine": {"path": self._engine.path, "outline": self._engine.outline},
-            **({} if self._replay is None else {"memory": replay_blocks.in_pieces(self._replay)}),
+            "engine": {"path": self.engine.path, "outline": self.engine.outline},
+            **({} if self._replay is None else {"memory": self._replay.in_pieces()}),
         }
 
     def load_state_dict(self, state: State) -> None:
         self.steps, self.evaluation_steps, self.updates = (
             integer("A count", count, low=0) for count in state["counts"]
         )
-        self._rng.bit_generator.state, self.branch_key = state["rng"], state.get("branch", [])
-        self._engine.path = state["engine"]["path"]
-        self._engine.outline = state["engine"]["outline"]
+        self.rng.bit_generator.state, self.branch_key = state["rng"], state.get("branch", [])
+        self.engine.path = state["engine"]["path"]
+        self.engine.outline = state["engine"]["outline"]
         if self._replay is not None:
-            self._renumbered = not replay_blocks.restore(self._replay, state["memory"])
-            self._merged = self._replay.counter
+            self.replay_renumbered = not self._replay.restore(state["memory"])
+            self._shared_rows = self._replay.counter
+
+    # OLD NAMES BEGIN
+    _engine = property(lambda s: s.engine, lambda s, engine: setattr(s, "engine", engine))
+    _evaluation_envs = property(lambda self: self.evaluator.envs)
+    # OLD NAMES END
 
 
-_KEPT_SCORES = 10_000
-EVALUATION_ENVS = 16
+def _check_members(members: Sequence[RLAlgorithm]) -> None:
+    """They must be able to run one program, and get distinct indices if they have none."""
+    expected = members[0].structure()
+    for member in members:
+        for what, value in member.structure().items():
+            if value != expected[what]:
+                raise UsageError(f"The members of a population need one {what}.")
+    if len(set(map(id, members))) < len(members):
+        raise UsageError("One agent appears twice in the population. Use `clone` for a copy.")
+    if len({member.index for member in members}) < len(members):  # as when built one by one
+        for index, member in enumerate(members):
+            member.index = index
 
 
-class EpisodicPopulation(EnginePopulation, ABC):
+def batch_requests(members: Sequence[RLAlgorithm], counts: Sequence[int]) -> list[BatchRequest]:
+    return [
+        BatchRequest(member.rng, count, member.learner.batch_rows)
+        for member, count in zip(members, counts, strict=True)
+    ]
+
+
+class Quotas(NamedTuple):
+    """Each member's part of a generation. Both arrays are [members], and sum to its steps."""
+
+    steps: Indices
+    update_steps: Indices
+    """A member takes as many updates as this many steps would earn it."""
+
+
+class Trained(NamedTuple):
+    """What came of a generation's training."""
+
+    returns: list[list[float]]
+    """Of the episodes that each member finished."""
+    nonfinite_steps: int = 0
+    """Those that held NaN or infinity, and were left out."""
+
+
+class EpisodicPopulation(EnginePopulation[Member], ABC):
+    """Members that are scored on episodes. A subclass adds `create` and `train_members`.
+
+    They train on `training_envs`, which by default are the `evaluation_envs`.
+    """
+
     def __init__(
         self,
-        members: Sequence[Any],
+        members: Sequence[Member],
         evaluation_envs: VecEnv,
         *,
         seed: int,
+        planned_updates: float,
         eval_steps: int | None = None,
-        **options: Any,
+        engine: str = "auto",
+        memory: ReplayStorage | None = None,
+        training_envs: VecEnv | None = None,
     ) -> None:
         for member in members:
             evaluation_envs.check_fits(member.observation_space, member.action_space)
             adopt_statistics(member, evaluation_envs)
-        say_what_is_left_out(evaluation_envs.traits.left_out)
+        say_what_is_left_out(evaluation_envs.bypassed)
         if is_reopening():  # its scores so far are of episodes that were cut there
-            evaluation_envs.known["horizon"] = SAFETY_LIMIT
-        super().__init__(members, seed=seed, **options)
-        self._seed, self._eval_steps, self._evaluation_envs = seed, eval_steps, evaluation_envs
-        self._spoiled = 0
-        """Steps of the last `_train` that held NaN or infinity."""
-        self._training_envs, self._guard = evaluation_envs, RewardGuard()
-        self.opened: list[VecEnv] = []
-        """The lanes that are this population's to close."""
-        self.environment: dict[str, Any] = {}
-        """What `create` chose for that section of the manifest."""
+            evaluation_envs.horizon = SAFETY_LIMIT
+        super().__init__(
+            members, seed=seed, planned_updates=planned_updates, engine=engine, memory=memory
+        )
+        self.evaluator = Evaluator(evaluation_envs, eval_steps)
+        self.envs = training_envs or evaluation_envs
+        self.reward_guard = RewardGuard()
+        self._evaluation_seed = seed
+        self._run_envs: RunEnvs | None = None
+        # OLD NAMES BEGIN
+        self._eval_steps = eval_steps
+        # OLD NAMES END
+
+    def take_over(self, run_envs: "RunEnvs") -> Self:
+        """For `create`: the population is now the one to close these environments."""
+        self._run_envs, self.threads = run_envs, run_envs.threads
+        self.evaluation_steps += run_envs.trial_steps
+        return self
+
+    def resolved(self) -> dict[str, dict[str, object]]:
+        environment = self._run_envs.resolved() if self._run_envs else {}
+        return super().resolved() | {"environment": environment}
+
+    def close(self) -> None:
+        if self._run_envs:
+            self._run_envs.close()
+
+    # Training
+
+    @abstractmethod
+    def train_members(self, quotas: Quotas) -> Trained:
+        """One generation. It is called while `learning`."""
+
+    def check_share(self, share: Share) -> None:
+        """Raise a `UsageError` if a member cannot train by this share."""
+
+    def train(self, steps: int) -> list[dict[str, float]]:
+        equal = apportion(steps, [1] * len(self.members))
+        return self._train(Quotas(equal, equal))
+
+    def train_shares(self, steps: int, shares: Sequence[Share]) -> list[dict[str, float]]:
+        kind = type(self)
+        nearest = next(base for base in kind.__mro__ if {"train", "train_shares"} & set(vars(base)))
+        if "train_shares" not in vars(nearest):
+            raise UsageError(
+                f"{nearest.__name__} overrides `train`, which unequal shares do not go through. "
+                "Override `train_shares` too, or `train_members` instead."
+            )
+        for share in shares:
+            self.check_share(share)
+        by_steps, by_updates = [s.steps for s in shares], [s.updates for s in shares]
+        return self._train(Quotas(apportion(steps, by_steps), apportion(steps, by_updates)))
+
+    def _train(self, quotas: Quotas) -> list[dict[str, float]]:
+        members, steps, repaired = self.members, int(quotas.steps.sum()), self.envs.nonfinite_steps
+        with self.learning() as losses:
+            returns, nonfinite = self.train_members(quotas)
+        nonfinite = min(nonfinite + self.envs.nonfinite_steps - repaired, steps)
+        _note_masks(self.envs, members)
+        self.steps += steps
+        # A few such steps are only left out. A member that has diverged causes them itself.
+        if nonfinite > max(steps / 2, 4) and all(member.is_finite() for member in members):
+            raise RunError(
+                f"{nonfinite:,} of a generation's {steps:,} steps held NaN or infinity. Check "
+                "the environment's observations and rewards."
+            )
+
+        metrics = []
+        for member, quota, scores, loss in zip(members, quotas.steps, returns, losses, strict=True):
+            member.steps.append(member.steps[-1] + int(quota))
+            member.scores = (member.scores + scores)[-_KEPT_SCORES:]
+            metrics.append(loss | ({"training_return": float(np.mean(scores))} if scores else {}))
+        return metrics
+
+    # Evaluation
+
+    def evaluate(
+        self, agents: Sequence[Member], episodes: int, purpose: Purpose, key: Sequence[int]
+    ) -> list[list[float]]:
+        forward = self.engine.forward_for([agent.learner for agent in agents])
+        seeds = episode_seeds(episodes, self._evaluation_seed, *purpose.encode(), *key)
+        evaluator, before = self.evaluator, self.evaluator.steps
+        with self.evaluating(purpose) as watch:
+            scores = evaluator.score(agents, agents[0].greedy_policy(forward), seeds, watch)
+        self.evaluation_steps += evaluator.steps - before
+        _note_masks(evaluator.envs, agents)
+        return scores
+
+    @contextlib.contextmanager
+    def evaluating(self, purpose: Purpose) -> Iterator[Watcher | None]:
+        """Surrounds an evaluation, and yields what is to be called with each of its steps."""
+        yield None
 
     @staticmethod
     def assess(agent: Any, task: Any, episodes: int, seed: int, limit: int | None) -> list[float]:
@@ -194,133 +335,109 @@ class EpisodicPopulation(EnginePopulation, ABC):
                 kind = "envpool" if getattr(task, "vectorization", None) == "envpool" else "sync"
                 if isinstance(task, Task):
                     task = dataclasses.replace(task, bypass=bypass_for(agent, training=False))
-                lanes = make_vec_env(task, min(episodes, EVALUATION_ENVS), kind, evaluation=True)
-                undo.callback(lanes.close)
+                envs = make_vec_env(task, min(episodes, EVALUATION_ENVS), kind, evaluation=True)
+                undo.callback(envs.close)
             else:
-                lanes = vec_env_for(agent, task, training=False)
-            return score_agent(agent, lanes, episode_seeds(episodes, seed, *b"assess"), limit)
-
-    def resolved(self) -> dict[str, dict[str, Any]]:
-        return super().resolved() | {"environment": self.environment}
-
-    @abstractmethod
-    def _train(self, quotas: Array) -> list[list[float]]:
-        """Give each member its steps. Returns the scores of the episodes that each finished."""
-
-    def train(self, steps: int) -> list[dict[str, Any]]:
-        members = self.members
-        quotas = steps // len(members) + (np.arange(len(members)) < steps % len(members))
-        lanes, unreadable = self._training_envs, self._training_envs.unreadable
-        with self.learning() as losses:
-            finished = self._train(quotas)
-        self._spoiled = min(self._spoiled + lanes.unreadable - unreadable, steps)
-        note_masks(lanes, members)
-        self.steps += steps
-        # A few such steps are only left out. A member that has diverged causes them itself.
-        if self._spoiled > max(steps / 2, 4) and all(member.is_finite() for member in members):
-            raise RunError(
-                f"{self._spoiled:,} of a generation's {steps:,} steps held NaN or infinity. Check "
-                "the environment's observations and rewards."
-            )
-
-        metrics = []
-        for member, quota, returns, loss in zip(members, quotas, finished, losses, strict=True):
-            member.steps.append(member.steps[-1] + int(quota))
-            member.scores = (member.scores + returns)[-_KEPT_SCORES:]
-            metrics.append(loss | ({"training_return": np.mean(returns)} if returns else {}))
-        return metrics
-
-    def evaluate(
-        self, agents: Sequence[Any], episodes: int, purpose: Purpose, key: Sequence[int]
-    ) -> list[list[float]]:
-        forward = self._engine.forward_for([agent.learner for agent in agents])
-        seeds = episode_seeds(episodes, self._seed, *purpose.encode(), *key)
-        lanes, policy = self._evaluation_envs, agents[0].greedy_policy(forward)
-        with self._watching(purpose) as watch:
-            returns, steps = play_for(
-                agents[0], lanes, policy, len(agents), seeds, self._eval_steps, watch
-            )
-        self.evaluation_steps += steps
-        note_masks(lanes, agents)
-        return returns
-
-    @contextlib.contextmanager
-    def _watching(self, purpose: Purpose) -> Iterator[Callable[[Step], None] | None]:
-        """Surrounds an evaluation, and gives what is to be called with each of its steps."""
-        yield None
+                envs = vec_env_for(agent, task, training=False)
+            seeds = episode_seeds(episodes, seed, *b"assess")
+            return Evaluator(envs, limit).score_agent(agent, seeds)
 
     def state_dict(self) -> State:
-        own = {"known": dict(self._evaluation_envs.known), "rewards": self._guard.state_dict()}
-        return super().state_dict() | own
+        horizon = self.evaluator.envs.horizon
+        return super().state_dict() | {
+            "known": {} if horizon is None else {"horizon": horizon},
+            "rewards": self.reward_guard.state_dict(),
+        }
 
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
-        self._evaluation_envs.known |= state.get("known", {})
-        self._guard.load_state_dict(state.get("rewards") or self._guard.state_dict())
-
-    def close(self) -> None:
-        for lanes in self.opened:
-            lanes.close()
+        envs = self.evaluator.envs
+        envs.horizon = state.get("known", {}).get("horizon", envs.horizon)
+        if state.get("rewards"):
+            self.reward_guard.load_state_dict(state["rewards"])
 
 
-def note_masks(lanes: VecEnv, agents: Sequence[RLAlgorithm]) -> None:
+def apportion(total: int, weights: Sequence[float]) -> Indices:
+    """Whole parts in proportion to the weights. What is left goes to the largest remainders."""
+    parts, remainders = np.divmod(total * np.array(weights, np.float64), sum(weights))
+    parts[np.argsort(-remainders, kind="stable")[: total - int(parts.sum())]] += 1
+    return parts.astype(np.int64)
+
+
+def _note_masks(envs: VecEnv, agents: Sequence[RLAlgorithm]) -> None:
     for agent in agents:
-        agent.note_masks(lanes.restricted)
-    lanes.restricted = False
+        agent.note_masks(envs.masked)
+    envs.masked = False
 
 
-_log = logging.getLogger("agilerl")
-_Population = TypeVar("_Population", bound=EpisodicPopulation)
+# What `create` needs from a run's `Setup`
 
 
-@contextlib.contextmanager
-def opening(setup: Setup, default_count: int) -> Iterator["Opened"]:
-    """If the block fails, the lanes are closed again."""
-    with contextlib.ExitStack() as undo:
-        yield Opened(setup, default_count, undo)
-        undo.pop_all()
+class RunOptions(TypedDict):
+    """Keywords that the constructors of the core's populations have in common."""
+
+    seed: int
+    planned_steps: int
+    eval_steps: int | None
+    engine: str
 
 
-class Opened:
-    def __init__(self, setup: Setup, default_count: int, undo: contextlib.ExitStack) -> None:
-        environment, training = setup.manifest["environment"], setup.manifest["training"]
-        self._task, self._undo, self._wanted = setup.task, undo, environment["vectorization"]
-        self._threads = training.get("threads")
-        self.count = environment.get("num_envs") or default_count
-        self._own = max(1, math.ceil(round(self.count * setup.share, 6)))
-        self._kind = choose_vectorization(setup.task, self._wanted, self.count)
-        self._lanes: list[VecEnv] = []
-        wanted = max(min(self._own, EVALUATION_ENVS), 2 * setup.size) if setup.share else 1
-        self.evaluation = self._open(min(self.count, wanted), True)
-        spaces = self.evaluation.observation_space, self.evaluation.action_space
-        self.members = setup.algorithm.population(
-            setup.size, *spaces, seed=setup.seed, **setup.agent_options
-        )
-        if "learn" in (own := vars(setup.algorithm)) and not {"phases", "build_networks"} & set(
-            own
-        ):
-            name = setup.algorithm.__name__
-            _log.warning("A run does not call %s.learn. Declare its loss in `phases`.", name)
-        self.options: dict[str, Any] = {
-            "seed": setup.seed,
-            "planned_steps": training["steps"],
-            "eval_steps": training.get("eval_steps"),
-            "engine": training["engine"],
-        }
+def run_options(setup: Setup) -> RunOptions:
+    training = setup.manifest["training"]
+    return RunOptions(
+        seed=setup.seed,
+        planned_steps=training["steps"],
+        eval_steps=training.get("eval_steps"),
+        engine=training["engine"],
+    )
+
+
+def build_members(setup: Setup, envs: VecEnv) -> list[Any]:
+    algorithm, spaces = setup.algorithm, (envs.observation_space, envs.action_space)
+    members = algorithm.population(setup.size, *spaces, seed=setup.seed, **setup.agent_options)
+    defined = set(vars(algorithm))
+    if "learn" in defined and not {"phases", "build_networks"} & defined:
+        name = algorithm.__name__
+        _log.warning("A run does not call %s.learn. Declare its loss in `phases`.", name)
+    return members
+
+
+class RunEnvs:
+    """Opens a run's environments. If a `with` block around it fails, they are closed again."""
+
+    def __init__(self, setup: Setup, default_count: int) -> None:
+        environment = setup.manifest["environment"]
+        self.count: int = environment.get("num_envs") or default_count
+        """Of training environments, over all workers."""
+        self.threads: int | None = setup.manifest["training"].get("threads")
+        self._task, self._opened = setup.task, contextlib.ExitStack()
+        self._local_count = max(1, math.ceil(round(self.count * setup.share, 6)))
+        self._kind = choose_vectorization(setup.task, environment["vectorization"], self.count)
+        tried = environment["vectorization"] == "auto" and self._kind != "native"
+        self.trial_steps = trial_steps(self.count) if tried else 0
+        """Taken in choosing a vectorization."""
+        wanted = max(min(self._local_count, EVALUATION_ENVS), 2 * setup.size) if setup.share else 1
+        self.evaluation = self._open(min(self.count, wanted), evaluation=True)
+
+    def open_training(self) -> VecEnv:
+        return self._open(self._local_count, evaluation=False)
 
     def _open(self, count: int, evaluation: bool) -> VecEnv:
-        self._lanes.append(make_vec_env(self._task, count, self._kind, evaluation=evaluation))
-        self._undo.callback(self._lanes[-1].close)
-        return self._lanes[-1]
+        envs = make_vec_env(self._task, count, self._kind, evaluation=evaluation)
+        self._opened.callback(envs.close)
+        return envs
 
-    def training(self) -> VecEnv:
-        return self._open(self._own, False)
+    def resolved(self) -> dict[str, object]:
+        # The other kinds that `auto` may choose all give equal results.
+        kind = {"vectorization": "native"} if self._kind == "native" else {}
+        return {"num_envs": self.count, **kind}
 
-    def hand_to(self, population: _Population) -> _Population:
-        population.opened, population.threads = self._lanes, self._threads
-        population.environment = {"num_envs": self.count}
-        if self._kind == "native":  # the others that `auto` may take give equal results
-            population.environment["vectorization"] = self._kind
-        elif self._wanted == "auto":
-            population.evaluation_steps += trial_steps(self.count)
-        return population
+    def close(self) -> None:
+        self._opened.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *details: object) -> None:
+        if error is not None:
+            self.close()
