@@ -137,11 +137,11 @@ def test_a_recurrent_policy_carries_its_state():
     for obs in episodes.swapaxes(0, 1):
         *actions, state = runtime.run(None, {"obs": obs, "state": state})
         steps.append(actions)
-    for lane, episode in enumerate(episodes):
+    for index, episode in enumerate(episodes):
         agent.reset_memory()
         for obs, actions in zip(episode, steps, strict=True):
             for found, wanted in zip(actions, flatten(agent.act(obs)).values(), strict=True):
-                np.testing.assert_allclose(found[lane], wanted, atol=2e-4)
+                np.testing.assert_allclose(found[index], wanted, atol=2e-4)
     forgetful, *_ = runtime.run(None, {"obs": episodes[:, -1], "state": np.zeros_like(state)})
     assert np.abs(forgetful - steps[-1][0]).max() > 0.1
 

@@ -1,17 +1,21 @@
 import importlib.util
+import inspect
 from pathlib import Path
 
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 from torch import nn
 
 from agilerl.algorithms.dqn import DQN
+from agilerl.components import Transition
 from agilerl.components.replay_buffer import ReplayBuffer
 from agilerl.hpo.mutation import Mutations
 from agilerl.hpo.tournament import TournamentSelection
+from agilerl.plugin_api import ClassicCall, OffPolicyPopulation, as_vec_env
 from agilerl.training.train_off_policy import train_off_policy
 from agilerl.utils.utils import (
     create_population,
@@ -91,8 +95,8 @@ def test_an_agents_own_epsilon_is_not_replaced_in_silence():
 
 def test_learning_delay_counts_transitions_in_the_buffer():
     env = make_vect_envs("CartPole-v1", 3)
-    members, _ = train(env, population(env), learning_delay=90)
-    assert [member.updates for member in members] == [140] * 3
+    members, _ = train(env, population(env, learn_step=5), learning_delay=90)
+    assert [member.updates for member in members] == [14] * 3
 
 
 def test_epsilon_decays_once_per_num_envs_of_a_members_own_transitions():
@@ -112,7 +116,7 @@ def test_epsilon_decays_once_per_num_envs_of_a_members_own_transitions():
 def test_it_trains_on_the_given_object_with_its_wrappers():
     env = gymnasium.wrappers.vector.TransformReward(SyncVectorEnv([Counter] * 2), lambda r: 10 * r)
     memory = ReplayBuffer(1000)
-    _, fitnesses = train(env, population(env), memory)
+    _, fitnesses = train(env, population(env, learn_step=25), memory)
     assert fitnesses == [[20] * 3] * 2
     assert memory.sample(50)["reward"].unique().tolist() == [10]
 
@@ -165,7 +169,7 @@ def test_test_is_the_mean_over_loop_episodes_in_each_sub_environment():
     (agent,) = population(env, 1)
     assert (agent.test(env, loop=2), agent.test(Counter(4), max_steps=3)) == (4, 3)
     assert agent.fitness == [4, 3]
-    assert sum(each.steps_taken for each in env.envs) == 2 * 3 * 4
+    assert sum(sub.steps_taken for sub in env.envs) == 2 * 3 * 4
 
 
 @pytest.mark.parametrize(
@@ -187,7 +191,7 @@ def test_options_that_cannot_be_honoured_are_refused(option, cause):
 def test_weights_and_biases_offline():
     env = make_vect_envs("CartPole-v1", 2)
     options = {"project": "my-project", "dir": str(Path.cwd())}
-    train(env, population(env), wb=True, wandb_kwargs=options, INIT_HP={"MY_KEY": 1})
+    train(env, population(env, learn_step=25), wb=True, wandb_kwargs=options, INIT_HP={"MY_KEY": 1})
     (log,) = Path("wandb").glob("offline-run-*/*.wandb")
     for text in (b"my-project", b"MY_KEY", b"fitness/best", b"best/lr"):
         assert text in log.read_bytes()
@@ -196,3 +200,33 @@ def test_weights_and_biases_offline():
 def test_print_hyperparams(capsys):
     print_hyperparams(DQN.population(2, BOX, FOUR, lr=0.125))
     assert capsys.readouterr().out.count("lr=0.125") == 2
+
+
+def test_a_plugins_own_train_function_shares_the_checks_and_the_loop():
+    def train_mine(env, pop, **options):
+        arguments = dict.fromkeys(inspect.signature(ClassicCall).parameters)
+        arguments |= {"env": env, "env_name": "Task", "algo": "DQN", "pop": pop, "engine": "plain"}
+        call = ClassicCall.of(arguments | {"eval_loop": 1} | options, DQN, "value-based")
+        memory = ReplayBuffer(100)
+        return call.run(lambda pop, **kw: OffPolicyPopulation(pop, as_vec_env(env), memory, **kw))
+
+    members = DQN.population(2, Counter.observation_space, Counter.action_space, learn_step=4)
+    with pytest.warns(UserWarning, match="Nothing is saved to a without") as caught:
+        members, fitnesses = train_mine(
+            Counter(), members, max_steps=8, evo_steps=4, elite_path="a"
+        )
+    assert [warning.filename for warning in caught] == [__file__]
+    assert fitnesses == [[2, 2]] * 2 and members[0].steps == [0, 4, 8]
+    with pytest.raises(ValueError, match="one or more value-based agents"):
+        train_mine(Counter(), [])
+
+
+def test_a_stored_step_is_a_copy_that_later_changes_leave_alone():
+    obs, memory = torch.ones(1, 2, requires_grad=True), ReplayBuffer(1)
+    step = Transition(obs, [0], 2 * obs, [1.0], [False])
+    step.reward = np.array([3.0])
+    memory.add(step)
+    step.obs.zero_()
+    sample = memory.sample(1)
+    assert (sample["obs"].tolist(), sample["reward"].tolist()) == ([[1, 1]], [[3]])
+    assert obs.tolist() == [[1, 1]]

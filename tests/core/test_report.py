@@ -38,7 +38,7 @@ def embedded(path):
 
 def train(task):
     options = {"steps": 120, "population": 2, "seed": 0, "engine": "plain", "progress": False}
-    settings = SMALL_RUN | {"training.evo_steps": 20, "batch_size": 8}
+    settings = SMALL_RUN | {"training.evo_steps": 20, "batch_size": 8, "learn_step": 8}
     return agilerl.train("DQN", task, out="run", settings=settings, **options)
 
 
@@ -62,7 +62,7 @@ def test_the_page_shows_the_values_worked_out_by_hand_and_words_stay_text(page):
     assert (by_steps["median"]["x"], by_time["median"]["x"]) == ([300, 600, 900], [2.5, 5, 7.5])
     assert "target, 8" in page.texts("#fitness .key")[0]
 
-    # Member 3 takes the lane of member 0, and member 4 that of member 2.
+    # Member 3 takes the track of member 0, and member 4 that of member 2.
     line = page.charts("tree")[""]["champion's line"]
     assert (line["x"], line["y"]) == ([1, 2, None, 2, 3, None], [1, 0, None, 0, 2, None])
     assert page.hover("tree", 2, 0)[:3] == [

@@ -16,7 +16,7 @@ from agilerl.report.console import ConsoleReporter
 from agilerl.runs.folder import RunFolder
 from support import SMALL_RUN, Counter, assert_same_runs
 
-SHORT = SMALL_RUN | {"training.evo_steps": 20}
+SHORT = SMALL_RUN | {"training.evo_steps": 20, "learn_step": 8}
 START = {"event": "start", "algorithm": "DQN", "task": "[bold]x[/bold]", "population": 20}
 START |= {"budget": 900, "searched": ["gamma", "batch_size", "a_long_name_for_a_rate"]}
 

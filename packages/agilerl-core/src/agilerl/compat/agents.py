@@ -28,18 +28,19 @@ from agilerl.engine.inference import infer
 from agilerl.engine.learner import Tensors
 from agilerl.envs.masks import as_mask, in_observation, key_in_space
 from agilerl.envs.players import PATH, Players
-from agilerl.envs.records import Array, several
-from agilerl.envs.spaces import leaves_of, nest
+from agilerl.envs.spaces import Array, leaves_of, nest, vector_value
 from agilerl.errors import UsageError, integer, number
 from agilerl.protocols import average
-from agilerl.training.epochs import learn_from
 from agilerl.training.evaluation import episode_seeds, score_agent, vec_env_for
+from agilerl.training.on_policy import learn_from
 
+_Experiences = Mapping[str, Any]
+"""A buffer's sample, or any mapping like it."""
 _Method = TypeVar("_Method", bound=Callable[..., object])
 _METHODS: dict[tuple[type, str], Callable[..., object]] = {}
 
 
-def method(kind: type, name: str) -> Callable[[_Method], _Method]:
+def _method(kind: type, name: str) -> Callable[[_Method], _Method]:
     def register(function: _Method) -> _Method:
         function.__name__, function.__qualname__ = name, f"{kind.__name__}.{name}"
         _METHODS[kind, name] = function
@@ -49,13 +50,14 @@ def method(kind: type, name: str) -> Callable[[_Method], _Method]:
 
 
 def find_method(owner: type, name: str) -> Callable[..., object]:
+    """`RLAlgorithm` calls this lazily, so that it need not import this package."""
     for kind in owner.__mro__:
         if (kind, name) in _METHODS:
             return _METHODS[kind, name]
     raise AttributeError(f"{owner.__name__!r} has no attribute {name!r}")
 
 
-@method(RLAlgorithm, "test")
+@_method(RLAlgorithm, "test")
 def _test(
     self: RLAlgorithm,
     env: object,
@@ -63,14 +65,14 @@ def _test(
     max_steps: int | None = None,
     loop: int = 1,
 ) -> float:
-    """The mean return of `loop` greedy episodes in each sub-environment. Joins `fitness`."""
+    """Append to `fitness` the mean return of `loop` greedy episodes in each sub-environment."""
     envs = vec_env_for(self, env, swap_channels, training=False)
-    seeds = episode_seeds(integer("loop", loop) * envs.count, int(self.rng.integers(2**31)))
+    seeds = episode_seeds(integer("loop", loop) * envs.num_envs, int(self.rng.integers(2**31)))
     self.fitness.append(average(score_agent(self, envs, seeds, max_steps)))
     return self.fitness[-1]
 
 
-@method(DQN, "get_action")
+@_method(DQN, "get_action")
 def _dqn_action(self: DQN, obs: object, epsilon: float = 0.0, action_mask: object = None) -> Array:
     """Epsilon-greedy actions, one for each observation. In the mask, 1 marks a legal one."""
     output, mask = _outputs(self, obs, action_mask)
@@ -80,28 +82,28 @@ def _dqn_action(self: DQN, obs: object, epsilon: float = 0.0, action_mask: objec
     return self.choose(output, mask)
 
 
-@method(DQN, "learn")
-def _dqn_learn(self: DQN, experiences: Mapping[str, Any]) -> float:
+@_method(DQN, "learn")
+def _dqn_learn(self: DQN, experiences: _Experiences) -> float:
     """Take one update on a batch, and return its loss."""
     return _update(self, experiences)[0]["loss"]
 
 
-@method(RainbowDQN, "get_action")
+@_method(RainbowDQN, "get_action")
 def _rainbow_action(
     self: RainbowDQN, obs: object, action_mask: object = None, training: bool = True
 ) -> Array:
-    """Greedy actions under fresh weight noise. Your own network explores by `eps_end`."""
+    """Greedy actions under fresh weight noise. A user's own network explores by `eps_end`."""
     training = training and self.training
     if training and (noise := self.acting_noise([self], self.rng)):
         return self.choose(*_outputs(self, obs, action_mask, **noise))
     return _dqn_action(self, obs, self.eps_end * training, action_mask)
 
 
-@method(RainbowDQN, "learn")
+@_method(RainbowDQN, "learn")
 def _rainbow_learn(
     self: RainbowDQN,
-    experiences: Mapping[str, Any],
-    n_experiences: Mapping[str, Any] | None = None,
+    experiences: _Experiences,
+    n_experiences: _Experiences | None = None,
     per: bool = False,
 ) -> tuple[float, Tensor | None, Array | None]:
     """Take one update. Returns the loss and, with `per`, the rows and their new priorities."""
@@ -111,7 +113,7 @@ def _rainbow_learn(
     return losses["loss"], experiences["idxs"] if per else None, priorities if per else None
 
 
-@method(DDPG, "get_action")
+@_method(DDPG, "get_action")
 def _ddpg_action(self: DDPG, obs: object, training: bool = True) -> Array:
     """[observations, *action shape], within the environment's bounds."""
     output, mask = _outputs(self, obs)
@@ -126,7 +128,7 @@ def _ddpg_action(self: DDPG, obs: object, training: bool = True) -> Array:
     return action
 
 
-@method(DDPG, "reset_action_noise")
+@_method(DDPG, "reset_action_noise")
 def _reset_noise(self: DDPG, indices: Sequence[int]) -> None:
     """Start the noise again for the environments whose episodes have ended."""
     if (noise := self.action_noise) is not None:
@@ -134,7 +136,7 @@ def _reset_noise(self: DDPG, indices: Sequence[int]) -> None:
         noise[np.isin(np.arange(len(noise)), ended)] = 0
 
 
-@method(SAC, "get_action")
+@_method(SAC, "get_action")
 def _sac_action(self: SAC, obs: object, training: bool = True) -> Array:
     """[observations, *action shape], within the environment's bounds."""
     output, mask = _outputs(self, obs)
@@ -143,16 +145,16 @@ def _sac_action(self: SAC, obs: object, training: bool = True) -> Array:
     return self.choose(output, mask)
 
 
-@method(ContinuousAlgorithm, "learn")
+@_method(ContinuousAlgorithm, "learn")
 def _actor_critic_learn(
-    self: ContinuousAlgorithm, experiences: Mapping[str, Any]
+    self: ContinuousAlgorithm, experiences: _Experiences
 ) -> tuple[float | None, float]:
     """Take one update. Returns the actor's loss, if that was due, and the critics'."""
     losses, _ = _update(self, experiences)
     return losses.get("actor_loss"), losses["critic_loss"]
 
 
-@method(OnPolicyAlgorithm, "get_action")
+@_method(OnPolicyAlgorithm, "get_action")
 def _on_policy_action(
     self: OnPolicyAlgorithm,
     obs: object,
@@ -177,13 +179,13 @@ def _on_policy_action(
         calls.append(ActionCall(decision.action, decision.log_prob.copy(), mask, state))
         while len(calls) > max(self.learn_step, 10_000):
             calls.popleft()
-    action = several(self.action_space, self.choose(output, mask))
+    action = vector_value(self.action_space, self.choose(output, mask))
     result = action, decision.log_prob, decision.entropy, mean + deviation * decision.value
     return (*result, decision.state) if self.recurrent else result
 
 
-@method(OnPolicyAlgorithm, "learn")
-def _on_policy_learn(self: OnPolicyAlgorithm, experiences: Sequence[Any] | None = None) -> float:
+@_method(OnPolicyAlgorithm, "learn")
+def _on_policy_learn(self: OnPolicyAlgorithm, experiences: Sequence[object] | None = None) -> float:
     """Run the epochs on what `collect_rollouts` gathered, and return the mean loss.
 
     Or on `(obs, actions, log_probs, rewards, dones, values, next_obs, next_done)`, of which the
@@ -199,7 +201,7 @@ def _on_policy_learn(self: OnPolicyAlgorithm, experiences: Sequence[Any] | None 
 
 
 def _inputs(agent: RLAlgorithm, obs: object, action_mask: object) -> tuple[Tensors, Array]:
-    """What `act` would refuse is only warned of, so that one step does not end a loop."""
+    """Where `act` raises, this only warns, so that one step does not end a loop."""
     inputs, mask = agent.read_inputs(obs, action_mask)
     if not all_finite(inputs):
         warnings.warn("An observation holds NaN or infinity.", stacklevel=1)
@@ -221,15 +223,15 @@ def _outputs(
 
 
 def _update(
-    agent: OffPolicyAlgorithm, experiences: Any, longer: Any = None
-) -> tuple[dict[str, Any], Array]:
-    """One update on the plain path, from a buffer's sample or any mapping like it.
+    agent: OffPolicyAlgorithm, experiences: _Experiences, n_step_batch: _Experiences | None = None
+) -> tuple[dict[str, float], Array]:
+    """One update on the plain path, which returns the losses and each sample's error.
 
-    `longer` holds the same transitions as n-step windows. Returns the losses and the errors.
+    `n_step_batch` holds the same transitions as n-step windows.
     """
     single = batch = _table(agent, experiences, 1)
-    if longer is not None:
-        batch = single | _table(agent, longer, agent.n_step)
+    if n_step_batch is not None:
+        batch = single | _table(agent, n_step_batch, agent.n_step)
     elif (agent.n_step > 1 or agent.players) and isinstance(experiences, Sample):
         windows = experiences.lengthened(agent.n_step, agent.gamma)
         batch = single | {name: value.to(agent.device) for name, value in windows.items()}
@@ -249,17 +251,18 @@ def _update(
     return {name: loss.tolist() for name, loss in losses.items()}, errors.cpu().numpy()
 
 
-def _table(agent: OffPolicyAlgorithm, given: Any, steps: int) -> Tensors:
-    if not hasattr(given, "keys"):
+def _table(agent: OffPolicyAlgorithm, given: _Experiences, steps: int) -> Tensors:
+    """A batch as the learner takes it. Its rewards span this many `steps`."""
+    if not hasattr(given, "keys"):  # a tuple
         given = dict(zip(REQUIRED, given, strict=True))
     if missing := [name for name in REQUIRED if name not in given]:
         raise UsageError(f"A batch needs {', '.join(REQUIRED)}; missing: {missing}.")
     table = {name: torch.as_tensor(given[name]) for name in ("action", MASK) if name in given}
-    for name, column in (("reward",) * 2, ("discount",) * 2, ("weight", "weights")):
+    for name, column in (("reward", "reward"), ("discount", "discount"), ("weight", "weights")):
         if column in given:
             table[name] = torch.as_tensor(given[column]).float().reshape(-1)
-    going_on = 1 - torch.as_tensor(given["done"]).float().reshape(-1)
-    table.setdefault("discount", agent.gamma**steps * going_on)
+    continues = 1 - torch.as_tensor(given["done"]).float().reshape(-1)
+    table.setdefault("discount", agent.gamma**steps * continues)
     for name in ("obs", "next_obs"):
         table |= {name + path: x for path, x in agent.encoding.batch(given[name]).items()}
     if (key := key_in_space(agent.observation_space, agent.action_space)) and MASK not in table:

@@ -1,97 +1,26 @@
 """The replay buffers of a hand-written loop, and the transitions that it gives them."""
 
 import copy
-import math
 import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from agilerl.compat.final_obs import AfterReset, final_observations, note_transition
 from agilerl.data.priorities import Priorities, importance
 from agilerl.data.replay import Indices, ReplayStorage
-from agilerl.data.replay import row_bytes as row_bytes
 from agilerl.envs.players import RESERVED
 from agilerl.envs.spaces import field_of, flatten, leaves_of, nest
 from agilerl.errors import UsageError, integer, number
+from agilerl.protocols import State
 
+REQUIRED = ("obs", "action", "reward", "next_obs", "done")
 _OBSERVATIONS = ("obs", "next_obs")
-
-
-def _tensor(name: str, value: Any) -> Tensor:
-    """A copy of `value`, in single precision if it is floating."""
-    try:
-        data = (
-            value.detach().clone() if isinstance(value, Tensor) else torch.tensor(np.array(value))
-        )
-    except (TypeError, ValueError):
-        raise UsageError(f"`{name}` must be an array of numbers, not {value!r}.") from None
-    return data.float() if data.is_floating_point() else data
-
-
-def _flat(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """One entry for each leaf of the observations. Elsewhere a tuple is a row of numbers."""
-    table: dict[str, Any] = {}
-    for name, value in fields.items():
-        table |= flatten(value, name) if name in _OBSERVATIONS else {name: value}
-    return table
-
-
-def _nested(table: Mapping[str, Any]) -> dict[str, Any]:
-    return {field: nest(table, field) for field in dict.fromkeys(map(field_of, table))}
-
-
-def _tensors(fields: Mapping[str, Any]) -> dict[str, Tensor]:
-    """A flat copy of a step, with the right `next_obs` where `make_vect_envs` has reset."""
-    given = _flat(fields)
-    table = {name: _tensor(name, value) for name, value in given.items()}
-    if isinstance(fields, Transition) or not {"reward", "done"} <= table.keys():
-        return table
-    marked = any(type(leaf) is AfterReset for leaf in given.values())
-    _reuse.check(given)
-    if not note_transition() and not marked:
-        return table
-    arrays = {
-        name: leaf if isinstance(leaf, np.ndarray) else table[name].numpy(force=True)
-        for name, leaf in given.items()
-    }
-    before, after = (leaves_of(arrays, field) for field in _OBSERVATIONS)
-    reached, truncated = final_observations(before, after, arrays["reward"], arrays["done"])
-    for path, leaf in reached.items():
-        name = "next_obs" + path
-        table[name] = _tensor(name, leaf).to(table[name].device)
-    if truncated is not None and "truncated" not in table:
-        table["truncated"] = torch.tensor(truncated).reshape(table["done"].shape)
-    return table
-
-
-class _Reuse(threading.local):
-    """Notices an environment that gives one array again and again, with new values."""
-
-    last: tuple[np.ndarray, np.ndarray] | None = None
-
-    def check(self, step: Mapping[str, object]) -> None:
-        last, self.last = self.last, None
-        leaves = {name: leaf for name, leaf in step.items() if name[:3] == "obs"}
-        if not leaves or any(step.get(f"next_{name}") is not own for name, own in leaves.items()):
-            return
-        if not isinstance(both := next(iter(leaves.values())), np.ndarray):
-            return
-        if not any(_tensor(key, step.get(key, False)).any() for key in ("done", "truncated")):
-            self.last = both, both.copy()
-        if last and last[0] is both and not np.array_equal(*last, equal_nan=True):
-            raise UsageError(
-                "obs and next_obs are one array, which the environment writes into at each step. "
-                "Keep a copy of obs before you step."
-            )
-
-
-_reuse = _Reuse()
 
 
 class Transition(Mapping[str, Any]):
@@ -103,12 +32,12 @@ class Transition(Mapping[str, Any]):
 
     def __init__(
         self,
-        obs: Any,
-        action: Any,
-        next_obs: Any,
-        reward: Any,
-        done: Any,
-        truncated: Any = None,
+        obs: object,
+        action: object,
+        next_obs: object,
+        reward: object,
+        done: object,
+        truncated: object = None,
         *,
         batch_size: Sequence[int] | None = None,
     ) -> None:
@@ -116,18 +45,18 @@ class Transition(Mapping[str, Any]):
         if truncated is not None:
             given["truncated"] = truncated
         self.batch_size = batch_size
-        tensors = _nested(_tensors(given))
+        tensors = _nested(_step_table(given))
         self._names = tuple(tensors)
         vars(self).update(tensors)
 
-    def unsqueeze(self, dim: int) -> "Transition":
+    def unsqueeze(self, dim: int) -> Self:
         """Give one environment's step a batch axis."""
-        twin = copy.copy(self)
+        batched = copy.copy(self)
         fields = {name: value.unsqueeze(dim) for name, value in _flat(self).items()}
-        vars(twin).update(_nested(fields), batch_size=[1])
-        return twin
+        vars(batched).update(_nested(fields), batch_size=[1])
+        return batched
 
-    def to_tensordict(self) -> "Transition":
+    def to_tensordict(self) -> Self:
         """The transition itself, which is already what `ReplayBuffer.add` takes."""
         return self
 
@@ -143,29 +72,26 @@ class Transition(Mapping[str, Any]):
         return len(self._names)
 
 
-REQUIRED = ("obs", "action", "reward", "next_obs", "done")
-
-
 class Sample(dict[str, Any]):
     """A batch that knows where it came from, so that a learner can lengthen it to n steps."""
 
     buffer: "ReplayBuffer"
-    rows: Tensor
+    indices: Indices
 
-    def to(self, device: str | torch.device) -> "Sample":
+    def to(self, device: str | torch.device) -> Self:
         self.update(_nested({name: value.to(device) for name, value in _flat(self).items()}))
         return self
 
     def lengthened(self, n_step: int, gamma: float) -> dict[str, Tensor]:
         """The fields, by flat name, that change when each step becomes a window of `n_step`."""
-        own = _flat(self)
-        for name, value in self.buffer._rows(self.rows.numpy()).items():
+        current = _flat(self)
+        for name, value in self.buffer.rows(self.indices).items():
             stored = value.flatten()
-            if not torch.equal(torch.as_tensor(own.get(name, [])).flatten().to(stored), stored):
+            if not torch.equal(torch.as_tensor(current.get(name, [])).flatten().to(stored), stored):
                 message = f"`{name}` was changed after sampling, so the batch is learned as single"
                 warnings.warn(f"{message} steps, whatever n_step is.", stacklevel=1)
                 return {}
-        window = self.buffer._windows(self.rows, torch.tensor(n_step), torch.tensor(gamma))
+        window = self.buffer.windows(self.indices, n_step, gamma)
         return {name: v for name, v in window.items() if field_of(name) not in ("obs", "action")}
 
 
@@ -183,19 +109,25 @@ class ReplayBuffer(ReplayStorage):
         super().__init__(max_size, device)
         self._seed = seed
         self._rng: np.random.Generator | None = None
-        self._open = np.empty(0, np.int64)  # the last `add`'s numbers; -1 where an episode ended
+        self._open = np.empty(0, np.int64)
+        """The numbers of the last `add`'s rows, with -1 where an episode ended."""
 
     @property
     def size(self) -> int:
         return len(self)
 
-    def add(self, batch: Mapping[str, Any]) -> None:
+    def add(self, batch: Mapping[str, object]) -> None:
         """Store a mapping of batched arrays. Further fields, such as `next_action_mask`, are kept.
 
         Observations may be dicts or tuples of arrays. A row continues the same row of the previous
         call if it starts where that one stopped. A bandit's pulls need only `obs` and `reward`.
         """
-        rows = {name: value.to(self.device) for name, value in _tensors(batch).items()}
+        if isinstance(batch, Transition):  # it holds copies, with the right `next_obs`
+            rows = {name: _tensor(name, value, False) for name, value in _flat(batch).items()}
+        else:
+            rows = _step_table(batch)
+        if self.device.type != "cpu" or not all(value.is_cpu for value in rows.values()):
+            rows = {name: value.to(self.device) for name, value in rows.items()}
         fields = set(map(field_of, rows))
         if fields - {"action"} == {"obs", "reward"}:
             rows["done"] = torch.ones(rows["reward"].numel(), device=self.device)
@@ -208,33 +140,38 @@ class ReplayBuffer(ReplayStorage):
                     f"`{name}` has shape {tuple(value.shape)}, but there are {count} rewards. "
                     "Every field needs a batch axis; for one step, call `unsqueeze(0)`."
                 )
-        ended = (rows["done"] != 0).reshape(-1)
+        ended = _flags(rows["done"])
         if "truncated" in rows:
-            ended = ended | (rows.pop("truncated") != 0).reshape(-1)
-        if _has_nan(rows):
-            rows |= _last_readings(rows, ended)
-        previous = np.full(count, -1)
-        if 0 < count == len(self._open):
-            rows, previous = self._fit(rows), self._open
-            stopped = self._links.next_obs(self._columns, previous % self.max_size)
-            for name, leaf in stopped.items():
-                goes_on = (leaf == rows[name.removeprefix("next_")]).reshape(count, -1).all(dim=1)
-                previous = np.where(goes_on.cpu().numpy(), previous, -1)
-        self._open = np.where(ended.cpu().numpy(), -1, self._append(rows, previous))
+            ended = ended | _flags(rows.pop("truncated"))
+        if ended.any():
+            rows |= _finite_final_obs(rows, torch.from_numpy(ended).to(self.device))
+        self._open = np.where(ended, -1, self.append(rows, self._predecessors(rows, count)))
+
+    def _predecessors(self, rows: Mapping[str, Tensor], count: int) -> Indices:
+        """The number of the row that each new one continues, or -1."""
+        if not 0 < count == len(self._open):
+            return np.full(count, -1)
+        previous = self._open
+        for name, expected in self.next_obs(previous % self.max_size).items():
+            obs = rows.get(name.removeprefix("next_"))
+            if obs is not None and obs.numel() == expected.numel():  # or else `append` refuses it
+                same = (obs.reshape(expected.shape) == expected).numpy(force=True)
+                previous = np.where(same.reshape(count, -1).all(1), previous, -1)
+        return previous
 
     def sample(self, batch_size: int, *, return_idx: bool = False) -> dict[str, Any]:
         """Uniform draws with replacement. Scalar fields have shape (batch_size, 1)."""
-        places = self._draw(self._generator(), integer("batch_size", batch_size))
-        sample = self._sample(places)
+        indices = self.draw(self._generator(), integer("batch_size", batch_size))
+        sample = self._sample(indices)
         if return_idx:
-            sample["idxs"] = torch.tensor(places[:, None], device=self.device)
+            sample["idxs"] = torch.tensor(indices[:, None], device=self.device)
         return sample
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         rng = self._rng and self._rng.bit_generator.state
         return super().state_dict() | {"open": self._open.copy(), "rng": rng}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
         self._open = state["open"].copy()
         if state["rng"]:
@@ -247,22 +184,21 @@ class ReplayBuffer(ReplayStorage):
             self._rng = np.random.default_rng(seed)
         return self._rng
 
-    def _sample(self, places: Indices) -> dict[str, Any]:
-        sample = Sample(_presented(self._rows(places)))
-        sample.buffer, sample.rows = self, torch.from_numpy(places)
+    def _sample(self, indices: Indices) -> dict[str, Any]:
+        sample = Sample(_presented(self.rows(indices)))
+        sample.buffer, sample.indices = self, indices
         return sample
 
-    def _places(self, idxs: Any) -> Indices:
-        """A caller's `idxs`, checked."""
-        self._refuse_empty()
-        places = _vector("idxs", idxs)
-        wrong = ~((places >= 0) & (places < len(self)) & (places == places.round()))
+    def _checked(self, idxs: ArrayLike | Tensor) -> Indices:
+        self.refuse_empty()
+        indices = _vector("idxs", idxs)
+        wrong = ~((indices >= 0) & (indices < len(self)) & (indices == indices.round()))
         if wrong.any():
             raise UsageError(
                 f"`idxs` must be whole numbers from 0 to {len(self) - 1:,}, the rows that the "
-                f"buffer holds, but one is {places[wrong][0]:.12g}."
+                f"buffer holds, but one is {indices[wrong][0]:.12g}."
             )
-        return places.astype(np.int64)
+        return indices.astype(np.int64)
 
 
 class PrioritizedReplayBuffer(ReplayBuffer):
@@ -287,37 +223,37 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         """Stratified draws, with their `idxs` and importance `weights`, whose largest is 1."""
         count, beta = integer("batch_size", batch_size), number("beta", beta, 0)
         uniforms = (np.arange(count) + self._generator().random(count)) / count
-        (places,), (probabilities,) = self._priorities.draw(uniforms[None])
-        sample = self._sample(places)
-        for name, value in (("weights", importance(probabilities, beta)), ("idxs", places)):
+        (indices,), (probabilities,) = self._priorities.draw(uniforms[None])
+        sample = self._sample(indices)
+        for name, value in (("weights", importance(probabilities, beta)), ("idxs", indices)):
             sample[name] = torch.tensor(value[:, None], device=self.device)
         return sample
 
-    def update_priorities(self, idxs: Any, priorities: Any) -> None:
+    def update_priorities(self, idxs: ArrayLike | Tensor, priorities: ArrayLike | Tensor) -> None:
         """Set the priorities of sampled rows, before the power `alpha`."""
-        places, values = self._places(idxs), _vector("priorities", priorities)
-        if len(places) != len(values):
-            raise UsageError(f"There are {len(places)} idxs, but {len(values)} priorities.")
+        indices, values = self._checked(idxs), _vector("priorities", priorities)
+        if len(indices) != len(values):
+            raise UsageError(f"There are {len(indices)} idxs, but {len(values)} priorities.")
         wrong = ~np.isfinite(values) | (values < 0)
         if wrong.any():
             raise UsageError(
                 f"Priorities must be finite and not negative, but one is {values[wrong][0]:g}."
             )
-        self._priorities.update(np.zeros_like(places), places, values**self.alpha)
+        self._priorities.update(np.zeros_like(indices), indices, values**self.alpha)
 
-    def state_dict(self) -> dict[str, Any]:
-        own = {"alpha": self.alpha, "priorities": self._priorities.state_dict()}
-        return super().state_dict() | own
+    def state_dict(self) -> State:
+        priorities = self._priorities.state_dict()
+        return super().state_dict() | {"alpha": self.alpha, "priorities": priorities}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         if state.get("alpha", self.alpha) != self.alpha:
             raise UsageError(f"The saved buffer's alpha was {state['alpha']}, not {self.alpha}.")
         super().load_state_dict(state)
-        equal = {"values": np.ones((1, len(self))), "largest": np.ones(1)}  # for a uniform buffer's
+        equal = {"values": np.ones((1, len(self))), "largest": np.ones(1)}  # if it was uniform
         self._priorities.load_state_dict(state.get("priorities", equal))
 
-    def _append(self, rows: Mapping[str, Tensor], previous: Indices) -> Indices:
-        numbers = super()._append(rows, previous)
+    def append(self, rows: Mapping[str, Tensor], previous: Indices) -> Indices:
+        numbers = super().append(rows, previous)
         self._priorities.add(numbers[numbers >= 0] % self.max_size)
         return numbers
 
@@ -341,33 +277,113 @@ class MultiStepReplayBuffer(ReplayBuffer):
         super().__init__(max_size, device, seed=seed)
         self.n_step, self.gamma = integer("n_step", n_step, high=1000), number("gamma", gamma, 0, 1)
 
-    def add(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:  # type: ignore[override]
+    def add(self, batch: Mapping[str, object]) -> Mapping[str, object]:  # type: ignore[override]
         """Store `batch` and return it. Another buffer of this size gives it the same indices."""
         super().add(batch)
         return batch
 
-    def sample_from_indices(self, idxs: Any) -> dict[str, Any]:
+    def sample_from_indices(self, idxs: ArrayLike | Tensor) -> dict[str, Any]:
         """The windows that begin at these rows."""
-        return self._sample(self._places(idxs))
+        return self._sample(self._checked(idxs))
 
-    def _sample(self, places: Indices) -> dict[str, Any]:
-        last, sums = self._walk(places, self.n_step, self.gamma)
-        return _presented(self._gather(self._columns, places, last) | sums)
-
-
-def _has_nan(rows: Mapping[str, Tensor]) -> bool:
-    return not all(math.isfinite(x.sum()) for name, x in rows.items() if name[:8] == "next_obs")
+    def _sample(self, indices: Indices) -> dict[str, Any]:
+        return _presented(self.windows(indices, self.n_step, self.gamma, all_columns=True))
 
 
-def _last_readings(rows: Mapping[str, Tensor], ended: Tensor) -> dict[str, Tensor]:
-    """NaN in an episode's last observation must not take its last reward out of the replay."""
-    held: dict[str, Tensor] = {}
-    for path, after in leaves_of(rows, "next_obs").items():
-        before = rows.get("obs" + path)
-        if before is not None and before.shape == after.shape and RESERVED not in path:
-            lost = ~after.isfinite() & ended.reshape(-1, *[1] * (after.ndim - 1))
-            held |= {"next_obs" + path: torch.where(lost, before, after)} if lost.any() else {}
-    return held
+# Tables are flat, with an entry for each leaf of an observation. Callers see them nested.
+
+
+def _flat(fields: Mapping[str, object]) -> dict[str, Any]:
+    """Only observations nest. Elsewhere a tuple is a row of numbers."""
+    table: dict[str, object] = {}
+    for name, value in fields.items():
+        if name in _OBSERVATIONS and not isinstance(value, Tensor):
+            table |= flatten(value, name)
+        else:
+            table[name] = value
+    return table
+
+
+def _nested(table: Mapping[str, Tensor]) -> dict[str, Any]:
+    if "[" not in "".join(table):
+        return dict(table)
+    return {field: nest(table, field) for field in dict.fromkeys(map(field_of, table))}
+
+
+def _tensor(name: str, value: object, clone: bool = True) -> Tensor:
+    """In single precision if it is floating. Without `clone`, it may share a tensor's memory."""
+    if isinstance(value, Tensor):
+        data = value.detach().clone() if clone or value.requires_grad else value
+    else:
+        try:
+            data = torch.from_numpy(np.array(value))
+        except (TypeError, ValueError):
+            raise UsageError(f"`{name}` must be an array of numbers, not {value!r}.") from None
+    return data.float() if data.dtype is not torch.float32 and data.is_floating_point() else data
+
+
+def _flags(values: Tensor) -> NDArray[np.bool_]:
+    return values.numpy(force=True).reshape(-1) != 0
+
+
+def _step_table(fields: Mapping[str, object]) -> dict[str, Tensor]:
+    """A copy of a step, with the right `next_obs` where `make_vect_envs` has reset."""
+    given = _flat(fields)
+    table = {name: _tensor(name, value) for name, value in given.items()}
+    if "reward" not in table or "done" not in table:
+        return table
+    _aliasing.check(given)
+    if not note_transition() and AfterReset not in map(type, given.values()):
+        return table
+    arrays = {
+        name: leaf if isinstance(leaf, np.ndarray) else table[name].numpy(force=True)
+        for name, leaf in given.items()
+    }
+    obs, next_obs = (leaves_of(arrays, field) for field in _OBSERVATIONS)
+    final, truncated = final_observations(obs, next_obs, arrays["reward"], arrays["done"])
+    for path, leaf in final.items():
+        name = "next_obs" + path
+        table[name] = _tensor(name, leaf).to(table[name].device)
+    if truncated is not None and "truncated" not in table:
+        table["truncated"] = torch.tensor(truncated).reshape(table["done"].shape)
+    return table
+
+
+class _AliasingCheck(threading.local):
+    """Notices an environment that returns one array at every step, with new values."""
+
+    last: tuple[np.ndarray, np.ndarray] | None = None
+    """The array that was both `obs` and `next_obs` in the last step, and its values then."""
+
+    def check(self, step: Mapping[str, object]) -> None:
+        last, self.last = self.last, None
+        obs = {name: leaf for name, leaf in step.items() if name[:3] == "obs"}
+        if not obs or any(step.get(f"next_{name}") is not leaf for name, leaf in obs.items()):
+            return
+        if not isinstance(shared := next(iter(obs.values())), np.ndarray):
+            return
+        if not any(_tensor(key, step.get(key, False)).any() for key in ("done", "truncated")):
+            self.last = shared, shared.copy()
+        if last and last[0] is shared and not np.array_equal(*last, equal_nan=True):
+            raise UsageError(
+                "obs and next_obs are one array, which the environment writes into at each step. "
+                "Keep a copy of obs before you step."
+            )
+
+
+_aliasing = _AliasingCheck()
+
+
+def _finite_final_obs(rows: Mapping[str, Tensor], ended: Tensor) -> dict[str, Tensor]:
+    """NaN in a final observation would drop the episode's last reward, so `obs` stands in."""
+    mended: dict[str, Tensor] = {}
+    for path, next_obs in leaves_of(rows, "next_obs").items():
+        if not next_obs.is_floating_point() or next_obs.sum().isfinite() or RESERVED in path:
+            continue
+        if (obs := rows.get("obs" + path)) is not None and obs.shape == next_obs.shape:
+            lost = ~next_obs.isfinite() & ended.reshape(-1, *[1] * (next_obs.ndim - 1))
+            mended |= {"next_obs" + path: torch.where(lost, obs, next_obs)} if lost.any() else {}
+    return mended
 
 
 def _presented(table: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -375,7 +391,7 @@ def _presented(table: Mapping[str, Tensor]) -> dict[str, Any]:
     return _nested({name: v[:, None] if v.ndim == 1 else v for name, v in table.items()})
 
 
-def _vector(name: str, given: Any) -> NDArray[np.float64]:
+def _vector(name: str, given: ArrayLike | Tensor) -> NDArray[np.float64]:
     try:
         host = given.detach().cpu().double().numpy() if isinstance(given, Tensor) else given
         values = np.asarray(host, np.float64)

@@ -14,11 +14,11 @@ from agilerl.algorithms.base import EvolvableAlgorithm
 from agilerl.algorithms.hyperparameter import declared, spellings
 from agilerl.distributed import Ranks
 from agilerl.errors import UsageError, integer, nearest, number
-from agilerl.hpo.evolution import NO_MUTATION, Mutator, offspring
-from agilerl.hpo.selection import Tournament, standing
+from agilerl.hpo.mutations import NO_MUTATION, Mutator
+from agilerl.hpo.strategies import Tournament, evolve, standing
 from agilerl.plugins.registry import registry
-from agilerl.protocols import Algorithm, MutationSettings
-from agilerl.training.data_parallel import agree
+from agilerl.protocols import Algorithm, MutationSettings, Proposal
+from agilerl.training.parallel import sync_members
 
 _Agent = TypeVar("_Agent", bound=Algorithm)
 _SPELLINGS = {"lambda": "lamb"}
@@ -130,8 +130,9 @@ class TournamentSelection:
         elite = max(population, key=lambda member: standing(member, self.eval_loop))
         # Drawn from the members' own generators, so that their seed fixes the whole search.
         rng = np.random.default_rng([member.rng.integers(2**63) for member in population])
-        elite, winners = elite.clone(), offspring(population, self.parents(population, rng))
-        agree([elite, *winners])
+        proposals = [Proposal(parent) for parent in self.parents(population, rng)]
+        elite, winners = elite.clone(), evolve(population, proposals)
+        sync_members([elite, *winners])
         return elite, winners
 
 
@@ -183,5 +184,5 @@ class Mutations:
                 member.mut = "None"
             else:
                 self._mutator.mutate(member, self._rng or member.rng, always=pre_training_mut)
-        agree(population)
+        sync_members(population)
         return list(population)

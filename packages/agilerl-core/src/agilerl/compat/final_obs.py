@@ -13,7 +13,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from agilerl.envs.records import Array
+from agilerl.envs.spaces import Array
 from agilerl.errors import UsageError
 
 _Array = TypeVar("_Array", bound=np.ndarray)

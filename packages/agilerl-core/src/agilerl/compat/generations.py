@@ -6,23 +6,26 @@ from dataclasses import dataclass, fields
 from itertools import takewhile
 from typing import Any, Generic, Self, TypeVar
 
+import numpy as np
+
 from agilerl.algorithms.agent import RLAlgorithm
 from agilerl.compat.evolution import Mutations, TournamentSelection
 from agilerl.distributed import Ranks
 from agilerl.errors import UsageError, integer, number
+from agilerl.hpo.strategies import Evolution
 from agilerl.plugins.registry import registry
-from agilerl.protocols import Population, Reporter
+from agilerl.protocols import Algorithm, GenerationRecord, Proposal, Reporter, Trainable
 from agilerl.report.console import ConsoleReporter
 from agilerl.report.guard import Guarded
 from agilerl.storage import PathLike
-from agilerl.training.data_parallel import DataParallel, agree
 from agilerl.training.loop import Loop, Plan
+from agilerl.training.parallel import DataParallel, sync_members
 
 _Agent = TypeVar("_Agent", bound=RLAlgorithm)
 
 
 def run_generations(
-    population: Population,
+    population: Trainable,
     task: str,
     *,
     steps: int,
@@ -48,30 +51,44 @@ def run_generations(
     threads = population.resolved()["training"]["threads"]
     plan = Plan(steps, generation_steps, episodes, target, target is not None, threads)
 
-    def evolve(members: list[Any], generation: int) -> list[Any]:
-        if evolves and not evolves():
-            return members
-        members = tournament.select(members)[1] if tournament else members
-        return mutation.mutation(members) if mutation else members
-
-    if (
-        steps
-        and evolve_first
-        and all(member.steps[-1] and member.fitness for member in population.members)
-    ):
-        population.members = evolve(population.members, 0)
-    elif steps and mutation and not min(member.steps[-1] for member in population.members):
-        population.members = mutation.mutation(population.members, pre_training_mut=True)
+    strategy, members = _SelectThenMutate(tournament, mutation, evolves), population.members
+    if steps and evolve_first and all(member.steps[-1] and member.fitness for member in members):
+        population.members = strategy.next_members(members)
+    elif steps and mutation and not min(member.steps[-1] for member in members):
+        population.members = mutation.mutation(members, pre_training_mut=True)
     reporters: list[Reporter] = []
     if wandb is not None:
         reporters.append(registry().load("reporter", "wandb")(**wandb))
     if verbose:
         reporters.append(ConsoleReporter())
-    loop = Loop(population, evolve, plan, list(map(Guarded, reporters)))
+    loop = Loop(population, Evolution(strategy), plan, list(map(Guarded, reporters)))
     with loop.running():
         loop.announce(task, settings or {})
         loop.run(after or (lambda: None))
     return loop.fitnesses
+
+
+@dataclass
+class _SelectThenMutate:
+    """AgileRL's two objects as a strategy. They draw from generators of their own."""
+
+    tournament: TournamentSelection | None
+    mutation: Mutations | None
+    is_due: Callable[[], bool] | None
+
+    def next_members(self, members: Sequence[Algorithm]) -> list[Algorithm]:
+        if self.is_due and not self.is_due():
+            return list(members)
+        winners = self.tournament.select(members)[1] if self.tournament else list(members)
+        return self.mutation.mutation(winners) if self.mutation else winners
+
+    def propose(
+        self,
+        history: Sequence[GenerationRecord],
+        members: Sequence[Algorithm],
+        rng: np.random.Generator,
+    ) -> list[Proposal]:
+        return [Proposal(agent=member) for member in self.next_members(members)]
 
 
 def _refuse_other_size(tournament: TournamentSelection | None, size: int) -> None:
@@ -138,7 +155,7 @@ class ClassicCall(Generic[_Agent]):
             yield f"Nothing is saved to {self.checkpoint_path} without `checkpoint`."
 
     def run(
-        self, make: Callable[..., Population], episodes: int = 1
+        self, make: Callable[..., Trainable], episodes: int = 1
     ) -> tuple[list[_Agent], list[list[float]]]:
         """`make(members, seed=, planned_steps=, eval_steps=, engine=)` builds the population.
 
@@ -148,7 +165,7 @@ class ClassicCall(Generic[_Agent]):
         ranks = Ranks(self.accelerator or getattr(pop[0], "accelerator", None))
         for member in pop if ranks.accelerator else ():
             member.join(ranks)
-        agree(pop)
+        sync_members(pop)
         taken = min(member.steps[-1] for member in pop)
         steps = max(0, self.max_steps - taken) * len(pop)
         if not steps:

@@ -2,30 +2,31 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from gymnasium import spaces
 
-from agilerl.algorithms.on_policy import OnPolicyAlgorithm
+from agilerl.algorithms.on_policy import Decision, OnPolicyAlgorithm
 from agilerl.compat.final_obs import AfterReset
-from agilerl.data.reward_guard import RewardGuard
-from agilerl.data.rollout import Array, Rollout
+from agilerl.data.normalizer import RewardGuard
+from agilerl.data.rollout import Rollout
 from agilerl.engine.inference import infer, member_by_member
-from agilerl.envs.running_stats import say_what_is_left_out
-from agilerl.envs.spaces import flatten, nest
+from agilerl.engine.learner import Tensors
+from agilerl.envs.spaces import Array, Space, flatten, nest
 from agilerl.envs.vectorize import OPEN_EPISODES
+from agilerl.envs.wrappers import warn_bypassed
 from agilerl.errors import UsageError, integer
 from agilerl.training.evaluation import adopt_statistics, vec_env_for
-from agilerl.training.rollout_collector import RolloutCollector
+from agilerl.training.on_policy import RolloutSource
 
 _PARTS = ("obs", "actions", "log_probs", "rewards", "dones", "values", "next_obs", "next_done")
 
 
 class ActionCall(NamedTuple):
-    """One call of `get_action`. The lists have no place for its mask and state."""
+    """One call of `get_action`. A loop's lists do not hold its mask and state."""
 
     action: Array
     log_prob: Array
@@ -37,8 +38,8 @@ def action_calls(agent: OnPolicyAlgorithm) -> deque[ActionCall]:
     return cast(deque[ActionCall], agent.scratch.setdefault("calls", deque()))
 
 
-def take_rollout(agent: OnPolicyAlgorithm, experiences: Sequence[Any] | None) -> Rollout:
-    """What `learn` is to learn from. The agent then forgets it."""
+def take_rollout(agent: OnPolicyAlgorithm, experiences: Sequence[object] | None) -> Rollout:
+    """The rollout for `learn`, which the agent then forgets."""
     collected = agent.scratch.get("rollout")
     rollout = collected if experiences is None else listed_rollout(agent, experiences)
     if not isinstance(rollout, Rollout):
@@ -62,22 +63,22 @@ def listed_rollout(agent: OnPolicyAlgorithm, experiences: Sequence[Any]) -> Roll
             raise UsageError(f"There are {math.prod(shape)} rewards, but {len(given)} {name}.")
         return given.reshape(*shape, *given.shape[1:])
 
-    def scalars(name: str, given: Any) -> Array:
+    def scalars(name: str, given: Iterable[object]) -> Array:
         return column(name, _numbers(given).reshape(-1, *agent.reward_shape))
 
-    steps = [agent.encoding.batch(each) for each in _by_step(obs, agent.observation_space)]
+    steps = [agent.encoding.batch(step) for step in _by_step(obs, agent.observation_space)]
     fields = {
         f"obs{path}": column("obs", torch.cat([step[path] for step in steps]).cpu().numpy())
         for path in steps[0]
     }
-    flat = [agent.distribution.from_env(each) for each in _by_step(actions, agent.action_space)]
+    flat = [agent.distribution.from_env(step) for step in _by_step(actions, agent.action_space)]
     fields["action"] = column("actions", np.concatenate(flat))
     fields["log_prob"] = scalars("log_probs", log_probs).astype(np.float32)
     before = scalars("dones", dones) != 0
     ended = np.concatenate([before[1:], _numbers([next_done]).reshape(before[:1].shape) != 0])
 
     mask = np.ones_like(agent.read_inputs(next_obs, None)[1])
-    calls = list(_matching(action_calls(agent), fields))
+    calls = list(_matching_calls(action_calls(agent), fields))
     if mask.size:
         fields["mask"] = np.stack([mask if call is None else call.mask for call in calls])
     if agent.recurrent:
@@ -88,12 +89,12 @@ def listed_rollout(agent: OnPolicyAlgorithm, experiences: Sequence[Any]) -> Roll
         fields["state"] = np.stack([call.state for call in calls if call])
         fields["starts"] = before.reshape(*shape, -1).all(2)
 
-    def worth(reached: Any, step: int) -> Array:
-        """The value of what a step led to, with the memory that it left."""
+    def value_of(reached: object, step: int) -> Array:
+        """The value of what a step led to, with the recurrent state that it left."""
         state = agent.get_initial_hidden_state(shape[1])
         if agent.recurrent:
-            own = {f"obs{path}": fields[f"obs{path}"][step] for path in steps[0]}
-            state = _decision(agent, own, mask, fields["state"][step]).state
+            seen = {f"obs{path}": fields[f"obs{path}"][step] for path in steps[0]}
+            state = _decision(agent, seen, mask, fields["state"][step]).state
         mean, deviation = agent.value_scale()
         return (
             mean
@@ -101,79 +102,84 @@ def listed_rollout(agent: OnPolicyAlgorithm, experiences: Sequence[Any]) -> Roll
         )
 
     final, stops = np.zeros(reward.shape), ended.copy()
-    final[-1], stops[-1] = np.where(ended[-1], 0, worth(next_obs, -1)), True
+    final[-1], stops[-1] = np.where(ended[-1], 0, value_of(next_obs, -1)), True
     # The lists cannot tell a truncation from a termination, but `make_vect_envs`'s arrays can.
     for step, after in enumerate([*obs[1:], next_obs] if isinstance(obs, list) else ()):
         leaves = flatten(after)
         if (cut := getattr(next(iter(leaves.values())), "truncated", None)) is not None:
             reached = nest({path: _led_to(leaf) for path, leaf in leaves.items()})
-            final[step] = np.where(cut, worth(reached, step), final[step])
+            final[step] = np.where(cut, value_of(reached, step), final[step])
             stops[step] |= cut
     value = scalars("values", values)
     return Rollout(fields, np.zeros(shape, np.int64), reward, value, stops, final)
 
 
 def _led_to(leaf: AfterReset) -> Array | None:
-    return leaf.reached if (own := leaf.led_to(leaf)) is None else own
+    return leaf.reached if (reached := leaf.led_to(leaf)) is None else reached
 
 
-def _decision(agent: Any, inputs: Any, mask: Array, state: Array) -> Any:
-    return agent.decision(infer(agent.learner, inputs | agent.policy_inputs(mask, state)))
+def _decision(
+    agent: OnPolicyAlgorithm, inputs: Mapping[str, Array] | Tensors, mask: Array, state: Array
+) -> Decision:
+    return agent.decision(infer(agent.learner, {**inputs, **agent.policy_inputs(mask, state)}))
 
 
-def _numbers(given: Any) -> Array:
-    parts = (each.detach().cpu() if isinstance(each, torch.Tensor) else each for each in given)
+def _numbers(given: Iterable[object]) -> Array:
+    parts = (step.detach().cpu() if isinstance(step, torch.Tensor) else step for step in given)
     return np.concatenate([np.ravel(np.asarray(part)) for part in parts]).astype(np.float64)
 
 
-def _by_step(given: Any, space: spaces.Space[Any]) -> list[Any]:
+def _by_step(given: Any, space: Space) -> list[object]:
     """Entries for each step, from a list of them or from their stacked leaves."""
-    if isinstance(given, dict):
-        parts = {key: _by_step(part, space[key]) for key, part in given.items()}  # type: ignore[index]
+    if isinstance(given, Mapping) and isinstance(space, spaces.Dict):
+        parts = {key: _by_step(part, space[key]) for key, part in given.items()}
         return [dict(zip(parts, step, strict=True)) for step in zip(*parts.values(), strict=True)]
     if isinstance(given, tuple) and isinstance(space, spaces.Tuple):
         return list(zip(*map(_by_step, given, space), strict=True))
     return list(given)
 
 
-def _matching(asked: Sequence[ActionCall], fields: dict[str, Array]) -> Iterable[ActionCall | None]:
+def _matching_calls(
+    remembered: Sequence[ActionCall], fields: dict[str, Array]
+) -> Iterable[ActionCall | None]:
     """For each step, the next remembered call that gave its actions and log-probabilities."""
-    calls, start = list(asked), 0
+    calls, start = list(remembered), 0
     for action, log_prob in zip(fields["action"], fields["log_prob"], strict=True):
-        for place in range(start, len(calls)):
-            call = calls[place]
+        for index in range(start, len(calls)):
+            call = calls[index]
             if np.array_equal(call.log_prob, log_prob) and np.array_equal(call.action, action):
-                start = place + 1
+                start = index + 1
                 yield call
                 break
         else:
             yield None
 
 
-def collect_rollouts(agent: OnPolicyAlgorithm, env: Any, n_steps: int | None = None) -> list[float]:
-    """Gather `learn_step` transitions, or `n_steps` in each sub-environment, for `agent.learn()`.
+def collect_rollouts(
+    agent: OnPolicyAlgorithm, env: object, n_steps: int | None = None
+) -> list[float]:
+    """Collect `learn_step` transitions, or `n_steps` in each sub-environment, for `agent.learn()`.
 
     Returns the scores of the episodes that ended. The others go on in the next call, unless `test`
     or a training loop has used the environment meanwhile. Do not step or reset it yourself.
     """
     if not isinstance(agent, OnPolicyAlgorithm):
         raise UsageError(f"Rollouts are for on-policy agents such as PPO, not {agent!r}.")
-    gatherer = getattr(env, "__dict__", {}).get(OPEN_EPISODES)
-    if gatherer is None:
-        gatherer = RolloutCollector(vec_env_for(agent, env), agent.rng, RewardGuard())
-        say_what_is_left_out(gatherer.lanes.traits.left_out)
-    adopt_statistics(agent, gatherer.lanes)
-    gatherer.lanes.check_fits(agent.observation_space, agent.action_space)
-    if gatherer.rng is not agent.rng:  # another agent has played last
-        gatherer.clear_memories()
-    vars(env)[OPEN_EPISODES], gatherer.rng = gatherer, agent.rng
-    steps = (
-        agent.learn_step if n_steps is None else integer("n_steps", n_steps) * gatherer.lanes.count
-    )
-    gatherer.begin([agent])
-    agent.scratch["rollout"] = gatherer.gather(member_by_member([agent.learner]), np.array([steps]))
-    agent.note_masks(gatherer.lanes.restricted)
-    return gatherer.finished[0]
+    source = getattr(env, "__dict__", {}).get(OPEN_EPISODES)
+    if source is None:
+        source = RolloutSource(vec_env_for(agent, env), agent.rng, RewardGuard())
+        warn_bypassed(source.envs.bypassed)
+    envs = source.envs
+    adopt_statistics(agent, envs)
+    envs.check_fits(agent.observation_space, agent.action_space)
+    if source.rng is not agent.rng:  # another agent played last
+        source.clear_states()
+    vars(env)[OPEN_EPISODES], source.rng = source, agent.rng
+    steps = agent.learn_step if n_steps is None else integer("n_steps", n_steps) * envs.num_envs
+    source.begin([agent])
+    agent.scratch["rollout"] = source.collect(member_by_member([agent.learner]), np.array([steps]))
+    agent.note_masks(envs.masked)
+    return source.finished_returns()[0]
 
 
 collect_rollouts_recurrent = collect_rollouts

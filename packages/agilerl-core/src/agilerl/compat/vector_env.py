@@ -7,15 +7,14 @@ from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
+from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from torch import Tensor
 
 from agilerl.compat.final_obs import AfterReset, EndingStep, Info, note_step
-from agilerl.envs.checks import Precision, WholeNumbers
+from agilerl.envs.checks import OLD_TRUNCATION, Precision, WholeNumbers
 from agilerl.envs.make import make_registered
-from agilerl.envs.records import Array
-from agilerl.envs.spaces import ARRAY_SPACES, channels_first, flatten, pick
-from agilerl.envs.stepper import OLD_TRUNCATION, Env
+from agilerl.envs.spaces import ARRAY_SPACES, Array, Env, channels_first, flatten, pick
 from agilerl.errors import UsageError, integer
 
 _Step = tuple[object, Array, Array, Array, dict[str, Any]]
@@ -50,7 +49,7 @@ def make_skill_vect_envs(env_name: str, skill: Callable[..., Env], num_envs: int
     return make_vect_envs(num_envs=num_envs, make_env=lambda: skill(make_registered(env_name)))
 
 
-def observation_space_channels_to_first(space: gymnasium.Space[object]) -> gymnasium.Space[object]:
+def observation_space_channels_to_first(space: spaces.Space[object]) -> spaces.Space[object]:
     """Image spaces from [H, W, C] to [C, H, W], also inside Dict and Tuple."""
     return channels_first(space)
 
@@ -135,7 +134,7 @@ class _Marking(VectorEnv):
         return obs, reward, terminated, truncated, info
 
 
-def _only_arrays(space: gymnasium.Space[object]) -> bool:
+def _only_arrays(space: spaces.Space[object]) -> bool:
     return all(leaf.shape is not None for leaf in flatten(space).values())
 
 

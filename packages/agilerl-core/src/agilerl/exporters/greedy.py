@@ -1,7 +1,6 @@
 """An agent's greedy policy as one module, and the check of a traced copy against it."""
 
 import copy
-import json
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -12,10 +11,8 @@ from torch import Tensor, nn
 
 from agilerl.algorithms.agent import RLAlgorithm
 from agilerl.engine.inference import run_policy
-from agilerl.envs.masks import key_in_space
-from agilerl.envs.records import mask_width
-from agilerl.envs.spaces import flatten, nest
-from agilerl.envs.vec import Array
+from agilerl.envs.masks import key_in_space, mask_width
+from agilerl.envs.spaces import Array, flatten, nest, path_of
 
 MASK, STATE, NEXT_STATE = "action_mask", "state", "next_state"
 ROWS = 64
@@ -27,7 +24,7 @@ _MAX_TIES = ROWS // 8
 
 def _leaf_names(prefix: str, space: spaces.Space[object]) -> list[str]:
     """Such as `obs` or `obs.arm.0`."""
-    return [".".join([prefix, *map(str, json.loads(path or "[]"))]) for path in flatten(space)]
+    return [".".join([prefix, *map(str, path_of(path))]) for path in flatten(space)]
 
 
 class GreedyPolicy(nn.Module):

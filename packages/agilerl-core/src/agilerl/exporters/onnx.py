@@ -14,7 +14,7 @@ from torch.export import Dim, ExportedProgram
 
 from agilerl.algorithms.agent import RLAlgorithm
 from agilerl.algorithms.supervised import EngineAlgorithm
-from agilerl.envs.records import mask_width
+from agilerl.envs.masks import mask_width
 from agilerl.errors import UsageError
 from agilerl.exporters.greedy import GreedyPolicy, TraceCheck
 from agilerl.plugins.extras import import_extra

@@ -41,9 +41,9 @@ def agilerl_mutations() -> list[Entry]:
 @hookimpl
 def agilerl_selections() -> list[Entry]:
     return [
-        Entry("tournament", "agilerl.hpo.selection:Tournament"),
-        Entry("halving", "agilerl.hpo.selection:Halving"),
-        Entry("none", "agilerl.hpo.selection:KeepAll"),
+        Entry("tournament", "agilerl.hpo.strategies:Tournament"),
+        Entry("halving", "agilerl.hpo.strategies:Halving"),
+        Entry("none", "agilerl.hpo.strategies:KeepAll"),
     ]
 
 

@@ -4,8 +4,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from agilerl.envs.records import empty_actions, one
-from agilerl.envs.spaces import flatten, pick
+from agilerl.envs.spaces import empty_actions, env_value, flatten, pick
 
 
 class Probe(gymnasium.Env[object, object]):
@@ -60,4 +59,4 @@ def _example(space: spaces.Space[object], which: int) -> object:
         else:
             count = getattr(leaf, "nvec", leaf.n if isinstance(leaf, spaces.Discrete) else 2)
             target[:] = getattr(leaf, "start", 0) + high * (count - 1)
-    return one(space, rows[0])
+    return env_value(space, rows[0])

@@ -12,9 +12,8 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from agilerl.data.datasets.dataset import Array
 from agilerl.envs.checks import Precision
-from agilerl.envs.spaces import flatten, raw_dtype
+from agilerl.envs.spaces import Array, flatten, raw_dtype
 from agilerl.errors import UsageError
 from agilerl.plugins.extras import missing_extra
 from agilerl.reopening import is_reopening

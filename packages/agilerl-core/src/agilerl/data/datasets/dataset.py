@@ -2,17 +2,15 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from agilerl.compat.buffers import ReplayBuffer
-from agilerl.data.replay import MASK, Indices, refuse_beyond_memory, row_bytes
+from agilerl.data.replay import MASK, Indices, ReplayStorage, refuse_beyond_memory, row_bytes
+from agilerl.envs.spaces import Array
 from agilerl.errors import UsageError
 
-Array = NDArray[Any]
 Leaves = Mapping[str, Array]
 """The arrays of one observation field, by their paths in the space."""
 
@@ -62,7 +60,7 @@ class Dataset:
     def __len__(self) -> int:
         return len(self._linked)
 
-    def fill(self, memory: ReplayBuffer) -> None:
+    def fill(self, memory: ReplayStorage) -> None:
         """Append every transition, linked to the next one of its episode."""
         if memory.max_size < len(self):
             raise UsageError(
@@ -77,7 +75,7 @@ class Dataset:
         previous = np.r_[-1, np.where(self._linked, numbers, -1)[:-1]]
         for chunk in self._chunks():
             rows = {name: torch.tensor(value) for name, value in self._rows(chunk).items()}
-            memory._append({k: v.to(memory.device) for k, v in rows.items()}, previous[chunk])
+            memory.append({k: v.to(memory.device) for k, v in rows.items()}, previous[chunk])
 
     def _chunks(self) -> Iterator[slice]:
         length = max(_CHUNK_BYTES // self._row_bytes, 1)

@@ -13,8 +13,8 @@ from agilerl.data.datasets.arrays import (
     read_flags,
     reading,
 )
-from agilerl.data.datasets.dataset import Array
 from agilerl.data.datasets.fields import by_spelling, normalized
+from agilerl.envs.spaces import Array
 from agilerl.errors import UsageError
 
 _log = logging.getLogger("agilerl")

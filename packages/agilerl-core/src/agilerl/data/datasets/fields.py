@@ -13,9 +13,9 @@ from agilerl.data.datasets.arrays import (
     read_values,
     reading,
 )
-from agilerl.data.datasets.dataset import Array, Leaves
+from agilerl.data.datasets.dataset import Leaves
 from agilerl.envs.masks import NAMES, as_mask
-from agilerl.envs.spaces import flatten
+from agilerl.envs.spaces import Array, flatten, path_of
 from agilerl.errors import UsageError, nearest
 
 _log = logging.getLogger("agilerl")
@@ -91,7 +91,7 @@ def named_leaves(name: str, value: object) -> dict[str, object]:
 
 
 def _slashed(path: str) -> str:
-    return "/".join(map(str, json.loads(path or "[]")))
+    return "/".join(map(str, path_of(path)))
 
 
 def match_leaves(

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from agilerl.data.datasets.dataset import Array
 from agilerl.data.datasets.fields import is_field
 from agilerl.data.tables import read_table
+from agilerl.envs.spaces import Array
 from agilerl.errors import UsageError
 
 _INDEXED = re.compile(r"(.*[^\d/\s_.\[-])[\s_.-]?\[?(\d+)\]?")

@@ -24,7 +24,7 @@ from agilerl.data.datasets.arrays import (
     refuse_unsupported,
     warn_out_of_bounds,
 )
-from agilerl.data.datasets.dataset import TOO_LARGE, Array, Context, Dataset
+from agilerl.data.datasets.dataset import TOO_LARGE, Context, Dataset
 from agilerl.data.datasets.episodes import find_ends, read_marks
 from agilerl.data.datasets.fields import (
     NamedArrays,
@@ -37,7 +37,7 @@ from agilerl.data.datasets.fields import (
 from agilerl.data.datasets.logged import LoggedSteps
 from agilerl.data.replay import refuse_beyond_memory
 from agilerl.data.tables import TABLE_SUFFIXES, suffix_of
-from agilerl.envs.spaces import flatten, raw_dtype
+from agilerl.envs.spaces import Array, flatten, raw_dtype
 from agilerl.errors import UsageError
 
 if TYPE_CHECKING:

@@ -232,7 +232,7 @@ class _Family:
     def data(self) -> dict[str, object]:
         return {
             "searched": self._searched,
-            "lanes": self._tracks,
+            "tracks": self._tracks,
             "fitness": self._fitness,
             "line": self._line,
             "members": list(self._members.values()),

@@ -7,22 +7,22 @@ class Family {
     this.members = new Map(run.family.members.map((member) => [member.index, member]));
   }
 
-  /** The lanes that hold a member. A smaller generation leaves some empty. */
+  /** The tracks that hold a member. A smaller generation leaves some empty. */
   taken(position) {
-    return this.lanes[position].flatMap((index, lane) => (index === null ? [] : lane));
+    return this.tracks[position].flatMap((index, track) => (index === null ? [] : track));
   }
 
   /** A member as it was in one generation. */
-  node(position, lane) {
-    const member = this.members.get(this.lanes[position][lane]);
-    const before = this.lanes[position - 1] ?? [];
+  node(position, track) {
+    const member = this.members.get(this.tracks[position][track]);
+    const before = this.tracks[position - 1] ?? [];
     const born = !before.includes(member.index);
-    const fitness = this.fitness[position][lane];
+    const fitness = this.fitness[position][track];
     const all = this.taken(position).map((own) => this.fitness[position][own]);
     const beats = (a, b) => a !== null && (b === null || a > b);
     return {
       position,
-      lane,
+      track,
       member,
       born,
       fitness,
@@ -30,18 +30,18 @@ class Family {
       among: all.length,
       rank: 1 + all.filter((other) => beats(other, fitness)).length,
       beaten: all.filter((other) => beats(fitness, other)).length,
-      laneBefore: before.indexOf(born ? (member.parent ?? -1) : member.index),
+      trackBefore: before.indexOf(born ? (member.parent ?? -1) : member.index),
     };
   }
 
   /** The champion's ancestor in each generation, and at last the champion. */
   ancestors() {
-    return this.line.flatMap((lane, position) => (lane === null ? [] : this.node(position, lane)));
+    return this.line.flatMap((track, i) => (track === null ? [] : this.node(i, track)));
   }
 
   /** Undefined if that member was not alive then. */
   fitnessOf(index, position) {
-    return this.fitness[position][this.lanes[position].indexOf(index ?? -1)];
+    return this.fitness[position][this.tracks[position].indexOf(index ?? -1)];
   }
 
   /** Its size and searched hyperparameters, several to a line. */

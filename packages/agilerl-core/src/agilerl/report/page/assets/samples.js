@@ -4,11 +4,11 @@ function samplesSection(run) {
   const [earliest, ...later] = run.samples;
   if (!earliest) return null;
   const chosen = element("div");
-  const show = (place) => chosen.replaceChildren(...completions(later[place]));
+  const show = (index) => chosen.replaceChildren(...completions(later[index]));
   const crowned = later.findIndex((own) => own.generation === run.champion?.generation);
-  const place = crowned < 0 ? later.length - 1 : crowned;
-  if (later.length) show(place);
-  const mover = later.length > 1 && slider("The generation shown", later.length - 1, place, show);
+  const index = crowned < 0 ? later.length - 1 : crowned;
+  if (later.length) show(index);
+  const mover = later.length > 1 && slider("The generation shown", later.length - 1, index, show);
   return section(
     "samples",
     "Completions",

@@ -8,13 +8,13 @@ const SHADE_BAR = { thickness: 10, outlinewidth: 0, lenmode: "pixels", len: 100 
 
 function treeSection(run, family) {
   const count = run.generation.length;
-  const lanePixels = Math.max(11, Math.min(32, 700 / run.population));
-  const room = 26 / lanePixels; // in lanes, for a label at the top or the bottom
+  const trackPixels = Math.max(11, Math.min(32, 700 / run.population));
+  const room = 26 / trackPixels; // in tracks, for a label at the top or the bottom
   const plot = element("div", { className: "plot" });
   // Plotly shows no hover label at all if it is taller than the chart.
   const linesOf = (member) => 3 + member.changes.length + family.traits(member).length;
   const tallest = 17 * most([...family.members.values()].map(linesOf));
-  const height = Math.max(tallest, (run.population - 1 + 2 * room) * lanePixels);
+  const height = Math.max(tallest, (run.population - 1 + 2 * room) * trackPixels);
   plot.style.height = `${height + TREE_MARGIN.t + TREE_MARGIN.b}px`;
 
   // The window opens on the champion, with a little of what came after.
@@ -36,13 +36,13 @@ function treeSection(run, family) {
     const [from, to] = [run.generation[first], run.generation[first + size - 1]];
     span.textContent = size === count ? "" : `Generations ${brief(from)} to ${brief(to)}`;
 
-    const nodes = family.lanes
+    const nodes = family.tracks
       .slice(first, first + size)
-      .flatMap((_, i) => family.taken(first + i).map((lane) => family.node(first + i, lane)));
-    const pixels = Math.max(7, Math.min(13, 0.62 * Math.min(lanePixels, width / size)));
-    const onLine = nodes.filter((node) => family.line[node.position] === node.lane);
+      .flatMap((_, i) => family.taken(first + i).map((track) => family.node(first + i, track)));
+    const pixels = Math.max(7, Math.min(13, 0.62 * Math.min(trackPixels, width / size)));
+    const onLine = nodes.filter((node) => family.line[node.position] === node.track);
     const traces = [
-      edges("descent", family, nodes, { color: COLOURS.edge, width: lanePixels < 20 ? 0.5 : 1 }),
+      edges("descent", family, nodes, { color: COLOURS.edge, width: trackPixels < 20 ? 0.5 : 1 }),
       edges("champion's line", family, onLine, { color: COLOURS.line, width: 4 }),
       memberMarkers(run, family, nodes, shade.value, pixels),
     ];
@@ -59,7 +59,7 @@ function treeSection(run, family) {
   window.addEventListener("resize", redraw);
 
   const anyDiverged = family.fitness.some((row, i) =>
-    family.taken(i).some((lane) => row[lane] === null),
+    family.taken(i).some((track) => row[track] === null),
   );
   return section(
     "tree",
@@ -78,13 +78,13 @@ function treeSection(run, family) {
 }
 
 function edges(name, family, nodes, line) {
-  const linked = nodes.filter((node) => node.laneBefore >= 0);
+  const linked = nodes.filter((node) => node.trackBefore >= 0);
   return {
     type: "scatter",
     mode: "lines",
     name,
     x: linked.flatMap((node) => [family.generation[node.position - 1], node.generation, null]),
-    y: linked.flatMap((node) => [node.laneBefore, node.lane, null]),
+    y: linked.flatMap((node) => [node.trackBefore, node.track, null]),
     line,
     hoverinfo: "skip",
   };
@@ -94,7 +94,7 @@ function memberMarkers(run, family, nodes, shade, pixels) {
   const isChampion = ({ generation, member }) =>
     generation === run.champion?.generation && member.index === run.champion.index;
   function look(node) {
-    const onLine = family.line[node.position] === node.lane;
+    const onLine = family.line[node.position] === node.track;
     const rim = onLine ? { rim: COLOURS.line, width: 2 } : { rim: "#7d8796", width: 0.5 };
     if (isChampion(node)) return { ...rim, symbol: "star", size: 1.3 * pixels + 8 };
     if (node.fitness === null) return { rim: COLOURS.score, width: 2, symbol: "x-thin", size: 7 };
@@ -108,7 +108,7 @@ function memberMarkers(run, family, nodes, shade, pixels) {
     mode: "markers",
     name: "members",
     x: nodes.map((node) => node.generation),
-    y: nodes.map((node) => node.lane),
+    y: nodes.map((node) => node.track),
     hovertext: nodes.map((node) => hoverText(family, node)),
     hoverinfo: "text",
     marker: {
@@ -151,17 +151,17 @@ function hoverText(family, node) {
 /** A word for each mutation on the champion's line, as far as there is room. */
 function lineLabels(onLine, columnPixels) {
   const labels = [];
-  for (const { born, member, generation, lane, laneBefore } of onLine) {
+  for (const { born, member, generation, track, trackBefore } of onLine) {
     if (!born || !member.label) continue;
     const text = clipped(member.label, 20);
     const touches = (other) =>
-      Math.abs(other.lane - lane) < 2 &&
+      Math.abs(other.track - track) < 2 &&
       (generation - other.generation) * columnPixels < 3.6 * (text.length + other.text.length);
-    if (!labels.some(touches)) labels.push({ generation, lane, text, below: lane > laneBefore });
+    if (!labels.some(touches)) labels.push({ generation, track, text, below: track > trackBefore });
   }
-  return labels.map(({ generation, lane, text, below }) => ({
+  return labels.map(({ generation, track, text, below }) => ({
     x: generation,
-    y: lane,
+    y: track,
     text: escaped(text),
     showarrow: false,
     yshift: below ? -16 : 16, // away from the edge that arrives
