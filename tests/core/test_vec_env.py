@@ -1,6 +1,7 @@
-"""Every kind of space, through envs and through vector environments for hand-written loops."""
+"""`VecEnv` on every kind of space and simulator, and vector environments for hand-written loops."""
 
 import copy
+import tracemalloc
 
 import gymnasium
 import numpy as np
@@ -10,6 +11,8 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 
 from agilerl import storage
+from agilerl.algorithms import DQN
+from agilerl.components import ReplayBuffer
 from agilerl.envs.checks import observation_writer
 from agilerl.envs.gymnasium_vec import SyncVecEnv
 from agilerl.envs.masks import flat_mask, mask_width
@@ -20,14 +23,18 @@ from agilerl.envs.spaces import (
     flatten,
     nest,
     same_rows,
+    to_state,
 )
 from agilerl.envs.vectorize import as_vec_env
+from agilerl.envs.wrappers import EnvProperties
 from agilerl.errors import UsageError
+from agilerl.plugin_api import VecEnv
 from agilerl.training.evaluation import play
+from agilerl.training.train_off_policy import train_off_policy
 from agilerl.utils.algo_utils import obs_channels_to_first
 from agilerl.utils.utils import make_skill_vect_envs, make_vect_envs
 from agilerl.wrappers.learning import Skill
-from support import Counter
+from support import Counter, assert_same
 
 IMAGE = spaces.Box(0, 255, (3, 5, 1), np.uint8)
 SIGHT = spaces.Dict(image=IMAGE, rest=spaces.Tuple([spaces.Discrete(9), spaces.Box(-99, 99, ())]))
@@ -226,6 +233,146 @@ def test_a_policy_is_told_where_episodes_start(mode):
 
     play(vec_env_of(mode, [lambda n=n: Workshop(length=n) for n in (2, 3)]), policy, 2, [1, 2, 3])
     assert sum(starts_seen) == 6
+
+
+class Tally(VecEnv):
+    """A simulator with nothing but the three methods. It shows its seed plus its actions."""
+
+    def __init__(self, num_envs, independent=True):
+        self.independent = independent
+        super().__init__(num_envs, EnvProperties(spaces.Box(0, 999, (1,)), spaces.Discrete(9)))
+
+    def reset_simulator(self, indices, seeds):
+        self.obs[indices, 0] = seeds
+
+    def step_simulator(self, indices, actions):
+        self.obs[indices, 0] += np.where(actions == 8, np.nan, actions)[indices]
+        ended = actions[indices] == 0
+        return actions[indices] / 2, ended, ended
+
+    def autoreset(self, step):
+        self.obs[step.indices[step.ended]] = 500
+
+    def close(self):
+        pass
+
+
+def test_a_subclass_supplies_only_its_simulator():
+    envs = Tally(3)
+    envs.reset([0, 1, 2], [10, 20, 30])
+    step = envs.step(np.array([2, 5, 8]), np.array([True, False, True]))
+    assert (step.indices.tolist(), step.reward.tolist()) == ([0, 2], [1, 4])
+    assert (step.obs.tolist(), step.next_obs.tolist()) == ([[10], [30]], [[12], [30]])
+    assert (envs.obs.tolist(), envs.nonfinite_steps) == ([[12], [20], [30]], 1)
+    assert envs.step(np.array([0, 1, 1]), np.ones(3, bool)).ended.tolist() == [True, False, False]
+    envs.reset_done([0], [40])
+    state = envs.state_dict()
+    assert state["seeds"] == [40, 20, 30]
+    assert [actions.tolist() for actions in state["actions"]] == [[], [1], [8, 1]]
+
+
+def test_a_simulator_that_restarts_episodes_itself_is_seeded_as_a_whole():
+    envs = Tally(3, independent=False)
+    envs.reset([1], [20])
+    assert envs.obs.tolist() == [[20], [20], [22]]
+    step = envs.step(np.array([0, 1, 2]), np.ones(3, bool))
+    envs.reset_done([0], [40])
+    assert (step.next_obs.tolist(), envs.obs.tolist()) == ([[20], [21], [24]], [[500], [21], [24]])
+
+
+@pytest.mark.parametrize(
+    ("independent", "log", "obs"),
+    [
+        (True, {"actions": [np.array([1, 2]), np.array([3])]}, [[13], [23]]),
+        (
+            False,
+            {"lanes": [0, 1], "actions": np.int8([0, 3, 2, 7]), "active": np.uint8([[192], [128]])},
+            [[502], [23]],
+        ),
+    ],
+)
+def test_both_stored_forms_of_the_log_are_read_and_written(independent, log, obs):
+    envs, state = Tally(2, independent), log | {"seeds": [10, 20], "obs": np.float32(obs)}
+    assert envs.load_state_dict(state) == []
+    assert envs.obs.tolist() == obs
+    assert_same(envs.state_dict(), state)
+
+
+def test_the_log_keeps_only_open_episodes_however_long_one_sits_out():
+    envs = Tally(2)
+    envs.reset([0, 1], [0, 0])
+    envs.step(np.array([3, 4]), np.ones(2, bool))
+    tracemalloc.start()
+    for time in range(1, 3003):
+        envs.step(np.array([time % 5, 7]), np.array([True, False]))
+        if time % 5 == 0:
+            envs.reset_done([0], [time])
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < 3000 * 2 * 8 / 2
+    assert [actions.tolist() for actions in envs.state_dict()["actions"]] == [[1, 2], [4]]
+    assert envs.state_dict()["seeds"] == [3000, 0]
+
+
+class OnDevice(torch.Tensor):
+    """Like a tensor on a GPU, it refuses to be read as an array."""
+
+    def __array__(self, *arguments, **options):
+        raise TypeError("Copy the tensor to host memory first.")
+
+
+def converted(value, kind, convert):
+    if isinstance(value, dict):
+        return {key: converted(part, kind, convert) for key, part in value.items()}
+    if isinstance(value, tuple):
+        return tuple(converted(part, kind, convert) for part in value)
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        return objects(*(converted(part, kind, convert) for part in value))
+    assert kind is np.ndarray or isinstance(value, kind)
+    return convert(value) if isinstance(value, kind) else value
+
+
+class GivesTensors(VectorWrapper):
+    def reset(self, **options):
+        return self._tensors(self.env.reset(**options))
+
+    def step(self, actions):
+        return self._tensors(self.env.step(actions))
+
+    def _tensors(self, result):
+        return converted(result, np.ndarray, lambda x: torch.tensor(x).as_subclass(OnDevice))
+
+
+class TakesTensors(GivesTensors):
+    device = torch.device("cpu")
+
+    def reset(self, *, seed=None, options=None):
+        options = options and converted(options, torch.Tensor, torch.Tensor.numpy)
+        return super().reset(seed=seed, options=options)
+
+    def step(self, actions):
+        return super().step(converted(actions, torch.Tensor, torch.Tensor.numpy))
+
+
+@pytest.mark.parametrize("wrapper", [GivesTensors, TakesTensors])
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_a_vector_environment_on_tensors_gives_the_same_steps(mode, wrapper):
+    def steps(wrap):
+        makers = [lambda n=n: Workshop(length=n, mask=np.arange(10) % 4 > 0) for n in (2, 3)]
+        envs = as_vec_env(wrap(SyncVectorEnv(makers, autoreset_mode=mode)))
+        envs.reset([0, 1], [0, 1])
+        taken = [envs.step(draw(HAND, 2, seed), np.ones(2, bool)) for seed in range(8)]
+        return [list(map(to_state, step)) for step in taken]
+
+    assert_same(steps(wrapper), steps(VectorWrapper))
+
+
+def test_an_agent_trains_on_tensors():
+    env, memory = TakesTensors(SyncVectorEnv([Counter] * 2)), ReplayBuffer(99)
+    agents = [DQN(Counter.observation_space, Counter.action_space, batch_size=4)]
+    options = {"max_steps": 20, "evo_steps": 20, "verbose": False}
+    assert train_off_policy(env, "", "", agents, memory, **options)[1] == [[2]]
+    assert agents[0].updates
 
 
 def test_every_leaf_carries_where_a_finished_episode_led():

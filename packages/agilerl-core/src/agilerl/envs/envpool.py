@@ -14,7 +14,7 @@ from agilerl.envs.checks import observation_writer
 from agilerl.envs.make import Task
 from agilerl.envs.masks import flat_mask
 from agilerl.envs.spaces import Array, Space, flatten
-from agilerl.envs.vec import Outcome, VecEnv
+from agilerl.envs.vec import Outcome, Step, VecEnv
 from agilerl.envs.video import Camera
 from agilerl.envs.wrappers import EnvProperties
 from agilerl.errors import UsageError, nearest
@@ -132,8 +132,9 @@ class EnvPoolVecEnv(VecEnv):
             self._camera.after_step()
         return reward.astype(float), terminated, terminated | truncated
 
-    def autoreset(self, indices: Array) -> None:
-        self._read(*self._pool.reset(indices.astype(np.int32)))
+    def autoreset(self, step: Step) -> None:
+        if step.ended.any():
+            self._read(*self._pool.reset(step.indices[step.ended].astype(np.int32)))
 
     def _read(self, obs: object, info: Mapping[str, Array]) -> None:
         self._write(self.obs, info["env_id"], obs)

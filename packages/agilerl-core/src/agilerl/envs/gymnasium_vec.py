@@ -6,7 +6,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import gymnasium
 import numpy as np
@@ -32,10 +32,13 @@ from agilerl.envs.masks import (
     vector_mask_method,
 )
 from agilerl.envs.spaces import Array, Env, env_value, flatten, nest, vector_value
-from agilerl.envs.vec import Outcome, VecEnv
+from agilerl.envs.vec import Outcome, Step, VecEnv
 from agilerl.envs.wrappers import EnvProperties, layers_of, time_limit
 from agilerl.errors import UsageError
 from agilerl.reopening import is_reopening
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Info = Mapping[str, Any]
 
@@ -70,7 +73,8 @@ class SyncVecEnv(VecEnv):
 
     def step_simulator(self, indices: Array, actions: Array) -> Outcome:
         envs, rows, write, checked = self.envs, self.obs, self._write, self._checked
-        values, rewards = self._action_values(actions), list[object]()
+        values = self._action_values(actions)
+        rewards: list[object] = []
         terminals, ends = np.zeros(len(indices), bool), np.zeros(len(indices), bool)
         for index in indices.tolist():
             env, action = envs[index], values[index]
@@ -149,6 +153,7 @@ class GymnasiumVecEnv(VecEnv):
         self._resets_next_step = self._mode is AutoresetMode.NEXT_STEP
         self._running = np.arange(self.num_envs)
         """The indices whose next step is a transition, and not a reset."""
+        self._has_masks = False  # until a mask is seen, none needs clearing
         self._gives_tensors = False
         self._device: object = None
         """Where it takes tensors, if it does."""
@@ -165,6 +170,7 @@ class GymnasiumVecEnv(VecEnv):
             declared = any(hasattr(layer, "device") for layer in layers_of(self._env))
             if declared or tensor_devices[0].type != "cpu":
                 self._device = tensor_devices[0]
+        self._has_masks = self._has_masks or bool(self._mask_key or self._mask_method)
         self._read(*self._received(obs, info))
 
     def stepping(self, active: Array) -> Array:
@@ -199,28 +205,28 @@ class GymnasiumVecEnv(VecEnv):
         final = self._masks(info.get("final_info", {}), ask=False)
         np.copyto(self.mask, final, where=ended[:, None])
 
-    def autoreset(self, indices: Array) -> None:
-        if self._resets_next_step:
+    def autoreset(self, step: Step) -> None:
+        if self._resets_next_step or not (ended := step.ended).any():
             return
         if self._mode is AutoresetMode.SAME_STEP:
-            self.obs[indices], self.mask[indices] = self._next_episodes
+            self.obs[ended], self.mask[ended] = self._next_episodes
             return
-        ended = np.zeros(self.num_envs, bool)
-        ended[indices] = True
         others = ~ended
         kept = self.obs[others], self.mask[others]
-        reset_mask = ended if self._device is None else _to_torch(ended, self._device)
+        reset_mask = ended.copy() if self._device is None else _to_torch(ended.copy(), self._device)
         self._read(*self._received(*self._env.reset(options={"reset_mask": reset_mask})))
         self.obs[others], self.mask[others] = kept
 
     def _received(self, *result: Any) -> tuple[Any, ...]:
         """What `reset` or `step` returned, without tensors."""
-        return (*_to_numpy(result[:-1]), _numpy_info(result[-1])) if self._gives_tensors else result
+        if not self._gives_tensors:
+            return result
+        return *map(_to_numpy, result[:-1]), _numpy_info(result[-1])
 
     def _read(self, obs: object, info: Info) -> None:
         self._write(self.obs, slice(None), obs)
-        if self.mask.size:
-            self.mask[...] = self._masks(info)
+        if self._has_masks or (info and in_info(info)):
+            self.mask[...], self._has_masks = self._masks(info), True
 
     def _masks(self, info: Info, ask: bool = True) -> Array | bool:
         if info and (key := in_info(info)):
@@ -237,11 +243,11 @@ class GymnasiumVecEnv(VecEnv):
         self._env.close()
 
 
-def _is_tensor(value: object) -> bool:
+def _is_tensor(value: object) -> TypeGuard["Tensor"]:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
-def _to_numpy(value: Any) -> Any:
+def _to_numpy(value: object) -> object:
     if _is_tensor(value):
         return value.numpy(force=True)
     if isinstance(value, Mapping):

@@ -312,7 +312,8 @@ def pack(*makers: Callable[[], object]) -> tuple[list[bytes], list[bytes]]:
 
 def _portable(spec: EnvSpec, local: set[str]) -> EnvSpec:
     spec = copy.copy(spec)
-    entry, vector = spec.entry_point, spec.vector_entry_point
+    entry: object = spec.entry_point
+    vector = spec.vector_entry_point
     if isinstance(entry, str) and entry.partition(":")[0] in local:
         entry = load_env_creator(entry)
     if callable(entry):

@@ -119,8 +119,8 @@ class VecEnv(ABC):
         """The indices that the next step gives a transition. Override it if none can sit out."""
         return active.nonzero()[0]
 
-    def autoreset(self, indices: Array) -> None:  # noqa: B027
-        """Unless `independent`: write the observations and masks that follow these episodes."""
+    def autoreset(self, step: Step) -> None:  # noqa: B027
+        """Unless `independent`: write the observations and masks that follow ended episodes."""
 
     # What a caller uses
 
@@ -146,11 +146,11 @@ class VecEnv(ABC):
         A vector-only simulator may step other environments than the active ones, so go by the
         result's `indices`.
         """
-        # On arrays this small, a search of their bytes takes a tenth of the time of `all` or `any`.
         indices = self.stepping(active)
         obs = self.obs.take(indices, 0)
         if self._range is not None:
             self._range.check(obs)
+        # On arrays this small, searching the bytes is several times quicker than `all`.
         if not self.masked and 0 in self.mask.tobytes():
             self.masked = not self.mask[indices].all()
         if actions.dtype is not self._action_dtype:
@@ -167,8 +167,8 @@ class VecEnv(ABC):
             if 0 in np.isfinite(next_obs[name] if name else next_obs).tobytes():
                 self._keep_last_finite(step)
                 break
-        if not self.independent and 1 in ended.tobytes():
-            self.autoreset(indices[ended])
+        if not self.independent:
+            self.autoreset(step)
         return step
 
     def _keep_last_finite(self, step: Step) -> None:

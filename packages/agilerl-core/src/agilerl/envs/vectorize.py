@@ -67,7 +67,7 @@ def as_vec_env(env: object, swap_channels: bool = False, bypass: Bypass | None =
     direct = kind is SyncVectorEnv or vars(kind).get("agilerl_steps_envs_as_given")
     envs: VecEnv
     if isinstance(env, SyncVectorEnv) and direct:
-        envs = SyncVecEnv(list(map(bypass, env.envs)), swap_channels)
+        envs = SyncVecEnv([bypass(single) for single in env.envs], swap_channels)
     elif isinstance(env, VectorEnv):
         envs = GymnasiumVecEnv(bypass(env), swap_channels)
     elif isinstance(env, gymnasium.Env):
