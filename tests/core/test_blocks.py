@@ -22,8 +22,8 @@ from agilerl.modules import (
     EvolvableResNet,
     EvolvableSimBa,
 )
-from agilerl.modules.base import _mutations
-from agilerl.modules.kinds import BLOCKS, PADDINGS
+from agilerl.modules.base import find_mutations
+from agilerl.networks.template import Template
 from agilerl.wrappers.make_evolvable import MakeEvolvable
 
 NODES = {"min_mlp_nodes": 4, "max_mlp_nodes": 24}
@@ -96,7 +96,7 @@ def disturbed(block):
 
 
 def methods(block):
-    return _mutations(block, "node") | _mutations(block, "layer")
+    return find_mutations(block, "node") | find_mutations(block, "layer")
 
 
 def growth(block):
@@ -178,9 +178,7 @@ def test_any_chain_of_mutations_replays_on_a_twin_and_rebuilds(build, inputs):
             methods(each)[name](**json.loads(json.dumps(arguments)))
         assert other.init_dict == block.init_dict
         assert torch.equal(twin(x), block(x))
-    rebuilt = BLOCKS[type(block).__name__](
-        **json.loads(json.dumps(block.init_dict, sort_keys=True)), seed=0
-    ).eval()
+    rebuilt = type(block)(**json.loads(json.dumps(block.init_dict, sort_keys=True)), seed=0).eval()
     rebuilt.load_state_dict(disturbed(block).state_dict())
     assert rebuilt.init_dict == block.init_dict
     assert torch.equal(rebuilt(x), block(x))
@@ -192,7 +190,7 @@ def test_crops_say_where_each_weight_went(build, inputs):
     for part in block.modules():
         if isinstance(part, EvolvableModule):
             part.listener = changes.append
-    for name, method in _mutations(block, "node").items():
+    for name, method in find_mutations(block, "node").items():
         old = {(m, k): p.clone() for m in block.modules() for k, p in m.named_parameters("", False)}
         if method(seed=0) is not None and "remove" in name:
             for owner, key, dim, kept in changes[-1].crops:
@@ -207,26 +205,26 @@ def padded_population(build, size=4):
             if rng.random() < 0.7 and not name.endswith("remove_layer"):
                 methods(member)[name](seed=int(rng.integers(100)))
     members[1].output.add_outputs(2, rng)
-    for method in _mutations(members[-1], "activation").values():
+    for method in find_mutations(members[-1], "activation").values():
         method("Softplus")
-    padding = functools.reduce(lambda a, b: a.merge(b), [m._padding() for m in members])
-    padding = PADDINGS[type(members[0]).__name__](json.loads(json.dumps(padding.outline)))
-    layout = Layout(padding)
+    # One member and the stored outline must be enough for all, as when a run resumes.
+    outline = json.loads(json.dumps(Template.around(members).outline))
+    layout = Layout(Template.around(members[:1], outline))
     flat = layout.pack([dict(disturbed(member).named_parameters()) for member in members])
     return members, layout, flat, layout.constants(members, torch.device("cpu"))
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name != "converted cnn"])
-def test_the_padded_form_is_each_member(name):
+def test_the_template_is_each_member(name):
     build, inputs = CASES[name]
     members, layout, flat, constants = padded_population(build)
     x = [inputs(4), torch.randn(3, 2, 24)][: 1 + getattr(members[0], "noisy", False)]
-    if len(x) > 1:  # as small as the members allow, so that the padded form must extend it
+    if len(x) > 1:  # as small as the members allow, so that the template must extend it
         width = max(max(5, *member.hidden_size) for member in members)
         x[1] = torch.randn(4, 2, width)
 
     def one(row, constants):
-        forward = lambda row: layout.padding(layout.views(row) | constants, *x)  # noqa: E731
+        forward = lambda row: layout.bind(row, constants)(*x)  # noqa: E731
         return forward(row), gradients(forward, row)
 
     for member, y, gradient in zip(members, *torch.vmap(one)(flat, constants), strict=True):
@@ -242,15 +240,17 @@ def test_the_padded_form_is_each_member(name):
 def test_the_padded_gradient_compiles(name):
     build, inputs = CASES[name]
     members, layout, flat, constants = padded_population(build, size=2)
-    constants, x, call = {k: v[1] for k, v in constants.items()}, [inputs(4)], layout.padding
+    constants, x = {k: v[1] for k, v in constants.items()}, [inputs(4)]
     if name == "lstm":
         x += [torch.randn(4, members[0].state_size), torch.rand(4, 3) < 0.3]
-        call = lambda *x: torch.cat([y.flatten() for y in layout.padding.unroll(*x)])  # noqa: E731
     elif "noisy" in name:
         x.append(torch.randn(4, 2, 24))
 
+    def call(block, *x):
+        return torch.cat([y.flatten() for y in block.unroll(*x)]) if name == "lstm" else block(*x)
+
     def gradient(row, constants, *x):
-        return gradients(lambda row: call(layout.views(row) | constants, *x), row)
+        return gradients(lambda row: call(layout.bind(row, constants), *x), row)
 
     row, expected = flat[1].clone(), gradient(flat[1], constants, *x)
     Library(gradient, row, constants, *x).run(Job([row, *constants.values(), *x], [], [1]))
@@ -260,6 +260,6 @@ def test_the_padded_gradient_compiles(name):
 def test_the_padded_lstm_unrolls_as_each_member():
     members, layout, flat, constants = padded_population(CASES["lstm"][0])
     x = torch.randn(4, 6, 5), torch.randn(4, members[0].state_size), torch.rand(4, 6) < 0.3
-    both = torch.vmap(lambda row, own: layout.padding.unroll(layout.views(row) | own, *x))
+    both = torch.vmap(lambda row, own: layout.bind(row, own).unroll(*x))
     for member, y, state in zip(members, *both(flat, constants), strict=True):
         torch.testing.assert_close((y[..., : member.num_outputs], state), member.unroll(*x))

@@ -19,30 +19,31 @@ from agilerl.modules import (
     EvolvableResNet,
     EvolvableSimBa,
 )
-from agilerl.modules.base import _mutations
-from agilerl.modules.conv import default_cnn
+from agilerl.modules.base import find_mutations
+from agilerl.modules.cnn import default_cnn
+from agilerl.networks.template import Template
 from agilerl.wrappers.make_evolvable import MakeEvolvable
 
 IMAGE, VECTOR = spaces.Box(0, 1, (1, 5, 5)), spaces.Box(0, 1, (3,))
 
 
 def mutations(block):
-    return list((_mutations(block, "node") | _mutations(block, "layer")).values())
+    return list((find_mutations(block, "node") | find_mutations(block, "layer")).values())
 
 
 def test_the_lstm_is_torchs():
-    ours, x = EvolvableLSTM(5, 7, 3, num_layers=2, seed=0), torch.randn(4, 6, 5)
-    theirs, weights = nn.LSTM(5, 7, 2, batch_first=True), {}
-    for i, cell in enumerate(ours.cells):
+    lstm, x = EvolvableLSTM(5, 7, 3, num_layers=2, seed=0), torch.randn(4, 6, 5)
+    reference, weights = nn.LSTM(5, 7, 2, batch_first=True), {}
+    for i, cell in enumerate(lstm.cells):
         weights[f"weight_ih_l{i}"] = cell.weight.flatten(0, 1)
         weights[f"weight_hh_l{i}"] = cell.recurrent.flatten(0, 1)
         weights[f"bias_ih_l{i}"] = weights[f"bias_hh_l{i}"] = cell.bias.flatten() / 2
-    theirs.load_state_dict(weights)
-    expected = ours.output(theirs(x)[0])
-    y, _ = ours.unroll(x, torch.zeros(4, ours.state_size), torch.zeros(4, 6, dtype=torch.bool))
+    reference.load_state_dict(weights)
+    expected = lstm.output(reference(x)[0])
+    y, _ = lstm.unroll(x, torch.zeros(4, lstm.state_size), torch.zeros(4, 6, dtype=torch.bool))
     torch.testing.assert_close(y, expected)
-    torch.testing.assert_close(ours(x), expected[:, -1])
-    torch.testing.assert_close(ours(x[:, 0]), expected[:, 0])
+    torch.testing.assert_close(lstm(x), expected[:, -1])
+    torch.testing.assert_close(lstm(x[:, 0]), expected[:, 0])
 
 
 def test_memory_carries_over_and_clears_only_where_an_episode_starts():
@@ -67,10 +68,10 @@ def test_a_head_follows_its_inputs(noisy):
     head = EvolvableLSTM(5, 7, 3) if noisy is None else EvolvableMLP(5, 3, [8], noisy=noisy)
     x = torch.randn(4, 7)
     before = head(x[:, :5])
-    head._add_inputs(2)
+    head.input_layer.add_inputs(2)
     torch.testing.assert_close(head(x), before)
-    assert (head._input_strength() > 0).tolist() == [True] * 5 + [False] * 2
-    head._keep_inputs(torch.arange(6))
+    assert (head.input_layer.input_strength() > 0).tolist() == [True] * 5 + [False] * 2
+    head.input_layer.keep_inputs(torch.arange(6))
     torch.testing.assert_close(head(x[:, :6]), before)
     type(head)(**head.init_dict).load_state_dict(head.state_dict())
 
@@ -106,9 +107,9 @@ def test_dropping_a_linear_convolution_keeps_the_function():
     torch.testing.assert_close(cnn(x), before)
 
 
-def test_cnns_whose_maps_differ_share_no_padded_form():
+def test_cnns_whose_maps_differ_share_no_template():
     one, two = (EvolvableCNN([1, 5, 5], 3, [8] * n, [2] * n, [1] * n) for n in (1, 2))
-    assert one._padding().merge(two._padding()) is None
+    assert Template.around([one, two]) is None
 
 
 @pytest.mark.parametrize("side", [1, 2, 5, 11, 12, 19, 20, 31, 32, 63, 64, 84])

@@ -4,11 +4,10 @@ import torch
 
 from agilerl.envs.encoding import Encoding
 from agilerl.modules import EvolvableMLP
-from agilerl.modules.base import _mutations
+from agilerl.modules.base import find_mutations, round_up
 from agilerl.modules.layers import ACTIVATIONS
-from agilerl.modules.padded import bucket
-from agilerl.networks.design import Design
 from agilerl.networks.encoder_head import EncoderHead
+from agilerl.networks.factory import NetworkFactory
 from support import BOX
 
 
@@ -23,7 +22,7 @@ def disturbed(network):
 def network(activation="ReLU", layer_norm=False):
     block = {"hidden_size": [20, 18], "activation": activation, "layer_norm": layer_norm}
     config = {"latent_dim": 12, "encoder_config": block, "head_config": block}
-    return disturbed(Design(Encoding(BOX), config).network(3, seed=0))
+    return disturbed(NetworkFactory(Encoding(BOX), config).network(3, seed=0))
 
 
 @pytest.mark.parametrize("layer_norm", [False, True])
@@ -84,7 +83,7 @@ def test_a_mutation_at_its_bound_is_skipped():
 def test_any_chain_of_mutations_runs_stays_in_bounds_and_rebuilds(layer_norm):
     net, rng, x = network(layer_norm=layer_norm), np.random.default_rng(0), torch.randn(4, 5)
     for seed in range(200):
-        methods = list((_mutations(net, "node") | _mutations(net, "layer")).values())
+        methods = list((find_mutations(net, "node") | find_mutations(net, "layer")).values())
         methods[rng.integers(len(methods))](seed=seed)
         twin = EncoderHead(**net.init_dict)
         twin.load_state_dict(net.state_dict())
@@ -96,7 +95,7 @@ def test_any_chain_of_mutations_runs_stays_in_bounds_and_rebuilds(layer_norm):
 
 
 def test_buckets():
-    assert [bucket(1, n) for n in (2, 9, 17, 25, 33, 49, 65, 97)] == [
+    assert [round_up(1, n) for n in (2, 9, 17, 25, 33, 49, 65, 97)] == [
         8,
         16,
         24,
@@ -106,7 +105,7 @@ def test_buckets():
         96,
         128,
     ]
-    assert bucket(20, 20) == 20
+    assert round_up(20, 20) == 20
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,7 @@ def test_activations():
 def test_what_losses_are_made_of():
     functions = [
         lambda x, y: x.softmax(-1) * y.log_softmax(0),
+        lambda x, y: functional.layer_norm(x, [21], y[0], y[1]) + functional.layer_norm(y, [9, 21]),
         lambda x, y: x.logsumexp(-1) - y.mean(-1),
         lambda x, y: functional.smooth_l1_loss(x, y, reduction="none"),
         lambda x, y: functional.huber_loss(x, y, reduction="none", delta=0.5),

@@ -1,17 +1,23 @@
-"""`net_config`: which encoder an agent gets, and how it is shared."""
+"""Which encoder an agent gets, how it is shared, and when a user's block is stacked."""
+
+import random
 
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 from torch import nn
+from torch.nn import functional
 
 import agilerl
 from agilerl import testing
 from agilerl.algorithms import DDPG, DQN, PPO, SAC
+from agilerl.engine.bucket import Bucket
+from agilerl.engine.engine import Engine
 from agilerl.hpo.mutation import Mutations
-from agilerl.modules import EvolvableResNet
-from agilerl.networks.joined import as_vector
+from agilerl.modules import EvolvableModule, EvolvableResNet
+from agilerl.modules.layers import Dense, Norm
+from agilerl.networks.encoder_head import as_vector
 from support import BOX, FOUR, SMALL_RUN, assert_same, saved_replay, with_slow
 
 IMAGE, UNIT = spaces.Box(0, 255, (6, 6, 3), np.uint8), spaces.Box(-1, 1, (2,))
@@ -167,3 +173,138 @@ def test_large_images_keep_their_values_and_train_on_threads_as_they_would_alone
     testing.check_engines(
         "PPO", paths=("stacked",), observation_space=space, hyperparameters={"update_epochs": 1}
     )
+
+
+class Gated(EvolvableModule):
+    """A user's block of torch's layers and ours, with a buffer. `extra` picks a hazard."""
+
+    def __init__(self, num_inputs=5, num_outputs=4, width=6, extra=None):
+        super().__init__()
+        self.sizes = {"num_inputs": num_inputs, "num_outputs": num_outputs, "width": width}
+        self.extra, self.calls = extra, 0
+        self.register_buffer("scale", torch.ones(num_inputs))
+        self.before = nn.LayerNorm(num_inputs)
+        self.value, self.gate = Dense(num_inputs, width), nn.Linear(num_inputs, width)
+        self.norm, self.output = Norm(width), Dense(width, num_outputs)
+        self.batch_norm = nn.BatchNorm1d(width) if extra == "batch norm" else None
+
+    @property
+    def init_dict(self):
+        return self.sizes | {"extra": self.extra}
+
+    def forward(self, x):
+        x = self.before(x) * self.scale
+        y = self.norm(self.value(x) * self.gate(x).sigmoid())
+        return self.output(HAZARDS[self.extra](self, y) if self.extra else y)
+
+
+class PaddedGated(Gated):
+    padded_sizes = ("width",)
+
+
+def count_calls(block, y):
+    block.calls += 1
+    return y
+
+
+HAZARDS = {
+    "dropout": lambda block, y: functional.dropout(y, 0.1, block.training),
+    "batch norm": lambda block, y: block.batch_norm(y),
+    "rare draw": lambda block, y: -y if random.random() < 1e-9 else y,
+    "counter": count_calls,
+    "branch": lambda block, y: y / 255 if y.max() > 100 else y,
+    "branch on a buffer": lambda block, y: y if block.scale[0] > 0 else -y,
+    "numpy": lambda block, y: y + torch.from_numpy(y.detach().numpy() ** 2),
+    "batch mean": lambda block, y: y - y.mean(0),
+    "mode": lambda block, y: y.detach() if block.training else y,
+    "softmax": lambda block, y: y.softmax(1),
+}
+
+
+def agents(kind, widths, extra=None, as_encoder=True):
+    def options(width):
+        config = {"width": width, "extra": extra}
+        if as_encoder:
+            return {"net_config": {"encoder_cls": kind, "encoder_config": config}}
+        torch.manual_seed(width)
+        return {"actor_network": kind(**config)}
+
+    return [DQN(BOX, FOUR, index=i, seed=0, **options(width)) for i, width in enumerate(widths)]
+
+
+def stacks(members):
+    return Bucket.around([member.learner for member in members]) is not None
+
+
+@pytest.mark.parametrize(
+    ("kind", "widths", "as_encoder"), [(Gated, (6, 6), False), (PaddedGated, (6, 11), True)]
+)
+def test_a_users_block_agrees_on_every_path(kind, widths, as_encoder):
+    rng, shape = np.random.default_rng(0), (3, 2, 64)
+    obs = rng.normal(size=(2, *shape, 5)).astype(np.float32)
+    batches = {"obs": obs[0], "next_obs": obs[1], "action": rng.integers(4, size=shape)}
+    batches |= {name: rng.random(shape, np.float32) for name in ("reward", "discount")}
+    results = {}
+    for path in ("plain", "stacked", "compiled"):
+        members, engine = agents(kind, widths, as_encoder=as_encoder), Engine(path)
+        for network in (members[1].actor, members[1].actor_target):
+            next(network.buffers()).copy_(torch.arange(5) / 2)
+        members = [member.clone() for member in members]
+        engine.begin([member.learner for member in members])
+        rows = slice(engine.batch_size)
+        engine.update({k: torch.tensor(v[:, :, rows]) for k, v in batches.items()}, [3, 2])
+        engine.catch_up()
+        values = engine.forward(np.array([0, 1, 1]), obs[0, 0, 0, :3])
+        engine.end()
+        assert engine.path == path and (path == "plain" or engine.outline)
+        results[path] = [values, *(member.state_dict() for member in members)]
+    for path in ("stacked", "compiled"):
+        assert_same(results[path], results["plain"], atol=2e-5, rtol=1e-3)
+
+
+def test_only_declared_sizes_are_padded():
+    assert stacks(agents(Gated, (6, 6))) and not stacks(agents(Gated, (6, 7)))
+    assert not stacks(agents(type("Subclass", (PaddedGated,), {}), (6, 7)))
+    assert not stacks(agents(Gated, [6]) + agents(type("Gated", (Gated,), {}), [6]))
+
+
+def test_a_wrong_declaration_is_noticed(caplog):
+    assert stacks(agents(PaddedGated, (6, 6), "softmax"))
+    assert not stacks(agents(PaddedGated, (6, 7), "softmax"))
+    assert "PaddedGated cannot be stacked" in caplog.text
+
+
+@pytest.mark.parametrize("hazard", [name for name in HAZARDS if name != "softmax"])
+def test_a_block_that_a_trace_would_change_stays_plain(hazard):
+    members = agents(Gated, (6, 6), hazard)
+    before = torch.get_rng_state(), random.getstate()
+    assert not stacks(members)
+    assert torch.equal(before[0], torch.get_rng_state()) and before[1] == random.getstate()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda block: setattr(block, "calls", 1),
+        lambda block: setattr(block, "offset", torch.ones(1)),
+        lambda block: block.gate.register_forward_hook(lambda *_: None),
+        lambda block: block.scale.mul_(2),  # until an update has copied it to the target
+    ],
+)
+def test_a_member_that_init_dict_does_not_describe_stays_plain(change):
+    members = agents(Gated, (6, 6))
+    change(members[1].actor.encoder)
+    assert not stacks(members)
+
+
+def test_a_changed_global_variable_gives_another_program(monkeypatch):
+    learners = [member.learner for member in agents(Gated, [6])]
+    before = Bucket.around(learners).outline
+    monkeypatch.setitem(HAZARDS, "temperature", 0.5)
+    assert Bucket.around(learners, before).outline != before
+
+
+def test_an_outline_of_an_earlier_release_is_discarded():
+    learners = [DQN(BOX, FOUR).learner]
+    old = {"networks": {"actor": {"kinds": {}}, "actor_target": {"kinds": {}}}, "batch_size": 256}
+    assert Bucket.around(learners, old).outline == Bucket.around(learners).outline

@@ -1,25 +1,23 @@
 """The one padded shape in which a population's networks are stacked."""
 
-import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from agilerl.engine.learner import Learner, corner
-from agilerl.modules.base import EvolvableModule, _Padding
-from agilerl.modules.padded import bucket as round_up
-from agilerl.networks.padded import bind
+from agilerl.modules.base import round_up
+from agilerl.networks.template import Template
+from agilerl.protocols import State
 
 
 class Layout:
-    """Where each parameter of a padded network lies in one flat vector."""
+    """Where each parameter of a template lies in one flat vector."""
 
-    def __init__(self, padding: _Padding) -> None:
-        self.padding = padding
-        self._shapes = padding.shapes()
+    def __init__(self, template: Template) -> None:
+        self.template = template
+        self._shapes = template.shapes
         self._sizes = [math.prod(shape) for shape in self._shapes.values()]
         self.size = sum(self._sizes)
 
@@ -27,9 +25,9 @@ class Layout:
         parts = zip(self._shapes.items(), flat.split(self._sizes, -1), strict=True)
         return {name: part.view(*flat.shape[:-1], *shape) for (name, shape), part in parts}
 
-    def bind(self, flat: Tensor, constants: Mapping[str, Tensor]) -> Any:
+    def bind(self, flat: Tensor, constants: Mapping[str, Tensor]) -> nn.Module:
         """One member's network, to be called as its module would be."""
-        return bind(self.padding, self.views(flat) | dict(constants))
+        return self.template.bind(self.views(flat) | dict(constants))
 
     @torch.no_grad()
     def pack(self, members: Sequence[Mapping[str, Tensor]]) -> Tensor:
@@ -49,47 +47,49 @@ class Layout:
                 tensor.copy_(views[name][corner(tensor.shape)])
 
     def constants(self, modules: Sequence[nn.Module], device: torch.device) -> dict[str, Tensor]:
-        return stack([self.padding.constants(module) for module in modules], device)
+        return stack([self.template.constants(module) for module in modules], device)
 
 
 class Bucket:
-    def __init__(self, paddings: Mapping[str, _Padding], batch_size: int) -> None:
-        self.layouts = {name: Layout(padding) for name, padding in paddings.items()}
+    def __init__(self, templates: Mapping[str, Template], batch_size: int) -> None:
+        self.layouts = {name: Layout(template) for name, template in templates.items()}
         self.batch_size = batch_size
 
     @classmethod
     def around(
-        cls, learners: Sequence[Learner], previous: Any = None, waste: float = 1
+        cls, learners: Sequence[Learner], previous: State | None = None, waste: float = 1
     ) -> "Bucket | None":
         """A shape that holds every learner, or None if they cannot be stacked.
 
         `previous` is an earlier bucket's `outline`. It is kept, or grown, unless that takes more
         than `waste` times the work of the tightest one.
         """
-        own = {
-            name: [_padding_of(learner.networks[name]) for learner in learners]
-            for name in learners[0].networks
-        }
-        sizes = [learner.batch_rows for learner in learners]
-        tight = cls._merging(own, sizes)
-        if tight is None or previous is None:
+        tight = cls._holding(learners, None)
+        # Earlier releases stored outlines of another form. One only spares compiling, so it can go.
+        if tight is None or previous is None or not _has_templates(previous):
             return tight
-        for name, layout in tight.layouts.items():
-            own[name].append(type(layout.padding)(previous["networks"][name]))
-        roomy = cls._merging(own, [*sizes, previous["batch_size"]])
+        if previous == tight.outline:
+            return tight
+        roomy = cls._holding(learners, previous)
         return roomy if roomy and roomy._work() <= waste * tight._work() else tight
 
     @classmethod
-    def _merging(cls, own: Mapping[str, list[Any]], batch_sizes: list[int]) -> "Bucket | None":
-        def merge(a: Any, b: Any) -> Any:
-            return a.merge(b) if a is not None and type(a) is type(b) else None
-
-        merged = {name: functools.reduce(merge, paddings) for name, paddings in own.items()}
-        return cls(merged, round_up(*batch_sizes)) if all(merged.values()) else None
+    def _holding(cls, learners: Sequence[Learner], previous: State | None) -> "Bucket | None":
+        templates = {}
+        for name in learners[0].networks:
+            members = [learner.networks[name] for learner in learners]
+            template = Template.around(members, previous["networks"][name] if previous else None)
+            if template is None or not template.shapes:
+                return None
+            if template.has_buffers and not all(_target_agrees(x, name) for x in learners):
+                return None
+            templates[name] = template
+        sizes = [learner.batch_rows for learner in learners]
+        return cls(templates, round_up(*sizes, *([previous["batch_size"]] if previous else [])))
 
     @property
-    def outline(self) -> dict[str, Any]:
-        networks = {name: layout.padding.outline for name, layout in self.layouts.items()}
+    def outline(self) -> State:
+        networks = {name: layout.template.outline for name, layout in self.layouts.items()}
         return {"networks": networks, "batch_size": self.batch_size}
 
     def _work(self) -> int:
@@ -100,5 +100,12 @@ def stack(members: Sequence[Mapping[str, Tensor]], device: torch.device) -> dict
     return {key: torch.stack([m[key] for m in members]).to(device) for key in members[0]}
 
 
-def _padding_of(network: nn.Module) -> _Padding | None:
-    return network._padding() if isinstance(network, EvolvableModule) else None
+def _has_templates(outline: State) -> bool:
+    return all("args" in network for network in outline["networks"].values())
+
+
+def _target_agrees(learner: Learner, name: str) -> bool:
+    """Whether any target has this network's buffers. Only the plain path copies them there."""
+    network = learner.networks[name]
+    target = learner.networks.get(f"{name}_target", network)
+    return all(map(torch.equal, network.buffers(), target.buffers()))

@@ -1,26 +1,35 @@
-"""What makes a module evolvable: constructor arguments that it can state, and marked methods."""
+"""What makes a module evolvable: constructor keywords that it can state, and marked methods."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, Self, TypeVar, cast
+from typing import ClassVar, Concatenate, Literal, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from agilerl.protocols import State
+
 __all__ = ["EvolvableModule", "mutation"]
 
-_Kind = Literal["node", "layer", "activation", "consequence"]
-_Method = TypeVar("_Method", bound=Callable[..., dict[str, Any] | None])
+MutationKind = Literal["node", "layer", "activation", "consequence"]
+Keywords = dict[str, object]
+"""What a mutation returns: the keywords that repeat it."""
+Inputs = Tensor | dict[str, "Inputs"] | tuple["Inputs", ...]
+"""Batched tensors, nested as an observation space is."""
+
+_Module = TypeVar("_Module", bound="EvolvableModule")
+_Result = TypeVar("_Result", bound=Keywords | None)
+_Arguments = ParamSpec("_Arguments")
 
 
 @dataclass
 class Change:
-    """One applied mutation, in enough detail to repeat it on a target network or on moments."""
+    """One applied mutation, in enough detail to repeat it on a target network or an optimiser."""
 
     method: str
-    arguments: dict[str, Any] = field(default_factory=dict)
+    arguments: Keywords = field(default_factory=dict)
     crops: list[tuple[nn.Module, str, int, Tensor]] = field(default_factory=list)
     """(owner, parameter name, dimension, indices kept). Anything else kept its leading corner."""
 
@@ -28,38 +37,97 @@ class Change:
 _current: ContextVar[Change | None] = ContextVar("mutation in progress", default=None)
 
 
-class _Padding(Protocol):
-    """A network shape that holds several architectures, as a function of named tensors.
+class EvolvableModule(nn.Module):
+    """A module with `@mutation()` methods. Subclasses also provide `init_dict`.
 
-    A member's parameters sit in the leading corner of the tensors of the same name, amid zeros.
+    A population trains stacked or compiled through one *template*: a module of this class that is
+    large enough for every member, and is called with each member's weights in the leading corner
+    of its own. By default, members share a template only if their `init_dict`s are equal.
+    `padded_sizes` widens that, and the three `template` methods allow anything else.
     """
 
-    outline: dict[str, Any]
-    """JSON, from which `type(self)(outline)` rebuilds this."""
+    padded_sizes: ClassVar[tuple[str, ...]] = ()
+    """Keys of `init_dict`, each a size or a list of sizes, for which extra units with zero weights
+    change no output. A subclass may compute anything, so it inherits neither this nor the
+    `template` methods unless it states `padded_sizes` again.
+    """
+    is_template = False
+    example_inputs: tuple[Inputs, ...] | None = None
+    """Arguments of `forward`, on which a user's class is tested before it is stacked."""
+    listener: Callable[[Change], None] | None = None
+    """Set by the agent that owns this module, so that its target and optimiser follow."""
 
-    def __init__(self, outline: dict[str, Any]) -> None: ...
+    def __init_subclass__(cls, **options: object) -> None:
+        super().__init_subclass__(**options)
+        if "padded_sizes" not in vars(cls):
+            for name in ("padded_sizes", "template_args", "merge_template_args", "build_template"):
+                setattr(cls, name, vars(cls).get(name, vars(EvolvableModule)[name]))
 
-    def merge(self, other: Self) -> Self | None:
-        """A shape that holds both, or None if there is none."""
+    @property
+    def init_dict(self) -> State:
+        """JSON keywords that construct a module of the present architecture."""
+        raise NotImplementedError(f"{type(self).__name__} must define `init_dict`.")
 
-    def shapes(self) -> dict[str, tuple[int, ...]]: ...
+    def template_args(self) -> State | None:
+        """JSON for the smallest template that holds this module, or None if there is none."""
+        return self.init_dict
 
-    def constants(self, member: Any) -> dict[str, Tensor]:
-        """Further tensors that make this compute exactly `member`."""
+    def merge_template_args(self, a: State, b: State) -> State | None:
+        """Those of a template that holds both, or None if there is none."""
+        return merge_sizes(a, b, self.padded_sizes)
 
-    def __call__(self, tensors: Mapping[str, Tensor], x: Tensor) -> Tensor: ...
+    def build_template(self, args: State) -> "EvolvableModule":
+        return type(self)(**args)
+
+    def __getstate__(self) -> dict[str, object]:
+        # A copy belongs to no agent.
+        return {**super().__getstate__(), "listener": None}
 
 
-def mutation(kind: _Kind = "node") -> Callable[[_Method], _Method]:
+def round_up(*sizes: int) -> int:
+    """The size itself if all agree, or else the next of 8, 16, 24, 32, 48, 64, 96, 128, ...
+
+    Coarse steps let one compiled shape last through many mutations.
+    """
+    if min(sizes) == max(sizes):
+        return sizes[0]
+    step = max(8, 1 << max((max(sizes) - 1).bit_length() - 2, 0))
+    return -(-max(sizes) // step) * step
+
+
+def merge_sizes(a: State, b: State, padded: Collection[str]) -> State | None:
+    """The `padded` sizes rounded up to hold both. None if anything else differs."""
+    if a.keys() != b.keys():
+        return None
+    merged = dict(a)
+    for key in (key for key in a if a[key] != b[key]):
+        match a[key], b[key]:
+            case int(x), int(y) if key in padded:
+                merged[key] = round_up(x, y)
+            case list(xs), list(ys) if key in padded and len(xs) == len(ys):
+                merged[key] = list(map(round_up, xs, ys))
+            case _:
+                return None
+    return merged
+
+
+def mutation(
+    kind: MutationKind = "node",
+) -> Callable[
+    [Callable[Concatenate[_Module, _Arguments], _Result]],
+    Callable[Concatenate[_Module, _Arguments], _Result],
+]:
     """Mark a method that changes the module in place: its width, its depth or its activation.
 
     The method must be callable with no argument but `seed`. It returns the keywords that repeat
     the change on a twin of the module, or None if it changed nothing.
     """
 
-    def mark(method: _Method) -> _Method:
+    def mark(
+        method: Callable[Concatenate[_Module, _Arguments], _Result],
+    ) -> Callable[Concatenate[_Module, _Arguments], _Result]:
         @functools.wraps(method)
-        def apply(self: "EvolvableModule", *args: Any, **kwargs: Any) -> dict[str, Any] | None:
+        def apply(self: _Module, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
             outermost = _current.get() is None
             change = _current.get() or Change(method.__name__)
             token = _current.set(change)
@@ -73,50 +141,40 @@ def mutation(kind: _Kind = "node") -> Callable[[_Method], _Method]:
                 self.listener(change)
             return arguments
 
-        apply._mutation_kind = kind  # type: ignore[attr-defined]
-        return cast(_Method, apply)
+        vars(apply)["mutation_kind"] = kind
+        return apply
 
     return mark
 
 
-class EvolvableModule(nn.Module):
-    """A module with `@mutation()` methods. Subclasses also provide `init_dict`."""
-
-    listener: Callable[[Change], None] | None = None
-    """Set by the agent that owns this module, so that its target and optimiser follow."""
-
-    @property
-    def init_dict(self) -> dict[str, Any]:
-        """JSON keywords that construct a module of the present architecture."""
-        raise NotImplementedError(f"{type(self).__name__} must define `init_dict`.")
-
-    def _padding(self) -> _Padding | None:
-        """The tightest shape that holds this module. Without one it trains on the plain path."""
-        return None
-
-    def __getstate__(self) -> dict[str, Any]:
-        # A copy belongs to no agent.
-        return {**super().__getstate__(), "listener": None}
-
-
-def _mutations(module: nn.Module, kind: _Kind) -> dict[str, Callable[..., dict[str, Any] | None]]:
-    """The marked methods of `module` and of its parts, by dotted path."""
+def find_mutations(
+    module: nn.Module, kind: MutationKind
+) -> dict[str, Callable[..., Keywords | None]]:
+    """The marked methods of `module` and of its submodules, by dotted path."""
     return {
         f"{path}.{name}".lstrip("."): getattr(part, name)
         for path, part in module.named_modules()
         if isinstance(part, EvolvableModule)
-        for name in dir(type(part))
-        if getattr(getattr(type(part), name), "_mutation_kind", None) == kind
+        for name in _marked_methods(type(part), kind)
     }
 
 
-def _extend(owner: nn.Module, name: str, dim: int, new: Tensor) -> None:
-    old = getattr(owner, name)
+@functools.lru_cache(256)
+def _marked_methods(cls: type, kind: MutationKind) -> list[str]:
+    return [name for name in dir(cls) if getattr(getattr(cls, name), "mutation_kind", "") == kind]
+
+
+def extend_parameter(owner: nn.Module, name: str, dim: int, new: Tensor) -> None:
+    old = owner.get_parameter(name)
     setattr(owner, name, nn.Parameter(torch.cat([old, new.to(old)], dim), old.requires_grad))
 
 
-def _crop(owner: nn.Module, name: str, dim: int, kept: Tensor) -> None:
-    old = getattr(owner, name)
+def crop_parameter(owner: nn.Module, name: str, dim: int, kept: Tensor) -> None:
+    """Keep these indices along `dim`, and record them so that the optimiser's state follows."""
+    old = owner.get_parameter(name)
     setattr(owner, name, nn.Parameter(old.index_select(dim, kept), old.requires_grad))
     if change := _current.get():
         change.crops.append((owner, name, dim, kept))
+
+
+_Kind, _mutations = MutationKind, find_mutations

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,31 +9,24 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from agilerl.errors import UsageError, integer
-from agilerl.modules.base import mutation
-from agilerl.modules.block import (
-    EPS,
-    MAX_DEPTH,
-    MAX_WIDTH,
-    bounds,
-    by_layer,
-    flag,
-    generator,
-    sizes,
-)
-from agilerl.modules.chain import Chain
-from agilerl.modules.conv import Conv, image_shape, images
-from agilerl.modules.layers import ACTIVATIONS, Dense, activation_name
-from agilerl.modules.padded_cnn import PaddedCNN
+from agilerl.modules.base import Keywords, merge_sizes, mutation
+from agilerl.modules.block import MAX_DEPTH, MAX_WIDTH, bounds, by_layer, flag, sizes
+from agilerl.modules.init import generator
+from agilerl.modules.layers import EPS, Conv, Dense
+from agilerl.modules.sequential import SequentialBlock, at_equal_depth
+from agilerl.protocols import State
 
 __all__ = ["EvolvableCNN"]
 
 
-class EvolvableCNN(Chain):
+class EvolvableCNN(SequentialBlock):
     """Unpadded convolutions, then a dense layer. `layer_norm` normalises each pixel's channels.
 
     The bounds limit mutations; the starting sizes may lie outside them. `residual`, `norm_eps` and
     `window_size` describe, layer by layer, what growth has done; they are for `init_dict`.
     """
+
+    padded_sizes = ("channel_size", "num_outputs")
 
     def __init__(
         self,
@@ -68,7 +60,7 @@ class EvolvableCNN(Chain):
                 "channel_size, kernel_size and stride_size need one entry for each layer, and at "
                 f"least one, but have {len(channels)}, {len(kernels)} and {len(strides)}."
             )
-        self.activation = activation_name(activation)
+        self.activation = activation
         self.layer_norm = flag("layer_norm", layer_norm)
         self.min_hidden_layers, self.max_hidden_layers = bounds(
             "hidden_layers", min_hidden_layers, max_hidden_layers, 1, MAX_DEPTH
@@ -111,7 +103,7 @@ class EvolvableCNN(Chain):
 
     @property
     def channel_size(self) -> list[int]:
-        return self._widths
+        return self.widths
 
     @property
     def kernel_size(self) -> list[int]:
@@ -122,19 +114,40 @@ class EvolvableCNN(Chain):
         return [layer.stride for layer in self._convs]
 
     @property
-    def init_dict(self) -> dict[str, Any]:
-        return self._settings(
-            "channel_size kernel_size stride_size min_channel_size max_channel_size max_kernel_size"
-        ) | {"input_shape": list(self.input_shape), "window_size": [c.window for c in self._convs]}
+    def window_size(self) -> list[int]:
+        return [layer.window for layer in self._convs]
+
+    @property
+    def init_dict(self) -> State:
+        return self.attributes(
+            "num_outputs output_activation channel_size kernel_size stride_size min_channel_size "
+            "max_channel_size max_kernel_size activation layer_norm min_hidden_layers "
+            "max_hidden_layers residual norm_eps"
+        ) | {"input_shape": list(self.input_shape), "window_size": self.window_size}
+
+    def template_args(self) -> State:
+        return self.attributes(
+            "input_shape num_outputs channel_size kernel_size stride_size window_size residual "
+            "layer_norm"
+        )
+
+    def merge_template_args(self, a: State, b: State) -> State | None:
+        """Members may differ in channels, grown kernels and residual layers, but not in maps."""
+        a, b = sorted((a, b), key=lambda args: len(args["residual"]))
+        depth = len(a["residual"])
+        if _geometry(a) != _geometry(b)[:depth] or not all(b["residual"][depth:]):
+            return None
+        kernels = [*map(max, a["kernel_size"], b["kernel_size"]), *b["kernel_size"][depth:]]
+        shared = {"kernel_size": kernels} | {key: b[key] for key in ("stride_size", "window_size")}
+        padded = at_equal_depth(a | shared, b | shared, "channel_size")
+        return merge_sizes(*padded, self.padded_sizes)
 
     def forward(self, x: Tensor) -> Tensor:
         """[B, C, H, W], or one image as a batch of one, to [B, outputs]."""
-        x = images(x, self.input_shape)
-        activate = torch.relu_ if self.activation == "ReLU" else ACTIVATIONS[self.activation]
+        x = image_batch(x, self.input_shape, self.is_template)
         for layer in self._convs:
-            y = activate(layer(x))
-            x = y if layer.gate is None else x + layer.gate[:, None, None] * y
-        return self._finish(x.flatten(1))
+            x = layer.activated(x, self.activate)
+        return self.activate_output(self.output(x.flatten(1)))
 
     @mutation("node")
     def add_channel(
@@ -142,10 +155,10 @@ class EvolvableCNN(Chain):
         hidden_layer: int | None = None,
         numb_new_channels: int | None = None,
         seed: int | None = None,
-    ) -> dict[str, Any] | None:
+    ) -> Keywords | None:
         """Widen a layer, with the residual layers that share its channels."""
-        room = [self.max_channel_size - width for width in self._widths]
-        return self._widen(room, hidden_layer, "numb_new_channels", numb_new_channels, seed)
+        room = [self.max_channel_size - width for width in self.widths]
+        return self.widen(room, hidden_layer, "numb_new_channels", numb_new_channels, seed)
 
     @mutation("node")
     def remove_channel(
@@ -154,10 +167,10 @@ class EvolvableCNN(Chain):
         numb_new_channels: int | None = None,
         seed: int | None = None,
         units: list[int] | None = None,
-    ) -> dict[str, Any] | None:
+    ) -> Keywords | None:
         """Drop the channels `units`, by default the least useful. This changes the function."""
-        room = [width - self.min_channel_size for width in self._widths]
-        return self._narrow(room, hidden_layer, "numb_new_channels", numb_new_channels, seed, units)
+        room = [width - self.min_channel_size for width in self.widths]
+        return self.narrow(room, hidden_layer, "numb_new_channels", numb_new_channels, seed, units)
 
     @mutation("node")
     def change_kernel(
@@ -165,7 +178,7 @@ class EvolvableCNN(Chain):
         kernel_size: int | None = None,
         hidden_layer: int | None = None,
         seed: int | None = None,
-    ) -> dict[str, Any] | None:
+    ) -> Keywords | None:
         """Resize one layer's kernel, by default by one. Shrinking changes the function.
 
         A kernel stays within its input, and never goes below its starting size, which would hide
@@ -197,7 +210,44 @@ class EvolvableCNN(Chain):
         maps = self.output.weight.unflatten(1, (-1, *after))
         maps = functional.conv_transpose2d(maps, last.weight, stride=self.stride_size[-1])
         maps = functional.pad(maps, (0, width - maps.shape[3], 0, height - maps.shape[2]))
-        self._set_output("weight", maps.flatten(1).contiguous())
+        self.output.replace("weight", maps.flatten(1).contiguous())
 
-    def _padding(self) -> PaddedCNN | None:
-        return PaddedCNN.around(self) if type(self) is EvolvableCNN else None
+
+def _geometry(args: State) -> list[tuple[int, int, int]]:
+    """Each layer's window, stride and margin, which fix the size of its output."""
+    layers = zip(args["window_size"], args["stride_size"], args["residual"], strict=True)
+    return [(window, stride, window // 2 * residual) for window, stride, residual in layers]
+
+
+def image_shape(given: object) -> list[int]:
+    if not isinstance(given, list | tuple) or len(given) != 3:
+        raise UsageError(f"input_shape must be [channels, height, width], not {given!r}.")
+    return [integer("input_shape", size) for size in given]
+
+
+def image_batch(x: Tensor, shape: list[int], keep_layout: bool) -> Tensor:
+    """A checked batch. Channels-last memory speeds up convolutions only on large images."""
+    if list(x.shape[-3:]) != shape or x.ndim > 4:
+        raise UsageError(f"Expected a batch of images of shape {shape}, not {list(x.shape)}.")
+    x = x if x.ndim == 4 else x[None]
+    if keep_layout:  # `vmap` cannot change it
+        return x
+    large = shape[1] * shape[2] > 16 * 16
+    return x.contiguous(memory_format=torch.channels_last if large else torch.contiguous_format)
+
+
+def default_cnn(input_shape: Sequence[int]) -> dict[str, list[int]]:
+    """The network of Mnih et al. 2015 for 64 to 127 pixels, and its like for other sizes."""
+    side = min(image_shape(input_shape)[1:])
+    if side >= 128:
+        layers = [(32, 8, 4), (64, 4, 2), (64, 3, 2), (64, 3, 1)]
+    elif side >= 64:
+        layers = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]
+    elif side >= 32:
+        layers = [(16, 4, 2), (32, 4, 2), (32, 3, 2)]
+    elif side >= 12:
+        layers = [(16, 4, 2), (32, 3, 1 if side < 20 else 2)]
+    else:
+        layers = [(16, min(3, side), 1)]
+    columns = map(list, zip(*layers, strict=True))
+    return dict(zip(("channel_size", "kernel_size", "stride_size"), columns, strict=True))

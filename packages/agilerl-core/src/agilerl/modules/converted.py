@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,12 +9,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from agilerl.errors import UsageError
-from agilerl.modules.base import mutation
-from agilerl.modules.block import MAX_DEPTH, MAX_WIDTH, bounds, generator
-from agilerl.modules.chain import Chain
-from agilerl.modules.layers import ACTIVATIONS, Dense, activation_name, uniform
-from agilerl.modules.padded import PaddedMLP
+from agilerl.modules.base import Keywords, merge_sizes, mutation
+from agilerl.modules.block import MAX_DEPTH, MAX_WIDTH, bounds
+from agilerl.modules.init import generator, uniform
+from agilerl.modules.layers import ACTIVATIONS, Dense, activation_name
+from agilerl.modules.mlp import EvolvableMLP
+from agilerl.modules.sequential import SequentialBlock, at_equal_depth
 from agilerl.modules.steps import POINTWISE, UNITWISE, Step, build, describe, read
+from agilerl.protocols import State
 
 
 class _Layer(Dense):
@@ -35,7 +36,7 @@ class _Layer(Dense):
         eps = {} if self.eps is None else {"eps": self.eps}
         return [copy.deepcopy(self._step) | sizes | eps, *map(describe, self.after)]
 
-    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, noise: Tensor | None = None) -> Tensor:
         if self.is_conv:
             geometry = [self._step[key] for key in ("stride", "padding", "dilation")]
             return self.after(functional.conv2d(x, self.weight, self.bias, *geometry))
@@ -49,7 +50,7 @@ class _Layer(Dense):
         return first["type"] if usual and not rest else None
 
 
-class MakeEvolvable(Chain):
+class MakeEvolvable(SequentialBlock):
     """A copy of `network` that can mutate, with the same weights and outputs.
 
     `input_tensor` is an example input. The copy is checked on it, and on noise drawn from `seed`.
@@ -97,7 +98,7 @@ class MakeEvolvable(Chain):
     def _assemble(
         self, steps: Sequence[Step], input_shape: Sequence[int], rng: np.random.Generator
     ) -> list[nn.Module]:
-        """Gives the module that each step became."""
+        """Returns the module that each step became."""
         self.input_shape, self.before = list(input_shape), nn.Sequential()
         layers: list[_Layer] = []
         made: list[nn.Module] = []
@@ -134,12 +135,13 @@ class MakeEvolvable(Chain):
 
         found = read(network.train(), x)
         steps: list[Step] = []
-        sources: list[dict[str, Any]] = []
+        sources: list[dict[str, Tensor | None]] = []
         for i, (step, module) in enumerate(found):
             more = any(later["type"] == "Linear" for later, _ in found[i:])
             if step["type"] == "LayerNorm" and i and found[i - 1][0]["type"] == "Linear" and more:
                 steps[-1]["eps"] = step["eps"]
-                sources[-1] |= {"gain": module.weight, "shift": module.bias}  # type: ignore[union-attr]
+                assert isinstance(module, nn.LayerNorm)
+                sources[-1] |= {"gain": module.weight, "shift": module.bias}
             else:
                 steps.append(step)
                 sources.append({key: getattr(module, key, None) for key in ("weight", "bias")})
@@ -149,8 +151,8 @@ class MakeEvolvable(Chain):
                 parameter[:] = float(key in ("weight", "gain")) if given is None else given
                 parameter.requires_grad_(given is not None and given.requires_grad)
 
-        ours = self.eval()(x)
-        if ours.shape != expected.shape or not torch.allclose(ours, expected, 1e-4, 1e-5, True):
+        actual = self.eval()(x)
+        if actual.shape != expected.shape or not torch.allclose(actual, expected, 1e-4, 1e-5, True):
             raise UsageError(
                 "MakeEvolvable's copy gives other outputs than the network. Does that have hooks, "
                 "or draw random numbers when it is evaluated?"
@@ -161,7 +163,7 @@ class MakeEvolvable(Chain):
         return [*self.hidden]
 
     @property
-    def init_dict(self) -> dict[str, Any]:
+    def init_dict(self) -> State:
         limited = ("hidden_layers", "mlp_nodes", "channel_size")
         names = [f"{end}_{what}" for what in limited for end in ("min", "max")]
         steps = [step for layer in (*self._hidden, self.output) for step in layer.steps()]
@@ -170,19 +172,34 @@ class MakeEvolvable(Chain):
             "input_shape": list(self.input_shape),
         }
 
+    def template_args(self) -> State | None:
+        """A plain MLP has the parameters of an `EvolvableMLP`, which then is its template."""
+        layers = {(layer.activation(), layer.eps is not None) for layer in self._hidden}
+        plain = len(self.input_shape) == 1 and not self.before and self.output.activation()
+        if not plain or layers - {(self.activation, self.layer_norm)}:
+            return None
+        sizes = {"num_inputs": self.layers[0].weight.shape[1], "hidden_size": self.widths}
+        return sizes | self.attributes("num_outputs residual layer_norm")
+
+    def merge_template_args(self, a: State, b: State) -> State | None:
+        return merge_sizes(*at_equal_depth(a, b, "hidden_size"), EvolvableMLP.padded_sizes)
+
+    def build_template(self, args: State) -> EvolvableMLP:
+        return EvolvableMLP(**args)
+
     def forward(self, x: Tensor) -> Tensor:
         x = self.before(x)
-        for layer in self._layers:
+        for layer in self.layers:
             x = layer(x)
         return x
 
     @mutation("layer")
-    def add_layer(self, seed: int | None = None) -> dict[str, Any] | None:
+    def add_layer(self, seed: int | None = None) -> Keywords | None:
         """Put a residual layer after the last hidden one, if that is a Linear."""
         return super().add_layer(seed) if self._ends_in_dense(1) else None
 
     @mutation("layer")
-    def remove_layer(self, seed: int | None = None) -> dict[str, Any] | None:
+    def remove_layer(self, seed: int | None = None) -> Keywords | None:
         """Drop the last hidden Linear, if another remains. This changes the function."""
         return super().remove_layer(seed) if self._ends_in_dense(2) else None
 
@@ -192,9 +209,9 @@ class MakeEvolvable(Chain):
         hidden_layer: int | None = None,
         numb_new_nodes: int | None = None,
         seed: int | None = None,
-    ) -> dict[str, Any] | None:
-        room = self._room(False, [self.max_mlp_nodes - width for width in self._widths])
-        return self._widen(room, hidden_layer, "numb_new_nodes", numb_new_nodes, seed)
+    ) -> Keywords | None:
+        room = self._room(False, [self.max_mlp_nodes - width for width in self.widths])
+        return self.widen(room, hidden_layer, "numb_new_nodes", numb_new_nodes, seed)
 
     @mutation("node")
     def remove_node(
@@ -203,10 +220,10 @@ class MakeEvolvable(Chain):
         numb_new_nodes: int | None = None,
         seed: int | None = None,
         units: list[int] | None = None,
-    ) -> dict[str, Any] | None:
+    ) -> Keywords | None:
         """Drop a Linear's least useful units. This changes the function."""
-        room = self._room(False, [width - self.min_mlp_nodes for width in self._widths])
-        return self._narrow(room, hidden_layer, "numb_new_nodes", numb_new_nodes, seed, units)
+        room = self._room(False, [width - self.min_mlp_nodes for width in self.widths])
+        return self.narrow(room, hidden_layer, "numb_new_nodes", numb_new_nodes, seed, units)
 
     @mutation("node")
     def add_channel(
@@ -214,9 +231,9 @@ class MakeEvolvable(Chain):
         hidden_layer: int | None = None,
         numb_new_channels: int | None = None,
         seed: int | None = None,
-    ) -> dict[str, Any] | None:
-        room = self._room(True, [self.max_channel_size - width for width in self._widths])
-        return self._widen(room, hidden_layer, "numb_new_channels", numb_new_channels, seed)
+    ) -> Keywords | None:
+        room = self._room(True, [self.max_channel_size - width for width in self.widths])
+        return self.widen(room, hidden_layer, "numb_new_channels", numb_new_channels, seed)
 
     @mutation("node")
     def remove_channel(
@@ -225,15 +242,15 @@ class MakeEvolvable(Chain):
         numb_new_channels: int | None = None,
         seed: int | None = None,
         units: list[int] | None = None,
-    ) -> dict[str, Any] | None:
+    ) -> Keywords | None:
         """Drop a Conv2d's least useful channels. This changes the function."""
-        room = self._room(True, [width - self.min_channel_size for width in self._widths])
-        return self._narrow(room, hidden_layer, "numb_new_channels", numb_new_channels, seed, units)
+        room = self._room(True, [width - self.min_channel_size for width in self.widths])
+        return self.narrow(room, hidden_layer, "numb_new_channels", numb_new_channels, seed, units)
 
     @mutation("activation")
     def change_activation(
         self, activation: str = "ReLU", seed: int | None = None
-    ) -> dict[str, Any] | None:
+    ) -> Keywords | None:
         """Swap every hidden activation. This changes the function."""
         name, changed = activation_name(activation), False
         for layer in self._hidden:
@@ -247,9 +264,10 @@ class MakeEvolvable(Chain):
         return sum(not layer.is_conv for layer in self._hidden) >= count
 
     def _room(self, conv: bool, room: list[int]) -> list[int]:
-        """None for the other kind of layer, or where a step mixes the units."""
+        """`room`, but zero for the other kind of layer, and where a step mixes the units."""
         for i in range(len(room)):
-            first: Any = self._stage(i)[0][0]
+            first = self.stage(i)[0][0]
+            assert isinstance(first, _Layer)
             if first.is_conv != conv or any(type(m).__name__ not in UNITWISE for m in first.after):
                 room[i] = 0
         return room
@@ -260,15 +278,6 @@ class MakeEvolvable(Chain):
         layer.after.append(build({"type": self.activation}))
         return layer
 
-    def _activate(self, layer: Any, x: Tensor) -> Tensor:
+    def _activate(self, layer: Dense, x: Tensor) -> Tensor:
+        assert isinstance(layer, _Layer)
         return nn.Sequential(*(m for m in layer.after if type(m).__name__ in POINTWISE))(x)
-
-    def _padding(self) -> PaddedMLP | None:
-        usual = {(self.activation, self.layer_norm)}
-        kinds = {(layer.activation(), layer.eps is not None) for layer in self._hidden}
-        plain = len(self.input_shape) == 1 and not self.before and self.output.activation()
-        return (
-            PaddedMLP.around(self)
-            if type(self) is MakeEvolvable and plain and kinds <= usual
-            else None
-        )

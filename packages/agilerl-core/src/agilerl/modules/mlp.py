@@ -1,37 +1,30 @@
 """A multi-layer perceptron whose growth keeps the function that it computes."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from agilerl.errors import UsageError, integer, number
-from agilerl.modules.base import mutation
-from agilerl.modules.block import (
-    EPS,
-    MAX_DEPTH,
-    MAX_WIDTH,
-    bounds,
-    by_layer,
-    flag,
-    generator,
-    sizes,
-)
-from agilerl.modules.chain import Chain
-from agilerl.modules.layers import ACTIVATIONS, Dense, activation_name
-from agilerl.modules.padded import PaddedMLP
+from agilerl.modules.base import Keywords, merge_sizes, mutation
+from agilerl.modules.block import MAX_DEPTH, MAX_WIDTH, bounds, by_layer, flag, sizes
+from agilerl.modules.init import generator
+from agilerl.modules.layers import EPS, Dense, pad_to
+from agilerl.modules.sequential import SequentialBlock, at_equal_depth
+from agilerl.protocols import State
 
 __all__ = ["EvolvableMLP"]
 
 
-class EvolvableMLP(Chain):
+class EvolvableMLP(SequentialBlock):
     """Dense layers, each with an optional LayerNorm before its activation.
 
     With `noisy`, every layer has learned scales for factorised Gaussian noise (Fortunato et al.
     2018). The bounds limit mutations; `hidden_size` may lie outside them. `residual` and `norm_eps`
     describe, layer by layer, what growth has done; they are for `init_dict`.
     """
+
+    padded_sizes = ("num_inputs", "hidden_size", "num_outputs")
 
     def __init__(
         self,
@@ -55,7 +48,7 @@ class EvolvableMLP(Chain):
     ) -> None:
         super().__init__(output_activation)
         widths = [integer("num_inputs", num_inputs), *sizes("hidden_size", hidden_size, "[64, 64]")]
-        self.activation = activation_name(activation)
+        self.activation = activation
         self.layer_norm, self.noisy = flag("layer_norm", layer_norm), flag("noisy", noisy)
         self.noise_std = number("noise_std", noise_std, 0)
         self.min_hidden_layers, self.max_hidden_layers = bounds(
@@ -76,16 +69,30 @@ class EvolvableMLP(Chain):
         self.to(device)
 
     @property
+    def input_layer(self) -> Dense:
+        return self.layers[0]
+
+    @property
     def num_inputs(self) -> int:
-        return self._layers[0].weight.shape[1]
+        return self.input_layer.weight.shape[1]
 
     @property
     def hidden_size(self) -> list[int]:
-        return self._widths
+        return self.widths
 
     @property
-    def init_dict(self) -> dict[str, Any]:
-        return self._settings("num_inputs hidden_size noisy noise_std min_mlp_nodes max_mlp_nodes")
+    def init_dict(self) -> State:
+        return self.attributes(
+            "num_outputs output_activation num_inputs hidden_size noisy noise_std min_mlp_nodes "
+            "max_mlp_nodes activation layer_norm min_hidden_layers max_hidden_layers residual "
+            "norm_eps"
+        )
+
+    def template_args(self) -> State:
+        return self.attributes("num_inputs hidden_size num_outputs residual layer_norm noisy")
+
+    def merge_template_args(self, a: State, b: State) -> State | None:
+        return merge_sizes(*at_equal_depth(a, b, "hidden_size"), self.padded_sizes)
 
     def forward(self, x: Tensor, noise: Tensor | None = None) -> Tensor:
         """`noise` is one draw for the whole batch, already put through sign * sqrt.
@@ -93,17 +100,18 @@ class EvolvableMLP(Chain):
         It is [layers, 2, width]: the output layer's and then each hidden one's, for the layer's
         inputs and for its outputs. It may be larger than needed.
         """
-        *hidden, output = self._layers
-        last, *draws = [None] * (len(hidden) + 1) if noise is None else self._checked(noise)
-        for layer, draw in zip(hidden, draws, strict=False):
-            y = ACTIVATIONS[self.activation](layer(x, draw))
-            x = y if layer.gate is None else x + layer.gate * y
-        return ACTIVATIONS[self.output_activation](output(x, last))
+        *hidden, output = self.layers
+        draws = [None] * (len(hidden) + 1) if noise is None else self._noise_by_layer(noise)
+        for layer, draw in zip(hidden, draws[1:], strict=False):
+            x = layer.activated(x, self.activate, draw)
+        return self.activate_output(output(x, draws[0]))
 
-    def _checked(self, noise: Tensor) -> list[Any]:
+    def _noise_by_layer(self, noise: Tensor) -> list[Tensor | None]:
         if not self.noisy:
             raise UsageError("Only an EvolvableMLP built with noisy=True takes noise.")
-        needed = [len(self._layers), 2, max(self.num_inputs, *self._widths, self.num_outputs)]
+        needed = [len(self.layers), 2, max(self.num_inputs, *self.widths, self.num_outputs)]
+        if self.is_template:  # it may be larger than any member that the draw was sized for
+            noise = pad_to(noise, *needed)
         if noise.ndim != 3 or any(map(int.__lt__, noise.shape, needed)):
             raise UsageError(f"noise must be at least {needed} in shape, not {list(noise.shape)}.")
         return list(noise)
@@ -114,10 +122,10 @@ class EvolvableMLP(Chain):
         hidden_layer: int | None = None,
         numb_new_nodes: int | None = None,
         seed: int | None = None,
-    ) -> dict[str, Any] | None:
+    ) -> Keywords | None:
         """Widen a hidden layer, with the residual layers that share its width."""
-        room = [self.max_mlp_nodes - width for width in self._widths]
-        return self._widen(room, hidden_layer, "numb_new_nodes", numb_new_nodes, seed)
+        room = [self.max_mlp_nodes - width for width in self.widths]
+        return self.widen(room, hidden_layer, "numb_new_nodes", numb_new_nodes, seed)
 
     @mutation("node")
     def remove_node(
@@ -126,19 +134,7 @@ class EvolvableMLP(Chain):
         numb_new_nodes: int | None = None,
         seed: int | None = None,
         units: list[int] | None = None,
-    ) -> dict[str, Any] | None:
+    ) -> Keywords | None:
         """Drop a layer's `units`, by default its least useful ones. This changes the function."""
-        room = [width - self.min_mlp_nodes for width in self._widths]
-        return self._narrow(room, hidden_layer, "numb_new_nodes", numb_new_nodes, seed, units)
-
-    def _add_inputs(self, count: int) -> None:
-        self._layers[0].add_inputs(count)
-
-    def _keep_inputs(self, kept: Tensor) -> None:
-        self._layers[0].keep_inputs(kept)
-
-    def _input_strength(self) -> Tensor:
-        return self._layers[0].input_strength()
-
-    def _padding(self) -> PaddedMLP | None:
-        return PaddedMLP.around(self) if type(self) is EvolvableMLP else None
+        room = [width - self.min_mlp_nodes for width in self.widths]
+        return self.narrow(room, hidden_layer, "numb_new_nodes", numb_new_nodes, seed, units)

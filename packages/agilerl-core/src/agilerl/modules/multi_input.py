@@ -3,9 +3,7 @@
 import inspect
 import json
 import math
-from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any, Self
+from collections.abc import Mapping
 
 import torch
 from gymnasium import spaces
@@ -13,13 +11,13 @@ from torch import Tensor, nn
 
 from agilerl.envs.spaces import flatten, pick
 from agilerl.errors import UsageError, integer, refuse_unknown
-from agilerl.modules.block import MAX_WIDTH, Block, by_layer, generator
-from agilerl.modules.cnn import EvolvableCNN
-from agilerl.modules.conv import default_cnn
+from agilerl.modules.base import Inputs, merge_sizes
+from agilerl.modules.block import MAX_WIDTH, Block, by_layer
+from agilerl.modules.cnn import EvolvableCNN, default_cnn
+from agilerl.modules.init import generator
 from agilerl.modules.layers import Dense
 from agilerl.modules.mlp import EvolvableMLP
-from agilerl.modules.padded import PaddedMLP, activate, affine, bucket, choice, part
-from agilerl.modules.padded_cnn import PaddedCNN
+from agilerl.protocols import State
 
 __all__ = ["EvolvableMultiInput"]
 
@@ -43,16 +41,18 @@ class EvolvableMultiInput(Block):
     mutations have left them; it is for `init_dict`.
     """
 
+    padded_sizes = ("num_outputs",)
+
     def __init__(
         self,
-        observation_space: spaces.Space[Any] | Mapping[str, Any],
+        observation_space: spaces.Space[object] | Mapping[str, object],
         num_outputs: int,
         *,
         latent_dim: int = 64,
-        cnn_config: Mapping[str, Any] | None = None,
-        mlp_config: Mapping[str, Any] | None = None,
+        cnn_config: Mapping[str, object] | None = None,
+        mlp_config: Mapping[str, object] | None = None,
         output_activation: str | None = None,
-        init_dicts: list[dict[str, Any]] | None = None,
+        init_dicts: list[State] | None = None,
         device: str | torch.device = "cpu",
         seed: int | None = None,
     ) -> None:
@@ -63,7 +63,7 @@ class EvolvableMultiInput(Block):
         numbers = sum(math.prod(shape) for shape in self._shapes.values() if len(shape) != 3)
         cnn = _config("cnn_config", cnn_config, EvolvableCNN, "image", bool(images))
         mlp = _config("mlp_config", mlp_config, EvolvableMLP, "vector", bool(numbers))
-        plans = [default_cnn(shape) | cnn | {"input_shape": shape} for shape in images]
+        plans: list[State] = [default_cnn(shape) | cnn | {"input_shape": shape} for shape in images]
         if mlp_config is not None or len(init_dicts or ()) > len(images):
             plans.append({"hidden_size": [64], **mlp, "num_inputs": numbers})
             numbers = 0
@@ -82,97 +82,53 @@ class EvolvableMultiInput(Block):
         self.to(device)
 
     @property
-    def _parts(self) -> list[Any]:
+    def _parts(self) -> list[EvolvableCNN | EvolvableMLP]:
         return [*self.parts]
 
     @property
-    def init_dict(self) -> dict[str, Any]:
-        return self._settings("latent_dim") | {
-            "observation_space": {name: list(shape) for name, shape in self._shapes.items()},
-            "init_dicts": [each.init_dict for each in self._parts],
-        }
+    def observation_space(self) -> _Shapes:
+        return {name: list(shape) for name, shape in self._shapes.items()}
 
-    def forward(self, x: Any) -> Tensor:
+    @property
+    def init_dict(self) -> State:
+        settings = self.attributes("num_outputs output_activation latent_dim observation_space")
+        return settings | {"init_dicts": [part.init_dict for part in self._parts]}
+
+    def template_args(self) -> State:
+        settings = self.attributes("num_outputs latent_dim observation_space")
+        return settings | {"init_dicts": [part.template_args() for part in self._parts]}
+
+    def merge_template_args(self, a: State, b: State) -> State | None:
+        if a["observation_space"] != b["observation_space"]:
+            return None
+        if not len(self.parts) == len(a["init_dicts"]) == len(b["init_dicts"]):
+            return None
+        pairs = zip(self._parts, a["init_dicts"], b["init_dicts"], strict=True)
+        parts = {"init_dicts": [part.merge_template_args(*pair) for part, *pair in pairs]}
+        if None in parts["init_dicts"]:
+            return None
+        return merge_sizes(a | parts, b | parts, self.padded_sizes)
+
+    def forward(self, x: Inputs) -> Tensor:
         """From dicts and tuples of batched tensors, nested as the space is, to [B, outputs]."""
-        return self._finish(_features(self._shapes, self._parts, x))
-
-    def _padding(self) -> "PaddedMultiInput | None":
-        if type(self) is not EvolvableMultiInput:
-            return None
-        return PaddedMultiInput(
-            {
-                "leaves": [[name, list(shape)] for name, shape in self._shapes.items()],
-                "parts": [each._padding().outline for each in self._parts],
-                "features": self.output.weight.shape[1],
-                "outputs": self.num_outputs,
-                "output_activations": [self.output_activation],
-            }
-        )
-
-
-class PaddedMultiInput:
-    def __init__(self, outline: dict[str, Any]) -> None:
-        self.outline = outline
-        self._parts: dict[str, Any] = {
-            f"parts.{i}": (PaddedCNN if "kernels" in own else PaddedMLP)(own)
-            for i, own in enumerate(outline["parts"])
-        }
-
-    def merge(self, other: Self) -> Self | None:
-        a, b = self.outline, other.outline
-        if (a["leaves"], a["features"], len(a["parts"])) != (
-            b["leaves"],
-            b["features"],
-            len(b["parts"]),
-        ):
-            return None
-        parts = [own.merge(other._parts[name]) for name, own in self._parts.items()]
-        if not all(parts):
-            return None
-        merged = {
-            "parts": [each.outline for each in parts],
-            "outputs": bucket(a["outputs"], b["outputs"]),
-            "output_activations": sorted({*a["output_activations"], *b["output_activations"]}),
-        }
-        return type(self)(a | merged)
-
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        outputs, features = self.outline["outputs"], self.outline["features"]
-        shapes = {f"{n}.{k}": v for n, own in self._parts.items() for k, v in own.shapes().items()}
-        return shapes | {"output.weight": (outputs, features), "output.bias": (outputs,)}
-
-    def constants(self, member: EvolvableMultiInput) -> dict[str, Tensor]:
-        return choice(self.outline, "output_activations", member.output_activation) | {
-            f"{name}.{key}": value
-            for name, own in self._parts.items()
-            for key, value in own.constants(member.get_submodule(name)).items()
-        }
-
-    def __call__(self, tensors: Mapping[str, Tensor], x: Any) -> Tensor:
-        parts = [partial(own, part(tensors, name)) for name, own in self._parts.items()]
-        x = affine(part(tensors, "output"), _features(dict(self.outline["leaves"]), parts, x).mT)
-        return activate(self.outline, "output_activations", x, tensors).mT
+        images, vectors = [], []
+        for name, shape in self._shapes.items():
+            try:
+                leaf = pick(x, name)
+            except (LookupError, TypeError):
+                raise UsageError(f"The observation has no entry {name}.") from None
+            if len(shape) == 3:
+                images.append(leaf)
+            elif not leaf.ndim or math.prod(leaf.shape[1:]) != math.prod(shape):
+                raise UsageError(f"{name} must be a batch of {shape}, not {list(leaf.shape)}.")
+            else:
+                vectors.append(leaf.reshape(leaf.shape[0], math.prod(shape)))
+        inputs = [*images, torch.cat(vectors, 1)] if vectors else images
+        encoded = [part(leaf) for part, leaf in zip(self._parts, inputs, strict=False)]
+        return self.activate_output(self.output(torch.cat(encoded + inputs[len(encoded) :], 1)))
 
 
-def _features(shapes: _Shapes, parts: list[Any], x: Any) -> Tensor:
-    images, vectors = [], []
-    for name, shape in shapes.items():
-        try:
-            leaf = pick(x, name)
-        except (LookupError, TypeError):
-            raise UsageError(f"The observation has no entry {name}.") from None
-        if len(shape) == 3:
-            images.append(leaf)
-        elif not leaf.ndim or math.prod(leaf.shape[1:]) != math.prod(shape):
-            raise UsageError(f"{name} must be a batch of {shape}, not {list(leaf.shape)}.")
-        else:
-            vectors.append(leaf.reshape(leaf.shape[0], math.prod(shape)))
-    inputs = [*images, torch.cat(vectors, 1)] if vectors else images
-    encoded = [encode(leaf) for encode, leaf in zip(parts, inputs, strict=False)]
-    return torch.cat(encoded + inputs[len(parts) :], 1)
-
-
-def _shapes_of(space: Any) -> _Shapes:
+def _shapes_of(space: object) -> _Shapes:
     """Sorted by name, so that the order of a stored mapping does not matter."""
     stored = isinstance(space, Mapping) and all(isinstance(v, list | tuple) for v in space.values())
     shapes = {}
@@ -189,9 +145,7 @@ def _shapes_of(space: Any) -> _Shapes:
     return dict(sorted(shapes.items()))
 
 
-def _config(
-    name: str, given: Any, kind: Callable[..., Any], reads: str, present: bool
-) -> dict[str, Any]:
+def _config(name: str, given: object, kind: type, reads: str, present: bool) -> State:
     if given is None:
         return {}
     if not isinstance(given, Mapping):

@@ -2,29 +2,30 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from agilerl.errors import UsageError, integer
-from agilerl.modules.base import mutation
-from agilerl.modules.block import MAX_DEPTH, MAX_WIDTH, bounds, generator
-from agilerl.modules.conv import Conv, image_shape, images
-from agilerl.modules.layers import Dense
-from agilerl.modules.padded_towers import PaddedResNet
-from agilerl.modules.tower import Residual, Tower
+from agilerl.modules.base import Keywords, mutation
+from agilerl.modules.block import MAX_DEPTH, MAX_WIDTH, bounds
+from agilerl.modules.cnn import image_batch, image_shape
+from agilerl.modules.init import generator
+from agilerl.modules.layers import Conv, Dense
+from agilerl.modules.residual import Residual, ResidualNetwork
+from agilerl.protocols import State
 
 __all__ = ["EvolvableResNet"]
 
 
-class EvolvableResNet(Tower):
+class EvolvableResNet(ResidualNetwork):
     """A padded convolution of `kernel_size` and `stride_size`, the blocks, and a dense layer.
 
     A block is ReLU, a 3x3 convolution, ReLU and another. The bounds limit mutations.
     """
 
+    padded_sizes = ("channel_size", "num_outputs")
     stem: Conv
 
     def __init__(
@@ -77,28 +78,36 @@ class EvolvableResNet(Tower):
             kernel = self._block_kernel
             return Conv(inputs, outputs, rng, kernel=kernel, margin=kernel // 2)
 
-        width, inner = self._width, self._width * self.scale_factor
+        width, inner = self.width, self.width * self.scale_factor
         return Residual(nn.ReLU(), conv(width, inner), conv(inner, width))
 
     @property
     def channel_size(self) -> int:
-        return self._width
+        return self.width
 
     @property
-    def init_dict(self) -> dict[str, Any]:
-        names = "channel_size kernel_size stride_size min_channel_size max_channel_size"
-        return self._settings(names) | {"input_shape": list(self.input_shape)}
+    def init_dict(self) -> State:
+        return self.attributes(
+            "num_outputs output_activation channel_size kernel_size stride_size min_channel_size "
+            "max_channel_size num_blocks scale_factor min_blocks max_blocks"
+        ) | {"input_shape": list(self.input_shape)}
+
+    def template_args(self) -> State:
+        return self.attributes(
+            "input_shape num_outputs channel_size kernel_size stride_size num_blocks scale_factor"
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         """[B, C, H, W], or one image as a batch of one, to [B, outputs]."""
-        return self._finish(self._stream(images(x, self.input_shape)).flatten(1))
+        x = image_batch(x, self.input_shape, self.is_template)
+        return self.activate_output(self.output(self.stream(x).flatten(1)))
 
     @mutation("node")
     def add_channel(
         self, numb_new_channels: int | None = None, seed: int | None = None
-    ) -> dict[str, Any] | None:
+    ) -> Keywords | None:
         """Widen the stream, and every block in proportion."""
-        return self._widen(self.max_channel_size, "numb_new_channels", numb_new_channels, seed)
+        return self.widen(self.max_channel_size, "numb_new_channels", numb_new_channels, seed)
 
     @mutation("node")
     def remove_channel(
@@ -106,13 +115,10 @@ class EvolvableResNet(Tower):
         numb_new_channels: int | None = None,
         seed: int | None = None,
         units: list[list[int]] | None = None,
-    ) -> dict[str, Any] | None:
+    ) -> Keywords | None:
         """Drop the channels `units` of the stream and of each block, by default the least useful.
 
         This changes the function.
         """
         least = self.min_channel_size
-        return self._narrow(least, "numb_new_channels", numb_new_channels, seed, units)
-
-    def _padding(self) -> PaddedResNet | None:
-        return PaddedResNet.around(self) if type(self) is EvolvableResNet else None
+        return self.narrow(least, "numb_new_channels", numb_new_channels, seed, units)

@@ -1,28 +1,30 @@
 """SimBa (Lee et al. 2024): residual MLP blocks, each behind a LayerNorm."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from agilerl.errors import integer
-from agilerl.modules.base import mutation
-from agilerl.modules.block import EPS, MAX_DEPTH, MAX_WIDTH, bounds, by_layer, generator
-from agilerl.modules.layers import Dense
-from agilerl.modules.padded_towers import PaddedSimBa
-from agilerl.modules.tower import Norm, Residual, Tower
+from agilerl.modules.base import Keywords, mutation
+from agilerl.modules.block import MAX_DEPTH, MAX_WIDTH, bounds, by_layer
+from agilerl.modules.init import generator
+from agilerl.modules.layers import EPS, Dense, Norm
+from agilerl.modules.residual import Residual, ResidualNetwork
+from agilerl.protocols import State
 
 __all__ = ["EvolvableSimBa"]
 
 
-class EvolvableSimBa(Tower):
+class EvolvableSimBa(ResidualNetwork):
     """A linear embedding, the blocks, a LayerNorm and a dense layer.
 
     The paper also normalises observations by running statistics; that is not done here. The bounds
     limit mutations. `norm_eps` describes what growth has done; it is for `init_dict`.
     """
+
+    padded_sizes = ("num_inputs", "hidden_size", "num_outputs")
 
     def __init__(
         self,
@@ -53,13 +55,13 @@ class EvolvableSimBa(Tower):
         rng = generator(seed)
         *eps, last = by_layer("norm_eps", norm_eps, [EPS] * (depth + 1))
         self.stem = Dense(integer("num_inputs", num_inputs), width, rng)
-        self.blocks = nn.ModuleList(self._new_block(rng, each) for each in eps)
+        self.blocks = nn.ModuleList(self._new_block(rng, value) for value in eps)
         self.gateway = Norm(width, last)
         self.output = Dense(width, integer("num_outputs", num_outputs), rng)
         self.to(device)
 
     def _new_block(self, rng: np.random.Generator, eps: float = EPS) -> Residual:
-        width, inner = self._width, self._width * self.scale_factor
+        width, inner = self.width, self.width * self.scale_factor
         return Residual(Norm(width, eps), Dense(width, inner, rng), Dense(inner, width, rng))
 
     @property
@@ -68,24 +70,27 @@ class EvolvableSimBa(Tower):
 
     @property
     def hidden_size(self) -> int:
-        return self._width
+        return self.width
 
     @property
-    def init_dict(self) -> dict[str, Any]:
-        eps = [norm.eps for norm, *_ in self._readers]
-        return self._settings("num_inputs hidden_size min_mlp_nodes max_mlp_nodes") | {
-            "norm_eps": eps
-        }
+    def init_dict(self) -> State:
+        return self.attributes(
+            "num_outputs output_activation num_inputs hidden_size min_mlp_nodes max_mlp_nodes "
+            "num_blocks scale_factor min_blocks max_blocks"
+        ) | {"norm_eps": [norm.eps for norm, *_ in self.readers]}
+
+    def template_args(self) -> State:
+        return self.attributes("num_inputs num_outputs hidden_size num_blocks scale_factor")
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._finish(self._stream(x))
+        return self.activate_output(self.output(self.stream(x)))
 
     @mutation("node")
     def add_node(
         self, numb_new_nodes: int | None = None, seed: int | None = None
-    ) -> dict[str, Any] | None:
+    ) -> Keywords | None:
         """Widen the stream, and every block in proportion."""
-        return self._widen(self.max_mlp_nodes, "numb_new_nodes", numb_new_nodes, seed)
+        return self.widen(self.max_mlp_nodes, "numb_new_nodes", numb_new_nodes, seed)
 
     @mutation("node")
     def remove_node(
@@ -93,12 +98,9 @@ class EvolvableSimBa(Tower):
         numb_new_nodes: int | None = None,
         seed: int | None = None,
         units: list[list[int]] | None = None,
-    ) -> dict[str, Any] | None:
+    ) -> Keywords | None:
         """Drop `units` of the stream and of each block, by default the least useful.
 
         This changes the function.
         """
-        return self._narrow(self.min_mlp_nodes, "numb_new_nodes", numb_new_nodes, seed, units)
-
-    def _padding(self) -> PaddedSimBa | None:
-        return PaddedSimBa.around(self) if type(self) is EvolvableSimBa else None
+        return self.narrow(self.min_mlp_nodes, "numb_new_nodes", numb_new_nodes, seed, units)

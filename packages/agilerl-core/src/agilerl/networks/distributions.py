@@ -6,33 +6,45 @@ number in the environment's own units. Noise comes in as an argument, and zero g
 
 import itertools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from gymnasium import spaces
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from agilerl.envs.records import empty_actions
+from agilerl.envs.records import Array, Space, empty_actions
 from agilerl.envs.spaces import flatten, pick
 from agilerl.errors import UsageError
 
-Array = NDArray[Any]
 LOG_ROOT_TAU = 0.5 * math.log(math.tau)
 NO_BOUNDS = 1e30
 """A Box this wide counts as having none."""
 _FORBIDDEN = -1e9
 """A masked logit. It is finite, so that entropy and gradients are too."""
+_UNUSED = torch.empty(0)
 
 
-class Reading(NamedTuple):
-    """What one factor reads for a batch. Each is [batch, width], or None where it has none."""
+class DistributionInputs(NamedTuple):
+    """A distribution's parameters for a batch. Each is None if no part of the space has any."""
 
     output: Tensor
-    mask: Any
-    log_std: Any
+    """Logits and means, [batch, outputs]."""
+    mask: Tensor | None
+    log_std: Tensor | None
+
+
+Reading = DistributionInputs
+
+
+class _Parameters(NamedTuple):
+    """One factor's columns of these. What it has no use for is empty."""
+
+    output: Tensor
+    mask: Tensor
+    log_std: Tensor
 
 
 class Categorical:
@@ -47,14 +59,14 @@ class Categorical:
     def noise(self, rng: np.random.Generator, rows: int) -> Array:
         return rng.gumbel(size=(rows, self.outputs))
 
-    def sample(self, given: Reading, noise: Tensor) -> Tensor:
+    def sample(self, params: _Parameters, noise: Tensor) -> Tensor:
         # Even a network that has diverged chooses legally.
-        logits = torch.where(given.output.isnan(), 0, given.output + noise).clamp(min=-1e38)
-        logits = torch.where(given.mask, logits, -torch.inf)
+        logits = torch.where(params.output.isnan(), 0, params.output + noise).clamp(min=-1e38)
+        logits = torch.where(params.mask, logits, -torch.inf)
         return logits.unflatten(1, (self.width, self._options)).argmax(2).float()
 
-    def score(self, given: Reading, action: Tensor) -> tuple[Tensor, Tensor]:
-        logits = torch.where(given.mask, given.output, _FORBIDDEN)
+    def score(self, params: _Parameters, action: Tensor) -> tuple[Tensor, Tensor]:
+        logits = torch.where(params.mask, params.output, _FORBIDDEN)
         log_p = logits.unflatten(1, (self.width, self._options)).log_softmax(2)
         chosen = action[..., None] == torch.arange(self._options, device=action.device)
         return torch.where(chosen, log_p, 0).sum((1, 2)), -(log_p.exp() * log_p).sum((1, 2))
@@ -71,14 +83,17 @@ class Bernoulli:
     def noise(self, rng: np.random.Generator, rows: int) -> Array:
         return rng.logistic(size=(rows, self.outputs))
 
-    def sample(self, given: Reading, noise: Tensor) -> Tensor:
-        return (given.mask & (given.output + noise > 0)).float()
+    def sample(self, params: _Parameters, noise: Tensor) -> Tensor:
+        return (params.mask & (params.output + noise > 0)).float()
 
-    def score(self, given: Reading, action: Tensor) -> tuple[Tensor, Tensor]:
-        log_one, log_zero = -functional.softplus(-given.output), -functional.softplus(given.output)
+    def score(self, params: _Parameters, action: Tensor) -> tuple[Tensor, Tensor]:
+        log_one, log_zero = (
+            -functional.softplus(-params.output),
+            -functional.softplus(params.output),
+        )
         log_p = torch.where(action > 0, log_one, log_zero)
         entropy = -(log_one.exp() * log_one + log_zero.exp() * log_zero)
-        return (log_p * given.mask).sum(1), (entropy * given.mask).sum(1)
+        return (log_p * params.mask).sum(1), (entropy * params.mask).sum(1)
 
 
 class ClippedGaussian:
@@ -102,17 +117,17 @@ class ClippedGaussian:
     def noise(self, rng: np.random.Generator, rows: int) -> Array:
         return rng.standard_normal((rows, self.outputs))
 
-    def sample(self, given: Reading, noise: Tensor) -> Tensor:
+    def sample(self, params: _Parameters, noise: Tensor) -> Tensor:
         low, high, centre, half = noise.new_tensor(self._table)
-        action = centre + half * (given.output + given.log_std.exp() * noise)
+        action = centre + half * (params.output + params.log_std.exp() * noise)
         action = torch.where(action == action, action, centre)
         return ((action + 0.5).floor() if self._whole else action).maximum(low).minimum(high)
 
-    def score(self, given: Reading, action: Tensor) -> tuple[Tensor, Tensor]:
+    def score(self, params: _Parameters, action: Tensor) -> tuple[Tensor, Tensor]:
         low, high, centre, half = action.new_tensor(self._table)
-        per_unit = (-given.log_std).exp() / half
-        z = (action - centre - half * given.output) * per_unit
-        log_width = given.log_std + half.log() + LOG_ROOT_TAU
+        per_unit = (-params.log_std).exp() / half
+        z = (action - centre - half * params.output) * per_unit
+        log_width = params.log_std + half.log() + LOG_ROOT_TAU
         if self._whole:  # the probability of all that is rounded to this number
             top, bottom = (_normal_logit(z + side * per_unit) for side in (0.5, -0.5))
             inner = (1 - (bottom - top).exp()).clamp(min=1e-30).log()
@@ -133,7 +148,7 @@ def _normal_logit(z: Tensor) -> Tensor:
 class Distribution:
     """The product of one factor for each part of the space."""
 
-    def __init__(self, space: spaces.Space[Any]) -> None:
+    def __init__(self, space: Space) -> None:
         self._space, self._leaves = space, flatten(space)
         self._factors = [f for leaf in self._leaves.values() for f in _factors(leaf)]
         if not self._factors:
@@ -147,24 +162,25 @@ class Distribution:
     def noise(self, rng: np.random.Generator, rows: int) -> Array:
         return np.concatenate([f.noise(rng, rows) for f in self._factors], 1, dtype=np.float32)
 
-    def _split(self, x: Tensor | None, size: str) -> list[Any]:
-        return (
-            list(x.split(self._sizes[size], -1)) if x is not None else [None] * len(self._factors)
-        )
+    def _by_factor(
+        self, inputs: DistributionInputs, x: Tensor, size: str
+    ) -> Iterator[tuple[Categorical | Bernoulli | ClippedGaussian, _Parameters, Tensor]]:
+        """Each factor, with its parameters and its columns of `x`, which `size` counts."""
+        columns = [
+            [_UNUSED] * len(self._factors) if value is None else value.split(self._sizes[name], -1)
+            for value, name in zip(inputs, ("outputs", "masks", "deviations"), strict=True)
+        ]
+        parameters = map(_Parameters, *columns)
+        return zip(self._factors, parameters, x.split(self._sizes[size], -1), strict=True)
 
-    def _readings(self, given: Reading) -> Any:
-        return map(Reading, *map(self._split, given, ("outputs", "masks", "deviations")))
+    def sample(self, inputs: DistributionInputs, noise: Tensor) -> Tensor:
+        parts = self._by_factor(inputs, noise, "outputs")
+        return torch.cat([factor.sample(params, x) for factor, params, x in parts], 1)
 
-    def sample(self, given: Reading, noise: Tensor) -> Tensor:
-        parts = zip(
-            self._factors, self._readings(given), self._split(noise, "outputs"), strict=True
-        )
-        return torch.cat([factor.sample(*inputs) for factor, *inputs in parts], 1)
-
-    def score(self, given: Reading, action: Tensor) -> tuple[Tensor, Tensor]:
+    def score(self, inputs: DistributionInputs, action: Tensor) -> tuple[Tensor, Tensor]:
         """Each action's log-probability, and the distribution's entropy."""
-        parts = zip(self._factors, self._readings(given), self._split(action, "width"), strict=True)
-        log_p, entropy = zip(*(factor.score(*inputs) for factor, *inputs in parts), strict=True)
+        parts = self._by_factor(inputs, action, "width")
+        log_p, entropy = zip(*(factor.score(params, x) for factor, params, x in parts), strict=True)
         return sum(log_p[1:], log_p[0]), sum(entropy[1:], entropy[0])
 
     def leaves_a_choice(self, mask: Array) -> bool:
@@ -184,7 +200,7 @@ class Distribution:
                 target[:] = values.astype(np.int64) + getattr(leaf, "start", 0)
         return actions
 
-    def from_env(self, actions: Any) -> Array:
+    def from_env(self, actions: object) -> Array:
         parts = []
         for path, leaf in self._leaves.items():
             values = np.asarray(pick(actions, path)).reshape(-1, *leaf.shape)
@@ -192,7 +208,7 @@ class Distribution:
         return np.concatenate(parts, 1).astype(np.float32)
 
 
-def _factors(leaf: Any) -> list[Any]:
+def _factors(leaf: Space) -> list[Categorical | Bernoulli | ClippedGaussian]:
     if isinstance(leaf, spaces.Box):
         return [ClippedGaussian(leaf)]
     if isinstance(leaf, spaces.MultiBinary):

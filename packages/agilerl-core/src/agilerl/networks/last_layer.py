@@ -1,12 +1,14 @@
-"""What a network's last dense layer reads, whether the network is a module or a padded form."""
+"""What a network's last dense layer reads, on any of the engine's paths."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from agilerl.errors import UsageError
+from agilerl.modules.layers import transposed_linear
 
 
 class LastLayer(NamedTuple):
@@ -19,24 +21,26 @@ class LastLayer(NamedTuple):
     """[outputs, features]"""
 
 
-class _Watch(TorchFunctionMode):
-    def __init__(self, padded: bool) -> None:
-        super().__init__()
-        self._padded = padded
-        self.seen: tuple[Tensor, Tensor] | None = None
+class _LinearRecorder(TorchFunctionMode):
+    last: tuple[Tensor, Tensor] | None = None
+    """The input and the weight of the latest linear function."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.nn.functional.linear and len(args) > 1:
-            self.seen = args[0], args[1]
-        elif self._padded and func.__name__ in ("matmul", "__matmul__"):
-            self.seen = args[1].mT, args[0]  # a padded layer has its features first
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[Tensor] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        if (func is functional.linear or func is transposed_linear) and len(args) > 1:
+            self.last = args[0], args[1]
         return func(*args, **kwargs or {})
 
 
-def last_layer(network: Any, obs: Any) -> LastLayer:
+def last_layer(network: Callable[..., Tensor], obs: object) -> LastLayer:
     """Call a network in a loss or a policy."""
-    with _Watch(not isinstance(network, nn.Module)) as watch:
+    with _LinearRecorder() as recorder:
         output = network(obs)
-    if watch.seen is None or watch.seen[0].shape[:-1] != output.shape[:1]:
+    if recorder.last is None or recorder.last[0].shape[:-1] != output.shape[:1]:
         raise UsageError("The network must end in a Linear layer that reads [batch, features].")
-    return LastLayer(output, *watch.seen)
+    return LastLayer(output, *recorder.last)

@@ -1,21 +1,25 @@
 """A network as data: its architecture and tensors, without its class."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from agilerl.errors import UsageError
-from agilerl.modules.allowance import allowing
-from agilerl.modules.kinds import BLOCKS
-from agilerl.networks.encoder_head import EncoderHead
-from agilerl.networks.foreign import architectures, full_name, rebuild
-from agilerl.networks.free import Free
+from agilerl.modules.base import EvolvableModule
+from agilerl.modules.init import weight_limit
+from agilerl.networks.custom import architectures, full_name, rebuild
+from agilerl.networks.encoder_head import BLOCKS, EncoderHead
+from agilerl.networks.parameter import LearnedVector
 from agilerl.protocols import State
 
-STORABLE = BLOCKS | {kind.__name__: kind for kind in (EncoderHead, Free)}
+STORABLE: dict[str, type[EvolvableModule]] = {
+    **BLOCKS,
+    "EncoderHead": EncoderHead,
+    "Free": LearnedVector,
+}
 """The only classes that a file can name."""
+STORED_NAMES: dict[type, str] = {kind: name for name, kind in STORABLE.items()}
 
 
 def copies(tensors: Mapping[str, Tensor], device: torch.device | None = None) -> dict[str, Tensor]:
@@ -25,7 +29,7 @@ def copies(tensors: Mapping[str, Tensor], device: torch.device | None = None) ->
 def network_state(network: nn.Module) -> State:
     kind = type(network)
     return {
-        "type": kind.__name__ if kind in STORABLE.values() else full_name(kind),
+        "type": STORED_NAMES.get(kind) or full_name(kind),
         "init": architectures(network),
         "tensors": copies(network.state_dict()),
         "frozen": [key for key, value in network.named_parameters() if not value.requires_grad],
@@ -33,7 +37,7 @@ def network_state(network: nn.Module) -> State:
     }
 
 
-def foreign_encoder(saved: State) -> State | None:
+def _custom_encoder(saved: State) -> State | None:
     """The description of the user's encoder within one of our networks, if it has one."""
     encoder = saved["init"][""]["encoder"] if saved["type"] == EncoderHead.__name__ else None
     return encoder if encoder and "foreign" in encoder else None
@@ -44,13 +48,15 @@ def restore_network(name: str, saved: State, present: nn.Module | None) -> nn.Mo
     try:
         if saved["type"] in STORABLE:
             init = dict(saved["init"][""])
-            if encoder := foreign_encoder(saved):
-                init["encoder"] = rebuild(present.encoder, encoder["parts"])  # type: ignore[union-attr, arg-type]
-            # Twice, since some weights are drawn again.
-            with allowing(2 * sum(tensor.numel() for tensor in saved["tensors"].values())):
-                network = STORABLE[saved["type"]](**init, seed=0)
+            if encoder := _custom_encoder(saved):
+                init["encoder"] = rebuild(
+                    _given(present).get_submodule("encoder"), encoder["parts"]
+                )
+            # Twice the stored count, since a constructor may draw some weights again.
+            with weight_limit(2 * sum(tensor.numel() for tensor in saved["tensors"].values())):
+                network: nn.Module = STORABLE[saved["type"]](**init, seed=0)
         else:
-            network = rebuild(present, saved["init"])  # type: ignore[arg-type]
+            network = rebuild(_given(present), saved["init"])
         network.load_state_dict(saved["tensors"])
     except (AttributeError, RuntimeError, TypeError) as error:
         raise UsageError(
@@ -64,13 +70,19 @@ def restore_network(name: str, saved: State, present: nn.Module | None) -> nn.Mo
     return network
 
 
+def _given(present: nn.Module | None) -> nn.Module:
+    if present is None:
+        raise TypeError("This agent has no such network.")
+    return present
+
+
 def objects_for(
-    networks: Mapping[str, State], net_config: Mapping[str, Any], given: Mapping[str, Any]
-) -> dict[str, Any]:
+    networks: Mapping[str, State], net_config: Mapping[str, object], given: Mapping[str, object]
+) -> State:
     """Constructor keywords for an agent into which `networks` can be restored."""
-    options = {keyword: value for keyword, value in given.items() if value is not None}
+    options: State = {keyword: value for keyword, value in given.items() if value is not None}
     for name, saved in networks.items():
-        encoder = foreign_encoder(saved)
+        encoder = _custom_encoder(saved)
         keyword = "encoder_cls" if encoder else f"{name.partition('_')[0]}_network"
         if (encoder or saved["type"] not in STORABLE) and keyword not in options:
             kind = encoder["foreign"] if encoder else saved["type"]

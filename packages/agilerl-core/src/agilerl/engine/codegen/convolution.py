@@ -1,8 +1,8 @@
 """Two-dimensional convolutions as matrix products over patches, with the batch innermost."""
 
 import itertools
+import operator
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,16 +14,22 @@ class Convolution:
     """Of `x`, [batch, channels, height, width], by `weight`, as torch's operators take them."""
 
     def __init__(
-        self, program: Program, x: Value, weight: Value, stride: Any, padding: Any, *plain: Any
+        self,
+        program: Program,
+        x: Value,
+        weight: Value,
+        stride: Sequence[int],
+        padding: Sequence[int],
+        dilation: Sequence[int],
+        transposed: bool,
+        output_padding: Sequence[int],
+        groups: int,
     ) -> None:
-        dilation, transposed, _, groups = plain
         if x.like.ndim != 4 or set(dilation) != {1} or transposed or groups != 1:
             raise NotImplementedError("only plain two-dimensional convolutions have a translation")
         self._program, self._x, self._stride, self._padding = program, x, stride, padding
-        self._weight, self._kernel = (
-            program.reshaped(weight, len(weight.like), -1),
-            weight.like.shape,
-        )
+        self._weight = program.reshaped(weight, len(weight.like), -1)
+        self._kernel = weight.like.shape
 
     def forward(self, bias: Value | None, result: Tensor) -> Value:
         batch, *image = result.shape
@@ -66,7 +72,7 @@ class Convolution:
         patches = self._program.reshaped(patches, *windows.shape)
         for row, column in itertools.product(*map(range, self._kernel[2:])):
             target = Array(whole.name, windows[:, row, column])
-            part = viewed(patches, lambda like, at=(row, column): like[:, at[0], at[1]])  # type: ignore[misc]
+            part = viewed(patches, operator.itemgetter((slice(None), row, column)))
             self._program.assign(target, Formula(SUM, [target, part], target.like))
         return inner
 

@@ -12,10 +12,11 @@ import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from agilerl.engine.codegen.lowering import lower
@@ -34,7 +35,7 @@ class CompileError(Exception):
 
 
 class Stage(NamedTuple):
-    function: Callable[..., Any]
+    function: Callable[..., object]
     multiple: tuple[Tensor, Tensor] | None = None
     """Two int64 inputs. If given, the stage runs only when the first divides by the second."""
 
@@ -42,7 +43,7 @@ class Stage(NamedTuple):
 class Library:
     """Functions of one member's tensors, run in order, whose outputs replace the first inputs."""
 
-    def __init__(self, stages: Callable[..., Any] | Sequence[Stage], *examples: Any) -> None:
+    def __init__(self, stages: Callable[..., object] | Sequence[Stage], *examples: object) -> None:
         command, inputs = [*_compiler(), *_FLAGS.split()], leaves(examples)
         stages = [Stage(stages)] if callable(stages) else stages
         graphs = [trace(stage.function, *examples, rewrites=rewrites()) for stage in stages]
@@ -72,29 +73,29 @@ class Library:
 
 
 class Job:
-    """`counts[i]` calls for row i. Inputs are [rows, ...], [owners, ...], [turns, rows, ...]."""
+    """`counts[i]` calls for row i. Inputs are [rows, ...], [owners, ...], [calls, rows, ...]."""
 
     def __init__(
         self,
         by_row: Sequence[Tensor],
-        by_turn: Sequence[Tensor],
+        by_call: Sequence[Tensor],
         counts: Sequence[int],
         by_owner: Sequence[Tensor] = (),
     ) -> None:
-        self._tensors = [*by_row, *by_owner, *by_turn]  # held: the table has only their addresses
+        self._tensors = [*by_row, *by_owner, *by_call]  # held: the table has only their addresses
         assert all(tensor.is_contiguous() for tensor in self._tensors)
         rows = len(counts)
         table = [(t.data_ptr(), t.nbytes // rows, 0, 0) for t in by_row]
         table += [(t.data_ptr(), 0, 0, t.nbytes // len(t)) for t in by_owner]
         table += [
-            (t.data_ptr(), t.nbytes // len(t) // rows, t.nbytes // len(t), 0) for t in by_turn
+            (t.data_ptr(), t.nbytes // len(t) // rows, t.nbytes // len(t), 0) for t in by_call
         ]
         self._table, self._counts = np.array(table, np.int64), np.array(counts, np.int64)
         self._taken, self._owners = np.zeros(1, np.int64), np.zeros(rows, np.int64)
         addresses = (a.ctypes.data for a in (self._table, self._counts, self._owners))
         self.arguments = (*addresses, rows, self._taken.ctypes.data)
 
-    def rewind(self, owners: Any) -> None:
+    def rewind(self, owners: ArrayLike) -> None:
         self._taken[0], self._owners[:] = 0, owners
 
 
@@ -107,7 +108,7 @@ def _in_order(stages: Sequence[Stage], bodies: Sequence[str], inputs: Sequence[T
             f"static __attribute__((noinline)) void stage{i}{signature} {{\n{body}\n}}"
         )
         if stage.multiple:
-            count, period = (f"*(i64*)inputs[{positions[id(each)]}]" for each in stage.multiple)
+            count, period = (f"*(i64*)inputs[{positions[id(x)]}]" for x in stage.multiple)
             calls.append(f"if ({count} % {period} == 0)")
         calls.append(f"stage{i}(inputs, scratch);")
     return "\n".join([*functions, f"static void update{signature} {{", *calls, "}\n"])

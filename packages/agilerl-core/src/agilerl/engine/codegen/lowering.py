@@ -85,10 +85,10 @@ def lower(graph: GraphModule, examples: Sequence[Tensor]) -> tuple[str, int]:
     *nodes, output = graph.graph.nodes
     # The graph also runs on the examples, which gives each node's shape, and constants' values.
     actual: dict[Node, Any] = dict(zip(nodes, examples, strict=False))
-    values: dict[Node, Any] = dict(zip(nodes, inputs, strict=False))
+    values: dict[Node, Value | Sequence[Value | None]] = dict(zip(nodes, inputs, strict=False))
     constant: set[Node] = set()
 
-    def value_of(node: Node) -> Any:
+    def value_of(node: Node) -> Any:  # an operator's signature says which, so no one type fits
         return program.constant(actual[node]) if node in constant else values[node]
 
     for node in nodes[len(inputs) :]:
@@ -122,7 +122,8 @@ def lower(graph: GraphModule, examples: Sequence[Tensor]) -> tuple[str, int]:
 
 
 def _name(node: Node) -> str:
-    return getattr(node.target, "overloadpacket", node.target).__name__  # type: ignore[union-attr]
+    """Such as `add` for `aten.add.Tensor`."""
+    return getattr(node.target, "__name__", "").partition(".")[0]
 
 
 def _translate(program: Program, node: Node, arguments: Any, result: Any) -> Any:
@@ -131,8 +132,7 @@ def _translate(program: Program, node: Node, arguments: Any, result: Any) -> Any
     if target is operator.getitem:
         return first[rest[0]]
     if name in _SPLITS:
-        parts = range(len(result))
-        return [viewed(program.stored(first), lambda t, i=i: target(t, *rest)[i]) for i in parts]  # type: ignore[misc]
+        return [_split(program.stored(first), target, rest, i) for i in range(len(result))]
     if name in _VIEWS:
         return viewed(first, lambda like: target(like, *rest))
     if name in ("view", "_unsafe_view"):
@@ -158,32 +158,41 @@ def _translate(program: Program, node: Node, arguments: Any, result: Any) -> Any
     return _elementwise(program, node, arguments, result)
 
 
-def _elementwise(program: Program, node: Node, arguments: Any, result: Tensor) -> Formula:
+def _split(
+    whole: Array, split: Callable[..., Sequence[Tensor]], arguments: Sequence[object], index: int
+) -> Array:
+    return Array(whole.name, split(whole.like, *arguments)[index])
+
+
+def _elementwise(
+    program: Program, node: Node, arguments: Sequence[Value | float], result: Tensor
+) -> Formula:
     name, options = _name(node), dict(node.kwargs)
     types = [result.dtype] * len(arguments)
     if name in _COMPARISONS:
         template = f"{{0}} {_COMPARISONS[name]} {{1}}"
-        types = [torch.result_type(*(getattr(each, "like", each) for each in arguments))] * 2
+        left, right = (x.like if isinstance(x, Array | Formula) else x for x in arguments)
+        types = [torch.result_type(left, right)] * 2
     elif name == "where":
         template, types[0] = "{0} ? {1} : {2}", torch.bool
-    elif name == "pow" and arguments[1] in (1, 2, 3):
-        template = " * ".join(["{0}"] * int(arguments[1]))
+    elif name == "pow" and isinstance(power := arguments[1], int | float) and power in (1, 2, 3):
+        template = " * ".join(["{0}"] * int(power))
     elif name == "bitwise_not" and result.dtype == torch.bool:
         template = "!{0}"
     elif name in _ARITHMETIC and set(options) <= {"alpha"}:
         template = _ARITHMETIC[name]
-        if "alpha" in options:
-            template += f" * {literal(options['alpha'], result.dtype)}"  # type: ignore[arg-type]
+        if isinstance(alpha := options.get("alpha"), int | float):
+            template += f" * {literal(alpha, result.dtype)}"
     else:
         raise NotImplementedError(f"the operator {node.target} has no translation")
     if result.dtype == torch.float32 and name != "remainder":
         for function in ("pow", "sqrt", "log", "log1p", "floor", "ceil"):
             template = template.replace(f"__builtin_{function}(", f"__builtin_{function}f(")
     operands = [
-        _convert(_broadcast(program, each, result.shape), dtype)
-        if isinstance(each, Array | Formula)
-        else Formula(literal(each, dtype), [], shaped(result.shape, dtype))
-        for each, dtype in zip(arguments, types, strict=True)
+        _convert(_broadcast(program, operand, result.shape), dtype)
+        if isinstance(operand, Array | Formula)
+        else Formula(literal(operand, dtype), [], shaped(result.shape, dtype))
+        for operand, dtype in zip(arguments, types, strict=True)
     ]
     return Formula(template, operands, shaped(result.shape, result.dtype))
 
@@ -201,7 +210,9 @@ def _convert(value: Value, dtype: torch.dtype) -> Value:
     return Formula(template, [value], shaped(value.like.shape, dtype))
 
 
-def _reduce(program: Program, name: str, value: Value, rest: Any, result: Tensor) -> Value:
+def _reduce(
+    program: Program, name: str, value: Value, rest: Sequence[Sequence[int] | None], result: Tensor
+) -> Value:
     ndim = value.like.ndim
     axes = [axis % ndim for axis in (rest and rest[0]) or range(ndim)] if ndim else []
     squeeze: Callable[[Tensor], Tensor] = lambda like: like.view(result.shape)  # noqa: E731

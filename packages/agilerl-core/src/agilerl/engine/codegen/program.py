@@ -162,7 +162,7 @@ class Program:
         if right.like.shape[1] == 1 and left.like.stride(1) == 1:  # a dot product for each row
             column = Array(right.name, right.like.T.expand(left.like.shape))
             return self.reduce(Formula("{0} * {1}", [left, column], left.like), [1], SUM, 0)
-        flipped = [Array(each.name, each.like.T) for each in (right, left)]
+        flipped = [Array(operand.name, operand.like.T) for operand in (right, left)]
         # Only for a clear gain, since the loops that follow are faster if layouts agree.
         flip = _cost(*flipped) < 0.7 * _cost(left, right)
         left, right = flipped if flip else (left, right)

@@ -2,19 +2,17 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from agilerl.engine.torch_private import decompositions
+from agilerl.engine.torch_private import Operator, decompositions
 
 aten = torch.ops.aten
 
 
 @functools.cache
-def rewrites() -> dict[Any, Callable[..., Any]]:
-
+def rewrites() -> dict[Operator, Operator]:
     # Torch's rewrites import its compiler, which takes a second. So the commonest are our own.
     from_torch = """
         addcdiv addcmul addmm dot elu elu_backward gelu gelu_backward hardtanh hardtanh_backward
@@ -48,23 +46,27 @@ def rewrites() -> dict[Any, Callable[..., Any]]:
         aten.mean.default: lambda x: x.sum() / x.numel(),
         aten.mean.dim: _mean,
         aten.min.dim: lambda x, *along: (x.amin(*along), _argmax(-x, *along)),
+        aten.native_layer_norm.default: _layer_norm,
+        aten.native_layer_norm_backward.default: _layer_norm_backward,
         aten.scatter.src: functools.partial(_scatter, add=False),
         aten.scatter_add.default: _scatter,
     }
 
 
-def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+def _clamp(
+    x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None
+) -> Tensor:
     for bound, choose in ((min, torch.maximum), (max, torch.minimum)):
         if bound is not None:
             x = choose(x, torch.as_tensor(bound, dtype=torch.result_type(x, bound)))
     return x
 
 
-def _at_most(x: Tensor, bound: Any) -> Tensor:
+def _at_most(x: Tensor, bound: Tensor | float) -> Tensor:
     return _clamp(x, max=bound)
 
 
-def _fill(x: Tensor, mask: Tensor, value: Any) -> Tensor:
+def _fill(x: Tensor, mask: Tensor, value: Tensor | float) -> Tensor:
     return torch.where(mask, torch.as_tensor(value, dtype=x.dtype), x)
 
 
@@ -94,7 +96,9 @@ def _log_softmax_backward(gradient: Tensor, y: Tensor, dim: int, _: torch.dtype)
     return gradient - y.exp() * gradient.sum(dim, keepdim=True)
 
 
-def _into_zeros(scatter: Any, gradient: Tensor, shape: Sequence[int], *where: int) -> Tensor:
+def _into_zeros(
+    scatter: Callable[..., Tensor], gradient: Tensor, shape: Sequence[int], *where: int
+) -> Tensor:
     return scatter(gradient.new_zeros(shape), gradient, *where)
 
 
@@ -127,6 +131,36 @@ def _scatter(x: Tensor, dim: int, index: Tensor, source: Tensor, add: bool = Tru
 def _mean(x: Tensor, dims: list[int], keepdim: bool = False) -> Tensor:
     total = x.sum(dims, keepdim)
     return total * (total.numel() / x.numel())
+
+
+def _layer_norm(
+    x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, and the mean and the reciprocal deviation that the backward pass takes."""
+    axes = list(range(-len(shape), 0))
+    mean = x.mean(axes, keepdim=True)
+    centred = x - mean
+    scale = torch.rsqrt((centred * centred).mean(axes, keepdim=True) + eps)
+    y = centred * scale if weight is None else centred * scale * weight
+    return y if bias is None else y + bias, mean, scale
+
+
+def _layer_norm_backward(
+    gradient: Tensor,
+    x: Tensor,
+    shape: Sequence[int],
+    mean: Tensor,
+    scale: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    wanted: Sequence[bool],
+) -> tuple[Tensor | None, ...]:
+    """The gradients of `x`, the weight and the bias."""
+    axes, y = list(range(-len(shape), 0)), (x - mean) * scale
+    dy = gradient if weight is None else gradient * weight
+    dx = scale * (dy - dy.mean(axes, keepdim=True) - y * (dy * y).mean(axes, keepdim=True))
+    results = dx, (gradient * y).reshape(-1, *shape).sum(0), gradient.reshape(-1, *shape).sum(0)
+    return tuple(result if flag else None for result, flag in zip(results, wanted, strict=True))
 
 
 def _pad(x: Tensor, pad: Sequence[int], value: float = 0) -> Tensor:

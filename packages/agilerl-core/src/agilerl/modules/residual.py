@@ -1,43 +1,30 @@
-"""The mutations of a stream of features to which residual blocks add."""
-
-from typing import Any
+"""What SimBa and the ResNet share: a stream of features to which residual blocks add."""
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from agilerl.modules.base import _crop, mutation
-from agilerl.modules.block import Block, generator, seed_or_draw, units_to_move
-from agilerl.modules.chain import pixels_of
-from agilerl.modules.layers import Dense, dilute, others, weakest
-
-
-class Norm(nn.Module):
-    """A LayerNorm that stands before the layer that reads it."""
-
-    def __init__(self, width: int, eps: float) -> None:
-        super().__init__()
-        self.eps = eps
-        self.gain, self.shift = nn.Parameter(torch.ones(width)), nn.Parameter(torch.zeros(width))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.layer_norm(x, x.shape[-1:], self.gain, self.shift, self.eps)
+from agilerl.modules.base import Keywords, crop_parameter, merge_sizes, mutation
+from agilerl.modules.block import Block, pixels_of, remaining_units, unit_count, weakest_units
+from agilerl.modules.init import generator, seed_or_draw
+from agilerl.modules.layers import Dense, Norm, widen_norm
+from agilerl.protocols import State
 
 
 class Residual(nn.Module):
-    def __init__(self, gateway: nn.Module, expand: Dense, contract: Dense) -> None:
+    def __init__(self, pre_activation: nn.Module, expand: Dense, contract: Dense) -> None:
         super().__init__()
-        self.gateway, self.expand, self.contract = gateway, expand, contract
+        self.gateway, self.expand, self.contract = pre_activation, expand, contract
 
     def forward(self, x: Tensor) -> Tensor:
         return x + self.contract(self.expand(self.gateway(x)).relu())
 
 
-class Tower(Block):
-    """`stem`, `blocks`, `output`. Whatever reads the stream does so through a `gateway`.
+class ResidualNetwork(Block):
+    """`stem`, `blocks`, `output`. Inside, a block is `scale_factor` times as wide as the stream.
 
-    Inside, a block is `scale_factor` times as wide as the stream.
+    Each block and the output read the stream through a pre-activation, a LayerNorm or a ReLU.
+    Stored weights have it under the name `gateway`.
     """
 
     stem: Dense
@@ -59,7 +46,7 @@ class Tower(Block):
         return [*self.blocks]
 
     @property
-    def _width(self) -> int:
+    def width(self) -> int:
         return len(self.stem.weight)
 
     @property
@@ -67,22 +54,24 @@ class Tower(Block):
         return [self.stem, *(block.contract for block in self._blocks)]
 
     @property
-    def _readers(self) -> list[tuple[nn.Module, Dense, int]]:
-        """Each with its inputs for one feature: more than one where it reads a flattened image."""
-        last = self.gateway, self.output, self.output.weight.shape[1] // self._width
+    def readers(self) -> list[tuple[nn.Module, Dense, int]]:
+        """Pre-activation, layer, and its inputs for each feature: several in a flattened image."""
+        last = self.gateway, self.output, self.output.weight.shape[1] // self.width
         return [*((block.gateway, block.expand, 1) for block in self._blocks), last]
 
-    def _settings(self, names: str) -> dict[str, Any]:
-        return super()._settings(f"{names} num_blocks scale_factor min_blocks max_blocks")
+    def merge_template_args(self, a: State, b: State) -> State | None:
+        """A block that a member lacks has zero weights, and so adds zero."""
+        larger = {key: max(a[key], b[key]) for key in ("num_blocks", "scale_factor")}
+        return merge_sizes(a | larger, b | larger, self.padded_sizes)
 
-    def _stream(self, x: Tensor) -> Tensor:
+    def stream(self, x: Tensor) -> Tensor:
         x = self.stem(x)
         for block in self.blocks:
             x = block(x)
         return self.gateway(x)
 
     @mutation("layer")
-    def add_block(self, seed: int | None = None) -> dict[str, Any] | None:
+    def add_block(self, seed: int | None = None) -> Keywords | None:
         """Append a block whose last layer is zero."""
         if self.num_blocks >= self.max_blocks:
             return None
@@ -94,24 +83,22 @@ class Tower(Block):
         return {"seed": seed}
 
     @mutation("layer")
-    def remove_block(self, seed: int | None = None) -> dict[str, Any] | None:
+    def remove_block(self, seed: int | None = None) -> Keywords | None:
         """Drop the last block. This changes the function, unless it has just been added."""
         if self.num_blocks <= self.min_blocks:
             return None
         del self.blocks[-1]
         return {}
 
-    def _widen(
-        self, most: int, name: str, wanted: int | None, seed: int | None
-    ) -> dict[str, Any] | None:
+    def widen(self, most: int, name: str, wanted: int | None, seed: int | None) -> Keywords | None:
         seed = seed_or_draw(seed)
-        if not (count := units_to_move(name, wanted, self._width, most - self._width, seed)):
+        if not (count := unit_count(name, wanted, self.width, most - self.width, seed)):
             return None
         rng = np.random.default_rng([seed, 1])
-        for gateway, reader, area in self._readers:
-            if isinstance(gateway, Norm):
-                gateway.eps *= dilute(gateway, count, rng)
-                reader.add_constant_inputs(gateway.shift[-count:], rng)
+        for pre_activation, reader, area in self.readers:
+            if isinstance(pre_activation, Norm):
+                pre_activation.eps *= widen_norm(pre_activation, count, rng)
+                reader.add_constant_inputs(pre_activation.shift[-count:], rng)
             else:
                 reader.add_inputs(count * area)
         for block in self._blocks:
@@ -124,30 +111,30 @@ class Tower(Block):
                 writer.add_outputs(count, rng)
         return {name: count, "seed": seed}
 
-    def _narrow(
+    def narrow(
         self,
         least: int,
         name: str,
         wanted: int | None,
         seed: int | None,
         units: list[list[int]] | None,
-    ) -> dict[str, Any] | None:
-        seed, width, device = seed_or_draw(seed), self._width, self.output.weight.device
+    ) -> Keywords | None:
+        seed, width, device = seed_or_draw(seed), self.width, self.output.weight.device
         wanted = len(units[0]) if units else wanted
-        if not (count := units_to_move(name, wanted, width, width - least, seed)):
+        if not (count := unit_count(name, wanted, width, width - least, seed)):
             return None
         counts = [count] + [count * self.scale_factor] * self.num_blocks
-        units = units or list(map(weakest, self._usefulness(), counts))
-        stream, *inner = units = [each[:n] for each, n in zip(units, counts, strict=True)]
-        kept = others(width, stream, device)
-        for gateway, reader, area in self._readers:
+        units = units or list(map(weakest_units, self._usefulness(), counts))
+        stream, *inner = units = [chosen[:n] for chosen, n in zip(units, counts, strict=True)]
+        kept = remaining_units(width, stream, device)
+        for pre_activation, reader, area in self.readers:
             reader.keep_inputs(pixels_of(kept, area))
-            for key, _ in list(gateway.named_parameters()):
-                _crop(gateway, key, 0, kept)
+            for key, _ in list(pre_activation.named_parameters()):
+                crop_parameter(pre_activation, key, 0, kept)
         for writer in self._writers:
             writer.keep_outputs(kept)
         for block, removed in zip(self._blocks, inner, strict=True):
-            kept = others(width * self.scale_factor, removed, device)
+            kept = remaining_units(width * self.scale_factor, removed, device)
             block.expand.keep_outputs(kept)
             block.contract.keep_inputs(kept)
         return {"units": units, "seed": seed}
@@ -157,7 +144,8 @@ class Tower(Block):
         inner = [b.expand.output_strength() * b.contract.input_strength() for b in self._blocks]
         written = torch.stack([writer.output_strength() for writer in self._writers])
         read = [
-            reader.input_strength().view(-1, area).norm(dim=1) * getattr(gateway, "gain", 1)
-            for gateway, reader, area in self._readers
+            reader.input_strength().view(-1, area).norm(dim=1)
+            * (pre_activation.gain if isinstance(pre_activation, Norm) else 1)
+            for pre_activation, reader, area in self.readers
         ]
         return [written.sum(0) * torch.stack(read).abs().sum(0), *inner]

@@ -1,65 +1,71 @@
-"""The mutations of a chain of dense or convolutional layers."""
-
-from typing import Any
+"""What the MLP and the CNN share: a sequence of hidden layers, and its mutations."""
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from agilerl.errors import integer
-from agilerl.modules import layers as _layers
-from agilerl.modules.base import mutation
-from agilerl.modules.block import EPS, Block, seed_or_draw
-from agilerl.modules.layers import ACTIVATIONS, Dense, activation_name
+from agilerl.modules.base import Keywords, mutation
+from agilerl.modules.block import Block, draw_count, pixels_of, remaining_units, weakest_units
+from agilerl.modules.init import seed_or_draw
+from agilerl.modules.layers import EPS, Activation, Dense, activation_name
+from agilerl.protocols import State
 
 
-class Chain(Block):
+class SequentialBlock(Block):
     """`hidden` layers, each followed by `activation`. Growth appends residual ones."""
 
     hidden: nn.ModuleList
-    activation: str
+    activate: Activation
     layer_norm: bool
     min_hidden_layers: int
     max_hidden_layers: int
 
     @property
-    def _layers(self) -> list[Dense]:
+    def activation(self) -> str:
+        return self.activate.name
+
+    @activation.setter
+    def activation(self, name: str) -> None:
+        self.activate = Activation(name)
+
+    @property
+    def layers(self) -> list[Dense]:
         return [*self.hidden, self.output]
 
     @property
-    def _widths(self) -> list[int]:
-        return [len(layer.weight) for layer in self._layers[:-1]]
+    def widths(self) -> list[int]:
+        return [len(layer.weight) for layer in self.layers[:-1]]
 
-    def _settings(self, names: str) -> dict[str, Any]:
-        hidden = self._layers[:-1]
-        names += " activation layer_norm min_hidden_layers max_hidden_layers"
-        return super()._settings(names) | {
-            "residual": [layer.gate is not None for layer in hidden],
-            "norm_eps": [layer.eps for layer in hidden] if self.layer_norm else None,
-        }
+    @property
+    def residual(self) -> list[bool]:
+        return [layer.gate is not None for layer in self.layers[:-1]]
+
+    @property
+    def norm_eps(self) -> list[float | None] | None:
+        return [layer.eps for layer in self.layers[:-1]] if self.layer_norm else None
 
     @mutation("layer")
-    def add_layer(self, seed: int | None = None) -> dict[str, Any] | None:
+    def add_layer(self, seed: int | None = None) -> Keywords | None:
         """Append a residual layer that starts as a constant, which the output's bias cancels."""
         if not 0 < len(self.hidden) < self.max_hidden_layers:
             return None
         seed = seed_or_draw(seed)
         rng = np.random.default_rng(seed)
-        layer = self._residual(self._widths[-1], rng, EPS if self.layer_norm else None)
+        layer = self._residual(self.widths[-1], rng, EPS if self.layer_norm else None)
         layer.make_constant(rng)
         self.hidden.append(layer.to(self.output.weight).train(self.training))
         self.output.bias.sub_(self._effect(self._at_rest(layer)))
         return {"seed": seed}
 
     @mutation("layer")
-    def remove_layer(self, seed: int | None = None) -> dict[str, Any] | None:
+    def remove_layer(self, seed: int | None = None) -> Keywords | None:
         """Drop the last hidden layer, and fold a linear stand-in for it into the output.
 
         This changes the function, unless the layer has just been added.
         """
         if len(self.hidden) <= max(self.min_hidden_layers, 1):
             return None
-        last = self._layers[-2]
+        last = self.layers[-2]
         self.output.bias.add_(self._effect(last.bias if last.gate is None else self._at_rest(last)))
         if last.gate is None:
             self._fold(last)
@@ -69,11 +75,11 @@ class Chain(Block):
     @mutation("activation")
     def change_activation(
         self, activation: str = "ReLU", seed: int | None = None
-    ) -> dict[str, Any] | None:
+    ) -> Keywords | None:
         """Keep the weights and swap the hidden activation. This changes the function."""
         if activation_name(activation) == self.activation or not self.hidden:
             return None
-        self.activation = activation_name(activation)
+        self.activation = activation
         return {"activation": self.activation}
 
     def _residual(self, width: int, rng: np.random.Generator, eps: float | None) -> Dense:
@@ -81,16 +87,13 @@ class Chain(Block):
 
     def _fold(self, last: Dense) -> None:
         """Make the output read what `last` reads, as if `last` were linear."""
-        self._set_output("weight", self.output.weight @ last.weight)
+        self.output.replace("weight", self.output.weight @ last.weight)
         if self.output.noise_std is not None:
             variance = self.output.weight_scale.square() @ last.weight.square()
-            self._set_output("weight_scale", variance.sqrt())
-
-    def _set_output(self, name: str, value: Tensor) -> None:
-        setattr(self.output, name, nn.Parameter(value, getattr(self.output, name).requires_grad))
+            self.output.replace("weight_scale", variance.sqrt())
 
     def _activate(self, layer: Dense, x: Tensor) -> Tensor:
-        return ACTIVATIONS[self.activation](x)
+        return self.activate(x)
 
     def _at_rest(self, residual: Dense) -> Tensor:
         """What a residual layer adds to an input of zero."""
@@ -102,15 +105,15 @@ class Chain(Block):
         weight = self.output.weight
         return weight @ values.repeat_interleave(weight.shape[1] // len(values))
 
-    def _widen(
+    def widen(
         self, room: list[int], position: int | None, name: str, count: int | None, seed: int | None
-    ) -> dict[str, Any] | None:
+    ) -> Keywords | None:
         seed = seed_or_draw(seed)
         if not (choice := self._choose(room, position, name, count, seed)):
             return None
         position, count = choice
         rng = np.random.default_rng([seed, 1])
-        (first, *gated, reader), area = self._stage(position)
+        (first, *gated, reader), area = self.stage(position)
         first.add_outputs(count, rng)
         for layer in gated:
             layer.add_inputs(count)
@@ -122,7 +125,7 @@ class Chain(Block):
             reader.add_constant_inputs(values.repeat_interleave(area), rng)
         return {"hidden_layer": position, name: count, "seed": seed}
 
-    def _narrow(
+    def narrow(
         self,
         room: list[int],
         position: int | None,
@@ -130,12 +133,12 @@ class Chain(Block):
         count: int | None,
         seed: int | None,
         units: list[int] | None,
-    ) -> dict[str, Any] | None:
+    ) -> Keywords | None:
         seed = seed_or_draw(seed)
         if not (choice := self._choose(room, position, name, len(units) if units else count, seed)):
             return None
         position, count = choice
-        (first, *gated, reader), area = self._stage(position)
+        (first, *gated, reader), area = self.stage(position)
         if not units:
             written = first.output_strength()
             read = reader.input_strength().view(-1, area).norm(dim=1)
@@ -143,8 +146,8 @@ class Chain(Block):
                 assert layer.gate is not None
                 written = written + layer.gate.abs() * layer.output_strength()
                 read = read + layer.input_strength()
-            units = _layers.weakest(written * read, count)
-        kept = _layers.others(len(first.weight), units[:count], first.weight.device)
+            units = weakest_units(written * read, count)
+        kept = remaining_units(len(first.weight), units[:count], first.weight.device)
         for layer in (first, *gated):
             layer.keep_outputs(kept)
         for layer in gated:
@@ -165,21 +168,28 @@ class Chain(Block):
         if position is None or position not in open_layers:
             return None
         if count is None:
-            count = _layers.draw_count(self._widths[position], rng)
+            count = draw_count(self.widths[position], rng)
         return position, min(integer(name, count), room[position])
 
-    def _stage(self, position: int) -> tuple[list[Dense], int]:
+    def stage(self, position: int) -> tuple[list[Dense], int]:
         """The layer that sets the width at `position`, its residual layers, and their reader.
 
         Also the reader's inputs for each unit: more than one where it reads a flattened image.
         """
-        layers = self._layers
+        layers = self.layers
         starts = [i for i, layer in enumerate(layers) if layer.gate is None]
         first = max(i for i in starts if i <= position)
         stage = layers[first : min(i for i in starts if i > position) + 1]
         return stage, stage[-1].weight.shape[1] // len(stage[0].weight)
 
 
-def pixels_of(channels: Tensor, area: int) -> Tensor:
-    """Where these channels lie in a flattened image."""
-    return (channels[:, None] * area + torch.arange(area, device=channels.device)).flatten()
+def at_equal_depth(a: State, b: State, widths: str) -> tuple[State, State]:
+    """Two templates' arguments, the shallower first, with residual layers appended to that one.
+
+    `widths` is the key of the hidden sizes. A layer is residual if it is so in either.
+    """
+    a, b = sorted((a, b), key=lambda args: len(args[widths]))
+    lacking = len(b[widths]) - len(a[widths])
+    last = a[widths][-1] if a[widths] else a["num_inputs"]
+    residual = {"residual": list(map(max, a["residual"] + [True] * lacking, b["residual"]))}
+    return a | {widths: a[widths] + [last] * lacking} | residual, b | residual

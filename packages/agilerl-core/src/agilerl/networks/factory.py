@@ -2,8 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
 
 import torch
 from gymnasium import spaces
@@ -13,10 +12,10 @@ from agilerl.envs.encoding import Encoding
 from agilerl.envs.spaces import nest
 from agilerl.errors import UsageError, integer, refuse_unknown, unknown
 from agilerl.modules.block import MAX_WIDTH
-from agilerl.modules.conv import default_cnn
-from agilerl.modules.kinds import BLOCKS
-from agilerl.networks.encoder_head import EncoderHead
-from agilerl.networks.joined import Form, as_vector
+from agilerl.modules.cnn import default_cnn
+from agilerl.networks.custom import note_inputs
+from agilerl.networks.encoder_head import BLOCKS, EncoderHead, InputFormat, as_vector
+from agilerl.protocols import State
 
 _KEYS = ["latent_dim", "min_latent_dim", "max_latent_dim", "encoder_config", "head_config"]
 _KEYS += ["simba", "recurrent", "encoder_cls"]
@@ -27,16 +26,16 @@ _NOT_CONFIGURABLE = """
 
 # Inputs, 64, 64, outputs. The default bounds keep every descendant within one compiled shape.
 _WIDTH, _NARROWEST = 64, 48
-_HEAD = {
+_HEAD: State = {
     "hidden_size": [_WIDTH],
     "layer_norm": True,
     "min_mlp_nodes": _NARROWEST,
     "max_mlp_nodes": _WIDTH,
     "max_hidden_layers": 2,
 }
-_SIMBA = {"hidden_size": _WIDTH, "num_blocks": 1}
-_RESNET = {"channel_size": 16, "kernel_size": 3, "stride_size": 2, "num_blocks": 1}
-_LSTM = {
+_SIMBA: State = {"hidden_size": _WIDTH, "num_blocks": 1}
+_RESNET: State = {"channel_size": 16, "kernel_size": 3, "stride_size": 2, "num_blocks": 1}
+_LSTM: State = {
     "hidden_state_size": 32,
     "min_hidden_state_size": 25,
     "max_hidden_state_size": 32,
@@ -45,14 +44,17 @@ _LSTM = {
 _LARGE_IMAGE, _LARGE_IMAGE_LATENT = 64, 512
 
 
-class Design:
-    """With `remembers`, networks carry an LSTM's state from step to step."""
+class NetworkFactory:
+    """With `recurrent`, networks carry an LSTM's state from step to step."""
 
-    def __init__(self, encoding: Encoding, net_config: Any, remembers: bool = False) -> None:
+    def __init__(
+        self, encoding: Encoding, net_config: Mapping[str, object], recurrent: bool = False
+    ) -> None:
         self._encoding, self._config = encoding, _section("net_config", net_config, _KEYS)
         self._encoder = _section("encoder_config", self._config.get("encoder_config"))
-        self._memory, self._memory_keys = None, set[str]()
-        if remembers:
+        self._memory: State | None = None
+        self._memory_keys = set[str]()
+        if recurrent:
             keys = _keys("EvolvableLSTM") - _keys("EvolvableMLP")
             self._memory_keys = keys
             given = {key: self._encoder.pop(key) for key in list(self._encoder) if key in keys}
@@ -61,31 +63,31 @@ class Design:
         sides = [min(leaf.encoded[1:]) for leaf in encoding.leaves.values() if leaf.is_image]
         self._large = max(sides, default=0) >= _LARGE_IMAGE
 
-    def _choose_encoder(self) -> Any:
-        """One of our blocks by name, or a user's class."""
+    def _choose_encoder(self) -> str | type[nn.Module]:
+        """A built-in block by name, or a user's class."""
         config, encoding = self._config, self._encoding
         for key in ("simba", "recurrent"):
             if not isinstance(config.get(key, False), bool):
                 raise UsageError(f"{key} must be true or false, not {config[key]!r}.")
-        asked = [config.get("encoder_cls"), config.get("simba") and "EvolvableSimBa"]
-        asked += [config.get("recurrent") and not self._memory and "EvolvableLSTM"]
-        if len(asked := [kind for kind in asked if kind]) > 1:
+        chosen = [config.get("encoder_cls"), config.get("simba") and "EvolvableSimBa"]
+        chosen += [config.get("recurrent") and not self._memory and "EvolvableLSTM"]
+        if len(chosen := [kind for kind in chosen if kind]) > 1:
             raise UsageError("net_config may choose only one of encoder_cls, simba and recurrent.")
-        if not asked and encoding.has_image and "hidden_size" not in self._encoder:
+        if not chosen and encoding.has_image and "hidden_size" not in self._encoder:
             return "EvolvableCNN" if "" in encoding.leaves else "EvolvableMultiInput"
-        if not asked:
+        if not chosen:
             nested_keys = self._encoder.keys() - _keys("EvolvableMLP")
-            own = "" not in encoding.leaves and nested_keys & _keys("EvolvableMultiInput")
-            return "EvolvableMultiInput" if own else "EvolvableMLP"
-        if isinstance(asked[0], str):
+            nested = "" not in encoding.leaves and nested_keys & _keys("EvolvableMultiInput")
+            return "EvolvableMultiInput" if nested else "EvolvableMLP"
+        if isinstance(chosen[0], str):
             names = {name.removeprefix("Evolvable").lower(): name for name in BLOCKS}
             del names["makeevolvable"]
-            if (name := asked[0].lower().removeprefix("evolvable")) not in names:
-                raise unknown("encoder_cls", asked[0], names)
+            if (name := chosen[0].lower().removeprefix("evolvable")) not in names:
+                raise unknown("encoder_cls", chosen[0], names)
             return names[name]
-        if not (isinstance(asked[0], type) and issubclass(asked[0], nn.Module)):
-            raise UsageError(f"encoder_cls must be a torch module's class, not {asked[0]!r}.")
-        return asked[0].__name__ if asked[0] in BLOCKS.values() else asked[0]
+        if not (isinstance(chosen[0], type) and issubclass(chosen[0], nn.Module)):
+            raise UsageError(f"encoder_cls must be a torch module's class, not {chosen[0]!r}.")
+        return chosen[0].__name__ if chosen[0] in BLOCKS.values() else chosen[0]
 
     def network(
         self,
@@ -93,33 +95,34 @@ class Design:
         seed: int,
         *,
         actions: int = 0,
-        lender: EncoderHead | None = None,
+        encoder_of: EncoderHead | None = None,
         evolve_depth: bool = True,
-        **head_options: Any,
+        head: Mapping[str, object] | None = None,
     ) -> EncoderHead:
-        """A critic also takes `actions` numbers. With a `lender`, it has no encoder of its own."""
+        """A critic also takes `actions` numbers. With `encoder_of`, it shares that encoder."""
         config = self._config
         if "latent_dim" in config or self._large:
             latent = config.get("latent_dim", _LARGE_IMAGE_LATENT)
             latent, low, high = integer("latent_dim", latent, high=MAX_WIDTH), 8, 512
         else:
             latent, low, high = _WIDTH, _NARROWEST, _WIDTH
-        encoder: Any = None
-        if lender is not None:
-            latent, form = lender.latent_dim, Form(actions=actions)
+        encoder: State | nn.Module | None = None
+        if encoder_of is not None:
+            latent, form = encoder_of.latent_dim, InputFormat(actions=actions)
         elif isinstance(self._kind, str):
-            encoder, form = self._block(latent, actions)
+            encoder, form = self._block(self._kind, latent, actions)
         else:
-            encoder, latent = self._foreign(latent, seed)
-            form = Form(flat=False, actions=actions)
+            encoder, latent = self._custom(self._kind, latent, seed)
+            form = InputFormat(flat=False, actions=actions)
 
-        default = {"hidden_size": []} if self._large else _HEAD
+        default: State = {"hidden_size": []} if self._large else _HEAD
         default = (
             default if evolve_depth and not self._memory else default | {"max_hidden_layers": 1}
         )
-        head = _section("head_config", config.get("head_config"), _keys("EvolvableMLP"))
-        head = _completed(head, default, "hidden_size") | head_options
-        memory, inputs = None, latent + form.actions
+        given = _section("head_config", config.get("head_config"), _keys("EvolvableMLP"))
+        head = _completed(given, default, "hidden_size") | dict(head or {})
+        memory: State | None = None
+        inputs = latent + form.actions
         if self._memory:
             size = self._memory["hidden_state_size"]
             memory = {"type": "EvolvableLSTM", "input_size": inputs, "num_outputs": size}
@@ -128,20 +131,20 @@ class Design:
         bounds = config.get("min_latent_dim", low), config.get("max_latent_dim", high)
         return EncoderHead(encoder, head, *bounds, memory, form, seed)
 
-    def _block(self, latent: int, actions: int) -> tuple[dict[str, Any], Form]:
-        kind, encoding = self._kind, self._encoding
+    def _block(self, kind: str, latent: int, actions: int) -> tuple[State, InputFormat]:
+        encoding = self._encoding
         given = _section("encoder_config", self._encoder, _keys(kind) | self._memory_keys)
-        leaf, form = encoding.leaves.get(""), Form(flat=False, actions=actions)
-        block: dict[str, Any]
-        default: dict[str, Any]
+        leaf, form = encoding.leaves.get(""), InputFormat(flat=False, actions=actions)
+        block: State
+        default: State
         if kind in ("EvolvableMLP", "EvolvableSimBa"):
             default = {"hidden_size": []} if kind == "EvolvableMLP" else _SIMBA
-            block, form = default | {"num_inputs": encoding.width + actions}, Form()
+            block, form = default | {"num_inputs": encoding.width + actions}, InputFormat()
         elif kind == "EvolvableMultiInput" and not leaf:
             block = {"observation_space": self._encoded_space()}
         elif kind == "EvolvableLSTM" and leaf and len(leaf.shape) == 2:
             block = _completed(given, _LSTM, "hidden_state_size") | {"input_size": leaf.shape[1]}
-            form = Form(window=leaf.shape[1], actions=actions)
+            form = InputFormat(window=leaf.shape[1], actions=actions)
         elif kind in ("EvolvableCNN", "EvolvableResNet") and leaf and leaf.is_image:
             default = default_cnn(leaf.encoded) if kind == "EvolvableCNN" else _RESNET
             block = default | {"input_shape": list(leaf.encoded)}
@@ -154,7 +157,7 @@ class Design:
         block |= {"output_activation": given.get("activation", "ReLU")}
         return {"type": kind, **block, **given, "num_outputs": latent}, form
 
-    def _foreign(self, latent: int, seed: int) -> tuple[nn.Module, int]:
+    def _custom(self, kind: type[nn.Module], latent: int, seed: int) -> tuple[nn.Module, int]:
         """It gets `encoder_config`, and whichever sizes its constructor has a keyword for."""
         example = self._encoding(self._encoding.example(2))
         offers = {
@@ -164,27 +167,31 @@ class Design:
             "num_outputs": latent,
             "latent_dim": latent,
         }
-        wanted = inspect.signature(self._kind).parameters
+        wanted = inspect.signature(kind).parameters
         options = {key: value for key, value in offers.items() if key in wanted} | self._encoder
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             torch.default_generator.manual_seed(seed)
             try:
-                encoder = self._kind(**options)
+                encoder = kind(**options)
                 _, latent = copy.deepcopy(encoder).eval()(example).shape
             except (RuntimeError, TypeError, ValueError) as error:
                 raise UsageError(
-                    f"encoder_cls {self._kind.__name__} must be made from encoder_config, and turn "
+                    f"encoder_cls {kind.__name__} must be made from encoder_config, and turn "
                     f"a batch of observations into [batch, features]. {error}"
                 ) from error
         if latent != self._config.get("latent_dim", latent):
             raise UsageError(f"encoder_cls gives {latent} features, which is not latent_dim.")
+        note_inputs(encoder, (example,))
         return encoder, latent
 
-    def _encoded_space(self) -> spaces.Space[Any]:
-        def space(tree: Any) -> spaces.Space[Any]:
+    def _encoded_space(self) -> spaces.Space[object]:
+        def space(tree: object) -> spaces.Space[object]:
             if isinstance(tree, dict):
                 return spaces.Dict([(key, space(part)) for key, part in tree.items()])
-            return spaces.Tuple(map(space, tree)) if isinstance(tree, tuple) else tree
+            if isinstance(tree, tuple):
+                return spaces.Tuple(map(space, tree))
+            assert isinstance(tree, spaces.Box)
+            return tree
 
         leaves, inf = self._encoding.leaves.items(), float("inf")
         return space(nest({path: spaces.Box(-inf, inf, leaf.encoded) for path, leaf in leaves}))
@@ -194,12 +201,12 @@ def _keys(kind: str) -> set[str]:
     return set(inspect.signature(BLOCKS[kind]).parameters) - set(_NOT_CONFIGURABLE.split())
 
 
-def _completed(given: dict[str, Any], default: dict[str, Any], size: str) -> dict[str, Any]:
-    """Our narrow bounds go with our size. Once the size is given, the block's own apply."""
+def _completed(given: State, default: State, size: str) -> State:
+    """The narrow default bounds go with the default size. Given a size, the block's own apply."""
     return given if size in given else default | given
 
 
-def _section(name: str, given: Any, keys: Any = None) -> dict[str, Any]:
+def _section(name: str, given: object, keys: Collection[str] | None = None) -> State:
     if given is not None and not isinstance(given, Mapping):
         raise UsageError(f"{name} must be a mapping of settings, not {given!r}.")
     if keys is not None:
