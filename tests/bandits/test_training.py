@@ -189,7 +189,10 @@ def test_a_gymnasium_task_has_masks_and_returns_but_no_regret():
     [("NeuralUCB", check) for check in testing.CHECKS] + [("NeuralTS", testing.check_resumes)],
 )
 def test_contract(name, check):
-    check(name, settings={"training.eval_steps": 4}, hyperparameters={"learn_step": 1})
+    settings = {"training.eval_steps": 4}
+    if check is testing.check_resumes:
+        settings |= {"training.evo_steps": 24, "training.eval_episodes": 2}
+    check(name, settings=settings, hyperparameters={"learn_step": 1})
 
 
 def write_table(name="table.csv"):
@@ -201,24 +204,8 @@ def write_table(name="table.csv"):
 
 def test_a_table_from_the_command_line(capsys):
     write_table()
-    main(
-        [
-            "train",
-            "NeuralUCB",
-            "table.csv",
-            "--label",
-            "kind",
-            "--steps",
-            "400",
-            "--population",
-            "2",
-            "--seed",
-            "0",
-            "--out",
-            "run",
-            "--json",
-        ]
-    )
+    command = "train NeuralUCB table.csv --label kind --steps 400 --population 2 --seed 0"
+    main([*command.split(), "--out", "run", "--json"])
     out, err = capsys.readouterr()
     result = json.loads(out)
     assert result["score"] == 1 and result["measure"] == "the mean reward on held-out rows"

@@ -15,8 +15,7 @@ from agilerl.components.multi_agent_replay_buffer import MultiAgentReplayBuffer
 from agilerl.plugin_api import Phase
 from agilerl.self_play import SelfPlay
 from agilerl.utils.utils import make_multi_agent_vect_envs
-from agilerl_marl.envs.joint import Scoring, joined
-from agilerl_marl.envs.referee import Referee
+from agilerl_marl.envs.joint import Scoring, TeamStepper, joint_env
 from agilerl_marl.self_play.game import Game
 from support import assert_same
 from teams import BOX, FIELDS, HEAD, SMALL_RUN, THREE, Nim, Ruled, Scripted, Team, built, gather
@@ -67,9 +66,9 @@ class Flagged(Team):
 
 
 def second_turn(env):
-    referee = Referee(env)
-    referee.reset()
-    return [referee.step({"a": 0, "b": 0}) for _ in range(2)][-1]
+    stepper = TeamStepper(env)
+    stepper.reset()
+    return [stepper.step({"a": 0, "b": 0}) for _ in range(2)][-1]
 
 
 @pytest.mark.parametrize(
@@ -113,7 +112,7 @@ class Reusing(Nim):
 
 
 def test_in_turns_the_mover_alone_acts_on_its_own_view_and_mask():
-    turn = Referee(Reusing(sticks=2)).reset()
+    turn = TeamStepper(Reusing(sticks=2)).reset()
     assert turn.players.present.tolist() == [1, 0]
     assert [own[0] for own in turn.observations.values()] == [0, 1]
     assert turn.infos["left"]["action_mask"].tolist() == [1, 1, 0]
@@ -124,7 +123,7 @@ def test_a_game_takes_masks_from_a_method_and_keeps_a_truncated_players_view():
     game.start(0)
     assert game.view()[1].tolist() == [1, 1, 0]
     game.move(1)
-    assert {seat: view[0] for seat, (view, _) in game.cut.items()} == {0: 0, 1: 1}
+    assert {seat: view[0] for seat, (view, _) in game.truncated.items()} == {0: 0, 1: 1}
 
 
 def test_a_game_lasts_as_long_as_it_says(caplog):
@@ -181,7 +180,7 @@ class Wrecked(Scripted):
 
 
 def test_an_agent_that_is_wrecked_or_waits_keeps_its_last_sound_observation():
-    env = joined(Wrecked(), False, Scoring("sum"))
+    env = joint_env(Wrecked(), False, Scoring("sum"))
     env.reset()
     seen, reward, *_ = env.step({"a": 0, "b": 0})
     assert reward == 11 and [own.tolist() for own in seen["agents"].values()] == [[1, 0], [1, 0]]
@@ -229,7 +228,7 @@ def test_copies_in_on_policy_lists_are_still_bootstrapped_at_a_time_limit():
     team = built(IPPO, env, update_epochs=1)
     lists, _ = gather(team, env, 4)
     twin, copies = team.clone(), list(lists)
-    twin._calls = copy.copy(team._calls)
+    twin.scratch = copy.copy(team.scratch)
     copies[0], copies[6] = {"a": list(map(np.array, lists[0]["a"]))}, {"a": np.array(lists[6]["a"])}
     assert_same(twin.learn(copies), team.learn(lists))
 
@@ -284,7 +283,7 @@ def test_a_subclass_trains_by_its_own_phases_or_hears_why_not():
 
 def test_no_illegal_action_reaches_the_environment():
     inner = Ruled(dictates=False)
-    env = joined(inner, False, Scoring())
+    env = joint_env(inner, False, Scoring())
     env.reset(seed=0)
     for _ in range(3):
         assert env.step({"chooser": 1 + inner.mask.argmin(), "mover": np.zeros(2, "f")})[1] == 1.5

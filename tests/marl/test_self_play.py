@@ -16,9 +16,8 @@ from agilerl.algorithms import DQN
 from agilerl.cli import main
 from agilerl.self_play import SelfPlay, random_player
 from agilerl_marl.self_play.game import Game
-from agilerl_marl.self_play.league import League
-from agilerl_marl.self_play.ratings import Result, rate
-from agilerl_marl.self_play.versus import Versus
+from agilerl_marl.self_play.league import League, SelfPlayEnv
+from agilerl_marl.self_play.population import Result, rate
 from support import ROOT, assert_same_runs, dqn
 from teams import Nim
 
@@ -47,8 +46,8 @@ def train(algorithm="DQN", task=None, **options):
 def versus(game, seat):
     """Against a player who always takes one stick."""
     league = League(SelfPlay(Nim, curriculum=[timid]))
-    league.sparring_partner = lambda rng: lambda observation, mask: 1
-    env = Versus(Game(game), league)
+    league.sample_opponent = lambda rng: lambda observation, mask: 1
+    env = SelfPlayEnv(Game(game), league)
     seed = next(s for s in range(20) if env.reset(seed=s)[0] == game.sticks - seat)
     return env, env.reset(seed=seed)[1]
 
@@ -122,10 +121,10 @@ def test_a_lesson_is_passed_only_at_its_mark():
 def test_past_champions_are_kept_spread_over_time():
     league, agent = League(SelfPlay(Nim)), DQN(spaces.Discrete(2), spaces.Discrete(2))
     for generation in range(1, 41):
-        league.crown(agent, 0, generation)
+        league.add_champion(agent, 0, generation)
     kept = [rival.generation for rival in league.champions]
     assert (len(kept), kept[0], kept[-1]) == (12, 1, 40) and max(np.diff(kept)) <= 8
-    assert league.panel()[1:][-1].generation == 40
+    assert league.references()[1:][-1].generation == 40
 
 
 @pytest.mark.parametrize(("algorithm", "options"), [("DQN", {}), ("PPO", {"recurrent": True})])

@@ -13,7 +13,7 @@ import agilerl
 from agilerl.algorithms import IPPO, MADDPG
 from agilerl.runs.folder import RunFolder
 from agilerl.training.train_multi_agent_on_policy import train_multi_agent_on_policy
-from agilerl_marl.sides.evidence import against_the_usual, judge
+from agilerl_marl.sides import sides_from_returns, sides_from_rewards
 from support import assert_same
 from teams import BOX, HEAD, SMALL_RUN, THREE, Ruled, Team, built
 
@@ -64,22 +64,24 @@ def test_rewards_show_the_sides(game):
     episode, sides = GAMES[game]
     for rng in map(np.random.default_rng, range(5)):
         episodes = [np.asarray(episode(rng), float) for _ in range(128)]
-        verdicts = (judge(episodes[:count], count == 128) for count in (8, 16, 32, 64))
+        verdicts = (sides_from_rewards(episodes[:count], count == 128) for count in (8, 16, 32, 64))
         early = next((verdict for verdict in verdicts if verdict.settled), None)
-        assert (early or judge(episodes, True)).sides == sides
+        assert (early or sides_from_rewards(episodes, True)).sides == sides
 
 
 def test_those_who_mostly_take_from_each_other_are_one_team_with_a_doubt():
     rng = np.random.default_rng(0)
     winners = rng.choice(3, 128, p=[0.45, 0.45, 0.1])
-    verdict = judge([last_step(np.eye(3)[i][:2], rng.integers(1, 50)) for i in winners], True)
+    verdict = sides_from_rewards(
+        [last_step(np.eye(3)[i][:2], rng.integers(1, 50)) for i in winners], True
+    )
     assert verdict.sides == ONE and verdict.rivals
 
 
 def test_later_returns_show_sides_only_if_they_never_move_together():
     usual = np.array([-5.0, 0, np.nan])
-    assert against_the_usual(np.array([[-4, -1, 7], [-5, 0, -7]]), usual) == ((0, 2), (1,))
-    assert against_the_usual(np.array([[-4, -1, 7], [-4, 1, 7]]), usual) == ((0, 1, 2),)
+    assert sides_from_returns(np.array([[-4, -1, 7], [-5, 0, -7]]), usual) == ((0, 2), (1,))
+    assert sides_from_returns(np.array([[-4, -1, 7], [-4, 1, 7]]), usual) == ((0, 1, 2),)
 
 
 class Bids(Team):

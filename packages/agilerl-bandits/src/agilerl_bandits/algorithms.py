@@ -22,6 +22,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from agilerl.plugin_api import (
+    Array,
     AsTensors,
     Batch,
     EngineAlgorithm,
@@ -39,7 +40,6 @@ from agilerl.protocols import State
 from agilerl_bandits.envs import BanditSpec, EnvRunner
 from agilerl_bandits.memory import Confidence, History, HistorySummary
 from agilerl_bandits.tables.encoding import TableEncoding
-from agilerl_bandits.tables.raw import Array
 
 __all__ = ["NeuralTS", "NeuralUCB"]
 

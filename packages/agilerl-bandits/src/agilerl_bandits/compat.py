@@ -17,10 +17,9 @@ from agilerl.components.replay_buffer import (
 )
 from agilerl.hpo.mutation import Mutations
 from agilerl.hpo.tournament import TournamentSelection
-from agilerl.plugin_api import ClassicCall, UsageError, integer
+from agilerl.plugin_api import Array, ClassicCall, UsageError, integer
 from agilerl_bandits.algorithms import NeuralBandit
 from agilerl_bandits.population import BanditPopulation
-from agilerl_bandits.tables.raw import Array
 from agilerl_bandits.tasks import EnvTask
 
 __all__ = ["BanditEnv", "train_bandits"]
@@ -126,7 +125,7 @@ def train_bandits(
     After every `episode_steps` of each member's pulls, their reward joins its `scores`, and the
     environment is reset.
     """
-    call = ClassicCall.of(locals(), NeuralBandit, "bandit")
+    call: ClassicCall[_Agent] = ClassicCall.of(locals(), NeuralBandit, "bandit")
     special = PrioritizedReplayBuffer | MultiStepReplayBuffer
     if not isinstance(memory, ReplayBuffer) or isinstance(memory, special):
         raise UsageError(f"`memory` must be a plain ReplayBuffer, not {memory!r}.")

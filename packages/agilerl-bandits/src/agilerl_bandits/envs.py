@@ -11,9 +11,8 @@ import torch
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
-from agilerl.plugin_api import UsageError, integer, number
+from agilerl.plugin_api import Array, UsageError, integer, number
 from agilerl_bandits.tables.encoding import Contexts
-from agilerl_bandits.tables.raw import Array
 
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _EVALUATION_PULLS = 100
@@ -107,6 +106,8 @@ class BanditSpec:
 
 def _checked_array(name: str, given: object, dtype: np.dtype[np.generic]) -> Array:
     """A copy, since an environment may write its next context over the last."""
+    if type(given) is np.ndarray and given.dtype == dtype and np.isfinite(given).all():
+        return given.copy(order="K")
     try:
         with np.errstate(over="ignore"):
             host = given.numpy(force=True) if isinstance(given, torch.Tensor) else given
@@ -177,7 +178,8 @@ class EnvRunner:
             best, over = getattr(self._env, "best_reward", 1.0), False
         else:
             raise UsageError("step(arm) must return the next context and the reward.")
-        reward = np.asarray(reward, float).item() if np.size(reward) == 1 else reward
+        if type(reward) is not float and np.size(reward) == 1:
+            reward = np.asarray(reward, float).item()
         reward = number("The environment's reward", reward, -1e30, 1e30)
         if not over:
             self._observe(context, info)
@@ -226,24 +228,27 @@ def _layers(env: object) -> list[object]:
     return [env, *_layers(env.env)] if isinstance(env, gymnasium.Wrapper) else [env]
 
 
-class TableEnv(gymnasium.Env[Array, np.int64]):
-    """Shows random `rows` of an encoded table, and pays 1 for the row's arm. It never ends."""
+class TableRunner:
+    """Like `EnvRunner`, on random `rows` of an encoded table, whose contexts need no checks.
+
+    A row's right arm pays 1, and the others 0. It never ends.
+    """
 
     def __init__(self, contexts: Contexts, arms: Array, rows: Array, count: int) -> None:
         self._contexts, self._arms, self._rows = contexts, arms, rows
-        self.observation_space = spaces.Box(-np.inf, np.inf, (contexts.width,))
-        self.action_space = spaces.Discrete(count)
+        context_space = spaces.Box(-np.inf, np.inf, (contexts.width,))
+        self.spec = BanditSpec(context_space, spaces.Discrete(count), shared=True)
+        self.mask = self.spec.mask(None)
 
-    def reset(
-        self, *, seed: int | None = None, options: object = None
-    ) -> tuple[Array, dict[str, float]]:
-        super().reset(seed=seed)
-        return self._observe(), {}
+    def reset(self, seed: int | None = None) -> None:
+        self._rng = np.random.default_rng(seed)
+        self._observe()
 
-    def step(self, action: np.int64) -> tuple[Array, float, bool, bool, dict[str, float]]:
-        reward = float(action == self._arms[self._row])
-        return self._observe(), reward, False, False, {"best_reward": 1.0}
+    def pull(self, arm: int) -> tuple[float, float, bool]:
+        reward = float(arm == self._arms[self._row])
+        self._observe()
+        return reward, 1 - reward, False
 
-    def _observe(self) -> Array:
-        self._row = int(self._rows[self.np_random.integers(len(self._rows))])
-        return self._contexts[self._row]
+    def _observe(self) -> None:
+        self._row = int(self._rows[self._rng.integers(len(self._rows))])
+        self.rows = self._contexts[self._row][None]

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from agilerl.plugin_api import Array
 from agilerl.protocols import State
 from agilerl_bandits.tables.encoding import Feature
-from agilerl_bandits.tables.raw import Array
 
 _MAX_RANK, _MAX_ENTRIES = 128, 2**21
 """The most features in `Confidence`, and the most entries in it. A wider layer is projected, so

@@ -9,11 +9,10 @@ from typing import Self
 import numpy as np
 
 from agilerl.components.replay_buffer import ReplayBuffer
-from agilerl.plugin_api import EnginePopulation, UsageError
+from agilerl.plugin_api import Array, EnginePopulation, UsageError
 from agilerl.protocols import Purpose, Setup, State
 from agilerl_bandits.algorithms import NeuralBandit, pulls_until_refit
 from agilerl_bandits.memory import History
-from agilerl_bandits.tables.raw import Array
 from agilerl_bandits.tasks import EnvTask, TableTask, as_task
 
 _REPLAY_ROWS, _REPLAY_BYTES = 100_000, 10**9
@@ -211,11 +210,11 @@ class BanditPopulation(EnginePopulation):
         delta["regret"], self._regret = self._regret - before, before
         return super().news() | delta
 
-    def merge(self, news: Sequence[State]) -> None:
+    def merge(self, deltas: Sequence[State]) -> None:
         """In the members' history, all workers' new pulls replace this worker's."""
-        super().merge(news)
-        self._regret += sum(delta["regret"] for delta in news)
-        if with_pulls := [delta for delta in news if delta.get("pulls")]:
+        super().merge(deltas)
+        self._regret += sum(delta["regret"] for delta in deltas)
+        if with_pulls := [delta for delta in deltas if delta.get("pulls")]:
             history = _most_experienced(self.members).history.up_to(with_pulls[0]["known"])
             for pulls in (pulls for delta in with_pulls for pulls in delta["pulls"]):
                 history.add(pulls, max(member.history_size for member in self.members))

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from agilerl.plugin_api import UsageError, gymnasium_task, integer, refuse_unknown
+from agilerl.plugin_api import Array, UsageError, gymnasium_task, integer, refuse_unknown
 from agilerl.protocols import Purpose
 from agilerl_bandits.algorithms import NeuralBandit
-from agilerl_bandits.envs import EnvRunner, TableEnv
+from agilerl_bandits.envs import EnvRunner, TableRunner
 from agilerl_bandits.tables.encoding import Contexts, TableEncoding
 from agilerl_bandits.tables.parsing import ParsedTable
-from agilerl_bandits.tables.raw import Array, read_raw_table
+from agilerl_bandits.tables.raw import read_raw_table
 from agilerl_bandits.tables.splitting import Split, split
 
 _log = logging.getLogger("agilerl")
@@ -101,9 +101,7 @@ class TableTask:
         train, select, score = self._read(manifest["format"])
         options["fingerprint"] = self.fingerprint
         self._held_out: dict[Purpose, Array] = {"select": select, "confirm": select, "score": score}
-        self.runner = EnvRunner(
-            TableEnv(self._contexts, self._arms, train, len(self.encoding.label.arms))
-        )
+        self.runner = TableRunner(self._contexts, self._arms, train, len(self.encoding.label.arms))
         _log.info("%s", self.encoding.describe())
         _log.info(
             "%s rows train, %s rank the members and %s score the champion.",

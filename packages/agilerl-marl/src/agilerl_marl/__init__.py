@@ -1,4 +1,4 @@
 """Teams of agents, and self-play, on PettingZoo.
 
-Its public names answer to paths under `agilerl.`, which `_plugin` lists.
+Its public names answer to paths under `agilerl.`, which `plugin.py` lists.
 """

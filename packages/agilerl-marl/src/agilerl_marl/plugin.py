@@ -22,37 +22,41 @@ _OPTIONS = (
         lasting=True,
     ),
 )
-_TEAMS = "agilerl_marl.population"
 _PATHS = {
     "algorithms.maddpg": "algorithms.maddpg",
     "algorithms.matd3": "algorithms.maddpg",
     "algorithms.ippo": "algorithms.ippo",
     "algorithms.mappo": "algorithms.ippo",
     "algorithms.core.MultiAgentRLAlgorithm": "algorithms.base:MultiAgentRLAlgorithm",
-    "components.multi_agent_replay_buffer": "replay",
+    "components.multi_agent_replay_buffer": "compat.replay",
     "self_play": "self_play",
-    "training.train_multi_agent_off_policy": "loops",
-    "training.train_multi_agent_on_policy": "loops",
-    "utils.utils.make_multi_agent_vect_envs": "envs.vector:make_multi_agent_vect_envs",
-    "vector": "envs",
-    "vector.pz_async_vec_env": "envs.vector",
+    "training.train_multi_agent_off_policy": "compat.training",
+    "training.train_multi_agent_on_policy": "compat.training",
+    "utils.utils.make_multi_agent_vect_envs": "compat.vector_env:make_multi_agent_vect_envs",
+    "vector": "compat",
+    "vector.pz_async_vec_env": "compat.vector_env",
 }
 _GAME = re.compile(r"selfplay:.+|(classic|butterfly|sisl|atari)/.+|(pettingzoo|mpe2)\..+")
 
 
 @hookimpl
 def agilerl_algorithms() -> list[AlgorithmEntry]:
-    def entry(name: str, module: str, summary: str, **more: str) -> AlgorithmEntry:
-        target = f"agilerl_marl.algorithms.{module}:{name}"
-        return AlgorithmEntry(name, target, summary=summary, options=_OPTIONS, **more)  # type: ignore[arg-type]
+    def entry(name: str, module: str, summary: str, loader: str, population: str) -> AlgorithmEntry:
+        return AlgorithmEntry(
+            name,
+            f"agilerl_marl.algorithms.{module}:{name}",
+            summary=summary,
+            options=_OPTIONS,
+            task_loader=loader,
+            population=f"agilerl_marl.population:{population}",
+        )
 
-    off_policy = {"task_loader": "pettingzoo-flat", "population": f"{_TEAMS}:OffPolicyTeams"}
-    on_policy = {"task_loader": "pettingzoo", "population": f"{_TEAMS}:OnPolicyTeams"}
+    off_policy, on_policy = ("pettingzoo-flat", "OffPolicyTeams"), ("pettingzoo", "OnPolicyTeams")
     return [
-        entry("MADDPG", "maddpg", "DDPG for several agents, with central critics", **off_policy),
-        entry("MATD3", "maddpg", "TD3 for several agents, with central critics", **off_policy),
-        entry("IPPO", "ippo", "PPO for each of several agents", **on_policy),
-        entry("MAPPO", "ippo", "IPPO whose critics see what every agent does", **on_policy),
+        entry("MADDPG", "maddpg", "DDPG for several agents, with central critics", *off_policy),
+        entry("MATD3", "maddpg", "TD3 for several agents, with central critics", *off_policy),
+        entry("IPPO", "ippo", "PPO for each of several agents", *on_policy),
+        entry("MAPPO", "ippo", "IPPO whose critics see what every agent does", *on_policy),
     ]
 
 
@@ -63,7 +67,7 @@ def agilerl_task_loaders() -> list[Entry]:
         Entry("pettingzoo-flat", "agilerl_marl.envs.tasks:load_flat_team_task"),
         TaskEntry(
             "self-play",
-            "agilerl_marl.self_play.task:load_task",
+            "agilerl_marl.self_play.game:load_task",
             claims=_is_game,
             population="agilerl_marl.self_play.population:SelfPlayPopulation",
         ),
@@ -72,7 +76,7 @@ def agilerl_task_loaders() -> list[Entry]:
 
 @hookimpl
 def agilerl_import_paths() -> list[Entry]:
-    return [Entry(f"agilerl.{path}", f"agilerl_marl.{own}") for path, own in _PATHS.items()]
+    return [Entry(f"agilerl.{path}", f"agilerl_marl.{target}") for path, target in _PATHS.items()]
 
 
 def _is_game(task: object) -> bool:

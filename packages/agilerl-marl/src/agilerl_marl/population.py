@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -13,108 +13,124 @@ from agilerl.plugin_api import (
     OnPolicyPopulation,
     UsageError,
 )
-from agilerl.protocols import Purpose, Setup, State
+from agilerl.protocols import Purpose, Score, Setup, State
+from agilerl_marl.algorithms.base import MultiAgentRLAlgorithm
 from agilerl_marl.envs.joint import Scoring
-from agilerl_marl.envs.tasks import TeamTask, load_team_task
-from agilerl_marl.sides.evidence import against_the_usual
-from agilerl_marl.sides.matches import announce, returns_of
-from agilerl_marl.sides.named import Sides, read_sides, spelt, together
+from agilerl_marl.envs.tasks import LoadedTask, TeamTask, load_team_task
+from agilerl_marl.sides import (
+    Sides,
+    describe_sides,
+    one_side,
+    read_sides,
+    sides_from_returns,
+    warn_of_sides,
+)
 
 _log = logging.getLogger("agilerl")
 
 
-class _Teams(EpisodicPopulation):
-    """Random play shows the sides before training. If it earns nothing, rankings may later."""
+class TeamPopulation(EpisodicPopulation):
+    """Finds the sides by random play before training or, if that earns nothing, in a ranking."""
 
     drifting_scores = False
 
     @classmethod
     def create(cls, setup: Setup) -> Self:
         if isinstance(setup.task, TeamTask) and setup.manifest["format"] > 1:
-            task = replace(setup.task, scoring=setup.task.scoring._replace(ranks=True))
+            task = replace(setup.task, scoring=replace(setup.task.scoring, strict=True))
             setup = replace(setup, task=task)
         population: Self = super().create(setup)  # type: ignore[misc]
         try:
-            population._settle(setup)
+            population._find_sides(setup)
         except BaseException:
             population.close()
             raise
         return population
 
-    def _settle(self, setup: Setup) -> None:
+    def _find_sides(self, setup: Setup) -> None:
         first = self.members[0]
         self._scoring: Scoring = setup.task.scoring
-        self._team = team = first._team
-        self._usual = np.full(len(team.ids), np.nan)
+        self._team = team = first.team
+        self._constant_returns = np.full(len(team.ids), np.nan)
         training = setup.manifest["training"]
-        self._alone = not (training.get("workers", training.get("ray")) or first.accelerator)
+        self._only_process = not (training.get("workers", training.get("ray")) or first.accelerator)
         if self._scoring.sides is not None:
             sides = read_sides(self._scoring.sides, team.names)
         elif setup.manifest["format"] == 1:
-            sides = together(len(team.ids))
+            sides = one_side(len(team.ids))
         else:
-            sides, self._usual, steps = first._find_sides(self._evaluation_envs, self._eval_steps)
-            self.evaluation_steps += steps
+            steps = self.evaluator.steps
+            sides, self._constant_returns = first.detect_sides(self.evaluator)
+            self.evaluation_steps += self.evaluator.steps - steps
         self._first_sides = sides
-        self._take(sides)
+        self._set_sides(sides)
 
-    def _take(self, sides: Sides) -> None:
+    def _set_sides(self, sides: Sides) -> None:
         self._sides = sides
-        # A champion from before the sides showed has a score of another kind.
+        # A champion from before the sides were found has a score that does not compare.
         self.drifting_scores = len(sides) > len(self._first_sides)
-        self._tell(self.members)
+        self._update_agents(self.members)
 
-    def _tell(self, agents: Sequence[Any]) -> None:
+    def _update_agents(self, agents: Sequence[MultiAgentRLAlgorithm]) -> None:
         for agent in agents:
-            agent._sides, agent._aggregate = self._sides, self._scoring.aggregate
-            agent._needs_masks |= self.members[0]._needs_masks
+            agent.side_indices, agent.aggregate = self._sides, self._scoring.aggregate
+            agent.needs_infos |= self.members[0].needs_infos
 
     @property
     def measure(self) -> str:
-        usual = f"the {self._scoring.aggregate} of the agents' returns"
+        cooperative = f"the {self._scoring.aggregate} of the agents' returns"
         if len(self._sides) == 1:
-            return usual
-        sides = spelt(self._sides, self._team.names)
-        return f"{usual}, each side's against opponents that act at random ({sides})"
+            return cooperative
+        sides = describe_sides(self._sides, self._team.names)
+        return f"{cooperative}, each side's against opponents that act at random ({sides})"
 
     @staticmethod
-    def assess(agent: Any, task: Any, episodes: int, seed: int, limit: int | None) -> list[float]:
-        if not hasattr(task, "scoring"):  # Gymnasium's are handed on as they are
-            task = load_team_task(task, {}, agent._flat_actions)
-        kept = agent._sides, agent._needs_masks
-        given, agent._aggregate = task.scoring.sides, task.scoring.aggregate
-        own = agent._sides or together(agent.n_agents)
-        agent._sides = own if given is None else read_sides(given, agent.players)
+    def assess(
+        agent: MultiAgentRLAlgorithm, task: object, episodes: int, seed: int, limit: int | None
+    ) -> list[float]:
+        if not isinstance(task, LoadedTask):  # the core passes a Gymnasium environment on unloaded
+            task = load_team_task(task, {}, agent.flat_actions)
+        before = agent.side_indices, agent.needs_infos
+        given, agent.aggregate = task.scoring.sides, task.scoring.aggregate
+        known = agent.side_indices or one_side(agent.n_agents)
+        agent.side_indices = known if given is None else read_sides(given, agent.players)
         try:
             return EpisodicPopulation.assess(agent, task, episodes, seed, limit)
         finally:
-            agent._sides, agent._needs_masks = kept
+            agent.side_indices, agent.needs_infos = before
 
     def evaluate(
-        self, agents: Sequence[Any], episodes: int, purpose: Purpose, key: Sequence[int]
+        self,
+        agents: Sequence[MultiAgentRLAlgorithm],
+        episodes: int,
+        purpose: Purpose,
+        key: Sequence[int],
     ) -> list[list[float]]:
-        self._tell(agents)
+        self._update_agents(agents)
         scores = super().evaluate(agents, episodes, purpose, key)
-        # Only at a ranking's start, so that all of one ranking's scores are of one kind.
-        if (purpose, len(key), len(self._sides)) == ("select", 1, 1) and self._splits(scores):
+        # Only at the start of a ranking, so that all its scores compare.
+        if (purpose, len(key), len(self._sides)) == ("select", 1, 1) and self._split_if_opposed(
+            scores
+        ):
             return self.evaluate(agents, episodes, purpose, key)
         return scores
 
-    def _splits(self, scores: Sequence[Sequence[float]]) -> bool:
-        if np.isnan(self._usual).all():
+    def _split_if_opposed(self, scores: Sequence[Sequence[float]]) -> bool:
+        if np.isnan(self._constant_returns).all():
             return False
-        returns = np.concatenate(returns_of(scores))
-        if len(sides := against_the_usual(returns, self._usual)) == 1:
+        episodes = [score for row in scores for score in row if isinstance(score, Score)]
+        returns = np.array([list(score.parts.values()) for score in episodes])
+        if len(sides := sides_from_returns(returns, self._constant_returns)) == 1:
             return False
-        if not self._alone:
+        if not self._only_process:
             _log.warning(
                 "The rewards have come to show opposed interests: %s. A run on several processes "
                 "cannot change its score, so start again, and name these `sides`.",
-                spelt(sides, self._team.names),
+                describe_sides(sides, self._team.names),
             )
             return False
-        announce(sides, self._team)
-        self._take(sides)
+        warn_of_sides(sides, self._team)
+        self._set_sides(sides)
         return True
 
     def state_dict(self) -> State:
@@ -122,16 +138,16 @@ class _Teams(EpisodicPopulation):
 
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
-        sides = tuple(map(tuple, state.get("sides", together(len(self._team.ids)))))
+        sides = tuple(map(tuple, state.get("sides", one_side(len(self._team.ids)))))
         if self._scoring.sides is not None and sides != self._sides:
             raise UsageError("A resumed run keeps its sides, since its scores depend on them.")
         # The task may have changed, so that random play now shows sides.
-        self._take(max(sides, self._first_sides, key=len))
+        self._set_sides(max(sides, self._first_sides, key=len))
 
 
-class OnPolicyTeams(_Teams, OnPolicyPopulation):
+class OnPolicyTeams(TeamPopulation, OnPolicyPopulation):
     """For IPPO and MAPPO."""
 
 
-class OffPolicyTeams(_Teams, OffPolicyPopulation):
+class OffPolicyTeams(TeamPopulation, OffPolicyPopulation):
     """For MADDPG and MATD3."""

@@ -12,8 +12,8 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from agilerl.plugin_api import UsageError
-from agilerl_bandits.tables.raw import Array, Column, RawTable, is_nested, listed
+from agilerl.plugin_api import Array, UsageError
+from agilerl_bandits.tables.raw import Column, RawTable, is_nested, listed
 from agilerl_bandits.tables.values import (
     Number,
     as_category,

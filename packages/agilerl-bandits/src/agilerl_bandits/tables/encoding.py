@@ -12,11 +12,11 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from agilerl.plugin_api import UsageError
+from agilerl.plugin_api import Array, UsageError
 from agilerl.protocols import State
 from agilerl_bandits.tables.columns import TypedColumn
 from agilerl_bandits.tables.parsing import Label, ParsedTable
-from agilerl_bandits.tables.raw import Array, Column, is_nested, listed, plain_value
+from agilerl_bandits.tables.raw import Column, is_nested, listed, plain_value
 from agilerl_bandits.tables.values import (
     as_category,
     as_days,
@@ -257,10 +257,17 @@ class TableEncoding:
         return value
 
     def state_dict(self) -> State:
-        return dataclasses.asdict(self)
+        features = list(map(_fields, self.features))
+        return _fields(self) | {"label": _fields(self.label), "features": features}
 
     @classmethod
     def from_state(cls, state: State) -> Self:
         features = [Feature(**feature) for feature in state["features"]]
         label, began = Label(**state["label"]), state.get("format", 1)
         return cls(label, features, state["order"], state["spelling"], began)
+
+
+def _fields(value: Label | Feature | TableEncoding) -> State:
+    """Like `dataclasses.asdict`, whose deep copies would dominate the cost of cloning an agent."""
+    fields = ((name, vars(value)[name]) for name in value.__dataclass_fields__)
+    return {name: x.copy() if isinstance(x, list | dict) else x for name, x in fields}

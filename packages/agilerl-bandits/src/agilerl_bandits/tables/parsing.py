@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from agilerl.plugin_api import UsageError, refuse_unknown
+from agilerl.plugin_api import Array, UsageError, refuse_unknown
 from agilerl_bandits.tables.columns import (
     CHOICES,
     ColumnParser,
@@ -21,7 +21,7 @@ from agilerl_bandits.tables.columns import (
     is_row_number,
     usual_unit,
 )
-from agilerl_bandits.tables.raw import TOTAL, Array, Column, RawTable, is_nested, listed
+from agilerl_bandits.tables.raw import TOTAL, Column, RawTable, is_nested, listed
 from agilerl_bandits.tables.values import as_category, is_gap, normalized, other_spellings
 
 if TYPE_CHECKING:

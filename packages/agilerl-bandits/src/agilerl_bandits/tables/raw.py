@@ -7,17 +7,20 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
-from agilerl.plugin_api import TABLE_SUFFIXES, UsageError, read_table, suffix_of
+from agilerl.plugin_api import (
+    TABLE_SUFFIXES,
+    Array,
+    UsageError,
+    read_table,
+    suffix_of,
+)
 from agilerl_bandits.tables.values import normalized
 
 _log = logging.getLogger("agilerl")
-Array = NDArray[Any]
 TOTAL = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt\w*|ergebnis|average|mean)\W*(\(.*\))?$")
 MAX_CELLS, MAX_COLUMNS = 200_000_000, 20_000
 _PARQUET = (".parquet", ".pq")

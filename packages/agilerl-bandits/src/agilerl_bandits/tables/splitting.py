@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from agilerl.plugin_api import UsageError, integer, number
+from agilerl.plugin_api import Array, UsageError, integer, number
 from agilerl_bandits.tables.columns import TypedColumn, is_named_id
 from agilerl_bandits.tables.parsing import ParsedTable
-from agilerl_bandits.tables.raw import Array, Column
+from agilerl_bandits.tables.raw import Column
 from agilerl_bandits.tables.values import is_gap
 
 _log = logging.getLogger("agilerl")

@@ -1,31 +1,95 @@
 """What makes one of the core's algorithms a team's: dicts by agent outside, joint values inside."""
 
+import functools
+import pkgutil
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
 
+import gymnasium
 import torch
 from gymnasium import spaces
-from torch import nn
+from torch import Tensor, nn
 
-from agilerl.plugin_api import Hyperparameter, Part, UsageError, restore_space, space_state
+from agilerl.plugin_api import (
+    ActionFunction,
+    Array,
+    Episode,
+    Evaluator,
+    Hyperparameter,
+    Part,
+    RLAlgorithm,
+    Space,
+    Step,
+    UsageError,
+    restore_space,
+    space_state,
+)
 from agilerl.protocols import State
 from agilerl_marl.algorithms.groups import (
     Group,
-    central,
-    configs,
-    encoders_again,
+    UserNetworks,
+    central_config,
+    configs_by_group,
     make_groups,
-    modules,
+    networks_by_group,
+    restore_encoders,
 )
-from agilerl_marl.algorithms.scored import ScoredTeam
-from agilerl_marl.envs.actions import mask_in
-from agilerl_marl.envs.probe import SideBySide
-from agilerl_marl.envs.team import AGENTS, Team, limits_of
-from agilerl_marl.envs.trees import ByAgent, array, leaves, mapped, missing
+from agilerl_marl.envs.spaces import (
+    AgentID,
+    ByAgent,
+    Info,
+    as_array,
+    is_missing,
+    leaves,
+    map_leaves,
+    mask_in,
+)
+from agilerl_marl.envs.tasks import ProbeTeamEnv
+from agilerl_marl.envs.team import (
+    AGENTS,
+    JointObservation,
+    JointSpace,
+    TeamSpec,
+    from_records,
+    infos_of,
+)
+from agilerl_marl.sides import (
+    Detection,
+    Sides,
+    detect_sides,
+    one_side,
+    play_against_random,
+    read_sides,
+)
+
+_Value = TypeVar("_Value")
+_NEEDS_INFOS = (
+    "This team has learned with action masks, so it knows nothing of illegal actions. Give "
+    'them too, as in `act(observations, infos)`, with each under `infos[agent]["action_mask"]`.'
+)
 
 
-class MultiAgentRLAlgorithm(ScoredTeam):
+class LoopMethod:
+    """A method for hand-written loops, as AgileRL has it: a function of `compat/agents.py`."""
+
+    def __init__(self, function: str) -> None:
+        self._target = f"agilerl_marl.compat.agents:{function}"
+
+    def __get__(self, agent: object, owner: type) -> Callable[..., object]:
+        return pkgutil.resolve_name(self._target).__get__(agent, owner)
+
+
+class GroupParts(NamedTuple):
+    """What a group's networks are built from."""
+
+    group: Group
+    actor: Part
+    critic: Part
+    """For a critic that reads only its agent's observation."""
+
+
+class MultiAgentRLAlgorithm(RLAlgorithm):
     """It stands before a single-agent algorithm in a list of bases.
 
     Spaces are lists in the order of `agent_ids`, or dicts by id. `net_config`, its `encoder_cls`,
@@ -33,6 +97,14 @@ class MultiAgentRLAlgorithm(ScoredTeam):
     """
 
     init_hp_keywords: ClassVar[Mapping[str, str]] = {"agent_ids": "agent_ids"}
+    flat_actions: ClassVar[bool] = False
+    """Whether its joint action is a flat vector, rather than a dict of the agents' actions."""
+    side_indices: Sides | None = None
+    """`sides`, with each agent as its index."""
+    aggregate = "mean"
+    """How the environment on which it is about to be scored combines the agents' returns."""
+    needs_infos = False
+    """Whether it has met masks that its observations do not hold."""
 
     share_policies = Hyperparameter(
         False,
@@ -41,24 +113,30 @@ class MultiAgentRLAlgorithm(ScoredTeam):
         fixed=True,
     )
 
+    if not TYPE_CHECKING:
+        test = LoopMethod("team_test")
+
     def __init__(
         self,
-        observation_spaces: Any = None,
-        action_spaces: Any = None,
-        agent_ids: Sequence[Any] | None = None,
+        observation_spaces: object = None,
+        action_spaces: object = None,
+        agent_ids: Sequence[AgentID] | None = None,
         *,
-        net_config: Mapping[str, Any] | None = None,
-        actor_network: Any = None,
-        critic_network: Any = None,
+        net_config: Mapping[str, object] | None = None,
+        actor_network: UserNetworks = None,
+        critic_network: UserNetworks = None,
         **options: Any,
     ) -> None:
-        observed = options.pop("observation_space", observation_spaces)
-        acted = options.pop("action_space", action_spaces)
-        team = options.pop("_team", None) or getattr(observed, "team", None)
-        self._team = team = team or Team(observed, acted, agent_ids)
-        self.players, self._given = team.names, (net_config, actor_network, critic_network)
+        observations = options.pop("observation_space", observation_spaces)
+        actions = options.pop("action_space", action_spaces)
+        # A run gives the joint spaces, and `blank_for` the saved team.
+        team = observations.team if isinstance(observations, JointSpace) else None
+        self.team: TeamSpec = options.pop("_team", team) or TeamSpec(
+            observations, actions, agent_ids
+        )
+        self.players, self._given = self.team.names, (net_config, actor_network, critic_network)
         super().__init__(
-            *team.joint_spaces(self._flat_actions),
+            *self.team.joint_spaces(self.flat_actions),
             net_config=net_config,
             # The core needs to know only that observations go to networks of the user's own.
             actor_network=None if actor_network is None else nn.ModuleList(),
@@ -66,146 +144,203 @@ class MultiAgentRLAlgorithm(ScoredTeam):
         )
         del self._given
 
-    def _plan(self) -> list[tuple[Group, Part, Part]]:
-        """For `build_networks`: each group, with what its actor and its critics are made from.
+    # For a subclass's `build_networks`
 
-        The critics read its own observation here.
-        """
-        team, (config, actors, critics) = self._team, self._given
-        self._groups = groups = make_groups(team, self.share_policies)
-        rows = zip(
+    @functools.cached_property
+    def policy_groups(self) -> list[Group]:
+        return make_groups(self.team, self.share_policies)
+
+    def group_parts(self) -> list[GroupParts]:
+        team, groups, (net_config, actors, critics) = self.team, self.policy_groups, self._given
+        given = zip(
             groups,
-            configs(config, team, groups),
-            modules("actor_network", actors, team, groups),
-            modules("critic_network", critics, team, groups),
+            configs_by_group(net_config, team, groups),
+            networks_by_group("actor_network", actors, team, groups),
+            networks_by_group("critic_network", critics, team, groups),
             strict=True,
         )
-        plan = []
-        for group, own, actor, critic in rows:
-            space = team.observation_spaces[team.ids[group.places[0]]]
-            if own and actor is not None and critic is not None:
+        parts = []
+        for group, config, actor, critic in given:
+            if config and actor is not None and critic is not None:
                 raise UsageError("Pass net_config, or networks of your own, not both.")
-            actor_part = Part(space, own if actor is None else None, actor)
-            plan.append(
-                (group, actor_part, Part(space, own if critic is None else None, None, critic))
-            )
-        return plan
+            space = team.observation_spaces[team.ids[group.indices[0]]]
+            actor_part = Part(space, config if actor is None else None, actor)
+            critic_part = Part(space, config if critic is None else None, None, critic)
+            parts.append(GroupParts(group, actor_part, critic_part))
+        return parts
 
-    def _central(self, critic: Part, with_own: bool = False) -> Part:
-        """For critics that read every agent's observation, perhaps after their own agent's."""
-        space = self.observation_space[AGENTS]  # type: ignore[index]
+    def centralised(self, critic: Part, with_own: bool = False) -> Part:
+        """For a critic that reads every agent's observation, perhaps after its own agent's."""
+        space = self.team.joint_spaces(self.flat_actions)[0][AGENTS]
         space = spaces.Tuple([critic.observation_space, space]) if with_own else space
-        return Part(space, central(critic.net_config or {}), None, critic.critic_network)
+        return Part(space, central_config(critic.net_config or {}), None, critic.critic_network)
 
     @classmethod
-    def probe_task(cls, make: Callable[[], Any]) -> Any:
+    def probe_task(cls, make: Callable[[], gymnasium.Env[object, object]]) -> ProbeTeamEnv:
         """For `agilerl.testing`: a team whose agents each play what `make` makes."""
-        return SideBySide(make)
+        return ProbeTeamEnv(make)
+
+    # The agents and their networks
 
     @property
-    def agent_ids(self) -> list[Any]:
-        return list(self._team.ids)
+    def agent_ids(self) -> list[AgentID]:
+        return list(self.team.ids)
 
     @property
     def n_agents(self) -> int:
-        return len(self._team.ids)
+        return len(self.team.ids)
 
     @property
-    def observation_spaces(self) -> dict[Any, Any]:
-        return dict(self._team.observation_spaces)
+    def observation_spaces(self) -> dict[AgentID, Space]:
+        return dict(self.team.observation_spaces)
 
     @property
-    def action_spaces(self) -> dict[Any, Any]:
-        return dict(self._team.action_spaces)
+    def action_spaces(self) -> dict[AgentID, Space]:
+        return dict(self.team.action_spaces)
 
     @property
-    def groups(self) -> dict[str, list[Any]]:
+    def groups(self) -> dict[str, list[AgentID]]:
         """The agents that share each set of networks."""
-        return {group.name: [self._team.ids[i] for i in group.places] for group in self._groups}
+        return {g.name: [self.team.ids[i] for i in g.indices] for g in self.policy_groups}
 
     @property
     def actor(self) -> nn.ModuleDict:
         """Each group's actor."""
-        actors = {g.name.replace(".", "_"): getattr(self, g.network("actor")) for g in self._groups}
-        return nn.ModuleDict(actors)
+        names = {g.name.replace(".", "_"): g.network_name("actor") for g in self.policy_groups}
+        return nn.ModuleDict({key: self.network(name) for key, name in names.items()})
 
     @property
-    def actors(self) -> dict[Any, nn.Module]:
+    def actors(self) -> dict[AgentID, nn.Module]:
         return self.networks_by_agent("actor")
 
-    def networks_by_agent(self, role: str) -> dict[Any, nn.Module]:
+    def networks_by_agent(self, role: str) -> dict[AgentID, nn.Module]:
         """`role` is a network's name in the single-agent algorithm, such as `critic_target`."""
-        owners = {place: group for group in self._groups for place in group.places}
-        return {a: getattr(self, owners[i].network(role)) for i, a in enumerate(self._team.ids)}
+        names = {i: group.network_name(role) for group in self.policy_groups for i in group.indices}
+        return {agent: getattr(self, names[i]) for i, agent in enumerate(self.team.ids)}
 
-    def preprocess_observation(self, observation: ByAgent) -> dict[Any, Any]:
-        encoded = super().preprocess_observation(self._team.observe_batch(observation))[AGENTS]
-        return self._given_only(
-            observation, dict(zip(self._team.ids, encoded.values(), strict=True))
-        )
+    # Acting
 
-    def act(self, observation: ByAgent, infos: ByAgent | None = None) -> dict[Any, Any]:
+    def preprocess_observation(  # type: ignore[override]
+        self, observation: ByAgent[object]
+    ) -> dict[AgentID, object]:
+        encoded = super().preprocess_observation(self.team.observe_batch(observation))
+        assert isinstance(encoded, Mapping)
+        by_name = JointObservation[Tensor](encoded).agents
+        return for_observed(observation, dict(zip(self.team.ids, by_name.values(), strict=True)))
+
+    def act(  # type: ignore[override]
+        self, observation: ByAgent[object], infos: ByAgent[Info] | None = None
+    ) -> dict[AgentID, object]:
         """Greedy actions for the agents that have an observation, ready for the environment.
 
         One that has learned with masks from infos needs those.
         """
-        joint = self._team.observe_batch(observation, infos)
-        if self._needs_masks:
-            _ask_for_masks(getattr(observation, "infos", None) if infos is None else infos)
+        joint = self.team.observe_batch(observation, infos)
+        if self.needs_infos:
+            _require_masks(infos_of(observation) if infos is None else infos)
         if len(next(leaves(joint))) != 1:
             raise UsageError("`act` takes one observation each. For batches, use `get_action`.")
-        single = mapped(lambda batch: batch[0], joint)
-        actions = self._team.legal_actions(super().act(joint), single)
+        single = JointObservation[Array](map_leaves(lambda batch: batch[0], joint))
+        actions = self.team.legal_actions(super().act(joint), single)
         return {
-            a: own
-            for a, own in self._given_only(observation, actions).items()
-            if not missing(mapped(lambda x: array(x)[None], observation[a]))
+            agent: action
+            for agent, action in for_observed(observation, actions).items()
+            if not is_missing(map_leaves(lambda x: as_array(x)[None], observation[agent]))
         }
 
-    def _observe(self, obs: ByAgent, infos: ByAgent | None) -> dict[str, Any]:
-        joint = self._team.observe_batch(obs, infos)
-        self._needs_masks = self._needs_masks or self._team.masked_from_outside(limits_of(joint))
-        return joint
+    def note_limits(self, joint: JointObservation[Array]) -> None:
+        """Remember whether it has met masks that come from infos."""
+        self.needs_infos = self.needs_infos or self.team.is_masked_by_infos(joint.limits)
 
-    def _given_only(self, observation: ByAgent, values: ByAgent) -> dict[Any, Any]:
-        return {a: value for a, value in values.items() if observation.get(a) is not None}
+    # Scoring
+
+    @property
+    def sides(self) -> list[list[AgentID]] | None:
+        """The agents whose interests go together, or None until it has been scored.
+
+        Each of several sides is scored against opponents that act at random.
+        """
+        if not self.side_indices:
+            return None
+        return [[self.team.ids[index] for index in side] for side in self.side_indices]
+
+    @sides.setter
+    def sides(self, given: object) -> None:
+        self.side_indices = None if given is None else read_sides(given, self.players)
+
+    def evaluation_episodes(
+        self,
+        evaluator: Evaluator,
+        policy: ActionFunction,
+        agents: int,
+        seeds: Sequence[int],
+        watch: Callable[[Step], None] | None,
+    ) -> list[list[Episode]]:
+        """Episodes against random opponents are not watched, so that no replay gets them."""
+
+        def noting_limits(owners: Array, obs: Array, mask: Array, starts: Array) -> Array:
+            if not self.needs_infos:
+                self.note_limits(from_records(obs))
+            return policy(owners, obs, mask, starts)
+
+        sides = self.side_indices = self.side_indices or self.detect_sides(evaluator).sides
+        if len(sides) == 1:
+            return evaluator.play(noting_limits, agents, seeds, self.players, watch)
+        return play_against_random(
+            self.team, sides, self.aggregate, evaluator, noting_limits, agents, seeds
+        )
+
+    def detect_sides(self, evaluator: Evaluator) -> Detection:
+        evaluator.envs.check_fits(self.observation_space, self.action_space)
+        return detect_sides(self.team, evaluator, self.note_limits)
+
+    # State
 
     def state_dict(self) -> State:
-        actions = [space_state(space) for space in self._team.action_spaces.values()]
-        own = {"agent_ids": self.agent_ids, "action_spaces": actions}
-        return super().state_dict() | own
+        return super().state_dict() | {
+            "sides": self.side_indices and list(map(list, self.side_indices)),
+            "needs_masks": self.needs_infos,
+            "agent_ids": self.agent_ids,
+            "action_spaces": [space_state(space) for space in self.team.action_spaces.values()],
+        }
 
     def load_state_dict(self, state: State) -> None:
         if state["algo"] == self.algo:
+            actions = _saved_team(state).action_spaces
             shared = state["hyperparameters"]["share_policies"]
-            theirs = _saved_team(state).action_spaces, shared
-            if theirs != (self.action_spaces, self.share_policies):
+            if (actions, shared) != (self.action_spaces, self.share_policies):
                 raise UsageError(
-                    f"The saved agents have the actions {theirs[0]} and share_policies={shared}, "
+                    f"The saved agents have the actions {actions} and share_policies={shared}, "
                     f"but these have {self.action_spaces} and {self.share_policies}."
                 )
         super().load_state_dict(state)
+        self.needs_infos = bool(state.get("needs_masks"))
+        sides = state.get("sides", one_side(self.n_agents))  # format 1 scored all as one
+        self.side_indices = sides and tuple(map(tuple, sides))
 
     @classmethod
-    def blank_for(cls, state: State, device: str | torch.device, **objects: Any) -> Self:
+    def blank_for(cls, state: State, device: str | torch.device, **objects: object) -> Self:
         if (given := objects.get("encoder_cls")) is not None:
-            config, objects["encoder_cls"] = encoders_again(state["net_config"], given)
+            config, objects["encoder_cls"] = restore_encoders(state["net_config"], given)
             state = {**state, "net_config": config}
         return super().blank_for(state, device, _team=_saved_team(state), **objects)
 
 
-def _ask_for_masks(infos: ByAgent | None) -> None:
-    cause = (
-        "This team has learned with action masks, so it knows nothing of illegal actions. Give "
-        'them too, as in `act(observations, infos)`, with each under `infos[agent]["action_mask"]`.'
-    )
+def for_observed(observations: ByAgent[object], values: ByAgent[_Value]) -> dict[AgentID, _Value]:
+    """The values of those agents that have an observation."""
+    return {agent: value for agent, value in values.items() if observations.get(agent) is not None}
+
+
+def _require_masks(infos: ByAgent[Info] | None) -> None:
     if infos is None:
-        raise UsageError(cause)
-    if all(mask_in(own) is None for own in infos.values() if isinstance(own, Mapping)):
-        warnings.warn(cause, stacklevel=3)
+        raise UsageError(_NEEDS_INFOS)
+    if all(mask_in(info) is None for info in infos.values() if isinstance(info, Mapping)):
+        warnings.warn(_NEEDS_INFOS, stacklevel=3)
 
 
-def _saved_team(state: State) -> Team:
-    observed = restore_space(state["observation_space"])[AGENTS]  # type: ignore[index]
+def _saved_team(state: State) -> TeamSpec:
+    joint = restore_space(state["observation_space"])
+    observations = joint[AGENTS] if isinstance(joint, spaces.Dict) else None
+    assert isinstance(observations, spaces.Dict)
     actions = list(map(restore_space, state["action_spaces"]))
-    return Team(list(observed.values()), actions, state["agent_ids"])
+    return TeamSpec(list(observations.values()), actions, state["agent_ids"])

@@ -1,45 +1,99 @@
-"""Which agents share networks, and what the user has said about each group's."""
+"""Groups of agents that share networks: their configuration, and what their networks read.
+
+A group's rows are its agents' batches, one after the other, so that one forward pass serves all.
+"""
 
 import inspect
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from agilerl.modules import EvolvableCNN, EvolvableLSTM, EvolvableMLP
-from agilerl.plugin_api import UsageError, refuse_unknown
-from agilerl_marl.envs.team import Team, prefix
+from agilerl.plugin_api import Observation, UsageError, refuse_unknown
+from agilerl.protocols import State
+from agilerl_marl.envs.spaces import AgentID, expand_like, map_leaves
+from agilerl_marl.envs.team import JointObservation, TeamSpec, prefix
 
 _SECTIONS = ("encoder_config", "head_config", "encoder_cls")
 
 
+_Value = TypeVar("_Value")
+UserNetworks = (
+    nn.Module | list[nn.Module] | tuple[nn.Module, ...] | Mapping[AgentID, nn.Module] | None
+)
+"""One network for all, a list by agent, or a dict by agent or prefix."""
+
+
 class Group(NamedTuple):
     name: str
-    places: tuple[int, ...]
+    indices: tuple[int, ...]
+    """Of its agents within the team."""
     agents: tuple[str, ...]
 
-    def network(self, role: str) -> str:
-        """The name of its network in this role, which may be a target."""
+    def network_name(self, role: str) -> str:
+        """`role` is the network's name in the single-agent algorithm, and may be a target."""
         trained = role.removesuffix("_target")
         return f"{trained}_[{self.name}]{role[len(trained) :]}"
 
+    def network(self, networks: object, role: str) -> Callable[..., Tensor]:
+        """From the networks that a loss or a policy is given."""
+        return getattr(networks, self.network_name(role))
 
-def make_groups(team: Team, share: bool) -> list[Group]:
-    """Agents share if their prefix and spaces are the same. Others go by their own name."""
+    def observations(self, obs: JointObservation[Tensor]) -> Observation:
+        """[agents * batch, ...]"""
+        return concatenate([obs.agents[name] for name in self.agents])
+
+    def rows(self, joint: Tensor, columns: Sequence[int | slice]) -> Tensor:
+        """[agents * batch, ...] from [batch, ..., joint width], given every agent's `columns`."""
+        return concatenate([joint[..., columns[index]] for index in self.indices])
+
+
+def concatenate(parts: Sequence[_Value]) -> _Value:
+    """Batches, which may be nested, one after the other."""
+    return map_leaves(lambda *batches: torch.cat(batches), *parts) if len(parts) > 1 else parts[0]
+
+
+def all_observations(obs: JointObservation[Tensor], present: Tensor) -> Observation:
+    """Every agent's, and zeros where it is not `present`, which is [batch, agents]."""
+    return {
+        name: map_leaves(lambda x, flags=flags: x * expand_like(flags, x), value)
+        for (name, value), flags in zip(obs.agents.items(), present.unbind(1), strict=True)
+    }
+
+
+def split_by_agent(groups: Sequence[Group], rows: Iterable[Tensor]) -> list[Tensor]:
+    """Each group's rows, taken apart again and in the team's order."""
+    found = {
+        index: batch
+        for group, joined in zip(groups, rows, strict=True)
+        for index, batch in zip(group.indices, joined.chunk(len(group.indices)), strict=True)
+    }
+    return [found[index] for index in range(len(found))]
+
+
+# Building the groups, and reading the user's configuration for each
+
+
+def make_groups(team: TeamSpec, share: bool) -> list[Group]:
+    """Agents share if their prefix and spaces are the same. Any other is a group by itself."""
     kinds = [(team.observation_spaces[agent], team.action_spaces[agent]) for agent in team.ids]
     groups: dict[str, list[int]] = {}
-    for place, name in enumerate(team.names):
-        kin = [i for i, other in enumerate(team.names) if prefix(other) == prefix(name)]
-        alike = share and all(kinds[i] == kinds[place] for i in kin)
-        groups.setdefault(prefix(name) if alike else name, []).append(place)
+    for index, name in enumerate(team.names):
+        same_prefix = [i for i, other in enumerate(team.names) if prefix(other) == prefix(name)]
+        alike = share and all(kinds[i] == kinds[index] for i in same_prefix)
+        groups.setdefault(prefix(name) if alike else name, []).append(index)
     return [
-        Group(name, tuple(places), tuple(team.names[i] for i in places))
-        for name, places in groups.items()
+        Group(name, tuple(indices), tuple(team.names[i] for i in indices))
+        for name, indices in groups.items()
     ]
 
 
-def configs(net_config: Any, team: Team, groups: Sequence[Group]) -> list[dict[str, Any]]:
+def configs_by_group(
+    net_config: object, team: TeamSpec, groups: Sequence[Group]
+) -> list[dict[str, object]]:
     """Each group's `net_config`. An entry for an agent or a prefix overrides the common keys.
 
     The common `encoder_cls` may itself be a dict by agent or prefix.
@@ -47,9 +101,9 @@ def configs(net_config: Any, team: Team, groups: Sequence[Group]) -> list[dict[s
     if not isinstance(net_config, Mapping | None):
         raise UsageError(f"net_config must be a mapping of settings, not {net_config!r}.")
     known = {_key(spelling) for name in team.names for spelling in (name, prefix(name))}
-    own = {_key(k): v for k, v in (net_config or {}).items() if _key(k) in known}
+    by_key = {_key(k): v for k, v in (net_config or {}).items() if _key(k) in known}
     common = {k: v for k, v in (net_config or {}).items() if _key(k) not in known}
-    for name, config in own.items():
+    for name, config in by_key.items():
         if not isinstance(config, Mapping):
             raise UsageError(f"{name}'s net_config must be a mapping of settings, not {config!r}.")
     sections = (k for k, v in common.items() if isinstance(v, Mapping))
@@ -59,15 +113,15 @@ def configs(net_config: Any, team: Team, groups: Sequence[Group]) -> list[dict[s
         classes = {_key(name): kind for name, kind in common.pop("encoder_cls").items()}
         refuse_unknown("agent in encoder_cls", classes, known)
 
-    def merged(group: Group) -> dict[str, Any]:
-        given = {"encoder_cls": _entry("encoder_cls", classes, group)}
-        given |= _entry("net_config", own, group) or {}
+    def merged(group: Group) -> dict[str, object]:
+        given = {"encoder_cls": _group_entry("encoder_cls", classes, group)}
+        given |= _group_entry("net_config", by_key, group) or {}
         return common | {k: v for k, v in given.items() if v is not None}
 
     return list(map(merged, groups))
 
 
-def encoders_again(saved: Mapping[str, Any], given: Any) -> tuple[dict[str, Any], Any]:
+def restore_encoders(saved: State, given: object) -> tuple[State, object]:
     """A saved `net_config` without its agents' `encoder_cls`, and `given` for those who had one."""
     common = saved.get("encoder_cls")
     owners = [k for k, v in saved.items() if isinstance(v, Mapping) and "encoder_cls" in v]
@@ -78,8 +132,10 @@ def encoders_again(saved: Mapping[str, Any], given: Any) -> tuple[dict[str, Any]
     return {**saved, **rest}, given if as_given else dict.fromkeys(owners, given)
 
 
-def modules(keyword: str, given: Any, team: Team, groups: Sequence[Group]) -> list[Any]:
-    """Each group's own network, from one for all, a list by agent, or a dict by agent or prefix."""
+def networks_by_group(
+    keyword: str, given: UserNetworks, team: TeamSpec, groups: Sequence[Group]
+) -> list[nn.Module | None]:
+    """`keyword` is the one under which the user gave them."""
     if isinstance(given, list | tuple | nn.ModuleList):
         names = team.names if len(given) == len(team.names) else [group.name for group in groups]
         if len(given) != len(names):
@@ -87,28 +143,31 @@ def modules(keyword: str, given: Any, team: Team, groups: Sequence[Group]) -> li
         given = dict(zip(names, given, strict=True))
     if not isinstance(given, Mapping | nn.ModuleDict):
         return [given] * len(groups)
-    own = {_key(name): network for name, network in given.items()}
-    refuse_unknown(f"agent in {keyword}", own, map(_key, (*team.names, *map(prefix, team.names))))
-    found = [_entry(keyword, own, group) for group in groups]
+    by_key = {_key(name): network for name, network in given.items()}
+    refuse_unknown(
+        f"agent in {keyword}", by_key, map(_key, (*team.names, *map(prefix, team.names)))
+    )
+    found = [_group_entry(keyword, by_key, group) for group in groups]
     for group, network in zip(groups, found, strict=True):
         if network is None:
             raise UsageError(f"{keyword} has none for {group.name}. Give one for every agent.")
     return found
 
 
-def central(config: Mapping[str, Any]) -> dict[str, Any]:
+def central_config(config: Mapping[str, Any]) -> dict[str, object]:
     """A group's `net_config`, for a critic that reads every agent's observation."""
     encoder = config.get("encoder_config") or {}
-    memory = {key: encoder[key] for key in encoder if key in _only(EvolvableLSTM)}
+    lstm = {key: encoder[key] for key in encoder if key in _special_keys(EvolvableLSTM)}
     if config.get("encoder_cls"):  # it was made for one observation
-        encoder = memory
-    elif _only(EvolvableCNN) & set(encoder):
-        encoder = memory | {"cnn_config": {k: v for k, v in encoder.items() if k not in memory}}
+        encoder = lstm
+    elif _special_keys(EvolvableCNN) & set(encoder):
+        encoder = lstm | {"cnn_config": {k: v for k, v in encoder.items() if k not in lstm}}
     rest = {k: v for k, v in config.items() if k not in ("encoder_cls", "encoder_config")}
     return rest | ({"encoder_config": encoder} if encoder else {})
 
 
-def _only(kind: type) -> set[str]:
+def _special_keys(kind: type) -> set[str]:
+    """The settings that this block has and an MLP lacks."""
     return set(inspect.signature(kind).parameters) - set(inspect.signature(EvolvableMLP).parameters)
 
 
@@ -117,8 +176,8 @@ def _key(name: object) -> str:
     return re.sub(r"[\s-]+", "_", str(name).strip()).lower()
 
 
-def _entry(keyword: str, own: Mapping[str, Any], group: Group) -> Any:
-    first, *rest = (own.get(_key(name), own.get(_key(prefix(name)))) for name in group.agents)
+def _group_entry(keyword: str, by_key: Mapping[str, _Value], group: Group) -> _Value | None:
+    first, *rest = (by_key.get(_key(name), by_key.get(_key(prefix(name)))) for name in group.agents)
     if any(other != first for other in rest):
         raise UsageError(
             f"{', '.join(group.agents)} share a policy, but {keyword} differs between them. Give "

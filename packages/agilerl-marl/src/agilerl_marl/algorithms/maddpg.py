@@ -1,14 +1,16 @@
 """MADDPG (Lowe et al., 2017) and MATD3 (Ackermann et al., 2019).
 
 Each actor reads its own observation, and each critic every agent's observation and action. The
-losses are DDPG's and TD3's own, called on views in which one agent's sample is a row.
+losses are DDPG's and TD3's, called on views in which one agent's sample is a row.
 """
 
-import dataclasses
+from __future__ import annotations
+
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -16,105 +18,214 @@ from torch import Tensor, nn
 
 from agilerl.algorithms import DDPG, TD3
 from agilerl.plugin_api import (
-    PLAYERS,
+    Array,
+    AsTensors,
+    ByRow,
     Hyperparameter,
-    Players,
+    Observation,
+    Phase,
     Policy,
     ReplayBatch,
     RLParameter,
     UsageError,
 )
-from agilerl_marl.algorithms.base import MultiAgentRLAlgorithm
-from agilerl_marl.algorithms.batches import joint_batch
-from agilerl_marl.algorithms.groups import Group
-from agilerl_marl.algorithms.relaxed import Relaxed
-from agilerl_marl.algorithms.views import all_observations, by_agent, in_rows, own_observations
-from agilerl_marl.envs.copies import original
-from agilerl_marl.envs.team import Team
-from agilerl_marl.envs.trees import Array, ByAgent
+from agilerl_marl.algorithms.base import LoopMethod, MultiAgentRLAlgorithm
+from agilerl_marl.algorithms.groups import Group, all_observations, concatenate, split_by_agent
+from agilerl_marl.envs.spaces import FlatActions
+from agilerl_marl.envs.team import JointObservation, TeamSpec
 
 __all__ = ["MADDPG", "MATD3"]
 
+_FORBIDDEN = -1e9
 
-@dataclasses.dataclass(frozen=True)
-class _Central:
-    """A group's critic has an output for each of its agents."""
 
-    team: Team
-    groups: Sequence[Group]
-    relaxed: Relaxed
-    critics: tuple[str, ...]
+class TeamBatch(ReplayBatch):
+    """`reward` and `discount` are [batch, agents], and `action` is the flat joint action."""
 
-    def outputs(self, networks: Any, role: str, obs: Any) -> Tensor:
-        rows = (getattr(networks, g.network(role))(own_observations(g, obs)) for g in self.groups)
-        return torch.cat(by_agent(self.groups, rows), 1)
+    obs: Mapping[str, Observation]
+    next_obs: Mapping[str, Observation]
+    gumbel: Tensor
+    """Like `action`. Present only if some action is discrete."""
 
-    def policy(self, networks: Any, inputs: Any) -> Tensor:
-        return self.relaxed.masked(self.outputs(networks, "actor", inputs.obs), inputs.obs)
 
-    def actions(self, outputs: Tensor, obs: Any, there: Tensor) -> list[Tensor]:
-        return [
-            self.relaxed.taken(place, outputs[:, entries], obs) * there[:, place, None]
-            for place, entries in enumerate(self.team.entries)
+class RelaxedActions:
+    """Any action as a deterministic actor's output, in a form through which a gradient can flow.
+
+    An output is a number from -1 to 1 for each entry of the flat action. For a Box it is the
+    action. For a choice or a bit it is a preference, which a temperature makes the logit of a
+    straight-through Gumbel-softmax (Jang et al., 2017).
+    """
+
+    def __init__(self, team: TeamSpec) -> None:
+        self._team = team
+        self._discrete = np.concatenate([actions.discrete for actions in team.actions])
+        self.has_discrete = bool(self._discrete.any())
+        self._spans = [
+            (kind, slice(agent.start + entries.start, agent.start + entries.stop))
+            for actions, agent in zip(team.actions, team.entries, strict=True)
+            for kind, entries in actions.spans
         ]
 
-    def critic_loss(self, single: Callable[..., Tensor], networks: Any, batch: Any, hp: Any) -> Any:
-        acted = Players.of(batch.obs[PLAYERS]).acting  # [batch, agents]
-        present = Players.of(batch.next_obs[PLAYERS]).present
+    def masked(self, output: Tensor, obs: JointObservation[Tensor]) -> Tensor:
+        """With the lowest preference for what is not allowed."""
+        if not self.has_discrete:
+            return output
+        forbidden = (obs.limits[0] == 0) & (output.new_tensor(self._discrete) > 0)
+        return torch.where(forbidden, _FORBIDDEN, output)
 
-        def reader(obs: Any, there: Tensor) -> Callable[[str, Any, Tensor], Tensor]:
-            seen = all_observations(obs, there)
-            taken = functools.cache(lambda outputs: torch.cat(self.actions(outputs, obs, there), 1))
+    def noise(self, rng: np.random.Generator, *shape: int) -> Array:
+        """Gumbel for choices and logistic for bits, so that the argmax or the sign is a draw."""
+        uniform = rng.random((*shape, self._team.width), np.float32).clip(1e-9)
+        noise = -np.log(-np.log(uniform))
+        for entries in (entries for kind, entries in self._spans if kind == "bits"):
+            noise[..., entries] = np.log(uniform[..., entries] / (1 - uniform[..., entries]))
+        return noise
 
-            def values(role: str, _: Any, outputs: Tensor) -> Tensor:
-                critics = (getattr(networks, group.network(role)) for group in self.groups)
-                rows = (critic(seen, taken(outputs)).mT.flatten() for critic in critics)
-                return torch.cat(by_agent(self.groups, rows))[:, None]
+    def hardened(self, output: Array, noise: Array | float = 0) -> Array:
+        """With each preference made 1 or -1."""
+        result, noisy = output.copy(), output + noise
+        for kind, entries in self._spans:
+            if kind != "box":
+                logits = noisy[:, entries]
+                best = np.arange(logits.shape[1]) == logits.argmax(1)[:, None]
+                result[:, entries] = np.where(best if kind == "choice" else logits > 0, 1, -1)
+        return result
 
-            return values
+    def action(
+        self,
+        index: int,
+        output: Tensor,
+        obs: JointObservation[Tensor],
+        sampling: tuple[Tensor, Tensor] | None = None,
+    ) -> Tensor:
+        """One agent's action as a critic reads it, after masks and forced values.
 
-        now, later = reader(batch.obs, acted), reader(batch.next_obs, present)
-        view = {"actor_target": functools.partial(self.outputs, networks, "actor_target")}
+        With `sampling`, a noise and a temperature, it is drawn and has the soft sample's gradient.
+        """
+        actions, entries = self._team.actions[index], self._team.entries[index]
+        allowed, forced = obs.limits[..., entries].unbind(0)
+        parts = []
+        for kind, span in actions.spans:
+            logits = output[:, span]
+            if kind == "box":
+                parts.append(logits)
+                continue
+            if sampling:
+                noise, temperature = sampling
+                logits = logits / temperature + noise[:, entries][:, span]
+            logits = torch.where(allowed[:, span] > 0, logits, _FORBIDDEN)
+            options = torch.arange(logits.shape[1], device=logits.device)
+            hard = logits.argmax(1, keepdim=True) == options if kind == "choice" else logits > 0
+            if sampling:
+                soft = logits.softmax(1) if kind == "choice" else logits.sigmoid()
+                parts.append(hard.float() + soft - soft.detach())
+            else:
+                parts.append(hard.float())
+        centre, half = output.new_tensor(_centre_and_half_range(actions))
+        chosen = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+        return torch.where(forced > 0, (allowed - centre) / half, chosen)
+
+
+def _centre_and_half_range(actions: FlatActions) -> Array:
+    low, high = actions.bounds.astype(np.float64)
+    box = np.stack([(high + low) / 2, np.maximum((high - low) / 2, 1e-30)])
+    return np.where(actions.discrete, [[0], [1]], box)
+
+
+@dataclass(frozen=True)
+class CentralisedCritics:
+    """The team's policy and losses, from a `single` agent's. Each loss is [batch, agents].
+
+    A group's critic has an output for each of its agents.
+    """
+
+    team: TeamSpec
+    groups: Sequence[Group]
+    relaxed: RelaxedActions
+    critics: tuple[str, ...]
+    """Their names in the single-agent algorithm."""
+
+    def policy(self, networks: object, batch: TeamBatch) -> Tensor:
+        outputs = self._outputs(networks, "actor", batch.obs)
+        return self.relaxed.masked(outputs, JointObservation(batch.obs))
+
+    def critic_loss(
+        self, single: Callable[..., Tensor], networks: object, batch: TeamBatch, hp: Hyperparameters
+    ) -> Tensor:
+        obs, next_obs = map(JointObservation[Tensor], (batch.obs, batch.next_obs))
+        acted, present = obs.players.acting, next_obs.players.present  # [batch, agents]
+        now, later = self._values(networks, obs, acted), self._values(networks, next_obs, present)
+        view = {"actor_target": functools.partial(self._outputs, networks, "actor_target")}
         for role in self.critics:
             view[role] = functools.partial(now, role)
             view[f"{role}_target"] = functools.partial(later, f"{role}_target")
-        rows = vars(batch) | {k: getattr(batch, k).mT.flatten() for k in ("reward", "discount")}
-        errors = single(SimpleNamespace(**view), ReplayBatch(**rows), hp)
-        # No value is known for a turn that an agent skips.
+        rows = batch.replace(reward=batch.reward.mT.flatten(), discount=batch.discount.mT.flatten())
+        errors = single(SimpleNamespace(**view), rows, hp)  # [agents * batch]
+        # There is no value to bootstrap from where an agent is absent from the next step.
         return errors.view(acted.mT.shape).mT * acted * torch.where(batch.discount > 0, present, 1)
 
-    def actor_loss(self, single: Callable[..., Tensor], networks: Any, batch: Any, hp: Any) -> Any:
-        acted = Players.of(batch.obs[PLAYERS]).acting
-        seen, stored = (
-            all_observations(batch.obs, acted),
-            self.actions(batch.action, batch.obs, acted),
-        )
-        drawing = (batch.gumbel, hp.temperature) if self.relaxed.has_discrete else ()
+    def actor_loss(
+        self, single: Callable[..., Tensor], networks: object, batch: TeamBatch, hp: Hyperparameters
+    ) -> Tensor:
+        obs = JointObservation[Tensor](batch.obs)
+        acted = obs.players.acting
+        seen, stored = all_observations(obs, acted), self._actions(batch.action, obs, acted)
+        sampling = (batch.gumbel, hp.temperature) if self.relaxed.has_discrete else None
 
-        def values(group: Group, _: Any, outputs: Tensor) -> Tensor:
-            """Each agent's, if it alone changed what it did."""
-            size, joint = len(group.places), []
-            for place, own in zip(group.places, outputs.chunk(size), strict=True):
-                taken = self.relaxed.taken(place, own, batch.obs, *drawing)
-                joint.append(torch.cat([*stored[:place], taken, *stored[place + 1 :]], 1))
-            critic = getattr(networks, group.network(self.critics[0]))
-            blocks = critic(in_rows([seen] * size), in_rows(joint)).chunk(size)
-            return in_rows(block[:, i, None] for i, block in enumerate(blocks))
+        def values(group: Group, _: Observation, outputs: Tensor) -> Tensor:
+            """Each agent's value if it alone changed its action."""
+            size, joint = len(group.indices), []
+            for index, output in zip(group.indices, outputs.chunk(size), strict=True):
+                action = self.relaxed.action(index, output, obs, sampling)
+                joint.append(torch.cat([*stored[:index], action, *stored[index + 1 :]], 1))
+            critic = group.network(networks, self.critics[0])
+            blocks = critic(concatenate([seen] * size), concatenate(joint)).chunk(size)
+            return concatenate([block[:, i, None] for i, block in enumerate(blocks)])
 
         def loss(group: Group) -> Tensor:
-            view = {self.critics[0]: functools.partial(values, group)}
-            view["actor"] = getattr(networks, group.network("actor"))
-            rows = ReplayBatch(obs=own_observations(group, batch.obs))
-            return single(SimpleNamespace(**view), rows, hp)
+            critic = {self.critics[0]: functools.partial(values, group)}
+            view = SimpleNamespace(actor=group.network(networks, "actor"), **critic)
+            return single(view, ReplayBatch(obs=group.observations(obs)), hp)
 
-        return torch.stack(by_agent(self.groups, map(loss, self.groups)), 1) * acted
+        return torch.stack(split_by_agent(self.groups, map(loss, self.groups)), 1) * acted
+
+    def _outputs(self, networks: object, role: str, obs: Mapping[str, Observation]) -> Tensor:
+        """All the actors', as [batch, joint width]."""
+        joint = JointObservation[Tensor](obs)
+        rows = (group.network(networks, role)(group.observations(joint)) for group in self.groups)
+        return torch.cat(split_by_agent(self.groups, rows), 1)
+
+    def _actions(
+        self, outputs: Tensor, obs: JointObservation[Tensor], present: Tensor
+    ) -> list[Tensor]:
+        return [
+            self.relaxed.action(index, outputs[:, entries], obs) * present[:, index, None]
+            for index, entries in enumerate(self.team.entries)
+        ]
+
+    def _values(
+        self, networks: object, obs: JointObservation[Tensor], present: Tensor
+    ) -> Callable[[str, Observation, Tensor], Tensor]:
+        """The critics of a role, at `obs`, as one critic that gives [agents * batch, 1]."""
+        seen = all_observations(obs, present)
+
+        @functools.cache  # twin critics are given the same outputs
+        def joint_action(outputs: Tensor) -> Tensor:
+            return torch.cat(self._actions(outputs, obs, present), 1)
+
+        def values(role: str, _: Observation, outputs: Tensor) -> Tensor:
+            critics = (group.network(networks, role) for group in self.groups)
+            rows = (critic(seen, joint_action(outputs)).mT.flatten() for critic in critics)
+            return torch.cat(split_by_agent(self.groups, rows))[:, None]
+
+        return values
 
 
 class MADDPG(MultiAgentRLAlgorithm, DDPG):
     """For discrete actions, bounded Boxes, and Dicts and Tuples of them."""
 
     algo = "MADDPG"
-    _flat_actions = True
+    flat_actions = True
 
     gamma = DDPG.gamma.with_default(0.95, search=RLParameter(0.9, 0.99, 0.6, 1.6, scale="horizon"))
     temperature = Hyperparameter(
@@ -124,58 +235,58 @@ class MADDPG(MultiAgentRLAlgorithm, DDPG):
         search=RLParameter(0.25, 0.7, 0.75, 1.33),
     )
 
+    if not TYPE_CHECKING:
+        get_action, learn = LoopMethod("maddpg_get_action"), LoopMethod("maddpg_learn")
+
     def build_networks(self) -> dict[str, nn.Module]:
         if len(self.phases) != 2:
             raise UsageError(f"{self.algo}'s phases must be a critic's and then an actor's.")
-        team, (critic_phase, actor_phase) = self._team, self.phases
+        team, (critic_phase, actor_phase) = self.team, self.phases
         for agent, actions in zip(team.ids, team.actions, strict=True):
             if not np.isfinite(actions.bounds).all():
                 raise UsageError(
                     f"{self.algo} follows a critic's gradient as far as actions go, so {agent}'s "
                     f"{actions.space} needs finite bounds. IPPO and MAPPO take any."
                 )
-        networks, plan = {}, self._plan()
-        for group, actor, critic in plan:
-            width, part = team.actions[group.places[0]].width, self._central(critic)
-            networks[group.network("actor")] = self.make_actor(width, soft=True, part=actor)
+        networks = {}
+        for group, actor, critic in self.group_parts():
+            width, critic = team.widths[group.indices[0]], self.centralised(critic)
+            networks[group.network_name("actor")] = self.make_actor(width, soft=True, part=actor)
             for role in critic_phase.trains:
-                made = self.make_critic(team.width, outputs=len(group.places), part=part)
-                networks[group.network(role)] = made
+                network = self.make_critic(team.width, outputs=len(group.indices), part=critic)
+                networks[group.network_name(role)] = network
 
-        def named(roles: Sequence[str]) -> tuple[str, ...]:
-            return tuple(group.network(role) for group in self._groups for role in roles)
+        def names(roles: Sequence[str]) -> tuple[str, ...]:
+            return tuple(group.network_name(role) for group in self.policy_groups for role in roles)
 
-        self._relaxed = Relaxed(team)
-        central = _Central(team, self._groups, self._relaxed, critic_phase.trains)
-        self.learn_by(MADDPG, self.phases, Policy(central.policy, named(["actor"])))
-        # A subclass's phases are those of one agent too, and are applied to each.
-        self.phases = tuple(  # type: ignore[assignment]
-            dataclasses.replace(
-                phase,
-                trains=named(phase.trains),
-                targets=named(phase.targets),
-                loss=functools.partial(loss, phase.loss),
-            )
-            for phase, loss in (
-                (critic_phase, central.critic_loss),
-                (actor_phase, central.actor_loss),
-            )
+        def for_team(phase: Phase, loss: Callable[..., Tensor]) -> Phase:
+            trains, targets = names(phase.trains), names(phase.targets)
+            wrapped = functools.partial(loss, phase.loss)
+            return replace(phase, trains=trains, targets=targets, loss=wrapped)
+
+        self._relaxed = RelaxedActions(team)
+        central = CentralisedCritics(team, self.policy_groups, self._relaxed, critic_phase.trains)
+        self.learn_by(MADDPG, self.phases, Policy(central.policy, names(["actor"])))
+        # A subclass's phases are written for one agent too, and so are wrapped in the same way.
+        self.phases = (
+            for_team(critic_phase, central.critic_loss),
+            for_team(actor_phase, central.actor_loss),
         )
         return networks
 
     def choose(self, output: Array, mask: Array) -> Array:
-        return super().choose(self._relaxed.decided(output), mask)
+        return super().choose(self._relaxed.hardened(output), mask)
 
     def explore(
         self,
         output: Array,
         mask: Array,
-        hp: Any,
+        hp: ByRow,
         memory: dict[str, Array],
         rng: np.random.Generator,
     ) -> Array:
         noise = np.reshape(hp.temperature, (-1, 1)) * self._relaxed.noise(rng, len(output))
-        return super().explore(self._relaxed.decided(output, noise), mask, hp, memory, rng)
+        return super().explore(self._relaxed.hardened(output, noise), mask, hp, memory, rng)
 
     def draw_noise(self, updates: int, batch_size: int) -> dict[str, Array]:
         noise = super().draw_noise(updates, batch_size)
@@ -183,34 +294,12 @@ class MADDPG(MultiAgentRLAlgorithm, DDPG):
             noise["gumbel"] = self._relaxed.noise(self.rng, updates, batch_size)
         return noise
 
-    def get_action(  # type: ignore[override]
-        self, obs: ByAgent, infos: ByAgent | None = None, training: bool = True
-    ) -> tuple[dict[Any, Any], dict[Any, Array]]:
-        """By agent, a batch of legal actions for the environment, and the same for a buffer.
-
-        Those are flat, with each choice one-hot, and NaN where the agent is absent.
-        """
-        team = self._team
-        joint = self._observe(original(obs), infos)
-        actions = team.legal_actions(super().get_action(joint, training), joint)
-        acting = Players.of(joint[PLAYERS]).acting > 0
-        raw = {
-            agent: np.where(acting[:, [place]], own.flatten(actions[agent]), np.nan)
-            for place, (agent, own) in enumerate(zip(team.ids, team.actions, strict=True))
-        }
-        return self._given_only(obs, actions), self._given_only(obs, raw)
-
-    def learn(self, experiences: Any) -> dict[Any, tuple[float | None, float]]:  # type: ignore[override]
-        """One update on `(obs, action, reward, next_obs, done)`, each a dict of batches by agent.
-
-        Returns each agent's actor loss, if that was due, and its critics' loss.
-        """
-        losses: Any = super().learn(joint_batch(self._team, experiences))
-        actors = losses[0] or [None] * self.n_agents
-        return dict(zip(self._team.ids, zip(actors, losses[1], strict=True), strict=True))
-
 
 class MATD3(MADDPG, TD3):
     """MADDPG with twin critics and a smoothed target."""
 
     algo = "MATD3"
+
+
+class Hyperparameters(AsTensors, MADDPG):
+    """As the losses read them."""

@@ -1,1 +1,1 @@
-"""PettingZoo's environments, one by one and vectorised. Workers import these: no torch here."""
+"""PettingZoo's environments as the core's. Workers import these, so nothing here needs torch."""

@@ -1,123 +1,310 @@
 """PettingZoo's environments as Gymnasium's, whose one agent is the whole team."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+import copy
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
+from pettingzoo import ParallelEnv
 
-from agilerl.plugin_api import Players
-from agilerl_marl.envs.referee import Referee, Turn
-from agilerl_marl.envs.team import AGENTS, Team
-from agilerl_marl.envs.trees import Array, ByAgent, array, leaves, mapped
+from agilerl.plugin_api import Array, Players, UsageError
+from agilerl_marl.envs.adapters import RunningStatsCheck, as_parallel, mask_getter, turn_based_env
+from agilerl_marl.envs.spaces import AgentID, ByAgent, Info, is_finite, map_leaves, mask_in
+from agilerl_marl.envs.team import FINAL_INFO, JointObservation, TeamSpec, stack_agents
 
-AGGREGATES: dict[str, Any] = {"mean": np.mean, "sum": np.sum}
-FINAL_INFO = "final_info"
+_ALL = "__all__"
+"""RLlib's key for a flag that holds for every agent."""
+_NOBODY: Set[AgentID] = frozenset()
+AGGREGATES: dict[str, Callable[..., Array]] = {"mean": np.mean, "sum": np.sum}
+
+Options = dict[str, object] | None
+Flags = ByAgent[bool] | bool
+"""Terminations or truncations: by agent, or one for all."""
 
 
-class Scoring(NamedTuple):
+class TeamStep(NamedTuple):
+    """The result of a parallel environment's `reset` or `step`."""
+
+    observations: ByAgent[object]
+    """Only of the agents that have one."""
+    infos: ByAgent[Info]
+    table: Array
+    """[fields of `Players`, agents]. One array pickles faster than four."""
+    over: bool
+
+    @property
+    def players(self) -> Players:
+        return Players(*self.table)
+
+
+class TeamStepper:
+    """Steps one environment, and tracks which agents are alive, which act, and when it is over.
+
+    A live agent that gets no observation does not act in that step.
+    """
+
+    def __init__(
+        self, env: ParallelEnv, ids: Sequence[AgentID] | None = None, strict: bool = False
+    ) -> None:
+        self.env = as_parallel(env)
+        self._statistics = RunningStatsCheck(self.env, strict)
+        self.team, self._turn_based = TeamSpec.of(self.env, ids), turn_based_env(self.env)
+        self._masks = mask_getter(self.env, turn_based=self._turn_based is not None)
+        self._known = set(self.team.ids)
+        self._alive: set[AgentID] = set()
+        self._ended: set[AgentID] = set()
+        """Agents that have ended, but that the environment still lists."""
+        self._to_act: list[AgentID] | None = None
+
+    def reset(self, seed: int | None = None, options: Options = None) -> TeamStep:
+        self._alive, self._ended = set(), set()
+        result = self.env.reset(seed=seed, options=options)
+        if not isinstance(result, tuple) or len(result) != 2:
+            raise UsageError("The environment's `reset` must return observations and infos.")
+        return self._result(result[0], {}, {}, {}, result[1])
+
+    def step(self, actions: ByAgent[object]) -> TeamStep:
+        if self._to_act is None:
+            raise UsageError("Call `reset` before the first `step`.")
+        if lacking := [agent for agent in self._to_act if agent not in actions]:
+            raise UsageError(f"There is no action for {lacking[0]!r}, whose turn it is.")
+        result = self.env.step({agent: actions[agent] for agent in self._to_act})
+        if len(result) != 5:
+            raise UsageError(
+                "The environment's `step` must return observations, rewards, terminations, "
+                f"truncations and infos, not {len(result)} values."
+            )
+        if self._statistics.steps_left > 0:
+            self._statistics.check()
+        return self._result(*result)
+
+    def _result(
+        self,
+        observations: ByAgent[object],
+        rewards: ByAgent[float],
+        terminations: Flags,
+        truncations: Flags,
+        infos: ByAgent[Info],
+    ) -> TeamStep:
+        # Checking for dict is far quicker than checking for Mapping.
+        if not (isinstance(observations, dict) and isinstance(rewards, dict)):
+            _refuse_unless_by_agent(observations=observations, rewards=rewards)
+        playing = set(self.env.agents)
+        if not (self._known >= playing and self._known.issuperset(rewards)):
+            rewards = self._checked_rewards(playing, rewards)
+        seen = {a: observations[a] for a in self.team.ids if observations.get(a) is not None}
+        terminated = truncated = _NOBODY
+        flagged = _may_flag(terminations) or _may_flag(truncations)
+        if flagged or self._ended or playing != self._alive:
+            ends = self._read_ends(terminations, truncations, infos)
+            terminated, truncated = self._remove_ended(playing, seen, *ends)
+        self._to_act = [agent for agent in self.env.agents if agent in playing and agent in seen]
+        if self._turn_based is not None:
+            present = {agent for agent in self._to_act if agent == self._turn_based.agent_selection}
+        else:
+            present = {a for a in self._to_act if (infos.get(a) or {}).get("active_agent", a) == a}
+        if self._masks:
+            infos = self._with_masks([a for a in self._to_act if a in present], infos)
+        if truncated:
+            present |= truncated & seen.keys()
+        rows = [
+            (_number(rewards.get(a, 0)), a in terminated, a in truncated, a in present)
+            for a in self.team.ids
+        ]
+        return TeamStep(seen, infos, np.array(rows, np.float64).T, not playing)
+
+    def _checked_rewards(self, listed: set[AgentID], rewards: ByAgent[float]) -> ByAgent[float]:
+        if unknown := (listed | (rewards.keys() - {_ALL})) - self._known:
+            raise UsageError(f"{unknown.pop()!r} is not among the environment's possible_agents.")
+        return dict.fromkeys(self._alive, rewards[_ALL]) if len(rewards) == 1 else rewards
+
+    def _remove_ended(
+        self,
+        playing: set[AgentID],
+        seen: dict[AgentID, object],
+        terminated: set[AgentID],
+        truncated: set[AgentID],
+    ) -> tuple[Set[AgentID], Set[AgentID]]:
+        """Takes those who have ended out of `playing`, and returns who ended in this step."""
+        self._ended = (self._ended - seen.keys() | terminated | truncated) & playing
+        playing -= self._ended
+        for agent in seen.keys() - playing:
+            if not is_finite(seen[agent]):  # nobody acts on it, and it must not spoil the step
+                del seen[agent]
+        # Some environments repeat the flags of those who have left. Others give none.
+        terminated, truncated = terminated & self._alive, truncated & self._alive
+        if not playing:
+            (truncated if truncated else terminated).update(self._alive - terminated - truncated)
+        self._alive = (self._alive | playing) - terminated - truncated
+        return terminated, truncated
+
+    def _read_ends(
+        self, terminations: Flags, truncations: Flags, infos: ByAgent[Info]
+    ) -> tuple[set[AgentID], set[AgentID]]:
+        """Who is terminated, and who is truncated. An agent's flag overrides one for all."""
+        terminated, all_terminated = self._flagged(terminations)
+        truncated, all_truncated = self._flagged(truncations)
+        if all_truncated:  # at a time limit, `__all__` is often set in both
+            truncated = set(self._known)
+        elif all_terminated:
+            terminated |= self._known - truncated
+        timed_out = {a for a in terminated if (infos.get(a) or {}).get("TimeLimit.truncated")}
+        return terminated - timed_out, truncated - terminated | timed_out
+
+    def _flagged(self, flags: Flags) -> tuple[set[AgentID], bool]:
+        if not isinstance(flags, Mapping):
+            if np.ndim(flags):
+                raise UsageError(f"Expected an episode's ends in a dict by agent, not {flags!r}.")
+            return set(), bool(flags)
+        raised = {key for key, flag in flags.items() if flag}
+        if unknown := raised - self._known - {_ALL}:
+            raise UsageError(
+                f"The environment flags an end for {unknown.pop()!r}, which is neither among its "
+                f"possible_agents nor {_ALL!r}."
+            )
+        return raised - {_ALL}, _ALL in raised
+
+    def _with_masks(self, acting: Sequence[AgentID], infos: ByAgent[Info]) -> ByAgent[Info]:
+        assert self._masks
+        lacking = [a for a in acting if mask_in(infos.get(a) or {}) is None]
+        masks = self._masks(lacking)
+        return {**infos} | {
+            agent: {**(infos.get(agent) or {}), "action_mask": copy.deepcopy(masks[agent])}
+            for agent in lacking
+            if masks.get(agent) is not None
+        }
+
+
+def _refuse_unless_by_agent(**given: object) -> None:
+    for kind, values in given.items():
+        if not isinstance(values, Mapping):
+            raise UsageError(f"Expected {kind} in a dict by agent, not {values!r}.")
+
+
+def _may_flag(flags: object) -> bool:
+    return not isinstance(flags, dict) or any(flags.values())
+
+
+def _number(reward: float | Array) -> float:
+    return reward.item() if isinstance(reward, np.ndarray) else reward
+
+
+@dataclass(frozen=True)
+class Scoring:
     """What a user has said about how the agents' returns make a score."""
 
     aggregate: str = "mean"
     sides: object = None
-    ranks: bool = False
-    """Whether a new run will rank members by it. What would mislead that is then refused."""
+    strict: bool = False
+    """Whether a new run will rank members by it, so that what would mislead that is refused."""
 
 
-def joined(env: Any, flat: bool, scoring: Scoring, ids: Sequence[Any] | None = None) -> Any:
+def joint_env(
+    env: ParallelEnv, flat: bool, scoring: Scoring, ids: Sequence[AgentID] | None = None
+) -> "JointEnv | JointVectorEnv":
     """A single or a vector environment. Its reward is the `aggregate` of the agents' own."""
-    return (JointVector if hasattr(env, "num_envs") else Joint)(env, flat, scoring, ids)
+    return (JointVectorEnv if hasattr(env, "num_envs") else JointEnv)(env, flat, scoring, ids)
 
 
-class Joint(gymnasium.Env[Any, Any]):
-    def __init__(self, env: Any, flat: bool, scoring: Scoring, ids: Sequence[Any] | None) -> None:
-        self._referee, self.scoring = Referee(env, ids, scoring.ranks), scoring
-        self._team = team = self._referee.team
+class JointEnv(gymnasium.Env[object, Array | Mapping[str, object]]):
+    def __init__(
+        self, env: ParallelEnv, flat: bool, scoring: Scoring, ids: Sequence[AgentID] | None
+    ) -> None:
+        self._stepper, self.scoring = TeamStepper(env, ids, scoring.strict), scoring
+        self._team = team = self._stepper.team
         self._weight = AGGREGATES[scoring.aggregate](np.ones(len(team.ids))) / len(team.ids)
         self.observation_space, self.action_space = team.joint_spaces(flat)
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: Options = None
+    ) -> tuple[JointObservation[Array], dict[str, object]]:
         self._latest = dict(zip(self._team.ids, self._team.blanks.values(), strict=True))
-        return self._show(self._referee.reset(seed, options)), {}
+        return self._observe(self._stepper.reset(seed, options)), {}
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        turn = self._referee.step(self._team.legal_actions(action, self._shown))
-        cut = turn.over and bool(turn.players.truncated.any())
-        reward = self._weight * turn.players.reward.sum()
-        return self._show(turn), reward, turn.over and not cut, cut, {}
+    def step(
+        self, action: Array | Mapping[str, object]
+    ) -> tuple[JointObservation[Array], float, bool, bool, dict[str, object]]:
+        result = self._stepper.step(self._team.legal_actions(action, self._obs))
+        truncated = result.over and bool(result.players.truncated.any())
+        reward = self._weight * result.players.reward.sum()
+        return self._observe(result), reward, result.over and not truncated, truncated, {}
 
-    def _show(self, turn: Turn) -> dict[str, Any]:
-        # Copies, since an agent that goes absent keeps its last, which the environment may reuse.
-        for agent, own in turn.observations.items():
-            self._latest[agent] = own.copy() if type(own) is np.ndarray else mapped(_copied, own)
-        self._shown = self._team.observe(self._latest, turn.infos, turn.players)
-        return self._shown
+    def _observe(self, result: TeamStep) -> JointObservation[Array]:
+        # An absent agent keeps its last observation, whose array the environment may reuse.
+        for agent, obs in result.observations.items():
+            self._latest[agent] = (
+                obs.copy() if type(obs) is np.ndarray else map_leaves(_copied, obs)
+            )
+        self._obs = self._team.observe(self._latest, result.infos, result.players)
+        return self._obs
 
     @property
-    def unwrapped(self) -> Any:
-        """By this, the core tells whether a task makes a new environment each time."""
-        return getattr(self._referee.env, "unwrapped", self._referee.env)
+    def unwrapped(self) -> ParallelEnv:
+        """The core compares these, to check that a task makes a new environment each time."""
+        return getattr(self._stepper.env, "unwrapped", self._stepper.env)
 
     def close(self) -> None:
-        self._referee.env.close()
+        self._stepper.env.close()
 
 
-class JointVector(VectorEnv[Any, Any, Any]):
-    """Over the public methods of our vector environments, so that wrappers of those take effect."""
+class JointVectorEnv(VectorEnv[object, Array | Mapping[str, object], Array]):
+    """It calls only a vector environment's public methods, so that any wrappers take effect."""
 
     metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}  # noqa: RUF012
 
-    def __init__(self, env: Any, flat: bool, scoring: Scoring, ids: Sequence[Any] | None) -> None:
-        self._env, self._team, self.scoring = env, Team.of(env, ids), scoring
+    def __init__(
+        self, env: ParallelEnv, flat: bool, scoring: Scoring, ids: Sequence[AgentID] | None
+    ) -> None:
+        self._env, self._team, self.scoring = env, TeamSpec.of(env, ids), scoring
         self._aggregate = AGGREGATES[scoring.aggregate]
         self.num_envs = env.num_envs
         self.single_observation_space, self.single_action_space = self._team.joint_spaces(flat)
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        self._gone = np.zeros((self.num_envs, len(self._team.ids)), bool)
-        self._shown = self._team.observe_batch(*self._env.reset(seed=seed, options=options))
-        return self._shown, {}
+    def reset(
+        self, *, seed: int | None = None, options: Options = None
+    ) -> tuple[JointObservation[Array], dict[str, object]]:
+        self._done = np.zeros((self.num_envs, len(self._team.ids)), bool)
+        self._obs = self._team.observe_batch(*self._env.reset(seed=seed, options=options))
+        return self._obs, {}
 
-    def step(self, actions: Any) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
-        team, before = self._team, self._shown[AGENTS]
-        observations, *results, infos = self._env.step(team.legal_actions(actions, self._shown))
-        reward, terminal, cut = (columns(each, team.ids, self.num_envs) for each in results)
-        gone = (terminal > 0) | (cut > 0)
-        over, left = np.asarray(gone.all(1)), gone & ~self._gone
-        outcome = Players(reward, left & (terminal > 0), left & (terminal == 0), left | ~gone)
-        self._gone, info = gone & ~over[:, None], {}
+    def step(
+        self, actions: Array | Mapping[str, object]
+    ) -> tuple[JointObservation[Array], Array, Array, Array, dict[str, object]]:
+        team, previous = self._team, self._obs.agents
+        observations, *results, infos = self._env.step(team.legal_actions(actions, self._obs))
+        reward, terminated, truncated = (
+            stack_agents(by_agent, team.ids, self.num_envs) for by_agent in results
+        )
+        done = (terminated > 0) | (truncated > 0)
+        over, just_done = np.asarray(done.all(1)), done & ~self._done
+        outcome = Players(
+            reward, just_done & (terminated > 0), just_done & (terminated == 0), just_done | ~done
+        )
+        self._done, info = done & ~over[:, None], dict[str, object]()
         if over.any():
-            last = {a: own.get(FINAL_INFO) for a, own in infos.items() if isinstance(own, Mapping)}
-            final = team.observe_batch(reached(observations), last, outcome, before)
-            info["final_obs"] = [mapped(lambda x, i=i: x[i], final) for i in range(self.num_envs)]
-        cut, going_on = over & outcome.truncated.any(1), ~over[:, None]
+            last = {a: x.get(FINAL_INFO, {}) for a, x in infos.items() if isinstance(x, Mapping)}
+            final = team.observe_batch(final_observations(observations), last, outcome, previous)
+            info["final_obs"] = [
+                map_leaves(lambda x, i=i: x[i], final) for i in range(self.num_envs)
+            ]
+        truncated, going_on = over & outcome.truncated.any(1), ~over[:, None]
         outcome = Players._make([*(x * going_on for x in outcome[:3]), outcome.present | ~going_on])
-        self._shown = team.observe_batch(observations, infos, outcome, before)
-        return self._shown, self._aggregate(reward, 1), over & ~cut, cut, info
+        self._obs = team.observe_batch(observations, infos, outcome, previous)
+        return self._obs, self._aggregate(reward, 1), over & ~truncated, truncated, info
 
 
-def columns(by_agent: ByAgent, ids: Sequence[Any], rows: int) -> Array:
-    """[rows, agents] from a dict of numbers. What is missing is zero."""
-    table = np.zeros((rows, len(ids)))
-    for place, agent in enumerate(ids):
-        if by_agent.get(agent) is not None:
-            table[:, place] = array(by_agent[agent]).ravel()
-    return table
+def final_observations(observations: ByAgent[object]) -> ByAgent[object]:
+    """With the episode's last observations in the rows that a vector environment has reset."""
+    return map_leaves(
+        lambda x: x if getattr(x, "reached", None) is None else x.reached, observations
+    )
 
 
-def reached(observations: Any) -> Any:
-    """Where a step really led, also for the environments that it has reset."""
-    return mapped(lambda x: x if getattr(x, "reached", None) is None else x.reached, observations)
-
-
-def cuts_of(observations: ByAgent) -> dict[Any, Any]:
-    """By agent, where a vector environment has truncated it, or None if it has noted nothing."""
-    return {a: getattr(next(leaves(own)), "truncated", None) for a, own in observations.items()}
-
-
-def _copied(leaf: Any) -> Any:
+def _copied(leaf: object) -> object:
     return leaf.copy() if isinstance(leaf, np.ndarray | list) else leaf

@@ -1,29 +1,33 @@
-"""A single-agent population whose world is a league, and whose fitness is a rating."""
+"""A single-agent population that trains against a league, and whose fitness is an Elo rating."""
 
 import contextlib
 import dataclasses
 import itertools
 import logging
+import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 from gymnasium import spaces
 
-from agilerl.plugin_api import Opponents, UsageError, integer
+from agilerl.plugin_api import (
+    Array,
+    Opponents,
+    RLAlgorithm,
+    UsageError,
+    integer,
+)
 from agilerl.protocols import Divisible, Purpose, Score, Setup, State
-from agilerl_marl.self_play.game import Game
-from agilerl_marl.self_play.league import League, Rival
-from agilerl_marl.self_play.ratings import Result, rate
-from agilerl_marl.self_play.task import SelfPlay
-from agilerl_marl.self_play.versus import Versus
+from agilerl_marl.self_play.game import Game, SelfPlay
+from agilerl_marl.self_play.league import Competitor, League, SelfPlayEnv
 
 _log = logging.getLogger("agilerl")
 _NEIGHBOURS = 2
 """In a ranking, each member meets this many of those after it, and as many before."""
-_CROWNING_ROUNDS, _LESSON_ROUNDS = 4, 20
-_BOARD = 2048
-"""Numbers in an observation, up to which it is read as a board rather than as a picture."""
+_CHAMPION_ROUNDS, _STAGE_ROUNDS = 4, 20
+_BOARD_SIZE = 2048
+"""The largest observation that is read as a board rather than as an image."""
 _BOARD_NETWORK = {
     "latent_dim": 128,
     "min_latent_dim": 97,
@@ -39,39 +43,53 @@ _BOARD_NETWORK = {
 }
 
 
-def _of_the_inner(name: str) -> Any:
-    return property(
-        lambda self: getattr(self._inner, name),
-        lambda self, value: setattr(self._inner, name, value),
-    )
+_ELO_SCALE = 400 / math.log(10)
+"""Rating points for each unit of log-odds."""
+_Value = TypeVar("_Value")
+
+
+class _Forwarded(Generic[_Value]):
+    """An attribute that is the inner population's."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, population: "SelfPlayPopulation", owner: type) -> _Value:
+        return getattr(population._inner, self._name)
+
+    def __set__(self, population: "SelfPlayPopulation", value: _Value) -> None:
+        setattr(population._inner, self._name, value)
 
 
 class SelfPlayPopulation:
     """The algorithm's usual population does the training. A step is one of a member's own moves.
 
-    An episode of evaluation is a round: two games against each rival, one from each seat.
+    An episode of evaluation is a round: two games against each opponent, one from each seat.
     """
 
     drifting_scores = True
-    members, steps, updates = map(_of_the_inner, ("members", "steps", "updates"))
+    members = _Forwarded[list[RLAlgorithm]]()
+    steps, updates = _Forwarded[int](), _Forwarded[int]()
+    engine = _Forwarded[object]()
 
     def __init__(self, setup: Setup, game: Game) -> None:
-        self._task, self._game, self._seed = setup.task, game, setup.seed
-        self._league, self._tables = League(setup.task), list[Versus]()
+        self._task: SelfPlay = setup.task
+        self._game, self._seed = game, setup.seed
+        self._league, self._envs = League(setup.task), list[SelfPlayEnv]()
         self._strict = setup.manifest["format"] > 1
         self._limit = setup.manifest["training"].get("eval_steps")
         self.evaluation_steps = 0
         """Both players' moves."""
-        self._league.try_out(game)
+        self._league.check_players(game)
         self._contested = self._decided = self._ranked = False
-        own = setup.agent_options.keys() & {"net_config", "actor_network"}
-        is_board = spaces.flatdim(game.observation_space) <= _BOARD
-        self._network = _BOARD_NETWORK if is_board and not own else {}
+        configured = setup.agent_options.keys() & {"net_config", "actor_network"}
+        is_board = spaces.flatdim(game.observation_space) <= _BOARD_SIZE
+        self._network = _BOARD_NETWORK if is_board and not configured else {}
         environment = {**setup.manifest["environment"], "vectorization": "sync"}
         self._inner = setup.usual_population.create(
             dataclasses.replace(
                 setup,
-                task=self._table,
+                task=self._make_env,
                 agent_options={"net_config": self._network or None, **setup.agent_options},
                 manifest={**setup.manifest, "environment": environment},
             )
@@ -85,63 +103,68 @@ class SelfPlayPopulation:
         if setup.manifest["environment"]["vectorization"] not in ("auto", "sync"):
             raise UsageError("Self-play's opponents live in this process. Leave vectorization out.")
         with contextlib.ExitStack() as undo:
-            env = undo.enter_context(contextlib.closing(setup.task.game()))
+            env = undo.enter_context(contextlib.closing(setup.task.make_game()))
             population = cls(setup, Game(env))
             undo.pop_all()
         return population
 
     @staticmethod
     def assess(
-        agent: Any, task: SelfPlay, episodes: int, seed: int, limit: int | None
+        agent: RLAlgorithm, task: SelfPlay, episodes: int, seed: int, limit: int | None
     ) -> list[float]:
         """The returns of games against the task's opponent, from each seat in turn."""
-        with contextlib.closing(task.game()) as env:
+        with contextlib.closing(task.make_game()) as env:
             game, league, rng = Game(env), League(task), np.random.default_rng([seed, *b"assess"])
             game.check_fits(agent, "agent")
-            league.try_out(game)
+            league.check_players(game)
             limit = None if limit is None else integer("max_steps", limit)
             opening = 0 if callable(task.opponent) else task.opening
             seeds = rng.integers(2**31, size=episodes).repeat(2).tolist()  # one for both seats
-            pair, scores = [Rival(agent), league.yardstick], list[float]()
-            league.field(pair)
-            for seat, own_seed in zip([0, 1] * episodes, seeds[:episodes], strict=False):
-                players = [league.player(rival, rng) for rival in (pair[seat], pair[1 - seat])]
-                totals = game.play(players, own_seed, opening, limit)
-                lead = totals[seat] - totals[1 - seat]
-                parts = {"wins": lead > 0, "draws": lead == 0, "losses": lead < 0}
+            pair, scores = [Competitor(agent=agent), league.baseline], list[float]()
+            league.prepare(pair)
+            for seat, game_seed in zip([0, 1] * episodes, seeds[:episodes], strict=False):
+                players = [
+                    league.player(competitor, rng) for competitor in (pair[seat], pair[1 - seat])
+                ]
+                totals = game.play(players, game_seed, opening, limit)
+                margin = totals[seat] - totals[1 - seat]
+                parts = {"wins": margin > 0, "draws": margin == 0, "losses": margin < 0}
                 scores.append(Score(totals[seat], {k: float(v) for k, v in parts.items()}))
         return scores
 
-    def _table(self) -> Versus:
-        self._tables.append(Versus(Game(self._task.game(), self._strict), self._league))
-        return self._tables[-1]
+    def _make_env(self) -> SelfPlayEnv:
+        self._envs.append(SelfPlayEnv(Game(self._task.make_game(), self._strict), self._league))
+        return self._envs[-1]
 
-    def resolved(self) -> dict[str, dict[str, Any]]:
+    def resolved(self) -> dict[str, dict[str, object]]:
         return self._inner.resolved() | {"network": self._network}
 
-    def train(self, steps: int) -> list[dict[str, Any]]:
-        self._league.begin(self.members, self.steps)
+    def train(self, steps: int) -> list[dict[str, object]]:
+        self._league.begin_generation(self.members, self.steps)
         progress = {"lessons_passed": self._league.passed} if self._task.curriculum else {}
         return [metrics | progress for metrics in self._inner.train(steps)]
 
     def evaluate(
-        self, agents: Sequence[Any], episodes: int, purpose: Purpose, key: Sequence[int]
+        self, agents: Sequence[RLAlgorithm], episodes: int, purpose: Purpose, key: Sequence[int]
     ) -> list[list[float]]:
-        """After a ranking, its winner joins the past champions, and may pass a lesson."""
+        """After a ranking, its winner joins the past champions, and may advance the curriculum."""
         league, rng = self._league, np.random.default_rng([self._seed, *purpose.encode(), *key])
-        if purpose == "select" and league.rated == league.passed and league.lesson:
-            if league.lesson.who is not league.yardstick.who:
-                league.lesson.rating = self._rating(league.lesson, _LESSON_ROUNDS, rng)
+        if purpose == "select" and league.rated == league.passed and league.stage:
+            if league.stage.script is not league.baseline.script:
+                league.stage.rating = self._rating(league.stage, _STAGE_ROUNDS, rng)
             league.rated += 1
-        scores = self._rounds(list(map(Rival, agents)), league.panel(), episodes, rng)
+        scores = self._play_rounds(
+            [Competitor(agent=agent) for agent in agents], league.references(), episodes, rng
+        )
         if purpose == "select":
-            # On fresh games, since those that it won the ranking with flatter it.
-            best = Rival(agents[int(np.argmax(list(map(sum, scores))))])
-            league.crown(best.who, self._rating(best, _CROWNING_ROUNDS, rng), key[0])
-            if league.lesson:
-                (games,) = self._rounds([best], [league.lesson], _LESSON_ROUNDS, rng)
-                wins = np.mean([list(game.parts.values()) for game in games])
-                league.passed += bool(wins >= self._task.promote_at[league.passed])
+            winner = agents[int(np.argmax(list(map(sum, scores))))]
+            # It is rated on fresh games, since those with which it won the ranking flatter it.
+            best = Competitor(agent=winner)
+            league.add_champion(winner, self._rating(best, _CHAMPION_ROUNDS, rng), key[0])
+            if league.stage:
+                (games,) = self._play_rounds([best], [league.stage], _STAGE_ROUNDS, rng)
+                wins = np.mean([list(g.parts.values()) for g in games if isinstance(g, Score)])
+                league.passed += bool(wins >= self._task.wins_to_pass(league.passed))
             self._warn_if_meaningless()
             self._ranked = True
         return scores
@@ -155,45 +178,49 @@ class SelfPlayPopulation:
                 "yet. If they cooperate, use IPPO, MAPPO, MADDPG or MATD3."
             )
 
-    def _rating(self, rival: Rival, rounds: int, rng: np.random.Generator) -> float:
-        return float(np.mean(self._rounds([rival], self._league.panel(), rounds, rng)))
+    def _rating(self, competitor: Competitor, rounds: int, rng: np.random.Generator) -> float:
+        return float(
+            np.mean(self._play_rounds([competitor], self._league.references(), rounds, rng))
+        )
 
-    def _rounds(
+    def _play_rounds(
         self,
-        entrants: Sequence[Rival],
-        panel: Sequence[Rival],
+        entrants: Sequence[Competitor],
+        references: Sequence[Competitor],
         rounds: int,
         rng: np.random.Generator,
-    ) -> list[list[Any]]:
-        """Each entrant's rating by round, with its share of wins against each kind of rival."""
-        rivals, count = [*entrants, *panel], len(entrants)
+    ) -> list[list[float]]:
+        """Each entrant's rating by round, with its share of wins against each kind of opponent."""
+        competitors, count = [*entrants, *references], len(entrants)
         ring = itertools.product(range(count), range(1, min(_NEIGHBOURS + 1, count)))
         pairs = sorted({tuple(sorted((i, (i + gap) % count))) for i, gap in ring})
-        pairs += itertools.product(range(count), range(count, len(rivals)))
-        self._league.field(rivals)
+        pairs += itertools.product(range(count), range(count, len(competitors)))
+        self._league.prepare(competitors)
         results, wins = [], [[dict[str, list[bool]]() for _ in range(rounds)] for _ in entrants]
         for number in range(rounds):
-            seeds = rng.integers(2**31, size=len(rivals)).tolist()  # all meet a rival's same games
+            seeds = rng.integers(
+                2**31, size=len(competitors)
+            ).tolist()  # by opponent, the same for all
             for one, other in pairs:
                 for seats in ((one, other), (other, one)):
-                    lead = self._lead([rivals[i] for i in seats], seeds[other])
-                    lead *= 1 if seats[0] == one else -1
-                    results.append(Result(number, one, other, (1 + np.sign(lead)) / 2))
+                    margin = self._margin([competitors[i] for i in seats], seeds[other])
+                    margin *= 1 if seats[0] == one else -1
+                    results.append(Result(number, one, other, (1 + np.sign(margin)) / 2))
                     if other >= count:
-                        name = f"wins against {rivals[other].name}"
-                        wins[one][number].setdefault(name, []).append(lead > 0)
-        ratings = rate(results, count, [rival.rating for rival in panel]).tolist()
+                        name = f"wins against {competitors[other].name}"
+                        wins[one][number].setdefault(name, []).append(margin > 0)
+        ratings = rate(results, count, [reference.rating for reference in references]).tolist()
         return [
             [
                 Score(rating, {k: sum(v) / len(v) for k, v in won.items()})
-                for rating, won in zip(*own, strict=True)
+                for rating, won in zip(*by_round, strict=True)
             ]
-            for own in zip(ratings, wins, strict=True)
+            for by_round in zip(ratings, wins, strict=True)
         ]
 
-    def _lead(self, seated: Sequence[Rival], seed: int) -> float:
+    def _margin(self, seated: Sequence[Competitor], seed: int) -> float:
         rng = np.random.default_rng([seed, 1])
-        players = [self._league.player(rival, rng) for rival in seated]
+        players = [self._league.player(competitor, rng) for competitor in seated]
         first, second = self._game.play(players, seed, self._task.opening, self._limit)
         self.evaluation_steps += self._game.moves
         self._contested |= self._game.moves > self._task.opening
@@ -204,7 +231,8 @@ class SelfPlayPopulation:
 
     @property
     def shared(self) -> Sequence[str]:
-        return ["league", *(f"inner.{path}" for path in getattr(self._inner, "shared", ()))]
+        inner = self._inner.shared if isinstance(self._inner, Divisible) else ()
+        return ["league", *(f"inner.{path}" for path in inner)]
 
     def branch(self, key: Sequence[int]) -> None:
         if isinstance(self._inner, Divisible):
@@ -212,23 +240,25 @@ class SelfPlayPopulation:
 
     def news(self) -> State:
         """The league changes only where the members are ranked."""
-        news = {"league": self._league.state_dict()} if self._ranked else {}
-        return news | {"inner": self._inner.news() if isinstance(self._inner, Divisible) else {}}
+        delta = {"league": self._league.state_dict()} if self._ranked else {}
+        return delta | {"inner": self._inner.news() if isinstance(self._inner, Divisible) else {}}
 
-    def merge(self, news: Sequence[State]) -> None:
+    def merge(self, deltas: Sequence[State]) -> None:
         if isinstance(self._inner, Divisible):
-            self._inner.merge([own["inner"] for own in news])
-        for own in () if self._ranked else news:
-            if "league" in own:
-                self._league.load_state_dict(own["league"], self.members[0])
+            self._inner.merge([delta["inner"] for delta in deltas])
+        for delta in () if self._ranked else deltas:
+            if "league" in delta:
+                self._league.load_state_dict(delta["league"], self.members[0])
         self._ranked = False
 
     def state_dict(self) -> State:
+        started = (env for env in self._envs if env.episode_seed >= 0)
+        open_games = [[env.episode_seed, list(env.opponent_moves)] for env in started]
         return {
             "inner": self._inner.state_dict(),
             "league": self._league.state_dict(),
             "moves": self.evaluation_steps,
-            "open": [[table.key, list(table.replies)] for table in self._tables if table.key >= 0],
+            "open": open_games,
         }
 
     def load_state_dict(self, state: State) -> None:
@@ -237,7 +267,7 @@ class SelfPlayPopulation:
             raise UsageError("This run had a longer curriculum. Pass the same task again.")
         league.load_state_dict(state["league"], self.members[0])
         league.recorded, self.evaluation_steps = dict(state["open"]), state["moves"]
-        league.begin(self.members, 0)  # for games that do not replay, and so start again
+        league.begin_generation(self.members, 0)  # for games that do not replay, and so start again
         league.resuming = True
         self._inner.load_state_dict(state["inner"])
         league.recorded, league.resuming = {}, False
@@ -245,3 +275,41 @@ class SelfPlayPopulation:
     def close(self) -> None:
         with contextlib.closing(self._game.env):
             self._inner.close()
+
+
+class Result(NamedTuple):
+    round: int
+    first: int
+    second: int
+    points: float
+    """The first's: 1 for a win, a half for a draw."""
+
+
+def rate(results: Sequence[Result], unknown: int, known: Sequence[float]) -> Array:
+    """Elo ratings by maximum likelihood (Bradley and Terry, 1952), as [unknown, rounds].
+
+    Players are numbered from the unknown on to the known.
+    A row's mean is the rating, and its spread gives the rating's standard error. Each player also
+    counts one draw against the best known one, so that winning every game has a finite rating.
+    """
+    rounds, first, second, points = map(np.array, zip(*results, strict=True))
+    design = np.eye(unknown + len(known))[first] - np.eye(unknown + len(known))[second]
+    head_start, design = design[:, unknown:] @ known / _ELO_SCALE, design[:, :unknown]
+    best = max(known) / _ELO_SCALE
+    ratings = np.full(unknown, best)
+    for _ in range(200):
+        chance, drawn = _logistic(design @ ratings + head_start), _logistic(ratings - best)
+        curvature = (design.T * chance * (1 - chance)) @ design + np.diag(drawn * (1 - drawn))
+        step = np.linalg.solve(curvature, design.T @ (points - chance) + 0.5 - drawn)
+        ratings += step / max(1, np.abs(step).max())
+        if np.abs(step).max() < 1e-9:
+            break
+    surprise = (design.T * (points - chance)) @ np.eye(rounds.max() + 1)[rounds]
+    surprise -= surprise.mean(1, keepdims=True)
+    return _ELO_SCALE * (
+        ratings[:, None] + surprise.shape[1] * surprise / np.diag(curvature)[:, None]
+    )
+
+
+def _logistic(x: Array) -> Array:
+    return 0.5 + 0.5 * np.tanh(x / 2)

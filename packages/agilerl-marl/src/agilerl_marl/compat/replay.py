@@ -10,29 +10,37 @@ import torch
 from gymnasium import spaces
 
 from agilerl.components.replay_buffer import ReplayBuffer
-from agilerl.plugin_api import PLAYERS, Players, UsageError
-from agilerl_marl.envs.actions import Actions, mask_in
-from agilerl_marl.envs.copies import original_step, point_out_reuse
-from agilerl_marl.envs.joint import FINAL_INFO, columns, cuts_of, reached
+from agilerl.plugin_api import PLAYERS, Array, Players, UsageError
+from agilerl.protocols import State
+from agilerl_marl.compat.vector_env import (
+    hide_nonfinite,
+    restore_step_marks,
+    truncations_of,
+    warn_of_reuse,
+)
+from agilerl_marl.envs.joint import final_observations
+from agilerl_marl.envs.spaces import (
+    AgentID,
+    ByAgent,
+    FlatActions,
+    as_array,
+    expand_like,
+    is_missing,
+    leaves,
+    map_leaves,
+    mask_in,
+)
 from agilerl_marl.envs.team import (
     ABSENT,
     AGENTS,
-    Shown,
-    Team,
+    FINAL_INFO,
+    TeamSpec,
+    VectorObservations,
     checked_ids,
-    free_limits,
     joint_observation,
+    no_limits,
     slices,
-)
-from agilerl_marl.envs.trees import (
-    Array,
-    ByAgent,
-    array,
-    by_row,
-    leaves,
-    mapped,
-    missing,
-    without_wrecks,
+    stack_agents,
 )
 
 __all__ = ["MultiAgentReplayBuffer"]
@@ -49,20 +57,26 @@ _SPELLINGS = {
 }
 
 
-class Sample(tuple[dict[Any, Any], ...]):
-    """It knows its joint batch, which has masks, and which a learner can lengthen to n steps."""
+_Limits = ByAgent[tuple[Array, Array]]
+"""Where an agent may not act, and the limits on its action."""
+_Step = dict[str, ByAgent[object]]
+"""Batches by role."""
 
-    joint: Any
+
+class TeamSample(tuple[dict[AgentID, object], ...]):
+    """It keeps its joint batch, which has masks, and which a learner can lengthen to n steps."""
+
+    joint: Mapping[str, Any]
     buffer: "MultiAgentReplayBuffer"
 
-    def serves(self, team: Team) -> bool:
-        """Whether `joint` is laid out as the team's batches are, and still says what this does."""
+    def matches(self, team: TeamSpec) -> bool:
+        """Whether `joint` has the team's layout, and this sample has not been changed."""
         if not (self.buffer._fits(team) and ROLES.keys() <= set(self.buffer._roles)):
             return False
-        pairs = zip(leaves(self), leaves(self.buffer._present(self.joint)), strict=False)
-        return all(np.array_equal(array(a), array(b), equal_nan=True) for a, b in pairs)
+        pairs = zip(leaves(self), leaves(self.buffer._by_agent(self.joint)), strict=False)
+        return all(np.array_equal(as_array(a), as_array(b), equal_nan=True) for a, b in pairs)
 
-    def in_order(self) -> list[dict[Any, Any]]:
+    def in_order(self) -> list[dict[AgentID, object]]:
         """The fields that a learner reads."""
         fields = dict(zip(self.buffer._roles, self, strict=True))
         return [fields[role] for role in ROLES if role in fields]
@@ -79,7 +93,7 @@ class MultiAgentReplayBuffer:
         self,
         memory_size: int,
         field_names: Sequence[str],
-        agent_ids: Sequence[Any],
+        agent_ids: Sequence[AgentID],
         device: str | torch.device | None = None,
         *,
         seed: int | None = None,
@@ -93,9 +107,13 @@ class MultiAgentReplayBuffer:
                 f"Expected distinct field_names such as {list(ROLES)}, not {field_names!r}."
             )
         self._widths: list[int] = []
-        self._blanks: dict[str, dict[Any, Any]] = {}  # an absent agent's row, by role and agent
-        self._waiting: collections.deque[Any] = collections.deque(maxlen=self.memory_size)
-        self._standing = np.zeros(0)
+        self._blanks: dict[
+            str, dict[AgentID, object]
+        ] = {}  # an absent agent's row, by role and agent
+        self._waiting: collections.deque[tuple[_Step, ByAgent[Array | None], list[_Limits]]] = (
+            collections.deque(maxlen=self.memory_size)
+        )
+        self._last_outcome = np.zeros(0)
 
     def __len__(self) -> int:
         return len(self._joint)
@@ -105,39 +123,46 @@ class MultiAgentReplayBuffer:
         """Steps stored so far, overwritten ones included."""
         return self._joint.counter
 
-    def save_to_memory(self, *fields: ByAgent, is_vectorised: bool = False) -> None:
+    def save_to_memory(self, *fields: ByAgent[object], is_vectorised: bool = False) -> None:
         """Store one step, or one of each of several environments: a dict for each field."""
         if len(fields) != len(self._roles) or not all(isinstance(f, Mapping) for f in fields):
             raise UsageError(f"Expected a dict by agent for each of {self.field_names}.")
-        step, given = {}, dict(zip(self._roles, fields, strict=True))
-        # A vector environment's observations are new arrays, and its wrecks are missing already.
-        raw = "next_obs" in given and not isinstance(given["next_obs"], Shown)
+        step: _Step = {}
+        given = dict(zip(self._roles, fields, strict=True))
+        # A vector environment's observations are new arrays, and are checked for NaN already.
+        raw = "next_obs" in given and not isinstance(given["next_obs"], VectorObservations)
         if raw:
-            point_out_reuse(given["obs"], given["next_obs"])
+            warn_of_reuse(given["obs"], given["next_obs"])
         if given.keys() >= {"next_obs", "reward", "done"}:
-            given["obs"], given["next_obs"] = original_step(
+            given["obs"], given["next_obs"] = restore_step_marks(
                 *(given[role] for role in ("obs", "next_obs", "reward", "done"))
             )
         for role, field in given.items():
-            if strangers := [agent for agent in field if agent not in self.agent_ids]:
-                raise UsageError(f"{strangers[0]!r} is not among the agent_ids {self.agent_ids}.")
-            own = {agent: value for agent, value in field.items() if value is not None}
-            own = mapped(array, reached(own) if role == "next_obs" else own)
-            step[role] = mapped(lambda x: np.array(x if is_vectorised else x[None], ndmin=1), own)
+            if unknown := [agent for agent in field if agent not in self.agent_ids]:
+                raise UsageError(f"{unknown[0]!r} is not among the agent_ids {self.agent_ids}.")
+            values = {agent: value for agent, value in field.items() if value is not None}
+            values = map_leaves(
+                as_array, final_observations(values) if role == "next_obs" else values
+            )
+            step[role] = map_leaves(
+                lambda x: np.array(x if is_vectorised else x[None], ndmin=1), values
+            )
             blanks = self._blanks.setdefault(role.removeprefix("next_"), {})
-            blanks |= {a: mapped(_blank, x) for a, x in step[role].items() if a not in blanks}
+            blanks |= {a: map_leaves(_blank, x) for a, x in step[role].items() if a not in blanks}
         if len(sizes := {len(leaf) for leaf in leaves(step)}) != 1:
             raise UsageError(f"With is_vectorised, all entries need one length: {sorted(sizes)}.")
         if raw:
-            step["next_obs"] = without_wrecks(step["next_obs"], step.get("done", {}))
+            step["next_obs"] = hide_nonfinite(step["next_obs"], step.get("done", {}))
         after = "next_obs" if "next_obs" in step else "obs"
-        rules = [_rules(given[role], step[role], role != "obs") for role in ("obs", after)]
+        rules = [
+            _limits_by_agent(given[role], step[role], role != "obs") for role in ("obs", after)
+        ]
         # An agent's shapes are not known until it has joined, so the steps before that must wait.
-        self._waiting.append((step, cuts_of(given.get("next_obs", {})), rules))
+        self._waiting.append((step, truncations_of(given.get("next_obs", {})), rules))
         while self._waiting and not self._unseen():
             self._add(*self._waiting.popleft())
 
-    def sample(self, batch_size: int) -> tuple[dict[Any, Any], ...]:
+    def sample(self, batch_size: int) -> tuple[dict[AgentID, object], ...]:
         """Uniform draws: for each field, a dict of tensors.
 
         Where an agent is absent, its action or next observation is NaN.
@@ -148,22 +173,21 @@ class MultiAgentReplayBuffer:
                 f"Nothing can be sampled until {agent!r} has been saved with its {role}."
             )
         joint = self._joint.sample(batch_size)
-        sample = Sample(self._present(joint))
+        sample = TeamSample(self._by_agent(joint))
         sample.joint, sample.buffer = joint, self
         return sample
 
-    def state_dict(self) -> dict[str, Any]:
-        own = self._widths, self._standing, self._blanks, list(self._waiting)
-        return {"joint": self._joint.state_dict(), "team": copy.deepcopy(own)}
+    def state_dict(self) -> State:
+        team = self._widths, self._last_outcome, self._blanks, list(self._waiting)
+        return {"joint": self._joint.state_dict(), "team": copy.deepcopy(team)}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         self._joint.load_state_dict(state["joint"])
-        self._widths, self._standing, self._blanks, waiting = copy.deepcopy(state["team"])
+        self._widths, self._last_outcome, self._blanks, waiting = copy.deepcopy(state["team"])
         self._waiting = collections.deque(waiting, self.memory_size)
 
-    def _serve(self, team: Team) -> ReplayBuffer:
+    def joint_buffer(self, team: TeamSpec) -> ReplayBuffer:
         """The core's buffer, for a training loop that fills it with this team's steps."""
-        widths = [own.width for own in team.actions]
         if set(self.agent_ids) != set(team.ids):
             raise UsageError(f"The buffer is for {self.agent_ids}, but the agents are {team.ids}.")
         if set(self._roles) != set(ROLES):
@@ -173,34 +197,38 @@ class MultiAgentReplayBuffer:
                 "To train on what the buffer holds, its agent_ids need the agents' own order, and "
                 "its actions must be the second result of `get_action`."
             )
-        self.agent_ids, self._widths = list(team.ids), widths
+        self.agent_ids, self._widths = list(team.ids), list(team.widths)
         return self._joint
 
-    def _fits(self, team: Team) -> bool:
-        return (self.agent_ids, self._widths) == (team.ids, [own.width for own in team.actions])
+    def _fits(self, team: TeamSpec) -> bool:
+        return (self.agent_ids, self._widths) == (team.ids, team.widths)
 
-    def _unseen(self) -> list[tuple[str, Any]]:
+    def _unseen(self) -> list[tuple[str, AgentID]]:
         shaped = [role for role in self._roles if role not in ("reward", "done", "next_obs")]
         return [(role, a) for role in shaped for a in self.agent_ids if a not in self._blanks[role]]
 
-    def _add(self, step: Mapping[str, ByAgent], cuts: ByAgent, rules: Sequence[ByAgent]) -> None:
+    def _add(
+        self, step: _Step, truncations: ByAgent[Array | None], rules: Sequence[_Limits]
+    ) -> None:
         ids, rows = self.agent_ids, len(next(leaves(step)))
         obs, seen = self._filled("obs", step["obs"], rows)
         after, present = self._filled("obs", step.get("next_obs", step["obs"]), rows)
         actions, acted = self._filled("action", step.get("action", {}), rows)
-        flat = [as_rows(own, rows) for own in actions.values()]
-        self._widths = [own.shape[1] for own in flat]
-        (idle, limits), (next_idle, next_limits) = (self._joined(own, rows) for own in rules)
+        flat = [as_rows(value, rows) for value in actions.values()]
+        self._widths = [value.shape[1] for value in flat]
+        (idle, limits), (next_idle, next_limits) = (
+            self._joint_limits(value, rows) for value in rules
+        )
         acted = seen & ~idle & (acted | ("action" not in step))
-        reward, done = (columns(step.get(role, {}), ids, rows) for role in ("reward", "done"))
+        reward, done = (stack_agents(step.get(role, {}), ids, rows) for role in ("reward", "done"))
         reward, done = np.where(~acted & np.isnan(reward), 0, reward), done != 0
-        truncated = (columns(cuts, ids, rows) > 0) & ~done
+        truncated = (stack_agents(truncations, ids, rows) > 0) & ~done
         outcome = Players(reward, done, truncated, present & ~done & (~next_idle | truncated))
         # A row continues the one before only if it starts on the very observation that ended that.
-        same = self._standing.shape == (2, *reward.shape)
-        earned, ended = self._standing if same else np.zeros((2, *done.shape))
-        before = Players(earned, ended, 0 * done, acted)
-        self._standing = np.array(outcome[:2], np.float32)
+        same = self._last_outcome.shape == (2, *reward.shape)
+        earned, ended = self._last_outcome if same else np.zeros((2, *done.shape))
+        before = Players(np.asarray(earned), np.asarray(ended), 0 * done, acted)
+        self._last_outcome = np.array(outcome[:2], np.float32)
         batch = {
             "obs": joint_observation(obs, before, limits),
             "action": np.concatenate(flat, 1, dtype=np.float32),
@@ -210,81 +238,87 @@ class MultiAgentReplayBuffer:
         }
         for role in step.keys() - ROLES.keys():
             values, _ = self._filled(role, step[role], rows)
-            batch |= {f"{role} {place}": own for place, own in enumerate(values.values())}
+            batch |= {f"{role} {index}": value for index, value in enumerate(values.values())}
         self._joint.add(batch)
 
-    def _joined(self, rules: ByAgent, rows: int) -> tuple[Array, Array]:
+    def _joint_limits(self, rules: _Limits, rows: int) -> tuple[Array, Array]:
         """[rows, agents] flags for those who may not act, and the limits on the joint action."""
-        limits = free_limits((rows,), sum(self._widths))
+        limits = no_limits((rows,), sum(self._widths))
         for agent, entries in zip(self.agent_ids, slices(self._widths), strict=True):
             if agent in rules and rules[agent][1].shape == limits[..., entries].shape:
                 limits[..., entries] = rules[agent][1]
-        return columns({a: own[0] for a, own in rules.items()}, self.agent_ids, rows) > 0, limits
+        return stack_agents(
+            {a: rule[0] for a, rule in rules.items()}, self.agent_ids, rows
+        ) > 0, limits
 
-    def _filled(self, role: str, given: ByAgent, rows: int) -> tuple[dict[str, Any], Array]:
+    def _filled(
+        self, role: str, given: ByAgent[object], rows: int
+    ) -> tuple[dict[str, object], Array]:
         """Each agent's value by name, blank where it has none, and [rows, agents] flags."""
-        values, there = {}, np.zeros((rows, len(self.agent_ids)), bool)
-        for place, agent in enumerate(self.agent_ids):
+        values, present = {}, np.zeros((rows, len(self.agent_ids)), bool)
+        for index, agent in enumerate(self.agent_ids):
             blank = self._blanks.get(role, {}).get(agent, np.zeros(1))
-            on = there[:, place]
-            on[:] = agent in given and ~missing(given[agent])
-            values[str(agent)] = mapped(
-                lambda x, other, on=on: np.where(by_row(on, x), x, other),
+            flags = present[:, index]
+            flags[:] = agent in given and ~is_missing(given[agent])
+            values[str(agent)] = map_leaves(
+                lambda x, other, flags=flags: np.where(expand_like(flags, x), x, other),
                 given.get(agent, blank),
                 blank,
             )
-        return values, there
+        return values, present
 
-    def _present(self, joint: Any) -> tuple[dict[Any, Any], ...]:
+    def _by_agent(self, joint: Mapping[str, Any]) -> tuple[dict[AgentID, object], ...]:
         now, after = (Players.of(joint[field][PLAYERS]) for field in ("obs", "next_obs"))
 
-        def entry(role: str, place: int, agent: Any) -> Any:
+        def entry(role: str, index: int, agent: AgentID) -> object:
             if role == "obs":
-                return mapped(torch.clone, joint[role][AGENTS][str(agent)])
+                return map_leaves(torch.clone, joint[role][AGENTS][str(agent)])
             if role == "next_obs":
-                absent = (after.present + after.terminated)[:, place] == 0
-                return mapped(lambda x: _hidden(x, absent), joint[role][AGENTS][str(agent)])
+                absent = (after.present + after.terminated)[:, index] == 0
+                return map_leaves(lambda x: _hidden(x, absent), joint[role][AGENTS][str(agent)])
             if role == "action":
-                own = joint[role][:, slices(self._widths)[place]]
-                return _hidden(own, now.acting[:, place] == 0)
+                action = joint[role][:, slices(self._widths)[index]]
+                return _hidden(action, now.acting[:, index] == 0)
             if role in ("reward", "done"):
-                return (after.reward if role == "reward" else after.terminated)[:, [place]]
-            return joint[f"{role} {place}"].clone()
+                return (after.reward if role == "reward" else after.terminated)[:, [index]]
+            return joint[f"{role} {index}"].clone()
 
         ids = list(enumerate(self.agent_ids))
-        return tuple({a: entry(role, place, a) for place, a in ids} for role in self._roles)
+        return tuple({a: entry(role, index, a) for index, a in ids} for role in self._roles)
 
 
-def _rules(given: ByAgent, batches: ByAgent, final: bool) -> dict[Any, tuple[Array, Array]]:
+def _limits_by_agent(given: ByAgent[object], batches: ByAgent[object], final: bool) -> _Limits:
     """By agent, where it may not act and its limits, as far as these observations tell."""
     rules = {}
-    for agent, own in batches.items():
-        mask: Any = mask_in(own) if isinstance(own, Mapping) else None
-        if isinstance(given, Shown):
+    for agent, obs in batches.items():
+        mask = mask_in(obs) if isinstance(obs, Mapping) else None
+        if isinstance(given, VectorObservations):
             actions, info = given.team.actions[given.team.ids.index(agent)], given.infos[agent]
-            info = info.get(FINAL_INFO, info) if final else info
-        elif np.ndim(mask) == 2:
-            actions, info = Actions(spaces.Discrete(mask.shape[1])), {}
+            if final and isinstance(last := info.get(FINAL_INFO), Mapping):
+                info = last
+        elif isinstance(mask, np.ndarray) and mask.ndim == 2:
+            actions, info = FlatActions(spaces.Discrete(mask.shape[1])), {}
         else:
             continue
         if mask is not None:
-            own = {"action_mask": mapped(np.nan_to_num, mask)}
-        limits = free_limits((len(next(leaves(own))),), actions.width)
-        rules[agent] = actions.restrict(limits, own, info) | info.get(ABSENT, False), limits
+            obs = {"action_mask": map_leaves(np.nan_to_num, mask)}
+        absent = np.asarray(info.get(ABSENT, False))
+        limits = no_limits((len(next(leaves(obs))),), actions.width)
+        rules[agent] = actions.write_limits(limits, obs, info) | absent, limits
     return rules
 
 
 def _blank(batch: Array) -> Array:
-    """Zero need not be among a space's whole numbers, but any that it has given is."""
+    """An integer space may not contain zero, so a value that it has given is used."""
     return np.zeros_like(batch[:1]) if batch.dtype.kind == "f" else batch[:1].copy()
 
 
 def _hidden(leaf: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     floats = leaf.is_floating_point()
-    return leaf.masked_fill(by_row(rows, leaf), torch.nan) if floats else leaf.clone()
+    return leaf.masked_fill(expand_like(rows, leaf), torch.nan) if floats else leaf.clone()
 
 
-def as_rows(value: Any, rows: int) -> Array:
+def as_rows(value: object, rows: int) -> Array:
     if isinstance(value, Mapping | tuple):
         raise UsageError("Save nested actions flat, as the second result of `get_action` has them.")
-    return array(value).reshape(rows, -1)
+    return as_array(value).reshape(rows, -1)

@@ -2,30 +2,35 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TypeVar
+
+from pettingzoo import ParallelEnv
 
 from agilerl.algorithms import PPO
 from agilerl.hpo.mutation import Mutations
 from agilerl.hpo.tournament import TournamentSelection
-from agilerl.plugin_api import OffPolicyAlgorithm, UsageError, as_vec_env
+from agilerl.plugin_api import Array, Evaluator, OffPolicyAlgorithm, UsageError, as_vec_env
 from agilerl.training.train_off_policy import train_off_policy
 from agilerl.training.train_on_policy import train_on_policy
 from agilerl_marl.algorithms.base import MultiAgentRLAlgorithm
-from agilerl_marl.replay import MultiAgentReplayBuffer
+from agilerl_marl.compat.agents import returns_by_agent, scored_env
+from agilerl_marl.compat.replay import MultiAgentReplayBuffer
 
 __all__ = ["train_multi_agent_off_policy", "train_multi_agent_on_policy"]
 
+_Agent = TypeVar("_Agent", bound=MultiAgentRLAlgorithm)
+_Fitnesses = list[list[float]] | list[list[Array]]
 _Path = str | os.PathLike[str]
 
 
 def train_multi_agent_off_policy(
-    env: Any,
+    env: ParallelEnv,
     env_name: str,
     algo: str,
-    pop: Sequence[Any],
+    pop: Sequence[_Agent],
     memory: MultiAgentReplayBuffer,
-    INIT_HP: Mapping[str, Any] | None = None,
-    MUT_P: Mapping[str, Any] | None = None,
+    INIT_HP: Mapping[str, object] | None = None,
+    MUT_P: Mapping[str, object] | None = None,
     sum_scores: bool = True,
     swap_channels: bool = False,
     max_steps: int = 1_000_000,
@@ -43,32 +48,32 @@ def train_multi_agent_off_policy(
     elite_path: _Path | None = None,
     wb: bool = False,
     verbose: bool = True,
-    accelerator: Any = None,
+    accelerator: object = None,
     wandb_api_key: str | None = None,
-    wandb_kwargs: Mapping[str, Any] | None = None,
+    wandb_kwargs: Mapping[str, object] | None = None,
     *,
     engine: str = "auto",
-) -> tuple[list[Any], list[list[Any]]]:
+) -> tuple[list[_Agent], _Fitnesses]:
     """As `train_off_policy`, on a parallel environment or a vector of them. A step is the team's.
 
     A fitness is the sum of the agents' returns. Without `sum_scores` it is an array of them, and
     their mean ranks the members and meets `target`.
     """
     arguments = dict(locals())
-    first = _first(pop, OffPolicyAlgorithm, "MADDPG or MATD3")
+    _check_members(pop, OffPolicyAlgorithm, "MADDPG or MATD3")
     if not isinstance(memory, MultiAgentReplayBuffer):
         raise UsageError(f"`memory` must be a MultiAgentReplayBuffer, not {memory!r}.")
-    arguments["memory"] = memory._serve(first._team)
-    return _train(train_off_policy, first, **arguments)
+    arguments["memory"] = memory.joint_buffer(pop[0].team)
+    return _train(train_off_policy, **arguments)
 
 
 def train_multi_agent_on_policy(
-    env: Any,
+    env: ParallelEnv,
     env_name: str,
     algo: str,
-    pop: Sequence[Any],
-    INIT_HP: Mapping[str, Any] | None = None,
-    MUT_P: Mapping[str, Any] | None = None,
+    pop: Sequence[_Agent],
+    INIT_HP: Mapping[str, object] | None = None,
+    MUT_P: Mapping[str, object] | None = None,
     sum_scores: bool = True,
     swap_channels: bool = False,
     max_steps: int = 1_000_000,
@@ -85,33 +90,42 @@ def train_multi_agent_on_policy(
     elite_path: _Path | None = None,
     wb: bool = False,
     verbose: bool = True,
-    accelerator: Any = None,
+    accelerator: object = None,
     wandb_api_key: str | None = None,
-    wandb_kwargs: Mapping[str, Any] | None = None,
+    wandb_kwargs: Mapping[str, object] | None = None,
     *,
     engine: str = "auto",
-) -> tuple[list[Any], list[list[Any]]]:
+) -> tuple[list[_Agent], _Fitnesses]:
     """Like `train_multi_agent_off_policy`, for IPPO and MAPPO."""
     arguments = dict(locals())
-    return _train(train_on_policy, _first(pop, PPO, "IPPO or MAPPO"), **arguments)
+    _check_members(pop, PPO, "IPPO or MAPPO")
+    return _train(train_on_policy, **arguments)
 
 
-def _first(pop: Sequence[Any], kind: type, names: str) -> MultiAgentRLAlgorithm:
-    teams = (isinstance(each, MultiAgentRLAlgorithm) and isinstance(each, kind) for each in pop)
+def _check_members(pop: Sequence[object], kind: type, names: str) -> None:
+    teams = (isinstance(agent, MultiAgentRLAlgorithm) and isinstance(agent, kind) for agent in pop)
     if not len(pop) or not all(teams):
         raise UsageError(f"`pop` must be a list of one or more agents such as {names}.")
-    return pop[0]
 
 
 def _train(
-    loop: Callable[..., Any], first: MultiAgentRLAlgorithm, env: Any, sum_scores: bool, **rest: Any
-) -> tuple[list[Any], list[list[Any]]]:
-    joint, pop = first._joined(env, sum_scores), rest["pop"]
-    if len(known := {member._sides for member in pop} - {None}) > 1:
+    loop: Callable[..., tuple[list[_Agent], list[list[float]]]],
+    env: ParallelEnv,
+    pop: Sequence[_Agent],
+    sum_scores: bool,
+    swap_channels: bool,
+    eval_steps: int | None,
+    **rest: object,
+) -> tuple[list[_Agent], _Fitnesses]:
+    first = pop[0]
+    joint = scored_env(first, env, sum_scores)
+    if len(known := {member.side_indices for member in pop} - {None}) > 1:
         raise UsageError("The members have different `sides`, so their scores would not compare.")
-    lanes = as_vec_env(joint, rest["swap_channels"])
-    sides = known.pop() if known else first._find_sides(lanes, rest["eval_steps"]).sides
+    evaluator = Evaluator(as_vec_env(joint, swap_channels), eval_steps)
+    sides = known.pop() if known else first.detect_sides(evaluator).sides
     for member in pop:
-        member._sides, member._aggregate = sides, first._aggregate
-    members, rows = loop(joint, **rest)
-    return members, rows if sum_scores else [list(map(first._by_agent, row)) for row in rows]
+        member.side_indices, member.aggregate = sides, first.aggregate
+    members, rows = loop(joint, pop=pop, swap_channels=swap_channels, eval_steps=eval_steps, **rest)
+    if sum_scores:
+        return members, rows
+    return members, [[returns_by_agent(first, score) for score in row] for row in rows]
