@@ -24,9 +24,9 @@ TOLERANCE = 1e-3
 @torch.no_grad()
 def logit_error(agent: Any, plain: Any, rows: list[dict[str, str]]) -> float:
     """The largest difference between peft's logits and those of the path that trained."""
-    prompts = [agent._chat().prompt(next(iter(row.values()))).tokens for row in rows]
-    backbone, trie = agent._backbone, Trie(prompts, agent.device)
-    with backbone.wearing(agent._adapter.lora), backbone.sharing():
+    prompts = [agent.processor.format().prompt(next(iter(row.values()))).tokens for row in rows]
+    backbone, trie = agent.backbone, Trie(prompts, agent.device)
+    with backbone.with_adapter(agent.adapter.lora), backbone.packed_attention():
         ours = backbone.logits(backbone.packed_features(trie.tokens, trie.positions, trie)).cpu()
     return max(
         float((plain(torch.tensor(prompt).long()[None]).logits[0] - ours[path]).abs().max())
@@ -37,10 +37,10 @@ def logit_error(agent: Any, plain: Any, rows: list[dict[str, str]]) -> float:
 @torch.no_grad()
 def prefers_chosen(agent: Any, plain: Any, rows: list[dict[str, str]]) -> float:
     """The share of pairs whose chosen response is the likelier, with no reference taken off."""
-    chat = agent._chat()
+    chat = agent.processor.format()
 
     def logp(row: dict[str, str], column: str) -> float:
-        (example,) = chat.examples([chat.draft(row, "prompt", [column])])
+        (example,) = chat.examples([chat.example_text(row, "prompt", [column])])
         whole = torch.tensor(example.responses[0].tokens).long()
         tokens, response = whole[:-1], whole[len(example.prompt) :]
         logits = plain(tokens[None], logits_to_keep=len(response)).logits[0]

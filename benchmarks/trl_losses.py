@@ -129,7 +129,7 @@ def write_model(folder: Path) -> None:
 
 def last_update(agent: Any, batch: Any, current: Path) -> dict[str, Any]:
     """Learn, but in place of each optimiser step, go to the current policy."""
-    adapter, update = agent._adapter, agent._update
+    adapter, update = agent.adapter, agent.optimizer_step
     found: dict[str, Any] = {}
 
     def step(*_: float) -> float:
@@ -148,7 +148,7 @@ def last_update(agent: Any, batch: Any, current: Path) -> dict[str, Any]:
         found["loss"] = metrics["loss"]
         return metrics
 
-    adapter.step, agent._update = step, watched
+    adapter.step, agent.optimizer_step = step, watched
     agent.learn(batch)
     return found
 

@@ -7,27 +7,27 @@ from torch.nn.modules.module import register_module_forward_hook
 import agilerl
 import language
 from agilerl.algorithms import SFT
-from agilerl_llm.algorithms import trial as _trial
+from agilerl_llm.backends import backend
 
 CPU = torch.device("cpu")
 
 
 @pytest.fixture(autouse=True)
 def _untried():
-    _trial.fault_of.cache_clear()
+    backend.device_fault.cache_clear()
     yield
-    _trial.fault_of.cache_clear()
+    backend.device_fault.cache_clear()
 
 
 @pytest.fixture
 def _in_bfloat16(monkeypatch):
-    monkeypatch.setattr(_trial, "usual_dtype", lambda device: "bfloat16")
+    monkeypatch.setattr(backend, "default_dtype", lambda device: "bfloat16")
 
 
 @pytest.mark.usefixtures("_in_bfloat16")
 def test_a_sound_device_passes_and_no_generator_is_touched():
     before = torch.get_rng_state()
-    assert _trial.fault_of(CPU) is None and torch.equal(torch.get_rng_state(), before)
+    assert backend.device_fault(CPU) is None and torch.equal(torch.get_rng_state(), before)
 
 
 @pytest.mark.usefixtures("_in_bfloat16")
@@ -39,7 +39,7 @@ def test_a_device_that_computes_wrongly_fails(what):
         return output * torch.nan if what != "gradients" else 2 * output.detach() - output
 
     with register_module_forward_hook(faulty):
-        assert f"in bfloat16, its {what} differ" in _trial.fault_of(CPU)
+        assert f"in bfloat16, its {what} differ" in backend.device_fault(CPU)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a GPU that fails")

@@ -15,7 +15,7 @@ from agilerl.cli import main
 from agilerl.training.train_llm import finetune_llm_sft
 from agilerl.utils.utils import create_population
 from agilerl_llm import losses
-from agilerl_llm.model import scoring as _scoring
+from agilerl_llm.model import scoring
 from language import agent, experience, gym, shaken
 from support import BOX, FOUR, assert_same
 
@@ -173,14 +173,14 @@ def test_a_group_too_large_to_keep_is_checkpointed_and_not_split(monkeypatch):
         member = shaken(agent(GRPO, min_output_tokens=6))
         rows = [{"question": letter * 30, "answer": ""} for letter in "ab"]
         rollout, widths = experience(member, gym(GRPO, rows)), []
-        embedding = member._backbone.model.get_input_embeddings()
+        embedding = member.backbone.model.get_input_embeddings()
         with embedding.register_forward_pre_hook(lambda _, ids: widths.append(ids[0].numel())):
             return member.learn(rollout)["grad_norm"], widths
 
     whole, one_pass = learned()
-    monkeypatch.setattr(_scoring, "_KEPT_BYTES", 45 * agent(GRPO)._backbone.token_bytes)
-    monkeypatch.setattr(_scoring, "_FEWEST_TOKENS", 1)
-    monkeypatch.setattr(_scoring, "_TRIMMED_BYTES", 1)
+    monkeypatch.setattr(scoring, "_KEPT_BYTES", 45 * agent(GRPO).backbone.token_bytes)
+    monkeypatch.setattr(scoring, "_FEWEST_TOKENS", 1)
+    monkeypatch.setattr(scoring, "_TRIMMED_BYTES", 1)
     norm, passes = learned()
     # The two prompts share only <user>, which each pass now computes.
     assert len(passes) == 2 and sum(passes) == one_pass[0] + 1

@@ -75,7 +75,7 @@ def test_all_decode_as_scoring_did_and_not_as_the_base_model_would():
         for question in ("1+2=?", "33"):
             inputs = asked(words, [user(question)], return_tensors="pt")
             said = model.generate(**inputs)[0, inputs["input_ids"].shape[1] :]
-            assert env._chat.decode(said) == member.act(question)
+            assert env.format.decode(said) == member.act(question)
 
 
 def test_an_end_token_set_on_a_model_object_is_stored():
@@ -101,7 +101,7 @@ def test_the_exported_chat_template_includes_the_runs_template(seed):
     env = gym(SFT, tokenizer=member.tokenizer, conversation_template=template, chat=seed % 4 > 0)
     member.learn(env.reset())
     member.export_merged("merged")
-    words, prompt = transformers.AutoTokenizer.from_pretrained("merged"), env._chat.prompt("4+{}")
+    words, prompt = transformers.AutoTokenizer.from_pretrained("merged"), env.format.prompt("4+{}")
     assert asked(words, [user("4+{}")], tokenize=False) == prompt.text
     assert member.tokenizer.chat_template == f"  {CHAT}\n"
     if prompt.messages:  # one who applies the template by hand does not get it twice

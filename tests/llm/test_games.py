@@ -91,7 +91,7 @@ def test_episodes_go_through_the_model_together():
     def passes(size):
         member, count = agent(GRPO, min_output_tokens=6), []
         env = games(GuessTheNumber, max_turns=2, data_batch_size_per_gpu=size)
-        with member._backbone.model.get_input_embeddings().register_forward_hook(
+        with member.backbone.model.get_input_embeddings().register_forward_hook(
             lambda *_: count.append(1)
         ):
             member.play(env)

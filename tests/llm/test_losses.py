@@ -11,7 +11,7 @@ from torch.nn.functional import logsigmoid
 import language
 from agilerl.algorithms import CISPO, DPO, GRPO, GSPO, SFT
 from agilerl.utils.algo_utils import CosineLRScheduleConfig
-from agilerl_llm import losses as _losses
+from agilerl_llm import losses
 from language import END, agent, experience, gym, shaken
 from support import assert_same
 from updates import assert_learns_as, logprobs
@@ -27,7 +27,7 @@ def policy_loss(name, ratios, advantages, clip):
     old = logp.detach().masked_scatter(
         mask, -1 - torch.tensor(np.concatenate(ratios)).float().log()
     )
-    loss = _losses.POLICY_LOSSES[name]
+    loss = losses.POLICY_LOSSES[name]
     tokens = loss.tokens(logp, old, torch.tensor(advantages)[:, None], mask, clip)
     total = (tokens * mask).sum(1) @ loss.weights(lengths, 4)
     total.backward()
@@ -62,7 +62,7 @@ def test_gspo_clips_the_geometric_mean_of_a_completion():
 
 def test_the_kl_term_and_its_slope():
     logp = torch.tensor([0.25, 0.5, 0.5]).log().requires_grad_()
-    kl = _losses.kl(logp, torch.tensor([0.5, 0.25, 0.5]).log())  # exp(d) = 2, 0.5, 1
+    kl = losses.kl(logp, torch.tensor([0.5, 0.25, 0.5]).log())  # exp(d) = 2, 0.5, 1
     kl.sum().backward()
     assert kl.tolist() == pytest.approx([1 - LN2, LN2 - 0.5, 0])  # exp(d) - d - 1
     assert logp.grad.tolist() == pytest.approx([-1, 0.5, 0])  # 1 - exp(d)
@@ -72,7 +72,7 @@ def test_dpo_and_its_slope():
     # The chosen response is 3 times as likely as it was, the other a third: the margin is ln 9.
     logp = torch.tensor([[0.6, 0.5], [0.1, 1]]).log().requires_grad_()
     gains = (logp - torch.tensor([[0.4, 0.25], [0.3, 1]]).log()).sum(1)
-    loss = _losses.dpo(_losses.margins(gains), 0.5)
+    loss = losses.dpo(losses.margins(gains), 0.5)
     loss.backward()
     assert loss.item() == pytest.approx(-math.log(0.75))  # sigmoid(ln 3) = 3 / 4
     assert logp.grad[:, 0].tolist() == pytest.approx([-0.125, 0.125])  # 0.5 (1 - 3 / 4)
@@ -81,9 +81,9 @@ def test_dpo_and_its_slope():
 def test_advantages_are_relative_to_their_group():
     rewards = torch.tensor([[1, 3, 5], [0.1, 0.1, 0.1], [1e9, 1e9, 1e9 + 3]], dtype=torch.float64)
     centred = torch.tensor([[-2.0, 0, 2], [0, 0, 0], [-1, -1, 2]])
-    assert_same(_losses.group_advantages(rewards, scaled=False), centred)
+    assert_same(losses.group_advantages(rewards, scaled=False), centred)
     deviations = torch.tensor([[2], [1], [3**0.5]])
-    assert_same(_losses.group_advantages(rewards, True), centred / deviations, rtol=1e-4)
+    assert_same(losses.group_advantages(rewards, True), centred / deviations, rtol=1e-4)
 
 
 def responses(batch, prefix=""):

@@ -121,7 +121,7 @@ def test_ilql_finds_the_values_of_a_small_tree():
     def values(text, choices):
         tokens = TOKENIZER(text, return_tensors="pt").input_ids
         features = member.actor(tokens, output_hidden_states=True).hidden_states[-1][:, -1]
-        q = member._guide()(features)[0, TOKENIZER.convert_tokens_to_ids(list(choices))]
+        q = member.logit_bias()(features)[0, TOKENIZER.convert_tokens_to_ids(list(choices))]
         return (q / member.beta * batch["return_std"] + batch["return_mean"]).tolist()
 
     first = "<user>go<end>\n<assistant>"

@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import language
 from agilerl.algorithms import DPO, GRPO, SFT
-from agilerl_llm.model import scoring as _scoring
+from agilerl_llm.model import scoring
 from agilerl_llm.model.trie import Trie
 from language import FAMILIES, VOCABULARY, agent, experience, gym, shaken
 from support import assert_same
@@ -54,11 +54,11 @@ def inputs_of(ids, masks):
 def test_both_paths_sample_the_same_tokens_and_learn_the_same(family):
     options = {"group_size": 3, "beta": 0.2, "temperature": 0.8, "max_output_tokens": 8}
     tuned, plain = (shaken(agent(GRPO, family, share_prompts=s, **options)) for s in (True, False))
-    assert tuned._backbone.shares == (family not in ("gemma2", "bloom", "lfm2"))
+    assert tuned.backbone.shares_prefixes == (family not in ("gemma2", "bloom", "lfm2"))
     prompts = gym(GRPO).reset()
     rollout = tuned.get_action(prompts)
     assert_same(rollout, plain.get_action(prompts))
-    assert_same(tuned._sampled, plain._sampled, atol=1e-4)
+    assert_same(tuned.state_dict()["sampled"], plain.state_dict()["sampled"], atol=1e-4)
     assert_learn_alike(tuned, plain, (*rollout, REWARDS))
 
 
@@ -159,8 +159,8 @@ def test_passes_that_would_keep_too_much_are_split_and_recomputed(monkeypatch):
     whole = shaken(agent(GRPO, group_size=3, loss_type="dapo"))
     split, batch = whole.clone(), batch_for(whole)
     _, expected = learned(whole, batch)
-    monkeypatch.setattr(_scoring, "_KEPT_BYTES", 1)
-    monkeypatch.setattr(_scoring, "_RECOMPUTED_TOKENS", 40)
+    monkeypatch.setattr(scoring, "_KEPT_BYTES", 1)
+    monkeypatch.setattr(scoring, "_RECOMPUTED_TOKENS", 40)
     with work() as (passes, _):
         assert_same(learned(split, batch)[1], expected, atol=1e-5)
     # A pass takes that many tokens beyond its first sequence, so that a long prompt is shared.
@@ -234,7 +234,7 @@ def test_logits_exist_only_in_chunks(family, monkeypatch):
     whole = shaken(agent(GRPO, family, group_size=3, beta=0.1))
     chunked, batch = whole.clone(), batch_for(whole)
     _, expected = learned(whole, batch)
-    monkeypatch.setattr(_scoring, "_CHUNK", 7 * VOCABULARY)
+    monkeypatch.setattr(scoring, "_CHUNK", 7 * VOCABULARY)
     with work() as (_, logits):
         assert_same(learned(chunked, batch)[1], expected, atol=1e-5)
     assert max(logits) == 7
@@ -248,6 +248,6 @@ def test_bfloat16_roughly_agrees(share_prompts):
     half, full = (
         shaken(agent(GRPO, actor_network=m, **options)) for m in (model, language.model())
     )
-    assert half._backbone.shares
+    assert half.backbone.shares_prefixes
     assert_learn_alike(half, full, batch_for(half), tolerance=0.15)
     assert {p.dtype for p in half.networks()["adapter"].parameters()} == {torch.float32}

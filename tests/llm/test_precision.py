@@ -80,7 +80,7 @@ def test_a_stored_agent_cannot_choose_other_keywords():
     state = saved("name").state_dict()
     strange = {"attn_implementation": "someone/kernel", "trust_remote_code": True}
     state["model"] |= {"settings": strange, "changes": strange | {"rms_norm_eps": 0.5}}
-    backbone = SFT.blank_for(state, "cpu")._backbone
+    backbone = SFT.blank_for(state, "cpu").backbone
     assert backbone.settings == {"rms_norm_eps": 0.5}
     state["model"]["settings"] = {"quantization_config": {"quant_method": "gptq"}}
     with pytest.raises(ValueError, match="quantised with gptq"):
@@ -104,7 +104,7 @@ def test_what_was_set_on_a_tokenizer_is_set_again():
     words = transformers.AutoTokenizer.from_pretrained(saved_model())
     words.eos_token, words.chat_template = "<system>", "<user>" + language.CHAT
     member = SFT(model_name="tiny")
-    member._adopt(gym(SFT, tokenizer=words, chat=True)._chat)
+    member.processor.adopt(gym(SFT, tokenizer=words, chat=True).format)
     member.save_checkpoint("saved")
     plain = language.tokenizer()
     for own in (agilerl.load("saved").tokenizer, agilerl.load("saved", tokenizer=plain).tokenizer):

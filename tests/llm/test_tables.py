@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from agilerl.plugin_api import UsageError
-from agilerl_llm.data import tables as _tables
+from agilerl_llm.data import tables
 from agilerl_llm.data.tables import read_splits
 
 ROWS = [{"question": "1, 2; 3?", "answer": "007"}, {"question": 'Say\n"é"', "answer": "NA"}]
@@ -248,7 +248,7 @@ def test_limits_of_size(monkeypatch):
         read("big.csv")
     dataset = datasets.Dataset.from_list(ROWS)
     dataset.to_parquet("a.parquet")
-    monkeypatch.setattr(_tables, "MAX_ROWS", 1)
+    monkeypatch.setattr(tables, "MAX_ROWS", 1)
     for source in (ROWS, dataset, "a.parquet", write("a.csv", CSV)):
         with pytest.raises(UsageError, match="over 1 rows"):
             read(source)

@@ -19,8 +19,7 @@ import agilerl
 import language
 from agilerl.algorithms import GRPO, SFT
 from agilerl.utils.algo_utils import VLLMConfig
-from agilerl_llm.backends.vllm import engine_dtype
-from agilerl_llm.backends.vllm_proof import prove
+from agilerl_llm.backends.vllm import engine_dtype, verify_engine
 from language import shaken
 from support import assert_close, launch
 from updates import assert_learns_as, logprobs
@@ -52,7 +51,7 @@ def member(first, seed, **values):
 
 
 def without_vllm(agent):
-    twin = GRPO(model_name=agent._backbone.name)
+    twin = GRPO(model_name=agent.backbone.name)
     twin.load_state_dict(agent.state_dict())
     return twin
 
@@ -65,15 +64,15 @@ def sequences(batch):
 def test_members_get_their_own_outputs_from_one_call(first, monkeypatch):
     pop, env = [member(first, seed) for seed in range(3)], language.games()  # past max_loras
     pop[0].act("start")
-    llm, calls = first._backbone.engine._llm, []
+    llm, calls = first.generator()._llm, []
     generate = llm.generate
     monkeypatch.setattr(llm, "generate", lambda *a, **k: calls.append(1) or generate(*a, **k))
     plain = list(map(without_vllm, pop))
     for agent in pop + plain:
         agent.set_training_mode(False)
-    rows = [env._test[:3]] * 3
+    rows = [env.test_rows[:3]] * 3
     together, alone = (
-        [[episode.tokens.tolist() for episode in own] for own in GRPO._lessons(agents, env, rows)]
+        [[episode.tokens.tolist() for episode in own] for own in GRPO.collect(agents, env, rows)]
         for agents in (pop, plain)
     )
     assert together == alone and len(set(map(str, together))) == 3
@@ -85,10 +84,10 @@ def test_new_weights_take_effect_under_prefix_caching(first, monkeypatch):
     agent, prompt = member(first, 0), [torch.tensor(TOKENIZER(LONG).input_ids).numpy()]
 
     def greedy(agent):
-        return agent._generate(agent._voice(None), prompt)[0].logprobs
+        return agent.sampler(None).generate(prompt)[0].logprobs
 
     before = greedy(agent)
-    llm, cached = first._backbone.engine._llm, []
+    llm, cached = first.generator()._llm, []
     generate = llm.generate
 
     def watched(*arguments, **options):
@@ -136,7 +135,9 @@ def test_a_filter_shows_in_the_samplers_probabilities(first):
 def test_tokens_are_weighted_by_the_trainers_chance_over_the_samplers(first, corrected):
     agent = member(first, 0, vllm_importance_sampling_correction=corrected, lr=1e-3)
     ids, masks, _ = agent.play(language.games(data_batch_size_per_gpu=1))
-    for logp, factor in zip(agent._sampled["logprobs"].values(), (1, 0.5, 1.5, 4), strict=True):
+    for logp, factor in zip(
+        agent.state_dict()["sampled"]["logprobs"].values(), (1, 0.5, 1.5, 4), strict=True
+    ):
         logp -= torch.tensor(factor).log()
     rewards = torch.tensor([[0.0, 1, 2, 5]])
     weights = (rewards[0] - 2) / rewards.std() * torch.tensor([1, 0.5, 1.5, 2]) ** corrected
@@ -151,11 +152,11 @@ def test_tokens_are_weighted_by_the_trainers_chance_over_the_samplers(first, cor
 @needs_vllm
 def test_a_population_evolves_on_one_engine_and_loads_without_it(first):
     first.act("start")
-    engine = first._backbone.engine._llm
+    engine = first.generator()._llm
     run = agilerl.train(
         "GRPO",
         language.Digits,
-        model=first._backbone.name,
+        model=first.backbone.name,
         use_vllm=True,
         vllm_config=CONFIG,
         population=3,
@@ -165,7 +166,7 @@ def test_a_population_evolves_on_one_engine_and_loads_without_it(first):
         settings={"training.eval_episodes": 6, "training.score_episodes": 6},
         progress=False,
     )
-    assert run.best._backbone.engine._llm is engine and run.score > 1.5
+    assert run.best.generator()._llm is engine and run.score > 1.5
     assert len(engine.llm_engine.list_loras()) <= 3
     loaded = agilerl.load(run.out)
     assert not loaded.use_vllm and loaded.act("game 1") == run.best.act("game 1")
@@ -190,7 +191,7 @@ def test_two_processes_learn_the_same_with_an_engine_each_or_one_between_them(fi
     monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
     Path("shared.py").write_text(SHARED)
     for size in (1, 2):
-        launch("shared.py", first._backbone.name, size)
+        launch("shared.py", first.backbone.name, size)
     found = [json.loads(file.read_text()) for file in Path().glob("?-?.json")]
     assert_close(found, found[:1] * 4)
     assert found[0]["sampler_gap"] < 1e-4 < found[0]["grad_norm"]
@@ -222,7 +223,7 @@ json.dump(metrics | {"scores": scores}, open("found.json", "w"))
 @needs_vllm
 @pytest.mark.parametrize("case", ["long", "bfloat16"])
 def test_an_engine_starts_and_samples_from_the_member(first, case):
-    folder, config = first._backbone.name, CONFIG | {"dtype": case if case == "bfloat16" else None}
+    folder, config = first.backbone.name, CONFIG | {"dtype": case if case == "bfloat16" else None}
     if case == "long":  # its keys and values alone would take 2 GB
         model = transformers.AutoModelForCausalLM.from_pretrained(folder)
         model.config.max_position_embeddings = 2**20
@@ -241,8 +242,10 @@ def test_an_engine_starts_and_samples_from_the_member(first, case):
 @needs_vllm
 def test_an_adapter_that_vllm_ignores_is_refused(first, monkeypatch):
     options = {"max_model_len": 512, "lora_config": {"target_modules": ["o_proj"]}}
-    agent = GRPO(model_name=first._backbone.name, use_vllm=True, vllm_config=CONFIG, **options)
-    monkeypatch.setattr(type(agent._backbone.origin), "filed_name", lambda _, own: f"text.{own}")
+    agent = GRPO(model_name=first.backbone.name, use_vllm=True, vllm_config=CONFIG, **options)
+    monkeypatch.setattr(
+        type(agent.backbone.origin), "checkpoint_name", lambda _, own: f"text.{own}"
+    )
     with pytest.raises(ValueError, match="vLLM ignores an adapter"):
         agent.act("1+1")
 
@@ -251,7 +254,7 @@ def test_an_adapter_that_vllm_ignores_is_refused(first, monkeypatch):
 def test_an_adapters_file_may_be_cleared_away(first):
     pop = [member(first, seed) for seed in (11, 12)]
     answers = [agent.act("game 1") for agent in pop]
-    for adapter in first._backbone.engine._adapters.values():
+    for adapter in first.generator()._adapters.values():
         shutil.rmtree(adapter.lora_path)
     assert [agent.act("game 1") for agent in pop] == answers
 
@@ -282,7 +285,7 @@ def copy_that(skipped, seed=0):
 def test_the_proof_tells_what_an_engine_does_with_an_adapter(engine, cause):
     agent = language.agent(GRPO)
     with pytest.raises(ValueError, match=cause) if cause else contextlib.nullcontext():
-        prove(agent._backbone, agent._ranks, agent._adapter.lora, engine, 64, True, True)
+        verify_engine(agent.backbone, agent.ranks, agent.adapter.lora, engine, 64, True, True)
 
 
 def test_on_a_gpu_the_engine_is_in_half_precision():

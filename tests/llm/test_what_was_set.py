@@ -10,8 +10,8 @@ import agilerl
 import language
 from agilerl.algorithms import LLMREINFORCE
 from agilerl.llm_envs import ReasoningGym, SFTGym
-from agilerl_llm.data.chat import Chat
-from agilerl_llm.data.held_out import hold_out, kept_apart
+from agilerl_llm.data.formats import ChatFormat
+from agilerl_llm.data.rows import hold_out, remove_overlap
 from agilerl_llm.data.tables import Table
 from chats import assistant, user
 
@@ -150,23 +150,26 @@ def test_no_form_of_a_prompt_is_on_both_sides(seed):
     ]
     asked = rng.zipf(2, 200).clip(max=40)  # one of them is most of the rows
     whole = table(forms[rng.integers(len(forms))](n) for n in asked)
-    train, test = hold_out(whole, "prompt", 20, Chat(WORDS))
+    train, test = hold_out(whole, "prompt", 20, ChatFormat(WORDS))
     assert sorted(train.numbers + test.numbers) == whole.numbers and 10 <= len(test) <= 40
     assert not {asked[n - 1] for n in train.numbers} & {asked[n - 1] for n in test.numbers}
 
 
 def test_with_one_prompt_the_rows_themselves_are_kept_apart():
-    assert len(hold_out(table("a" * 10), "prompt", 2, Chat(WORDS))[1]) == 2
+    assert len(hold_out(table("a" * 10), "prompt", 2, ChatFormat(WORDS))[1]) == 2
     copies = Table("rows", [{"prompt": "a", "target": "b"}] * 10, list(range(10)))
     with pytest.raises(ValueError, match="copies of one"):
-        hold_out(copies, "prompt", 2, Chat(WORDS))
+        hold_out(copies, "prompt", 2, ChatFormat(WORDS))
 
 
 def test_given_held_out_rows_share_no_prompt_with_training(caplog):
     train = table("abcdef")
-    assert prompts_of(*kept_apart(train, table("xAy", "test"), "prompt")) == [[*"abcdef"], [*"xy"]]
+    assert prompts_of(*remove_overlap(train, table("xAy", "test"), "prompt")) == [
+        [*"abcdef"],
+        [*"xy"],
+    ]
     assert "Left out 1 of 3 rows" in caplog.text and "row 2 of test" in caplog.text
-    assert prompts_of(*kept_apart(train, table("ef"), "prompt")) == [[*"abcd"], [*"ef"]]
+    assert prompts_of(*remove_overlap(train, table("ef"), "prompt")) == [[*"abcd"], [*"ef"]]
     gym = SFTGym(train.rows, table("xay").rows, WORDS)
     with gym.eval_mode():
         assert sorted(gym.reset()["prompt"]) == ["x", "y"] and gym.dropped == 1

@@ -38,12 +38,26 @@ def generalised_advantages(
     return advantages
 
 
+def token_rewards(
+    turns: np.ndarray, rewards: np.ndarray, gamma: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """From each token's turn and each turn's reward, to each token's reward and the discount
+    after it. Both fall on a turn's last token.
+    """
+    last = np.diff(turns, append=len(rewards)) > 0
+    discounts = np.where(last, gamma, 1.0)
+    discounts[-1:] = 0
+    return np.where(last, rewards[turns], 0), discounts
+
+
 def whitened(episodes: Sequence[np.ndarray]) -> list[np.ndarray]:
     """To mean 0 and deviation 1 over all of them. If all are equal they become exactly zero."""
     every = np.concatenate(episodes)
     if not len(every) or every.min() == every.max():
         return list(map(np.zeros_like, episodes))
-    return [(own - every.mean()) / (every.std(ddof=1) + _SMALLEST_DEVIATION) for own in episodes]
+    return [
+        (values - every.mean()) / (every.std(ddof=1) + _SMALLEST_DEVIATION) for values in episodes
+    ]
 
 
 def clipped(
@@ -94,18 +108,58 @@ class PolicyLoss:
     """Of each completion's tokens, from all their lengths and the most that one could have."""
     scaled: bool = True
     """Whether advantages are divided by their group's deviation."""
-    reach: float = 1.0
+    clip_high_factor: float = 1.0
     """The upper clip as a multiple of the lower one, unless it is given."""
 
 
 POLICY_LOSSES = {
     "grpo": PolicyLoss(clipped, per_completion),
     "dr_grpo": PolicyLoss(clipped, per_limit, scaled=False),
-    "dapo": PolicyLoss(clipped, per_token, reach=1.4),
+    "dapo": PolicyLoss(clipped, per_token, clip_high_factor=1.4),
     "gspo": PolicyLoss(clipped_sequence, per_completion),
     "cispo": PolicyLoss(capped_weight, per_token),
 }
-BY_TOKEN = PolicyLoss(clipped, per_token)
+PPO_LOSS = PolicyLoss(clipped, per_token)
+
+
+@dataclass(frozen=True)
+class Objective:
+    """The hyperparameters of the policy loss."""
+
+    loss: PolicyLoss
+    clip: tuple[float, float]
+    """The lowest and the highest ratio."""
+    beta: float = 0.0
+    """The weight of the KL term."""
+
+
+@dataclass(frozen=True)
+class PolicyInputs:
+    """One micro-batch. All but `weights` are [completions, length]."""
+
+    mask: Tensor
+    weights: Tensor  # [completions]
+    advantages: Tensor
+    old_logp: Tensor | None = None
+    """Under the policy that sampled. None is the present policy."""
+    reference_logp: Tensor | None = None
+    correction: Tensor | None = None
+    """Importance weights, for a sampler whose probabilities differ from the trainer's."""
+
+    def total(self, tokens: Tensor) -> Tensor:
+        """The micro-batch's share of the batch's loss, from a term for each token."""
+        return (tokens.masked_fill(~self.mask, 0).sum(1) * self.weights).sum()
+
+
+def policy_loss(
+    logp: Tensor, batch: PolicyInputs, objective: Objective, kl: Tensor | int
+) -> Tensor:
+    """`kl` is the micro-batch's share of the KL term."""
+    old = logp.detach() if batch.old_logp is None else batch.old_logp
+    tokens = objective.loss.tokens(logp, old, batch.advantages, batch.mask, objective.clip)
+    if batch.correction is not None:
+        tokens = batch.correction * tokens
+    return batch.total(tokens) + objective.beta * kl
 
 
 def expectile(excess: Tensor, tau: float) -> Tensor:

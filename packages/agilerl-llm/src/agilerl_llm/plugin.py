@@ -36,32 +36,25 @@ _SAMPLING = (
     _backend("use_vllm", "true generates with vLLM."),
     _backend("vllm_config", "As in {sleep_mode: true}."),
 )
+_ALGORITHM_MODULES = "grpo gspo cispo dpo sft ppo_llm reinforce_llm ilql bc_lm"
 _PATHS = {
-    "algorithms.grpo": "algorithms.grpo",
-    "algorithms.gspo": "algorithms.grpo",
-    "algorithms.cispo": "algorithms.grpo",
-    "algorithms.dpo": "algorithms.dpo",
-    "algorithms.sft": "algorithms.sft",
-    "algorithms.ppo_llm": "algorithms.ppo_llm",
-    "algorithms.reinforce_llm": "algorithms.reinforce_llm",
-    "algorithms.ilql": "algorithms.ilql",
-    "algorithms.bc_lm": "algorithms.bc_lm",
-    "algorithms.core.LLMAlgorithm": "algorithms.base:LLMAlgorithm",
-    "llm_envs": "data.envs",
-    "training.train_llm": "training.train_llm",
-    "utils.llm_utils": "data.envs",
+    **{f"algorithms.{module}": "compat.agents" for module in _ALGORITHM_MODULES.split()},
+    "algorithms.core.LLMAlgorithm": "compat.agents:LLMAlgorithm",
+    "llm_envs": "compat.gyms",
+    "training.train_llm": "compat.train_llm",
+    "utils.llm_utils": "compat.gyms",
     "utils.algo_utils.VLLMConfig": "backends.vllm:VLLMConfig",
-    "utils.algo_utils.CosineLRScheduleConfig": "algorithms.schedule:CosineLRScheduleConfig",
-    "utils.utils.save_llm_checkpoint": "algorithms.member:save_llm_checkpoint",
+    "utils.algo_utils.CosineLRScheduleConfig": "compat.agents:CosineLRScheduleConfig",
+    "utils.utils.save_llm_checkpoint": "compat.agents:save_llm_checkpoint",
 }
 
 
 @hookimpl
 def agilerl_algorithms() -> list[AlgorithmEntry]:
-    def entry(name: str, module: str, summary: str, *more: Option) -> AlgorithmEntry:
+    def entry(name: str, summary: str, *more: Option) -> AlgorithmEntry:
         return AlgorithmEntry(
             name,
-            f"agilerl_llm.algorithms.{module}:{name}",
+            f"agilerl_llm.compat.agents:{name}",
             summary=summary,
             population="agilerl_llm.training.population:LanguagePopulation",
             task_loader="language",
@@ -69,17 +62,15 @@ def agilerl_algorithms() -> list[AlgorithmEntry]:
         )
 
     return [
-        entry(
-            "GRPO", "grpo", "A language model learns from rewards; also Dr. GRPO, DAPO", *_SAMPLING
-        ),
-        entry("GSPO", "grpo", "GRPO that clips whole completions", *_SAMPLING),
-        entry("CISPO", "grpo", "GRPO that caps the ratio and keeps every token", *_SAMPLING),
-        entry("LLMPPO", "ppo_llm", "PPO for a language model, with a value head", *_SAMPLING),
-        entry("LLMREINFORCE", "reinforce_llm", "The same with no value head", *_SAMPLING),
-        entry("DPO", "dpo", "A language model learns from preferences"),
-        entry("SFT", "sft", "A language model learns from examples"),
-        entry("ILQL", "ilql", "A language model learns from scored dialogues", _MAX_TURNS),
-        entry("BC_LM", "bc_lm", "A language model imitates dialogues", _MAX_TURNS),
+        entry("GRPO", "A language model learns from rewards; also Dr. GRPO, DAPO", *_SAMPLING),
+        entry("GSPO", "GRPO that clips whole completions", *_SAMPLING),
+        entry("CISPO", "GRPO that caps the ratio and keeps every token", *_SAMPLING),
+        entry("LLMPPO", "PPO for a language model, with a value head", *_SAMPLING),
+        entry("LLMREINFORCE", "The same with no value head", *_SAMPLING),
+        entry("DPO", "A language model learns from preferences"),
+        entry("SFT", "A language model learns from examples"),
+        entry("ILQL", "A language model learns from scored dialogues", _MAX_TURNS),
+        entry("BC_LM", "A language model imitates dialogues", _MAX_TURNS),
     ]
 
 
@@ -91,9 +82,9 @@ def agilerl_task_loaders() -> list[Entry]:
 @hookimpl
 def agilerl_exporters() -> list[Entry]:
     summary = "A folder for a language model with its adapter merged in."
-    return [Entry("merged", "agilerl_llm.algorithms.member:export_merged", summary=summary)]
+    return [Entry("merged", "agilerl_llm.algorithms.base:export_merged", summary=summary)]
 
 
 @hookimpl
 def agilerl_import_paths() -> list[Entry]:
-    return [Entry(f"agilerl.{path}", f"agilerl_llm.{own}") for path, own in _PATHS.items()]
+    return [Entry(f"agilerl.{path}", f"agilerl_llm.{home}") for path, home in _PATHS.items()]

@@ -1,1 +1,1 @@
-"""One file for each algorithm, over the base in `_base`."""
+"""One file for each algorithm, over `base` and either `policy_gradient` or `supervised`."""

@@ -1,67 +1,82 @@
-"""What the language algorithms share: settings, the optimiser step, and answering a prompt."""
+"""What every language algorithm is: a LoRA adapter on a shared model, and how it takes a step."""
 
+import copy
 import logging
-import statistics
+import math
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
-from transformers import GenerationConfig
+from peft import LoraConfig, PeftModel
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 
-from agilerl.plugin_api import Hyperparameter, RLParameter, UsageError, integer, refuse_unbuilt
-from agilerl_llm.algorithms.member import AdapterAgent
-from agilerl_llm.algorithms.placement import Placement
-from agilerl_llm.algorithms.play import Player, Voice, play
-from agilerl_llm.algorithms.questions import one_question, several_questions
-from agilerl_llm.algorithms.schedule import (
-    CosineLRScheduleConfig,
-    as_hyperparameters,
-    cosine_factor,
+from agilerl.plugin_api import (
+    EvolvableAlgorithm,
+    Hyperparameter,
+    Ranks,
+    RLParameter,
+    UsageError,
+    refuse_unknown,
 )
+from agilerl.protocols import Algorithm, State
+from agilerl_llm.algorithms.export import save_merged_model, save_peft_folder
+from agilerl_llm.algorithms.processor import TextProcessor, TokenizerSource, several_prompts
+from agilerl_llm.algorithms.rollout import RolloutRequest, Sampler, collect_rollouts
+from agilerl_llm.backends.backend import BACKEND_KEYWORDS, Backend
 from agilerl_llm.backends.liger import Liger
-from agilerl_llm.backends.vllm import Engine, VLLMConfig
-from agilerl_llm.data.chat import Chat
-from agilerl_llm.data.dealing import Gym
-from agilerl_llm.data.games import MultiTurnGym
-from agilerl_llm.data.messages import options_of
+from agilerl_llm.backends.vllm import VLLMConfig
+from agilerl_llm.batch import DatasetBatch, Sample, Tokens
+from agilerl_llm.data.formats import ChatFormat
+from agilerl_llm.data.loaders import DataLoader
 from agilerl_llm.data.rows import Row
-from agilerl_llm.model.generation import Guide, OwnGenerator, Request
+from agilerl_llm.model.generation import GenerationRequest, Generator, LogitBias, SamplingParams
+from agilerl_llm.model.loading import AGENT_FILE, ModelSource, PathLike, locate, model_settings
 from agilerl_llm.model.lora import Lora
-from agilerl_llm.model.sampling import Completion, Sampling
-from agilerl_llm.model.scoring import IDLE, Pass, Sample, Scorer
-from agilerl_llm.model.trained import Trained
+from agilerl_llm.model.networks import Adapter, TrainableModule
+from agilerl_llm.model.origin import settings_to_reopen
+from agilerl_llm.model.peft import as_peft_model, is_unmerged
+from agilerl_llm.model.scoring import DUMMY_SAMPLE, ForwardPass, Scorer
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator
 
 _log = logging.getLogger("agilerl")
-_OUTPUT_TOKENS = 256
-_JUDGED_TOGETHER = 128
-_COSINE = "cosine_lr_schedule_config"
-Terms = Callable[[Pass, slice], Mapping[str, Tensor]]
-"""From one pass, and its place in the batch, to its share of each metric."""
+_DEFAULT_OUTPUT_TOKENS = 256
+_EVALUATED_AT_ONCE = 128
+_T = TypeVar("_T")
+LossFn = Callable[[ForwardPass, slice], Mapping[str, Tensor]]
+"""From a micro-batch's output, and its slice of the step's samples, to its share of each metric.
+The metric `loss` is lowered.
+"""
 
 
-class LLMAlgorithm(AdapterAgent):
+@dataclass(frozen=True)
+class TrainResult:
+    """Of one member on one batch."""
+
+    metrics: Mapping[str, object]
+    returns: np.ndarray | None = None
+    """Of its episodes, if it generated any."""
+
+
+class LLMAlgorithm(EvolvableAlgorithm):
     """A LoRA adapter on a frozen model, given by `model_name` or as `actor_network`.
 
     Agents on the same model share it. One that comes with an adapter starts from that adapter, and
-    keeps a copy as its reference. `model_config` holds keywords of `from_pretrained`. Positions
-    always come from the tokens themselves, as `calc_position_embeddings` asks.
+    keeps a copy as its reference. `model_config` holds keywords of `from_pretrained`.
     """
 
     schedule = (4096, 64)
-    init_hp_keywords: ClassVar[Mapping[str, str]] = {
-        **{name: name for name in ("pad_token_id", "pad_token", "use_vllm", "use_liger_loss")},
-        **dict.fromkeys(("cosine_lr_scheduler", _COSINE), _COSINE),
-        **{name: f"lora_config.{name}" for name in ("lora_alpha", "lora_dropout")},
-        **dict.fromkeys(("target_modules", "lora_target_modules"), "lora_config.target_modules"),
-        "lora_r": "lora_config.r",
-    }
-    _gyms: ClassVar[tuple[type[Gym], ...]]
+    loaders: ClassVar[tuple[type[DataLoader], ...]]
     """Those that it learns from."""
-    _samples_to_learn: ClassVar[bool] = False
+    on_policy: ClassVar[bool] = False
+    """Whether it learns from its own completions."""
 
     lr = Hyperparameter(1e-4, "Adam's step size.", above=0, search=RLParameter(2e-5, 1e-3, 0.5, 2))
     batch_size = Hyperparameter(16, "Completions or rows in one step.", low=1, high=2**20)
@@ -91,303 +106,386 @@ class LLMAlgorithm(AdapterAgent):
 
     def __init__(
         self,
-        pad_token_id: int | None = None,
-        pad_token: str | None = None,
-        model_name: str | None = None,
-        actor_network: Any = None,
-        model_config: Mapping[str, Any] | None = None,
-        lora_config: Any = None,
-        batch_size: int | None = None,
-        lr: float | None = None,
-        max_grad_norm: float | None = None,
-        update_epochs: int | None = None,
-        micro_batch_size_per_gpu: int | None = None,
-        reduce_memory_peak: bool = False,
-        gradient_checkpointing: bool | None = None,
-        use_separate_reference_adapter: bool = False,
-        use_liger_loss: bool = False,
-        cosine_lr_schedule_config: CosineLRScheduleConfig | None = None,
-        accelerator: Any = None,
-        seed: int | None = 42,
         *,
-        tokenizer: Any = None,
-        net_config: Mapping[str, Any] | None = None,
+        model_name: PathLike | None = None,
+        actor_network: ModelSource | None = None,
+        model_config: Mapping[str, object] | None = None,
+        tokenizer: TokenizerSource | None = None,
+        lora_config: LoraConfig | Mapping[str, object] | None = None,
+        net_config: Mapping[str, object] | None = None,
         device: str | torch.device | None = None,
+        accelerator: "Accelerator | None" = None,
         use_vllm: bool = False,
-        vllm_config: VLLMConfig | Mapping[str, Any] | None = None,
-        torch_compiler: None = None,
-        calc_position_embeddings: bool = True,
-        wrap: bool = True,
+        vllm_config: VLLMConfig | Mapping[str, object] | None = None,
+        use_liger_loss: bool = False,
+        seed: int | None = 42,
         **options: Any,
     ) -> None:
-        named = {k: v for k, v in locals().items() if k in vars(LLMAlgorithm) and v is not None}
-        refuse_unbuilt(torch_compiler=torch_compiler)
-        placement = self._placement = Placement(accelerator, use_vllm, vllm_config, use_liger_loss)
-        if placement.vllm and not self._samples_to_learn:
+        backend = self.backend = Backend(accelerator, use_vllm, vllm_config, use_liger_loss)
+        if backend.vllm and not self.on_policy:
             raise UsageError(
                 f"{self.algo} generates nothing to learn from, so it takes no use_vllm."
             )
-        placement.require_libraries()
-        options = {name: value for name, value in options.items() if value is not None}
-        if cosine_lr_schedule_config:
-            options |= as_hyperparameters(cosine_lr_schedule_config)
+        backend.require_libraries()
         model = model_name if actor_network is None else actor_network
         if model is None:
             raise UsageError(f"{self.algo} needs a model: give model_name or actor_network.")
-        seed = self._ranks.on_main(lambda: int(torch.randint(2**31, ())) if seed is None else seed)
-        device = placement.device(device, model, quiet=bool(options.get("index")))
-        super().__init__(device=device, seed=seed, **named, **options)
+        seed = self.ranks.on_main(lambda: int(torch.randint(2**31, ())) if seed is None else seed)
+        device = backend.choose_device(device, model, quiet=bool(options.get("index")))
+        super().__init__(device=device, seed=seed, **options)
         if self.warmup_proportion and self.schedule_steps is None:
             raise UsageError("warmup_proportion is a share of schedule_steps, which is not set.")
-        opened = placement.open(model, model_config, self.device)
-        self._build(opened, lora_config, net_config, tokenizer)
-        self._liger = Liger(self._backbone) if placement.liger else None
-        self._generator()
-        if pad_token_id is None and pad_token is not None:
-            pad_token_id = self.tokenizer.convert_tokens_to_ids(pad_token)
-        self.pad_token_id = (
-            None if pad_token_id is None else integer("pad_token_id", pad_token_id, 0)
-        )
 
-    @abstractmethod
-    def learn(self, batch: Any, /) -> dict[str, float]: ...
+        loaded = backend.load(model, model_config, self.device)
+        self.backbone = loaded.backbone
+        self.adapter, self.initial_lora = loaded.new_adapter(lora_config, net_config, self.rng)
+        self.reference_lora = self.initial_lora
+        """Both are frozen. None is the bare model."""
+        self.reference_epoch = 0
+        self.data_fingerprint: str | None = None
+        self.data_position = 0
+        """The data that a loop last trained it on, and how many of its rows were served."""
+        self.processor = TextProcessor(loaded, tokenizer)
+        self._end_tokens = sorted(self.backbone.end_tokens)
+        self._peft_view: tuple[object, PeftModel] | None = None
+        self.build_networks()
+        self.liger = Liger(self.backbone) if backend.use_liger else None
+        self.generator()  # so that vLLM starts large enough for this agent
 
-    def _rows_per_step(self) -> int:
-        return self.batch_size
+    def build_networks(self) -> None:
+        """Add any networks beside the adapter."""
 
-    @classmethod
-    def _lessons(cls, agents: Sequence[Any], gym: Gym, rows: Sequence[Sequence[Row]]) -> list[Any]:
-        """From each agent's training rows to what it practises on."""
-        return [agent._batch_of(gym, own) for agent, own in zip(agents, rows, strict=True)]
+    def networks(self) -> dict[str, nn.Module]:
+        return {name: network for name, (network, _) in self.trainable().items()}
 
-    def _practise(self, lesson: Any) -> dict[str, Any]:
-        """Learn, and return metrics for the journal."""
-        return self.learn(lesson)
+    def trainable(self) -> dict[str, tuple[TrainableModule, float]]:
+        """Each network with its learning rate."""
+        return {"adapter": (self.adapter, self.lr)}
 
-    def _batch_of(self, gym: Gym, rows: Sequence[Row]) -> Any:
-        """This process's part."""
-        return gym._batch(rows[self._ranks.span(len(rows))])
+    def is_finite(self) -> bool:
+        return all(network.is_finite() for network, _ in self.trainable().values())
 
-    def _judge(self, batch: Any) -> list[float]:
-        """A score for each row of a gym that has no games."""
-        raise NotImplementedError
+    @property
+    def updates(self) -> int:
+        return self.adapter.updates
 
-    def test(self, env: Gym, loop: int = 1) -> float:
-        """The mean score of the first `loop` held-out batches, also appended to `fitness`."""
-        self._check_gym(env, MultiTurnGym)
-        rows = env._test[: integer("loop", loop) * env.data_batch_size_per_gpu * self._ranks.count]
-        self.fitness.append(statistics.fmean(judge([self], env, rows)[0]))
-        return self.fitness[-1]
+    @property
+    def ranks(self) -> Ranks:
+        return self.backend.ranks
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        """The one that it was given or trained with, or else the model's."""
+        return self.processor.tokenizer
+
+    @property
+    def actor(self) -> PeftModel:
+        """A `PeftModel` on this agent's live weights, until its rank changes or it loads others."""
+        adapter, view = self.adapter, self._peft_view
+        identity = [(p.data_ptr(), p.shape) for p in adapter.parameters()]
+        if view is None or view[0] != identity or not is_unmerged(view[1]):
+            model = as_peft_model(self.backbone.whole_model(), adapter.lora, adapter.dropout)
+            view = self._peft_view = (identity, model)
+        return view[1]
+
+    # Generating
 
     def act(
         self,
-        observation: Any,
+        observation: object,
         *,
         tools: Sequence[Mapping[str, object]] | None = None,
         chat_template_kwargs: Mapping[str, object] | None = None,
-    ) -> Any:
-        """The greedy answer to text or a list of messages, put as in training. A list of either
-        gets a list of answers. The keywords are as the columns of those names, and default to
-        what all training rows had there.
+    ) -> str | list[str]:
+        """The greedy answer to text or a list of messages, formatted as in training. A list of
+        either gets a list of answers. The keywords are as the columns of those names, and default
+        to what all training rows had there.
         """
-        chat, several = self._chat(), several_questions(observation)
-        voice = self._voice(chat)
-        keywords = self._usual | options_of({"chat_template_kwargs": chat_template_kwargs})
-        usual_tools = keywords.pop("tools", None)
-        row = {"tools": usual_tools if tools is None else tools, "chat_template_kwargs": keywords}
-        questions = [observation] if several is None else several
-        prompts = [chat.prompt(one_question(question), row).tokens for question in questions]
-        self._check_prompts(voice, prompts)
-        said = [completion.tokens for completion in self._generate(voice, prompts)]
-        ends, unset = voice.request.sampling.end_tokens, not self.max_output_tokens
-        if unset and any(len(own) == _OUTPUT_TOKENS and own[-1] not in ends for own in said):
-            _log.warning("An answer was cut at %d tokens. Set max_output_tokens.", _OUTPUT_TOKENS)
-        answers = list(map(chat.decode, said))
+        format, several = self.processor.format(), several_prompts(observation)
+        sampler = self.sampler(format)
+        given = [observation] if several is None else several
+        prompts = self.processor.encode(format, given, tools, chat_template_kwargs)
+        self.check_prompts(sampler, prompts)
+        completions = [completion.tokens for completion in sampler.generate(prompts)]
+        ends, limit = sampler.settings.sampling.end_tokens, _DEFAULT_OUTPUT_TOKENS
+        cut = any(len(tokens) == limit and tokens[-1] not in ends for tokens in completions)
+        if cut and not self.max_output_tokens:
+            _log.warning("An answer was cut at %d tokens. Set max_output_tokens.", limit)
+        answers = list(map(format.decode, completions))
         return answers[0] if several is None else answers
 
-    def _check_gym(self, gym: object, *more: type[Gym]) -> None:
-        if not isinstance(gym, (*self._gyms, *more)):
-            names = " or a ".join(kind.__name__ for kind in self._gyms)
-            raise UsageError(f"{self.algo} needs a {names}, not {type(gym).__name__}.")
+    def sampling_params(self, end_tokens: set[int]) -> SamplingParams:
+        return SamplingParams(end_tokens)
 
-    def _context(self, *more: int | None) -> int | None:
-        """The tightest limit on prompt and completion together."""
-        return min(filter(None, (self.max_model_len, self._backbone.context, *more)), default=None)
-
-    def _output_limit(self) -> int:
-        return self.max_output_tokens or self.max_model_len or _OUTPUT_TOKENS
-
-    def _check_tokens(self, rows: Iterable[np.ndarray]) -> None:
-        size = self._backbone.vocabulary
-        if any(len(tokens) and not 0 <= tokens.min() <= tokens.max() < size for tokens in rows):
-            raise UsageError(
-                f"A token is outside the model's vocabulary of {size:,}. Is this its tokenizer?"
-            )
-
-    def _sampling(self, end_tokens: set[int]) -> Sampling:
-        return Sampling(end_tokens)
-
-    def _generation_config(self, ends: Iterable[int]) -> GenerationConfig:
-        """The model's own would sample, with penalties of its own."""
-        sampling, own = self._sampling({*self._ends, *ends}), self._backbone.model.generation_config
-        limit = self.max_output_tokens
-        if self._samples_to_learn and not self.max_model_len:  # its score rests on the default too
-            limit = self._output_limit()
-        return GenerationConfig(
-            do_sample=False,
-            bos_token_id=own.bos_token_id,
-            eos_token_id=sorted(sampling.end_tokens) or None,
-            pad_token_id=own.pad_token_id,
-            repetition_penalty=sampling.repetition_penalty,
-            min_new_tokens=sampling.min_tokens or None,
-            max_new_tokens=limit,
-            max_length=None if limit else self._context(),
-        )
-
-    def _guide(self) -> Guide | None:
+    def logit_bias(self) -> LogitBias | None:
         return None
 
-    def _generator(self) -> Engine | OwnGenerator:
-        if config := self._placement.vllm:
-            limits = self._adapter.max_rank, self._context()
-            return Engine.join(self._backbone, config, self._ranks, *limits)
-        return OwnGenerator(self._backbone)
+    def generator(self) -> Generator:
+        return self.backend.generator(self.backbone, self.adapter.max_rank, self.max_length())
 
-    def _voice(self, chat: Chat | int | None, context: int | None = None) -> Voice:
-        """Prompts that come from no gym may name an end token in place of their chat."""
-        ends = set(self._ends)
-        if isinstance(chat, Chat):
-            chat.model_ends |= ends
-            ends |= chat.ends
-        elif chat is not None:
-            ends.add(chat)
-        ways = self.share_prompts and self._backbone.shares, self.reduce_memory_peak
-        request = Request(self._adapter.lora, self._sampling(ends), *ways, self._guide())
-        return Voice(self._generator(), request, self._output_limit(), self._context(context))
+    def sampler(self, format: ChatFormat | int | None, max_length: int | None = None) -> Sampler:
+        """For prompts that have no format, an end token may be given instead."""
+        ends = set(self._end_tokens)
+        if isinstance(format, ChatFormat):
+            format.model_ends |= ends
+            ends |= format.ends
+        elif format is not None:
+            ends.add(format)
+        settings = GenerationRequest(
+            self.adapter.lora,
+            self.sampling_params(ends),
+            share_prefixes=self.share_prompts and self.backbone.shares_prefixes,
+            one_at_a_time=self.reduce_memory_peak,
+            logit_bias=self.logit_bias(),
+        )
+        return Sampler(self.generator(), settings, self.output_limit(), self.max_length(max_length))
 
-    def _voice_in(self, gym: Gym) -> Voice:
-        return self._voice(gym._chat, gym.max_context_length)
+    def max_length(self, other: int | None = None) -> int | None:
+        """The tightest limit on prompt and completion together."""
+        return min(filter(None, (self.max_model_len, self.backbone.context, other)), default=None)
 
-    def _generate(
-        self, voice: Voice, prompts: Sequence[np.ndarray], seeds: Sequence[int] | None = None
-    ) -> list[Completion]:
-        with voice.generator.ready():
-            return voice.generator.generate([voice.ask(prompts, seeds)])[0]
+    def output_limit(self) -> int:
+        return self.max_output_tokens or self.max_model_len or _DEFAULT_OUTPUT_TOKENS
 
-    def _check_prompts(self, voice: Voice, prompts: Sequence[np.ndarray]) -> None:
-        self._check_tokens(prompts)
+    def check_prompts(self, sampler: Sampler, prompts: Sequence[Tokens]) -> None:
+        self.backbone.check_tokens(prompts)
         for i, prompt in enumerate(prompts, 1):
-            voice.check(prompt, f"Prompt {i}")
+            sampler.check(prompt, f"Prompt {i}")
 
-    def _scorer(self, unit: int = 1, temperature: float = 1.0) -> Scorer:
-        """`unit` samples make one of the rows that `micro_batch_size_per_gpu` counts."""
+    # Learning
+
+    @classmethod
+    @abstractmethod
+    def train_together(
+        cls, agents: Sequence[Self], data: DataLoader, batches: Sequence[Sequence[Row]]
+    ) -> list[TrainResult]:
+        """Train each agent on its batch of rows. One call lets vLLM generate for them all."""
+
+    def score(self, batch: DatasetBatch) -> list[float]:
+        """For each row of data that has no `scoring_env`."""
+        raise NotImplementedError
+
+    def rows_per_step(self) -> int:
+        return self.batch_size
+
+    def check_loader(self, data: object, *others: type[DataLoader]) -> None:
+        if not isinstance(data, (*self.loaders, *others)):
+            names = " or a ".join(kind.public_name for kind in self.loaders)
+            raise UsageError(f"{self.algo} needs a {names}, not {type(data).__name__}.")
+
+    def set_reference_policy(self, reference_update_tracker: int | None = None) -> None:
+        """Make the present policy the reference. Given a count of epochs, only when that grows."""
+        if reference_update_tracker is None or reference_update_tracker > self.reference_epoch:
+            self.reference_lora = self.adapter.lora.frozen()
+            self.reference_epoch = reference_update_tracker or self.reference_epoch
+
+    def is_at_reference(self) -> bool:
+        """If so, a training pass gives the reference's log-probabilities too."""
+        return not self.adapter.dropout and self.adapter.lora.equals(self.reference_lora)
+
+    def scorer(self, samples_per_row: int = 1, temperature: float = 1.0) -> Scorer:
         rows = self.micro_batch_size_per_gpu or (1 if self.reduce_memory_peak else None)
-        shared = self.share_prompts and self._backbone.shares
-        sizes = unit, rows and rows * unit, self.gradient_checkpointing
-        return Scorer(self._backbone, self._ranks, shared, temperature, *sizes)
+        return Scorer(
+            self.backbone,
+            self.ranks,
+            share_prefixes=self.share_prompts and self.backbone.shares_prefixes,
+            temperature=temperature,
+            samples_per_row=samples_per_row,
+            samples_per_pass=rows and rows * samples_per_row,
+            recompute=self.gradient_checkpointing,
+        )
 
-    def _tensor(self, rows: Sequence[np.ndarray]) -> Tensor:
-        """Something for each scored token of some samples, as a pass has them."""
-        return torch.from_numpy(np.concatenate(rows)).to(self.device, torch.float32)
-
-    def _is_at(self, frozen: Lora | None) -> bool:
-        """Whether a training pass gives that adapter's log-probabilities, so that it needs none."""
-        return not self._adapter.dropout and self._adapter.lora.equals(frozen)
-
-    def _minibatches(self, count: int, size: int, block: int = 1) -> Iterator[np.ndarray]:
-        """Positions, in order at first. Later epochs shuffle them in whole blocks."""
-        order = np.arange(count)
+    def minibatches(self, count: int, block: int = 1) -> Iterator[np.ndarray]:
+        """Indices of rows, in order at first. Later epochs shuffle them in whole blocks."""
+        order, size = np.arange(count), self.batch_size
         for epoch in range(self.update_epochs):
             if epoch and count > size:
                 order = self.rng.permutation(order.reshape(-1, block)).ravel()
             yield from np.split(order, range(size, count, size))
 
-    def _fit(
-        self,
-        samples: Sequence[Sample],
-        terms_of: Callable[[Sequence[int]], Terms],
-        training: bool,
-        unit: int = 1,
+    def optimizer_step(
+        self, scorer: Scorer, samples: Sequence[Sample], loss_fn: LossFn
     ) -> dict[str, float]:
-        """Learn rows of `unit` samples in steps, or only measure them. `terms_of` takes the
-        positions of a step's samples.
-        """
-        self._check_tokens(sample.tokens for sample in samples)
-        scorer, steps = self._scorer(unit), []
-        if not training:
-            terms, passes = (
-                terms_of(range(len(samples))),
-                scorer.reading(self._adapter.lora, samples),
-            )
-            with torch.no_grad():
-                return self._summed([terms(scored, part) for part, scored in passes])
-        for rows in self._minibatches(len(samples) // unit, self.batch_size):
-            own = [unit * row + side for row in rows.tolist() for side in range(unit)]
-            steps.append(self._update(scorer, [samples[i] for i in own], terms_of(own)))
-        return mean_metrics(steps)
-
-    def _trained(self) -> list[tuple[Trained, float]]:
-        """Each network with its learning rate. The adapter is the first."""
-        return [(self._adapter, self.lr)]
-
-    def _update(self, scorer: Scorer, samples: Sequence[Sample], terms: Terms) -> dict[str, float]:
-        """One optimiser step on the metric `loss`. Returns the metrics, summed over the passes."""
-        adapter, trained, passes = self._adapter, self._trained(), []
-        for network, _ in trained:
+        """Accumulate the gradient over micro-batches, and step. Returns the summed metrics."""
+        adapter, trainable, parts = self.adapter, self.trainable().values(), []
+        for network, _ in trainable:
             network.zero_grad()  # an error may have cut the last step short
         seed = int(self.rng.integers(2**62)) if adapter.dropout else 0
-        for part in scorer.passes(samples):
+        for part in scorer.micro_batches(samples):
             offset = part.start << 20 if part else 0
             dropout = (adapter.dropout, seed + offset) if adapter.dropout else None
-            with scorer.learning(
-                adapter.lora, samples[part] if part else [IDLE], dropout
-            ) as scored:
-                passes += [terms(scored, part)] if part else []
-                (passes[-1]["loss"] if part else 0 * scored.features.sum()).backward()
-        metrics, factor = self._summed(passes), self._schedule_factor()
-        norms = [self._placement.step(net, lr * factor, self.max_grad_norm) for net, lr in trained]
+            micro_batch = samples[part] if part else [DUMMY_SAMPLE]
+            with scorer.forward_with_grad(adapter.lora, micro_batch, dropout) as output:
+                parts += [loss_fn(output, part)] if part else []
+                (parts[-1]["loss"] if part else 0 * output.features.sum()).backward()
+        metrics, factor = self.sum_metrics(parts), self._lr_factor()
+        norms = [self.backend.step(net, lr * factor, self.max_grad_norm) for net, lr in trainable]
         return metrics | {"grad_norm": norms[0], "lr": self.lr * factor}
 
-    def _schedule_factor(self) -> float:
-        if not self.schedule_steps:
+    def _lr_factor(self) -> float:
+        """A linear warm-up, then a cosine decay. It is never zero."""
+        if not (steps := self.schedule_steps):
             return 1.0
-        if self.updates == self.schedule_steps:
-            _log.warning(
-                "The schedule's %d steps are over, and lr stays at its last.", self.updates
-            )
-        return cosine_factor(self.updates, self.schedule_steps, self.warmup_proportion)
+        if self.updates == steps:
+            _log.warning("The schedule's %d steps are over, and lr stays at its last.", steps)
+        warmup, step = int(steps * self.warmup_proportion), min(self.updates, steps - 1)
+        if step < warmup:
+            return (step + 1) / (warmup + 1)
+        return (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
 
-    def _summed(self, passes: Sequence[Mapping[str, Tensor]]) -> dict[str, float]:
-        """Over every process. Those must hold the same agent, or they would drift apart."""
-        own = [{name: float(value.detach()) for name, value in terms.items()} for terms in passes]
-        identity = (self._values, self._adapter.lora.rank, self.updates)
-        parts = self._ranks.each((identity, own))
-        if any(other != identity for other, _ in parts):
+    def sum_metrics(self, parts: Sequence[Mapping[str, Tensor]]) -> dict[str, float]:
+        """Over every process's micro-batches. They must hold the same agent, or they would drift."""
+        local = [{name: float(value.detach()) for name, value in part.items()} for part in parts]
+        identity = (self.hyperparameters(), self.adapter.lora.rank, self.updates)
+        gathered = self.ranks.each((identity, local))
+        if any(other != identity for other, _ in gathered):
             raise UsageError(
                 "The processes hold different agents. Each must select and mutate alike: give them "
                 "the same fitness, and seed whatever else decides."
             )
-        every = [terms for _, part in parts for terms in part]
-        return {name: sum(terms[name] for terms in every) for name in every[0]}
+        every = [part for _, found in gathered for part in found]
+        return {name: sum(part[name] for part in every) for name in every[0]}
+
+    # Saving
+
+    def state_dict(self) -> State:
+        """Its moments and references are shared, not copied. Nothing ever writes to those."""
+        return super().state_dict() | {
+            **self.processor.state_dict(),
+            "model": self.backbone.identity() | {"ends": list(self._end_tokens)},
+            "adapter": self.adapter.state(),
+            "start": self.initial_lora and self.initial_lora.state(),
+            "reference": self.reference_lora and self.reference_lora.state(),
+            "reference_pass": self.reference_epoch,
+            "place": [self.data_fingerprint, self.data_position],
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        if state["algo"] == self.algo:
+            self.backbone.check_identity(state["model"])
+        super().load_state_dict(state)
+        self.processor.load_state_dict(state)
+        self.adapter, self._peft_view = Adapter.from_state(state["adapter"], self.device), None
+        self.initial_lora, self.reference_lora = (
+            state[name] and Lora.from_state(state[name], self.device)
+            for name in ("start", "reference")
+        )
+        self.reference_epoch = state["reference_pass"]
+        self.data_fingerprint, self.data_position = state["place"]
+        self._end_tokens = list(state["model"].get("ends", self._end_tokens))
+
+    def blank(self) -> Self:
+        twin = copy.copy(self)
+        mutable = list | dict | set | TextProcessor
+        copies = {k: copy.copy(v) for k, v in vars(self).items() if isinstance(v, mutable)}
+        vars(twin).update(copies, rng=copy.deepcopy(self.rng))
+        return twin
+
+    @classmethod
+    def blank_for(cls, state: State, device: str | torch.device, **objects: Any) -> Self:
+        known = ("model", "actor_network", "model_config", "tokenizer", *BACKEND_KEYWORDS)
+        refuse_unknown("keyword", objects, known)
+        model = objects.pop("model", None)
+        model = objects.pop("actor_network", model)
+        if not isinstance(model, nn.Module):
+            if not (model := model or state["model"]["name"]):
+                raise UsageError(
+                    "This agent's model is a Python object, which is not stored as data. Pass it "
+                    "again, as model=..."
+                )
+            given = model_settings(objects.get("model_config"))
+            objects["model_config"] = settings_to_reopen(locate(model), state["model"], given)
+        return cls(actor_network=model, device=device, **objects)
+
+    def save_checkpoint(self, path: PathLike, weights_only: bool = False) -> None:
+        """`path` becomes a folder: `agent.safetensors`, and `adapter/` in peft's format.
+
+        `weights_only` leaves out the optimiser, which starts anew after loading.
+        """
+        saved, file = self, _agent_file(path)
+        if file.parent.is_file():
+            raise UsageError(f"A language agent is saved as a folder, but {path} is a file.")
+        if weights_only:
+            saved = self.clone()
+            for network, _ in saved.trainable().values():
+                network.moments = []
+        EvolvableAlgorithm.save_checkpoint(saved, file)
+        generation = self._generation_config(self.processor.end_tokens)
+        folder = file.with_name("adapter")
+        save_peft_folder(folder, self.backbone, self.adapter, self.processor, generation)
+
+    def load_checkpoint(self, path: PathLike) -> None:
+        super().load_checkpoint(_agent_file(path))
+
+    @classmethod
+    def load(cls, path: PathLike, device: str | torch.device = "cpu", **objects: object) -> Self:
+        """A `model` or `tokenizer` that has no name, or has moved, is passed again."""
+        return super().load(_agent_file(path), device, **objects)
+
+    def export_merged(self, folder: PathLike) -> None:
+        """Write a plain model of transformers, with its tokenizer, that answers as `act` does."""
+        parts = self.backbone, self.adapter.lora, self.processor
+        save_merged_model(Path(folder).expanduser(), *parts, self._generation_config)
+
+    def _generation_config(self, end_tokens: Iterable[int]) -> GenerationConfig:
+        """Under which transformers answers as `act` does. The model's own would sample."""
+        sampling = self.sampling_params({*self._end_tokens, *end_tokens})
+        defaults, limit = self.backbone.model.generation_config, self.max_output_tokens
+        if self.on_policy and not self.max_model_len:  # its score rests on the default limit too
+            limit = self.output_limit()
+        return GenerationConfig(
+            do_sample=False,
+            bos_token_id=defaults.bos_token_id,
+            eos_token_id=sorted(sampling.end_tokens) or None,
+            pad_token_id=defaults.pad_token_id,
+            repetition_penalty=sampling.repetition_penalty,
+            min_new_tokens=sampling.min_tokens or None,
+            max_new_tokens=limit,
+            max_length=None if limit else self.max_length(),
+        )
+
+    def clean_up(self) -> None:
+        """Drop what can be derived again. The model itself goes with the last agent on it."""
+        self._peft_view = None
+        self.backbone.logprob_cache.clear()
+        super().clean_up()
 
 
-def judge(agents: Sequence[LLMAlgorithm], gym: Gym, rows: Sequence[Row]) -> list[list[float]]:
-    """Each agent's score on each row. It changes nothing, and draws nothing."""
-    if (referee := gym._referee) is None:
-        return [agent._judge(agent._batch_of(gym, rows)) for agent in agents]
+def evaluate_agents(
+    agents: Sequence[LLMAlgorithm], data: DataLoader, rows: Sequence[Row]
+) -> list[list[float]]:
+    """Each agent's score on each row. It changes nothing, and draws no random number."""
+    if (env := data.scoring_env) is None:
+        return [agent.score(data.batch(rows, agent.max_length())) for agent in agents]
     scores: list[list[float]] = [[] for _ in agents]
-    voices = [agent._voice_in(referee) for agent in agents]
-    for start in range(0, len(rows), _JUDGED_TOGETHER):
-        players = [Player(voice, rows[start : start + _JUDGED_TOGETHER]) for voice in voices]
-        for own, episodes in zip(scores, play(players, referee, agents[0]._ranks), strict=True):
-            own += [sum(episode.rewards) for episode in episodes]
+    samplers = [agent.sampler(env.format, env.max_context_length) for agent in agents]
+    for start in range(0, len(rows), _EVALUATED_AT_ONCE):
+        requests = [RolloutRequest(s, rows[start : start + _EVALUATED_AT_ONCE]) for s in samplers]
+        rollouts = collect_rollouts(requests, env, agents[0].ranks)
+        for returns, trajectories in zip(scores, rollouts, strict=True):
+            returns += [sum(trajectory.rewards) for trajectory in trajectories]
     return scores
 
 
-def mean_metrics(steps: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+def mean_metrics(steps: Iterable[Mapping[str, _T]]) -> dict[str, _T | float]:
     """Each number's mean over the steps that have it, and the last of anything else."""
-    values = defaultdict(list)
+    columns = defaultdict(list)
     for step in steps:
         for name, value in step.items():
-            values[name].append(value)
-    return {k: sum(v) / len(v) if isinstance(v[-1], float) else v[-1] for k, v in values.items()}
+            columns[name].append(value)
+    means = dict[str, _T | float]()
+    for name, values in columns.items():
+        numbers = [value for value in values if isinstance(value, float)]
+        means[name] = sum(numbers) / len(numbers) if numbers else values[-1]
+    return means
+
+
+def export_merged(agent: Algorithm, folder: PathLike) -> None:
+    if not isinstance(agent, LLMAlgorithm):
+        raise UsageError(f"Only a language agent can be merged, and this is a {agent.algo}.")
+    agent.export_merged(folder)
+
+
+def _agent_file(path: PathLike) -> Path:
+    path = Path(path).expanduser()
+    return path if path.name == AGENT_FILE else path / AGENT_FILE

@@ -1,28 +1,25 @@
 """Direct preference optimisation (Rafailov et al., 2023)."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from agilerl.plugin_api import Hyperparameter, RLParameter
 from agilerl_llm import losses
-from agilerl_llm.algorithms.base import LLMAlgorithm, Terms
-from agilerl_llm.algorithms.tensors import responses_of
-from agilerl_llm.data.gyms import PreferenceGym
-from agilerl_llm.model.scoring import Pass, Sample
-
-__all__ = ["DPO"]
+from agilerl_llm.algorithms.base import LLMAlgorithm, LossFn
+from agilerl_llm.algorithms.supervised import SupervisedAlgorithm
+from agilerl_llm.batch import DatasetBatch
+from agilerl_llm.data.loaders import PreferenceLoader
+from agilerl_llm.model.scoring import ForwardPass
 
 _ROUNDING = 1e-4
 
 
-class DPO(LLMAlgorithm):
+class DPO(SupervisedAlgorithm):
     """Raises each chosen response over the rejected one, relative to the reference."""
 
     algo = "DPO"
-    _gyms = (PreferenceGym,)
+    loaders = (PreferenceLoader,)
+    samples_per_row = 2
 
     lr = LLMAlgorithm.lr.with_default(5e-5, search=RLParameter(5e-6, 3e-4, 0.5, 2))
     beta = Hyperparameter(
@@ -30,35 +27,26 @@ class DPO(LLMAlgorithm):
     )
     nll_alpha = Hyperparameter(0.0, "The weight of SFT's loss on the chosen response.", low=0)
 
-    def learn(self, batch: Mapping[str, Any], training: bool = True) -> dict[str, float]:
-        """Takes a batch of `PreferenceGym`. Out of training it only measures."""
-        samples = self._samples(batch)
-        self._note_format(batch, training)
-        return self._fit(samples, lambda rows: self._terms([samples[i] for i in rows]), training, 2)
-
-    def _samples(self, batch: Mapping[str, Any]) -> list[Sample]:
-        """They alternate: chosen, rejected."""
-        return responses_of(batch, PreferenceGym._prefixes, self._context(), self._ranks)
-
-    def _terms(self, samples: Sequence[Sample]) -> Terms:
-        scorer, pairs, liger = self._scorer(unit=2), len(samples) // 2, self._liger
+    def loss_fn(self, batch: DatasetBatch) -> LossFn:
+        samples, scorer, liger = batch.samples, self.scorer(self.samples_per_row), self.liger
+        pairs = len(samples) // 2
         nll_weight = self.nll_alpha * pairs / sum(len(sample.scored) for sample in samples[::2])
-        frozen = None
-        if not self._is_at(self._reference):
-            if liger:  # it takes the reference's features, not its log-probabilities
-                frozen = scorer.each(self._reference, samples, lambda scored: scored.features)
-            else:
-                frozen = scorer.remembered(self._reference, samples)
+        if self.is_at_reference():
+            frozen = None
+        elif liger:  # it takes the reference's features, not its log-probabilities
+            frozen = scorer.per_sample(self.reference_lora, samples, lambda output: output.features)
+        else:
+            frozen = scorer.cached_logprobs(self.reference_lora, samples)
 
-        def terms(scored: Pass, part: slice) -> dict[str, Tensor]:
-            own = scored.features if liger else scored.logprobs
-            reference = torch.cat(frozen[part]) if frozen else own.detach()
+        def loss_fn(output: ForwardPass, part: slice) -> dict[str, Tensor]:
+            policy = output.features if liger else output.logprobs
+            reference = torch.cat(frozen[part]) if frozen else policy.detach()
             if liger:
-                loss, gains = liger.preference(scored, reference, self.beta, nll_weight)
+                loss, gains = liger.preference(output, reference, self.beta, nll_weight)
             else:
-                gains = scored.spread(own - reference).sum(1)
+                gains = output.pad(policy - reference).sum(1)  # [samples]
                 loss = losses.dpo(losses.margins(gains), self.beta).sum()
-                loss = loss - nll_weight * scored.logp[::2].sum()
+                loss = loss - nll_weight * output.logp[::2].sum()
             return {
                 "loss": loss / pairs,
                 "accuracy": _correct(losses.margins(gains)).sum() / pairs,
@@ -66,17 +54,16 @@ class DPO(LLMAlgorithm):
                 "rejected_reward": self.beta * gains[1::2].sum() / pairs,
             }
 
-        return terms
+        return loss_fn
 
-    def _judge(self, batch: Mapping[str, Any]) -> list[float]:
+    def score(self, batch: DatasetBatch) -> list[float]:
         """Against the policy that it started from, so that all members have the same measure."""
-        samples, scorer, lora = self._samples(batch), self._scorer(unit=2), self._adapter.lora
-        if lora.equals(self._start):
+        samples, scorer, lora = batch.samples, self.scorer(self.samples_per_row), self.adapter.lora
+        if lora.equals(self.initial_lora):
             return [0.5] * (len(samples) // 2)
-        pairs = zip(
-            scorer.each(lora, samples), scorer.remembered(self._start, samples), strict=True
-        )
-        gains = torch.stack([(own - start).sum() for own, start in pairs])
+        now = scorer.per_sample(lora, samples)
+        before = scorer.cached_logprobs(self.initial_lora, samples)
+        gains = torch.stack([(a - b).sum() for a, b in zip(now, before, strict=True)])
         return _correct(losses.margins(gains)).tolist()
 
 

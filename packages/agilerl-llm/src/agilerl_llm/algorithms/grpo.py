@@ -4,29 +4,27 @@ import numpy as np
 
 from agilerl.plugin_api import Hyperparameter
 from agilerl_llm import losses
-from agilerl_llm.algorithms.policy import Credit, PolicyAlgorithm
-from agilerl_llm.algorithms.tensors import Rollout
-
-__all__ = ["CISPO", "GRPO", "GSPO"]
+from agilerl_llm.algorithms.policy_gradient import Advantages, PolicyGradient
+from agilerl_llm.batch import RolloutBatch
 
 
-class GRPO(PolicyAlgorithm):
-    """Plays a group of episodes for each prompt, and favours those above the group's mean."""
+class GRPO(PolicyGradient):
+    """Samples a group of completions for each prompt, and favours those above the group's mean."""
 
     algo = "GRPO"
-    _smallest_group = 2
+    min_group_size = 2
 
     loss_type = Hyperparameter("grpo", "The loss.", words=tuple(losses.POLICY_LOSSES))
-    group_size = PolicyAlgorithm.group_size.with_default(8, low=_smallest_group)
+    group_size = PolicyGradient.group_size.with_default(8, low=min_group_size)
 
     @property
-    def _loss(self) -> losses.PolicyLoss:
+    def loss(self) -> losses.PolicyLoss:
         return losses.POLICY_LOSSES[self.loss_type]
 
-    def _credit(self, rollout: Rollout) -> Credit:
-        advantages = losses.group_advantages(rollout.returns, self._loss.scaled).flatten().tolist()
-        lengths = [len(sample.scored) for sample in rollout.samples]
-        return Credit(list(map(np.full, lengths, advantages)))
+    def advantages(self, batch: RolloutBatch) -> Advantages:
+        advantages = losses.group_advantages(batch.returns, self.loss.scaled).flatten().tolist()
+        lengths = [len(sample.scored) for sample in batch.samples]
+        return Advantages(list(map(np.full, lengths, advantages)))
 
 
 class GSPO(GRPO):

@@ -1,7 +1,6 @@
 """Implicit language Q-learning (Snell et al., 2023)."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -9,20 +8,16 @@ from torch import Tensor
 from agilerl.plugin_api import Hyperparameter, RLParameter, UsageError
 from agilerl.protocols import State
 from agilerl_llm import losses
-from agilerl_llm.algorithms.base import Terms
-from agilerl_llm.algorithms.bc_lm import BC_LM
-from agilerl_llm.algorithms.critic import WithCritic
-from agilerl_llm.algorithms.member import PathLike
-from agilerl_llm.algorithms.tensors import dialogues_of
-from agilerl_llm.model.generation import Guide
-from agilerl_llm.model.heads import read_heads
-from agilerl_llm.model.scoring import Pass, Sample, Scorer, picked
-from agilerl_llm.model.token_values import token_values
-
-__all__ = ["ILQL"]
+from agilerl_llm.algorithms.base import LossFn
+from agilerl_llm.algorithms.sft import BC_LM
+from agilerl_llm.batch import DatasetBatch, Sample
+from agilerl_llm.model.generation import LogitBias
+from agilerl_llm.model.loading import PathLike
+from agilerl_llm.model.networks import TrainableModule, ValueHeads, apply_heads, token_values
+from agilerl_llm.model.scoring import ForwardPass, Scorer, target_logprobs
 
 
-class ILQL(WithCritic, BC_LM):
+class ILQL(BC_LM):
     """Clones the logged behaviour, learns the value of each token, and leans to the valuable ones.
 
     The heads are V and two of Q. They count in standard deviations of the logged returns.
@@ -30,6 +25,10 @@ class ILQL(WithCritic, BC_LM):
 
     algo = "ILQL"
 
+    lr_critic = Hyperparameter(
+        1e-3, "The value heads' step size.", above=0, search=RLParameter(2e-4, 5e-3, 0.5, 2)
+    )
+    gamma = Hyperparameter(1.0, "The discount from one turn to the next.", low=0, high=1)
     beta = Hyperparameter(
         8.0, "In decoding, the weight of a token's value.", low=0, search=RLParameter(2, 32, 0.5, 2)
     )
@@ -39,77 +38,74 @@ class ILQL(WithCritic, BC_LM):
     alpha = Hyperparameter(0.05, "How far the target heads move in a step.", above=0, high=1)
     cql_weight = Hyperparameter(0.01, "Of the term that lowers Q for tokens not logged.", low=0)
 
-    def _build(self, *parts: Any) -> None:
-        super()._build(*parts)
-        self._table = token_values(self._backbone.output_layer(self.algo))
-        self._add_heads([1, self._table.width, self._table.width])
-        self._targets = self._heads.frozen()
+    def build_networks(self) -> None:
+        layer = self.backbone.output_layer(self.algo)
+        self._q_table = token_values(layer)
+        outputs, seed = [1, self._q_table.width, self._q_table.width], int(self.rng.integers(2**63))
+        self.critic = ValueHeads.new(layer.in_features, outputs, seed, self.device)
+        self._target_heads = self.critic.frozen()
 
-    def learn(self, batch: Mapping[str, Any], training: bool = True) -> dict[str, float]:
-        """Takes a batch of `DialogueGym`. Out of training it only measures."""
-        rollout = dialogues_of(batch, self._context(), self._ranks)
-        samples, unit = rollout.samples, batch.get("return_std", 1.0)
-        if not unit:
+    def trainable(self) -> dict[str, tuple[TrainableModule, float]]:
+        return super().trainable() | {"critic": (self.critic, self.lr_critic)}
+
+    def loss_fn(self, batch: DatasetBatch) -> LossFn:
+        if not batch.return_std:
             raise UsageError(
                 "Every logged dialogue has the same return, so ILQL has no values to learn. Give "
                 "a `reward` column (--columns reward=NAME), or use BC_LM."
             )
-        self._note_format(batch, training)
-        steps = list(map(self._by_token, samples, rollout.rewards))
-        for rewards, _ in steps:
+        transitions = [
+            losses.token_rewards(sample.turns, rewards, self.gamma)
+            for sample, rewards in zip(batch.samples, batch.rewards, strict=True)
+        ]
+        for rewards, _ in transitions:
             # With a discount, a constant at the end would change which dialogue is best.
-            rewards[-1:] -= batch.get("return_mean", 0.0) if self.gamma == 1 else 0
-            rewards /= unit
+            rewards[-1:] -= batch.return_mean if self.gamma == 1 else 0
+            rewards /= batch.return_std
+        cloning, table, tokens = super().loss_fn(batch), self._q_table, batch.scored_tokens
 
-        def terms_of(rows: Sequence[int]) -> Terms:
-            return self._value_terms([samples[i] for i in rows], [steps[i] for i in rows])
-
-        return self._fit(samples, terms_of, training)
-
-    def _value_terms(self, samples: Sequence[Sample], steps: Sequence[Any]) -> Terms:
-        cloning, table = self._terms(samples), self._table
-        tokens = sum(len(sample.scored) for sample in samples)
-
-        def terms(scored: Pass, part: slice) -> dict[str, Tensor]:
-            rewards, discounts = map(self._tensor, zip(*steps[part], strict=True))
-            v, *queries = self._heads(scored.features)
-            v, said = v[:, 0], scored.targets
+        def loss_fn(output: ForwardPass, part: slice) -> dict[str, Tensor]:
+            rewards, discounts = map(output.rows_from, zip(*transitions[part], strict=True))
+            v, *queries = self.critic(output.features)
+            v, actions = v[:, 0], output.targets
             # The next row is the next token's, and after a dialogue's last the discount is zero.
             target = rewards + discounts * v.detach().roll(-1)
-            frozen = read_heads(self._targets, scored.features.detach())[1:]
-            q = torch.minimum(*(table.of(query, said) for query in frozen))
-            errors = torch.stack([table.of(query, said) for query in queries]) - target
-            parts = {
-                "cloning_loss": cloning(scored, part)["loss"],
+            target_queries = apply_heads(self._target_heads, output.features.detach())[1:]
+            q = torch.minimum(*(table.of(query, actions) for query in target_queries))
+            errors = torch.stack([table.of(query, actions) for query in queries]) - target
+            terms = {
+                "cloning_loss": cloning(output, part)["loss"],
                 "q_loss": errors.square().sum() / tokens,
                 "v_loss": losses.expectile(q - v, self.tau).sum() / tokens,
             }
-            loss = torch.stack(list(parts.values())).sum()
+            loss = torch.stack(list(terms.values())).sum()
             if self.cql_weight:
-                logp = picked(torch.cat(queries), said.repeat(2), table.of_all, table.size)
-                parts["cql_loss"] = -logp.sum() / tokens
-                loss = loss + self.cql_weight * parts["cql_loss"]
-            return parts | {"loss": loss}
+                both = torch.cat(queries), actions.repeat(2)
+                terms["cql_loss"] = -target_logprobs(*both, table.of_all, table.size).sum() / tokens
+                loss = loss + self.cql_weight * terms["cql_loss"]
+            return terms | {"loss": loss}
 
-        return terms
+        return loss_fn
 
-    def _update(self, scorer: Scorer, samples: Sequence[Sample], terms: Terms) -> dict[str, float]:
-        metrics = super()._update(scorer, samples, terms)
-        pairs = zip(self._targets, self._heads.weights, strict=True)
-        self._targets = [target.lerp(own.detach(), self.alpha) for target, own in pairs]
+    def optimizer_step(
+        self, scorer: Scorer, samples: Sequence[Sample], loss_fn: LossFn
+    ) -> dict[str, float]:
+        metrics = super().optimizer_step(scorer, samples, loss_fn)
+        pairs = zip(self._target_heads, self.critic.weights, strict=True)
+        self._target_heads = [target.lerp(online.detach(), self.alpha) for target, online in pairs]
         return metrics
 
-    def _guide(self) -> Guide:
+    def logit_bias(self) -> LogitBias:
         """β(Q - V), without V, which is the same for every token."""
-        targets, table, beta = self._targets, self._table, self.beta
+        heads, table, beta = self._target_heads, self._q_table, self.beta
         return lambda features: (
-            beta * torch.minimum(*map(table.of_all, read_heads(targets, features)[1:]))
+            beta * torch.minimum(*map(table.of_all, apply_heads(heads, features)[1:]))
         )
 
-    def _logprobs(self, scored: Pass) -> Tensor:
-        logits, guide = self._backbone.logits, self._guide()
-        return picked(
-            scored.features, scored.targets, lambda x: logits(x) + guide(x), self._table.size
+    def policy_logprobs(self, output: ForwardPass) -> Tensor:
+        logits, bias = self.backbone.logits, self.logit_bias()
+        return target_logprobs(
+            output.features, output.targets, lambda x: logits(x) + bias(x), self._q_table.size
         )
 
     def export_merged(self, folder: PathLike) -> None:
@@ -119,8 +115,10 @@ class ILQL(WithCritic, BC_LM):
         )
 
     def state_dict(self) -> State:
-        return super().state_dict() | {"targets": list(self._targets)}
+        heads = {"critic": self.critic.state(), "targets": list(self._target_heads)}
+        return super().state_dict() | heads
 
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
-        self._targets = [target.to(self.device) for target in state["targets"]]
+        self.critic = ValueHeads.from_state(state["critic"], self.device)
+        self._target_heads = [target.to(self.device) for target in state["targets"]]

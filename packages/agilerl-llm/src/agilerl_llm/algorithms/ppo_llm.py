@@ -1,29 +1,32 @@
 """Proximal policy optimisation for a language model (Ziegler et al., 2019)."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from agilerl.plugin_api import Hyperparameter
+from agilerl.plugin_api import Hyperparameter, RLParameter
 from agilerl.protocols import State
 from agilerl_llm import losses
-from agilerl_llm.algorithms.base import LLMAlgorithm, Terms
-from agilerl_llm.algorithms.critic import WithCritic
-from agilerl_llm.algorithms.policy import Credit, PolicyAlgorithm
-from agilerl_llm.algorithms.tensors import Rollout
-from agilerl_llm.model.scoring import Pass
-
-__all__ = ["LLMPPO"]
+from agilerl_llm.algorithms.base import LLMAlgorithm, LossFn
+from agilerl_llm.algorithms.policy_gradient import Advantages, PolicyGradient
+from agilerl_llm.batch import RolloutBatch
+from agilerl_llm.model.networks import TrainableModule, ValueHeads
+from agilerl_llm.model.scoring import ForwardPass
 
 
-class LLMPPO(WithCritic, PolicyAlgorithm):
-    """Favours each decision, a turn or a token, by how much better it did than its value."""
+class LLMPPO(PolicyGradient):
+    """Favours each decision, a turn or a token, by how much better it did than its value.
+
+    The value head reads the policy's own features, so that one forward pass serves both.
+    """
 
     algo = "LLMPPO"
     schedule = (32_768, 512)
 
+    lr_critic = Hyperparameter(
+        1e-3, "The value heads' step size.", above=0, search=RLParameter(2e-4, 5e-3, 0.5, 2)
+    )
+    gamma = Hyperparameter(1.0, "The discount from one turn to the next.", low=0, high=1)
     lr_actor = LLMAlgorithm.lr.with_default(LLMAlgorithm.lr.default)
     lr = lr_actor
     gae_lambda = Hyperparameter(0.95, "GAE's trace, from one decision to the next.", low=0, high=1)
@@ -32,64 +35,66 @@ class LLMPPO(WithCritic, PolicyAlgorithm):
         "turn", "What counts as one decision.", words=("turn", "token")
     )
 
-    def _build(self, *parts: Any) -> None:
-        super()._build(*parts)
-        self._add_heads([1])
-        self._unit = 0.0
-        """The largest return so far. The head counts in these, so that rewards need no scaling."""
+    def build_networks(self) -> None:
+        width = self.backbone.output_layer(self.algo).in_features
+        self.critic = ValueHeads.new(width, [1], int(self.rng.integers(2**63)), self.device)
+        self._return_scale = 0.0
+        """The largest return so far. Values count in these, so that rewards need no scaling."""
 
-    def _estimates(self, scored: Pass) -> Tensor:
-        return self._heads(scored.features)[0][:, 0]
+    def trainable(self) -> dict[str, tuple[TrainableModule, float]]:
+        return super().trainable() | {"critic": (self.critic, self.lr_critic)}
 
-    def _credit(self, rollout: Rollout) -> Credit:
-        unit = self._grow_unit(
-            max(np.abs(own[::-1].cumsum()).max(initial=0) for own in rollout.rewards)
-        )
-        estimates = self._scorer().each(self._adapter.lora, rollout.samples, self._estimates)
-        advantages, decisions, targets = [], [], []
-        for sample, rewards, own in zip(rollout.samples, rollout.rewards, estimates, strict=True):
+    def values(self, output: ForwardPass) -> Tensor:
+        """[rows]"""
+        return self.critic(output.features)[0][:, 0]
+
+    def advantages(self, batch: RolloutBatch) -> Advantages:
+        scale = self._rescale(max(np.abs(r[::-1].cumsum()).max(initial=0) for r in batch.rewards))
+        estimates = self.scorer().per_sample(self.adapter.lora, batch.samples, self.values)
+        advantages, decisions, targets, firsts = [], [], [], []
+        for sample, rewards, estimate in zip(batch.samples, batch.rewards, estimates, strict=True):
             if self.advantage_granularity == "turn":
                 decision, discounts = sample.turns, np.full_like(rewards, self.gamma)
             else:
                 decision = np.arange(len(sample.scored))
-                rewards, discounts = self._by_token(sample, rewards)
-            # A decision's value is read before its first token.
-            values = own.cpu().numpy()[np.diff(decision, prepend=-1) > 0]
-            found = losses.generalised_advantages(
-                rewards / unit, values, discounts, self.gae_lambda
-            )
-            advantages.append(found)
+                rewards, discounts = losses.token_rewards(sample.turns, rewards, self.gamma)
+            first = (
+                np.diff(decision, prepend=-1) > 0
+            )  # a value is read before a decision's first token
+            values = estimate.cpu().numpy()[first]
+            gae = losses.generalised_advantages(rewards / scale, values, discounts, self.gae_lambda)
+            advantages.append(gae)
             decisions.append(decision)
-            targets.append((found + values)[decision])
-        firsts = [np.diff(decision, prepend=-1) > 0 for decision in decisions]
+            targets.append((gae + values)[decision])
+            firsts.append(first)
 
-        def critic(rows: list[int]) -> Terms:
-            count = sum(firsts[i].sum() for i in rows)
+        def value_loss(indices: list[int]) -> LossFn:
+            count = sum(firsts[i].sum() for i in indices)
 
-            def terms(scored: Pass, part: slice) -> dict[str, Tensor]:
-                target, first = (
-                    self._tensor([x[i] for i in rows[part]]) for x in (targets, firsts)
-                )
-                error = (first * (self._estimates(scored) - target).square()).sum() / (2 * count)
+            def loss_fn(output: ForwardPass, part: slice) -> dict[str, Tensor]:
+                target = output.rows_from([targets[i] for i in indices[part]])
+                first = output.rows_from([firsts[i] for i in indices[part]])
+                error = (first * (self.values(output) - target).square()).sum() / (2 * count)
                 return {"loss": self.vf_coef * error, "value_loss": error}
 
-            return terms
+            return loss_fn
 
         pairs = zip(losses.whitened(advantages), decisions, strict=True)
-        return Credit([own[decision] for own, decision in pairs], critic)
+        return Advantages([gae[decision] for gae, decision in pairs], value_loss)
 
     @torch.no_grad()
-    def _grow_unit(self, largest: float) -> float:
-        """Values stay what they were."""
-        if largest > self._unit:
-            for weight in self._heads.weights[-2:]:
-                weight.mul_(self._unit / largest)
-            self._unit = float(largest)
-        return self._unit or 1.0
+    def _rescale(self, largest_return: float) -> float:
+        """The last layer shrinks as the scale grows, so that values stay what they were."""
+        if largest_return > self._return_scale:
+            for weight in self.critic.weights[-2:]:
+                weight.mul_(self._return_scale / largest_return)
+            self._return_scale = float(largest_return)
+        return self._return_scale or 1.0
 
     def state_dict(self) -> State:
-        return super().state_dict() | {"unit": self._unit}
+        return super().state_dict() | {"critic": self.critic.state(), "unit": self._return_scale}
 
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
-        self._unit = state["unit"]
+        self.critic = ValueHeads.from_state(state["critic"], self.device)
+        self._return_scale = state["unit"]

@@ -4,13 +4,11 @@ import numpy as np
 
 from agilerl.plugin_api import Hyperparameter
 from agilerl_llm import losses
-from agilerl_llm.algorithms.policy import Credit, PolicyAlgorithm
-from agilerl_llm.algorithms.tensors import Rollout
-
-__all__ = ["LLMREINFORCE"]
+from agilerl_llm.algorithms.policy_gradient import Advantages, PolicyGradient
+from agilerl_llm.batch import RolloutBatch
 
 
-class LLMREINFORCE(PolicyAlgorithm):
+class LLMREINFORCE(PolicyGradient):
     """Favours each turn by how far the return from there on lies above the batch's mean."""
 
     algo = "LLMREINFORCE"
@@ -18,10 +16,10 @@ class LLMREINFORCE(PolicyAlgorithm):
 
     gamma = Hyperparameter(1.0, "The discount from one turn to the next.", low=0, high=1)
 
-    def _credit(self, rollout: Rollout) -> Credit:
+    def advantages(self, batch: RolloutBatch) -> Advantages:
         returns = [
-            losses.generalised_advantages(own, np.zeros_like(own), np.full_like(own, self.gamma), 1)
-            for own in rollout.rewards
+            losses.generalised_advantages(r, np.zeros_like(r), np.full_like(r, self.gamma), 1)
+            for r in batch.rewards
         ]
-        pairs = zip(losses.whitened(returns), rollout.samples, strict=True)
-        return Credit([advantages[sample.turns] for advantages, sample in pairs])
+        pairs = zip(losses.whitened(returns), batch.samples, strict=True)
+        return Advantages([advantages[sample.turns] for advantages, sample in pairs])

@@ -1,47 +1,44 @@
-"""Supervised fine-tuning."""
+"""Supervised fine-tuning, and the same on logged dialogues."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from torch import Tensor
 
 from agilerl.plugin_api import RLParameter
-from agilerl_llm.algorithms.base import LLMAlgorithm, Terms
-from agilerl_llm.algorithms.tensors import responses_of
-from agilerl_llm.data.dealing import Gym
-from agilerl_llm.data.gyms import SFTGym
-from agilerl_llm.model.scoring import Pass, Sample
-
-__all__ = ["SFT"]
+from agilerl_llm.algorithms.base import LLMAlgorithm, LossFn
+from agilerl_llm.algorithms.supervised import SupervisedAlgorithm
+from agilerl_llm.batch import DatasetBatch
+from agilerl_llm.data.loaders import DataLoader, DialogueLoader, SFTLoader
+from agilerl_llm.model.scoring import ForwardPass
 
 
-class SFT(LLMAlgorithm):
+class SFT(SupervisedAlgorithm):
     """Lowers the mean negative log-probability of the targets' tokens."""
 
     algo = "SFT"
-    _gyms: ClassVar[tuple[type[Gym], ...]] = (SFTGym,)
+    loaders: ClassVar[tuple[type[DataLoader], ...]] = (SFTLoader,)
 
     lr = LLMAlgorithm.lr.with_default(3e-4, search=RLParameter(5e-5, 2e-3, 0.5, 2))
     batch_size = LLMAlgorithm.batch_size.with_default(8, search=RLParameter(4, 32, 0.5, 2, int))
 
-    def learn(self, batch: Mapping[str, Any], training: bool = True) -> dict[str, float]:
-        """Takes a batch of its gym. Out of training it only measures."""
-        samples = self._samples(batch)
-        self._note_format(batch, training)
-        return self._fit(samples, lambda rows: self._terms([samples[i] for i in rows]), training)
+    def loss_fn(self, batch: DatasetBatch) -> LossFn:
+        tokens = batch.scored_tokens
+        if liger := self.liger:
+            return lambda output, part: {"loss": liger.negative_logp(output) / tokens}
+        return lambda output, part: {"loss": -output.logprobs.sum() / tokens}
 
-    def _samples(self, batch: Mapping[str, Any]) -> list[Sample]:
-        return responses_of(batch, SFTGym._prefixes, self._context(), self._ranks)
-
-    def _terms(self, samples: Sequence[Sample]) -> Terms:
-        tokens = sum(len(sample.scored) for sample in samples)
-        if liger := self._liger:
-            return lambda scored, part: {"loss": liger.negative_logp(scored) / tokens}
-        return lambda scored, part: {"loss": -scored.logprobs.sum() / tokens}
-
-    def _judge(self, batch: Mapping[str, Any]) -> list[float]:
-        found = self._scorer().each(self._adapter.lora, self._samples(batch), self._logprobs)
+    def score(self, batch: DatasetBatch) -> list[float]:
+        found = self.scorer().per_sample(self.adapter.lora, batch.samples, self.policy_logprobs)
         return [float(logp.mean()) for logp in found]
 
-    def _logprobs(self, scored: Pass) -> Tensor:
-        return scored.logprobs
+    def policy_logprobs(self, output: ForwardPass) -> Tensor:
+        """Under the policy that `act` decodes with."""
+        return output.logprobs
+
+
+class BC_LM(SFT):
+    """Behaviour cloning: learns all of the assistant's turns, whatever they earned."""
+
+    algo = "BC_LM"
+    schedule = (16_384, 256)
+    loaders = (DialogueLoader,)

@@ -1,14 +1,15 @@
 """DeepSpeed's ZeRO: it sums and clips gradients, takes Adam's step, and divides the model.
 
 An engine owns one set of weights of one size, but members come and go and change their rank. So
-there is an engine for each size, and a member's weights and moments visit it for a step.
+there is an engine for each size, and a member's weights and moments are copied in and out at each step.
 """
 
 import contextlib
 import functools
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -17,13 +18,18 @@ from torch.nn.utils import parameters_to_vector
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from agilerl.plugin_api import Ranks, UsageError, import_extra
-from agilerl_llm.model.trained import BETAS, EPSILON, Trained
+from agilerl.protocols import State
+from agilerl_llm.model.networks import BETAS, EPSILON, TrainableModule
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator
+    from deepspeed import DeepSpeedEngine
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 @functools.cache
-def zero_of(accelerator: Any) -> "Zero | None":
+def zero_of(accelerator: "Accelerator | None") -> "Zero | None":
     if accelerator is None or accelerator.distributed_type.value != "DEEPSPEED":
         return None
     zero = Zero(accelerator)
@@ -31,7 +37,7 @@ def zero_of(accelerator: Any) -> "Zero | None":
 
 
 class Zero:
-    def __init__(self, accelerator: Any) -> None:
+    def __init__(self, accelerator: "Accelerator") -> None:
         self._library = import_extra("deepspeed", "DeepSpeed", "deepspeed")
         self._plugin, self._device = accelerator.state.deepspeed_plugin, accelerator.device
         if not torch.distributed.is_initialized():
@@ -51,14 +57,14 @@ class Zero:
         ):
             raise UsageError("DeepSpeed can offload to the cpu here, but not to nvme.")
         self.stage: int = zero.get("stage", 0)
-        self._config: dict[str, Any] = {
+        self._config: State = {
             "zero_optimization": zero,
             "train_micro_batch_size_per_gpu": 1,
             "gradient_clipping": 1.0,
             "zero_force_ds_cpu_optimizer": False,
             "steps_per_print": 2**62,
         }
-        self._engines: dict[int, tuple[Any, torch.optim.Adam]] = {}
+        self._engines: dict[int, tuple[DeepSpeedEngine, torch.optim.Adam]] = {}
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
@@ -76,7 +82,7 @@ class Zero:
             raise UsageError("ZeRO stage 3 finds no layers to divide in this model. Use stage 2.")
         return _Shards(layers, self._library.zero, self._config, self._device)
 
-    def step(self, network: Trained, lr: float, max_norm: float) -> float:
+    def step(self, network: TrainableModule, lr: float, max_norm: float) -> float:
         """As `network.step` would, on the sum of every process's gradient."""
         tools, parameters = self._library.utils, list(network.parameters())
         sizes = [parameter.numel() for parameter in parameters]
@@ -109,7 +115,7 @@ class Zero:
         network.zero_grad()
         return float(engine.get_global_grad_norm())
 
-    def _engine(self, size: int) -> tuple[Any, torch.optim.Adam]:
+    def _engine(self, size: int) -> tuple["DeepSpeedEngine", torch.optim.Adam]:
         if size not in self._engines:
             slot = _Slot(size, self._device)
             adam = torch.optim.Adam(slot.parameters(), betas=BETAS, eps=EPSILON)
@@ -139,7 +145,7 @@ class _Shards:
     """The layers keep only the shapes of their weights, which is all that LoRA needs of them."""
 
     def __init__(
-        self, layers: Sequence[nn.Module], zero: Any, config: Any, device: torch.device
+        self, layers: Sequence[nn.Module], zero: ModuleType, config: State, device: torch.device
     ) -> None:
         self._zero = zero
         self._parts: dict[nn.Module, dict[str, nn.Parameter]] = {}
@@ -155,7 +161,7 @@ class _Shards:
             )
 
     @contextlib.contextmanager
-    def whole(self, layers: Sequence[nn.Module]) -> Iterator[None]:
+    def gathered(self, layers: Sequence[nn.Module]) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
             for layer in filter(self._parts.__contains__, layers):
                 parts = self._parts.pop(layer)
@@ -168,5 +174,5 @@ class _Shards:
 
 
 def _put(layer: nn.Module, name: str, value: Tensor) -> None:
-    owner, _, own = name.rpartition(".")
-    setattr(layer.get_submodule(owner), own, nn.Parameter(value, False))
+    owner, _, attribute = name.rpartition(".")
+    setattr(layer.get_submodule(owner), attribute, nn.Parameter(value, False))

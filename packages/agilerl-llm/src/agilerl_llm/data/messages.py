@@ -12,19 +12,19 @@ from dataclasses import replace
 from typing import Any, cast
 
 from agilerl.plugin_api import UsageError
-from agilerl_llm.data.code import brief
 from agilerl_llm.data.tables import Table
 from agilerl_llm.data.transcript import shared_length
+from agilerl_llm.data.user_code import brief
 
 _log = logging.getLogger("agilerl")
 Message = dict[str, Any]
 Messages = list[Message]
-Options = dict[str, object]
+TemplateOptions = dict[str, object]
 """What a chat template gets besides the messages."""
 SYSTEM = "system"
 OPTION_COLUMNS = ("tools", "chat_template_kwargs")
 CALLS = ("tool_calls", "function_call", "function_calls")
-BEYOND_CONTENT = (*CALLS, "reasoning_content", "reasoning", "thinking")
+EXTRA_FIELDS = (*CALLS, "reasoning_content", "reasoning", "thinking")
 """Fields in which the assistant says something."""
 USUAL_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _ROLES = {"human": "user", **dict.fromkeys(("gpt", "model", "bot", "ai"), "assistant")}
@@ -53,13 +53,13 @@ def _message(given: object) -> Message | None:
     for key, value in given.items():
         usual = str(key).strip().lower()
         usual = _SHAREGPT.get(usual, usual) if given.keys() >= _SHAREGPT.keys() else usual
-        if usual in ("role", "content", "reward", "weight", *BEYOND_CONTENT):
+        if usual in ("role", "content", "reward", "weight", *EXTRA_FIELDS):
             key = usual
-        if key == "content" or (value is not None and (value or key not in BEYOND_CONTENT)):
+        if key == "content" or (value is not None and (value or key not in EXTRA_FIELDS)):
             message[key] = value
     if not isinstance(role := message.get("role"), str):
         return None
-    if "content" not in message and not any(field in message for field in BEYOND_CONTENT):
+    if "content" not in message and not any(field in message for field in EXTRA_FIELDS):
         return None
     role = unicodedata.normalize("NFKC", role).strip().lower()
     if role not in USUAL_ROLES and (near := difflib.get_close_matches(role, USUAL_ROLES, 1, 0.85)):
@@ -69,7 +69,7 @@ def _message(given: object) -> Message | None:
         message["content"] = json.dumps(content)
     elif content is None and not any(field in message for field in CALLS):
         message["content"] = ""
-    elif isinstance(content, list | Mapping) and role != "tool" and not is_parts(content):
+    elif isinstance(content, list | Mapping) and role != "tool" and not is_text_parts(content):
         raise UsageError(f"Only text can be a message's content, not {brief(content)}.")
     if "tool_calls" in message:
         message["tool_calls"] = list(map(_call, _objects(message["tool_calls"], "tool_calls")))
@@ -86,7 +86,7 @@ def _call(call: Message) -> Message:
     return call
 
 
-def is_parts(content: object) -> bool:
+def is_text_parts(content: object) -> bool:
     return isinstance(content, list) and all(
         isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
     )
@@ -95,13 +95,13 @@ def is_parts(content: object) -> bool:
 def text_of(message: Message) -> str:
     if isinstance(content := message["content"], str):
         return content
-    if is_parts(content):
+    if is_text_parts(content):
         return "\n".join(part["text"] for part in content)
     return "" if content is None else str(content)
 
 
 def is_blank(message: Message) -> bool:
-    return not text_of(message).strip() and not any(field in message for field in BEYOND_CONTENT)
+    return not text_of(message).strip() and not any(field in message for field in EXTRA_FIELDS)
 
 
 def parsed(text: str) -> object:
@@ -119,7 +119,7 @@ def messages_in(value: object, what: str) -> Messages | None:
             return None
         if (found := parsed(value)) is value and _LIKE_MESSAGES.fullmatch(value):
             raise UsageError(f"{what} looks like messages, but is not valid JSON: {brief(value)}.")
-        if isinstance(found, list) and any(_speaks(each) for each in found):
+        if isinstance(found, list) and any(_is_message(item) for item in found):
             return as_messages(found, what)
     if isinstance(value, Mapping) and "role" in value:
         return as_messages([value], what)
@@ -128,7 +128,7 @@ def messages_in(value: object, what: str) -> Messages | None:
     return None
 
 
-def _speaks(given: object) -> bool:
+def _is_message(given: object) -> bool:
     fields = (
         {str(k).strip().lower(): v for k, v in given.items()} if isinstance(given, dict) else {}
     )
@@ -136,7 +136,7 @@ def _speaks(given: object) -> bool:
     return role in (*USUAL_ROLES, *_ROLES) and not fields.keys().isdisjoint(("content", "value"))
 
 
-def options_of(values: Mapping[str, object]) -> Options:
+def options_of(values: Mapping[str, object]) -> TemplateOptions:
     """From a row's `tools` and `chat_template_kwargs`."""
     tools, keywords = map(values.get, OPTION_COLUMNS)
     if tools is None and keywords is None:
@@ -151,8 +151,8 @@ def options_of(values: Mapping[str, object]) -> Options:
 def _objects(given: object, what: str) -> Messages:
     found = parsed(given.strip()) if isinstance(given, str) else given
     found = found if isinstance(found, list | tuple) else [found] if found else []
-    listed = [parsed(each) if isinstance(each, str) else each for each in found]
-    objects = [each for each in listed if isinstance(each, dict)]
+    listed = [parsed(item) if isinstance(item, str) else item for item in found]
+    objects = [item for item in listed if isinstance(item, dict)]
     if len(objects) < len(listed):
         raise UsageError(f"`{what}` must be a list of objects, or its JSON, not {brief(given)}.")
     return objects
@@ -192,7 +192,7 @@ def without_padding(table: Table) -> Table:
 
     def clean(column: str, value: object) -> object:
         listed = value if isinstance(value, list) else []
-        talks = any(isinstance(each, dict) and each.keys() & {"role", "from"} for each in listed)
+        talks = any(isinstance(item, dict) and item.keys() & {"role", "from"} for item in listed)
         return stripped(value) if column in OPTION_COLUMNS or talks else value
 
     if not table.padded:
@@ -206,17 +206,19 @@ def first_difference(conversations: Sequence[Messages]) -> int:
     replies = [i for i, m in enumerate(conversations[0]) if m["role"] == "assistant"] or [0]
     if len(conversations) == 1:
         return replies[0]
-    return min(shared_length(*(map(_gist, messages) for messages in conversations)), replies[-1])
+    return min(
+        shared_length(*(map(_comparable, messages) for messages in conversations)), replies[-1]
+    )
 
 
-def beyond(prompts: Sequence[Messages], response: Messages) -> Messages:
+def without_prompt(prompts: Sequence[Messages], response: Messages) -> Messages:
     """The response without what it repeats of the prompt, in any of the prompt's forms."""
-    said = list(map(_gist, response))
+    said = list(map(_comparable, response))
     repeats = [
         count
         for prompt in prompts
         for count in range(1, min(len(prompt) + 1, len(response)))
-        if said[:count] == list(map(_gist, prompt[-count:]))
+        if said[:count] == list(map(_comparable, prompt[-count:]))
     ]
     rest = response[max(repeats, default=0) :]
     if "assistant" not in (rest[0]["role"], prompts[0][-1]["role"]):
@@ -227,12 +229,12 @@ def beyond(prompts: Sequence[Messages], response: Messages) -> Messages:
     return rest
 
 
-def _gist(message: Message) -> tuple[str, ...]:
-    fields = (repr(message.get(field)) for field in BEYOND_CONTENT)
+def _comparable(message: Message) -> tuple[str, ...]:
+    fields = (repr(message.get(field)) for field in EXTRA_FIELDS)
     return message["role"], text_of(message).strip(), *fields
 
 
-def followed(prompt: Messages, response: Messages) -> tuple[Messages, str]:
+def join_response(prompt: Messages, response: Messages) -> tuple[Messages, str]:
     """As one conversation. A last message of the assistant is continued, and its text is given."""
     last, first = prompt[-1], response[0]
     if last["role"] != "assistant" or first["role"] != "assistant" or "tool_calls" in last:

@@ -2,20 +2,30 @@
 
 import glob
 import gzip
+import io
+import json
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import IO, TYPE_CHECKING, Any, TypeVar
 
-from agilerl.plugin_api import TABLE_SUFFIXES, UsageError, read_table, read_text, suffix_of
-from agilerl_llm.data import text as _text
-from agilerl_llm.data.columns import Columns, listed
+from agilerl.plugin_api import (
+    TABLE_SUFFIXES,
+    UsageError,
+    read_table,
+    read_text,
+    refuse_unknown,
+    suffix_of,
+)
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 MAX_ROWS = 5_000_000
 MAX_BYTES = 2**31
@@ -25,12 +35,16 @@ _FILES = (*_JSON, ".csv", ".tsv", ".parquet", ".arrow", ".txt", ".xls", ".xlsx",
 # The owner is needed: `datasets` takes a bare "json" or "text" to mean all of the current folder.
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
+MAX_DEPTH = 100
+_Records = Iterator[tuple[int, object]]
+"""Each with its number in the source."""
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
 class Table:
     name: str
-    rows: list[dict[str, Any]]
+    rows: list[dict[str, object]]
     numbers: list[int]  # by which a user finds each row in the source, from 1
     unit: str = "row"  # what those numbers count
     padded: bool = False  # by Arrow, which gives every nested dict all keys, with None if absent
@@ -46,8 +60,60 @@ class Table:
         return replace(self, rows=rows, numbers=numbers)
 
 
+class MissingColumn(UsageError):
+    """A source lacks a column that is required."""
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Which of a source's columns are the ones that a task reads."""
+
+    required: Sequence[str]
+    optional: Sequence[str]
+    renamed: Mapping[str, str]  # from our name to the source's
+    every_row: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.renamed, Mapping):
+            raise UsageError(
+                f'columns must be a dict such as {{"{self.required[0]}": "NAME"}}, '
+                f"not {self.renamed!r}."
+            )
+        refuse_unknown("column", self.renamed, [*self.required, *self.optional])
+
+    def candidates(self, names: Sequence[_T]) -> dict[str, list[_T]]:
+        """For each of our columns that is among `names`, all that could be it."""
+        free = [name for name in names if name not in self.renamed.values()]
+        found = {}
+        for column in (*self.required, *self.optional):
+            if column in self.renamed:
+                renamed = self.renamed[column]
+                found[column] = [name for name in names if name == renamed] or _like(renamed, names)
+            else:
+                found[column] = _like(column, free)
+        return {column: matches for column, matches in found.items() if matches}
+
+    def match(self, names: Sequence[_T], source: str) -> dict[str, _T]:
+        """The source's name for each of our columns that it has."""
+        found = self.candidates(names)
+        for column in (*self.required, *self.renamed):
+            if column not in found:
+                raise MissingColumn(
+                    f"There is no column {self.renamed.get(column, column)!r} in {source}, which has "
+                    f"{_listed(names)}. Say which to use: "
+                    f'columns={{"{column}": "NAME"}} in Python, or --columns {column}=NAME.'
+                )
+        for column, matches in found.items():
+            if len(matches) > 1:
+                raise UsageError(
+                    f"More than one column of {source} could be {column!r}: {_listed(matches)}. "
+                    "Rename all but one, or give its exact name in `columns`."
+                )
+        return {column: matches[0] for column, matches in found.items()}
+
+
 def read_splits(
-    source: Any,
+    source: object,
     required: Sequence[str],
     optional: Sequence[str] = (),
     *,
@@ -101,12 +167,12 @@ def _file(path: Path, name: str, wanted: Columns) -> Table:
             ".parquet."
         )
     text = read_text(path, name)
-    if _text.is_json_lines(text, suffix):
-        return _table(_text.json_lines(text, name), name, wanted, "line")
-    return _table(_text.json_document(text, name, wanted), name, wanted)
+    if _is_json_lines(text, suffix):
+        return _table(_json_lines(text, name), name, wanted, "line")
+    return _table(_json_document(text, name, wanted), name, wanted)
 
 
-def _sheet(path: Path, name: str, wanted: Columns) -> _text.Records:
+def _sheet(path: Path, name: str, wanted: Columns) -> _Records:
     _, header, rows = read_table(
         path, lambda cells: len(wanted.candidates(cells)), name=name, every_row=wanted.every_row
     )
@@ -119,7 +185,7 @@ def _sheet(path: Path, name: str, wanted: Columns) -> _text.Records:
         yield number, record
 
 
-def _parquet(file: Any, name: str, wanted: Columns) -> Table:
+def _parquet(file: IO[bytes] | gzip.GzipFile, name: str, wanted: Columns) -> Table:
     import datasets
     from pyarrow.parquet import ParquetFile
 
@@ -130,24 +196,28 @@ def _parquet(file: Any, name: str, wanted: Columns) -> Table:
     return _dataset(datasets.Dataset(parquet.read(list(used)), fingerprint="0"), name, wanted)
 
 
-def _repository(place: Path | str, name: str, subset: str | None, wanted: Columns) -> list[Table]:
+def _repository(
+    location: Path | str, name: str, subset: str | None, wanted: Columns
+) -> list[Table]:
     """A folder, or the id of a dataset on the hub."""
     import datasets
 
     with ExitStack() as stack:
         cache = None
-        if isinstance(place, Path):
+        if isinstance(location, Path):
             if datasets.is_progress_bar_enabled():
                 datasets.disable_progress_bars()
                 stack.callback(datasets.enable_progress_bars)
-            if (place / "state.json").exists() or (place / "dataset_dict.json").exists():
+            if (location / "state.json").exists() or (location / "dataset_dict.json").exists():
                 _refuse_subset(subset, name)
-                return _in_memory(datasets.load_from_disk(str(place)), name, wanted)
+                return _in_memory(datasets.load_from_disk(str(location)), name, wanted)
             cache = stack.enter_context(TemporaryDirectory())  # so that it is never stale
-            if glob.escape(str(place)) != str(place):  # which `datasets` would take for a pattern
-                place = shutil.copytree(place, Path(cache, "links"), copy_function=os.symlink)
-        builder = datasets.load_dataset_builder(str(place), subset, cache_dir=cache)
-        if builder.name in ("csv", "json"):  # whose readers change values: see _text
+            if glob.escape(str(location)) != str(
+                location
+            ):  # which `datasets` would take for a pattern
+                location = shutil.copytree(location, Path(cache, "links"), copy_function=os.symlink)
+        builder = datasets.load_dataset_builder(str(location), subset, cache_dir=cache)
+        if builder.name in ("csv", "json"):  # whose readers change values: see _json_lines
             splits = _splits(builder.config.data_files, name)
             return [_shards(files, label, wanted) for label, files in splits]
         for split in (builder.info.splits or {}).values():
@@ -159,7 +229,7 @@ def _repository(place: Path | str, name: str, subset: str | None, wanted: Column
 def _shards(files: Sequence[str], name: str, wanted: Columns) -> Table:
     import datasets
 
-    rows: list[dict[str, Any]] = []
+    rows: list[dict[str, object]] = []
     for file in files:
         local = datasets.DownloadManager().download(file) if "://" in file else file
         table = _file(Path(local), f"{name}: {Path(file).name}", wanted)
@@ -170,7 +240,7 @@ def _shards(files: Sequence[str], name: str, wanted: Columns) -> Table:
     return _table(enumerate(rows, 1), name, replace(wanted, renamed={}))
 
 
-def _in_memory(source: Any, name: str, wanted: Columns) -> list[Table]:
+def _in_memory(source: object, name: str, wanted: Columns) -> list[Table]:
     if isinstance(source, list | tuple):
         _refuse_size(name, rows=len(source))
         return [_table(enumerate(source, 1), name, wanted)]
@@ -186,20 +256,20 @@ def _in_memory(source: Any, name: str, wanted: Columns) -> list[Table]:
     )
 
 
-def _splits(parts: Mapping[str, Any], name: str) -> list[tuple[str, Any]]:
+def _splits(parts: Mapping[str, _T], name: str) -> list[tuple[str, _T]]:
     """The training part and any held-out part, each with its name for messages."""
     if len(parts) == 1:
         return [(name, part) for part in parts.values()]
     if "train" not in parts:
         raise UsageError(
-            f"There is no 'train' split in {name}, which has {listed(list(map(str, parts)))}. "
+            f"There is no 'train' split in {name}, which has {_listed(list(map(str, parts)))}. "
             "Load the one you want with `datasets`, and pass that."
         )
     chosen = [split for split in ("train", *_HELD_OUT) if split in parts][:2]
     return [(f"{name} ({split})", parts[split]) for split in chosen]
 
 
-def _dataset(dataset: Any, name: str, wanted: Columns) -> Table:
+def _dataset(dataset: "Dataset", name: str, wanted: Columns) -> Table:
     _refuse_size(name, rows=len(dataset))
     if not len(dataset):
         return _table(iter(()), name, wanted)
@@ -208,9 +278,9 @@ def _dataset(dataset: Any, name: str, wanted: Columns) -> Table:
     return replace(table, padded=True)
 
 
-def _table(records: _text.Records, name: str, wanted: Columns, unit: str = "row") -> Table:
+def _table(records: _Records, name: str, wanted: Columns, unit: str = "row") -> Table:
     table = Table(name, [], [], unit)
-    is_used: dict[Any, bool] = {}
+    is_used: dict[Hashable, bool] = {}
     for number, record in records:
         table.numbers.append(number)
         if not isinstance(record, Mapping):
@@ -224,21 +294,23 @@ def _table(records: _text.Records, name: str, wanted: Columns, unit: str = "row"
     names = wanted.match(list(is_used), name)
     for i, record in enumerate(table.rows):
         where = table.where(i)
-        row = table.rows[i] = {ours: _plain(record.get(key), where) for ours, key in names.items()}
-        for ours, value in row.items():
+        row = table.rows[i] = {
+            column: _plain(record.get(key), where) for column, key in names.items()
+        }
+        for column, value in row.items():
             if value is None or value != value:  # NaN is how pandas writes a gap
-                if ours in wanted.required:
+                if column in wanted.required:
                     raise UsageError(
-                        f"There is no value for {names[ours]!r} in {where}. "
+                        f"There is no value for {names[column]!r} in {where}. "
                         "Fill it in, or remove the row."
                     )
-                row[ours] = None
+                row[column] = None
     return table
 
 
-def _plain(value: Any, where: str, depth: int = 0) -> Any:
-    if depth > _text.MAX_DEPTH:
-        raise _text.too_deep(where)
+def _plain(value: object, where: str, depth: int = 0) -> object:
+    if depth > MAX_DEPTH:
+        raise _too_deep(where)
     if isinstance(value, str):
         if not value.isascii() and (half := _SURROGATE.search(value)):  # tokenizers fail on these
             raise UsageError(f"There is half a character, {half[0]!r}, in {where}. Remove it.")
@@ -273,3 +345,91 @@ def _reading(what: str) -> Iterator[None]:
         raise
     except Exception as error:  # datasets, Arrow and the hub's client share no base class
         raise UsageError(f"Cannot read {what}: {error.__cause__ or error}") from error
+
+
+def _listed(names: Sequence[object]) -> str:
+    shown = ", ".join(f"{name!r:.60}" for name in names[:30]) or "none"
+    return shown + (f" and {len(names) - 30:,} more" if len(names) > 30 else "")
+
+
+def _like(wanted: str, names: Sequence[_T]) -> list[_T]:
+    """Whatever the case; and if there is none such, whatever stands between the words."""
+    folded = str(wanted).strip().casefold()
+    same = [name for name in names if str(name).strip().casefold() == folded]
+    return same or [name for name in names if _words(name) == _words(wanted)]
+
+
+def _words(name: object) -> list[str]:
+    return re.split(r"(?<=\w)[-\s_]+(?=\w)", str(name)[:200].strip().casefold())
+
+
+def _too_deep(where: str) -> UsageError:
+    return UsageError(f"Values are nested more than {MAX_DEPTH} deep in {where}. Flatten them.")
+
+
+def _json_lines(text: str, name: str) -> _Records:
+    """The reader of `datasets` guesses one type for each column, which changes answers: 1 beside
+    2.5 becomes 1.0, "007" beside 1 becomes 7, a date becomes a timestamp, and an integer past 64
+    bits fails. So the standard library reads JSON.
+    """
+    # Not splitlines(), which also breaks at characters that JSON strings may hold.
+    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+        if line.strip():
+            yield number, _parse(line.rstrip(), name, number)
+
+
+def _is_json_lines(text: str, suffix: str) -> bool:
+    """Suffixes mislead: `Dataset.to_json("data.json")` writes one object on each line."""
+    first, _, rest = text.lstrip().partition("\n")
+    if suffix != ".json":
+        return not first.startswith("[") or rest.startswith("[")
+    try:
+        return bool(rest.strip()) and isinstance(json.loads(first), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _json_document(text: str, name: str, columns: Columns) -> _Records:
+    data = _parse(text, name) if text.strip() else []
+    if isinstance(data, dict):
+        data = _unpack(data, name, columns)
+    return enumerate(data if isinstance(data, list) else [data], 1)
+
+
+def _unpack(data: dict[str, Any], name: str, columns: Columns) -> list[object]:
+    """The rows in an object that holds columns, wraps a list of rows, or is the only row."""
+    tables = [k for k, v in data.items() if isinstance(v, list) and v and isinstance(v[0], dict)]
+    if len(tables) == 1 and columns.candidates(list(data[tables[0]][0])):
+        return data[tables[0]]
+    if tables and not columns.candidates(list(data)):
+        if len(tables) > 1:
+            raise UsageError(f"There are several lists in {name}: {_listed(tables)}. Keep one.")
+        return data[tables[0]]
+    used = {key: data[key] for key in columns.match(list(data), name).values()}
+    if any(isinstance(value, str) for value in used.values()):
+        return [data]
+    if not all(isinstance(column, list) for column in used.values()):
+        raise UsageError(
+            f"The columns of {name} must be lists. Save a list of objects, one for each row "
+            '(in pandas, orient="records").'
+        )
+    lengths = {key: len(column) for key, column in used.items()}
+    if len(set(lengths.values())) > 1:
+        raise UsageError(f"The columns of {name} differ in length: {lengths}.")
+    return [dict(zip(used, row, strict=True)) for row in zip(*used.values(), strict=True)]
+
+
+def _parse(text: str, name: str, line: int | None = None) -> object:
+    where = f"line {line} of {name}" if line else name
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        near = text[max(error.pos - 20, 0) : error.pos + 20]
+        raise UsageError(
+            f"Malformed JSON in line {line or error.lineno} of {name}, column {error.colno}: "
+            f"{error.msg.removesuffix(' at')}, near {near!r}."
+        ) from None
+    except ValueError:
+        raise UsageError(f"A number in {where} has too many digits. Put it in quotes.") from None
+    except RecursionError:
+        raise _too_deep(where) from None

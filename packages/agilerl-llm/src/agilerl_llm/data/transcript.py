@@ -17,13 +17,13 @@ _NEIGHBOURS = 48
 """Characters that may bear on the token after them."""
 _BARE = {"verbose": False, "return_attention_mask": False, "return_token_type_ids": False}
 _END = operator.itemgetter(1)
-NOTHING = np.empty(0, np.int32)
+NO_TOKENS = np.empty(0, np.int32)
 
 
 def shared_length(*sequences: Iterable[object]) -> int:
     """Of the start that they have in common."""
     columns = zip(*sequences, strict=False)
-    return sum(1 for _ in itertools.takewhile(lambda own: own.count(own[0]) == len(own), columns))
+    return sum(1 for _ in itertools.takewhile(lambda row: row.count(row[0]) == len(row), columns))
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +45,7 @@ class Transcript:
     @classmethod
     def joined(cls, sequences: Sequence[Self]) -> Self:
         if len(sequences) < 2:
-            return sequences[0] if sequences else cls.alternating([NOTHING])
+            return sequences[0] if sequences else cls.alternating([NO_TOKENS])
         marks = np.concatenate([sequence.marks for sequence in sequences])
         marks[np.cumsum([len(sequence.marks) for sequence in sequences[:-1]])] = RESTART
         turns = tuple(turn for sequence in sequences for turn in sequence.turns)
@@ -88,7 +88,7 @@ class Span:
     message: int
 
 
-Draft = list[tuple[str, Sequence[Span]]]
+MarkedText = list[tuple[str, Sequence[Span]]]
 """A transcript that is still text: each of its sequences, with the turns in it."""
 
 
@@ -102,7 +102,7 @@ class Encoder:
         encoded = self._tokenizer(text, add_special_tokens=add_special_tokens, **_BARE)
         return np.array(encoded["input_ids"], np.int32)
 
-    def each(self, texts: list[str]) -> list[np.ndarray]:
+    def batch(self, texts: list[str]) -> list[np.ndarray]:
         found = self._tokenizer(texts, add_special_tokens=False, **_BARE) if texts else {}
         return [np.array(ids, np.int32) for ids in found.get("input_ids", ())]
 
@@ -110,7 +110,7 @@ class Encoder:
         """The starts of texts, with the tokens that the tokenizer puts before one, once."""
         if self._tokenizer.bos_token_id in self._start.tolist():
             texts = list(map(self.without_start, texts))
-        return [np.concatenate([self._start, tokens]) for tokens in self.each(texts)]
+        return [np.concatenate([self._start, tokens]) for tokens in self.batch(texts)]
 
     def without_start(self, text: str) -> str:
         start = self._tokenizer.bos_token
@@ -118,22 +118,22 @@ class Encoder:
 
     def after(self, before: str, text: str) -> np.ndarray:
         """The tokens of `text` once those of `before` are fixed, as a prompt's are."""
-        return self.each_after([(before, text)])[0]
+        return self.batch_after([(before, text)])[0]
 
-    def each_after(self, pairs: Sequence[tuple[str, str]]) -> list[np.ndarray]:
+    def batch_after(self, pairs: Sequence[tuple[str, str]]) -> list[np.ndarray]:
         found = dict[int, np.ndarray]()
         for contexts in ([before[-_NEIGHBOURS:] for before, _ in pairs], ["\n"] * len(pairs)):
             left = [i for i in range(len(pairs)) if i not in found]
-            heads = self.each([contexts[i] for i in left])
-            wholes = self.each([contexts[i] + pairs[i][1] for i in left])
+            heads = self.batch([contexts[i] for i in left])
+            wholes = self.batch([contexts[i] + pairs[i][1] for i in left])
             for i, head, whole in zip(left, heads, wholes, strict=True):
                 if np.array_equal(whole[: len(head)], head):
                     found[i] = whole[len(head) :]
         return [found[i] if i in found else self(text) for i, (_, text) in enumerate(pairs)]
 
-    def transcripts(self, drafts: Sequence[Draft]) -> list[Transcript]:
+    def transcripts(self, marked_texts: Sequence[MarkedText]) -> list[Transcript]:
         """In one call of the tokenizer, which shares its work among the cores."""
-        texts = [text for draft in drafts for text, _ in draft]
+        texts = [text for marked in marked_texts for text, _ in marked]
         fast = getattr(self._tokenizer, "is_fast", False)
         options = _BARE | {"add_special_tokens": False, "return_offsets_mapping": fast}
         found = self._tokenizer(texts, **options) if texts else {"input_ids": []}
@@ -141,8 +141,8 @@ class Encoder:
             found["input_ids"], found.get("offset_mapping", [None] * len(texts)), strict=True
         )
         return [
-            Transcript.joined([self._marked(*sequence, *next(encoded)) for sequence in draft])
-            for draft in drafts
+            Transcript.joined([self._marked(*sequence, *next(encoded)) for sequence in marked])
+            for marked in marked_texts
         ]
 
     def _marked(
@@ -174,5 +174,5 @@ class Encoder:
     @functools.cached_property
     def _start(self) -> np.ndarray:
         framed, bare = self("a", add_special_tokens=True), self("a")
-        places = (i for i in range(len(framed)) if np.array_equal(framed[i:][: len(bare)], bare))
-        return framed[: next(places, 0)]
+        offsets = (i for i in range(len(framed)) if np.array_equal(framed[i:][: len(bare)], bare))
+        return framed[: next(offsets, 0)]

@@ -5,7 +5,7 @@ import copy
 import functools
 import logging
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,21 +13,25 @@ import torch
 import transformers
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers import PretrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.utils import ModelOutput
 
 from agilerl.plugin_api import UsageError
-from agilerl_llm.model.lora import Lora, adapt
-from agilerl_llm.model.origin import Origin, attention_of
+from agilerl.protocols import State
+from agilerl_llm.batch import Tokens
+from agilerl_llm.model.lora import Lora, lora_hook
+from agilerl_llm.model.origin import QUANTISATION, Origin, attention_of, without_home
 from agilerl_llm.model.trie import Trie
 
 _log = logging.getLogger("agilerl")
 _ATTENTION = "agilerl_shared"
-_FEW = 32
+_SMALL_BATCH = 32
 _SAVED_WIDTHS = 20
 """About how many vectors of the model's width a layer keeps of each token for the backward pass."""
 
 
-class Layout(Protocol):
+class AttentionLayout(Protocol):
     """Says which tokens of a packed row attend to which."""
 
     def attend(
@@ -38,15 +42,15 @@ class Layout(Protocol):
 class Shards(Protocol):
     """Holds the weights of a model's layers in parts, one on each process."""
 
-    def whole(self, layers: Sequence[nn.Module]) -> contextlib.AbstractContextManager[None]:
+    def gathered(self, layers: Sequence[nn.Module]) -> contextlib.AbstractContextManager[None]:
         """Within this block, these layers have their weights. Every process must enter it."""
 
 
-Shard = Callable[[Sequence[nn.Module]], Shards]
+Sharder = Callable[[Sequence[nn.Module]], Shards]
 
 
 def _attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: object, **options: Any
 ) -> tuple[Tensor, None]:
     for name in ("softcap", "s_aux", "position_bias"):
         if options.get(name) is not None:
@@ -59,14 +63,14 @@ def _attention(
 transformers.AttentionInterface.register(_ATTENTION, _attention)
 
 
-def skeleton(model: nn.Module) -> Any:
+def shallow_copy(model: PreTrainedModel) -> PreTrainedModel:
     """A frozen copy of the modules, on the same weights."""
-    shared: dict[int, Any] = {id(buffer): buffer for buffer in model.buffers()}
+    shared: dict[int, Tensor] = {id(buffer): buffer for buffer in model.buffers()}
     for p in model.parameters():
         shared[id(p)] = nn.Parameter(p.detach(), False) if type(p) is nn.Parameter else p
     twin = copy.deepcopy(model, shared).eval()
     for layer in twin.modules():
-        # Or on some CPUs bitsandbytes would repack the weight, for a kernel that has no gradient.
+        # Otherwise, on some CPUs bitsandbytes would repack the weight, for a kernel that has no gradient.
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             vars(layer)["support_avx512bf16_for_cpu"] = False
     return twin
@@ -75,17 +79,21 @@ def skeleton(model: nn.Module) -> Any:
 class Backbone:
     """The model in two parts: a body, which gives each token's features, and a head for logits."""
 
-    lender: Any = None
+    source_model: nn.Module | None = None
     """The object whose weights these are, kept so that its identity is not reused."""
-    knows_its_files = True
+    has_original_names = True
     """Whether transformers can save it under the names that its files had. Loading an adapter into
     it makes it remember the adapter's names instead.
     """
 
     def __init__(
-        self, model: Any, settings: Mapping[str, Any], device: torch.device, shard: Shard | None
+        self,
+        model: PreTrainedModel,
+        settings: Mapping[str, object],
+        device: torch.device,
+        shard: Sharder | None,
     ) -> None:
-        self.model, self.settings = skeleton(model), dict(settings)
+        self.model, self.settings = shallow_copy(model), dict(settings)
         self.name: str = model.name_or_path
         self.fingerprint, self.origin = _fingerprint(model), Origin.of(model, settings)
         self.layers = [m for m in self.model.modules() if isinstance(m, GradientCheckpointingLayer)]
@@ -98,47 +106,79 @@ class Backbone:
         self.end_tokens = {int(t) for end in ends if end is not None for t in np.ravel(end)}
         self.token_bytes = _SAVED_WIDTHS * config.hidden_size * config.num_hidden_layers
         self.token_bytes *= model.dtype.itemsize
-        self.precise: bool = model.dtype.itemsize >= 4
+        self.full_precision: bool = model.dtype.itemsize >= 4
         if model.dtype == torch.float16:
             _log.warning("Small gradients vanish in float16. Prefer bfloat16 or float32.")
-        self.known: dict[tuple[object, ...], list[Tensor]] = {}
-        """Results under frozen adapters, which are the same for every member."""
-        self.engine: Any = None
-        """The vLLM engine that serves every member on this model, once one has asked for it."""
+        self.logprob_cache: dict[tuple[object, ...], list[Tensor]] = {}
+        """Log-probabilities under frozen adapters, which are the same for every member."""
         self._body = self.model.get_decoder()
-        self._output: Any = None
-        with torch.no_grad(), self.wearing(None):
-            self.shares = self._probe(config)
+        self._output: type[ModelOutput] | None = None
+        with torch.no_grad(), self.with_adapter(None):
+            self.shares_prefixes = self._probe(config)
 
-    def copy(self) -> Any:
-        return skeleton(self.model)
+    def copy(self) -> PreTrainedModel:
+        return shallow_copy(self.model)
+
+    def whole_model(self) -> PreTrainedModel:
+        """A copy that runs without the other processes."""
+        if self.shards:
+            raise UsageError(
+                "Under ZeRO stage 3 no process has the whole model. Save the agent, and load it "
+                "without the accelerator."
+            )
+        return self.copy()
+
+    def check_tokens(self, rows: Iterable[Tokens]) -> None:
+        size = self.vocabulary
+        if any(len(tokens) and not 0 <= tokens.min() <= tokens.max() < size for tokens in rows):
+            raise UsageError(
+                f"A token is outside the model's vocabulary of {size:,}. Is this its tokenizer?"
+            )
+
+    def identity(self) -> State:
+        """What a saved agent stores of its model."""
+        name, origin = without_home(self.name), self.origin.state()
+        return {"name": name, **origin, "fingerprint": self.fingerprint}
+
+    def check_identity(self, stored: State) -> None:
+        """Other weights are refused. Other settings were asked for, so they only get a notice."""
+        differences = self.origin.differences(stored)
+        if stored["fingerprint"] != self.fingerprint:
+            cause = f" ({differences})" if QUANTISATION in differences else ""
+            raise UsageError(
+                f"This adapter was trained on other base weights than those of "
+                f"{self.name or 'the given model'}{cause}. Pass its own model as model=..."
+            )
+        if differences:
+            _log.warning("The model is not as it was when this agent was scored: %s.", differences)
 
     @contextlib.contextmanager
-    def wearing(
+    def with_adapter(
         self, lora: Lora | None, dropout: tuple[float, int] | None = None, recompute: bool = False
     ) -> Iterator[None]:
         """Run with an adapter. With `recompute`, the backward pass belongs inside the block too."""
         with contextlib.ExitStack() as undo:
             for i, (name, down, up) in enumerate(lora.layers(self.model.dtype) if lora else ()):
                 assert lora is not None
-                own = dropout and (dropout[0], dropout[1] + i)
-                hook = functools.partial(adapt, down, up, lora.scaling, own)
+                seeded = dropout and (dropout[0], dropout[1] + i)
+                hook = functools.partial(lora_hook, down, up, lora.scaling, seeded)
                 undo.enter_context(self.model.get_submodule(name).register_forward_hook(hook))
-            for layer in self.layers if self.shards else ():
-                gathering = functools.partial(_gathering, self.shards, layer, layer.forward)
-                undo.enter_context(_replaced(layer, gathering))
+            if self.shards:
+                for layer in self.layers:
+                    gathering = functools.partial(_gathering, self.shards, layer, layer.forward)
+                    undo.enter_context(_replaced(layer, gathering))
             # The model's own switch works only in training mode, which also turns on dropout.
             for layer in self.layers if recompute else ():
                 again = functools.partial(checkpoint, layer.forward, use_reentrant=False)
                 undo.enter_context(_replaced(layer, again))
             yield
 
-    def whole(self) -> contextlib.AbstractContextManager[None]:
+    def gathered(self) -> contextlib.AbstractContextManager[None]:
         """Within this block, a process can run the model without the others."""
-        return self.shards.whole(self.layers) if self.shards else contextlib.nullcontext()
+        return self.shards.gathered(self.layers) if self.shards else contextlib.nullcontext()
 
     @contextlib.contextmanager
-    def sharing(self, shared: bool = True) -> Iterator[None]:
+    def packed_attention(self, shared: bool = True) -> Iterator[None]:
         """Within this block, `packed_features` works, and `features` does not."""
         config = self._body.config
         usual = attention_of(config)
@@ -149,10 +189,12 @@ class Backbone:
             config._attn_implementation = usual
 
     @contextlib.contextmanager
-    def few_rows(self, rows: int) -> Iterator[None]:
+    def small_batch(self, rows: int) -> Iterator[None]:
         """For a few rows, a CPU multiplies about a quarter faster with the weights on the left."""
         with contextlib.ExitStack() as undo:
-            for layer in self.model.modules() if self.device.type == "cpu" and rows <= _FEW else ():
+            for layer in (
+                self.model.modules() if self.device.type == "cpu" and rows <= _SMALL_BATCH else ()
+            ):
                 if type(layer) is nn.Linear and "forward" not in vars(layer):
                     undo.enter_context(_replaced(layer, functools.partial(_weights_first, layer)))
             yield
@@ -162,18 +204,18 @@ class Backbone:
         part = self.model if self._output is None else self._body
         return part(input_ids=tokens, attention_mask=mask, use_cache=False)[0]
 
-    def packed_features(self, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+    def packed_features(self, tokens: Tensor, positions: Tensor, layout: AttentionLayout) -> Tensor:
         """[nodes] to [nodes, width]."""
         inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
         return self._body(**inputs, use_cache=False, token_layout=layout)[0].squeeze(0)
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[list[Tensor]]:
+    def capture_features(self) -> Iterator[list[Tensor]]:
         """A list that holds the features of each row's last token in the latest pass."""
         latest: list[Tensor] = []
 
-        def keep(body: nn.Module, arguments: Any, output: Any) -> None:
+        def keep(body: nn.Module, arguments: object, output: ModelOutput) -> None:
             latest[:] = [output[0][:, -1]]
 
         with self._body.register_forward_hook(keep):
@@ -199,13 +241,13 @@ class Backbone:
         with _replaced(self._body, lambda *_, **__: output):
             return self.model(input_ids=unused, use_cache=False).logits.squeeze(0).float()
 
-    def _probe(self, config: Any) -> bool:
+    def _probe(self, config: PretrainedConfig) -> bool:
         """Find by trial whether the head runs apart, and whether packed rows give the same."""
         rows = np.array([[3, 4, 5, 6, 7], [3, 4, 8, 9, 7]]) % self.vocabulary
         tokens = torch.from_numpy(rows).to(self.device)
         mask = torch.ones_like(tokens)
         expected = self.features(tokens, mask).flatten(0, 1).float()
-        tolerance = 1e-3 if self.precise else 0.1
+        tolerance = 1e-3 if self.full_precision else 0.1
 
         def check(features: Tensor) -> None:
             if not torch.dist(self.logits(features), expected) <= tolerance * expected.norm():
@@ -222,7 +264,7 @@ class Backbone:
             if not self.model.is_backend_compatible():
                 raise NotImplementedError("attention of its own")
             trie = Trie(list(rows), self.device)
-            with self.sharing():
+            with self.packed_attention():
                 packed = self.packed_features(trie.tokens, trie.positions, trie)
             check(packed[torch.from_numpy(np.concatenate(trie.paths))])
             slides = "sliding_attention" in layer_types and getattr(config, "sliding_window", None)
@@ -246,9 +288,15 @@ def _fingerprint(model: nn.Module) -> int:
     return total
 
 
-def _gathering(shards: Any, layer: nn.Module, forward: Any, *arguments: Any, **options: Any) -> Any:
-    with shards.whole([layer]):
-        return forward(*arguments, **options)
+def _gathering(
+    shards: Shards,
+    layer: nn.Module,
+    forward: Callable[..., object],
+    *args: object,
+    **kwargs: object,
+) -> object:
+    with shards.gathered([layer]):
+        return forward(*args, **kwargs)
 
 
 def _weights_first(layer: nn.Linear, x: Tensor) -> Tensor:
@@ -257,12 +305,12 @@ def _weights_first(layer: nn.Linear, x: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def _replaced(module: nn.Module, forward: Any) -> Iterator[None]:
-    own = vars(module).get("forward")
+def _replaced(module: nn.Module, forward: Callable[..., object]) -> Iterator[None]:
+    previous = vars(module).get("forward")
     module.forward = forward
     try:
         yield
     finally:
         del module.forward
-        if own is not None:
-            module.forward = own
+        if previous is not None:
+            module.forward = previous

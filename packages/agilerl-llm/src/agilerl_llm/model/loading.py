@@ -1,48 +1,98 @@
-"""From a name, a folder or an object to a base model that members share."""
+"""From a name, a folder or an object to a base model that members share, and its tokenizer."""
 
 import contextlib
+import copy
 import logging
 import os
 import re
 import sys
+import warnings
 import weakref
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
+import numpy as np
 import peft
 import torch
 import transformers
 import yaml
+from peft import LoraConfig, PeftModel
+from torch import nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import find_adapter_config_file
 
-from agilerl.plugin_api import UsageError, read_agent
+from agilerl.plugin_api import UsageError, integer, read_agent
 from agilerl.protocols import State
-from agilerl_llm.model.adapter import Adapter
-from agilerl_llm.model.backbone import Backbone, Shard, skeleton
+from agilerl_llm.model.backbone import Backbone, Sharder, shallow_copy
 from agilerl_llm.model.lora import Lora
-from agilerl_llm.model.origin import QUANTISATION, settings_to_reopen
-from agilerl_llm.model.peft import describe, take_lora
+from agilerl_llm.model.networks import Adapter
+from agilerl_llm.model.origin import LOCATION_KEYS, QUANTISATION, settings_to_reopen
+from agilerl_llm.model.peft import (
+    lora_config_of,
+    new_lora,
+    peft_config_of,
+    same_settings,
+    take_lora,
+)
 
 _log = logging.getLogger("agilerl")
+_MIN_RANK, _MAX_RANK = 4, 64
 AGENT_FILE = "agent.safetensors"
+PathLike = str | os.PathLike[str]
+ModelSource = PreTrainedModel | PeftModel | PathLike
+"""A model, its name on the hub, or its folder."""
+_Source = TypeVar("_Source")
 _in_use: weakref.WeakValueDictionary[Hashable, Backbone] = weakref.WeakValueDictionary()
+_SAMPLE_TEXT = "The 12 foxes\nask: 3+4=?"
 
 
 @dataclass(frozen=True)
-class Opened:
+class LoadedModel:
     backbone: Backbone
     lora: Lora | None = None
     """The adapter that came with the model, if any."""
-    lora_config: Any = None
+    lora_config: LoraConfig | None = None
     tokenizer: str | None = None
     """That adapter's folder, if it has a tokenizer too."""
     format: State | None = None
-    """How text was put to that adapter, if an agent trained it."""
+    """How prompts were formatted for that adapter, if an agent trained it."""
+
+    def new_adapter(
+        self, lora_config: object, net_config: Mapping[str, object] | None, rng: np.random.Generator
+    ) -> tuple[Adapter, Lora | None]:
+        """A member's adapter, and the frozen weights that it starts as. None is the bare model."""
+        settings = dict(net_config or {})
+        low, high = settings.pop("min_rank", None), settings.pop("max_rank", None)
+        if settings and lora_config is not None:
+            raise UsageError(f"With a lora_config, set {next(iter(settings))} there.")
+        config, lora = lora_config_of(settings or lora_config), self.lora
+        if lora is None:
+            lora = new_lora(self.backbone.model, config, int(rng.integers(2**63)))
+        else:
+            if settings and not same_settings(config, self.lora_config):
+                raise UsageError(
+                    "The model's own adapter goes on training, so LoRA settings cannot apply. "
+                    "Leave them out, or start from a merged model."
+                )
+            if lora_config and not same_settings(config, self.lora_config):
+                warnings.warn(
+                    "The model's own adapter goes on training, so the LoRA settings are not used. "
+                    "For a new adapter, merge that one first.",
+                    stacklevel=4,
+                )
+            config = self.lora_config
+        initial = None if lora.equals(None) else lora
+        if low is None:  # below the rank of its start, a member could not hold its reference
+            low = lora.rank if initial else min(_MIN_RANK, lora.rank)
+        if high is None:
+            high = max(_MAX_RANK, lora.rank)
+        bounds = integer("min_rank", low, 1, lora.rank), integer("max_rank", high, lora.rank, 4096)
+        return Adapter(lora, config.lora_dropout, *bounds), initial
 
 
-def locate(source: Any) -> Any:
+def locate(source: _Source) -> _Source | str:
     """A file or folder as an absolute path. A hub id or an object stays as it is."""
     if not isinstance(source, str | os.PathLike):
         return source
@@ -50,7 +100,7 @@ def locate(source: Any) -> Any:
     return str(path.absolute()) if path.exists() else os.fspath(source)
 
 
-def model_settings(given: Any) -> dict[str, Any]:
+def model_settings(given: object) -> dict[str, object]:
     """Keywords of `from_pretrained`, from a mapping or its YAML."""
     with contextlib.suppress(yaml.YAMLError):
         given = yaml.safe_load(given) if isinstance(given, str) else given or {}
@@ -59,44 +109,44 @@ def model_settings(given: Any) -> dict[str, Any]:
     return {"dtype" if key == "torch_dtype" else key: value for key, value in given.items()}
 
 
-def open_model(
-    model: Any, settings: Mapping[str, Any], device: torch.device, shard: Shard | None
-) -> Opened:
+def load_model(
+    model: ModelSource, settings: Mapping[str, object], device: torch.device, shard: Sharder | None
+) -> LoadedModel:
     if isinstance(model, torch.nn.Module):
         if settings:
             raise UsageError("model_config applies to a model that is loaded by name.")
-        return _open_object(model, device, shard)
+        return _wrap_object(model, device, shard)
     if not isinstance(model, str | os.PathLike):
         raise UsageError(f"Expected a model, its name or its folder, not {model!r}.")
-    name = locate(model)
+    name = locate(os.fspath(model))
     if not Path(name).is_dir() and not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):
         raise UsageError(f"There is no folder {name}, and that is not a model's name on the hub.")
     try:
         if state := _agent_in(name):
-            return _open_agent(name, state, settings, device, shard)
+            return _load_agent(name, state, settings, device, shard)
         if (adapter := _adapter_of(name, settings)) is None:
-            return Opened(_open_name(name, settings, device, shard))
+            return LoadedModel(_load_by_name(name, settings, device, shard))
         described = peft.PeftConfig.from_pretrained(adapter)
         settings = {"revision": described.revision, **settings} if described.revision else settings
         if not (base := described.base_model_name_or_path):
             raise UsageError(f"The adapter {adapter} names no base model. Give a PeftModel.")
-        backbone = _open_name(locate(base), settings, device, shard)
+        backbone = _load_by_name(locate(base), settings, device, shard)
         with torch.random.fork_rng([]):  # peft first fills the adapter from the global generator
             wrapped = peft.PeftModel.from_pretrained(backbone.copy(), adapter)
         _, lora, config = take_lora(wrapped)
-        return Opened(backbone, lora, config, _with_tokenizer(adapter))
+        return LoadedModel(backbone, lora, config, _with_tokenizer(adapter))
     except UsageError:
         raise
     except Exception as error:  # each format and setting fails in a way of its own
-        raise unreadable("causal language model", name, error) from error
+        raise _unreadable("causal language model", name, error) from error
 
 
-def usual_dtype(device: torch.device) -> str:
+def default_dtype(device: torch.device) -> str:
     half = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return "bfloat16" if half else "float32"
 
 
-def unreadable(what: str, name: str, error: Exception, remedy: str = "") -> UsageError:
+def _unreadable(what: str, name: str, error: Exception, remedy: str = "") -> UsageError:
     cause = str(error).strip().partition("\n")[0].rstrip(".")
     return UsageError(f"Cannot load a {what} from {name!r}: {cause}.{remedy}")
 
@@ -117,9 +167,13 @@ def _agent_in(name: str) -> State | None:
     return None
 
 
-def _open_agent(
-    name: str, state: State, settings: Mapping[str, Any], device: torch.device, shard: Shard | None
-) -> Opened:
+def _load_agent(
+    name: str,
+    state: State,
+    settings: Mapping[str, object],
+    device: torch.device,
+    shard: Sharder | None,
+) -> LoadedModel:
     """On the base that it was trained on, in this device's usual type unless that is quantised."""
     stored = state["model"]
     if not (base := stored["name"] and locate(stored["name"])):
@@ -129,21 +183,21 @@ def _open_agent(
     reopening = settings_to_reopen(base, stored, settings)
     if "dtype" not in settings and not reopening.get(QUANTISATION):
         reopening.pop("dtype", None)
-    backbone = _open_name(base, reopening, device, shard)
+    backbone = _load_by_name(base, reopening, device, shard)
     adapter = Adapter.from_state(state["adapter"], backbone.device)
     lora = adapter.lora.frozen()
     if backbone.fingerprint != stored["fingerprint"]:
         _log.warning("The adapter in %s was trained on other base weights than %s has.", name, base)
     folder = Path(name, "best" if Path(name, "best").is_dir() else "", "adapter")
-    config = describe(backbone.model, lora, adapter.dropout)
-    return Opened(backbone, lora, config, _with_tokenizer(folder), state["format"])
+    config = peft_config_of(backbone.model, lora, adapter.dropout)
+    return LoadedModel(backbone, lora, config, _with_tokenizer(folder), state["format"])
 
 
 def _with_tokenizer(adapter: str | Path) -> str | None:
     return str(adapter) if Path(adapter, "tokenizer_config.json").is_file() else None
 
 
-def _adapter_of(name: str, settings: Mapping[str, Any]) -> str | None:
+def _adapter_of(name: str, settings: Mapping[str, object]) -> str | None:
     """Where the adapter is, if `name` is one, or a saved agent, or a run."""
     for folder in (Path(name, "best", "adapter"), Path(name, "adapter")):
         if (folder / "adapter_config.json").is_file():
@@ -151,10 +205,10 @@ def _adapter_of(name: str, settings: Mapping[str, Any]) -> str | None:
     return name if find_adapter_config_file(name, token=settings.get("token")) else None
 
 
-def _open_name(
-    name: str, settings: Mapping[str, Any], device: torch.device, shard: Shard | None
+def _load_by_name(
+    name: str, settings: Mapping[str, object], device: torch.device, shard: Sharder | None
 ) -> Backbone:
-    options = {"dtype": usual_dtype(device), "trust_remote_code": False, **settings}
+    options = {"dtype": default_dtype(device), "trust_remote_code": False, **settings}
     files = Path(name).iterdir() if Path(name).is_dir() else ()
     written = max((file.stat().st_mtime_ns for file in files), default=0)
     key = (name, written, repr(sorted(options.items())), device, shard)
@@ -168,14 +222,14 @@ def _open_name(
     return backbone
 
 
-def _open_object(given: Any, device: torch.device, shard: Shard | None) -> Opened:
-    """The user's object lends its weights, and is itself left as it is."""
+def _wrap_object(given: nn.Module, device: torch.device, shard: Sharder | None) -> LoadedModel:
+    """The backbone shares the weights of the user's object, which is left as it is."""
     if any(hasattr(parameter, "ds_id") for parameter in given.parameters()):
         raise UsageError(
             "DeepSpeed divided this model as it was loaded. Give model_name instead, or load it "
             "with zero3_init_flag off."
         )
-    model, lora, config = take_lora(skeleton(given))
+    model, lora, config = take_lora(shallow_copy(given))
     if not isinstance(model, transformers.GenerationMixin) or model.config.is_encoder_decoder:
         raise UsageError(f"Expected a causal language model, not a {type(model).__name__}.")
     if model.device.type != "cpu" and device.type == "cpu":
@@ -186,6 +240,43 @@ def _open_object(given: Any, device: torch.device, shard: Shard | None) -> Opene
     key = (id(given), tuple(p.data_ptr() for p in model.parameters()), device, shard)
     if (backbone := _in_use.get(key)) is None:
         backbone = _in_use[key] = Backbone(model, {}, device, shard)
-        backbone.lender = given
-        backbone.knows_its_files = lora is None or isinstance(given, peft.PeftModel)
-    return Opened(backbone, lora and Lora.from_state(lora.state(), device), config)
+        backbone.source_model = given
+        backbone.has_original_names = lora is None or isinstance(given, peft.PeftModel)
+    return LoadedModel(backbone, lora and Lora.from_state(lora.state(), device), config)
+
+
+def load_tokenizer(name: str, settings: Mapping[str, object]) -> PreTrainedTokenizerBase:
+    wanted = {k: v for k, v in settings.items() if k in (*LOCATION_KEYS, "token", "cache_dir")}
+    wanted["trust_remote_code"] = settings.get("trust_remote_code", False)
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **wanted)
+        if not tokenizer("a 1", add_special_tokens=False)["input_ids"]:
+            raise ValueError("it has no vocabulary")
+    except Exception as error:
+        raise _unreadable("tokenizer", name, error, " Give one as tokenizer=...") from error
+    return tokenizer
+
+
+def tokenizer_traits(tokenizer: object) -> State:
+    """What a program may have set on it, and what it makes of a sample."""
+    if not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
+        raise UsageError(f"Expected a tokenizer of transformers, not {tokenizer!r}.")
+    special = {k: v for k, v in tokenizer.special_tokens_map.items() if isinstance(v, str)}
+    return {"special": special, "sample": tokenizer(_SAMPLE_TEXT, verbose=False)["input_ids"]}
+
+
+def restore_tokenizer(
+    tokenizer: PreTrainedTokenizerBase, stored: State | None, jinja: str | dict[str, str] | None
+) -> tuple[PreTrainedTokenizerBase, bool]:
+    """It or a copy, with those special tokens and that chat template; and whether it then encodes
+    as the stored one did.
+    """
+    now = tokenizer_traits(tokenizer)
+    stored = stored or now
+    special = {k: v for k, v in stored["special"].items() if now["special"].get(k) != v}
+    if special or (jinja and jinja != tokenizer.chat_template):
+        tokenizer = copy.deepcopy(tokenizer)
+        tokenizer.add_special_tokens(special)
+        tokenizer.chat_template = jinja or tokenizer.chat_template
+        now = tokenizer_traits(tokenizer)
+    return tokenizer, now["sample"] == stored["sample"]

@@ -1,21 +1,29 @@
-"""LoRA weights as a plain value, and their effect on a linear layer."""
+"""LoRA weights as a plain value, applied to a linear layer or merged into it."""
 
 import functools
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from agilerl.plugin_api import UsageError
 from agilerl.protocols import State
 
 LINEAR = (nn.Linear, Conv1D)
 
 
-def layer_shape(layer: Any) -> tuple[int, int]:
+def init_down(shape: Sequence[int], generator: torch.Generator) -> Tensor:
+    """Uniform, as peft initialises LoRA's A matrix."""
+    bound = shape[-1] ** -0.5
+    return torch.empty(*shape).uniform_(-bound, bound, generator=generator)
+
+
+def layer_shape(layer: nn.Linear | Conv1D) -> tuple[int, int]:
     """Inputs and outputs."""
     return (
         tuple(layer.weight.shape)
@@ -93,7 +101,7 @@ class Lora:
         return total
 
 
-def adapt(
+def lora_hook(
     down: Tensor,
     up: Tensor,
     scaling: float,
@@ -109,3 +117,41 @@ def adapt(
         kept = torch.empty_like(x).bernoulli_(1 - dropout[0], generator=generator)
         x = x * kept / (1 - dropout[0])
     return torch.addmm(output.flatten(0, -2), x @ down.T, up.T, alpha=scaling).view_as(output)
+
+
+@torch.no_grad()
+def merge_lora(model: PreTrainedModel, lora: Lora) -> PreTrainedModel:
+    """Give `model` new weights. Its old ones are not written to.
+
+    Quantised ones become the values that they stood for, which is what the adapter was added to.
+    """
+    if getattr(model, "is_quantized", False):
+        try:
+            model = model.dequantize(model.dtype)
+        except NotImplementedError:
+            raise UsageError(
+                "The model is quantised in a way that transformers cannot undo, so the adapter "
+                "cannot be merged into it. Use the saved agent's adapter/ on that model."
+            ) from None
+    generator = torch.Generator(model.device).manual_seed(0)
+    for name, down, up in lora.layers():
+        layer = model.get_submodule(name)
+        change = lora.scaling * up @ down
+        weight = layer.weight + (change.T if isinstance(layer, Conv1D) else change)
+        weight = _rounded(weight, layer.weight.dtype, generator)
+        layer.weight = nn.Parameter(weight.contiguous(), False)
+    return model
+
+
+def _rounded(exact: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    """Stochastically. In half precision, the nearest value to a slightly changed weight is the old
+    one, so rounding to it would take out what was learned.
+    """
+    if exact.dtype == dtype:
+        return exact
+    nearest = exact.to(dtype)
+    error = exact - nearest
+    beyond = nearest.nextafter(torch.full_like(nearest, torch.inf).copysign(error).to(dtype))
+    chance = error / (beyond.float() - nearest.float())
+    drawn = torch.rand(exact.shape, generator=generator, device=exact.device)
+    return torch.where(drawn < chance, beyond, nearest)

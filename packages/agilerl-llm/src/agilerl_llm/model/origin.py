@@ -10,18 +10,19 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import torch
 import transformers
+from transformers import PretrainedConfig, PreTrainedModel
 
 from agilerl.plugin_api import UsageError
 from agilerl.protocols import State
 
 QUANTISATION = "quantization_config"
-FINDING = ("revision", "subfolder", "gguf_file")
+LOCATION_KEYS = ("revision", "subfolder", "gguf_file")
 """Keywords that say where a model's files are, as do `token` and `cache_dir`."""
-_STORED = (*FINDING, "variant", "dtype")
+_STORED = (*LOCATION_KEYS, "variant", "dtype")
 _REPEATABLE = "bitsandbytes"
 """Other methods quantise with data of their own, or need more than their settings."""
 _INERT = (
@@ -44,29 +45,29 @@ class Origin:
     """
 
     @classmethod
-    def of(cls, model: Any, given: Mapping[str, Any]) -> Self:
-        filed, config = _filed_config(model.name_or_path, given), model.config
+    def of(cls, model: PreTrainedModel, given: Mapping[str, object]) -> Self:
+        saved, config = _saved_config(model.name_or_path, given), model.config
         settings: State = {key: str(given[key]) for key in _STORED if given.get(key)}
         settings["dtype"] = str(model.dtype).removeprefix("torch.")
         capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
         if capped and attention_of(config) == "eager":  # some of the others leave the cap out
             settings["attn_implementation"] = "eager"
-        if (method := getattr(config, QUANTISATION, None)) and not hasattr(filed, QUANTISATION):
+        if (method := getattr(config, QUANTISATION, None)) and not hasattr(saved, QUANTISATION):
             method = _plain(method if isinstance(method, Mapping) else method.to_dict())
             name = method.get("quant_method")
             settings[QUANTISATION] = method if name == _REPEATABLE else {"quant_method": name}
-        own = theirs = _decoder_path(model)
-        if filed is None:
-            return cls(settings, {}, {}, (own, own))
-        before, after = _entries(filed), _entries(config)
+        loaded = in_files = _decoder_path(model)
+        if saved is None:
+            return cls(settings, {}, {}, (loaded, loaded))
+        before, after = _entries(saved), _entries(config)
         changes = {key: after[key] for key in before if after.get(key, before[key]) != before[key]}
-        whole = getattr(transformers, (filed.architectures or [""])[0], None)
-        if whole and filed.get_text_config() is not filed and not isinstance(model, whole):
+        whole = getattr(transformers, (saved.architectures or [""])[0], None)
+        if whole and saved.get_text_config() is not saved and not isinstance(model, whole):
             with contextlib.suppress(ImportError), torch.device("meta"):
-                theirs = _decoder_path(whole(filed))
-        return cls(settings, changes, _as_keywords(filed, changes), (own, theirs))
+                in_files = _decoder_path(whole(saved))
+        return cls(settings, changes, _as_keywords(saved, changes), (loaded, in_files))
 
-    def filed_name(self, layer: str) -> str:
+    def checkpoint_name(self, layer: str) -> str:
         return self.decoder[1] + layer.removeprefix(self.decoder[0])
 
     def state(self) -> State:
@@ -76,8 +77,8 @@ class Origin:
         """In words, or nothing. Format 1 stored too little to tell."""
         if "changes" not in stored:
             return ""
-        then, now = ({**own["settings"], **own["changes"]} for own in (stored, vars(self)))
-        keys = (then.keys() | now.keys()) - set(FINDING)
+        then, now = ({**state["settings"], **state["changes"]} for state in (stored, vars(self)))
+        keys = (then.keys() | now.keys()) - set(LOCATION_KEYS)
         return "; ".join(
             f"{key} was {_shown(then.get(key))}, and is {_shown(now.get(key))}"
             for key in sorted(keys)
@@ -85,13 +86,13 @@ class Origin:
         )
 
 
-def attention_of(config: Any) -> str:
+def attention_of(config: PretrainedConfig) -> str:
     """The attribute by which transformers' guide to custom attention chooses the function."""
     return config._attn_implementation
 
 
-def settings_to_reopen(name: str, stored: State, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Keywords for the model that `stored` describes. The file's word is not taken for others."""
+def settings_to_reopen(name: str, stored: State, given: Mapping[str, object]) -> dict[str, object]:
+    """Keywords for the model that `stored` describes. Any others in the file are not trusted."""
     settings = {k: v for k, v in stored["settings"].items() if k in (*_STORED, QUANTISATION)}
     if stored["settings"].get("attn_implementation") == "eager":
         settings["attn_implementation"] = "eager"
@@ -102,14 +103,14 @@ def settings_to_reopen(name: str, stored: State, given: Mapping[str, Any]) -> di
             f"the same again, as model_config={{'{QUANTISATION}': ...}} or as model=..."
         )
     settings |= given
-    if stored.get("changes") and (filed := _filed_config(name, settings, offline=False)):
-        known = _entries(filed).keys() - given.keys()
+    if stored.get("changes") and (saved := _saved_config(name, settings, offline=False)):
+        known = _entries(saved).keys() - given.keys()
         changes = {key: value for key, value in stored["changes"].items() if key in known}
-        settings = _as_keywords(filed, changes) | settings
+        settings = _as_keywords(saved, changes) | settings
     return settings
 
 
-def _as_keywords(config: Any, changes: State) -> State:
+def _as_keywords(config: PretrainedConfig, changes: State) -> State:
     """A multimodal configuration keeps the text's entries in a part of their own."""
     text = config.get_text_config()
     part = next((name for name in config.sub_configs if getattr(config, name) is text), None)
@@ -130,9 +131,11 @@ def for_peft(name: str) -> str | None:
     return os.path.relpath(name) if short != name and without_home(here) != here else short or None
 
 
-def _filed_config(name: str, given: Mapping[str, Any], offline: bool = True) -> Any:
+def _saved_config(
+    name: str, given: Mapping[str, object], offline: bool = True
+) -> PretrainedConfig | None:
     """None for a model that has no files."""
-    options = {k: given[k] for k in (*FINDING, "token", "cache_dir") if given.get(k)}
+    options = {k: given[k] for k in (*LOCATION_KEYS, "token", "cache_dir") if given.get(k)}
     options["trust_remote_code"] = given.get("trust_remote_code", False)
     with contextlib.suppress(Exception):  # an object's name can be anything
         if name:
@@ -142,17 +145,17 @@ def _filed_config(name: str, given: Mapping[str, Any], offline: bool = True) -> 
     return None
 
 
-def _entries(config: Any) -> State:
+def _entries(config: PretrainedConfig) -> State:
     entries = config.get_text_config().to_dict().items()
     return _plain({key: value for key, value in entries if key not in _INERT and key[0] != "_"})
 
 
-def _decoder_path(model: Any) -> str:
+def _decoder_path(model: PreTrainedModel) -> str:
     decoder = model.get_decoder()
     return next(name for name, module in model.named_modules() if module is decoder)
 
 
-def _plain(value: Mapping[str, Any]) -> State:
+def _plain(value: Mapping[str, object]) -> State:
     return json.loads(json.dumps(value, default=str))
 
 

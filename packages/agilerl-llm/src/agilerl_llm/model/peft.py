@@ -7,23 +7,23 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import peft
 import safetensors.torch
 import torch
+from peft import PeftModel
 from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import check_target_module_exists
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from agilerl.plugin_api import UsageError, integer, number, refuse_unknown, truth, write_atomically
-from agilerl_llm.model.adapter import fresh_down
-from agilerl_llm.model.lora import LINEAR, Lora, layer_shape
+from agilerl_llm.model.lora import LINEAR, Lora, init_down, layer_shape
 
 _ALL = "all-linear"
-_HONOURED = (
+_SUPPORTED = (
     *("r", "lora_alpha", "lora_dropout", "use_rslora"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
 )
@@ -31,7 +31,7 @@ _DESCRIPTIVE = (
     *("task_type", "peft_type", "peft_version", "auto_mapping", "inference_mode"),
     *("base_model_name_or_path", "revision", "fan_in_fan_out"),
 )
-_READERS: dict[str, Callable[[str, Any], Any]] = {
+_READERS: dict[str, Callable[..., object]] = {
     "lora_alpha": number,
     "lora_dropout": number,
     "use_rslora": truth,
@@ -39,11 +39,11 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
 }
 
 
-def lora_config_of(given: Any) -> peft.LoraConfig:
+def lora_config_of(given: object) -> peft.LoraConfig:
     """From peft's own, from a mapping of its keywords, or None for the default."""
     if given is None or isinstance(given, Mapping):
         known = [field.name for field in dataclasses.fields(peft.LoraConfig)]
-        refuse_unknown("LoRA setting", set(given or {}) - set(known), _HONOURED)
+        refuse_unknown("LoRA setting", set(given or {}) - set(known), _SUPPORTED)
         settings = {key: value for key, value in (given or {}).items() if value != _ALL}
         settings["r"] = integer("LoRA's rank", settings.get("r", 16), 1, 4096)
         for name, read in _READERS.items():
@@ -58,7 +58,7 @@ def lora_config_of(given: Any) -> peft.LoraConfig:
     plain = peft.LoraConfig()
     for field in dataclasses.fields(plain):
         value, usual = getattr(given, field.name), getattr(plain, field.name)
-        if field.name not in (*_HONOURED, *_DESCRIPTIVE, "init_lora_weights") and (
+        if field.name not in (*_SUPPORTED, *_DESCRIPTIVE, "init_lora_weights") and (
             (value or usual) and value != usual
         ):
             raise UsageError(f"LoRA with {field.name}={value!r} is not supported. Leave it out.")
@@ -70,13 +70,13 @@ def lora_config_of(given: Any) -> peft.LoraConfig:
     return given
 
 
-def alike(one: peft.LoraConfig, other: peft.LoraConfig) -> bool:
+def same_settings(one: peft.LoraConfig, other: peft.LoraConfig) -> bool:
     """peft spells out "all-linear" when it builds an adapter, so that matches any targets."""
-    names = set(_HONOURED) - ({"target_modules"} if one.target_modules in (None, _ALL) else set())
+    names = set(_SUPPORTED) - ({"target_modules"} if one.target_modules in (None, _ALL) else set())
     return all(getattr(one, name) == getattr(other, name) for name in names)
 
 
-def new_lora(model: Any, config: peft.LoraConfig, seed: int) -> Lora:
+def new_lora(model: PreTrainedModel, config: peft.LoraConfig, seed: int) -> Lora:
     rank = integer("LoRA's rank", config.r, 1, 4096)
     alpha = number("lora_alpha", config.lora_alpha, low=1e-6)
     generator, layers = torch.Generator().manual_seed(seed), {}
@@ -88,16 +88,16 @@ def new_lora(model: Any, config: peft.LoraConfig, seed: int) -> Lora:
         ) from None
     for name in names:
         inputs, outputs = layer_shape(model.get_submodule(name))
-        down, up = fresh_down((rank, inputs), generator), torch.zeros(outputs, rank)
+        down, up = init_down((rank, inputs), generator), torch.zeros(outputs, rank)
         if config.init_lora_weights == "gaussian":
             down.normal_(0, 1 / rank, generator=generator)
         elif not config.init_lora_weights:
-            up = fresh_down(up.shape, generator)
+            up = init_down(up.shape, generator)
         layers[name] = (down.to(model.device), up.to(model.device))
     return Lora.stack(layers, alpha / (rank**0.5 if config.use_rslora else rank))
 
 
-def _targets(model: Any, config: peft.LoraConfig) -> list[str]:
+def _targets(model: PreTrainedModel, config: peft.LoraConfig) -> list[str]:
     linear = _adaptable(model)
     if config.target_modules in (None, _ALL):
         config = dataclasses.replace(config, target_modules=sorted(_endings(linear)))
@@ -113,7 +113,7 @@ def _targets(model: Any, config: peft.LoraConfig) -> list[str]:
     return names
 
 
-def _adaptable(model: Any) -> list[str]:
+def _adaptable(model: PreTrainedModel) -> list[str]:
     """peft reads the names in a block of experts, or of Mamba's output, as other layers."""
     inside = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
     modules = dict(model.named_modules())
@@ -134,7 +134,9 @@ def _refuse_others(names: list[str], adaptable: list[str]) -> None:
         raise UsageError(f"LoRA goes on the decoder's plain linear layers, not on {others[0]}.")
 
 
-def take_lora(model: Any) -> tuple[Any, Lora | None, peft.LoraConfig | None]:
+def take_lora(
+    model: PreTrainedModel | PeftModel,
+) -> tuple[PreTrainedModel, Lora | None, peft.LoraConfig | None]:
     """Strip a model of its peft adapter, in place. Returns the bare model, weights and config."""
     configs = getattr(model, "peft_config", None)
     if not configs:
@@ -147,21 +149,24 @@ def take_lora(model: Any) -> tuple[Any, Lora | None, peft.LoraConfig | None]:
     wrapped = {name: m for name, m in model.named_modules() if isinstance(m, LoraLayer)}
     if any(layer.merged for layer in wrapped.values()):
         raise UsageError("The adapter is merged. Call unmerge_adapter() or merge_and_unload().")
-    own = {name: layer for name, layer in wrapped.items() if active[0] in layer.scaling}
-    linear = [name for name, layer in own.items() if active[0] in layer.lora_A]
-    _refuse_others(list(own), linear)
-    weights = {n: (m.lora_A[active[0]].weight, m.lora_B[active[0]].weight) for n, m in own.items()}
-    scaling = next(iter(own.values())).scaling[active[0]]
+    active_layers = {name: layer for name, layer in wrapped.items() if active[0] in layer.scaling}
+    linear = [name for name, layer in active_layers.items() if active[0] in layer.lora_A]
+    _refuse_others(list(active_layers), linear)
+    weights = {
+        n: (m.lora_A[active[0]].weight, m.lora_B[active[0]].weight)
+        for n, m in active_layers.items()
+    }
+    scaling = next(iter(active_layers.values())).scaling[active[0]]
     with contextlib.suppress(ValueError):  # unless transformers itself loaded them
         model.delete_adapter(list(configs))
     for name, layer in wrapped.items():
         model.set_submodule(name, layer.get_base_layer())
     vars(model).pop("peft_config", None)
-    _refuse_others(list(own), _adaptable(model))
+    _refuse_others(list(active_layers), _adaptable(model))
     return model, Lora.stack(weights, scaling), config
 
 
-def describe(model: Any, lora: Lora, dropout: float) -> peft.LoraConfig:
+def peft_config_of(model: PreTrainedModel, lora: Lora, dropout: float) -> peft.LoraConfig:
     """The configuration under which peft computes what `lora` does."""
     names = [name for group in lora.groups for name in group]
     endings = _endings(names)
@@ -178,9 +183,11 @@ def describe(model: Any, lora: Lora, dropout: float) -> peft.LoraConfig:
     )
 
 
-def as_peft_model(model: Any, lora: Lora, dropout: float) -> peft.PeftModel:
+def as_peft_model(model: PreTrainedModel, lora: Lora, dropout: float) -> peft.PeftModel:
     """Wrap `model`, in place, in layers that share `lora`'s memory."""
-    wrapped = peft.get_peft_model(model, describe(model, lora, dropout), low_cpu_mem_usage=True)
+    wrapped = peft.get_peft_model(
+        model, peft_config_of(model, lora, dropout), low_cpu_mem_usage=True
+    )
     for name, down, up in lora.layers():
         layer = model.get_submodule(name)
         layer.lora_A["default"].weight = nn.Parameter(down.detach())
@@ -189,7 +196,7 @@ def as_peft_model(model: Any, lora: Lora, dropout: float) -> peft.PeftModel:
     return wrapped.eval()
 
 
-def _merge_apart(layer: Any, *arguments: Any, **options: Any) -> None:
+def _merge_apart(layer: LoraLayer, *arguments: object, **options: object) -> None:
     """peft merges in place, and the base weights belong to every member."""
     layer.base_layer.weight.data = layer.base_layer.weight.data.clone()
     type(layer).merge(layer, *arguments, **options)
@@ -205,8 +212,8 @@ def save_adapter(
     """Each layer is written under every name that `namings` give it."""
     tensors = {
         f"base_model.model.{name}.lora_{part}.weight": weight.detach().to("cpu", copy=True)
-        for own, down, up in lora.layers()
-        for name in {naming(own) for naming in namings}
+        for layer, down, up in lora.layers()
+        for name in {naming(layer) for naming in namings}
         for part, weight in (("A", down), ("B", up))
     }
     write = functools.partial(safetensors.torch.save_file, tensors, metadata={"format": "pt"})

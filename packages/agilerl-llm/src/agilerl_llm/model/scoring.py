@@ -1,22 +1,22 @@
-"""Log-probabilities of chosen tokens, without the tensor of all logits."""
+"""Log-probabilities of chosen tokens, in micro-batches and without the tensor of all logits."""
 
 import contextlib
+import ctypes
 import functools
-import hashlib
-import itertools
+import platform
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from agilerl.plugin_api import Ranks
+from agilerl_llm.batch import Sample
 from agilerl_llm.model.backbone import Backbone
-from agilerl_llm.model.heap import trimming
 from agilerl_llm.model.lora import Lora
-from agilerl_llm.model.trie import Tokens, Trie, common_length, padded, rows_of
+from agilerl_llm.model.trie import Trie, common_length, padded, rows_of
 
 _CHUNK = 2**23
 """Logits that exist at one time."""
@@ -24,58 +24,20 @@ _KEPT_BYTES = 2**31
 """What a pass may keep for its backward pass, unless the user sets its size."""
 _TRIMMED_BYTES = 2**29
 _RECOMPUTED_TOKENS, _FEWEST_TOKENS = 4096, 512
-_KNOWN_BATCHES = 256
+_CACHED_BATCHES = 256
 Head = Callable[[Tensor], Tensor]
 
 
-@dataclass(frozen=True, eq=False)
-class Sample:
-    """A sequence, and the positions of the tokens in it that count. It ends with one of them."""
-
-    tokens: Tokens
-    scored: np.ndarray
-    restarts: tuple[int, ...] = ()
-    """Where further sequences begin, which see nothing of those before them."""
-
-    @classmethod
-    def after(cls, prompt: Tokens, response: Tokens) -> Self:
-        tokens = np.concatenate([prompt, response]).astype(np.int64)
-        return cls(tokens, np.arange(len(prompt), len(tokens)))
-
-    @classmethod
-    def masked(cls, tokens: Tokens, mask: np.ndarray) -> Self:
-        """`mask[t]` says whether token t + 1 counts. Below zero, it begins a further sequence."""
-        scored, restarts = np.flatnonzero(mask > 0) + 1, np.flatnonzero(mask < 0) + 1
-        length = scored.max(initial=0) + 1
-        restarts = restarts[restarts < length]
-        return cls(tokens[:length].astype(np.int64), scored, tuple(restarts.tolist()))
-
-    @property
-    def sequences(self) -> list["Sample"]:
-        if not self.restarts:
-            return [self]
-        edges, scored = itertools.pairwise([0, *self.restarts, len(self.tokens)]), self.scored
-        return [Sample(self.tokens[a:b], scored[(a < scored) & (scored < b)] - a) for a, b in edges]
-
-    @property
-    def turns(self) -> np.ndarray:
-        """For each scored token, from 0. Tokens that are not scored lie between two turns."""
-        return np.cumsum(np.diff(self.scored, prepend=self.scored[:1]) > 1)
-
-    @property
-    def key(self) -> str:
-        places = np.append(self.scored, self.restarts) if self.restarts else self.scored
-        return hashlib.blake2b(self.tokens.tobytes() + b"|" + places.tobytes()).hexdigest()
-
-
-IDLE = Sample.after(np.zeros(1), np.zeros(1))
+DUMMY_SAMPLE = Sample.of_response(np.zeros(1), np.zeros(1))
+_TRIM_EVERY = 3
 
 
 @dataclass(eq=False)
-class Pass:
-    """What the model made of a few samples. A row is a scored token, sample after sample."""
+class ForwardPass:
+    """The model's output on one micro-batch. A row is a scored token, sample after sample."""
 
-    scorer: "Scorer"
+    backbone: Backbone
+    temperature: float
     features: Tensor  # [rows, width]
     targets: Tensor  # [rows]
     mask: Tensor  # [samples, most scored]
@@ -83,29 +45,33 @@ class Pass:
     @functools.cached_property
     def logprobs(self) -> Tensor:
         """[rows]"""
-        backbone, temperature = self.scorer.backbone, self.scorer.temperature
-        head = (backbone.logits, backbone.vocabulary)
-        return picked(self.features, self.targets, *head, temperature)
+        head = (self.backbone.logits, self.backbone.vocabulary)
+        return target_logprobs(self.features, self.targets, *head, self.temperature)
 
     @property
     def logp(self) -> Tensor:
-        return self.spread(self.logprobs)
+        """[samples, most scored]"""
+        return self.pad(self.logprobs)
 
-    def spread(self, rows: Tensor) -> Tensor:
+    def pad(self, rows: Tensor) -> Tensor:
         """[rows, ...] to [samples, most scored, ...], with zeros where there are fewer."""
         mask = self.mask.view(*self.mask.shape, *[1] * (rows.ndim - 1))
         return rows.new_zeros((*self.mask.shape, *rows.shape[1:])).masked_scatter(mask, rows)
+
+    def rows_from(self, values: Sequence[np.ndarray]) -> Tensor:
+        """[rows], from each sample's values for its scored tokens."""
+        return torch.from_numpy(np.concatenate(values)).to(self.backbone.device, torch.float32)
 
     def split(self, rows: Tensor) -> Sequence[Tensor]:
         return rows.split(self.mask.sum(1).tolist())
 
 
-Reading = Callable[[Pass], Tensor]
+Readout = Callable[[ForwardPass], Tensor]
 """From a pass to something for each of its rows."""
 
 
-def _logprobs(scored: Pass) -> Tensor:
-    return scored.logprobs
+def _logprobs(output: ForwardPass) -> Tensor:
+    return output.logprobs
 
 
 @dataclass(frozen=True)
@@ -117,28 +83,35 @@ class Scorer:
 
     backbone: Backbone
     ranks: Ranks
-    shared: bool
+    share_prefixes: bool
     temperature: float = 1.0
-    unit: int = 1
-    """This many samples in a row stay in one pass."""
+    samples_per_row: int = 1
+    """A row's samples, such as a preference pair, stay in one pass."""
     samples_per_pass: int | None = None
     recompute: bool | None = None
     """Gradient checkpointing. None is for passes that would otherwise keep too much."""
 
-    def passes(self, samples: Sequence[Sample]) -> list[slice | None]:
-        """This process's. None is one that it must make only to lend its shards to the others."""
-        spans = self.ranks.spans(len(samples) // self.unit)
+    def micro_batches(self, samples: Sequence[Sample]) -> list[slice | None]:
+        """This process's. None is a dummy pass, in which it only sends its shards to the others."""
+        spans = self.ranks.spans(len(samples) // self.samples_per_row)
         plans = [
-            list(self._divide(samples, s.start * self.unit, s.stop * self.unit)) for s in spans
+            list(
+                self._divide(samples, s.start * self.samples_per_row, s.stop * self.samples_per_row)
+            )
+            for s in spans
         ]
-        own = plans[self.ranks.index]
-        idle = max(map(len, plans)) - len(own) if self.backbone.shards else 0
-        return [*own, *[None] * idle]
+        local = plans[self.ranks.index]
+        dummies = max(map(len, plans)) - len(local) if self.backbone.shards else 0
+        return [*local, *[None] * dummies]
 
     def _divide(self, samples: Sequence[Sample], start: int, stop: int) -> Iterator[slice]:
         while start < stop:
             count = self.samples_per_pass or self._fitting(samples[start:stop])
-            end = min(start + max(self.unit, count // self.unit * self.unit), stop)
+            end = min(
+                start
+                + max(self.samples_per_row, count // self.samples_per_row * self.samples_per_row),
+                stop,
+            )
             yield slice(start, end)
             start = end
 
@@ -148,7 +121,7 @@ class Scorer:
             room = _RECOMPUTED_TOKENS
         # Checkpointing costs less than computing a long prompt again in another pass.
         more = len(samples[0].tokens) + _RECOMPUTED_TOKENS
-        more = more if self.shared and self.recompute is not False else 0
+        more = more if self.share_prefixes and self.recompute is not False else 0
         for count, size in enumerate(self._sizes(samples)):
             shared = common_length(samples[count - 1].tokens, samples[count].tokens)
             if count and size > (max(room, more) if shared > room // 4 else room):
@@ -162,12 +135,12 @@ class Scorer:
             for tokens in (sequence.tokens for sequence in sample.sequences):
                 total += len(tokens) - common_length(before, tokens)
                 count, longest, before = count + 1, max(longest, len(tokens)), tokens
-            yield total if self.shared else count * longest
+            yield total if self.share_prefixes else count * longest
 
     @contextlib.contextmanager
-    def learning(
+    def forward_with_grad(
         self, lora: Lora, samples: Sequence[Sample], dropout: tuple[float, int] | None
-    ) -> Iterator[Pass]:
+    ) -> Iterator[ForwardPass]:
         """One pass with gradient. The backward pass belongs inside the block."""
         kept = max(self._sizes(samples)) * self.backbone.token_bytes
         # Without checkpointing, a pass would keep the weights of every layer that it gathered.
@@ -176,51 +149,57 @@ class Scorer:
         trims = self.backbone.device.type == "cpu" and kept > _TRIMMED_BYTES
         with (
             torch.enable_grad(),
-            trimming(self.backbone.layers if trims else []),
-            self.backbone.wearing(lora, dropout, recompute),
-            self.backbone.sharing(self.shared),
+            _trimming_heap(self.backbone.layers if trims else []),
+            self.backbone.with_adapter(lora, dropout, recompute),
+            self.backbone.packed_attention(self.share_prefixes),
         ):
             yield self._score(samples)
 
-    def reading(self, lora: Lora | None, samples: Sequence[Sample]) -> Iterator[tuple[slice, Pass]]:
+    def forward(
+        self, lora: Lora | None, samples: Sequence[Sample]
+    ) -> Iterator[tuple[slice, ForwardPass]]:
         """This process's passes, without gradient."""
-        for part in self.passes(samples):
-            with torch.no_grad(), self.backbone.wearing(lora), self.backbone.sharing(self.shared):
-                scored = self._score(samples[part] if part else [IDLE])
+        for part in self.micro_batches(samples):
+            with (
+                torch.no_grad(),
+                self.backbone.with_adapter(lora),
+                self.backbone.packed_attention(self.share_prefixes),
+            ):
+                output = self._score(samples[part] if part else [DUMMY_SAMPLE])
             if part:
-                yield part, scored
+                yield part, output
 
     @torch.no_grad()
-    def each(
-        self, lora: Lora | None, samples: Sequence[Sample], read: Reading = _logprobs
+    def per_sample(
+        self, lora: Lora | None, samples: Sequence[Sample], read: Readout = _logprobs
     ) -> list[Tensor]:
         """Each sample's rows, whichever process ran it. By default its log-probabilities."""
-        passes = self.reading(lora, samples)
-        own = [row.clone() for _, scored in passes for row in scored.split(read(scored).cpu())]
-        return [row.to(self.backbone.device) for row in self.ranks.joined(own)]
+        passes = self.forward(lora, samples)
+        local = [row.clone() for _, output in passes for row in output.split(read(output).cpu())]
+        return [row.to(self.backbone.device) for row in self.ranks.joined(local)]
 
-    def remembered(self, frozen: Lora | None, samples: Sequence[Sample]) -> list[Tensor]:
+    def cached_logprobs(self, frozen: Lora | None, samples: Sequence[Sample]) -> list[Tensor]:
         """Members meet the same rows, so the first one does this work for all.
 
         Rounding depends on what shares a pass. The key has all that decides this, so that no result
         depends on whether it was found here.
         """
-        known = self.backbone.known
-        settings = (self.shared, self.temperature, self.ranks.count, self.samples_per_pass)
+        cache = self.backbone.logprob_cache
+        settings = (self.share_prefixes, self.temperature, self.ranks.count, self.samples_per_pass)
         key = (frozen and frozen.checksum, *settings, self.recompute, *(s.key for s in samples))
-        known[key] = known.pop(key) if key in known else self.each(frozen, samples)
-        if len(known) > _KNOWN_BATCHES:
-            del known[next(iter(known))]
-        return known[key]
+        cache[key] = cache.pop(key) if key in cache else self.per_sample(frozen, samples)
+        if len(cache) > _CACHED_BATCHES:
+            del cache[next(iter(cache))]
+        return cache[key]
 
-    def _score(self, samples: Sequence[Sample]) -> Pass:
+    def _score(self, samples: Sequence[Sample]) -> ForwardPass:
         sequences = [sequence for sample in samples for sequence in sample.sequences]
         backbone, inputs = self.backbone, [sequence.tokens[:-1] for sequence in sequences]
 
         def tensor(array: np.ndarray) -> Tensor:
             return torch.from_numpy(array).to(backbone.device)
 
-        if self.shared:
+        if self.share_prefixes:
             trie = Trie(inputs, backbone.device)
             features, paths = (
                 backbone.packed_features(trie.tokens, trie.positions, trie),
@@ -231,27 +210,42 @@ class Scorer:
             features = backbone.features(tensor(tokens), tensor(mask)).flatten(0, 1)
             paths = list(np.arange(tokens.size).reshape(tokens.shape))
         nodes = np.concatenate([p[s.scored - 1] for p, s in zip(paths, sequences, strict=True)])
+        features = rows_of(features, tensor(nodes))
         targets = np.concatenate([sample.tokens[sample.scored] for sample in samples])
         lengths = np.array([len(sample.scored) for sample in samples])
         scored = tensor(np.arange(lengths.max()) < lengths[:, None])
-        return Pass(self, rows_of(features, tensor(nodes)), tensor(targets), scored)
+        return ForwardPass(backbone, self.temperature, features, tensor(targets), scored)
 
 
-def picked(
+def target_logprobs(
     features: Tensor, targets: Tensor, head: Head, vocabulary: int, temperature: float = 1.0
 ) -> Tensor:
     """The log-probability of each target under the softmax of `head`, which is frozen."""
-    return _Picked.apply(features, targets, head, vocabulary, temperature)
+    return _TargetLogprobs.apply(features, targets, head, vocabulary, temperature)
 
 
-class _Picked(torch.autograd.Function):
+class _Context(Protocol):
+    """What autograd hands to a custom function."""
+
+    needs_input_grad: tuple[bool, ...]
+    saved_tensors: tuple[Tensor, ...]
+
+    def save_for_backward(self, *tensors: Tensor) -> None: ...
+
+
+class _TargetLogprobs(torch.autograd.Function):
     """Each log-probability depends on one row of features. So its gradient, one more such row, is
     taken while that chunk's logits exist, and the backward pass only scales it.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, features: Tensor, targets: Tensor, head: Head, vocabulary: int, temperature: float
+        ctx: _Context,
+        features: Tensor,
+        targets: Tensor,
+        head: Head,
+        vocabulary: int,
+        temperature: float,
     ) -> Tensor:
         values, slopes, wanted = [], [], ctx.needs_input_grad[0]
         rows = max(1, _CHUNK // vocabulary)
@@ -269,6 +263,29 @@ class _Picked(torch.autograd.Function):
         return torch.cat(values)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None]:
+    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, None, None, None, None]:
         (slopes,) = ctx.saved_tensors
         return (gradient[:, None] * slopes).to(slopes.dtype), None, None, None, None
+
+
+@contextlib.contextmanager
+def _trimming_heap(layers: Sequence[nn.Module]) -> Iterator[None]:
+    """Hand freed memory back after every few of these layers, forward and backward.
+
+    glibc's allocator seldom reuses the hole that a freed tensor leaves between autograd's small
+    objects. Left alone, the holes of one large pass on a CPU outweigh all that it keeps.
+    """
+    with contextlib.ExitStack() as undo:
+        for layer in layers[::_TRIM_EVERY] if platform.libc_ver()[0] == "glibc" else ():
+            undo.enter_context(layer.register_forward_hook(_after_layer))
+        yield
+
+
+def _after_layer(layer: nn.Module, arguments: object, output: object) -> None:
+    _trim()
+    if isinstance(output, Tensor) and output.requires_grad:
+        output.register_hook(_trim)
+
+
+def _trim(*_: object) -> None:
+    ctypes.CDLL(None).malloc_trim(0)

@@ -7,7 +7,6 @@ A group's prompt, a preference pair's prompt and a system message are all just s
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +14,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
-Tokens = np.ndarray
+from agilerl_llm.batch import Tokens
+
 _PIECE = 256
 """Attention takes a branch in pieces this long, each with only the keys up to its own end."""
 
@@ -26,7 +26,7 @@ def common_length(a: Tokens, b: Tokens) -> int:
     return int(differences[0]) if len(differences) else length
 
 
-def padded(rows: Sequence[np.ndarray], fill: Any = None, left: bool = False) -> np.ndarray:
+def padded(rows: Sequence[np.ndarray], fill: int | None = None, left: bool = False) -> np.ndarray:
     """Rows as one array. Without `fill`, each repeats its outermost value."""
     width = max(map(len, rows))
     result = np.empty((len(rows), width), rows[0].dtype)
@@ -89,15 +89,15 @@ class Trie:
 
         self.tokens, self.positions = (tensor(np.concatenate(part)) for part in (tokens, positions))
         self._buckets = []
-        places, taken = np.empty(count, np.int64), 0
+        output_rows, taken = np.empty(count, np.int64), 0
         for group in pieces.values():
             queries = padded([path[start:] for path, start in group])
             for path, start in group:
-                places[path[start:]] = taken + np.arange(len(path) - start)
+                output_rows[path[start:]] = taken + np.arange(len(path) - start)
                 taken += queries.shape[1]
             nodes, keys = tensor(queries), tensor(padded([path for path, _ in group]))
             self._buckets.append(_Bucket(nodes, keys, self.positions[nodes]))
-        self._places = tensor(places)
+        self._output_rows = tensor(output_rows)
         self.windows: set[int | None] = set()
         """Those that attention has been asked for."""
 
@@ -109,7 +109,7 @@ class Trie:
         # A prompt's keys are gathered once for each branch, which is too much to keep.
         arguments = (query, key, value, scale, window)
         outputs = [checkpoint(b.attend, *arguments, use_reentrant=False) for b in self._buckets]
-        return torch.cat(outputs).flatten(1, 2).index_select(0, self._places)
+        return torch.cat(outputs).flatten(1, 2).index_select(0, self._output_rows)
 
 
 def rows_of(tensor: Tensor, index: Tensor) -> Tensor:

@@ -1,1 +1,1 @@
-"""The population that the core's generation loop drives, and the two ways to it."""
+"""The population that the core's generation loop drives, and the task that it trains on."""

@@ -1,22 +1,21 @@
-"""Adapters that take turns on one model. A step is a row of data, and so is an episode."""
+"""A population of adapters on one model. A step is a row of data, and so is an episode."""
 
 import contextlib
 import functools
 import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Self
 
 import torch
 
 from agilerl.plugin_api import UsageError
 from agilerl.protocols import Purpose, Setup, State
-from agilerl_llm.algorithms.base import LLMAlgorithm, judge, mean_metrics
-from agilerl_llm.data.dealing import Gym
-from agilerl_llm.data.games import MultiTurnGym
-from agilerl_llm.data.held_out import halves
-from agilerl_llm.data.messages import Options, options_of
-from agilerl_llm.data.rows import Row
+from agilerl_llm.algorithms.base import LLMAlgorithm, TrainResult, evaluate_agents, mean_metrics
+from agilerl_llm.data.environments import EnvLoader
+from agilerl_llm.data.loaders import DataLoader
+from agilerl_llm.data.messages import TemplateOptions, options_of
+from agilerl_llm.data.rows import Row, split_held_out
 from agilerl_llm.model.loading import locate
 from agilerl_llm.training.task import Task
 
@@ -36,33 +35,36 @@ class LanguagePopulation:
     def __init__(
         self,
         members: Sequence[LLMAlgorithm],
-        gym: Gym,
+        data: DataLoader,
         held_out: Mapping[Purpose, Sequence[Row]],
         max_reward: float | None = None,
+        position: int = 0,
     ) -> None:
-        self.members, self.gym, self._max_reward = list(members), gym, max_reward
+        self.members, self.data, self._max_reward = list(members), data, max_reward
         self.steps = self.evaluation_steps = self.updates = 0
-        self.position = gym._start
-        """Rows that each member has been dealt, over all passes."""
-        self._rows = held_out
-        self._resolved: dict[str, dict[str, Any]] = {
+        self.position = position
+        """Rows that each member has been served, over all epochs."""
+        self._held_out = held_out
+        self._resolved: dict[str, dict[str, object]] = {
             "training": {"threads": torch.get_num_threads()}
         }
         for member in self.members:
-            member._check_gym(gym)
-        _check_fit(self.members, gym)
-        if not members[0].accelerator and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            member.check_loader(data)
+        _check_fit(self.members, data)
+        if not members[0].ranks.accelerator and int(os.environ.get("WORLD_SIZE", 1)) > 1:
             _log.warning(
                 "Several processes were launched, but each will train alone. To share the work, "
                 "give --accelerate or accelerator=."
             )
-        usual = _usual_options(gym)
+        options = _common_options(data)
         for member in self.members:
-            member._adopt(gym._chat)
-            member._usual = usual
-            if member._place[0] == self._fingerprint:  # it was saved part of the way through
-                self.position = max(self.position, member._place[1])
-            member._reference_pass = min(member._reference_pass, self.position // len(gym._train))
+            member.processor.adopt(data.format)
+            member.processor.default_options = options
+            if member.data_fingerprint == self._fingerprint:  # it was saved part of the way through
+                self.position = max(self.position, member.data_position)
+            member.reference_epoch = min(
+                member.reference_epoch, self.position // len(data.train_rows)
+            )
 
     @classmethod
     def create(cls, setup: Setup) -> Self:
@@ -82,29 +84,30 @@ class LanguagePopulation:
         options["share_prompts"] &= training["engine"] != "plain"
         members = setup.algorithm.population(setup.size, seed=setup.seed, **options, **parts)
         wanted = training.get("eval_episodes", RANKING_ROWS)
-        games = 2 * max(2 * wanted, training["score_episodes"])
-        gym = task.gym(members[0], setup.seed, setup.dataset, games, setup.manifest["format"])
-        if len(gym._test) < 2:
+        held_out_seeds = 2 * max(2 * wanted, training["score_episodes"])
+        data = task.training_data(
+            members[0], setup.seed, setup.dataset, held_out_seeds, setup.manifest["format"]
+        )
+        if len(data.test_rows) < 2:
             raise UsageError(
                 "At least 2 held-out rows are needed: one to rank by, one to score. Rows that do "
                 "not fit and dialogues below the mean reward do not count. Raise held_out."
             )
-        choosing, scoring = halves(gym._test)
-        ranking_rows = min(wanted, len(choosing))
+        selecting, scoring = split_held_out(data.test_rows)
+        ranking_rows = min(wanted, len(selecting))
         score_rows = min(training["score_episodes"], len(scoring))
-        confirming = choosing[ranking_rows:] if len(choosing) >= 2 * ranking_rows else choosing
+        confirming = selecting[ranking_rows:] if len(selecting) >= 2 * ranking_rows else selecting
         population = cls(
-            members, gym, {"select": choosing, "confirm": confirming, "score": scoring}
+            members, data, {"select": selecting, "confirm": confirming, "score": scoring}
         )
-        population.position = 0
-        members[0]._warn_of_other_wording()
+        members[0].processor.warn_if_changed()
         _log.info(
             "%s train, %d rank the members and %d score the champion.",
-            "New episodes" if isinstance(gym, MultiTurnGym) else f"{len(gym._train):,} rows",
+            "New episodes" if isinstance(data, EnvLoader) else f"{len(data.train_rows):,} rows",
             *(ranking_rows, score_rows),
         )
-        budget = _budget(setup, gym)
-        if (batch := members[0]._rows_per_step()) > budget["evo_steps"]:
+        budget = _budget(setup, data)
+        if (batch := members[0].rows_per_step()) > budget["evo_steps"]:
             _log.warning(
                 "A batch of %d rows is cut to the %d that a member learns in a generation. For "
                 "whole ones, raise steps or training.evo_steps.",
@@ -122,44 +125,46 @@ class LanguagePopulation:
         return population
 
     @staticmethod
-    def assess(agent: Any, task: Task, episodes: int, seed: int, limit: int | None) -> list[float]:
+    def assess(
+        agent: LLMAlgorithm, task: Task, episodes: int, seed: int, limit: int | None
+    ) -> list[float]:
         if limit is not None:
             raise UsageError("max_steps has no meaning for a language model.")
-        with contextlib.closing(task.exam(agent, seed)) as gym:
-            agent._check_gym(gym, MultiTurnGym)
-            _check_fit([agent], gym)
-            return judge([agent], gym, task.exam_rows(gym, episodes, seed))[0]
+        with contextlib.closing(task.evaluation_data(agent, seed)) as data:
+            agent.check_loader(data, EnvLoader)
+            _check_fit([agent], data)
+            return evaluate_agents([agent], data, task.evaluation_rows(data, episodes, seed))[0]
 
-    def resolved(self) -> dict[str, dict[str, Any]]:
+    def resolved(self) -> dict[str, dict[str, object]]:
         return self._resolved
 
-    def train(self, steps: int) -> list[dict[str, Any]]:
-        each, extra = divmod(steps, len(self.members))
-        metrics = self._train([each + (i < extra) for i in range(len(self.members))])
-        self.position += each + (extra > 0)
+    def train(self, steps: int) -> list[dict[str, object]]:
+        share, extra = divmod(steps, len(self.members))
+        metrics = self._train([share + (i < extra) for i in range(len(self.members))])
+        self.position += share + (extra > 0)
         self.steps += steps
-        if all(own.get("equal_reward_groups") == 1 for own in metrics):
+        if all(found.get("equal_reward_groups") == 1 for found in metrics):
             _log.warning(
                 "In a whole generation every group's rewards were equal, so nothing was learned. "
                 "Check the reward against the samples in the journal, and max_output_tokens."
             )
         for member in self.members:
-            member._place = [self._fingerprint, self.position]
+            member.data_fingerprint, member.data_position = self._fingerprint, self.position
         return metrics
 
-    def _rows_per_batch(self, member: LLMAlgorithm) -> int:
-        return member._rows_per_step()
+    def rows_per_batch(self, member: LLMAlgorithm) -> int:
+        return member.rows_per_step()
 
-    def _train(self, quotas: Sequence[int]) -> list[dict[str, Any]]:
-        """A batch for each member in turn, so that one engine can generate for them all."""
+    def _train(self, quotas: Sequence[int]) -> list[dict[str, object]]:
+        """One batch for each member at a time, so that one engine can generate for them all."""
         before = sum(member.updates for member in self.members)
-        courses = list(map(self._batches, self.members, quotas))
-        records: list[list[dict[str, Any]]] = [[] for _ in self.members]
-        while due := {i: rows for i, course in enumerate(courses) if (rows := next(course, None))}:
+        streams = list(map(self._batches, self.members, quotas))
+        records: list[list[dict[str, object]]] = [[] for _ in self.members]
+        while due := {i: rows for i, stream in enumerate(streams) if (rows := next(stream, None))}:
             agents = [self.members[i] for i in due]
-            lessons = agents[0]._lessons(agents, self.gym, list(due.values()))
-            for i, lesson in zip(due, lessons, strict=True):
-                records[i].append(self._practise(self.members[i], lesson))
+            results = agents[0].train_together(agents, self.data, list(due.values()))
+            for i, result in zip(due, results, strict=True):
+                records[i].append(self._record(self.members[i], result))
         self.updates += sum(member.updates for member in self.members) - before
         return list(map(mean_metrics, records))
 
@@ -168,26 +173,26 @@ class LanguagePopulation:
         member.set_training_mode(True)
         while position < end and member.is_finite():
             if member.use_separate_reference_adapter:
-                member.set_reference_policy(position // len(self.gym._train))
-            rows = self.gym._rows_at(position, min(self._rows_per_batch(member), end - position))
+                member.set_reference_policy(position // len(self.data.train_rows))
+            rows = self.data.rows_at(position, min(self.rows_per_batch(member), end - position))
             yield rows
             position += len(rows)
         member.steps.append(member.steps[-1] + quota)
 
-    def _practise(self, member: LLMAlgorithm, lesson: Any) -> dict[str, Any]:
-        metrics = member._practise(lesson)
-        if (rewards := metrics.pop("rewards", None)) is not None:
+    def _record(self, member: LLMAlgorithm, result: TrainResult) -> dict[str, object]:
+        metrics = dict(result.metrics)
+        if (rewards := result.returns) is not None:
             member.scores = [*member.scores, float(rewards.mean())][-_KEPT_SCORES:]
             if self._max_reward is not None:
                 metrics["accuracy"] = float((rewards >= self._max_reward).mean())
         return metrics
 
     def evaluate(
-        self, agents: Sequence[Any], episodes: int, purpose: Purpose, key: Sequence[int]
+        self, agents: Sequence[LLMAlgorithm], episodes: int, purpose: Purpose, key: Sequence[int]
     ) -> list[list[float]]:
-        rows = self._rows[purpose][:episodes]
-        if purpose == "score" and not isinstance(self.gym, MultiTurnGym):
-            seen, count = agents[0]._place[1], len(self.gym._train)
+        rows = self._held_out[purpose][:episodes]
+        if purpose == "score" and not isinstance(self.data, EnvLoader):
+            seen, count = agents[0].data_position, len(self.data.train_rows)
             if seen < count <= self.position:
                 _log.warning(
                     "The champion learned from %s of the %s rows. No member that learned from more "
@@ -195,7 +200,7 @@ class LanguagePopulation:
                     *(f"{seen:,}", f"{count:,}"),
                 )
         self.evaluation_steps += len(rows) * len(agents)
-        return judge(agents, self.gym, rows)
+        return evaluate_agents(agents, self.data, rows)
 
     def branch(self, key: Sequence[int]) -> None:
         """Members draw from their own generators, and on any worker get the same rows."""
@@ -204,7 +209,7 @@ class LanguagePopulation:
         return {"position": self.position}
 
     def merge(self, news: Sequence[State]) -> None:
-        self.position = max(own["position"] for own in news)
+        self.position = max(delta["position"] for delta in news)
 
     def state_dict(self) -> State:
         counts = {k: getattr(self, k) for k in ("steps", "evaluation_steps", "updates", "position")}
@@ -217,27 +222,27 @@ class LanguagePopulation:
 
     @functools.cached_property
     def _fingerprint(self) -> str:
-        return self.gym._fingerprint()
+        return self.data.fingerprint()
 
     def close(self) -> None:
-        self.gym.close()
+        self.data.close()
 
 
-def _usual_options(gym: Gym) -> Options:
+def _common_options(data: DataLoader) -> TemplateOptions:
     """The tools and keywords of the chat template that every training row has."""
-    rows = () if isinstance(gym, MultiTurnGym) or gym._chat.version == 1 else gym._train
-    each = (options_of(row.values) for row in rows)
-    usual = next(each, {})
-    while usual and (own := next(each, None)) is not None:
-        usual = {key: value for key, value in usual.items() if own.get(key) == value}
-    return usual
+    rows = () if isinstance(data, EnvLoader) or data.format.version == 1 else data.train_rows
+    by_row = (options_of(row.values) for row in rows)
+    common = next(by_row, {})
+    while common and (options := next(by_row, None)) is not None:
+        common = {key: value for key, value in common.items() if options.get(key) == value}
+    return common
 
 
-def _budget(setup: Setup, gym: Gym) -> dict[str, int]:
-    """By default every member, and so whichever becomes the champion, is dealt every row."""
+def _budget(setup: Setup, data: DataLoader) -> dict[str, int]:
+    """By default every member, and so whichever becomes the champion, is served every row."""
     training = setup.manifest["training"]
     steps, evo_steps, size = (training[key] for key in ("steps", "evo_steps", "pop_size"))
-    rows = 0 if isinstance(gym, MultiTurnGym) else len(gym._train)
+    rows = 0 if isinstance(data, EnvLoader) else len(data.train_rows)
     if steps < rows * size and "steps" in setup.defaults:
         steps = rows * size
         if "evo_steps" in setup.defaults:
@@ -251,19 +256,19 @@ def _budget(setup: Setup, gym: Gym) -> dict[str, int]:
     return {"steps": steps, "evo_steps": evo_steps}
 
 
-def _check_fit(members: Sequence[LLMAlgorithm], gym: Gym) -> None:
-    """Whatever a row would stop training with, it says now."""
-    rows = gym._known_rows()
+def _check_fit(members: Sequence[LLMAlgorithm], data: DataLoader) -> None:
+    """Raise now whatever error a row would raise in training."""
+    rows = data.known_rows()
     longest = max(rows, key=lambda row: len(row.prompt))
     for member in members:
-        if (limit := member._context(gym.max_context_length)) and len(longest.prompt) >= limit:
+        if (limit := member.max_length(data.max_context_length)) and len(longest.prompt) >= limit:
             raise UsageError(
                 f"The prompt of {longest.where} has {len(longest.prompt)} tokens, and the model's "
                 f"limit is {limit}. Raise max_model_len, or give the gym a max_context_length, "
                 "which drops such rows."
             )
-    members[0]._check_tokens(row.prompt for row in rows)
-    members[0]._check_tokens(response.tokens for row in rows for response in row.responses)
+    members[0].backbone.check_tokens(row.prompt for row in rows)
+    members[0].backbone.check_tokens(response.tokens for row in rows for response in row.responses)
 
 
 def _refuse_unused(setup: Setup) -> None:

@@ -1,12 +1,17 @@
-"""The user's own code: finding it by name, and saying what it did."""
+"""The user's own code: finding it by name, isolating its randomness, and describing its errors."""
 
+import contextlib
 import importlib.util
 import pkgutil
+import random
 import reprlib
 import sys
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+
+import numpy as np
+import torch
 
 from agilerl.plugin_api import UsageError
 
@@ -29,7 +34,7 @@ def locate_code(name: str, what: str) -> str:
     return f"{Path(source).expanduser().absolute() if is_file else source}:{attribute}"
 
 
-def import_code(name: str, what: str) -> Any:
+def import_code(name: str, what: str) -> object:
     """This runs its file."""
     name = locate_code(name, what)
     source, _, attribute = name.rpartition(":")
@@ -54,7 +59,22 @@ def import_code(name: str, what: str) -> Any:
         ) from error
 
 
-def raised(error: Exception, remark: str = "") -> str:
+def describe_error(error: Exception, remark: str = "") -> str:
     frame = traceback.extract_tb(error.__traceback__)[-1]
-    place = f"{Path(frame.filename).name}:{frame.lineno}"
-    return f"raised {type(error).__name__}: {error} (at {place}{remark})"
+    location = f"{Path(frame.filename).name}:{frame.lineno}"
+    return f"raised {type(error).__name__}: {error} (at {location}{remark})"
+
+
+@contextlib.contextmanager
+def isolated_rng(seed: int) -> Iterator[None]:
+    """Within this block the global generators start from `seed`. Afterwards they are as they were."""
+    before = random.getstate(), np.random.get_state(), torch.get_rng_state()  # noqa: NPY002
+    random.seed(seed)
+    np.random.seed(seed % 2**32)  # noqa: NPY002
+    torch.default_generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(before[0])
+        np.random.set_state(before[1])  # noqa: NPY002
+        torch.set_rng_state(before[2])

@@ -5,17 +5,26 @@ import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING
+
+from transformers import PreTrainedTokenizerBase
 
 from agilerl.hpo import Mutations, TournamentSelection
 from agilerl.plugin_api import Ranks, UsageError, integer, number, run_generations
 from agilerl_llm.algorithms.base import LLMAlgorithm
-from agilerl_llm.algorithms.member import PathLike
-from agilerl_llm.data.dealing import Gym
-from agilerl_llm.data.dialogues import DialogueGym
-from agilerl_llm.data.games import MultiTurnGym
-from agilerl_llm.data.gyms import PreferenceGym, ReasoningGym, SFTGym
+from agilerl_llm.compat.gyms import (
+    DialogueGym,
+    Gym,
+    MultiTurnGym,
+    PreferenceGym,
+    ReasoningGym,
+    SFTGym,
+)
+from agilerl_llm.model.loading import PathLike
 from agilerl_llm.training.population import RANKING_ROWS, LanguagePopulation
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator
 
 __all__ = [
     "finetune_llm_dialogue",
@@ -25,43 +34,41 @@ __all__ = [
     "finetune_llm_sft",
 ]
 
-_Agent = TypeVar("_Agent", bound=LLMAlgorithm)
-
 
 class _Batched(LanguagePopulation):
     """Members learn the gym's own batches, and stop after any multiple of `intervals` of them."""
 
+    data: Gym
     intervals: Sequence[int] = ()
 
     @property
     def _size(self) -> int:
-        return self.gym.data_batch_size_per_gpu * self.members[0]._ranks.count
+        return self.data.data_batch_size_per_gpu * self.members[0].ranks.count
 
     def batches(self, position: int) -> int:
         """How many of them make up that many rows."""
-        size, (passes, rest) = self._size, divmod(position, len(self.gym))
-        return passes * math.ceil(len(self.gym) / size) + math.ceil(rest / size)
+        size, (epochs, rest) = self._size, divmod(position, len(self.data))
+        return epochs * math.ceil(len(self.data) / size) + math.ceil(rest / size)
 
-    def _rows_per_batch(self, member: LLMAlgorithm) -> int:
+    def rows_per_batch(self, member: LLMAlgorithm) -> int:
         return self._size
 
-    def train(self, steps: int) -> list[dict[str, Any]]:
+    def train(self, steps: int) -> list[dict[str, object]]:
         rows = 0
         while rows * len(self.members) < steps:
-            rows += len(self.gym._rows_at(self.position + rows, self._size))
+            rows += len(self.data.rows_at(self.position + rows, self._size))
             if any(self.batches(self.position + rows) % every == 0 for every in self.intervals):
                 break
         metrics = super().train(min(steps, rows * len(self.members)))
-        self.gym._position = self.gym._start = self.position
-        self.gym._dealt = None
+        self.data.seek(self.position)
         return metrics
 
 
-def _finetuner(name: str, kind: type[Gym]) -> Any:
+def _finetuner(name: str, kind: type[Gym]) -> Callable[..., list[LLMAlgorithm]]:
     def finetune(
-        pop: Sequence[_Agent],
+        pop: Sequence[LLMAlgorithm],
         env: Gym,
-        init_hp: Mapping[str, Any] | None = None,
+        init_hp: Mapping[str, object] | None = None,
         save_elite: bool | None = None,
         elite_path: PathLike | None = None,
         wb: bool = False,
@@ -73,14 +80,14 @@ def _finetuner(name: str, kind: type[Gym]) -> Any:
         evaluation_interval: int = 10,
         max_reward: float | None = None,
         verbose: bool = True,
-        accelerator: Any = None,
+        accelerator: "Accelerator | None" = None,
         max_steps: int | None = None,
         num_epochs: int | None = None,
         *,
         evaluation_rows: int = RANKING_ROWS,
         checkpoint_path: PathLike | None = None,
-        wandb_kwargs: Mapping[str, Any] | None = None,
-    ) -> list[_Agent]:
+        wandb_kwargs: Mapping[str, object] | None = None,
+    ) -> list[LLMAlgorithm]:
         """Train until the population has taken `max_steps` rows in all, or until each member has
         made `num_epochs` passes; by default one. Returns the members, as last scored.
 
@@ -107,7 +114,7 @@ def _finetuner(name: str, kind: type[Gym]) -> Any:
         steps = _budget(pop, env, max_steps, num_epochs)
         rows = integer("evaluation_rows", evaluation_rows)
         best = None if max_reward is None else number("max_reward", max_reward)
-        population = _Batched(pop, env, {"select": env._test[:rows]}, best)
+        population = _Batched(pop, env, {"select": env.test_rows[:rows]}, best, env.batch_start)
         population.intervals = (interval, evolution)
 
         def save() -> None:
@@ -118,9 +125,9 @@ def _finetuner(name: str, kind: type[Gym]) -> Any:
                 elite.save_checkpoint(elite_path or f"{label}-elite")
             before, now = (sum(member.steps[i] for member in members) for i in (-2, -1))
             if every and now // every > before // every:
-                for place, member in enumerate(members):
+                for index, member in enumerate(members):
                     member.save_checkpoint(
-                        Path(checkpoint_path or f"{label}-checkpoint", str(place))
+                        Path(checkpoint_path or f"{label}-checkpoint", str(index))
                     )
 
         run_generations(
@@ -140,29 +147,31 @@ def _finetuner(name: str, kind: type[Gym]) -> Any:
             verbose=verbose and ranks.is_main,
             after=lambda: ranks.on_main(save),
         )
-        return population.members  # type: ignore[return-value]
+        return population.members
 
     finetune.__name__ = finetune.__qualname__ = name
     return finetune
 
 
-def _ranks_of(pop: Any, accelerator: Any) -> Ranks:
+def _ranks_of(pop: Sequence[LLMAlgorithm], accelerator: object) -> Ranks:
     if not (isinstance(pop, Sequence) and pop and all(isinstance(m, LLMAlgorithm) for m in pop)):
         raise UsageError("`pop` must be a list of one or more language agents.")
-    if accelerator is not None and any(member.accelerator is None for member in pop):
+    if accelerator is not None and any(member.ranks.accelerator is None for member in pop):
         raise UsageError("Give the accelerator to the agents too, when you build them.")
-    return pop[0]._ranks
+    return pop[0].ranks
 
 
-def _budget(pop: Sequence[LLMAlgorithm], env: Gym, max_steps: Any, num_epochs: Any) -> int:
+def _budget(
+    pop: Sequence[LLMAlgorithm], env: Gym, max_steps: int | None, num_epochs: int | None
+) -> int:
     limits = []
     if max_steps is not None:
         limits.append(integer("max_steps", max_steps) - sum(member.steps[-1] for member in pop))
         if limits[0] <= 0:
             warnings.warn(f"The members have already taken max_steps={max_steps}.", stacklevel=3)
     if num_epochs is not None or not limits:
-        passes = 1 if num_epochs is None else integer("num_epochs", num_epochs)
-        limits.append(passes * len(env) * len(pop))
+        epochs = 1 if num_epochs is None else integer("num_epochs", num_epochs)
+        limits.append(epochs * len(env) * len(pop))
     return max(0, min(limits))
 
 
@@ -170,28 +179,28 @@ finetune_llm_reasoning = _finetuner("finetune_llm_reasoning", ReasoningGym)
 finetune_llm_preference = _finetuner("finetune_llm_preference", PreferenceGym)
 finetune_llm_sft = _finetuner("finetune_llm_sft", SFTGym)
 finetune_llm_dialogue = _finetuner("finetune_llm_dialogue", DialogueGym)
-_finetune_games = _finetuner("finetune_llm_multiturn", MultiTurnGym)
+_finetune_multiturn = _finetuner("finetune_llm_multiturn", MultiTurnGym)
 
 
 def finetune_llm_multiturn(
-    pop: Sequence[_Agent],
+    pop: Sequence[LLMAlgorithm],
     max_turns: int,
-    env_factory: Callable[..., Any],
-    env_config: Mapping[str, Any] | None = None,
+    env_factory: Callable[..., object],
+    env_config: Mapping[str, object] | None = None,
     *,
-    tokenizer: Any = None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
     data_batch_size_per_gpu: int | None = None,
     chat: bool | None = None,
     conversation_template: Sequence[Mapping[str, str]] | str | None = None,
     seed: int = 42,
-    **options: Any,
-) -> list[_Agent]:
+    **options: object,
+) -> list[LLMAlgorithm]:
     """As `finetune_llm_reasoning`, with its `options`, in a `MultiTurnGym`. A row is a seed, which
     a member plays `group_size` times. By default a batch has the rows of one optimiser step.
     """
     count = _ranks_of(pop, options.get("accelerator")).count
     if data_batch_size_per_gpu is None:
-        data_batch_size_per_gpu = math.ceil(pop[0]._rows_per_step() / count)
+        data_batch_size_per_gpu = math.ceil(pop[0].rows_per_step() / count)
     gym = MultiTurnGym(
         env_factory,
         pop[0].tokenizer if tokenizer is None else tokenizer,
@@ -204,4 +213,4 @@ def finetune_llm_multiturn(
         held_out=integer("evaluation_rows", options.get("evaluation_rows", RANKING_ROWS)),
     )
     with contextlib.closing(gym):
-        return _finetune_games(pop, gym, **options)
+        return _finetune_multiturn(pop, gym, **options)

@@ -1,0 +1,186 @@
+"""Where an agent runs: its device, its processes, and the libraries that do part of its work."""
+
+import contextlib
+import functools
+import logging
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor, nn
+
+from agilerl.plugin_api import Ranks, import_extra, truth
+from agilerl_llm.backends.deepspeed import zero_of
+from agilerl_llm.backends.vllm import VLLMConfig, VLLMEngine, vllm_config_of
+from agilerl_llm.batch import Sample
+from agilerl_llm.model.backbone import Backbone
+from agilerl_llm.model.generation import (
+    GenerationRequest,
+    Generator,
+    SamplingParams,
+    TorchGenerator,
+)
+from agilerl_llm.model.loading import (
+    LoadedModel,
+    ModelSource,
+    default_dtype,
+    load_model,
+    model_settings,
+)
+from agilerl_llm.model.networks import Adapter, TrainableModule
+from agilerl_llm.model.peft import lora_config_of, new_lora
+from agilerl_llm.model.scoring import Scorer
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator
+
+_log = logging.getLogger("agilerl")
+BACKEND_KEYWORDS = ("accelerator", "use_vllm", "vllm_config", "use_liger_loss")
+_PRECISIONS = {"bf16": "bfloat16", "fp16": "float16"}
+_CPU = torch.device("cpu")
+_TOLERANCES = {"float32": 0.02, "bfloat16": 0.2}
+"""Of a relative error. Rounding alone, in TensorFloat-32 too, comes to under a fifth of this."""
+_TRIAL_PROMPTS = [np.array(tokens) for tokens in ([3, 9, 4, 7, 5], [3, 9, 4, 7, 5], [3, 9, 8])]
+_TRIAL_LR = 2e-2
+
+
+class Backend:
+    """None of it is saved with an agent."""
+
+    def __init__(
+        self,
+        accelerator: "Accelerator | None",
+        use_vllm: bool,
+        vllm_config: VLLMConfig | Mapping[str, object] | None,
+        use_liger_loss: bool,
+    ) -> None:
+        self.ranks, self._zero = Ranks(accelerator), zero_of(accelerator)
+        self.vllm = vllm_config_of(vllm_config) if truth("use_vllm", use_vllm) else None
+        self.use_liger = truth("use_liger_loss", use_liger_loss)
+        if vllm_config is not None and self.vllm is None:
+            warnings.warn("vllm_config is not used without use_vllm=True.", stacklevel=4)
+
+    def require_libraries(self) -> None:
+        """Before the model is loaded, which can take minutes."""
+        if self.vllm:
+            import_extra("vllm", "use_vllm", "vllm")
+        if self.use_liger:
+            import_extra("liger_kernel", "use_liger_loss", "liger")
+
+    def choose_device(
+        self, given: str | torch.device | None, model: ModelSource, quiet: bool
+    ) -> str | torch.device:
+        """With "auto", a GPU is taken only if it trains as the CPU does."""
+        if accelerator := self.ranks.accelerator:
+            return "cpu" if accelerator.device.type == "cpu" else accelerator.device
+        if given is None:
+            given = getattr(model, "device", "auto") if isinstance(model, nn.Module) else "auto"
+        if not (isinstance(given, str) and given.lower() == "auto" and torch.cuda.is_available()):
+            return given
+        if (fault := device_fault(torch.device("cuda"))) and not quiet:
+            _log.warning(
+                "The GPU failed a trial update (%s), so the CPU is used. To use the GPU all the "
+                'same, give device="cuda".',
+                fault,
+            )
+        return "cpu" if fault else "cuda"
+
+    def load(self, model: ModelSource, config: object, device: torch.device) -> LoadedModel:
+        settings, zero = model_settings(config), self._zero
+        dtype = _PRECISIONS.get(getattr(self.ranks.accelerator, "mixed_precision", ""))
+        if dtype and not isinstance(model, nn.Module):
+            settings = {"dtype": dtype} | settings
+        with zero.loading() if zero else contextlib.nullcontext():
+            shard = zero.shard if zero and zero.stage == 3 else None
+            loaded = load_model(model, settings, device, shard)
+        if dtype and (actual := loaded.backbone.model.dtype) != getattr(torch, dtype):
+            warnings.warn(f"The model stays {actual}, whatever mixed_precision says.", stacklevel=4)
+        return loaded
+
+    def generator(self, backbone: Backbone, max_rank: int, max_length: int | None) -> Generator:
+        if self.vllm:
+            return VLLMEngine.join(backbone, self.vllm, self.ranks, max_rank, max_length)
+        return TorchGenerator(backbone)
+
+    def step(self, network: TrainableModule, lr: float, max_norm: float) -> float:
+        """On the sum of every process's gradient. Returns its norm."""
+        if self._zero:
+            return self._zero.step(network, lr, max_norm)
+        self.ranks.add_up(network.gradients())
+        return network.step(lr, max_norm)
+
+
+@functools.cache
+def device_fault(device: torch.device) -> str | None:
+    """What goes wrong there, in words, when a tiny model generates and takes one step."""
+    try:
+        for dtype in dict.fromkeys(("float32", default_dtype(device))):
+            for shared in (True, False):
+                tried, trusted = (
+                    _TinyLearner.on(device, dtype, shared),
+                    _TinyLearner.on(_CPU, "float32", shared),
+                )
+                samples, drawn = tried.generate()
+                found, expected = tried.learn(samples), trusted.learn(samples)
+                found["samples"], expected["samples"] = drawn, expected["log-probabilities"]
+                for name, values in expected.items():
+                    error = torch.dist(found[name], values) / values.norm()
+                    if not error <= _TOLERANCES[dtype]:
+                        return f"in {dtype}, its {name} differ from the CPU's by {error:.0%}"
+    except Exception as error:  # a driver, a kernel or our own code
+        return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    return None
+
+
+@dataclass(frozen=True)
+class _TinyLearner:
+    scorer: Scorer
+    adapter: Adapter
+
+    @classmethod
+    def on(cls, device: torch.device, dtype: str, shared: bool) -> "_TinyLearner":
+        sizes = {"vocab_size": 32, "hidden_size": 64, "intermediate_size": 64}
+        heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+        config = transformers.LlamaConfig(
+            **sizes, **heads, num_hidden_layers=2, initializer_range=0.1
+        )
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)
+            model = transformers.AutoModelForCausalLM.from_config(config)
+        backbone = Backbone(model.to(getattr(torch, dtype)), {}, device, None)
+        settings = lora_config_of({"r": 4, "lora_alpha": 1, "init_lora_weights": False})
+        adapter = Adapter(new_lora(backbone.model, settings, 0), 0.0, 4, 4)
+        return cls(Scorer(backbone, Ranks(), shared and backbone.shares_prefixes), adapter)
+
+    def generate(self) -> tuple[list[Sample], Tensor]:
+        request = GenerationRequest(
+            self.adapter.lora,
+            SamplingParams(set()),
+            self.scorer.share_prefixes,
+            prompts=_TRIAL_PROMPTS,
+            limits=[6, 6, 3],
+            seeds=[0, 1, 2],
+        )
+        (completions,) = TorchGenerator(self.scorer.backbone).generate([request])
+        samples = [
+            Sample.of_response(p, c.tokens)
+            for p, c in zip(_TRIAL_PROMPTS, completions, strict=True)
+        ]
+        return samples, torch.from_numpy(np.concatenate([c.logprobs for c in completions]))
+
+    def learn(self, samples: list[Sample]) -> dict[str, Tensor]:
+        with self.scorer.forward_with_grad(self.adapter.lora, samples, None) as output:
+            output.logprobs.mean().neg().backward()
+        before = output.logprobs.detach()
+        gradient = torch.cat([part.flatten() for part in self.adapter.gradients()])
+        self.adapter.step(_TRIAL_LR, 1.0)
+        gains = torch.cat(self.scorer.per_sample(self.adapter.lora, samples)) - before
+        return {
+            "log-probabilities": before.cpu(),
+            "gradients": gradient.cpu(),
+            "updates": gains.cpu(),
+        }
