@@ -22,6 +22,11 @@ from support import ROOT, SMALL_RUN
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
+_STEPS = 48
+_ENVIRONMENT_RUN = SMALL_RUN | {"training.eval_steps": 4, "training.evo_steps": _STEPS // 4}
+_IN_PROCESS = {"environment.vectorization": "sync"}
+_LANGUAGE_RUN = {"training.evo_steps": 2, "training.eval_episodes": 4, "training.score_episodes": 4}
+
 
 def blocks(page):
     text = Path(ROOT, page).read_text(encoding="utf-8")
@@ -30,34 +35,46 @@ def blocks(page):
 
 
 @contextlib.contextmanager
-def tiny_budget():
+def tiny_budget(automatic=False):
+    """Two short generations of two members, in which every run still takes updates.
+
+    Compiling and starting subprocesses would take most of the time, so `engine` and
+    `vectorization` are left on `auto` only if `automatic`.
+    """
     train, resume, evaluate = agilerl.train, agilerl.resume, agilerl.evaluate
 
     def short_train(*arguments, settings=None, **options):
-        steps, small = 160, SMALL_RUN | {"training.eval_steps": 10, "training.evo_steps": 40}
-        if not str(arguments[0] if arguments else options["algorithm"]).endswith(".yaml"):
+        from_manifest = str(arguments[0] if arguments else options["algorithm"]).endswith(".yaml")
+        if not from_manifest:
             options["population"] = 2
-        if options.get("label"):
-            small = {}
-        elif options.get("model"):
-            steps, small = 16, {"training.evo_steps": 2}
-            small |= {"training.eval_episodes": 4, "training.score_episodes": 4}
-        return train(*arguments, **options | {"steps": steps}, settings=(settings or {}) | small)
+        if options.get("seed") is None:
+            options["seed"] = 0
+        if not automatic:
+            options["engine"] = options.get("engine") or "plain"
+        if options.get("model"):
+            steps, small = 8, _LANGUAGE_RUN
+        elif options.get("label"):
+            steps, small = _STEPS, {"training.evo_steps": _STEPS // 4}
+        else:
+            steps, small = _STEPS, _ENVIRONMENT_RUN | ({} if automatic else _IN_PROCESS)
+        run = train(*arguments, **options | {"steps": steps}, settings=(settings or {}) | small)
+        assert run.updates
+        return run
 
     with mock.patch.multiple(
         agilerl,
         train=short_train,
-        resume=lambda *a, **k: resume(*a, **k | {"steps": 320}),
+        resume=lambda *a, **k: resume(*a, **k | {"steps": 2 * _STEPS}),
         evaluate=lambda *a, **k: evaluate(*a, **k | {"episodes": 4}),
     ):
         yield
 
 
-def run_page(page, around=None, replace=("", "")):
-    """`around` has the sections that a part of a manifest lacks. Returns the Python's names."""
+def run_page(page, around=None, replace=("", ""), automatic=False):
+    """`around` has the sections that a part of a manifest lacks. Returns the code's globals."""
     scope = {}
     Path("examples").symlink_to(ROOT / "examples")
-    with tiny_budget(), mock.patch.object(sys, "path", [str(Path.cwd()), *sys.path]):
+    with tiny_budget(automatic), mock.patch.object(sys, "path", [str(Path.cwd()), *sys.path]):
         for kind, block in blocks(page):
             block = block.replace(*replace)
             if name := re.match(r"# (\S+\.(?:py|yaml))\n", block):

@@ -21,7 +21,7 @@ REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ELSEWHERE = {"plugins.md": "core/test_plugin_kit.py", "scaling.md": "test_workers.py"}
 AROUND = {
     "environments.md": {
-        "algorithm": {"name": "DQN", "learn_step": 80},
+        "algorithm": {"name": "DQN", "learn_step": 48, "batch_size": 4},
         "training": {"pop_size": 1},
     },
     "multi-agent.md": {
@@ -45,8 +45,6 @@ def prepare(name):
     elif name == "tables.md":
         table = pd.read_csv(ROOT / "examples/bandits/offers.csv").head(60)
         table.assign(name="A", email="a@b", postcode=[10, 20] * 30).to_csv("customers.csv")
-    elif name == "offline.md":
-        exec(blocks("docs/datasets.md")[0][1], {})
 
 
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda path: path.name)
@@ -56,10 +54,13 @@ def test_a_pages_code_runs(page, monkeypatch):
         return
     prepare(page.name)
     monkeypatch.syspath_prepend(ROOT / "examples/llm")
-    scope = run_page(page, AROUND.get(page.name))
+    scope = run_page(page, AROUND.get(page.name), automatic=page.name == "getting-started.md")
     if page.name == "llm.md":
         assert scope["model"].peft_config["default"].r >= 4
         assert Path("sums-model/model.safetensors").is_file()
+    if page.name == "reports.md":
+        assert all(Path(name).is_file() for name in ("comparison.html", "both.html"))
+        assert len(list(Path().glob("runs/*/report.html"))) == len(list(Path("runs").iterdir()))
     if steps := {"llm-algorithms.md": 12, "llm-games.md": 4}.get(page.name):
         assert [member.steps[-1] for member in scope["pop"]] == [steps, steps]
     if any(re.search(r"agilerl train|agilerl.train\(", block) for _, block in blocks(page)):
@@ -78,13 +79,15 @@ def test_a_language_example_runs(name, monkeypatch, capsys):
 
 @pytest.mark.parametrize("name", [entry.name for _, entry in registry().entries("algorithm")])
 def test_the_manual_lists_the_declared_hyperparameters(name):
-    """An algorithm's row in the overview links to the pages that have them."""
+    """An algorithm's row in the overview links to the pages that have the rest of them."""
     overview = (ROOT / "docs/algorithms.md").read_text(encoding="utf-8")
     row = next(r for r in overview.splitlines() if re.match(rf"\|[^|]*\b{name}\b", r))
     pages = re.findall(r"\]\(([^)#]+)", row)
-    text = "".join((ROOT / "docs" / page).read_text(encoding="utf-8") for page in pages)
-    rows = {tuple(line.split()) for line in listings.hyperparameters(name).splitlines()}
-    assert rows <= {tuple(line.split()) for line in text.splitlines()}
+    text = overview + "".join((ROOT / "docs" / page).read_text(encoding="utf-8") for page in pages)
+    shown = {tuple(line.split()) for line in text.splitlines()}
+    declared = listings.hyperparameters(name).splitlines()
+    missing = [line for line in declared if tuple(line.split()) not in shown]
+    assert not missing, "\n".join([f"Add these rows to one of {pages}:", *missing])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
