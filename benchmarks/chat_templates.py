@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from transformers import AutoTokenizer
 
-from agilerl.llm_envs import SFTGym
+from agilerl_llm.compat.gyms import SFTGym
 
 MARKS = re.compile(
     r"<[|\uff5c][^<>\s]+>|<\w+\|>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]|</?assistant>"

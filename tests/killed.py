@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 import agilerl
-from agilerl.data import replay_blocks
+from agilerl.data import replay
 from support import SMALL_RUN
 
 _X = np.random.default_rng(0).normal(size=(200, 2))
@@ -30,7 +30,7 @@ PIECE_BYTES = 2000
 
 
 def train(name, out):
-    replay_blocks._LEAST_BYTES = PIECE_BYTES
+    replay.PIECE_BYTES = PIECE_BYTES
     objects, options = RUNS[name]
     steps = 6 * 3 * options["settings"]["training.evo_steps"]
     return agilerl.train(

@@ -15,7 +15,6 @@ from gymnasium import spaces
 import agilerl
 from agilerl.algorithms import DQN
 from agilerl.components import ReplayBuffer
-from agilerl.data.replay_blocks import restore
 from agilerl.plugins.registry import registry
 from agilerl.runs.folder import RunFolder
 
@@ -138,7 +137,7 @@ def assert_same_runs(a, b):
 
 def saved_replay(folder):
     state = RunFolder(folder).read_checkpoint()["population"]["memory"]
-    restore(buffer := ReplayBuffer(state["max_size"]), state)
+    (buffer := ReplayBuffer(state["max_size"])).restore(state)
     return buffer
 
 

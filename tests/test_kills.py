@@ -10,7 +10,7 @@ import pytest
 
 import agilerl
 import killed
-from agilerl.data import replay_blocks
+from agilerl.data import replay
 from agilerl.runs.folder import RunFolder
 from support import assert_same_runs
 
@@ -34,7 +34,7 @@ def undisturbed(tmp_path_factory):
     "seed", [pytest.param(n, marks=[pytest.mark.kills] * (n >= IN_CI)) for n in range(KILLS)]
 )
 def test_a_killed_run_resumes(seed, undisturbed, monkeypatch):
-    monkeypatch.setattr(replay_blocks, "_LEAST_BYTES", killed.PIECE_BYTES)
+    monkeypatch.setattr(replay, "PIECE_BYTES", killed.PIECE_BYTES)
     name, rng = list(killed.RUNS)[seed % 3], random.Random(seed)
     reference, seconds = undisturbed(name)
     while not kill(name, rng, seconds, in_a_write=seed % 2 == 0):

@@ -14,7 +14,7 @@ from agilerl.algorithms.dqn_rainbow import support as support_of
 from agilerl.components import MultiStepReplayBuffer, PrioritizedReplayBuffer, Transition
 from agilerl.components.replay_buffer import ReplayBuffer
 from agilerl.engine.engine import Engine
-from agilerl.training.sampler import Sampler
+from agilerl.training.off_policy import ReplayUpdater
 from agilerl.training.train_off_policy import train_off_policy
 from agilerl.utils.utils import make_vect_envs
 from support import BOX, FOUR, Masked, assert_same, random_batch
@@ -122,15 +122,15 @@ def test_priorities_belong_to_a_member_and_pass_to_its_copy():
     memory.add(step([0.0, 1.0], True))
     members = [tabular(QUARTERS[::order], QUARTERS, alpha=1, lr=1e-30) for order in (1, -1)]
     members[1].index = 1
-    sampler = Sampler(memory, engine, members, None)
+    updater = ReplayUpdater(memory, members, None)
     engine.begin([member.learner for member in members])
-    sampler.begin(members)
-    sampler.update(np.array([1, 1]))
-    sampler.settle()
+    updater.begin(members, engine)
+    updater.update([1, 1])
+    updater.update_priorities()
     expected = np.array([[math.log(2), math.log(4)], [SURE, SURE]])
-    assert_same(sampler.priorities.state_dict()["values"], expected, rtol=1e-4)
-    sampler.begin([members[0], members[0].clone(2)])
-    assert_same(sampler.priorities.state_dict()["values"], expected[[0, 0]], rtol=1e-4)
+    assert_same(updater.prioritized.priorities.state_dict()["values"], expected, rtol=1e-4)
+    updater.begin([members[0], members[0].clone(2)], engine)
+    assert_same(updater.prioritized.priorities.state_dict()["values"], expected[[0, 0]], rtol=1e-4)
 
 
 def test_the_established_loop_with_two_buffers():

@@ -16,7 +16,6 @@ from torch import nn
 import agilerl
 from agilerl import storage
 from agilerl.algorithms import DQN, PPO, RainbowDQN
-from agilerl.data import replay_blocks
 from agilerl.engine import learner as learner
 from agilerl.hpo.strategies import StrategyState
 from agilerl.plugin_api import Adam, Phase, Policy
@@ -217,7 +216,7 @@ def test_a_lost_config_comes_back_from_the_journal(damage):
 
 @pytest.mark.parametrize("algorithm", ["DQN", "RainbowDQN"])
 def test_a_run_goes_on_without_a_lost_piece_of_its_replay(algorithm, monkeypatch, caplog):
-    monkeypatch.setattr(replay_blocks, "_LEAST_BYTES", 1)
+    monkeypatch.setattr("agilerl.data.replay.PIECE_BYTES", 1)
     settings = {"replay_buffer.max_size": 2560, "environment.config": {"length": 7}}
     run = quick(algorithm, "support:Counter", 100, settings, hyperparameters={"learn_step": 50})
     before = len(saved_replay(run.out))

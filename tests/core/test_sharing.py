@@ -11,8 +11,8 @@ from agilerl import storage
 from agilerl.components import ReplayBuffer
 from agilerl.data import replay
 from agilerl.runs.folder import RunFolder
-from agilerl.training.keywords import describe
-from agilerl.training.setup import make_population
+from agilerl.training.config import Config, Keywords
+from agilerl.training.run import make_population
 from support import SMALL_RUN, Masked, assert_same, assert_same_runs
 
 
@@ -90,8 +90,8 @@ def test_a_damaged_piece_is_named(small_pieces, caplog):
 def test_populations_that_exchange_news_hold_one_replay_of_true_transitions(size):
     settings = {"replay_buffer.max_size": size, "environment.num_envs": 4}
     options = {"population": 2, "seed": 0, "hyperparameters": {"learn_step": 20, "batch_size": 8}}
-    manifest, objects = describe("DQN", lambda: Masked(7), settings=settings, **options)
-    parts = [make_population(manifest, objects, size=1)[0] for _ in range(2)]
+    config = Config.parse("DQN", Keywords(task=lambda: Masked(7), settings=settings, **options))
+    parts = [make_population(config, size=1)[0] for _ in range(2)]
     for index, part in enumerate(parts):
         part.branch([index])
     for generation in range(1, 5):

@@ -48,4 +48,6 @@ def agilerl_task_loaders() -> list[Entry]:
 
 @hookimpl
 def agilerl_import_paths() -> list[Entry]:
-    return [Entry(f"agilerl.{path}", f"agilerl_bandits.{target}") for path, target in _PATHS.items()]
+    return [
+        Entry(f"agilerl.{path}", f"agilerl_bandits.{target}") for path, target in _PATHS.items()
+    ]

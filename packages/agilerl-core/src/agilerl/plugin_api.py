@@ -22,9 +22,8 @@ if TYPE_CHECKING:
     from agilerl.envs.make import gymnasium_task, resolve, wrappers_of
     from agilerl.envs.masks import flat_mask
     from agilerl.envs.players import PLAYERS, Players
-    from agilerl.envs.processes import Workers
-    from agilerl.envs.records import Array, Space, empty_actions
-    from agilerl.envs.spaces import restore_space, space_state
+    from agilerl.envs.spaces import Array, Space, empty_actions, restore_space, space_state
+    from agilerl.envs.subprocess import Workers
     from agilerl.envs.vec import Step, VecEnv
     from agilerl.envs.vectorize import as_vec_env
     from agilerl.errors import (
@@ -52,10 +51,9 @@ if TYPE_CHECKING:
     from agilerl.protocols import State
     from agilerl.redaction import without_secrets
     from agilerl.storage import PathLike, write_atomically
-    from agilerl.training.evaluation import play
+    from agilerl.training.evaluation import Episode, Evaluator, Lineup
     from agilerl.training.off_policy import OffPolicyPopulation
     from agilerl.training.on_policy import OnPolicyPopulation
-    from agilerl.training.opponents import Opponents
     from agilerl.training.populations import EnginePopulation, EpisodicPopulation
 
 _MODULES = {
@@ -75,9 +73,8 @@ _MODULES = {
     "envs.make": "gymnasium_task resolve wrappers_of",
     "envs.masks": "flat_mask",
     "envs.players": "PLAYERS Players",
-    "envs.processes": "Workers",
-    "envs.records": "Array Space empty_actions",
-    "envs.spaces": "restore_space space_state",
+    "envs.spaces": "Array Space empty_actions restore_space space_state",
+    "envs.subprocess": "Workers",
     "envs.vec": "Step VecEnv",
     "envs.vectorize": "as_vec_env",
     "errors": "RunError UsageError integer number refuse_unbuilt refuse_unknown truth",
@@ -88,10 +85,9 @@ _MODULES = {
     "plugins.hooks": "API_VERSION AlgorithmEntry Entry ON_POLICY Option TaskEntry hookimpl",
     "redaction": "without_secrets",
     "storage": "write_atomically",
-    "training.evaluation": "play",
+    "training.evaluation": "Episode Evaluator Lineup",
     "training.off_policy": "OffPolicyPopulation",
     "training.on_policy": "OnPolicyPopulation",
-    "training.opponents": "Opponents",
     "training.populations": "EnginePopulation EpisodicPopulation",
 }
 _HOMES = {name: f"agilerl.{home}" for home, names in _MODULES.items() for name in names.split()}

@@ -75,7 +75,7 @@ def save(
     save_piece: Callable[[Piece], str] | None = None,
     private: bool = False,
 ) -> str:
-    """Returns the checksum. `save_piece` stores a named piece elsewhere, and says how to find it."""
+    """Returns the checksum. `save_piece` stores a named piece elsewhere, and says where."""
     text, tensors = _split(state, save_piece)
     if len(text) > MAX_TEXT:
         raise UsageError(f"This {kind} has more than {MAX_TEXT:,} bytes besides its tensors.")

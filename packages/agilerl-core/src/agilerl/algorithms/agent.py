@@ -24,10 +24,9 @@ from agilerl.engine.phase import Network, Phase, Policy
 from agilerl.envs.encoding import Encoding
 from agilerl.envs.masks import flat_mask, in_observation, key_in_space, mask_width
 from agilerl.envs.randomness import own_randomness
-from agilerl.envs.records import Array, Space, one
-from agilerl.envs.spaces import restore_space, space_state, widest_action
+from agilerl.envs.spaces import Array, Space, env_value, restore_space, space_state, widest_action
 from agilerl.errors import UsageError
-from agilerl.modules.allowance import allowing
+from agilerl.modules.init import weight_limit
 from agilerl.networks.builder import Builder, Part
 from agilerl.networks.state import objects_for, restore_network
 from agilerl.networks.wiring import SharedEncoderView
@@ -124,7 +123,13 @@ class RLAlgorithm(EvolvableAlgorithm):
         self.ranks = Ranks(accelerator)
         device = device if accelerator is None else _device_of(self.ranks)
         super().__init__(
-            index=index, hp_config=hp_config, device=device, seed=seed, mut=mut, **hyperparameters
+            index=index,
+            hp_config=hp_config,
+            device=device,
+            accelerator=None,
+            seed=seed,
+            mut=mut,
+            **hyperparameters,
         )
         self.observation_space, self.action_space = observation_space, action_space
         encoding = Encoding(observation_space, normalize_images, arrange=actor_network is None)
@@ -138,7 +143,7 @@ class RLAlgorithm(EvolvableAlgorithm):
             self._warn_of_costs(encoding)
 
         self._builder = Builder(encoding, net_config, actor_network, critic_network, self.rng)
-        with allowing(), own_randomness(self._seed_key):
+        with weight_limit(), own_randomness(self._seed_key):
             networks = {name: net.to(self.device) for name, net in self.build_networks().items()}
         self._builder.refuse_unused(self.algo)
         self._net_config = self._builder.config_as_data()
@@ -271,7 +276,7 @@ class RLAlgorithm(EvolvableAlgorithm):
             raise UsageError("The observation holds NaN or infinity, so no action follows from it.")
         if len(mask) != 1:
             raise UsageError("`act` takes one observation. For a batch, use `get_action`.")
-        return one(self.action_space, self._act(inputs, mask)[0])
+        return env_value(self.action_space, self._act(inputs, mask)[0])
 
     def _act(self, inputs: Tensors, mask: Array) -> Array:
         return self.choose(infer(self.learner, inputs), mask)

@@ -12,7 +12,7 @@ from agilerl.algorithms.hyperparameter import ByRow, Hyperparameter
 from agilerl.algorithms.off_policy import OffPolicyAlgorithm
 from agilerl.batch import Observation, ReplayBatch
 from agilerl.engine.phase import Critic
-from agilerl.envs.records import Array
+from agilerl.envs.spaces import Array
 from agilerl.errors import UsageError
 from agilerl.hpo.ranges import RLParameter
 

@@ -16,7 +16,7 @@ from agilerl.algorithms.continuous import ContinuousAlgorithm
 from agilerl.algorithms.hyperparameter import AsTensors, ByRow, Hyperparameter
 from agilerl.batch import ReplayBatch
 from agilerl.engine.phase import Critic, Network, Phase
-from agilerl.envs.records import Array
+from agilerl.envs.spaces import Array
 from agilerl.hpo.ranges import Choice, RLParameter
 
 __all__ = ["DDPG"]

@@ -15,7 +15,7 @@ from agilerl.algorithms.hyperparameter import AsTensors, ByRow, Hyperparameter
 from agilerl.algorithms.off_policy import OffPolicyAlgorithm
 from agilerl.batch import ReplayBatch
 from agilerl.engine.phase import Network, Phase
-from agilerl.envs.records import Array
+from agilerl.envs.spaces import Array
 from agilerl.errors import UsageError
 from agilerl.hpo.ranges import RLParameter
 

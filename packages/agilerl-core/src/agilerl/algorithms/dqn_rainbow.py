@@ -16,10 +16,10 @@ from agilerl.algorithms.hyperparameter import AsTensors, Hyperparameter
 from agilerl.algorithms.off_policy import Prioritised
 from agilerl.batch import WEIGHT_NOISE, Batch, Observation, ReplayBatch
 from agilerl.engine.phase import Network, Phase, Policy
-from agilerl.envs.records import Array
+from agilerl.envs.spaces import Array
 from agilerl.errors import UsageError
 from agilerl.hpo.ranges import RLParameter
-from agilerl.networks.noise import draw_weight_noise, weight_noise_shape
+from agilerl.networks.encoder_head import draw_weight_noise, weight_noise_shape
 
 __all__ = ["RainbowDQN"]
 

@@ -11,8 +11,7 @@ from agilerl.algorithms.agent import RLAlgorithm
 from agilerl.algorithms.hyperparameter import ByRow, Hyperparameter, Ratio
 from agilerl.batch import ReplayBatch
 from agilerl.data.normalizer import Observed, RunningMeanStd, reward_moments
-from agilerl.envs.records import Array
-from agilerl.envs.spaces import field_of, leaves_of
+from agilerl.envs.spaces import Array, field_of, leaves_of
 from agilerl.hpo.ranges import RLParameter
 from agilerl.protocols import State
 

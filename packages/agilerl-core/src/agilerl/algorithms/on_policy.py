@@ -15,13 +15,13 @@ from agilerl.algorithms.hyperparameter import Hyperparameter
 from agilerl.batch import Observation, PolicyBatch, RolloutBatch
 from agilerl.engine.inference import ActionFunction, Forward, infer
 from agilerl.engine.learner import Tensors
-from agilerl.envs.records import Array
+from agilerl.envs.spaces import Array
 from agilerl.errors import integer
 from agilerl.hpo.ranges import RLParameter
 from agilerl.networks.builder import Part
 from agilerl.networks.distributions import NO_BOUNDS, Distribution, Reading
 from agilerl.networks.encoder_head import EncoderHead
-from agilerl.networks.free import Free
+from agilerl.networks.parameter import LearnedVector
 from agilerl.protocols import State
 
 
@@ -152,7 +152,7 @@ class OnPolicyAlgorithm(RLAlgorithm):
             warnings.warn(f"{message} the policy can never be sure. Leave it out.", stacklevel=6)
         networks["critic"] = self.make_critic(part=critic)
         if distribution.deviations:
-            networks["log_std"] = Free(distribution.deviations, self.action_std_init)
+            networks["log_std"] = LearnedVector(distribution.deviations, self.action_std_init)
         return networks
 
     @property
@@ -171,9 +171,9 @@ class OnPolicyAlgorithm(RLAlgorithm):
 
     @property
     def state_size(self) -> int:
-        if self.recurrent and isinstance(actor := self.network("actor"), EncoderHead):
-            return 2 * actor.memory.state_size
-        return 0
+        actor = self.network("actor")
+        memory = actor.memory if self.recurrent and isinstance(actor, EncoderHead) else None
+        return 0 if memory is None else 2 * memory.state_size
 
     def get_initial_hidden_state(self, num_envs: int | None = None) -> Array:
         """Zeros, with a row for each environment. Zero a row again when its episode ends."""

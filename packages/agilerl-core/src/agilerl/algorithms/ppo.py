@@ -12,7 +12,7 @@ from agilerl.algorithms.hyperparameter import AsTensors, Hyperparameter
 from agilerl.algorithms.on_policy import Networks, OnPolicyAlgorithm, decide, evaluate
 from agilerl.batch import PolicyBatch, RolloutBatch
 from agilerl.engine.phase import Phase, Policy
-from agilerl.envs.records import Space
+from agilerl.envs.spaces import Space
 from agilerl.hpo.ranges import RLParameter
 from agilerl.networks.builder import Part
 from agilerl.networks.distributions import Distribution

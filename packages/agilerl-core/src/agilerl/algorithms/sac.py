@@ -20,10 +20,10 @@ from agilerl.algorithms.continuous import (
 from agilerl.algorithms.hyperparameter import AsTensors, ByRow, Hyperparameter
 from agilerl.batch import Batch, Observation
 from agilerl.engine.phase import Network, Phase, Policy
-from agilerl.envs.records import Array
+from agilerl.envs.spaces import Array
 from agilerl.hpo.ranges import RLParameter
 from agilerl.networks.distributions import LOG_ROOT_TAU
-from agilerl.networks.free import Free
+from agilerl.networks.parameter import LearnedVector
 
 __all__ = ["SAC"]
 
@@ -96,7 +96,7 @@ class SAC(ContinuousAlgorithm):
         meaning = "These are each action's mean, and then each one's spread."
         networks = {"actor": self.make_actor(2 * actions, soft=True, meaning=meaning)}
         networks |= {name: self.make_critic(actions) for name in _CRITICS}
-        return networks | {"log_alpha": Free(1, math.log(self.alpha))}
+        return networks | {"log_alpha": LearnedVector(1, math.log(self.alpha))}
 
     def draw_noise(self, updates: int, batch_size: int) -> dict[str, Array]:
         return self.normal_noise(updates, batch_size, 2)  # one draw for each phase

@@ -11,7 +11,7 @@ from agilerl.algorithms.agent import RLAlgorithm
 from agilerl.algorithms.hyperparameter import Hyperparameter
 from agilerl.data.normalizer import reward_moments
 from agilerl.engine.inference import infer
-from agilerl.envs.records import Array
+from agilerl.envs.spaces import Array
 
 
 class EngineAlgorithm(RLAlgorithm):

@@ -9,7 +9,7 @@ from agilerl.algorithms.continuous import NoisyBatch, TwinCritics, twin_error, t
 from agilerl.algorithms.ddpg import DDPG, actor_phase
 from agilerl.algorithms.hyperparameter import AsTensors, Hyperparameter
 from agilerl.engine.phase import Network, Phase
-from agilerl.envs.records import Array
+from agilerl.envs.spaces import Array
 
 __all__ = ["TD3"]
 

@@ -31,7 +31,7 @@ from agilerl.envs.players import PATH, Players
 from agilerl.envs.spaces import Array, leaves_of, nest, vector_value
 from agilerl.errors import UsageError, integer, number
 from agilerl.protocols import average
-from agilerl.training.evaluation import episode_seeds, score_agent, vec_env_for
+from agilerl.training.evaluation import Evaluator, episode_seeds, vec_env_for
 from agilerl.training.on_policy import learn_from
 
 _Experiences = Mapping[str, Any]
@@ -68,7 +68,7 @@ def _test(
     """Append to `fitness` the mean return of `loop` greedy episodes in each sub-environment."""
     envs = vec_env_for(self, env, swap_channels, training=False)
     seeds = episode_seeds(integer("loop", loop) * envs.num_envs, int(self.rng.integers(2**31)))
-    self.fitness.append(average(score_agent(self, envs, seeds, max_steps)))
+    self.fitness.append(average(Evaluator(envs, max_steps).score_agent(self, seeds)))
     return self.fitness[-1]
 
 

@@ -171,7 +171,7 @@ class ReplayBuffer(ReplayStorage):
         rng = self._rng and self._rng.bit_generator.state
         return super().state_dict() | {"open": self._open.copy(), "rng": rng}
 
-    def load_state_dict(self, state: State) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self._open = state["open"].copy()
         if state["rng"]:
@@ -245,7 +245,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         priorities = self._priorities.state_dict()
         return super().state_dict() | {"alpha": self.alpha, "priorities": priorities}
 
-    def load_state_dict(self, state: State) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state.get("alpha", self.alpha) != self.alpha:
             raise UsageError(f"The saved buffer's alpha was {state['alpha']}, not {self.alpha}.")
         super().load_state_dict(state)

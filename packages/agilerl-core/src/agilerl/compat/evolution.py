@@ -15,7 +15,7 @@ from agilerl.algorithms.hyperparameter import declared, spellings
 from agilerl.distributed import Ranks
 from agilerl.errors import UsageError, integer, nearest, number
 from agilerl.hpo.mutations import NO_MUTATION, Mutator
-from agilerl.hpo.strategies import Tournament, evolve, standing
+from agilerl.hpo.strategies import Tournament, evolve, recent_fitness
 from agilerl.plugins.registry import registry
 from agilerl.protocols import Algorithm, MutationSettings, Proposal
 from agilerl.training.parallel import sync_members
@@ -121,13 +121,16 @@ class TournamentSelection:
     def parents(self, members: Sequence[Algorithm], rng: np.random.Generator) -> list[int]:
         """The winner of each tournament, as an index into `members`."""
         rule = Tournament(
-            self.tournament_size, self.elitism, window=self.eval_loop, places=self.population_size
+            self.tournament_size,
+            self.elitism,
+            window=self.eval_loop,
+            population_size=self.population_size,
         )
         return rule.parents(members, rng)
 
     def select(self, population: Sequence[_Agent]) -> tuple[_Agent, list[_Agent]]:
         """Copies of the best member and of the winners. With elitism the best comes first."""
-        elite = max(population, key=lambda member: standing(member, self.eval_loop))
+        elite = max(population, key=lambda member: recent_fitness(member, self.eval_loop))
         # Drawn from the members' own generators, so that their seed fixes the whole search.
         rng = np.random.default_rng([member.rng.integers(2**63) for member in population])
         proposals = [Proposal(parent) for parent in self.parents(population, rng)]

@@ -33,9 +33,11 @@ def make_vect_envs(
     It resets within the step that ends an episode, so every step is a real transition. The
     episode's last observation is then in `info["final_obs"]`, and `Transition` finds it by itself.
     """
-    if make_env is None and env_name is None:
-        raise UsageError("Give env_name or make_env.")
-    make = functools.partial(make_env or functools.partial(make_registered, env_name), **env_kwargs)
+    if make_env is None:
+        if env_name is None:
+            raise UsageError("Give env_name or make_env.")
+        make_env = functools.partial(make_registered, env_name)
+    make = functools.partial(make_env, **env_kwargs)
     kind = InSubprocesses if should_async_vector else InProcess
     return kind([make] * integer("num_envs", num_envs), autoreset_mode=AutoresetMode.SAME_STEP)
 

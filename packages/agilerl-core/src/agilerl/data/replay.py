@@ -354,32 +354,6 @@ class ReplayStorage:
             self.columns[name][: len(self)] = saved
         self._links.restore(successor, state["ends"])
 
-    # OLD NAMES BEGIN
-    _columns = property(lambda self: self.columns)
-
-    def _reserve(self, example):  # type: ignore[no-untyped-def]
-        self.fit({name: torch.as_tensor(value) for name, value in example.items()})
-
-    def _walk(self, first, n_step, gamma):  # type: ignore[no-untyped-def]
-        follow = self._follow_players if _PLAYERS in self.columns else self._follow
-        last, *sums = follow(first, np.asarray(n_step), np.asarray(gamma, np.float32))
-        tensors = (torch.from_numpy(np.ascontiguousarray(value)).to(self.device) for value in sums)
-        return last, dict(zip(("reward", "discount"), tensors, strict=True))
-
-    _fit, _draw, _refuse_empty, _rows, _windows, _append = (
-        fit,
-        draw,
-        refuse_empty,
-        rows,
-        windows,
-        append,
-    )
-
-    def append(self, rows: Mapping[str, Tensor], previous: Indices) -> Indices:  # type: ignore[no-redef]
-        return self._append(rows, previous)
-
-    # OLD NAMES END
-
 
 class _NStepIndex:
     """Links each row to its successor, whose `obs` is the row's `next_obs`.

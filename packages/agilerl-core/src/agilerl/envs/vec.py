@@ -248,15 +248,3 @@ class VecEnv(ABC):
         )
         self.reset(indices, [self._resume_log.seeds[index] for index in indices])
         return indices
-
-    # TRANSITIONAL
-    count = property(lambda self: self.num_envs)
-    stale = property(lambda self: self.needs_reset)
-    seeds_each = property(lambda self: self.seeds_per_env)
-    unreadable = property(lambda self: self.nonfinite_steps)
-    left_out = property(lambda self: self.bypassed)
-    traits = property(lambda self: self)
-    _no_actions = property(lambda self: empty_actions(self.action_space, 0))
-    restricted = property(lambda s: s.masked, lambda s, value: setattr(s, "masked", value))
-    known = property(lambda s: s._notes, lambda s, value: None)
-    start, renew = reset, reset_done

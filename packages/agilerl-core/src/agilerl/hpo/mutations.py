@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from agilerl.errors import UsageError, number, refuse_unknown
-from agilerl.modules.base import _Kind, _mutations
+from agilerl.modules.base import MutationKind, find_mutations
 from agilerl.modules.layers import activation_name
 from agilerl.plugins.registry import registry
 from agilerl.protocols import DRAW_MUTATION, Algorithm, Mutation, MutationSettings
@@ -134,7 +134,10 @@ def mutate_architecture(
     agent: Algorithm, rng: np.random.Generator, settings: MutationSettings
 ) -> Record:
     """Change depth or width. If the bounds rule one out, and both are allowed, try the other."""
-    shares: dict[_Kind, float] = {"layer": settings.new_layer, "node": 1 - settings.new_layer}
+    shares: dict[MutationKind, float] = {
+        "layer": settings.new_layer,
+        "node": 1 - settings.new_layer,
+    }
     kinds = [kind for kind, share in shares.items() if share]
     for kind in kinds if rng.random() < settings.new_layer else reversed(kinds):
         methods = methods_of(agent, kind)
@@ -173,10 +176,10 @@ def mutate_weights(
     return {"label": "param", "mutation_sd": settings.mutation_sd}
 
 
-def methods_of(agent: Algorithm, *kinds: _Kind) -> dict[str, Callable[..., object]]:
+def methods_of(agent: Algorithm, *kinds: MutationKind) -> dict[str, Callable[..., object]]:
     return {
         f"{name}.{path}": method
         for kind in kinds
         for name, network in agent.networks().items()
-        for path, method in _mutations(network, kind).items()
+        for path, method in find_mutations(network, kind).items()
     }

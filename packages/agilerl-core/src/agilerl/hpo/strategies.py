@@ -7,7 +7,7 @@ import math
 import pickle
 import random
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import InitVar, dataclass
+from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -178,10 +178,6 @@ class Tournament:
     turnover: float = 1.0
     window: int = 1
     population_size: int | None = None
-    places: InitVar[int | None] = None  # TEMPORARY
-
-    def __post_init__(self, places: int | None) -> None:  # TEMPORARY
-        self.population_size = self.population_size or places  # TEMPORARY
 
     def parents(self, members: Sequence[Algorithm], rng: np.random.Generator) -> list[int]:
         scores = [recent_fitness(member, self.window) for member in members]

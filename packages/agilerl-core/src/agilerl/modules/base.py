@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Collection
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import ClassVar, Concatenate, Literal, ParamSpec, TypeVar
+from typing import ClassVar, Concatenate, Literal, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -155,7 +155,7 @@ def find_mutations(
         f"{path}.{name}".lstrip("."): getattr(part, name)
         for path, part in module.named_modules()
         if isinstance(part, EvolvableModule)
-        for name in _marked_methods(type(part), kind)
+        for name in _marked_methods(cast(type, type(part)), kind)
     }
 
 
@@ -175,6 +175,3 @@ def crop_parameter(owner: nn.Module, name: str, dim: int, kept: Tensor) -> None:
     setattr(owner, name, nn.Parameter(old.index_select(dim, kept), old.requires_grad))
     if change := _current.get():
         change.crops.append((owner, name, dim, kept))
-
-
-_Kind, _mutations = MutationKind, find_mutations

@@ -132,7 +132,8 @@ def _shapes_of(space: object) -> _Shapes:
     """Sorted by name, so that the order of a stored mapping does not matter."""
     stored = isinstance(space, Mapping) and all(isinstance(v, list | tuple) for v in space.values())
     shapes = {}
-    for name, leaf in space.items() if stored else flatten(space).items():
+    leaves = space if stored and isinstance(space, Mapping) else flatten(space)
+    for name, leaf in leaves.items():
         if not stored and not isinstance(leaf, spaces.Box):
             raise UsageError(
                 f"observation_space{name} must be a Box, not {leaf!r}. Encode it as one first."

@@ -159,8 +159,8 @@ def compare_with_template(
     """Refuse unless `stacked(tensors, *inputs)` has the outputs and gradients of `module`.
 
     `tensors` are the parameters and buffers. The module runs in training mode, on a batch, and its
-    weights are overwritten. `stacked` runs under `vmap`, a row at a time, which fails if it branches
-    on a tensor's value.
+    weights are overwritten. `stacked` runs under `vmap`, a row at a time, which fails if it
+    branches on a tensor's value.
     """
     parameters = dict(module.train().requires_grad_().named_parameters())
     with torch.no_grad():

@@ -15,8 +15,7 @@ from gymnasium import spaces
 from torch import Tensor
 from torch.nn import functional
 
-from agilerl.envs.records import Array, Space, empty_actions
-from agilerl.envs.spaces import flatten, pick
+from agilerl.envs.spaces import Array, Space, empty_actions, flatten, pick
 from agilerl.errors import UsageError
 
 LOG_ROOT_TAU = 0.5 * math.log(math.tau)

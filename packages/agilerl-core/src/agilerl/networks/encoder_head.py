@@ -88,7 +88,7 @@ class EncoderHead(EvolvableModule):
         seeds = 2 * seed, 2 * seed + 1, 2**32 + seed
         for (name, part), part_seed in zip(parts.items(), seeds, strict=True):
             if isinstance(part, Mapping):
-                options = dict(part, seed=part_seed)
+                options: State = dict(part, seed=part_seed)
                 part = BLOCKS[options.pop("type", "EvolvableMLP")](**options)
             setattr(self, name, part)
         self.input_format = InputFormat._make(form) if form else InputFormat()

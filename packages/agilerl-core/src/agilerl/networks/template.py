@@ -66,10 +66,11 @@ class Template:
             for path, module in (item for modules in custom for item in modules.items()):
                 template._verify(path, module)
         except Exception as error:
-            # A user's code may raise anything. A built-in block refuses only sizes beyond its limits.
+            # A user's code may raise anything. Our blocks refuse only sizes beyond their limits.
             if not custom[0] and not isinstance(error, UsageError):
                 raise
-            _note_refusal(type(next(iter(custom[0].values()), first)), str(error))
+            kind: type = type(next(iter(custom[0].values()), first))
+            _note_refusal(kind, str(error))
             return None
         return template
 

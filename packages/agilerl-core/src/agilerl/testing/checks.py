@@ -157,7 +157,7 @@ class _RecordingEngine(Engine):
 CHECKS = (check_learns, check_mutations, check_clones, check_resumes, check_engines)
 
 
-def check_algorithm(algorithm: str, **options: object) -> None:
+def check_algorithm(algorithm: str, **options: Any) -> None:
     """Every check, in turn."""
     for check in CHECKS:
         check(algorithm, **options)
@@ -184,9 +184,12 @@ def _train_keywords(
             actions = _ACTIONS[1]
     population = pkgutil.resolve_name(registry().find("algorithm", algorithm).population)
     usual = _ENV_SETTINGS if issubclass(population, EpisodicPopulation) else {}
-    settings = (
-        usual | {"training.evo_steps": _FEW_STEPS} | (settings or {}) | given.get("settings", {})
-    )
+    settings = {
+        **usual,
+        "training.evo_steps": _FEW_STEPS,
+        **(settings or {}),
+        **given.get("settings", {}),
+    }
     task = functools.partial(Probe, observations, actions)
     if hasattr(kind, "probe_task"):
         task = functools.partial(kind.probe_task, task)

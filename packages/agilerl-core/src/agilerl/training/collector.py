@@ -24,8 +24,7 @@ from agilerl.algorithms.off_policy import OffPolicyAlgorithm
 from agilerl.data.normalizer import RewardGuard
 from agilerl.data.replay import MASK, Indices, ReplayStorage, Table
 from agilerl.engine.engine import Engine
-from agilerl.envs.records import empty_actions
-from agilerl.envs.spaces import flatten
+from agilerl.envs.spaces import empty_actions, flatten
 from agilerl.envs.vec import Array, Step, VecEnv
 from agilerl.protocols import State
 

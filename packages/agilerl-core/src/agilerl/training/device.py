@@ -10,7 +10,7 @@ from torch import Tensor
 from agilerl.algorithms.agent import RLAlgorithm
 from agilerl.engine.engine import Engine
 from agilerl.engine.learner import Learner, Tensors
-from agilerl.envs.probe import undisturbed
+from agilerl.envs.randomness import undisturbed
 from agilerl.protocols import Population
 
 _TOLERANCE = 0.02

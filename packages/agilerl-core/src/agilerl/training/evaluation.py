@@ -12,10 +12,11 @@ from agilerl.algorithms.agent import RLAlgorithm
 from agilerl.data.replay import Indices
 from agilerl.engine.engine import Engine
 from agilerl.engine.inference import ActionFunction, member_by_member
-from agilerl.envs import records
-from agilerl.envs.running_stats import Bypass
+from agilerl.envs.checks import observation_writer
+from agilerl.envs.spaces import empty_observations, env_value
 from agilerl.envs.vec import Array, Step, VecEnv
 from agilerl.envs.vectorize import as_vec_env
+from agilerl.envs.wrappers import Bypass
 from agilerl.errors import integer
 from agilerl.protocols import Score
 from agilerl.training.collector import Actor, Collector, Schedule
@@ -86,12 +87,6 @@ class Evaluator:
     ) -> list[list[float]]:
         """[agents][seeds]. `policy` acts for all the agents, which are of one kind."""
         first = agents[0]
-        # OLD NAMES BEGIN
-        if old := getattr(first, "play_episodes", None):
-            scores, steps = old(self.envs, policy, len(agents), seeds, self.limit, watch)
-            self.steps += steps
-            return scores
-        # OLD NAMES END
         if isinstance(first, PlaysOwnEpisodes):
             episodes = first.evaluation_episodes(self, policy, len(agents), seeds, watch)
         else:
@@ -264,7 +259,7 @@ def adopt_statistics(agent: RLAlgorithm, envs: VecEnv) -> None:
         agent.learner.normalizer.standardise = True
 
 
-class Opponents:
+class Lineup:
     """Agents that play greedily, a move at a time, at the engine's speed.
 
     `engine` is a path that a run has resolved: plain, stacked or compiled.
@@ -277,8 +272,8 @@ class Opponents:
         """They are of one kind, and must not learn while in use. Earlier players become invalid."""
         self._first = agents[0]
         self._forward = self._engine.forward_for([agent.learner for agent in agents])
-        self._obs = records.empty(self._first.observation_space, 1)
-        self._write = records.writer(self._first.observation_space, False)
+        self._obs = empty_observations(self._first.observation_space, 1)
+        self._write = observation_writer(self._first.observation_space, False)
 
     def player(self, place: int) -> Callable[[object, Array], object]:
         """`play(observation, mask)` for one episode of `agents[place]`. A mask is flat and bool."""
@@ -287,20 +282,6 @@ class Opponents:
 
         def play(observation: object, mask: Array) -> object:
             self._write(self._obs, 0, observation)
-            return records.one(space, policy(owner, self._obs, mask[None], starts)[0])
+            return env_value(space, policy(owner, self._obs, mask[None], starts)[0])
 
         return play
-
-
-# OLD NAMES BEGIN
-def play(lanes, policy, agents, seeds, limit=None, watch=None, players=()):  # type: ignore[no-untyped-def]
-    evaluator = Evaluator(lanes, limit)
-    episodes = evaluator.play(policy, agents, seeds, players, watch)
-    return [list(map(episode_return, row)) for row in episodes], evaluator.steps
-
-
-def score_agent(agent, envs, seeds, limit):  # type: ignore[no-untyped-def]
-    return Evaluator(envs, limit).score_agent(agent, seeds)
-
-
-# OLD NAMES END

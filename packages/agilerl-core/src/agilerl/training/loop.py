@@ -17,7 +17,6 @@ from agilerl.protocols import (
     Algorithm,
     Capabilities,
     Metrics,
-    Proposal,
     Reporter,
     Share,
     State,
@@ -69,17 +68,10 @@ def train_members(
     return population.train_shares(steps, shares)
 
 
-class _Callable:  # TEMPORARY
-    def __init__(self, function: Any) -> None:
-        self.propose = lambda history, members, rng: [
-            Proposal(agent=member) for member in function(members, 0)
-        ]
-
-
 @dataclass
 class Loop:
     population: Trainable
-    evolution: Evolution | Any  # TEMPORARY
+    evolution: Evolution
     plan: Plan
     reporters: Sequence[Reporter] = ()
     task_measure: str = ""
@@ -94,8 +86,6 @@ class Loop:
 
     def __post_init__(self) -> None:
         self._full_size = len(self.population.members)
-        if callable(self.evolution):  # TEMPORARY
-            self.evolution = Evolution(_Callable(self.evolution))
 
     @property
     def capabilities(self) -> Capabilities:

@@ -16,10 +16,9 @@ from agilerl.data.normalizer import RewardGuard
 from agilerl.data.replay import BatchRequest, Indices, ReplayStorage
 from agilerl.engine.engine import Engine, choose_path, choose_threads
 from agilerl.envs.make import Task
-from agilerl.envs.probe import trial_steps
-from agilerl.envs.running_stats import say_what_is_left_out
 from agilerl.envs.vec import Array, VecEnv
-from agilerl.envs.vectorize import choose_vectorization, make_vec_env
+from agilerl.envs.vectorize import choose_vectorization, make_vec_env, trial_steps
+from agilerl.envs.wrappers import warn_bypassed
 from agilerl.errors import RunError, UsageError, integer
 from agilerl.protocols import Purpose, Setup, Share, State
 from agilerl.reopening import is_reopening, reopening
@@ -167,11 +166,6 @@ class EnginePopulation(Generic[Member]):
             self.replay_renumbered = not self._replay.restore(state["memory"])
             self._shared_rows = self._replay.counter
 
-    # OLD NAMES BEGIN
-    _engine = property(lambda s: s.engine, lambda s, engine: setattr(s, "engine", engine))
-    _evaluation_envs = property(lambda self: self.evaluator.envs)
-    # OLD NAMES END
-
 
 def _check_members(members: Sequence[RLAlgorithm]) -> None:
     """They must be able to run one program, and get distinct indices if they have none."""
@@ -232,7 +226,7 @@ class EpisodicPopulation(EnginePopulation[Member], ABC):
         for member in members:
             evaluation_envs.check_fits(member.observation_space, member.action_space)
             adopt_statistics(member, evaluation_envs)
-        say_what_is_left_out(evaluation_envs.bypassed)
+        warn_bypassed(evaluation_envs.bypassed)
         if is_reopening():  # its scores so far are of episodes that were cut there
             evaluation_envs.horizon = SAFETY_LIMIT
         super().__init__(
@@ -243,9 +237,6 @@ class EpisodicPopulation(EnginePopulation[Member], ABC):
         self.reward_guard = RewardGuard()
         self._evaluation_seed = seed
         self._run_envs: RunEnvs | None = None
-        # OLD NAMES BEGIN
-        self._eval_steps = eval_steps
-        # OLD NAMES END
 
     def take_over(self, run_envs: "RunEnvs") -> Self:
         """For `create`: the population is now the one to close these environments."""

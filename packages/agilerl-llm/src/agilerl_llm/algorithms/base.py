@@ -334,7 +334,7 @@ class LLMAlgorithm(EvolvableAlgorithm):
         return (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
 
     def sum_metrics(self, parts: Sequence[Mapping[str, Tensor]]) -> dict[str, float]:
-        """Over every process's micro-batches. They must hold the same agent, or they would drift."""
+        """Over every process's micro-batches. They must all hold the same agent."""
         local = [{name: float(value.detach()) for name, value in part.items()} for part in parts]
         identity = (self.hyperparameters(), self.adapter.lora.rank, self.updates)
         gathered = self.ranks.each((identity, local))

@@ -176,7 +176,7 @@ class PolicyGradient(LLMAlgorithm):
         }
 
     def _old_logprobs(self, samples: Sequence[Sample], steps: list[list[int]]) -> _Logprobs:
-        """Samples that this agent did not generate last are taken to come from its present weights."""
+        """Samples other than this agent's latest are taken to come from its present weights."""
         record, recorded = self._sampled, dict[int, Tensor]()
         weights_changed = from_vllm = False
         if record and record["temperature"] == self.temperature:

@@ -4,6 +4,7 @@ import copy
 import logging
 import numbers
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import TypeAlias
 
 from transformers import PreTrainedTokenizerBase
 
@@ -24,7 +25,7 @@ from agilerl_llm.model.loading import (
 from agilerl_llm.model.origin import without_home
 
 _log = logging.getLogger("agilerl")
-TokenizerSource = PreTrainedTokenizerBase | PathLike
+TokenizerSource: TypeAlias = PreTrainedTokenizerBase | PathLike
 
 
 class TextProcessor:

@@ -1,7 +1,7 @@
 """DeepSpeed's ZeRO: it sums and clips gradients, takes Adam's step, and divides the model.
 
 An engine owns one set of weights of one size, but members come and go and change their rank. So
-there is an engine for each size, and a member's weights and moments are copied in and out at each step.
+there is an engine for each size, and each step copies a member's weights and moments in and out.
 """
 
 import contextlib

@@ -172,7 +172,7 @@ class PreferenceGym(_DatasetGym, PreferenceLoader):
 
 
 class SFTGym(_DatasetGym, SFTLoader):
-    """Rows of `prompt` and `target`, or of `messages`. Text is used as it is, unless `chat` is set."""
+    """Rows of `prompt` and `target`, or of `messages`. Only `chat` puts text in a template."""
 
     def __init__(
         self,

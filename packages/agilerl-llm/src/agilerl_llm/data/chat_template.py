@@ -324,7 +324,8 @@ class TurnSplitter:
                 self._require_field(messages, -1, field, options, whole)
         if not text.startswith(prompt_text) and not begun:
             self._warn(
-                f"The chat template's prompt ends with {prompt_text[start:][-40:]!r}, but it writes some "
+                f"The chat template's prompt ends with {prompt_text[start:][-40:]!r}, "
+                "but it writes some "
                 "replies without that, and they are learned as it writes them. If it has a switch, "
                 "such as enable_thinking, give that in a `chat_template_kwargs` column and to act."
             )

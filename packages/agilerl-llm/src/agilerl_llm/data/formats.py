@@ -420,8 +420,8 @@ class DialogueFormat(ChatFormat):
 
 
 def exchanges(messages: Messages) -> list[Messages]:
-    """By turns, what the model is observed and the one message that it says. A greeting before anyone
-    else has spoken belongs to the first.
+    """For each turn, the messages that the model sees and the one that it says. A greeting before
+    anyone else has spoken belongs to the first.
     """
     opening = list(itertools.takewhile(lambda m: m["role"] in ("system", "assistant"), messages))
     parts = [opening]

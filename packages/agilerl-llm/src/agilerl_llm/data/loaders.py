@@ -78,7 +78,7 @@ class DataLoader:
         return None
 
     def rows_at(self, position: int, count: int) -> list[Row]:
-        """`position` counts rows over all epochs. At an epoch's end there are fewer than `count`."""
+        """`position` counts rows over all epochs. An epoch's last batch may be shorter."""
         epoch, start = divmod(position, len(self.train_rows))
         if epoch != self._epoch:
             rng = np.random.default_rng([self.seed, epoch])

@@ -7,7 +7,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from itertools import zip_longest
@@ -99,8 +99,8 @@ class Columns:
         for column in (*self.required, *self.renamed):
             if column not in found:
                 raise MissingColumn(
-                    f"There is no column {self.renamed.get(column, column)!r} in {source}, which has "
-                    f"{_listed(names)}. Say which to use: "
+                    f"There is no column {self.renamed.get(column, column)!r} in {source}, "
+                    f"which has {_listed(names)}. Say which to use: "
                     f'columns={{"{column}": "NAME"}} in Python, or --columns {column}=NAME.'
                 )
         for column, matches in found.items():
@@ -280,7 +280,7 @@ def _dataset(dataset: "Dataset", name: str, wanted: Columns) -> Table:
 
 def _table(records: _Records, name: str, wanted: Columns, unit: str = "row") -> Table:
     table = Table(name, [], [], unit)
-    is_used: dict[Hashable, bool] = {}
+    is_used: dict[str, bool] = {}
     for number, record in records:
         table.numbers.append(number)
         if not isinstance(record, Mapping):
@@ -352,7 +352,7 @@ def _listed(names: Sequence[object]) -> str:
     return shown + (f" and {len(names) - 30:,} more" if len(names) > 30 else "")
 
 
-def _like(wanted: str, names: Sequence[_T]) -> list[_T]:
+def _like(wanted: object, names: Sequence[_T]) -> list[_T]:
     """Whatever the case; and if there is none such, whatever stands between the words."""
     folded = str(wanted).strip().casefold()
     same = [name for name in names if str(name).strip().casefold() == folded]

@@ -67,7 +67,7 @@ def describe_error(error: Exception, remark: str = "") -> str:
 
 @contextlib.contextmanager
 def isolated_rng(seed: int) -> Iterator[None]:
-    """Within this block the global generators start from `seed`. Afterwards they are as they were."""
+    """Seeds the global generators within the block, and restores them afterwards."""
     before = random.getstate(), np.random.get_state(), torch.get_rng_state()  # noqa: NPY002
     random.seed(seed)
     np.random.seed(seed % 2**32)  # noqa: NPY002

@@ -70,7 +70,7 @@ def shallow_copy(model: PreTrainedModel) -> PreTrainedModel:
         shared[id(p)] = nn.Parameter(p.detach(), False) if type(p) is nn.Parameter else p
     twin = copy.deepcopy(model, shared).eval()
     for layer in twin.modules():
-        # Otherwise, on some CPUs bitsandbytes would repack the weight, for a kernel that has no gradient.
+        # Or on some CPUs bitsandbytes would repack the weight for a kernel with no gradient.
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             vars(layer)["support_avx512bf16_for_cpu"] = False
     return twin

@@ -51,7 +51,7 @@ class Completion:
 
 
 class _Decoding:
-    """Completions while they are generated. `uniforms` are [rows, steps]; without them, choice is greedy."""
+    """Completions in progress. `uniforms` are [rows, steps]; without them, choice is greedy."""
 
     def __init__(
         self,

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 import peft
@@ -41,7 +41,7 @@ _log = logging.getLogger("agilerl")
 _MIN_RANK, _MAX_RANK = 4, 64
 AGENT_FILE = "agent.safetensors"
 PathLike = str | os.PathLike[str]
-ModelSource = PreTrainedModel | PeftModel | PathLike
+ModelSource: TypeAlias = PreTrainedModel | PeftModel | PathLike
 """A model, its name on the hub, or its folder."""
 _Source = TypeVar("_Source")
 _in_use: weakref.WeakValueDictionary[Hashable, Backbone] = weakref.WeakValueDictionary()
@@ -97,7 +97,7 @@ def locate(source: _Source) -> _Source | str:
     if not isinstance(source, str | os.PathLike):
         return source
     path = Path(source).expanduser()
-    return str(path.absolute()) if path.exists() else os.fspath(source)
+    return str(path.absolute()) if path.exists() else str(source)
 
 
 def model_settings(given: object) -> dict[str, object]:

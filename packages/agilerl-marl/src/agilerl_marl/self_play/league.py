@@ -12,7 +12,7 @@ import gymnasium
 import numpy as np
 from pettingzoo import AECEnv
 
-from agilerl.plugin_api import Array, Opponents, RLAlgorithm, UsageError
+from agilerl.plugin_api import Array, Lineup, RLAlgorithm, UsageError
 from agilerl.protocols import State
 from agilerl_marl.self_play.game import Game, Player, Script, SelfPlay
 
@@ -53,7 +53,7 @@ class League:
         """How many of the curriculum's players have been beaten, and how many have a rating."""
         self.champions: list[Competitor] = []
         self._peers: list[Competitor] = []
-        self.lineup = Opponents()
+        self.lineup = Lineup()
         self.generation_key: list[int] = []
         """Seeds the choice of opponents. Each generation has a new list."""
         self.resuming = False

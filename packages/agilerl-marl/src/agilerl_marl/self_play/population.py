@@ -13,7 +13,7 @@ from gymnasium import spaces
 
 from agilerl.plugin_api import (
     Array,
-    Opponents,
+    Lineup,
     RLAlgorithm,
     UsageError,
     integer,
@@ -94,7 +94,7 @@ class SelfPlayPopulation:
                 manifest={**setup.manifest, "environment": environment},
             )
         )
-        self._league.lineup = Opponents(self._inner.resolved()["training"]["engine"])
+        self._league.lineup = Lineup(self._inner.resolved()["training"]["engine"])
 
     @classmethod
     def create(cls, setup: Setup) -> Self:

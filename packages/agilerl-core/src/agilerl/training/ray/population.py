@@ -13,7 +13,7 @@ import numpy as np
 from agilerl.cores import LIMIT
 from agilerl.distributed import spans
 from agilerl.envs.make import Task
-from agilerl.envs.processes import pack
+from agilerl.envs.subprocess import pack
 from agilerl.errors import UsageError
 from agilerl.protocols import Algorithm, Divisible, Metrics, Purpose, Share, State, Trainable
 from agilerl.storage import dumps, loads

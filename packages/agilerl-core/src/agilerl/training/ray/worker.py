@@ -12,7 +12,7 @@ import torch
 
 from agilerl.envs.checks import naming_the_environment
 from agilerl.envs.randomness import seed_globals
-from agilerl.envs.worker import register_all, unpack
+from agilerl.envs.subprocess import register_all, unpack
 from agilerl.errors import RunError, UsageError
 from agilerl.protocols import Algorithm, Divisible, Metrics, Population, Purpose, Setup, State
 from agilerl.runs.manifest import Manifest

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from agilerl.data.normalizer import RewardGuard as RewardGuard

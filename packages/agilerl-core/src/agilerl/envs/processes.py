@@ -1,4 +1,0 @@
-"""TRANSITIONAL"""
-
-# ruff: noqa: F401
-from agilerl.envs.subprocess import Workers, pack

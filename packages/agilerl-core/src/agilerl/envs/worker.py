@@ -1,4 +1,0 @@
-"""TRANSITIONAL"""
-
-# ruff: noqa: F401
-from agilerl.envs.subprocess import register_all, unpack

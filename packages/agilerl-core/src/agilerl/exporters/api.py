@@ -1,1 +1,0 @@
-from agilerl.exporters import export as export

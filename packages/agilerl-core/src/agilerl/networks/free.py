@@ -1,3 +1,0 @@
-from agilerl.networks.parameter import LearnedVector as Free
-
-__all__ = ["Free"]

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from agilerl.training.on_policy import learn_from as learn_from

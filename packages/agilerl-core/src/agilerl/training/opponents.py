@@ -1,3 +1,0 @@
-"""Moved."""
-
-from agilerl.training.evaluation import Opponents as Opponents
