@@ -15,6 +15,7 @@ from gymnasium import spaces
 import agilerl
 from agilerl.algorithms import DQN
 from agilerl.components import ReplayBuffer
+from agilerl.plugin_api import Evaluator
 from agilerl.plugins.registry import registry
 from agilerl.runs.folder import RunFolder
 
@@ -188,3 +189,10 @@ def quick(algorithm, task, steps=200, settings=None, **options):
     if algorithm == "DQN":
         options["hyperparameters"] = {"learn_step": 8} | options.get("hyperparameters", {})
     return agilerl.train(algorithm, task, steps=steps, settings=settings, **options)
+
+
+def play(envs, policy, agents, seeds, limit=None):
+    """Each agent's returns, and the steps that they took."""
+    evaluator = Evaluator(envs, limit)
+    episodes = evaluator.play(policy, agents, seeds)
+    return [[episode.total for episode in row] for row in episodes], evaluator.steps

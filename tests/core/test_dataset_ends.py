@@ -22,7 +22,7 @@ def steps(lengths, **more):
 def stored(source, space=LINE, **context):
     dataset = read_dataset(source, space, TWO, Context(**context))
     dataset.fill(memory := ReplayBuffer(len(dataset)))
-    return memory._windows(torch.arange(len(dataset)), torch.tensor(1), torch.tensor(1.0))
+    return memory.windows(torch.arange(len(dataset)), torch.tensor(1), torch.tensor(1.0))
 
 
 def moves(source, **context):

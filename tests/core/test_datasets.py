@@ -52,7 +52,7 @@ def filled(dataset):
 def windows(dataset, n_step=1):
     """Each as (obs, reward, next_obs, discount), with gamma 1."""
     rows = torch.arange(len(dataset))
-    batch = filled(dataset)._windows(rows, torch.tensor(n_step), torch.tensor(1.0))
+    batch = filled(dataset).windows(rows, torch.tensor(n_step), torch.tensor(1.0))
     columns = (batch[name].tolist() for name in ("obs", "reward", "next_obs", "discount"))
     return list(zip(*columns, strict=True))
 
@@ -81,7 +81,7 @@ def test_without_next_observations_rows_with_an_unknown_outcome_only_serve_as_on
         (20, 32, 21, 1),
     ]
     assert windows(dataset, 9)[::2] == [(0, 3, 1, 0), (10, 12, 12, 1), (20, 32, 21, 1)]
-    assert filled(dataset)._columns["action"].tolist() == [-1, 0, 1, -1, 1]
+    assert filled(dataset).columns["action"].tolist() == [-1, 0, 1, -1, 1]
     assert dataset.returns == [3, 28]
 
 
@@ -173,7 +173,7 @@ def test_open_files_lists_and_tensors(tmp_path):
 def test_nested_observations(suffix, tmp_path):
     obs = nested(table()["observations"])
     dataset = read(table(observations=obs), NESTED)
-    rows = filled(dataset)._rows(np.arange(5))
+    rows = filled(dataset).rows(np.arange(5))
     assert rows['next_obs["image"]'][:, 0, 0, 0].tolist() == [1, 1, 11, 12, 21]
     assert rows['obs["parts", 0]'].tolist() == [0, 1, 10, 11, 20]
     leaves = ('obs["image"]', 'obs["parts", 0]', 'obs["parts", 1]')
@@ -189,7 +189,7 @@ def test_nested_observations(suffix, tmp_path):
 def test_images_follow_a_space_with_channels_first_and_must_be_bytes():
     images = np.random.default_rng(0).integers(256, size=(7, 4, 5, 3))
     space = spaces.Box(0, 255, (3, 4, 5), np.uint8)
-    stored = filled(read(table(observations=images), space))._columns["obs"]
+    stored = filled(read(table(observations=images), space)).columns["obs"]
     assert stored[0, 2].tolist() == images[0, :, :, 2].tolist()
     for wrong, message in ((images / 255, "not a whole number"), (images + 256, "outside")):
         with pytest.raises(UsageError, match=f"Row 0 .*{message}"):
@@ -199,7 +199,7 @@ def test_images_follow_a_space_with_channels_first_and_must_be_bytes():
 def test_box_actions_are_clipped_if_rounding_took_them_out_and_refused_if_more_did():
     space, actions = spaces.Box(0, 2, (2,)), np.tile([2.001, 0.5], (7, 1))
     memory = filled(read(table(actions=actions), LINE, space))
-    assert_same(memory._columns["action"], torch.tensor([[2, 0.5]] * 5))
+    assert_same(memory.columns["action"], torch.tensor([[2, 0.5]] * 5))
     actions[3, 1] = -0.5
     with pytest.raises(UsageError, match=r"Row 3 of `actions` holds -0\.5, which lies outside"):
         read(table(actions=actions), LINE, space)
@@ -208,7 +208,7 @@ def test_box_actions_are_clipped_if_rounding_took_them_out_and_refused_if_more_d
 @pytest.mark.parametrize("space", [spaces.MultiDiscrete([3, 2]), spaces.MultiBinary(2)])
 def test_each_part_of_an_action_has_its_own_range(space):
     actions = np.ones((7, 2))
-    assert filled(read(table(actions=actions), LINE, space))._columns["action"].dtype == torch.int64
+    assert filled(read(table(actions=actions), LINE, space)).columns["action"].dtype == torch.int64
     actions[6, 1] = 2
     with pytest.raises(UsageError, match=r"Row 6 .*outside Multi"):
         read(table(actions=actions), LINE, space)
@@ -332,7 +332,7 @@ def test_minari_by_id_folder_and_object(record, tmp_path):
 
 
 def test_minari_with_nested_observations_and_jpeg_images(record):
-    rows = filled(read(record(NESTED, nested), NESTED))._rows(np.arange(7))
+    rows = filled(read(record(NESTED, nested), NESTED)).rows(np.arange(7))
     after = torch.tensor([1, 2, 11, 12, 13, 21, 22])
     assert_same(rows['next_obs["parts", 0]'], after)
     images = after.to(torch.uint8).view(7, 1, 1, 1).expand(7, 32, 32, 3)

@@ -13,11 +13,11 @@ from agilerl.components import ReplayBuffer, Transition
 from agilerl.envs.encoding import Encoding
 from agilerl.envs.gymnasium_vec import SyncVecEnv
 from agilerl.envs.vectorize import as_vec_env
-from agilerl.training.evaluation import episode_seeds, play
+from agilerl.training.evaluation import episode_seeds
 from agilerl.training.train_off_policy import train_off_policy
 from agilerl.utils.algo_utils import obs_channels_to_first
 from agilerl.utils.utils import make_vect_envs, observation_space_channels_to_first
-from support import Counter, Masked
+from support import Counter, Masked, play
 
 KINDS = {
     "direct": SyncVectorEnv,
@@ -41,7 +41,7 @@ def test_only_real_transitions_are_stored(kind, mode, truncate):
     makers = [functools.partial(Counter, length, truncate) for length in (2, 2, 3)]
     members, memory = collect(KINDS[kind](makers, autoreset_mode=mode))
     columns = [
-        memory._rows(np.arange(len(memory)))[name] for name in ("obs", "next_obs", "reward", "done")
+        memory.rows(np.arange(len(memory)))[name] for name in ("obs", "next_obs", "reward", "done")
     ]
     ends = 0 if truncate else 1
     assert set(map(tuple, torch.stack(columns, 1).tolist())) == {
@@ -52,7 +52,7 @@ def test_only_real_transitions_are_stored(kind, mode, truncate):
     }
     assert [(member.steps[-1], member.updates) for member in members] == [(30, 60)] * 2
     assert members[0].fitness == [pytest.approx(7 / 3)] * 3
-    longest = memory._windows(torch.arange(len(memory)), torch.tensor(9), torch.tensor(1.0))
+    longest = memory.windows(torch.arange(len(memory)), torch.tensor(9), torch.tensor(1.0))
     assert torch.equal(longest["reward"], longest["next_obs"] - longest["obs"])
     assert longest["reward"].max() == 3
 
@@ -61,13 +61,13 @@ def test_only_real_transitions_are_stored(kind, mode, truncate):
 @pytest.mark.parametrize("kind", ["direct", "wrapped"])
 def test_masks_from_infos_bind_acting_and_reach_the_replay(kind, mode):
     _, memory = collect(KINDS[kind]([Masked] * 3, autoreset_mode=mode))
-    assert (memory._columns["next_action_mask"][: len(memory)].sum(1) == 2).all()
+    assert (memory.columns["next_action_mask"][: len(memory)].sum(1) == 2).all()
 
 
 def test_gymnasiums_native_vector_env():
     env = gymnasium.make_vec("CartPole-v1", 4, vectorization_mode="vector_entry_point")
     _, memory = collect(env, 200)
-    assert (memory._columns["reward"][: len(memory)] == 1).all()  # a reset step has reward 0
+    assert (memory.columns["reward"][: len(memory)] == 1).all()  # a reset step has reward 0
 
 
 @pytest.mark.parametrize("truncate", [False, True])
@@ -81,11 +81,11 @@ def test_a_naive_loop_over_make_vect_envs_stores_only_real_transitions(subproces
         memory.add(Transition(obs, action, obs_channels_to_first(next_obs), reward, terminated))
         obs = next_obs
     env.close()
-    assert [memory._rows(np.arange(4))[name].tolist() for name in ("obs", "next_obs")] == [
+    assert [memory.rows(np.arange(4))[name].tolist() for name in ("obs", "next_obs")] == [
         [0, 1, 0, 1],
         [1, 2, 1, 2],
     ]
-    windows = memory._windows(torch.arange(4), torch.tensor(3), torch.tensor(1.0))
+    windows = memory.windows(torch.arange(4), torch.tensor(3), torch.tensor(1.0))
     assert windows["reward"].tolist() == [2, 1, 2, 1]
     assert windows["discount"].tolist() == [truncate] * 4
 

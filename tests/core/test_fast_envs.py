@@ -23,8 +23,7 @@ from agilerl.envs.make import gymnasium_task
 from agilerl.envs.spaces import empty_actions, flatten, to_state
 from agilerl.envs.vectorize import as_vec_env, choose_vectorization, make_vec_env
 from agilerl.errors import MissingPluginError, UsageError
-from agilerl.training.evaluation import play
-from support import assert_same, environment
+from support import assert_same, environment, play
 
 
 class Dice(gymnasium.Env):

@@ -40,7 +40,7 @@ class Shows(gymnasium.Env):
 
 
 def stored(buffer):
-    rows = buffer._rows(np.arange(len(buffer)))
+    rows = buffer.rows(np.arange(len(buffer)))
     columns = (rows[name].ravel().tolist() for name in ("obs", "next_obs", "reward", "done"))
     return set(zip(*columns, strict=True))
 

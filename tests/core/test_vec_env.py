@@ -29,12 +29,11 @@ from agilerl.envs.vectorize import as_vec_env
 from agilerl.envs.wrappers import EnvProperties
 from agilerl.errors import UsageError
 from agilerl.plugin_api import VecEnv
-from agilerl.training.evaluation import play
 from agilerl.training.train_off_policy import train_off_policy
 from agilerl.utils.algo_utils import obs_channels_to_first
 from agilerl.utils.utils import make_skill_vect_envs, make_vect_envs
 from agilerl.wrappers.learning import Skill
-from support import Counter, assert_same
+from support import Counter, assert_same, play
 
 IMAGE = spaces.Box(0, 255, (3, 5, 1), np.uint8)
 SIGHT = spaces.Dict(image=IMAGE, rest=spaces.Tuple([spaces.Discrete(9), spaces.Box(-99, 99, ())]))

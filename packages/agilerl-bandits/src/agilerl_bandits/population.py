@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Self
 
 import numpy as np
+import torch
 
-from agilerl.components.replay_buffer import ReplayBuffer
-from agilerl.plugin_api import Array, EnginePopulation, UsageError
+from agilerl.plugin_api import Array, EnginePopulation, ReplayStorage, UsageError
 from agilerl.protocols import Purpose, Setup, State
 from agilerl_bandits.algorithms import NeuralBandit, pulls_until_refit
 from agilerl_bandits.memory import History
@@ -31,7 +31,7 @@ class BanditPopulation(EnginePopulation):
         self,
         members: Sequence[NeuralBandit],
         task: EnvTask | TableTask,
-        memory: ReplayBuffer,
+        memory: ReplayStorage,
         *,
         seed: int,
         planned_steps: int,
@@ -75,7 +75,7 @@ class BanditPopulation(EnginePopulation):
             population = cls(
                 members,
                 task,
-                ReplayBuffer(size, members[0].device),
+                ReplayStorage(size, members[0].device),
                 seed=setup.seed,
                 planned_steps=training["steps"],
                 eval_steps=training.get("eval_steps"),
@@ -158,7 +158,8 @@ class BanditPopulation(EnginePopulation):
             if over:
                 runner.reset()
         columns = runner.spec.columns(contexts, arms, self._outcomes[pulls, 0].tolist())
-        self._memory.add(columns)
+        rows = {name: torch.from_numpy(column) for name, column in columns.items()}
+        self._memory.append(rows | {"done": torch.ones(len(pulls))}, np.full(len(pulls), -1))
         self.update(self._memory, (self._counts(pulls) * [m.learn_step for m in members]).tolist())
         return columns
 

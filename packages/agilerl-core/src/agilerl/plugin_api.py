@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from agilerl.batch import Batch, Observation, PolicyBatch, ReplayBatch, RolloutBatch
     from agilerl.compat.final_obs import AfterReset
     from agilerl.compat.generations import ClassicCall, run_generations
+    from agilerl.data.replay import ReplayStorage
     from agilerl.data.tables import TABLE_SUFFIXES, read_csv, read_table, read_text, suffix_of
     from agilerl.distributed import Ranks
     from agilerl.engine.inference import ActionFunction
@@ -65,6 +66,7 @@ _MODULES = {
     "batch": "Batch Observation PolicyBatch ReplayBatch RolloutBatch",
     "compat.final_obs": "AfterReset",
     "compat.generations": "ClassicCall run_generations",
+    "data.replay": "ReplayStorage",
     "data.tables": "TABLE_SUFFIXES read_csv read_table read_text suffix_of",
     "distributed": "Ranks",
     "engine.inference": "ActionFunction",

@@ -224,7 +224,7 @@ def _outputs(
 
 def _update(
     agent: OffPolicyAlgorithm, experiences: _Experiences, n_step_batch: _Experiences | None = None
-) -> tuple[dict[str, float], Array]:
+) -> tuple[dict[str, Any], Array]:
     """One update on the plain path, which returns the losses and each sample's error.
 
     `n_step_batch` holds the same transitions as n-step windows.

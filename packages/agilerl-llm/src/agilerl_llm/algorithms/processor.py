@@ -35,6 +35,7 @@ class TextProcessor:
 
     def __init__(self, loaded: LoadedModel, tokenizer: TokenizerSource | None) -> None:
         self._backbone, self._earlier_settings = loaded.backbone, loaded.format
+        self._tokenizer: PreTrainedTokenizerBase | str | None
         self._tokenizer = loaded.tokenizer if tokenizer is None else locate(tokenizer)
         """The object, or until it is loaded its name. None is the model's."""
         named = isinstance(self._tokenizer, str | None)
@@ -64,7 +65,7 @@ class TextProcessor:
     def _tokenizer_name(self) -> str:
         """For one that had no name, the model's will do if it can be shown to be the same."""
         may_substitute = self._tokenizer is None or self._traits
-        return self._tokenizer or (self._backbone.name if may_substitute else "")
+        return str(self._tokenizer or (self._backbone.name if may_substitute else ""))
 
     @property
     def has_tokenizer(self) -> bool:

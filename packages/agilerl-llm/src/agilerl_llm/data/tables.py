@@ -81,7 +81,7 @@ class Columns:
             )
         refuse_unknown("column", self.renamed, [*self.required, *self.optional])
 
-    def candidates(self, names: Sequence[_T]) -> dict[str, list[_T]]:
+    def candidates(self, names: Sequence[str]) -> dict[str, list[str]]:
         """For each of our columns that is among `names`, all that could be it."""
         free = [name for name in names if name not in self.renamed.values()]
         found = {}
@@ -93,7 +93,7 @@ class Columns:
                 found[column] = _like(column, free)
         return {column: matches for column, matches in found.items() if matches}
 
-    def match(self, names: Sequence[_T], source: str) -> dict[str, _T]:
+    def match(self, names: Sequence[str], source: str) -> dict[str, str]:
         """The source's name for each of our columns that it has."""
         found = self.candidates(names)
         for column in (*self.required, *self.renamed):
@@ -352,7 +352,7 @@ def _listed(names: Sequence[object]) -> str:
     return shown + (f" and {len(names) - 30:,} more" if len(names) > 30 else "")
 
 
-def _like(wanted: object, names: Sequence[_T]) -> list[_T]:
+def _like(wanted: str, names: Sequence[str]) -> list[str]:
     """Whatever the case; and if there is none such, whatever stands between the words."""
     folded = str(wanted).strip().casefold()
     same = [name for name in names if str(name).strip().casefold() == folded]
