@@ -46,7 +46,7 @@ def updates(accelerator=None):
         metrics.append(member.learn(language.experience(member, env)))
         state = member.state_dict()
         results[name] = {k: state.get(k) for k in ("adapter", "critic")} | {"metrics": metrics}
-    held = sum(p.untyped_storage().nbytes() for p in member._backbone.layers[0].parameters())
+    held = sum(p.untyped_storage().nbytes() for p in member.backbone.layers[0].parameters())
     return results, held
 
 

@@ -64,7 +64,8 @@ def test_a_pages_code_runs(page, monkeypatch):
     if steps := {"llm-algorithms.md": 12, "llm-games.md": 4}.get(page.name):
         assert [member.steps[-1] for member in scope["pop"]] == [steps, steps]
     if any(re.search(r"agilerl train|agilerl.train\(", block) for _, block in blocks(page)):
-        assert any(map(agilerl.load, Path().glob("runs/*/best")))
+        own = {"encoder_cls": scope["Gated"]} if page.name == "networks.md" else {}
+        assert any(agilerl.load(path, **own) for path in Path().glob("runs/*/best"))
 
 
 @pytest.mark.parametrize("name", ["grpo", "dpo", "sft", "multiturn"])

@@ -71,10 +71,12 @@ def public_values():
 
 def public_api():
     homes = {}
-    for path, value in public_values():
-        if path.rpartition(".")[2] not in SHOWN:
-            continue
-        if inspect.isclass(value) and homes.setdefault(value, path) != path:
+    shown = [(path, value) for path, value in public_values() if path.split(".")[-1] in SHOWN]
+    for path, value in sorted(shown, key=lambda item: len(item[0])):
+        if inspect.isclass(value):
+            homes.setdefault(value, path)
+    for path, value in shown:
+        if inspect.isclass(value) and homes[value] != path:
             yield f"{path} is {homes[value]}"
         else:
             yield from describe(path, value)

@@ -133,8 +133,7 @@ def test_a_run_that_began_in_the_first_format_goes_on_unguarded():
     straight = run("straight", 8, conservative=False, score_episodes=2)
     run("old", 4, conservative=False, score_episodes=2)
     manifest = RunFolder("old").read_manifest()
-    manifest.format, manifest.training.conservative = 1, None
-    RunFolder("old").write_manifest(manifest)
+    RunFolder("old").write_manifest(manifest.updated(format=1, training={"conservative": None}))
     resumed = agilerl.resume("old", steps=8, task=Once, dataset=COSTS, progress=False)
     losses = (each.journal[-1]["members"][0]["metrics"] for each in (resumed, straight))
     assert next(losses) == next(losses)

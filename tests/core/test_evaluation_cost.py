@@ -2,6 +2,7 @@
 
 import pytest
 
+from agilerl.hpo.strategies import Evolution, KeepAll
 from agilerl.training.loop import Loop, Plan
 from support import dqn
 
@@ -27,7 +28,7 @@ class Rising:
 def run(length, generations, episodes=None, target=None):
     population = Rising(length)
     plan = Plan(1600 * generations, 1600, episodes, target, keep_champion=True, threads=1)
-    loop = Loop(population, lambda members, _: members, plan)
+    loop = Loop(population, Evolution(KeepAll()), plan)
     loop.run(lambda: None)
     return loop, population.asked
 
@@ -52,7 +53,7 @@ def test_ranking_takes_a_quarter_as_many_steps_as_training(length, given, episod
         (500, 3, [1, 3]),
     ],
 )
-def test_dear_episodes_are_saved_for_the_target(length, target, challenges):
+def test_costly_episodes_are_saved_for_the_target(length, target, challenges):
     loop, asked = run(length, 6, target=target)
     assert sorted({key[0] for purpose, key, _ in asked if purpose == "confirm"}) == challenges
     assert loop.champion.generation == challenges[-1]

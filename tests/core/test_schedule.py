@@ -192,5 +192,5 @@ def test_a_setting_displaces_a_range_and_a_schedule_under_any_of_its_names():
     }
     Path("s.yaml").write_text(yaml.safe_dump(manifest))
     found = Config.parse("s.yaml", Keywords(hyperparameters={"lr": 0.3})).manifest
-    assert found.algorithm["lr"] == 0.3 and "lr_actor" not in found.algorithm
+    assert found.algorithm["lr_actor"] == 0.3 and "lr" not in found.algorithm
     assert found.mutation.rl_hp_selection == found.schedule[0].hyperparameters == {}

@@ -206,7 +206,7 @@ class Halving:
     values. A cycle ends by refilling the population with copies of the better half.
     """
 
-    population_size: int
+    places: int
     period: int = 12
 
     def parents(self, members: Sequence[Algorithm], rng: np.random.Generator) -> list[int]:
@@ -214,7 +214,7 @@ class Halving:
         ranked, healthy = _ranking(scores)
         half = -(-len(members) // 2)
         if len(members[0].fitness) % self.period == 0:
-            size, best = self.population_size, healthy[:half]
+            size, best = self.places, healthy[:half]
         else:
             size = max(half, min(2, len(members)))
             best = [i for i in healthy if scores[i] >= scores[ranked[size - 1]]]

@@ -65,6 +65,8 @@ Settings = Annotated[dict[str, object], BeforeValidator(plain_keys)]
 
 
 class _Section(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(frozen=True)
+
     @pydantic.model_validator(mode="before")
     @classmethod
     def _known_keys(cls, given: object) -> dict[str, object]:

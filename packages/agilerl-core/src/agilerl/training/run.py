@@ -5,6 +5,7 @@ All bad input is refused before the folder is touched.
 
 import contextlib
 import functools
+import inspect
 import logging
 import pkgutil
 import signal
@@ -21,7 +22,7 @@ from agilerl.algorithms.base import resolve_device
 from agilerl.envs.checks import naming_the_environment
 from agilerl.envs.randomness import own_randomness
 from agilerl.errors import UsageError
-from agilerl.hpo.strategies import Evolution, Halving, Schedule, Tournament
+from agilerl.hpo.strategies import Evolution, Schedule, Tournament
 from agilerl.plugins.hooks import AlgorithmEntry, TaskEntry
 from agilerl.plugins.registry import registry
 from agilerl.protocols import (
@@ -243,7 +244,9 @@ def _selected_strategy(config: Config) -> Strategy | Selection:
         kind = registry().load("selection", str(training.selection))
         if kind is Tournament:
             return Tournament(settings.tournament_size, settings.elitism, settings.turnover)
-        strategy = Halving(training.pop_size) if kind is Halving else kind()
+        places = inspect.signature(kind).parameters.get("places")
+        needs_places = places is not None and places.default is places.empty
+        strategy = kind(places=training.pop_size) if needs_places else kind()
     if not isinstance(strategy, Strategy | Selection):
         raise UsageError(
             f"selection must be a name, or have a `parents` method or a `propose` method: "

@@ -109,10 +109,9 @@ class Adapter(TrainableModule):
         if added <= 0:
             return None
         generator = torch.Generator().manual_seed(seed)
-        for down, up in zip(self.down, self.up, strict=True):
+        for i, (down, up) in enumerate(zip(self.down, self.up, strict=True)):
             new = init_down((len(down), added, down.shape[2]), generator).to(down)
-            down.data = torch.cat([down, new], 1)
-            up.data = nn.functional.pad(up, (0, added))
+            self.down[i], self.up[i] = torch.cat([down, new], 1), nn.functional.pad(up, (0, added))
         for i, (mean, square) in enumerate(self.moments):
             axis = 1 if i < len(self.down) else 2
             # Adam's bias correction has long faded, so zero here would mean huge steps.
@@ -141,7 +140,7 @@ class Adapter(TrainableModule):
                 mix_up = mix_down.mT
             else:
                 mix_down, mix_up = _leading_directions(down, up, kept)
-            down.data, up.data = mix_down @ down, up @ mix_up
+            self.down[i], self.up[i] = mix_down @ down, up @ mix_up
             if self.moments:  # each factor's gradient changes as the other factor does
                 j = i + len(self.down)
                 mean, square = (part.to(down) for part in self.moments[i])
