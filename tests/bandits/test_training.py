@@ -111,6 +111,19 @@ def test_every_pull_update_and_regret_is_counted():
         assert member.history["reward"].tolist() == env.rewards[:50]
 
 
+def test_every_pull_goes_through_the_buffers_own_add():
+    env, added = Recording(*quadrants()), []
+
+    class Logging(ReplayBuffer):
+        def add(self, batch):
+            added.extend(batch["reward"].tolist())
+            super().add(batch)
+
+    steps = {"max_steps": 3, "evo_steps": 3, "eval_steps": 1}
+    train_bandits(env, "x", "y", population(env), Logging(9), **steps, verbose=False)
+    assert added == env.rewards[:6]
+
+
 @pytest.mark.parametrize("engine", ["plain", "stacked"])
 def test_an_evolving_population_learns_and_keeps_its_confidence(engine):
     env = BanditEnv(*quadrants())

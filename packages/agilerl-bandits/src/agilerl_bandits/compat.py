@@ -90,6 +90,15 @@ def _feature_matrix(features: ArrayLike) -> Array:
     return table
 
 
+class _BufferPopulation(BanditPopulation):
+    """Pulls go through `add`, which the caller's buffer may override."""
+
+    replay: ReplayBuffer
+
+    def store(self, pulls: Mapping[str, Array]) -> None:
+        self.replay.add(pulls)
+
+
 def train_bandits(
     env: object,
     env_name: str,
@@ -130,7 +139,7 @@ def train_bandits(
     if not isinstance(memory, ReplayBuffer) or isinstance(memory, special):
         raise UsageError(f"`memory` must be a plain ReplayBuffer, not {memory!r}.")
     make = functools.partial(
-        BanditPopulation,
+        _BufferPopulation,
         task=EnvTask(env, swap_channels=swap_channels),
         memory=memory,
         episode_steps=integer("episode_steps", episode_steps),

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
 import numpy as np
@@ -49,7 +49,7 @@ class BanditPopulation(EnginePopulation):
         updates = planned_steps * members[0].learn_step
         super().__init__(members, seed=seed, planned_updates=updates, engine=engine, memory=memory)
         self.fixed_episodes = isinstance(task, TableTask)
-        self._task, self._memory, self._seed = task, memory, seed
+        self._task, self.replay, self._seed = task, memory, seed
         self._eval_steps, self._episode_steps = eval_steps, episode_steps
         self._regret, self._only_process = 0.0, True
         self._delta: State = {}
@@ -158,10 +158,14 @@ class BanditPopulation(EnginePopulation):
             if over:
                 runner.reset()
         columns = runner.spec.columns(contexts, arms, self._outcomes[pulls, 0].tolist())
-        rows = {name: torch.from_numpy(column) for name, column in columns.items()}
-        self._memory.append(rows | {"done": torch.ones(len(pulls))}, np.full(len(pulls), -1))
-        self.update(self._memory, (self._counts(pulls) * [m.learn_step for m in members]).tolist())
+        self.store(columns)
+        self.update(self.replay, (self._counts(pulls) * [m.learn_step for m in members]).tolist())
         return columns
+
+    def store(self, pulls: Mapping[str, Array]) -> None:
+        """Add them to the replay, each as an episode of one step."""
+        rows, count = {k: torch.from_numpy(v) for k, v in pulls.items()}, len(pulls["reward"])
+        self.replay.append(rows | {"done": torch.ones(count)}, np.full(count, -1))
 
     def _counts(self, pulls: range) -> Array:
         return np.bincount(np.array(pulls) % len(self.members), minlength=len(self.members))
