@@ -107,9 +107,8 @@ class BanditPopulation(EnginePopulation):
         done, losses = 0, np.zeros(len(members))
         self._delta = {"known": history.count, "regret_before": self._regret, "pulls": []}
         while done < steps:
-            interval = range(steps)[
-                done : done + max(pulls_until_refit(len(history)), len(members))
-            ]
+            length = max(pulls_until_refit(len(history)), len(members))
+            interval = range(done, min(done + length, steps))
             pulls_each = min(
                 len(history) // _PULLS_PER_LAG, _BLOCK_UPDATES // max(m.learn_step for m in members)
             )
@@ -118,13 +117,9 @@ class BanditPopulation(EnginePopulation):
                 member.refit_confidence()
             with self.learning() as mean_losses:
                 infer = self.policies(members)
-                blocks = [
-                    self._pull_block(infer, interval[i : i + size])
-                    for i in range(len(interval))[::size]
-                ]
-            new = {
-                name: np.concatenate([columns[name] for columns in blocks]) for name in blocks[0]
-            }
+                starts = range(0, len(interval), size)
+                blocks = [self._pull_block(infer, interval[i : i + size]) for i in starts]
+            new = {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
             history.add(new, max(member.history_size for member in members))
             self._share_history(history)
             self._delta["pulls"] += [] if self._only_process else [new]

@@ -181,8 +181,5 @@ def _fingerprint(contexts: Contexts, arms: Array) -> int:
 
 def _rewards(agent: NeuralBandit, contexts: Contexts, rows: Array, arms: Array) -> list[float]:
     predicted = [agent.infer(part)[:, : agent.spec.arms] for part in contexts.batches(rows)]
-    return (
-        (agent.choose(np.concatenate(predicted), np.array(True)) == arms[rows])
-        .astype(float)
-        .tolist()
-    )
+    chosen = agent.choose(np.concatenate(predicted), np.array(True))
+    return (chosen == arms[rows]).astype(float).tolist()

@@ -109,9 +109,8 @@ class TeamPopulation(EpisodicPopulation):
         self._update_agents(agents)
         scores = super().evaluate(agents, episodes, purpose, key)
         # Only at the start of a ranking, so that all its scores compare.
-        if (purpose, len(key), len(self._sides)) == ("select", 1, 1) and self._split_if_opposed(
-            scores
-        ):
+        starts_ranking = purpose == "select" and len(key) == 1
+        if starts_ranking and len(self._sides) == 1 and self._split_if_opposed(scores):
             return self.evaluate(agents, episodes, purpose, key)
         return scores
 

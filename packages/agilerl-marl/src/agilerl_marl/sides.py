@@ -103,9 +103,8 @@ def sides_from_rewards(episodes: Sequence[Array], last: bool) -> Verdict:
     # Agents who share out one resource also have anticorrelated returns, but they can both fail.
     worst = (centred == centred.min(0)).astype(float)
     apart, both_fail = of_returns.below(_EPISODE_CORRELATION, z), worst.T @ worst > 0
-    opposed = of_steps.below(_STEP_CORRELATION, z) | of_steps.below(
-        _WEAK_CORRELATION, max(z, _Z_EARLY)
-    )
+    opposed = of_steps.below(_STEP_CORRELATION, z)
+    opposed |= of_steps.below(_WEAK_CORRELATION, max(z, _Z_EARLY))
     opposed |= apart & ~both_fail
     if count >= _MIN_EPISODES:
         # A shared cost for each step may hide that the rest of their returns cancel.

@@ -167,7 +167,7 @@ class ColumnParser:
         )
 
     def values(self, detected: Spelling, given: Spelling) -> TypedColumn:
-        """Where its own cells leave the spelling open, it is the `table`'s."""
+        """Where its own cells leave the spelling open, it is the one `detected` in the table."""
         column, key = self._column, "dates" if self.kind == "date" else "decimal"
         choice = self.shows[key] or detected[key]
         if key == "decimal" and self._table.workbook:  # whose own numbers always have a point

@@ -66,9 +66,8 @@ class Label:
             )
         indices = {key: index for index, key in enumerate(keys)}
         arms = np.array([indices[key] for key in spelled])[column.codes]
-        if merged := [
-            v for key, v in zip(spelled, column.values, strict=True) if str(v) != first[key]
-        ]:
+        cells = zip(spelled, column.values, strict=True)
+        if merged := [value for key, value in cells if str(value) != first[key]]:
             _log.warning(
                 "Labels that are taken for another spelling of one: %s.", listed(merged, 5)
             )

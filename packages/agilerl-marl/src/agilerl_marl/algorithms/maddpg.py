@@ -134,7 +134,7 @@ def _centre_and_half_range(actions: FlatActions) -> Array:
 
 @dataclass(frozen=True)
 class CentralisedCritics:
-    """The team's policy and losses, from a `single` agent's. Each loss is [batch, agents].
+    """The team's policy, and its losses from a `single` agent's. Each loss is [batch, agents].
 
     A group's critic has an output for each of its agents.
     """

@@ -61,6 +61,8 @@ _Limits = ByAgent[tuple[Array, Array]]
 """Where an agent may not act, and the limits on its action."""
 _Step = dict[str, ByAgent[object]]
 """Batches by role."""
+_WaitingStep = tuple[_Step, ByAgent[Array | None], list[_Limits]]
+"""A step, its truncations, and the limits before and after it."""
 
 
 class TeamSample(tuple[dict[AgentID, object], ...]):
@@ -107,12 +109,9 @@ class MultiAgentReplayBuffer:
                 f"Expected distinct field_names such as {list(ROLES)}, not {field_names!r}."
             )
         self._widths: list[int] = []
-        self._blanks: dict[
-            str, dict[AgentID, object]
-        ] = {}  # an absent agent's row, by role and agent
-        self._waiting: collections.deque[tuple[_Step, ByAgent[Array | None], list[_Limits]]] = (
-            collections.deque(maxlen=self.memory_size)
-        )
+        self._blanks: dict[str, dict[AgentID, object]] = {}
+        """An absent agent's row, by role and agent."""
+        self._waiting = collections.deque[_WaitingStep](maxlen=self.memory_size)
         self._last_outcome = np.zeros(0)
 
     def __len__(self) -> int:
@@ -247,9 +246,8 @@ class MultiAgentReplayBuffer:
         for agent, entries in zip(self.agent_ids, slices(self._widths), strict=True):
             if agent in rules and rules[agent][1].shape == limits[..., entries].shape:
                 limits[..., entries] = rules[agent][1]
-        return stack_agents(
-            {a: rule[0] for a, rule in rules.items()}, self.agent_ids, rows
-        ) > 0, limits
+        idle = {agent: flags for agent, (flags, _) in rules.items()}
+        return stack_agents(idle, self.agent_ids, rows) > 0, limits
 
     def _filled(
         self, role: str, given: ByAgent[object], rows: int

@@ -201,14 +201,14 @@ class SyncPettingZooVecEnv:
         return observations, infos
 
     def _observations(self, results: Sequence[TeamStep]) -> dict[AgentID, object]:
-        result = {}
+        observations = {}
         for agent, blanks in zip(self.agents, self._team.blanks.values(), strict=True):
             rows = [result.observations.get(agent) for result in results]
             if any(row is None for row in rows):
                 filler = map_leaves(lambda x: x * np.nan if x.dtype.kind == "f" else x, blanks)
                 rows = [filler if row is None else row for row in rows]
-            result[agent] = map_leaves(_stacked, blanks, *rows)
-        return result
+            observations[agent] = map_leaves(_stacked, blanks, *rows)
+        return observations
 
     def _infos(self, results: Sequence[TeamStep]) -> dict[AgentID, dict[str, object]]:
         agents = self._team.action_spaces
@@ -397,10 +397,8 @@ def _equal(given: ByAgent[object], marked: ByAgent[object]) -> bool:
 def _refuse_lost_truncation(
     marked: VectorObservations, given: ByAgent[object], dones: ByAgent[object]
 ) -> None:
-    kept, finals = (
-        truncations_of({a: obs for a, obs in given.items() if obs is not None}),
-        final_observations(marked),
-    )
+    kept = truncations_of({a: obs for a, obs in given.items() if obs is not None})
+    finals = final_observations(marked)
     for agent, truncated in truncations_of(marked).items():
         if truncated is None or kept.get(agent, True) is not None:
             continue

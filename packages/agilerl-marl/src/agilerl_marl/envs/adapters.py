@@ -41,11 +41,9 @@ def as_parallel(env: ParallelEnv | AECEnv) -> ParallelEnv:
         if env.metadata.get("is_parallelizable"):
             return conversions.aec_to_parallel(_CopyObservations(env))
         return conversions.turn_based_aec_to_parallel(_CopyObservations(env))
-    return (
-        _GymnasiumToParallel(env)
-        if not hasattr(env, "possible_agents") and _has_agent_parts(env)
-        else env
-    )
+    if not hasattr(env, "possible_agents") and _has_agent_parts(env):
+        return _GymnasiumToParallel(env)
+    return env
 
 
 def layers(env: object) -> Iterator[object]:

@@ -197,10 +197,8 @@ class Game:
             terminated = env.terminations[agent]
             if not terminated and not env.truncations[agent]:
                 return
-            if not terminated:
-                self.truncated[self.seat] = copy.deepcopy(
-                    self.view()
-                )  # the game may reuse its arrays
+            if not terminated:  # a copy, since the game may reuse its arrays
+                self.truncated[self.seat] = copy.deepcopy(self.view())
             env.step(None)
             if agent in env.agents:
                 raise UsageError(

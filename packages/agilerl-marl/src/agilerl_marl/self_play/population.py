@@ -11,13 +11,7 @@ from typing import Generic, NamedTuple, Self, TypeVar
 import numpy as np
 from gymnasium import spaces
 
-from agilerl.plugin_api import (
-    Array,
-    Lineup,
-    RLAlgorithm,
-    UsageError,
-    integer,
-)
+from agilerl.plugin_api import Array, Lineup, RLAlgorithm, UsageError, integer
 from agilerl.protocols import Divisible, Purpose, Score, Setup, State
 from agilerl_marl.self_play.game import Game, SelfPlay
 from agilerl_marl.self_play.league import Competitor, League, SelfPlayEnv
@@ -41,8 +35,6 @@ _BOARD_NETWORK = {
         "max_hidden_layers": 1,
     },
 }
-
-
 _ELO_SCALE = 400 / math.log(10)
 """Rating points for each unit of log-odds."""
 _Value = TypeVar("_Value")
@@ -198,9 +190,8 @@ class SelfPlayPopulation:
         self._league.prepare(competitors)
         results, wins = [], [[dict[str, list[bool]]() for _ in range(rounds)] for _ in entrants]
         for number in range(rounds):
-            seeds = rng.integers(
-                2**31, size=len(competitors)
-            ).tolist()  # by opponent, the same for all
+            # By opponent, so that all entrants play the same games against it.
+            seeds = rng.integers(2**31, size=len(competitors)).tolist()
             for one, other in pairs:
                 for seats in ((one, other), (other, one)):
                     margin = self._margin([competitors[i] for i in seats], seeds[other])
