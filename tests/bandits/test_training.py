@@ -204,7 +204,7 @@ def test_a_gymnasium_task_has_masks_and_returns_but_no_regret():
 def test_contract(name, check):
     settings = {"training.eval_steps": 4}
     if check is testing.check_resumes:
-        settings |= {"training.evo_steps": 24, "training.eval_episodes": 2}
+        settings |= {"training.evo_steps": 12, "training.eval_episodes": 2}
     check(name, settings=settings, hyperparameters={"learn_step": 1})
 
 

@@ -15,6 +15,7 @@ CASES = {
     "IPPO": (THREE, ON_POLICY),
     "MAPPO": (BOX, ON_POLICY),
 }
+ONE_SIDE = {"environment.config.team_sides": "one"}
 
 
 def options(name, **more):
@@ -38,6 +39,8 @@ def test_it_learns(name):
 @pytest.mark.parametrize("name", CASES)
 def test_its_state_is_whole(name, check):
     settings = {"training.evo_steps": 32, "training.eval_episodes": 2, "environment.num_envs": 8}
+    if check is not testing.check_resumes:  # only a run's own state depends on detecting them
+        settings |= ONE_SIDE
     check(name, **options(name), settings=settings)
 
 

@@ -12,19 +12,19 @@ def example(name):
     return runpy.run_path(str(ROOT / f"examples/marl/{name}.py"))
 
 
-def briefly(monkeypatch, steps):
+def briefly(monkeypatch, steps, **more):
     train = agilerl.train
 
     def short_train(*arguments, settings, hyperparameters, **options):
         settings = settings | BRIEF | {"training.evo_steps": steps, "environment.num_envs": 1}
         options |= {"hyperparameters": hyperparameters | {"batch_size": 2}, "population": 1}
-        return train(*arguments, settings=settings, progress=False, **options)
+        return train(*arguments, settings=settings, progress=False, **options, **more)
 
     monkeypatch.setattr(agilerl, "train", short_train)
 
 
 def test_maddpg_learns_from_the_screen_of_space_invaders(monkeypatch):
-    briefly(monkeypatch, 16)
+    briefly(monkeypatch, 16, sides="one")  # detecting them would load the ROM 32 more times
     run = example("pixels")["train"](16)
     assert run.updates == 2 and list(run.parts) == ["first_0", "second_0"]
     assert any(p.ndim == 4 for p in run.best.actors["first_0"].parameters())
