@@ -10,13 +10,11 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from agilerl.algorithms import PPO
 from agilerl.plugin_api import (
-    Array,
     AsTensors,
     Observation,
     Phase,
@@ -24,7 +22,6 @@ from agilerl.plugin_api import (
     RLParameter,
     RolloutBatch,
     UsageError,
-    integer,
 )
 from agilerl_marl.algorithms.base import LoopMethod, MultiAgentRLAlgorithm
 from agilerl_marl.algorithms.groups import Group, all_observations, concatenate, split_by_agent
@@ -162,10 +159,10 @@ class IPPO(MultiAgentRLAlgorithm, PPO):
             )
         return networks
 
-    def get_initial_hidden_state(self, num_envs: int | None = None) -> Array:
-        """Zeros for the whole team, with a row for each environment."""
-        size = 2 * self.n_agents * sum(_state_sizes(self.networks()))
-        return np.zeros((integer("num_envs", num_envs or self.num_envs), size), np.float32)
+    @property
+    def state_size(self) -> int:
+        """Of the whole team: every agent's actor and critic."""
+        return 2 * self.n_agents * sum(_state_sizes(self.networks()))
 
 
 class MAPPO(IPPO):
