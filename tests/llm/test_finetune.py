@@ -71,6 +71,34 @@ def test_every_import_path():
     assert agilerl.HAS_LLM_DEPENDENCIES
 
 
+def test_a_subclass_of_the_base_needs_only_learn():
+    class Own(LLMAlgorithm):
+        algo = "Own"
+
+        def learn(self, batch):
+            return {"loss": 0.0}
+
+    assert LLMAlgorithm.__abstractmethods__ == {"learn"}
+    own, usual = (language.agent(kind, tokenizer=language.tokenizer()) for kind in (Own, SFT))
+    assert own.clone().act("1+1=?") == usual.act("1+1=?")
+
+
+@pytest.mark.parametrize("algorithm", [GRPO, DPO, SFT])
+def test_the_loops_go_through_an_overridden_learn(algorithm):
+    class Counts(algorithm):
+        calls = 0
+
+        def learn(self, batch):
+            self.calls += 1
+            return super().learn(batch)
+
+    own, usual = (language.agent(kind) for kind in (Counts, algorithm))
+    for member in (own, usual):
+        FINETUNE[algorithm]([member], gym(algorithm), max_steps=8, evaluation_rows=1, verbose=False)
+    assert own.calls == 2 and own.updates
+    assert_same(weights(own), weights(usual))
+
+
 @pytest.mark.parametrize("algorithm", [GRPO, GSPO, CISPO, DPO, SFT])
 def test_a_population_from_a_models_name(algorithm, recwarn):
     own = {"ALGO": algorithm.algo, "POP_SIZE": 2, "TOURN_SIZE": 2, "ELITISM": True, "EVAL_LOOP": 1}

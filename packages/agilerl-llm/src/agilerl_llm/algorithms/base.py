@@ -3,7 +3,6 @@
 import copy
 import logging
 import math
-from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -255,11 +254,11 @@ class LLMAlgorithm(EvolvableAlgorithm):
     # Learning
 
     @classmethod
-    @abstractmethod
     def train_together(
         cls, agents: Sequence[Self], data: DataLoader, batches: Sequence[Sequence[Row]]
     ) -> list[TrainResult]:
         """Train each agent on its batch of rows. One call lets vLLM generate for them all."""
+        raise NotImplementedError
 
     def score(self, batch: DatasetBatch) -> list[float]:
         """For each row of data that has no `scoring_env`."""

@@ -1,6 +1,7 @@
 """The algorithms as users import them, with the methods that a hand-written loop calls."""
 
 import statistics
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -61,8 +62,8 @@ def _schedule_hyperparameters(given: object) -> dict[str, object]:
 
 
 class LLMAlgorithm(base.LLMAlgorithm):
-    """AgileRL's constructor, and `test`. Positions always come from the tokens themselves, as
-    `calc_position_embeddings` asks. `pad_token_id` only fills the tensors of `get_action`.
+    """AgileRL's constructor, `learn` and `test`. Positions always come from the tokens themselves,
+    as `calc_position_embeddings` asks. `pad_token_id` only fills the tensors of `get_action`.
     """
 
     init_hp_keywords: ClassVar[Mapping[str, str]] = {
@@ -150,6 +151,10 @@ class LLMAlgorithm(base.LLMAlgorithm):
     @property
     def use_liger_loss(self) -> bool:
         return self.backend.use_liger
+
+    @abstractmethod
+    def learn(self, batch: Any, /) -> dict[str, float]:
+        """Each algorithm says what its batch is. Returns metrics, among them `loss`."""
 
     def test(self, env: Gym, loop: int = 1) -> float:
         """The mean score of the first `loop` held-out batches, also appended to `fitness`."""
