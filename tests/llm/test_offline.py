@@ -57,6 +57,19 @@ def test_a_reward_goes_to_the_latest_turn():
     assert batch_of([row])["rewards"].tolist() == [[7, 0, 124]]
 
 
+def test_a_long_log_gives_each_dialogue_its_own_turns_and_rewards():
+    rows = [dialogue(*[str(i)] * (2 + i % 2 * 2), reward=i) for i in range(70)]
+    rows.insert(5, {"messages": []})
+    template = [{"role": "system", "content": "s"}, {"role": "user", "content": "{question}"}]
+    env = DialogueGym(rows, [dialogue("a", "b")], TOKENIZER, 70, conversation_template=template)
+    batch = env.reset()
+    assert sorted(batch["rewards"].sum(1).tolist()) == list(range(70))
+    parts = batch["input_ids"], batch["action_mask"], batch["rewards"]
+    for ids, mask, rewards in zip(*parts, strict=True):
+        i = int(rewards.sum())
+        assert TOKENIZER.decode(ids[1:][mask]) == f"{i}<end>" * (1 + i % 2) and rewards[i % 2] == i
+
+
 def test_a_log_as_people_save_it_is_the_same():
     rows = logged_games(6)
     with Path("log.csv").open("w", newline="", encoding="utf-8-sig") as file:

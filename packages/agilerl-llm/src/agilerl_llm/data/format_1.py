@@ -117,7 +117,7 @@ class _DialogueFormat(_ChatFormat, DialogueFormat):
         observed = [{"role": "user", "content": observation}]
         return NextPrompt("", self._after_turn(int(completion[-1]), observed), [])
 
-    def dialogue(self, messages: Messages, values: Values) -> Transcript:
+    def dialogue_text(self, messages: Messages, values: Values) -> Transcript:
         return self._by_pieces(messages, {})
 
     def _pieces(self, parts: list[Messages], options: TemplateOptions) -> list[np.ndarray]:

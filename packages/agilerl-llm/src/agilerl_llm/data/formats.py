@@ -27,7 +27,7 @@ from agilerl_llm.data.messages import (
     text_of,
     without_prompt,
 )
-from agilerl_llm.data.transcript import NO_TOKENS, MarkedText, Transcript
+from agilerl_llm.data.transcript import NO_TOKENS, MarkedText, Span, Transcript
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -64,6 +64,8 @@ class _Plain:
 
 ExampleText = Example | _Plain | list[tuple[str, MarkedText]]
 """An example, or its text: plain, or for each response its first prompt and its sequences."""
+DialogueText = Transcript | MarkedText
+"""A dialogue's tokens, or its text."""
 
 
 class ChatFormat:
@@ -94,10 +96,8 @@ class ChatFormat:
         self.model_ends = set[int]()
         """Further tokens at which a model stops. The agents that generate for it add theirs."""
         self.chat_template = ChatTemplate(tokenizer)
-        self.encode, self._turns = (
-            self.chat_template.encode,
-            TurnSplitter(self.chat_template, self.warn_once),
-        )
+        self.encode = self.chat_template.encode
+        self._turns = TurnSplitter(self.chat_template, self.warn_once)
         self._warnings = set[str]()
         if chat:
             self.chat_template.require()
@@ -234,9 +234,8 @@ class ChatFormat:
 
     def _refuse_templated(self, messages: Messages) -> None:
         cue = self.chat_template.cue.strip()
-        if any(
-            text_of(m).rstrip().endswith(cue) for m in messages
-        ) and self.chat_template.has_special(cue):
+        cued = any(text_of(m).rstrip().endswith(cue) for m in messages)
+        if cued and self.chat_template.has_special(cue):
             raise UsageError(
                 f"The prompt ends with {cue!r}, so it has been through the chat template already. "
                 "Give chat=False (--chat false), or the messages themselves."
@@ -340,7 +339,7 @@ class DialogueFormat(ChatFormat):
 
     def next_prompt(self, asked: Prompt, completion: np.ndarray, observation: str) -> NextPrompt:
         """Text does not always encode to the tokens that it was decoded from. So the model's own
-        stay, as long as the template writes the same tokenizer.
+        stay, as long as the template writes the same text.
         """
         last = self.tokenizer.decode(completion[-1:].tolist())
         if not self.chat:
@@ -354,15 +353,22 @@ class DialogueFormat(ChatFormat):
             return NextPrompt(text, tokens, messages)
         return NextPrompt(text, self.encode(text), messages, restarts=True)
 
-    def dialogue(self, messages: Messages, values: Values) -> Transcript:
+    def dialogues(self, texts: Sequence[DialogueText]) -> list[Transcript]:
+        """Many are encoded much faster together than one by one."""
+        encoded = iter(self.encode.transcripts([text for text in texts if isinstance(text, list)]))
+        return [next(encoded) if isinstance(text, list) else text for text in texts]
+
+    def dialogue_text(self, messages: Messages, values: Values) -> DialogueText:
         """Every turn of the assistant is learned."""
         options = options_of(values)
         if not self.chat:
             return self._by_pieces(messages, options)
         wrapped, first, begun = self._wrapped(messages)
-        (found,) = self.encode.transcripts([self._turns.split(wrapped, first, options, begun)[1]])
         added = len(wrapped) - len(messages)
-        return Transcript(found.tokens, found.marks, tuple(turn - added for turn in found.turns))
+        return [
+            (text, [Span(span.start, span.stop, span.message - added) for span in spans])
+            for text, spans in self._turns.split(wrapped, first, options, begun)[1]
+        ]
 
     def _wrapped(self, messages: Messages) -> tuple[Messages, int, str]:
         """With the position of the first that may be learned, and what the template has of it."""
@@ -382,7 +388,7 @@ class DialogueFormat(ChatFormat):
         return self.tokenizer.decode(text, skip_special_tokens=True)
 
     def _text_after(self, text: str, asked: str, completion: np.ndarray) -> str | None:
-        """What `text` has after the prompt and completion, if it begins with their tokenizer."""
+        """What `text` has after the prompt and completion, if it begins with their text."""
         if not text.startswith(asked):
             return None
         reply, end = self._until_end(completion)

@@ -5,15 +5,15 @@ import functools
 import itertools
 import logging
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import ClassVar, Protocol
 
 import numpy as np
 
 from agilerl.plugin_api import UsageError, integer
 from agilerl_llm.batch import DatasetBatch, RolloutBatch, Sample, Tokens
-from agilerl_llm.data.formats import ChatFormat, DialogueFormat, NextPrompt
+from agilerl_llm.data.formats import ChatFormat, DialogueFormat, DialogueText, NextPrompt, Values
 from agilerl_llm.data.messages import (
     OPTION_COLUMNS,
     SYSTEM,
@@ -27,6 +27,7 @@ from agilerl_llm.data.messages import (
 )
 from agilerl_llm.data.rewards import NOT_A_NUMBER, RewardFn, as_reward, compute_reward
 from agilerl_llm.data.rows import (
+    ENCODED_AT_ONCE,
     Row,
     encode_rows,
     fingerprint,
@@ -186,10 +187,8 @@ class TableLoader(DataLoader):
             else:
                 raise missing from None
             conversations = (cls.prompt_column, *cls.response_columns)
-            train, test = (
-                with_system(train, conversations),
-                test and with_system(test, conversations),
-            )
+            train = with_system(train, conversations)
+            test = test and with_system(test, conversations)
         train = without_other_tools(without_padding(train))
         return train, test and without_other_tools(without_padding(test))
 
@@ -287,6 +286,17 @@ class _SingleTurn:
         return compute_reward(self._data.reward_fn, self.transcript, self._row), None
 
 
+@dataclass(frozen=True)
+class _Dialogue:
+    where: str
+    messages: Messages
+    text: DialogueText
+    message_rewards: list[float]
+    reward: float
+    scored: bool
+    """Whether any reward was given."""
+
+
 class DialogueLoader(TableLoader):
     """Rows of `messages`. The row's `reward` goes to the assistant's last turn, and a message's own
     `reward` to the latest turn so far. A dialogue over `max_context_length` is dropped.
@@ -334,34 +344,40 @@ class DialogueLoader(TableLoader):
     def _encode(self, table: Table, role: str) -> list[Row]:
         rows, dropped, limit = list[Row](), {}, self.max_context_length or math.inf
         unscored = []
-        for position, values in enumerate(table.rows):
-            where = table.where(position)
-            try:
-                messages = _messages(values["messages"])
-                scored = any(item.get("reward") not in (None, "") for item in (values, *messages))
-                earned = [_reward(message.pop("reward", None)) for message in messages]
-                transcript = (
-                    self.format.dialogue(messages, values) if messages else Transcript.joined([])
-                )
-                rewards = _by_turn(transcript.turns, earned, _reward(values.get("reward")))
-            except UsageError as error:
-                raise UsageError(f"In {where}: {error}") from None
+        for dialogue, transcript in self._transcripts(table):
+            where = dialogue.where
             if not transcript.turns or not len(transcript.prompt):
                 dropped[where] = "it has no prompt with a reply of the assistant"
             elif transcript.longest > limit:
                 dropped[where] = f"it has {transcript.longest} tokens, and the limit is {limit}"
             else:
-                text = repr(
-                    [message["content"] for message in messages[: transcript.turns[-1] + 1]]
-                )
+                messages = dialogue.messages[: transcript.turns[-1] + 1]
+                text = repr([message["content"] for message in messages])
+                rewards = _by_turn(transcript.turns, dialogue.message_rewards, dialogue.reward)
                 answer = {"answer": rewards.tolist()}  # for the fingerprint
                 rows.append(Row(where, answer, text, transcript.prompt, (transcript,), rewards))
-                unscored += [where] * (not scored)
+                unscored += [where] * (not dialogue.scored)
         warn_of_dropped(dropped, table, role)
         if 0 < len(unscored) < len(rows):
             notice = "%d dialogues have no reward, so they count as 0. The first is %s."
             _log.warning(notice, len(unscored), unscored[0])
         return rows
+
+    def _transcripts(self, table: Table) -> Iterator[tuple[_Dialogue, Transcript]]:
+        dialogues = (self._dialogue(row, table.where(i)) for i, row in enumerate(table.rows))
+        while part := list(itertools.islice(dialogues, ENCODED_AT_ONCE)):
+            transcripts = self.format.dialogues([dialogue.text for dialogue in part])
+            yield from zip(part, transcripts, strict=True)
+
+    def _dialogue(self, values: Values, where: str) -> _Dialogue:
+        try:
+            messages = _messages(values["messages"])
+            scored = any(item.get("reward") not in (None, "") for item in (values, *messages))
+            earned = [_reward(message.pop("reward", None)) for message in messages]
+            text = self.format.dialogue_text(messages, values) if messages else []
+            return _Dialogue(where, messages, text, earned, _reward(values.get("reward")), scored)
+        except UsageError as error:
+            raise UsageError(f"In {where}: {error}") from None
 
     def known_rows(self) -> list[Row]:
         return [*self.train_rows, *self._env.known_rows()] if self._env else super().known_rows()
@@ -390,8 +406,6 @@ def _messages(given: object) -> Messages:
 
 def _by_turn(turns: Sequence[int], earned: Sequence[float], last: float) -> np.ndarray:
     """From the position of each turn among the messages, and from each message's reward."""
-    if not turns:
-        return np.empty(0)
     edges = [0, *turns[1:], len(earned)]
     rewards = np.array([sum(earned[start:stop]) for start, stop in itertools.pairwise(edges)])
     rewards[-1] += last

@@ -18,7 +18,7 @@ from agilerl_llm.data.user_code import brief
 
 _log = logging.getLogger("agilerl")
 _ROWS_NAMED = 3
-_ENCODED_AT_ONCE = 64
+ENCODED_AT_ONCE = 64
 _Utterances = tuple[tuple[str, str], ...]
 _Key = Callable[[Mapping[str, object], str], Hashable]
 
@@ -90,7 +90,7 @@ def _examples(
             texts.append(chat.example_text(values, prompt, responses))
         except UsageError as error:
             raise UsageError(f"In {table.where(position)}: {error}") from None
-        if len(texts) == _ENCODED_AT_ONCE:
+        if len(texts) == ENCODED_AT_ONCE:
             yield from chat.examples(texts)
             texts = []
     yield from chat.examples(texts)
