@@ -137,14 +137,15 @@ def test_a_truncated_episode_ends_and_gems_instructions_are_told():
 
 
 def test_act_puts_a_conversation_as_it_was_played():
-    member, env = shaken(agent(GRPO, max_output_tokens=3, tokenizer=TOKENIZER)), games(Endless)
+    member = shaken(agent(GRPO, max_output_tokens=3, tokenizer=TOKENIZER))
+    env = games(Endless, max_turns=2)
     finetune_llm_multiturn([member], 2, Endless, max_steps=1, evaluation_rows=1, verbose=False)
     member.set_training_mode(False)
     member.max_output_tokens = 1
-    first, second, *_ = turns_of(*episodes(member.play(env))[0])
+    first, second = turns_of(*episodes(member.play(env))[0])
     said = [{"role": "user", "content": "go"}, {"role": "assistant", "content": member.act("go")}]
     assert said[1]["content"] == TOKENIZER.decode(first)
-    # A logged turn has its end token, which the bridge would otherwise supply.
+    # A logged turn has its end token, which the next prompt would otherwise supply.
     assert member.act([*said, {"role": "user", "content": "on"}]) == TOKENIZER.decode(second)
 
 
@@ -265,7 +266,7 @@ def test_the_held_out_score_rises(algorithm, several):
     member = agent(algorithm, group_size=4, max_output_tokens=3, lr=2e-2)
     env = games() if several else language.gym(algorithm)
     before = member.test(env, 2)
-    for _ in range(24):
+    for _ in range(12):
         member.learn(member.play(env))
     assert member.test(env, 2) > before + 0.5
 

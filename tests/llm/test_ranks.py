@@ -1,6 +1,7 @@
 """Two real processes, data-parallel and under each stage of ZeRO, against one process."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import peft
@@ -20,9 +21,11 @@ TOKENS = torch.arange(3, 20)[None]
 @pytest.mark.parametrize("stages", [(0, 3), pytest.param((1, 2), marks=pytest.mark.slow)], ids=str)
 def test_two_processes_do_what_one_does(stages):
     language.saved_model()
-    launch(launched.__file__, *stages)
-    (updates, size), loop = launched.updates(), launched.loop("loop")
-    history = launched.train("run", 18)
+    with ThreadPoolExecutor(1) as pool:
+        pair = pool.submit(launch, launched.__file__, *stages)
+        (updates, size), loop = launched.updates(), launched.loop("loop")
+        history = launched.train("run", 18)
+        pair.result()
     assert any(member["mut"] for row in history for member in row["members"])
     for stage in stages:
         main, other = (torch.load(f"found-{stage}-{i}.pt", weights_only=False) for i in (0, 1))

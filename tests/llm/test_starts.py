@@ -38,7 +38,7 @@ def test_a_member_that_learns_nothing_stays_at_its_reference_whatever_its_rank(s
     env, ranks = gym(DPO), []
     mutations = Mutations(0, 1, 0, 0, 0, 0, rand_seed=seed)
     for _ in range(8):
-        ranks.append(rank(mutations.mutation([member])[0]))
+        ranks.append(mutations.mutation([member])[0].networks()["adapter"].lora.rank)
         assert member.learn(env.reset())["loss"] == pytest.approx(math.log(2), abs=1e-5)
         assert member.test(env, 2) == 0.5
     assert min(ranks) >= start and (np.diff(ranks) < 0).any()
