@@ -58,9 +58,8 @@ class LLMPPO(PolicyGradient):
             else:
                 decision = np.arange(len(sample.scored))
                 rewards, discounts = losses.token_rewards(sample.turns, rewards, self.gamma)
-            first = (
-                np.diff(decision, prepend=-1) > 0
-            )  # a value is read before a decision's first token
+            # A decision's value is read before its first token.
+            first = np.diff(decision, prepend=-1) > 0
             values = estimate.cpu().numpy()[first]
             gae = losses.generalised_advantages(rewards / scale, values, discounts, self.gae_lambda)
             advantages.append(gae)

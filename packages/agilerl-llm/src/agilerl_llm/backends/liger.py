@@ -101,5 +101,5 @@ def _chosen_first(rows: Tensor) -> Tensor:
     return torch.cat([rows[0::2], rows[1::2]])
 
 
-def _alternating(split_held_out: Sequence[Tensor]) -> Tensor:
-    return torch.stack(list(split_held_out), 1).flatten()
+def _alternating(halves: Sequence[Tensor]) -> Tensor:
+    return torch.stack(list(halves), 1).flatten()

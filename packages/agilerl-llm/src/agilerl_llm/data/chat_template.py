@@ -209,9 +209,8 @@ class ChatTemplate:
         return text.partition(_USER_PROBE["content"])[2]
 
     def _probe(self, *messages: Message, **how: bool) -> str:
-        return self.attempt([_USER_PROBE, *messages], {}, **how).partition(_USER_PROBE["content"])[
-            2
-        ]
+        text = self.attempt([_USER_PROBE, *messages], {}, **how)
+        return text.partition(_USER_PROBE["content"])[2]
 
     def _added_in(self, text: str) -> list[int]:
         tokens = self.encode(text).tolist()
@@ -240,8 +239,8 @@ class _Turn:
 
 
 class TurnSplitter:
-    def __init__(self, render: ChatTemplate, warn: Callable[[str], None]) -> None:
-        self.chat_template, self._warn = render, warn
+    def __init__(self, chat_template: ChatTemplate, warn: Callable[[str], None]) -> None:
+        self.chat_template, self._warn = chat_template, warn
         self._last_prompt: tuple[object, str] = (None, "")
         """The latest prompt of a turn, which a second response to it needs again."""
         self._written = set[tuple[str, bool]]()
@@ -302,19 +301,16 @@ class TurnSplitter:
             self._check_context(context, checked, options, prompt_text, how)
             self._last_prompt = ((context, options, how), prompt_text)
         else:
-            prompt_text = render([reply | {"content": PLACEHOLDER}], options).partition(
-                PLACEHOLDER
-            )[0]
+            alone = render([reply | {"content": PLACEHOLDER}], options)
+            prompt_text = alone.partition(PLACEHOLDER)[0]
         text, start = whole, len(prompt_text)
         if not whole.startswith(prompt_text):
             text, start = self._realigned(messages, options, prompt_text, whole)
         content = text_of(reply)
         if not _contains(text[max(start - len(begun) - _REOPENED, 0) :], content):
             if closing_tag := _CLOSING_TAG.search(content):
-                text, start = (
-                    self._verbatim(reply, prompt_text, begun, closing_tag[0]),
-                    len(prompt_text),
-                )
+                text = self._verbatim(reply, prompt_text, begun, closing_tag[0])
+                start = len(prompt_text)
             elif not self._depends_on(messages, -1, "content", options, whole):
                 if "tool_calls" not in reply:
                     raise _left_out("the assistant's turns")
@@ -324,10 +320,10 @@ class TurnSplitter:
                 self._require_field(messages, -1, field, options, whole)
         if not text.startswith(prompt_text) and not begun:
             self._warn(
-                f"The chat template's prompt ends with {prompt_text[start:][-40:]!r}, "
-                "but it writes some "
-                "replies without that, and they are learned as it writes them. If it has a switch, "
-                "such as enable_thinking, give that in a `chat_template_kwargs` column and to act."
+                f"The chat template's prompt ends with {prompt_text[start:][-40:]!r}, but it "
+                "writes some replies without that, and they are learned as it writes them. If it "
+                "has a switch, such as enable_thinking, give that in a `chat_template_kwargs` "
+                "column and to act."
             )
         text, stop = self._ended(text, start)
         return _Turn(text, Span(start, stop, len(messages) - 1))
@@ -350,10 +346,8 @@ class TurnSplitter:
 
     def _verbatim(self, reply: Message, prompt_text: str, begun: str, closing_tag: str) -> str:
         """For reasoning within the text, which the model writes although its template drops it."""
-        content, cue = (
-            text_of(reply).removeprefix(begun),
-            prompt_text[-len(self.chat_template.cue) :],
-        )
+        content = text_of(reply).removeprefix(begun)
+        cue = prompt_text[-len(self.chat_template.cue) :]
         if "tool_calls" in reply or closing_tag in cue or not self.chat_template.closing:
             raise UsageError(
                 f"The model's chat template drops the reasoning before {closing_tag} from this "
@@ -388,9 +382,8 @@ class TurnSplitter:
                     self._require_field(messages, i, "tool_calls", options, text, **{how: True})
             elif observed := text_of(message).strip():
                 kind = (message["role"], i == 0)
-                if (
-                    kind not in self._written or observed not in text
-                ):  # short text is there by chance
+                # Short text may be there by chance, so each kind is checked properly once.
+                if kind not in self._written or observed not in text:
                     self._require_field(messages, i, "content", options, text, **{how: True})
                     self._written.add(kind)
         if not start and isinstance(tools := options.get("tools"), list):
@@ -398,10 +391,8 @@ class TurnSplitter:
             talk = " ".join(text_of(m) for m in messages if m["role"] not in _INSTRUCTING)
             if _shows(text, tools, talk):
                 return
-            if (
-                self.chat_template.attempt(messages, options | {"tools": None}, **{how: True})
-                == text
-            ):
+            without = self.chat_template.attempt(messages, options | {"tools": None}, **{how: True})
+            if without == text:
                 raise _left_out("`tools`")
 
     def _require_field(

@@ -212,9 +212,8 @@ def _repository(
                 _refuse_subset(subset, name)
                 return _in_memory(datasets.load_from_disk(str(location)), name, wanted)
             cache = stack.enter_context(TemporaryDirectory())  # so that it is never stale
-            if glob.escape(str(location)) != str(
-                location
-            ):  # which `datasets` would take for a pattern
+            # `datasets` would take such a name for a pattern.
+            if glob.escape(str(location)) != str(location):
                 location = shutil.copytree(location, Path(cache, "links"), copy_function=os.symlink)
         builder = datasets.load_dataset_builder(str(location), subset, cache_dir=cache)
         if builder.name in ("csv", "json"):  # whose readers change values: see _json_lines

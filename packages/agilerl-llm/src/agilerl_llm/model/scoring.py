@@ -107,11 +107,8 @@ class Scorer:
     def _divide(self, samples: Sequence[Sample], start: int, stop: int) -> Iterator[slice]:
         while start < stop:
             count = self.samples_per_pass or self._fitting(samples[start:stop])
-            end = min(
-                start
-                + max(self.samples_per_row, count // self.samples_per_row * self.samples_per_row),
-                stop,
-            )
+            rows = max(1, count // self.samples_per_row)
+            end = min(start + rows * self.samples_per_row, stop)
             yield slice(start, end)
             start = end
 
