@@ -19,7 +19,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from agilerl.plugin_api import Ranks, UsageError, import_extra
 from agilerl.protocols import State
-from agilerl_llm.model.networks import BETAS, EPSILON, TrainableModule
+from agilerl_llm.model.networks import ADAM, TrainableModule
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
@@ -118,7 +118,7 @@ class Zero:
     def _engine(self, size: int) -> tuple["DeepSpeedEngine", torch.optim.Adam]:
         if size not in self._engines:
             slot = _Slot(size, self._device)
-            adam = torch.optim.Adam(slot.parameters(), betas=BETAS, eps=EPSILON)
+            adam = torch.optim.Adam(slot.parameters(), betas=ADAM.betas, eps=ADAM.eps)
             zero = self._config["zero_optimization"] | {"offload_param": None}
             # By default it sets aside 500 million numbers for each of these.
             zero |= {"reduce_bucket_size": size, "allgather_bucket_size": size}

@@ -10,10 +10,11 @@ from torch.nn.functional import gelu, layer_norm, linear
 
 from agilerl.modules import EvolvableModule
 from agilerl.modules.base import mutation
+from agilerl.plugin_api import Adam
 from agilerl.protocols import State
 from agilerl_llm.model.lora import Lora, init_down
 
-BETAS, EPSILON = (0.9, 0.999), 1e-8
+ADAM = Adam()
 _UNUSED = 1e-6
 """Directions this much weaker than the strongest have learned nothing."""
 _HEAD_WIDTH = 128
@@ -64,11 +65,11 @@ class TrainableModule(EvolvableModule):
         parameters, gradients = list(self.parameters()), self.gradients()
         norm = nn.utils.clip_grad_norm_(parameters, max_norm)
         self.count_step()
-        first, second = (1 - beta**self.adam_steps for beta in BETAS)
+        rate, count = torch.tensor(lr, dtype=torch.float64), torch.tensor(self.adam_steps)
         for i, (parameter, gradient) in enumerate(zip(parameters, gradients, strict=True)):
-            mean = self.moments[i][0].to(gradient).lerp(gradient, 1 - BETAS[0])
-            square = self.moments[i][1].to(gradient).lerp(gradient.square(), 1 - BETAS[1])
-            parameter.addcdiv_(mean, (square / second).sqrt_().add_(EPSILON), value=-lr / first)
+            moments = [moment.to(gradient) for moment in self.moments[i]]
+            change, (mean, square) = ADAM.step(gradient, moments, rate, count)
+            parameter.sub_(change)
             self.moments[i], parameter.grad = (mean, square), None
         return float(norm)
 
