@@ -280,3 +280,32 @@ def test_the_automatic_choice():
         assert choose_path("auto", [recurrent.learner], 1e6) == path
     with pytest.raises(ValueError, match="cannot be stacked"):
         choose_path("compiled", custom, 1e6)
+
+
+def with_phase(**changes):
+    return type("Variant", (DQN,), {"phases": (dataclasses.replace(DQN.phases[0], **changes),)})
+
+
+@pytest.mark.parametrize(
+    ("changes", "meant"),
+    [
+        ({"lr": "lrr"}, "lr"),
+        ({"trains": ("actr",)}, "actor"),
+        ({"optimizer": Adam(weight_decay="gama")}, "gamma"),
+    ],
+)
+def test_a_misspelt_name_in_a_phase_is_refused_at_once(changes, meant):
+    with pytest.raises(ValueError, match=f"in the phase 'loss'.*Did you mean '{meant}'"):
+        with_phase(**changes)(BOX, FOUR)
+
+
+@pytest.mark.parametrize(
+    ("loss", "message"),
+    [
+        (lambda networks, batch, hp: networks.actor(batch.obs).mean(), "one for each sample"),
+        (lambda networks, batch, hp: hp.gama, "Did you mean 'gamma'"),
+    ],
+)
+def test_common_mistakes_in_a_loss_are_named(loss, message):
+    with pytest.raises((ValueError, AttributeError), match=message):
+        with_phase(loss=loss)(BOX, FOUR).learn(random_batch())

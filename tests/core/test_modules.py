@@ -5,7 +5,7 @@ import torch
 from agilerl.envs.encoding import Encoding
 from agilerl.modules import EvolvableMLP
 from agilerl.modules.base import find_mutations, round_up
-from agilerl.modules.layers import ACTIVATIONS
+from agilerl.modules.layers import ACTIVATIONS, Dense, Norm
 from agilerl.networks.encoder_head import EncoderHead
 from agilerl.networks.factory import NetworkFactory
 from support import BOX
@@ -129,3 +129,13 @@ def test_units_that_a_layer_lacks_cannot_be_removed(units):
     with pytest.raises(ValueError, match="different numbers from 0 to 31"):
         network.remove_node(0, units=units)
     assert network.hidden_size == [32]
+
+
+def test_a_layer_norm_grows_without_changing_the_function_and_shrinks_back():
+    first, norm, last = Dense(3, 5), Norm(5), Dense(5, 2)
+    network, x = torch.nn.Sequential(first, norm, last), torch.randn(4, 3)
+    before = network(x)
+    first.add_mean_outputs(3), norm.add_outputs(3, np.random.default_rng(0)), last.add_inputs(3)
+    torch.testing.assert_close(network(x), before)
+    first.keep_outputs(kept := torch.arange(5)), norm.keep_outputs(kept), last.keep_inputs(kept)
+    assert norm(first(x)).shape == (4, 5)

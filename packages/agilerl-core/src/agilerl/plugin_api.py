@@ -1,61 +1,103 @@
 """All that a plugin needs from the core. A name is imported on first use: hooks need no torch."""
 
-# ruff: noqa: F401
+# ruff: noqa: I001
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from agilerl.algorithms.agent import RLAlgorithm
-    from agilerl.algorithms.base import EvolvableAlgorithm
-    from agilerl.algorithms.hyperparameter import AsTensors, ByRow, Hyperparameter
-    from agilerl.algorithms.off_policy import OffPolicyAlgorithm
-    from agilerl.algorithms.supervised import EngineAlgorithm
-    from agilerl.batch import Batch, Observation, PolicyBatch, ReplayBatch, RolloutBatch
-    from agilerl.compat.final_obs import AfterReset
-    from agilerl.compat.generations import ClassicCall, run_generations
-    from agilerl.data.replay import ReplayStorage
-    from agilerl.data.tables import TABLE_SUFFIXES, read_csv, read_table, read_text, suffix_of
-    from agilerl.distributed import Ranks
-    from agilerl.engine.inference import ActionFunction
-    from agilerl.engine.optim import Adam, Optimizer
-    from agilerl.engine.phase import Critic, Loss, Network, Phase, Policy
-    from agilerl.envs.make import gymnasium_task, resolve, wrappers_of
-    from agilerl.envs.masks import flat_mask
-    from agilerl.envs.players import PLAYERS, Players
-    from agilerl.envs.spaces import Array, Space, empty_actions, restore_space, space_state
-    from agilerl.envs.subprocess import Workers
-    from agilerl.envs.vec import Step, VecEnv
-    from agilerl.envs.vectorize import as_vec_env
-    from agilerl.errors import (
-        RunError,
-        UsageError,
-        integer,
-        number,
-        refuse_unbuilt,
-        refuse_unknown,
-        truth,
+    from agilerl.algorithms.agent import RLAlgorithm as RLAlgorithm
+    from agilerl.algorithms.base import EvolvableAlgorithm as EvolvableAlgorithm
+    from agilerl.algorithms.hyperparameter import (
+        AsTensors as AsTensors,
+        ByRow as ByRow,
+        Hyperparameter as Hyperparameter,
     )
-    from agilerl.hpo.ranges import Choice, RLParameter
-    from agilerl.networks.builder import Part
-    from agilerl.networks.last_layer import last_layer
-    from agilerl.plugins.extras import import_extra
+    from agilerl.algorithms.off_policy import OffPolicyAlgorithm as OffPolicyAlgorithm
+    from agilerl.algorithms.supervised import EngineAlgorithm as EngineAlgorithm
+    from agilerl.batch import (
+        Batch as Batch,
+        Observation as Observation,
+        PolicyBatch as PolicyBatch,
+        ReplayBatch as ReplayBatch,
+        RolloutBatch as RolloutBatch,
+    )
+    from agilerl.compat.final_obs import AfterReset as AfterReset
+    from agilerl.compat.generations import (
+        ClassicCall as ClassicCall,
+        run_generations as run_generations,
+    )
+    from agilerl.data.replay import ReplayStorage as ReplayStorage
+    from agilerl.data.tables import (
+        TABLE_SUFFIXES as TABLE_SUFFIXES,
+        read_csv as read_csv,
+        read_table as read_table,
+        read_text as read_text,
+        suffix_of as suffix_of,
+    )
+    from agilerl.distributed import Ranks as Ranks
+    from agilerl.engine.inference import ActionFunction as ActionFunction
+    from agilerl.engine.optim import Adam as Adam, Optimizer as Optimizer
+    from agilerl.engine.phase import (
+        Critic as Critic,
+        Loss as Loss,
+        Network as Network,
+        Phase as Phase,
+        Policy as Policy,
+    )
+    from agilerl.envs.make import (
+        gymnasium_task as gymnasium_task,
+        resolve as resolve,
+        wrappers_of as wrappers_of,
+    )
+    from agilerl.envs.masks import flat_mask as flat_mask
+    from agilerl.envs.players import PLAYERS as PLAYERS, Players as Players
+    from agilerl.envs.spaces import (
+        Array as Array,
+        Space as Space,
+        empty_actions as empty_actions,
+        restore_space as restore_space,
+        space_state as space_state,
+    )
+    from agilerl.envs.subprocess import Workers as Workers
+    from agilerl.envs.vec import Step as Step, VecEnv as VecEnv
+    from agilerl.envs.vectorize import as_vec_env as as_vec_env
+    from agilerl.errors import (
+        RunError as RunError,
+        UsageError as UsageError,
+        integer as integer,
+        number as number,
+        refuse_unbuilt as refuse_unbuilt,
+        refuse_unknown as refuse_unknown,
+        truth as truth,
+    )
+    from agilerl.hpo.ranges import Choice as Choice, RLParameter as RLParameter
+    from agilerl.networks.builder import Part as Part
+    from agilerl.networks.last_layer import last_layer as last_layer
+    from agilerl.plugins.extras import import_extra as import_extra
     from agilerl.plugins.hooks import (
-        API_VERSION,
-        ON_POLICY,
-        AlgorithmEntry,
-        Entry,
-        Option,
-        TaskEntry,
-        hookimpl,
+        API_VERSION as API_VERSION,
+        ON_POLICY as ON_POLICY,
+        AlgorithmEntry as AlgorithmEntry,
+        Entry as Entry,
+        Option as Option,
+        TaskEntry as TaskEntry,
+        hookimpl as hookimpl,
     )
     from agilerl.protocols import State
-    from agilerl.redaction import without_secrets
-    from agilerl.storage import PathLike, write_atomically
-    from agilerl.training.evaluation import Episode, Evaluator, Lineup
-    from agilerl.training.off_policy import OffPolicyPopulation
-    from agilerl.training.on_policy import OnPolicyPopulation
-    from agilerl.training.populations import EnginePopulation, EpisodicPopulation
+    from agilerl.redaction import without_secrets as without_secrets
+    from agilerl.storage import PathLike, write_atomically as write_atomically
+    from agilerl.training.evaluation import (
+        Episode as Episode,
+        Evaluator as Evaluator,
+        Lineup as Lineup,
+    )
+    from agilerl.training.off_policy import OffPolicyPopulation as OffPolicyPopulation
+    from agilerl.training.on_policy import OnPolicyPopulation as OnPolicyPopulation
+    from agilerl.training.populations import (
+        EnginePopulation as EnginePopulation,
+        EpisodicPopulation as EpisodicPopulation,
+    )
 
 _MODULES = {
     "algorithms.agent": "RLAlgorithm",

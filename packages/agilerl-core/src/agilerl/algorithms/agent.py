@@ -300,7 +300,10 @@ class RLAlgorithm(EvolvableAlgorithm):
         """
         if not isinstance(self.action_space, spaces.Discrete):
             raise UsageError("only its own `choose` knows how outputs become actions")
-        values = policy()
+        if (values := policy()).shape[1:] != mask.shape[1:]:
+            raise UsageError(
+                "its policy does not give one value for each action. Give it a `policy` that does"
+            )
         values = torch.where(values.isnan(), -torch.inf, values).clamp(min=-1e38)
         return torch.where(mask, values, -torch.inf).argmax(1, keepdim=True), state
 
@@ -359,7 +362,7 @@ class RLAlgorithm(EvolvableAlgorithm):
     def network(self, name: str) -> nn.Module:
         """A trained network or a target, as a module that can be called on its own."""
         networks = self.learner.networks
-        if name not in self.learner.wiring.borrowers:
+        if name not in self.learner.wiring.encoder_sharers:
             return networks[name]
         actor = networks["actor_target" if name.endswith("_target") else "actor"]
         return SharedEncoderView(actor, networks[name])  # type: ignore[arg-type]

@@ -52,7 +52,12 @@ class DQN(OffPolicyAlgorithm):
     phases = (Phase("loss", trains=("actor",), loss=td_loss, targets=("actor",)),)
     exploration_hyperparameters = ("eps_start", "eps_end", "eps_decay", "eps_hold")
 
-    lr = Hyperparameter(1e-3, "Adam's step size.", above=0, search=RLParameter(7e-4, 5e-3, 0.5, 2))
+    lr = Hyperparameter(
+        1e-3,
+        "Adam's step size.",
+        above=0,
+        search=RLParameter(7e-4, 5e-3, shrink_factor=0.5, grow_factor=2),
+    )
     double = Hyperparameter(
         True, "Whether the online network picks the action that is bootstrapped."
     )

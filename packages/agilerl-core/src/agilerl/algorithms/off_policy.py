@@ -71,6 +71,7 @@ class OffPolicyAlgorithm(RLAlgorithm):
     ) -> Array:
         """Training actions for rows that may belong to different members.
 
+        `hp.age` is the member's own steps so far, divided by the number of environments.
         `memory` keeps arrays by row between calls. A row's are zeroed when its episode ends.
         """
 
@@ -107,5 +108,6 @@ class OffPolicyAlgorithm(RLAlgorithm):
 
 
 def first_steps(single: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The outcomes of one-step windows, under the names that they have beside n-step ones."""
     outcome = ("reward", "discount", "next_obs", "next_action_mask")
     return {f"first_{name}": value for name, value in single.items() if field_of(name) in outcome}

@@ -7,7 +7,6 @@ import math
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,12 +15,13 @@ from torch import Tensor, nn
 from agilerl.batch import Batch
 from agilerl.data.normalizer import Normalizer
 from agilerl.distributed import Ranks
-from agilerl.engine.optim import clip_factor
+from agilerl.engine.optim import HyperparameterTensors, clip_factor
 from agilerl.engine.phase import Phase, Policy
 from agilerl.engine.torch_private import foreach
 from agilerl.envs.encoding import Encoding
 from agilerl.envs.players import widened
 from agilerl.envs.spaces import field_of, leaves_of
+from agilerl.errors import UsageError, refuse_unknown
 from agilerl.modules.base import Change, EvolvableModule
 from agilerl.networks.state import copies, network_state
 from agilerl.networks.wiring import Wiring
@@ -55,6 +55,8 @@ class Learner:
     """The processes whose gradients are averaged."""
 
     def __post_init__(self) -> None:
+        for phase in self.phases:
+            self._check_names(phase)
         self.phases = _with_shared_encoder(self.phases, Wiring.of(self.networks))
         for name in (name for phase in self.phases for name in phase.targets):
             if f"{name}_target" not in self.networks:
@@ -76,8 +78,18 @@ class Learner:
         self._has_main_weights = self.ranks.count == 1
         self.follow_mutations()
 
+    def _check_names(self, phase: Phase) -> None:
+        where = f"in the phase {phase.name!r}:"
+        refuse_unknown(f"network {where}", (*phase.trains, *phase.targets), self.networks)
+        named = phase.lr, phase.every, phase.clip, phase.optimizer.weight_decay
+        wanted = filter(None, (*named, "tau" if phase.targets else None))
+        refuse_unknown(f"hyperparameter {where}", wanted, self.hyperparameters)
+
     def update(self, raw: Mapping[str, Tensor]) -> tuple[Tensors, Tensor]:
-        """One update. Returns each due phase's loss, by any players, and the first's errors."""
+        """Run the phases that are due on one batch.
+
+        Returns their mean losses by name, and the first one's error for each sample.
+        """
         self.updates += 1
         if not self._has_main_weights:
             self._take_main_weights()
@@ -113,8 +125,13 @@ class Learner:
     ) -> tuple[Tensor, Tensor]:
         """Each sample's weighted loss, and its error. All three paths call this."""
         wired = self.wiring.connect(networks, phase.trains)
-        result = phase.loss(wired, batch, SimpleNamespace(**settings))
+        result = phase.loss(wired, batch, HyperparameterTensors(**settings))
         loss, error = result if isinstance(result, tuple) else (result, result.abs().sqrt())
+        if not loss.ndim:
+            raise UsageError(
+                f"The loss of the phase {phase.name!r} gave one number. Return one for each "
+                "sample: the engine takes the mean, and leaves out the rows that pad a batch."
+            )
         if batch.weight is not None:
             loss = loss * widened(batch.weight, loss)
         return loss, over_players(error).detach()
@@ -175,7 +192,7 @@ class Learner:
         return self.normalizer.tensors(self.rescales, self.device)
 
     def settings(self) -> Tensors:
-        """What a loss reads as `hp`. A hyperparameter that is not set is NaN."""
+        """The hyperparameters, with NaN for any that is not set, and the `statistics`."""
         if self._settings[0] != (values := self.hyperparameters):
             numbers = {name: math.nan if value is None else value for name, value in values.items()}
             tensors = {name: torch.tensor(v, device=self.device) for name, v in numbers.items()}
@@ -213,7 +230,7 @@ class Learner:
                 self._resize_state(phase, name, change)
         self.follow_mutations()
         if (name, path) == ("actor", "") and change.method.endswith("_latent_node"):
-            for reader in self.wiring.borrowers:
+            for reader in self.wiring.encoder_sharers:
                 if not reader.endswith("_target"):
                     self.networks[reader].follow_latent(**change.arguments)  # type: ignore[operator]
 
@@ -271,7 +288,7 @@ def _with_shared_encoder(phases: Sequence[Phase], wiring: Wiring) -> tuple[Phase
     """A phase that moves a network which reads the actor's encoder moves that encoder too."""
 
     def with_actor(names: tuple[str, ...]) -> tuple[str, ...]:
-        shares = "actor" not in names and any(name in wiring.borrowers for name in names)
+        shares = "actor" not in names and any(name in wiring.encoder_sharers for name in names)
         return (*names, "actor") if shares else names
 
     return tuple(

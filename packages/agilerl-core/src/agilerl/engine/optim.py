@@ -10,8 +10,16 @@ import torch
 from torch import Tensor
 
 from agilerl.engine.torch_private import foreach
+from agilerl.errors import unknown
 
 Number = TypeVar("Number", float, Tensor)
+
+
+class HyperparameterTensors(SimpleNamespace):
+    """The `hp` of a loss or a schedule."""
+
+    def __getattr__(self, name: str) -> Tensor:
+        raise AttributeError(str(unknown("hyperparameter", name, vars(self))))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +66,9 @@ class Optimizer(ABC):
         return parameter.new_zeros((len(self.slots), *parameter.shape))
 
     def scheduled(self, lr: Tensor, count: Tensor, hp: Mapping[str, Tensor]) -> Tensor:
-        return lr * self.schedule(count.float(), SimpleNamespace(**hp)) if self.schedule else lr
+        if self.schedule is None:
+            return lr
+        return lr * self.schedule(count.float(), HyperparameterTensors(**hp))
 
 
 @dataclass(frozen=True, kw_only=True)

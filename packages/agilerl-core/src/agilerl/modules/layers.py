@@ -91,6 +91,15 @@ class Norm(Layer):
     def member_constants(self, member: Self | None) -> dict[str, Tensor]:
         return _norm_constants(len(self.gain), member)
 
+    @torch.no_grad()
+    def add_outputs(self, count: int, rng: np.random.Generator) -> None:
+        """Existing outputs keep their values, if the new inputs come from `add_mean_outputs`."""
+        self.eps *= widen_norm(self, count, rng)
+
+    def keep_outputs(self, kept: Tensor) -> None:
+        for name in ("gain", "shift"):
+            crop_parameter(self, name, 0, kept)
+
 
 class Dense(Layer):
     """`W x + b`, then a LayerNorm if it has `eps`. With `noise_std` it has scales for noise.

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from agilerl.modules.base import Keywords, crop_parameter, merge_sizes, mutation
+from agilerl.modules.base import Keywords, merge_sizes, mutation
 from agilerl.modules.block import Block, pixels_of, remaining_units, unit_count, weakest_units
 from agilerl.modules.init import generator, seed_or_draw
-from agilerl.modules.layers import Dense, Norm, widen_norm
+from agilerl.modules.layers import Dense, Norm
 from agilerl.protocols import State
 
 
@@ -97,7 +97,7 @@ class ResidualNetwork(Block):
         rng = np.random.default_rng([seed, 1])
         for pre_activation, reader, area in self.readers:
             if isinstance(pre_activation, Norm):
-                pre_activation.eps *= widen_norm(pre_activation, count, rng)
+                pre_activation.add_outputs(count, rng)
                 reader.add_constant_inputs(pre_activation.shift[-count:], rng)
             else:
                 reader.add_inputs(count * area)
@@ -129,8 +129,8 @@ class ResidualNetwork(Block):
         kept = remaining_units(width, stream, device)
         for pre_activation, reader, area in self.readers:
             reader.keep_inputs(pixels_of(kept, area))
-            for key, _ in list(pre_activation.named_parameters()):
-                crop_parameter(pre_activation, key, 0, kept)
+            if isinstance(pre_activation, Norm):
+                pre_activation.keep_outputs(kept)
         for writer in self._writers:
             writer.keep_outputs(kept)
         for block, removed in zip(self._blocks, inner, strict=True):

@@ -23,10 +23,6 @@ class Wiring:
     custom_critics: tuple[tuple[str, bool], ...] = ()
     """A user's, each with whether it takes one tensor, so that the action is appended."""
 
-    @property
-    def borrowers(self) -> tuple[str, ...]:
-        return self.encoder_sharers
-
     @classmethod
     def of(cls, networks: Mapping[str, nn.Module]) -> Self:
         built_in = {name: net for name, net in networks.items() if isinstance(net, EncoderHead)}

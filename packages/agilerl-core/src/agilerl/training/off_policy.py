@@ -128,7 +128,7 @@ class OffPolicyPopulation(EpisodicPopulation[OffPolicyAlgorithm]):
         rates = quotas.update_steps / [member.learn_step for member in members] / left
         self._owed = np.resize(self._owed, len(rates))
         steps_per_block = engine.block_size / rates.max()
-        ranks, stored_before, going_on = members[0].learner.ranks, memory.counter, True
+        stored_before, going_on = memory.counter, True
         while going_on:
             while left - schedule.total < min(steps_per_block, _MAX_PAUSE, left):
                 self._collector.step(schedule)
@@ -136,11 +136,7 @@ class OffPolicyPopulation(EpisodicPopulation[OffPolicyAlgorithm]):
             self._writer.flush()
             self._owed += rates * min(max(memory.counter - self._learning_delay, 0), collected)
 
-            # Processes that pool their gradients must take the same updates.
-            lefts, sizes, owed = zip(*ranks.each((left, len(memory), self._owed)), strict=True)
-            going_on, due = any(lefts), (np.minimum.reduce(owed) + 1e-6).astype(np.int64)
-            if min(sizes) < min(engine.batch_size, memory.max_size):
-                continue
+            going_on, due = self._agree_on_updates(left)
             smallest_block = engine.block_size if going_on and steps_per_block <= _MAX_PAUSE else 1
             while due.max() >= smallest_block:
                 counts = np.minimum(due, engine.block_size)
@@ -149,6 +145,17 @@ class OffPolicyPopulation(EpisodicPopulation[OffPolicyAlgorithm]):
         self._updater.update_priorities()
         dropped = self._generation_steps - (memory.counter - stored_before)
         return Trained(self._collector.returns_by_member(len(members)), dropped)
+
+    def _agree_on_updates(self, steps_left: int) -> tuple[bool, Array]:
+        """Whether any steps are left, and the whole updates that each member has earned.
+
+        None are due before the replay holds a batch. Processes that pool their gradients must
+        take the same updates, so they go by whichever has earned the fewest.
+        """
+        own = steps_left, len(self.memory), self._owed
+        left, stored, owed = zip(*self.members[0].learner.ranks.each(own), strict=True)
+        ready = min(stored) >= min(self.engine.batch_size, self.memory.max_size)
+        return any(left), (np.minimum.reduce(owed) + 1e-6).astype(np.int64) * ready
 
     @contextlib.contextmanager
     def evaluating(self, purpose: Purpose) -> Iterator[Watcher | None]:
@@ -240,17 +247,17 @@ class ReplayUpdater:
 
     def update(self, counts: Sequence[int]) -> None:
         """One block, of `counts[i]` updates for member i."""
-        members, memory, width = self._members, self._memory, self._engine.batch_size
+        members, memory, rows = self._members, self._memory, self._engine.batch_size
         self._update_statistics()
         requests, extras = batch_requests(members, counts), dict[str, Array]()
         if self.prioritized is None:
-            indices = memory.sample_indices(requests, width)  # [updates, members, width]
+            indices = memory.sample_indices(requests, rows)  # [updates, members, rows]
         else:
             self.update_priorities()
             names = self._exponents
             betas = [m.learner.hyperparameters[names.beta] if names else _BETA for m in members]
-            indices, extras["weight"] = self.prioritized.sample_indices(requests, width, betas)
-        extras |= self._draw_noise(counts, width)
+            indices, extras["weight"] = self.prioritized.sample_indices(requests, rows, betas)
+        extras |= self._draw_noise(counts, rows)
 
         batches = memory.windows(indices, self._n_step, self._gamma)
         if any(member.needs_first_steps for member in members):
@@ -260,13 +267,13 @@ class ReplayUpdater:
         device = members[0].device
         self._engine.update({name: value.to(device) for name, value in batches.items()}, counts)
 
-    def _draw_noise(self, counts: Sequence[int], width: int) -> dict[str, Array]:
-        """The members' `draw_noise`, padded with zeros to [updates, members, width, ...]."""
+    def _draw_noise(self, counts: Sequence[int], rows: int) -> dict[str, Array]:
+        """The members' `draw_noise`, padded with zeros to [updates, members, rows, ...]."""
         noises = [m.draw_noise(n, m.batch_size) for m, n in zip(self._members, counts, strict=True)]
         padded = {}
         for name in noises[0]:
             size = list(map(max, zip(*(noise[name].shape[1:] for noise in noises), strict=True)))
-            size[0] = size[0] if name == WEIGHT_NOISE else width
+            size[0] = size[0] if name == WEIGHT_NOISE else rows
             padded[name] = np.zeros((max(counts), len(counts), *size), np.float32)
             for i, noise in enumerate(noises):
                 padded[name][:, i][corner(noise[name].shape)] = noise[name]
