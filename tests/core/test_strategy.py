@@ -161,6 +161,11 @@ def test_an_agent_that_the_strategy_built_is_taken_as_it_is():
     assert next_members(Fixed([Proposal(0), Proposal(0), Proposal(agent=fresh)]))[2] is fresh
 
 
+def test_a_copy_gets_no_index_that_a_built_agent_has():
+    proposals = [Proposal(0), Proposal(0), Proposal(agent=dqn(index=3))]
+    assert [member.index for member in next_members(Fixed(proposals))] == [0, 4, 3]
+
+
 def test_an_initializer_replaces_the_first_spread():
     class Alike(Fixed):
         def initialize(self, members, rng):

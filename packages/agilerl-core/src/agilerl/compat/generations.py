@@ -17,6 +17,7 @@ from agilerl.plugins.registry import registry
 from agilerl.protocols import Algorithm, GenerationRecord, Proposal, Reporter, Trainable
 from agilerl.report.console import ConsoleReporter
 from agilerl.report.guard import Guarded
+from agilerl.runs.history import History
 from agilerl.storage import PathLike
 from agilerl.training.loop import Loop, Plan
 from agilerl.training.parallel import DataParallel, sync_members
@@ -61,7 +62,9 @@ def run_generations(
         reporters.append(registry().load("reporter", "wandb")(**wandb))
     if verbose:
         reporters.append(ConsoleReporter())
-    loop = Loop(population, Evolution(strategy), plan, list(map(Guarded, reporters)))
+    guarded = list(map(Guarded, reporters))
+    # The strategy reads no history, which would otherwise grow in memory with each generation.
+    loop = Loop(population, Evolution(strategy), plan, guarded, history=History(read_new=list))
     with loop.running():
         loop.announce(task, settings or {})
         loop.run(after or (lambda: None))

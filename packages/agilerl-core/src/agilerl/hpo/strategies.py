@@ -42,11 +42,12 @@ def evolve(
 ) -> list[AgentT]:
     """Build the proposed members from clones, so that `members` stay as they are.
 
-    New indices lie above the members' own, and are at least `first_index`. Without `rng`, each
+    New indices lie above all those in use, and are at least `first_index`. Without `rng`, each
     mutation draws from its member's generator.
     """
-    newest, continued = max(first_index - 1, *(member.index for member in members)), set[int]()
-    children = []
+    built = [proposal.agent for proposal in proposals if proposal.agent is not None]
+    newest = max(first_index - 1, *(agent.index for agent in (*members, *built)))
+    children, continued = [], set[int]()
     for proposal in proposals:
         if proposal.parent is None:
             child = cast(AgentT, proposal.agent)

@@ -23,6 +23,22 @@ _CAUSES = {
 class _Loader(yaml.SafeLoader):
     """In YAML 1.1, 010 is eight and 12:30 is 750. Here they stay text."""
 
+    def __init__(self, content: str, source: str) -> None:
+        super().__init__(content)
+        self._source, self._depth, self._values = source, 0, 0
+
+    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+        """Sizes are checked on the way down, since a deep tree would overflow the stack."""
+        nests = self.check_event(yaml.CollectionStartEvent)
+        self._depth, self._values = self._depth + nests, self._values + 1
+        if self._depth > MAX_DEPTH:
+            raise UsageError(f"{self._source} nests more than {MAX_DEPTH} levels deep.")
+        if self._values > MAX_VALUES:
+            raise UsageError(f"{self._source} has more than {MAX_VALUES:,} values.")
+        node = super().compose_node(parent, index)
+        self._depth -= nests
+        return node
+
     def _number(self, node: yaml.ScalarNode) -> int | float | str:
         if re.match(r"[-+]?(0[\d_]+$|[\d_]+:)", node.value):
             return node.value
@@ -52,9 +68,9 @@ def parse(content: str, source: str) -> object:
     # A run's own file states its format, and PyYAML has written the text "1e5" into it unquoted.
     stored = re.search(r"^format:", content, re.MULTILINE)
     try:
-        _check_size(content, source)
-        _check(yaml.compose(content, yaml.SafeLoader), source)
-        return yaml.load(content, _Loader if stored else _TypedLoader)
+        loader = (_Loader if stored else _TypedLoader)(content, source)
+        _check(root := loader.get_single_node(), source)
+        return root and loader.construct_document(root)
     except (yaml.YAMLError, ValueError) as error:
         if isinstance(error, UsageError):
             raise
@@ -72,19 +88,6 @@ def _advice(content: str, line: int) -> str:
             if re.search(pattern, text):
                 return f". Line {number} {advice}."
     return ""
-
-
-def _check_size(content: str, source: str) -> None:
-    """On the stream of events, since building a deep tree would itself overflow the stack."""
-    depth = values = 0
-    for event in yaml.parse(content, yaml.SafeLoader):
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
-        if depth > MAX_DEPTH:
-            raise UsageError(f"{source} nests more than {MAX_DEPTH} levels deep.")
-        values += isinstance(event, yaml.NodeEvent)
-        if values > MAX_VALUES:
-            raise UsageError(f"{source} has more than {MAX_VALUES:,} values.")
 
 
 def _check(root: yaml.Node | None, source: str) -> None:

@@ -59,8 +59,11 @@ class _Edits:
         self.affect_task = any(key.startswith(_TASK) for key in self._changed)
         # What `resume` itself was given is not in the file yet.
         edited = _differences(latest, folder.read_manifest().data()) if latest else {}
-        fixed = [f"algorithm.{k}" for k, spec in declared(config.algorithm).items() if spec.fixed]
+        specs = declared(config.algorithm).items()
+        fixed = {f"algorithm.{name}": spec.default for name, spec in specs if spec.fixed}
         for key, (old, new) in edited.items():
+            if old is _ABSENT and key in fixed and new == fixed[key]:
+                continue  # spelling out a default changes nothing
             built_in = key.startswith(_BUILT_IN) or key in fixed
             if key in self._changed and built_in and key not in _MOVABLE:
                 raise UsageError(
