@@ -50,7 +50,7 @@ def main():
         )
 
     memory = PrioritizedReplayBuffer(500)
-    few = {"batch_size": 16, "learn_step": 8}
+    few = {"batch_size": 16, "learn_step": 10}
     for kind, task, buffer in ((RainbowDQN, "CartPole-v1", memory), (TD3, "Pendulum-v1", None)):
         env = make_vect_envs(task, 2 + rank)
         members = kind.population(2, env.single_observation_space, env.single_action_space, **few)
@@ -62,10 +62,10 @@ def main():
     loops["PPO"] = train_on_policy(env, "", "", members, **options())
     features = np.random.default_rng(0).normal(size=(50, 2))
     env = BanditEnv(features, features[:, 0] > 0)
-    members = NeuralUCB.population(2, Box(-9, 9, env.context_dim), Discrete(2), learn_step=1)
+    members = NeuralUCB.population(2, Box(-9, 9, env.context_dim), Discrete(2), learn_step=4)
     loops["NeuralUCB"] = train_bandits(env, "", "", members, ReplayBuffer(500), **options())
 
-    settings = SMALL_RUN | {"training.evo_steps": 50, "training.eval_steps": 20}
+    settings = SMALL_RUN | {"training.evo_steps": 50, "training.eval_steps": 20, "learn_step": 10}
     common = {"accelerator": accelerator, "progress": False}
     agilerl.train(
         "DQN", "CartPole-v1", steps=200, population=2, out="run", settings=settings, **common

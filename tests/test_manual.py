@@ -22,7 +22,7 @@ ELSEWHERE = {"plugins.md": "core/test_plugin_kit.py", "scaling.md": "test_worker
 AROUND = {
     "environments.md": {
         "algorithm": {"name": "DQN", "learn_step": 48, "batch_size": 4},
-        "training": {"pop_size": 1},
+        "training": {"pop_size": 4},  # one generation, since each reset loads the game again
     },
     "multi-agent.md": {
         "algorithm": {"name": "IPPO"},

@@ -11,7 +11,6 @@ import typing
 from pathlib import Path
 
 import click
-import pytest
 
 import agilerl
 from agilerl import plugin_api
@@ -126,10 +125,19 @@ def test_all_distributions_have_one_local_version():
     assert "+" in version
 
 
-@pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
-def test_an_example_runs_under_spawn(script):
-    code = (
-        "import multiprocessing, runpy; multiprocessing.set_start_method('spawn');"
-        f"runpy.run_path({str(script)!r}, run_name='__main__')"
-    )
-    assert python("-c", code, 80).stdout
+EXAMPLES = """
+import contextlib, io, multiprocessing, runpy, sys
+
+multiprocessing.set_start_method("spawn")
+scripts, sys.argv[1:] = sys.argv[1:], ["80"]
+for script in scripts:
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        runpy.run_path(script, run_name="__main__")
+    assert output.getvalue(), f"{script} has printed nothing."
+"""
+
+
+def test_the_examples_run_under_spawn():
+    """In one interpreter, since importing torch takes longer than any of them."""
+    assert (scripts := sorted(ROOT.glob("examples/*.py")))
+    python("-c", EXAMPLES, *scripts)

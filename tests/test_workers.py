@@ -47,12 +47,14 @@ def generations(out):
 def test_two_nodes_solve_cartpole_though_a_worker_is_killed(address, caplog):
     Path("die-once").touch()
     options = {"target": 475, "seed": 0, "engine": "plain", "progress": False}
-    run = agilerl.train("PPO", lambda: faulty.Pole(600), population=4, ray=address, **options)
+    budget = {"training.evo_steps": 4096, "training.score_episodes": 32, "update_epochs": 5}
+    options |= {"population": 4, "settings": budget}
+    run = agilerl.train("PPO", lambda: faulty.Pole(600), ray=address, **options)
     assert run.solved and run.score > 475 and not ray.is_initialized()
     assert caplog.text.count("has died") == 1 and len(list(Path().glob("node-*"))) == 2
     assert generations(run.out) == list(range(1, run.generations + 1))
     for row in run.journal:
-        assert row["steps"] == 4_000_000 // 200 * row["generation"]
+        assert row["steps"] == 4 * 4096 * row["generation"]
         assert all(member["metrics"] and member["fitness"] for member in row["members"])
 
 

@@ -12,7 +12,7 @@ from support import SMALL_RUN, Counter
 
 QUICK = [
     "--seed=0",
-    "--set=learn_step=10",
+    "--set=learn_step=25",
     "--steps",
     "200",
     "--population",
@@ -24,6 +24,7 @@ algorithm:
   name: DQN
   lr: 1e-3
   batch_size: 16
+  learn_step: 10
 environment:
   name: CartPole-v1
   num_envs: 2
@@ -201,7 +202,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
         ("algorithm: {name: DQN}", "environment is required"),
         ("algorithm: {lr: 1}\nenvironment: {name: x}", "algorithm.name is required"),
         (MANIFEST + "traning: {}", "Did you mean 'training'"),
-        (MANIFEST + "network: {}", "line 22: 'network' is given twice"),
+        (MANIFEST + "network: {}", "line 23: 'network' is given twice"),
         (MANIFEST + "format: 3", "newer agilerl"),
         (MANIFEST.replace("seed: 1", "steps: 5"), "steps or max_steps"),
         (MANIFEST.replace("lr: 1e-3", "lr: 0,001"), "lr must be a number, not '0,001'"),
@@ -242,7 +243,7 @@ def test_a_class_of_ones_own_is_found_again_from_another_folder(named, cli, monk
         cli("train", "DQN", "boat:Boat", *QUICK, "--out", "../run")
     else:
         options = {"steps": 200, "population": 2, "settings": SMALL_RUN, "progress": False}
-        agilerl.train("DQN", Counter, out="run", **options)
+        agilerl.train("DQN", Counter, out="run", hyperparameters={"learn_step": 25}, **options)
         assert_refused(cli("resume", "run"), "module:Class")
         task = ["--task", "support:Counter"]
     sys.path[:] = path

@@ -37,6 +37,9 @@ def test_the_engines_agree(case, path):
 @pytest.mark.parametrize("case", with_slow(CASES, "DDPG", "shared DDPG"))
 def test_contract(case, check):
     name, options = CASES[case]
+    if check is not testing.check_learns:  # the others need only a few updates
+        few = {"update_epochs": 2} if name == "PPO" else {"learn_step": 16}
+        options = options | {"hyperparameters": few | options.get("hyperparameters", {})}
     check(name, **options)
 
 

@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import random
+import re
 import shutil
 from pathlib import Path
 
@@ -27,7 +28,7 @@ TENSORS = [torch.zeros(0), torch.ones(3, 2), np.full(5, -7), np.ones((2, 2), boo
 
 @pytest.fixture(scope="module", params=["RainbowDQN", pytest.param("PPO", marks=pytest.mark.slow)])
 def sound(request, tmp_path_factory):
-    settings = SMALL_RUN | {"training.evo_steps": 40, "training.eval_steps": 10}
+    settings = SMALL_RUN | {"training.evo_steps": 40, "training.eval_steps": 3}
     settings |= {"replay_buffer.max_size": 500} if request.param != "PPO" else {}
     options = {"population": 2, "seed": 0, "hyperparameters": {"learn_step": 20}, "steps": 160}
     out = tmp_path_factory.mktemp("sound") / "run"
@@ -102,7 +103,9 @@ def test_manifests(sound, as_text):
 def test_journals(sound):
     def damage(rng):
         file = Path("run/journal.jsonl")
-        rows = altered(list(map(json.loads, file.read_text().splitlines())), rng, ODD)
+        # With no path or time in it, each seed damages the same bytes in every test run.
+        text = re.sub(r'"(out|seconds)": [^,]*', r'"\1": 0', file.read_text())
+        rows = altered(list(map(json.loads, text.splitlines())), rng, ODD)
         content = "".join(json.dumps(row) + "\n" for row in rows).encode()
         file.write_bytes(spoiled(content, rng) if rng.random() < 0.5 else content)
 

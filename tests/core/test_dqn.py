@@ -117,20 +117,20 @@ def test_a_written_learning_rate_shows_in_the_very_next_step():
         )
 
 
-def test_200_steps_straight_equal_100_save_load_100():
+def test_60_steps_straight_equal_30_save_load_30():
     def play(agent, first):
-        for seed in range(first, first + 100):
+        for seed in range(first, first + 30):
             batch = random_batch(8, seed)
             agent.learn(batch | {"action": agent.get_action(batch["obs"], epsilon=0.5)})
         return agent
 
-    straight = play(play(widened(dqn()), 0), 100)
+    straight = play(play(widened(dqn()), 0), 30)
     torch.manual_seed(0)
     halfway = play(widened(dqn()), 0)
-    assert_same(play(reloaded(halfway), 100).state_dict(), straight.state_dict())
+    assert_same(play(reloaded(halfway), 30).state_dict(), straight.state_dict())
     in_place = dqn(seed=9, net_config={"latent_dim": 8})
     in_place.load_checkpoint("agent.pt")
-    assert_same(play(in_place, 100).state_dict(), straight.state_dict())
+    assert_same(play(in_place, 30).state_dict(), straight.state_dict())
 
 
 def test_get_action():
@@ -183,7 +183,8 @@ def test_it_learns_on_every_supported_space(space, engine, caplog):
         return Match(space, spaces.Discrete(3, start=5))
 
     options = {"steps": 800, "population": 2, "seed": 0, "engine": engine, "progress": False}
-    run = agilerl.train("DQN", task, settings=SMALL_RUN, hyperparameters={"lr": 0.005}, **options)
+    values = {"lr": 0.005, "learn_step": 4}
+    run = agilerl.train("DQN", task, settings=SMALL_RUN, hyperparameters=values, **options)
     agent = agilerl.load(run.out)
     assert agent.observation_space == space
     assert [agent.act(cue) for cue in task().cues] == [5, 6]

@@ -27,7 +27,8 @@ KINDS = {
 
 
 def collect(env, steps=30):
-    members = DQN.population(2, env.single_observation_space, env.single_action_space, batch_size=4)
+    spaces = env.single_observation_space, env.single_action_space
+    members = DQN.population(2, *spaces, batch_size=4, learn_step=5)
     memory = ReplayBuffer(1000)
     train_off_policy(env, "", "", members, memory, max_steps=steps, evo_steps=13, verbose=False)
     env.close()
@@ -50,7 +51,7 @@ def test_only_real_transitions_are_stored(kind, mode, truncate):
         (1, 2, 1, ends),
         (2, 3, 1, ends),
     }
-    assert [(member.steps[-1], member.updates) for member in members] == [(30, 60)] * 2
+    assert [(member.steps[-1], member.updates) for member in members] == [(30, 6)] * 2
     assert members[0].fitness == [pytest.approx(7 / 3)] * 3
     longest = memory.windows(torch.arange(len(memory)), torch.tensor(9), torch.tensor(1.0))
     assert torch.equal(longest["reward"], longest["next_obs"] - longest["obs"])

@@ -18,9 +18,12 @@ from agilerl.runs.folder import RunFolder
 from support import SMALL_RUN, Counter, assert_same_runs, dqn, python
 
 
+FEW_EPOCHS = {"PPO": {"update_epochs": 1}}
+
+
 def command(algorithm, out, steps=800):
     manifest = {
-        "algorithm": {"name": algorithm, "learn_step": 20},
+        "algorithm": {"name": algorithm, "learn_step": 50} | FEW_EPOCHS.get(algorithm, {}),
         "environment": {"name": "mine", "entrypoint": "faulty:Pole", "config": {"after": 130}},
         "training": {"pop_size": 2, "seed": 0, "evo_steps": 100, "eval_steps": 5},
     }
@@ -61,7 +64,8 @@ def test_a_few_nan_rewards_are_left_out_with_a_notice(caplog):
         )
 
     steps, settings = itertools.count(), SMALL_RUN | {"environment.vectorization": "sync"}
-    run = agilerl.train("DQN", task, steps=400, population=2, settings=settings, progress=False)
+    options = {"population": 2, "hyperparameters": {"learn_step": 20}, "progress": False}
+    run = agilerl.train("DQN", task, steps=400, settings=settings, **options)
     assert run.best.is_finite() and "NaN or infinity are left out" in caplog.text
 
 

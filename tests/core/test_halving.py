@@ -45,7 +45,9 @@ def test_a_lone_member_stays_alone():
     assert parents([1], 1, places=1) == parents([1], 12, places=1) == [0]
 
 
-@pytest.mark.parametrize(("name", "more"), [("PPO", {}), ("RainbowDQN", {"learn_step": 10})])
+@pytest.mark.parametrize(
+    ("name", "more"), [("PPO", {"update_epochs": 1}), ("RainbowDQN", {"learn_step": 20})]
+)
 def test_a_run_shrinks_refills_and_resumes_exactly(name, more):
     objects = {"task": "Pendulum-v1" if name == "PPO" else "CartPole-v1", "selection": Shrinking()}
     options = QUICK | objects | {"population": 4, "settings": BRIEF | more}

@@ -44,6 +44,12 @@ def evolving(size=3):
     }
 
 
+def test_a_training_function_keeps_no_history_in_memory(monkeypatch):
+    monkeypatch.setattr("agilerl.runs.history.generation_record", pytest.fail)
+    env = make_vect_envs(make_env=Counter)
+    assert len(train(env, population(env, learn_step=50))[1]) == 2
+
+
 def test_create_population_reads_capitals_and_warns_only_of_near_misses():
     settings = {"BATCH_SIZE": 8, "DOUBLE": False, "ENV_NAME": "x", "MAX_STEPS": 5, "POP_SIZE": 2}
     settings |= {"EVO_STEPS": 1, "LEARNING_DELAY": 0, "NUM_ENVS": 2, "TARGET_SCORE": 1}

@@ -159,7 +159,7 @@ def test_sampling_follows_the_probabilities_and_every_parts_mask():
 def test_noise_is_held_within_an_episode(hold, length, same):
     """A fair coin is thrown again on 1 step in `hold`, and then repeats itself half of the time."""
     agent = tabular([0, 0], 0, noise_hold=hold)
-    collect_rollouts(agent, SyncVectorEnv([lambda: Counter(length)] * 8, **SAME_STEP), 4000)
+    collect_rollouts(agent, SyncVectorEnv([lambda: Counter(length)] * 32, **SAME_STEP), 500)
     actions = agent.scratch["rollout"].fields["action"]
     assert (actions[1:] == actions[:-1]).mean() == pytest.approx(same, abs=0.03)
     assert actions.mean() == pytest.approx(0.5, abs=0.07)
@@ -310,6 +310,7 @@ def test_a_nan_reward_costs_only_its_own_episode(caplog):
 def test_a_run_on_a_fast_environment_resumes_exactly(kind):
     pytest.importorskip("envpool") if kind == "envpool" else None
     settings = SMALL_RUN | {"environment.vectorization": kind, "training.evo_steps": 50}
+    settings |= {"update_epochs": 2, "training.eval_steps": 30}
     options = {"population": 2, "seed": 0, "settings": settings, "progress": False}
     straight = agilerl.train("PPO", "CartPole-v1", steps=300, **options)
     stopped = agilerl.train("PPO", "CartPole-v1", steps=100, **options)

@@ -37,7 +37,7 @@ SETTINGS = SMALL_RUN | {
     "training.eval_steps": 60,
     "replay_buffer.max_size": 700,
 }
-FEW_UPDATES = {"learn_step": 10}  # they are most of a short run's time
+FEW_UPDATES = {"learn_step": 25}  # they are most of a short run's time
 
 
 def train(out, steps=800, task="CartPole-v1", settings=None, **options):
@@ -64,19 +64,21 @@ def test_the_folder_and_the_counts():
         envs.append(Counter(7))
         return envs[-1]
 
-    run = train("run", 1001, task, hyperparameters={"learn_step": 0.5, "batch_size": 8})
+    values = {"learn_step": 0.5, "batch_size": 8}
+    run = train("run", 101, task, {"training.evo_steps": 10}, hyperparameters=values)
     assert sorted(path.name for path in run.out.iterdir()) == [
         ".lock", "best", "checkpoints", "config.yaml", "journal.jsonl", "report.html",
         "schedule.yaml",
     ]  # fmt: skip
     assert len(list((run.out / "checkpoints").iterdir())) == 2
-    assert (run.steps, run.updates, run.generations, run.score) == (1001, 2002, 3, 7)
+    assert (run.steps, run.updates, run.generations, run.score) == (101, 202, 3, 7)
     assert run.steps + run.evaluation_steps == sum(env.steps_taken for env in envs)
-    assert [row["steps"] for row in run.journal] == [400, 800, 1001]
+    assert [row["steps"] for row in run.journal] == [40, 80, 101]
 
 
 def test_the_journal_shows_hyperparameters_and_architectures_evolving():
-    history = train("run", 4000, settings={"tournament_selection.turnover": 1}).journal
+    settings = {"tournament_selection.turnover": 1, "training.evo_steps": 25}
+    history = train("run", 1000, settings=settings).journal
     kinds = {m["mutation"]["kind"] for row in history for m in row["members"] if m["mutation"]}
     assert kinds == {"rl_hp_mut", "arch_mut"}
     for earlier, later in zip(history, history[1:], strict=False):  # noqa: RUF007
@@ -95,7 +97,9 @@ def test_without_selection_the_members_start_spread_and_stay():
 
 
 def test_a_population_of_one_is_ordinary_training():
-    for row in train("run", 300, population=1, hyperparameters={}).journal:
+    for row in train(
+        "run", 90, settings={"training.evo_steps": 30}, population=1, hyperparameters={}
+    ).journal:
         assert row["members"][0]["hyperparameters"] == dqn().hyperparameters()
 
 
@@ -228,9 +232,10 @@ def test_the_final_score_comes_from_episodes_of_its_own():
 )
 def test_resuming_equals_running_straight(engine):
     options = {"engine": engine, "hyperparameters": {"learn_step": (2.7, 9), "batch_size": (8, 40)}}
-    straight = train("straight", 1600, **options)
-    train("halves", 800, **options)
-    resumed = agilerl.resume("halves", steps=1600, progress=False)
+    options["settings"] = {"training.evo_steps": 50, "replay_buffer.max_size": 350}
+    straight = train("straight", 800, **options)
+    train("halves", 400, **options)
+    resumed = agilerl.resume("halves", steps=800, progress=False)
     assert_same_runs("straight", "halves")
     assert resumed.score == straight.score == agilerl.resume("halves", progress=False).score
 

@@ -214,6 +214,15 @@ def test_a_lost_config_comes_back_from_the_journal(damage):
     assert_same_runs(whole.out, resume(run, steps=20).out)
 
 
+@pytest.mark.parametrize("setting", ['"noise_std": 0.5, ', '"seed": 0, '])
+def test_a_setting_that_the_journal_has_lost_is_no_edit(setting):
+    run = quick("RainbowDQN", "support:Counter", 10)
+    journal = run.out / "journal.jsonl"
+    assert setting in (text := journal.read_text())
+    journal.write_text(text.replace(setting, "", 1))
+    assert resume(run, steps=20).steps == 20
+
+
 @pytest.mark.parametrize("algorithm", ["DQN", "RainbowDQN"])
 def test_a_run_goes_on_without_a_lost_piece_of_its_replay(algorithm, monkeypatch, caplog):
     monkeypatch.setattr("agilerl.data.replay.PIECE_BYTES", 1)

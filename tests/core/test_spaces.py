@@ -36,26 +36,27 @@ TAKES = dict.fromkeys(["DQN", "RainbowDQN", "CQN"], ("discrete",)) | {"PPO": tup
 TAKES |= dict.fromkeys(["DDPG", "TD3", "SAC"], ("box", "scalar", "whole numbers"))
 
 
-def quick(algorithm):
-    """Settings under which the probe takes a hundred updates or so."""
+def quick(algorithm, **more):
+    """Settings under which the probe takes some dozens of updates."""
     kind = registry().load("algorithm", algorithm)
-    values = {"lr": 3e-3, "lr_actor": 3e-3, "lr_critic": 5e-3, "random_steps": 48, "gamma": 0.0}
+    values = {"lr": 5e-3, "lr_actor": 5e-3, "lr_critic": 8e-3, "random_steps": 48, "gamma": 0.0}
     values |= {"batch_size": 32, "num_atoms": 5, "alpha": 0.02, "policy_freq": 1}
     values |= {} if algorithm == "PPO" else {"learn_step": 1.5}
-    return {name: value for name, value in values.items() if hasattr(kind, name)}
+    values = {name: value for name, value in values.items() if hasattr(kind, name)}
+    return {"hyperparameters": values | more, "settings": {"training.evo_steps": 48}}
 
 
 @pytest.mark.parametrize("space", OBSERVATIONS)
 @pytest.mark.parametrize("algorithm", with_slow(ON_GYMNASIUM, "DDPG", "CQN"))
 def test_every_observation_space(algorithm, space):
-    check_learns(algorithm, observation_space=OBSERVATIONS[space], hyperparameters=quick(algorithm))
+    check_learns(algorithm, observation_space=OBSERVATIONS[space], **quick(algorithm))
 
 
 @pytest.mark.parametrize("space", ACTIONS)
 @pytest.mark.parametrize("algorithm", ON_GYMNASIUM)
 def test_every_action_space(algorithm, space):
     if space in TAKES[algorithm]:
-        check_learns(algorithm, action_space=ACTIONS[space], hyperparameters=quick(algorithm))
+        check_learns(algorithm, action_space=ACTIONS[space], **quick(algorithm))
     else:
         with pytest.raises(ValueError, match=r"needs a \w+ action space.*since it"):
             registry().load("algorithm", algorithm)(BOX, ACTIONS[space])
@@ -70,11 +71,10 @@ def test_spaces_of_no_fixed_size_are_refused(space):
 
 @pytest.mark.parametrize("space", ["tuple", "dict with image", "channels last"])
 def test_recurrent_ppo_takes_them_too(space):
-    values = quick("PPO") | {"recurrent": True, "max_seq_len": 2}
-    check_learns("PPO", observation_space=OBSERVATIONS[space], hyperparameters=values)
+    options = quick("PPO", recurrent=True, max_seq_len=2)
+    check_learns("PPO", observation_space=OBSERVATIONS[space], **options)
 
 
 def test_nested_observations_are_compiled(caplog):
-    options = {"hyperparameters": quick("DQN"), "engine": "compiled"}
-    check_learns("DQN", observation_space=OBSERVATIONS["tuple"], **options)
+    check_learns("DQN", observation_space=OBSERVATIONS["tuple"], engine="compiled", **quick("DQN"))
     assert not caplog.messages

@@ -25,6 +25,7 @@ _BUILT_IN = ("algorithm.name", "training.seed", "training.engine", "network.", "
 """Settings that went into the members as the run began. A checkpoint would override an edit."""
 _MOVABLE = ("network.model", "network.tokenizer")
 """Among those, the paths of files that may have moved."""
+_ALWAYS_RECORDED = ("algorithm.name", "training.seed", "training.engine")
 _TASK = ("environment.", "training.eval_steps")
 _RANGES = "mutation.rl_hp_selection."
 _ABSENT = "nothing"
@@ -62,8 +63,8 @@ class _Edits:
         specs = declared(config.algorithm).items()
         fixed = {f"algorithm.{name}": spec.default for name, spec in specs if spec.fixed}
         for key, (old, new) in edited.items():
-            if old is _ABSENT and key in fixed and new == fixed[key]:
-                continue  # spelling out a default changes nothing
+            if old is _ABSENT and (key in _ALWAYS_RECORDED or new == fixed.get(key, _ABSENT)):
+                continue  # the journal is damaged, or a default has been spelt out
             built_in = key.startswith(_BUILT_IN) or key in fixed
             if key in self._changed and built_in and key not in _MOVABLE:
                 raise UsageError(
