@@ -62,7 +62,7 @@ def main():
     loops["PPO"] = train_on_policy(env, "", "", members, **options())
     features = np.random.default_rng(0).normal(size=(50, 2))
     env = BanditEnv(features, features[:, 0] > 0)
-    members = NeuralUCB.population(2, Box(-9, 9, env.context_dim), Discrete(2), learn_step=4)
+    members = NeuralUCB.population(2, Box(-9, 9, env.context_dim), Discrete(2), learn_step=1)
     loops["NeuralUCB"] = train_bandits(env, "", "", members, ReplayBuffer(500), **options())
 
     settings = SMALL_RUN | {"training.evo_steps": 50, "training.eval_steps": 20, "learn_step": 10}

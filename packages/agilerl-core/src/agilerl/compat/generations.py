@@ -165,7 +165,7 @@ class ClassicCall(Generic[_Agent]):
         A member is scored on `eval_loop` times this many `episodes`.
         """
         pop = self.pop
-        ranks = Ranks(self.accelerator or getattr(pop[0], "accelerator", None))
+        ranks = Ranks(self.accelerator or pop[0].accelerator)
         for member in pop if ranks.accelerator else ():
             member.join(ranks)
         sync_members(pop)
