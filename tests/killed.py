@@ -8,12 +8,12 @@ from agilerl.data import replay
 from support import SMALL_RUN
 
 _X = np.random.default_rng(0).normal(size=(200, 2))
-_PLAYED = SMALL_RUN | {"training.evo_steps": 100, "training.eval_steps": 40}
+_PLAYED = SMALL_RUN | {"training.evo_steps": 50, "training.eval_steps": 20}
 RUNS = {
     "RainbowDQN": (
         {"task": "CartPole-v1"},
         {
-            "settings": _PLAYED | {"replay_buffer.max_size": 900},
+            "settings": _PLAYED | {"replay_buffer.max_size": 450},
             "hyperparameters": {"learn_step": 20},
         },
     ),

@@ -139,5 +139,6 @@ for script in scripts:
 
 def test_the_examples_run_under_spawn():
     """In one interpreter, since importing torch takes longer than any of them."""
-    assert (scripts := sorted(ROOT.glob("examples/*.py")))
+    scripts = sorted(ROOT.glob("examples/*.py"))
+    assert scripts
     python("-c", EXAMPLES, *scripts)

@@ -17,7 +17,6 @@ from agilerl.cli import main
 from agilerl.runs.folder import RunFolder
 from support import SMALL_RUN, Counter, assert_same_runs, dqn, python
 
-
 FEW_EPOCHS = {"PPO": {"update_epochs": 1}}
 
 

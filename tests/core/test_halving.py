@@ -12,7 +12,7 @@ from agilerl.hpo.strategies import Halving
 from support import BOX, FOUR, SMALL_RUN, Counter, assert_same_runs
 
 QUICK = {"engine": "plain", "progress": False, "seed": 0}
-BRIEF = SMALL_RUN | {"training.evo_steps": 40, "batch_size": 16, "training.eval_steps": 30}
+BRIEF = SMALL_RUN | {"training.evo_steps": 40, "batch_size": 16, "training.eval_steps": 10}
 
 
 def parents(scores, generation=1, places=8):

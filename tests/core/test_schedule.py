@@ -75,8 +75,8 @@ def line_of(run):
 def families():
     small = SMALL_RUN | {"training.evo_steps": 8, "training.eval_steps": 4}
     rows = {f"training.{key}": 4 for key in ("evo_steps", "eval_episodes", "score_episodes")}
-    yield pytest.param("DQN", lambda: {"task": Counter}, small, id="DQN")
-    yield pytest.param("PPO", lambda: {"task": Counter}, small, id="PPO")
+    yield pytest.param("DQN", lambda: {"task": Counter}, small | {"learn_step": 4}, id="DQN")
+    yield pytest.param("PPO", lambda: {"task": Counter}, small | {"update_epochs": 2}, id="PPO")
     for name, task, settings in [
         ("TD3", lambda: {"task": "Pendulum-v1"}, small),
         ("IPPO", lambda: {"task": "mpe2.simple_speaker_listener_v4"}, small),

@@ -218,8 +218,8 @@ def test_a_lost_config_comes_back_from_the_journal(damage):
 def test_a_setting_that_the_journal_has_lost_is_no_edit(setting):
     run = quick("RainbowDQN", "support:Counter", 10)
     journal = run.out / "journal.jsonl"
-    assert setting in (text := journal.read_text())
-    journal.write_text(text.replace(setting, "", 1))
+    assert setting in journal.read_text()
+    journal.write_text(journal.read_text().replace(setting, "", 1))
     assert resume(run, steps=20).steps == 20
 
 

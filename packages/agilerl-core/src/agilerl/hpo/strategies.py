@@ -45,8 +45,8 @@ def evolve(
     New indices lie above all those in use, and are at least `first_index`. Without `rng`, each
     mutation draws from its member's generator.
     """
-    built = [proposal.agent for proposal in proposals if proposal.agent is not None]
-    newest = max(first_index - 1, *(agent.index for agent in (*members, *built)))
+    built = [proposal.agent.index for proposal in proposals if proposal.agent is not None]
+    newest = max(first_index - 1, *(member.index for member in members), *built)
     children, continued = [], set[int]()
     for proposal in proposals:
         if proposal.parent is None:

@@ -27,7 +27,7 @@ class _Loader(yaml.SafeLoader):
         super().__init__(content)
         self._source, self._depth, self._values = source, 0, 0
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         """Sizes are checked on the way down, since a deep tree would overflow the stack."""
         nests = self.check_event(yaml.CollectionStartEvent)
         self._depth, self._values = self._depth + nests, self._values + 1
