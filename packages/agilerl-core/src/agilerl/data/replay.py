@@ -8,7 +8,7 @@ rows stored before it, and its *index* is that number modulo `max_size`.
 import functools
 import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,8 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from agilerl.data.columns import FrameStacks, Pool, frame_axis, put, resized, take
+from agilerl.data.columns import Indices as Indices
 from agilerl.envs.players import PATH, Players
 from agilerl.envs.spaces import field_of, leaves_of
 from agilerl.errors import UsageError, integer
@@ -24,7 +26,6 @@ from agilerl.protocols import Piece, State
 
 _log = logging.getLogger("agilerl")
 
-Indices = NDArray[np.int64]
 Table = dict[str, Tensor]
 _Floats = NDArray[np.float32]
 
@@ -60,11 +61,17 @@ class ReplayStorage:
         """Transitions stored so far, overwritten ones included."""
         self.columns: Table = {}
         """[max_size, ...] for every field but `next_obs`. Only `len(self)` rows are filled."""
+        self._stacks: dict[str, FrameStacks] = {}
+        """Observations that may be stacks of frames. Their entries in `columns` have no rows."""
         self._links = _NStepIndex(0, {})
         self._warned = False
 
     def __len__(self) -> int:
         return min(self.counter, self.max_size)
+
+    @property
+    def _stored(self) -> Mapping[str, Tensor | FrameStacks]:
+        return {**self.columns, **self._stacks} if self._stacks else self.columns
 
     # Sampling
 
@@ -93,7 +100,7 @@ class ReplayStorage:
         return self._gather(self.columns, indices, indices)
 
     def next_obs(self, indices: Indices) -> Table:
-        return self._links.next_obs(self.columns, indices)
+        return self._links.next_obs(self._stored, indices)
 
     def windows(
         self, indices: ArrayLike, n_step: ArrayLike, gamma: ArrayLike, all_columns: bool = False
@@ -140,7 +147,7 @@ class ReplayStorage:
             (leaf,) = self._links.next_obs(self.columns, indices, [_PLAYERS]).values()
             return Players.of(leaf.numpy(force=True))
 
-        acted = Players.of(_take(self.columns[_PLAYERS], first).numpy(force=True)).acting
+        acted = Players.of(take(self.columns[_PLAYERS], first).numpy(force=True)).acting
         last, now, gamma = first, after(first), gamma[..., None]
         reward, discount = now.reward, gamma * (1 - now.terminated)
         ones = np.ones(acted.shape[-1], np.float32)  # a product is far faster than a short `any`
@@ -158,7 +165,8 @@ class ReplayStorage:
 
     def _gather(self, names: Iterable[str], first: Indices, last: Indices) -> Table:
         """The named columns and `next_obs`. What describes an outcome is taken from `last`."""
-        batch = {n: _take(self.columns[n], last if n in ("done", MASK) else first) for n in names}
+        stored = self._stored
+        batch = {n: take(stored[n], last if n in ("done", MASK) else first) for n in names}
         batch |= {name: batch[name].to(self.device) for name in _SCALARS if name in batch}
         return batch | self.next_obs(last)
 
@@ -182,18 +190,30 @@ class ReplayStorage:
             numbers = np.where(kept, self.counter + kept.cumsum() - 1, -1)
             recent = previous >= self.counter
             previous = np.where(recent, numbers[(previous - self.counter) * recent], previous)[kept]
-            rows = {name: _take(value, kept.nonzero()[0]) for name, value in rows.items()}
+            rows = {name: take(value, kept.nonzero()[0]) for name, value in rows.items()}
 
         self.counter += len(previous)
         if len(previous) > self.max_size:
             previous = previous[-self.max_size :]
             rows = {name: value[-self.max_size :] for name, value in rows.items()}
         indices = self.indices_since(self.counter - len(previous))
-        for name, column in self.columns.items():
-            _put(column, indices, rows[name])
         linked = previous >= self.counter - len(self)
+        for name, column in self._stored.items():
+            if isinstance(column, FrameStacks):
+                column.put(indices, rows[name], np.where(linked, previous % self.max_size, -1))
+            else:
+                put(column, indices, rows[name])
         self._links.write(indices, previous[linked] % self.max_size, indices[linked], rows)
+        for name in [name for name, stacks in self._stacks.items() if stacks.misses > stacks.hits]:
+            self._unstack(name)
         return numbers
+
+    def _unstack(self, name: str) -> None:
+        """These observations have turned out not to be stacks, so they are stored whole."""
+        self._refuse_oversize(self.columns, self._stacks.keys() - {name})
+        self.columns[name] = resized(
+            self._stacks.pop(name).take(np.arange(len(self))), self.max_size
+        )
 
     def fit(self, given: Mapping[str, Tensor]) -> Table:
         """Make the columns and these rows agree, and return the rows as they would be stored.
@@ -210,9 +230,9 @@ class ReplayStorage:
             if after and before != after:
                 both = {name: v for name, v in rows.items() if field_of(name).endswith("obs")}
                 raise UsageError(f"`obs` and `next_obs` must have equal shapes: {_shapes(both)}.")
-            self._allocate(rows)
+            self._allocate(rows, stacked=rows)
         if MASK in rows and MASK not in self.columns:
-            self.columns[MASK] = _resized(rows[MASK][:0].to(self.device, torch.bool), self.max_size)
+            self.columns[MASK] = resized(rows[MASK][:0].to(self.device, torch.bool), self.max_size)
             self.columns[MASK][: len(self)] = True
         elif MASK in self.columns and MASK not in rows:
             mask = self.columns[MASK]
@@ -229,21 +249,35 @@ class ReplayStorage:
 
     def clear(self) -> None:
         self._links.clear()
+        for stacks in self._stacks.values():
+            stacks.clear()
         self.counter = 0
 
-    def _allocate(self, example: Mapping[str, Tensor]) -> None:
-        self._refuse_oversize(example)
+    def _allocate(self, example: Mapping[str, Tensor], stacked: Container[str]) -> None:
         columns = {
-            name: _resized(value[:0].to("cpu" if name in _SCALARS else self.device), self.max_size)
+            name: value[:0].to("cpu" if name in _SCALARS else self.device)
             for name, value in example.items()
             if field_of(name) != "next_obs"
         }
         observations = {name: leaf for name, leaf in columns.items() if f"next_{name}" in example}
-        self.columns, self._links = columns, _NStepIndex(self.max_size, observations)
+        axes = {
+            name: axis
+            for name, x in observations.items()
+            if name in stacked and (axis := frame_axis(x))
+        }
+        self._refuse_oversize(columns, axes)
+        self._stacks = {
+            name: FrameStacks(columns[name], axes[name], self.max_size) for name in axes
+        }
+        self.columns = {
+            k: resized(v, 0 if k in axes else self.max_size) for k, v in columns.items()
+        }
+        self._links = _NStepIndex(self.max_size, observations)
 
-    def _refuse_oversize(self, example: Mapping[str, Tensor]) -> None:
+    def _refuse_oversize(self, example: Mapping[str, Tensor], stacked: Iterable[str]) -> None:
+        frames = {name: example[name].select(frame_axis(example[name]) or 1, 0) for name in stacked}
         what = f"A replay buffer of {self.max_size:,} transitions"
-        size = row_bytes(example) * self.max_size
+        size = row_bytes({**example, **frames}) * self.max_size
         refuse_beyond_memory(what, size, "Lower max_size.", self.device)
 
     def _widen(self, name: str, value: Tensor) -> None:
@@ -254,8 +288,10 @@ class ReplayStorage:
         floating = value.is_floating_point()
         dtype = torch.float32 if floating else torch.promote_types(column.dtype, value.dtype)
         if dtype != column.dtype:
-            self._refuse_oversize(self.columns | {name: column[:0].to(dtype)})
-            self.columns[name] = _resized(column[: len(self)], self.max_size, dtype)
+            if name in self._stacks:
+                self._unstack(name)
+            self._refuse_oversize(self.columns | {name: column[:0].to(dtype)}, self._stacks)
+            self.columns[name] = resized(self.columns[name][: len(self)], self.max_size, dtype)
             if "next_" + name in pool:
                 pool["next_" + name] = pool["next_" + name].to(dtype)
 
@@ -275,9 +311,18 @@ class ReplayStorage:
             inside |= (successor >= 0) & (successor < high - size)
         sources, gaps = inside.nonzero()[0], np.zeros(len(indices), np.int32)
         gaps[(successor[sources] - low) % size] = (successor[sources] - sources) % size
+        columns: State = {name: take(column, indices) for name, column in self._stored.items()}
+        for name, stacks in self._stacks.items():
+            packed, positions = (
+                FrameStacks(columns[name], stacks.axis, len(gaps)),
+                np.arange(len(gaps)),
+            )
+            inside = (gaps > 0) & (gaps <= positions)
+            packed.put(positions, columns[name], np.where(inside, positions - gaps, -1))
+            columns[name] = packed.state_dict(len(gaps))
         return {
             "start": start,
-            "columns": {name: _take(column, indices) for name, column in self.columns.items()},
+            "columns": columns,
             "gaps": gaps,
             "ends": self.next_obs(indices[_chunk_ends(gaps)]),
         }
@@ -286,9 +331,13 @@ class ReplayStorage:
         gaps, rows = chunk["gaps"], dict(chunk["columns"])
         if gaps.min() < 0:
             raise ValueError("a transition comes before its predecessor")
+        for name, packed in rows.items():
+            if isinstance(packed, Mapping):
+                stacks = FrameStacks.from_state(dict(packed), len(gaps), torch.device("cpu"))
+                rows[name] = stacks.take(np.arange(len(gaps)))
         for name, ends in chunk["ends"].items():
             rows[name] = ends.new_zeros((len(gaps), *ends.shape[1:]))
-            _put(rows[name], _chunk_ends(gaps), ends)
+            put(rows[name], _chunk_ends(gaps), ends)
         previous = np.where(gaps > 0, self.counter + np.arange(len(gaps)) - gaps, -1)
         self.append({name: value.to(self.device) for name, value in rows.items()}, previous)
 
@@ -340,6 +389,7 @@ class ReplayStorage:
         return {
             "counter": self.counter,
             "columns": {name: column[: len(self)].clone() for name, column in self.columns.items()},
+            "stacks": {name: stacks.state_dict(len(self)) for name, stacks in self._stacks.items()},
             "successor": torch.from_numpy(successor),
             "ends": ends,
         }
@@ -348,10 +398,16 @@ class ReplayStorage:
         successor, columns = state["successor"].cpu().numpy(), state["columns"]
         if len(successor) != min(state["counter"], self.max_size):
             raise UsageError(f"The saved buffer's max_size was not {self.max_size}.")
-        self._allocate({**columns, **state["ends"]})
+        stacks = state.get("stacks", {})
+        self._allocate({**columns, **state["ends"]}, stacks)
         self.counter = state["counter"]
         for name, saved in columns.items():
-            self.columns[name][: len(self)] = saved
+            if name in stacks:
+                self._stacks[name] = FrameStacks.from_state(
+                    stacks[name], self.max_size, self.device
+                )
+            else:
+                self.columns[name][: len(self)] = saved
         self._links.restore(successor, state["ends"])
 
 
@@ -364,40 +420,42 @@ class _NStepIndex:
 
     def __init__(self, capacity: int, observations: Mapping[str, Tensor]) -> None:
         self._capacity, self._leaves = capacity, list(observations)
-        self.pool = {"next_" + name: _resized(leaf[:0], 0) for name, leaf in observations.items()}
+        self._pool = Pool({"next_" + name: leaf for name, leaf in observations.items()}, capacity)
+        self.pool = self._pool.columns
         self.clear()
 
     def clear(self) -> None:
         self.successor = np.zeros(self._capacity, np.int64)
         """By index: the successor's index or, if negative, the complement of the row's slot."""
-        self._slots = 0  # how many have ever been in use
-        self._free: list[int] = []
+        self._pool.clear()
 
     def write(
         self, indices: Indices, sources: Indices, targets: Indices, rows: Mapping[str, Tensor]
     ) -> None:
         """Note that `rows` now lie at `indices`, and that `sources` lead to `targets`."""
-        before = self.successor[np.concatenate([indices, sources])]
-        self._free += set((~before[before < 0]).tolist())
+        self._pool.release(self.successor[np.concatenate([indices, sources])])
         self.successor[indices] = -1
         self.successor[sources] = targets
         ends = (self.successor[indices] < 0).nonzero()[0]
-        slots = self._claim(len(ends))
-        self.successor[indices[ends]] = ~slots
-        for name, leaf in self.pool.items():
-            _put(leaf, slots, _take(rows[name], ends))
+        last = {name: take(rows[name], ends) for name in self.pool}
+        self.successor[indices[ends]] = ~self._pool.add(last, len(ends))
 
-    def next_obs(self, columns: Table, indices: Indices, leaves: Sequence[str] = ()) -> Table:
+    def next_obs(
+        self,
+        columns: Mapping[str, Tensor | FrameStacks],
+        indices: Indices,
+        leaves: Sequence[str] = (),
+    ) -> Table:
         """`leaves` are names of `obs` columns. By default, all of them."""
         following = self.successor.take(indices)
         ends = np.flatnonzero(following < 0)
         slots = ~following.take(ends)
-        following.put(ends, 0)
+        following.put(ends, indices.take(ends))
         found = {}
         for name in leaves or self._leaves:
-            pool, values = self.pool["next_" + name], _take(columns[name], following)
+            pool, values = self.pool["next_" + name], take(columns[name], following)
             if len(ends):
-                _put(values.view(-1, *pool.shape[1:]), ends, _take(pool, slots))
+                put(values.view(-1, *pool.shape[1:]), ends, take(pool, slots))
             found["next_" + name] = values
         return found
 
@@ -405,30 +463,13 @@ class _NStepIndex:
         """Successors with -1 for none, and those rows' `next_obs` in order. Slots are not state."""
         successor = self.successor[:filled]
         slots = ~successor[successor < 0]
-        ends = {name: _take(leaf, slots) for name, leaf in self.pool.items()}
+        ends = {name: take(leaf, slots) for name, leaf in self.pool.items()}
         return np.maximum(successor, -1), ends
 
     def restore(self, successor: Indices, ends: Mapping[str, Tensor]) -> None:
         indices = (successor < 0).nonzero()[0]
-        slots = self._claim(len(indices))
         self.successor[: len(successor)] = successor
-        self.successor[indices] = ~slots
-        for name, leaf in self.pool.items():
-            _put(leaf, slots, ends[name])
-
-    def _claim(self, count: int) -> Indices:
-        if (short := count - len(self._free)) > 0:
-            needed = self._slots + short
-            for name, leaf in self.pool.items():
-                if len(leaf) < needed:
-                    length = min(max(needed, 2 * len(leaf)), len(self.successor))
-                    self.pool[name] = _resized(leaf[: self._slots], length)
-            self._free += range(self._slots, needed)
-            self._slots = needed
-        rest = len(self._free) - count
-        slots = np.array(self._free[rest:], np.int64)
-        del self._free[rest:]
-        return slots
+        self.successor[indices] = ~self._pool.add(ends, len(indices))
 
 
 def row_bytes(example: Mapping[str, Tensor | np.ndarray]) -> int:
@@ -453,34 +494,6 @@ def refuse_beyond_memory(
         raise UsageError(
             f"{what} needs {size / 1e9:,.1f} GB, but {owner} has {total / 1e9:,.1f} GB. {advice}"
         )
-
-
-def _resized(rows: Tensor, length: int, dtype: torch.dtype | None = None) -> Tensor:
-    """A new column that begins with `rows`. The rest is left uninitialised."""
-    dtype = dtype or rows.dtype
-    try:
-        column = rows.new_empty((length, *rows.shape[1:]), dtype=dtype)
-    except RuntimeError:
-        size = length * math.prod(rows.shape[1:]) * dtype.itemsize
-        raise UsageError(
-            f"The replay buffer needs another {size / 1e9:,.1f} GB, which is not available. "
-            "Lower max_size."
-        ) from None
-    column[: len(rows)] = rows
-    return column
-
-
-def _take(column: Tensor, indices: Indices) -> Tensor:
-    if column.is_cpu:  # NumPy is several times as fast as torch for short rows
-        return torch.from_numpy(column.numpy().take(indices, axis=0))
-    return column[torch.from_numpy(indices).to(column.device)]
-
-
-def _put(column: Tensor, indices: Indices, values: Tensor) -> None:
-    if column.is_cpu:
-        column.numpy()[indices] = values.numpy(force=True)
-    else:
-        column[torch.from_numpy(indices).to(column.device)] = values.to(column)
 
 
 def _is_finite(values: Tensor) -> bool:
