@@ -102,11 +102,12 @@ def two_cores(monkeypatch):
     monkeypatch.setattr(vectorize, "worker_count", lambda envs: min(envs, 2))
 
 
-def test_workers_give_exactly_what_one_process_gives(opened):
+@pytest.mark.parametrize("kind", ["subprocess", "shared"])
+def test_workers_give_exactly_what_one_process_gives(opened, kind):
     def noisy():
         print("a line"), os.write(1, b"\x08 raw bytes")
 
-    here, there = (opened(lambda: Dice(noisy), 5, kind) for kind in ("sync", "subprocess"))
+    here, there = (opened(lambda: Dice(noisy), 5, name) for name in ("sync", kind))
     assert_same(plain(walk(here, 40)), plain(walk(there, 40)))
     assert_same(here.state_dict(), there.state_dict())
     walk(here, 5, seed=1)
@@ -250,6 +251,12 @@ def test_auto_takes_workers_for_slow_tasks_that_can_be_copied(two_cores):
         choose_vectorization(list(tasks)[2], "subprocess", 2)
     with pytest.raises(UsageError, match="Did you mean 'subprocess'"):
         choose_vectorization(Dice, "subproces", 2)
+
+
+def test_a_long_run_shares_moderately_slow_environments_with_an_idle_core(two_cores, monkeypatch):
+    monkeypatch.setattr(vectorize._Timed, "median", lambda self: 1e-4)
+    kinds = [choose_vectorization(Dice, "auto", 8, steps) for steps in (10_000, 1_000_000)]
+    assert kinds == ["sync", "shared"]
 
 
 def test_the_probe_leaves_no_trace(two_cores):

@@ -47,23 +47,42 @@ def worker_count(num_envs: int) -> int:
 
 
 class SubprocVecEnv(VecEnv):
-    """Env index i lives in worker `i % workers`, so that even a few active ones are spread out."""
+    """Env index i lives in shard `i % shards`, so that even a few active ones are spread out.
 
-    def __init__(self, task: Task, num_envs: int) -> None:
-        self._stride = workers = worker_count(num_envs)
-        sizes = [len(range(worker, num_envs, workers)) for worker in range(workers)]
+    Each shard has a worker. With `share`, this process steps the first one itself, meanwhile.
+    """
+
+    def __init__(self, task: Task, num_envs: int, share: bool = False) -> None:
+        self._stride = shards = worker_count(num_envs)
+        sizes = [len(range(shard, num_envs, shards)) for shard in range(shards)]
         makers = [
             functools.partial(_Shard, task, size, random.getrandbits(31), is_reopening())
-            for size in sizes
+            for size in sizes[share and shards > 1 :]
         ]
+        self._own: _Shard | None = None
         self._workers = Workers(
-            makers, workers, 'The vectorization "sync" runs them in this process.'
+            makers, len(makers), 'The vectorization "sync" runs them in this process.'
         )
         try:
+            if len(makers) < shards:
+                self._own = _Shard(task, sizes[0], None, is_reopening())
             super().__init__(num_envs, *self._workers.call("properties", {0: ()}))
         except BaseException:
             self.close()
             raise
+
+    def _call(self, method: str, requests: Mapping[int, tuple[object, ...]]) -> list[list[bytes]]:
+        if self._own is None:
+            return self._workers.call(method, requests)
+        others, replies = [shard for shard in requests if shard], {}
+
+        def meanwhile() -> None:
+            if 0 in requests:
+                replies[0] = getattr(self._own, method)(*requests[0])
+
+        theirs = self._workers.call(method, {i - 1: requests[i] for i in others}, meanwhile)
+        replies |= zip(others, theirs, strict=True)
+        return [replies[shard] for shard in requests]
 
     def _by_worker(self, indices: list[int]) -> dict[int, tuple[list[int], list[int]]]:
         """For each worker involved: its positions in `indices`, and its local indices for them."""
@@ -78,7 +97,7 @@ class SubprocVecEnv(VecEnv):
     def reset_simulator(self, indices: list[int], seeds: list[int]) -> None:
         shares = self._by_worker(indices)
         requests = {i: (local, [seeds[p] for p in at]) for i, (at, local) in shares.items()}
-        replies = self._workers.call("reset", requests)
+        replies = self._call("reset", requests)
         for (positions, _), reply in zip(shares.values(), replies, strict=True):
             self._read(np.array([indices[position] for position in positions]), *reply)
 
@@ -89,7 +108,7 @@ class SubprocVecEnv(VecEnv):
             for worker, (_, local) in shares.items()
         }
         outcome = np.zeros(size), np.zeros(size, bool), np.zeros(size, bool)
-        replies = self._workers.call("step", requests)
+        replies = self._call("step", requests)
         for (positions, _), (obs, mask, *columns) in zip(shares.values(), replies, strict=True):
             rows = np.array(positions)
             self._read(indices[rows], obs, mask)
@@ -104,13 +123,16 @@ class SubprocVecEnv(VecEnv):
 
     def close(self) -> None:
         self._workers.close()
+        if self._own:
+            self._own.close()
 
 
 class _Shard:
     """One worker's environments. Arrays travel as bare bytes, which is far quicker than pickle."""
 
-    def __init__(self, task: Task, num_envs: int, seed: int, reopened: bool) -> None:
-        seed_globals([seed])  # this process's generators are the environments' alone
+    def __init__(self, task: Task, num_envs: int, seed: int | None, reopened: bool) -> None:
+        if seed is not None:
+            seed_globals([seed])  # a worker's generators are the environments' alone
         envs = make_envs(task, num_envs)
         with contextlib.ExitStack() as undo, reopening(reopened):
             undo.callback(close_all, envs)
@@ -181,25 +203,41 @@ class Workers:
             self.close()
             raise
 
-    def call(self, method: str, arguments: Mapping[int, tuple[object, ...]]) -> list[Any]:
-        """Call that method of the objects with these indices, and return the results in order."""
+    def call(
+        self,
+        method: str,
+        arguments: Mapping[int, tuple[object, ...]],
+        meanwhile: Callable[[], None] | None = None,
+    ) -> list[Any]:
+        """Call that method of the objects with these indices, and return the results in order.
+
+        `meanwhile` is called while the workers are busy.
+        """
         shares: dict[int, dict[int, tuple[object, ...]]] = {}
         for index, values in arguments.items():
             shares.setdefault(index % len(self._workers), {})[index] = values
-        results = self._ask({i: ("call", method, share) for i, share in shares.items()})
+        results = self._ask({i: ("call", method, share) for i, share in shares.items()}, meanwhile)
         return [results[index] for index in arguments]
 
     def close(self) -> None:
         self._stop()
 
-    def _ask(self, requests: Mapping[int, tuple[object, ...]]) -> dict[int, object]:
+    def _ask(
+        self,
+        requests: Mapping[int, tuple[object, ...]],
+        meanwhile: Callable[[], None] | None = None,
+    ) -> dict[int, object]:
         """From requests by worker to results by object. The workers run at the same time."""
         if not self._stop.alive:
             raise RuntimeError("The worker processes of these environments have been closed.")
         results: dict[int, object] = {}
+        i: int | None = None  # the worker that is being spoken to
         try:
             for i, request in requests.items():
                 _send(self._workers[i].requests, pickle.dumps(request, pickle.HIGHEST_PROTOCOL))
+            i = None
+            if meanwhile:
+                meanwhile()
             for i in requests:
                 reply = _receive(self._workers[i].replies)
                 if isinstance(reply, Exception):
@@ -208,7 +246,7 @@ class Workers:
         except BaseException as error:
             # Replies may be left unread, so no later request could be trusted.
             self.close()
-            if not isinstance(error, EOFError | OSError):
+            if i is None or not isinstance(error, EOFError | OSError):
                 raise
             code = self._workers[i].process.returncode
             cause = f"was ended by signal {-code}" if code < 0 else f"exited with code {code}"

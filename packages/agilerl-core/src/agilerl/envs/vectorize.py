@@ -28,7 +28,7 @@ from agilerl.errors import UsageError, integer, refuse_unknown
 
 _log = logging.getLogger("agilerl")
 
-KINDS = ("sync", "native", "subprocess", "envpool")
+KINDS = ("sync", "native", "subprocess", "shared", "envpool")
 OPEN_EPISODES = "_agilerl_open_episodes"
 """The attribute under which a user's environment keeps the collector that is playing it."""
 _FEWEST_NATIVE = 8
@@ -41,8 +41,8 @@ def make_vec_env(task: EnvFactory, num_envs: int, kind: str, *, evaluation: bool
     """For `evaluation`, each environment takes a seed and can sit out a step."""
     refuse_unknown("vectorization", [kind], KINDS)
     task, num_envs = as_task(task), integer("num_envs", num_envs)
-    if kind == "subprocess":
-        return SubprocVecEnv(task, num_envs)
+    if kind == "subprocess" or (kind == "shared" and worker_count(num_envs) > 1):
+        return SubprocVecEnv(task, num_envs, share=kind == "shared")
     if kind == "envpool":
         return EnvPoolVecEnv(task, num_envs, announce=not evaluation)
     if kind == "native" and not evaluation:
@@ -79,19 +79,21 @@ def as_vec_env(env: object, swap_channels: bool = False, bypass: Bypass | None =
     return envs
 
 
-def choose_vectorization(task: EnvFactory, wanted: str, num_envs: int) -> str:
-    """One of `KINDS`. A kind that is asked for by name and cannot run the task is an error."""
+def choose_vectorization(task: EnvFactory, wanted: str, num_envs: int, steps: int = 0) -> str:
+    """One of `KINDS`, for a run of so many `steps`. A kind that is asked for by name and cannot run
+    the task is an error.
+    """
     refuse_unknown("vectorization", [wanted], ("auto", *KINDS))
     task, num_envs = as_task(task), integer("num_envs", num_envs)
     if wanted == "auto":
         with contextlib.suppress(NoNativeError):
             if num_envs >= _FEWEST_NATIVE:
                 return choose_vectorization(task, "native", num_envs)
-        return "subprocess" if _workers_pay_off(task, num_envs) else "sync"
+        return _by_trial(task, num_envs, steps)
     if wanted == "native":
         with undisturbed():
             NativeVecEnv(task, num_envs).close()
-    elif wanted == "subprocess":
+    elif wanted in ("subprocess", "shared"):
         pack(task)
     elif wanted == "envpool":
         envpool_spec(task)
@@ -107,6 +109,10 @@ The exchange itself takes about 0.3 ms. The margin is for the cores that workers
 """
 _LEAST_STEP = 1e-4
 """Seconds below which one environment's step is fast, however many there are."""
+_SHARED_STEP, _SHARED_SAVING, _SHARED_SECONDS = 3e-5, 1e-4, 5
+"""The same two, if this process steps a share itself and the other cores are idle; and what that
+must save in the whole run, to make up for starting the workers.
+"""
 _FEWEST_STEPS, _MOST_STEPS, _MOST_SECONDS = 3, 16, 0.25
 
 
@@ -130,12 +136,15 @@ class _Timed(gymnasium.Wrapper[object, object, object, object]):
         return statistics.median_low(self.times)
 
 
-def _workers_pay_off(task: Task, num_envs: int) -> bool:
+def _by_trial(task: Task, num_envs: int, steps: int) -> str:
     """The clock has a say here, so workers must also be seen to give the same results."""
     workers = worker_count(num_envs)
     if workers < 2:
-        return False
-    slow = max(_LEAST_STEP, _LEAST_SAVING / (num_envs - math.ceil(num_envs / workers)))
+        return "sync"
+    moved = num_envs - math.ceil(num_envs / workers)
+    very_slow = max(_LEAST_STEP, _LEAST_SAVING / moved)
+    repaid = _SHARED_SECONDS * num_envs / moved / max(steps, 1)
+    slow = min(very_slow, max(_SHARED_STEP, _SHARED_SAVING / moved, repaid))
 
     def measured(steps: int) -> bool:
         known = steps >= _FEWEST_STEPS and (env.median() < slow or sum(env.times) > _MOST_SECONDS)
@@ -146,15 +155,17 @@ def _workers_pay_off(task: Task, num_envs: int) -> bool:
             env = _Timed(task(checked=False))
             seen = _random_steps(env, measured)
             if env.median() < slow:
-                return False
+                return "sync"
             # Each worker gets a copy of the task, so it must not remember what it has made.
             before, as_many = pack(task), len(seen).__eq__
             if _random_steps(task(), as_many) != seen or pack(task) != before:
-                return False
-            return _random_steps(SubprocVecEnv(task, 1), as_many) == seen
+                return "sync"
+            if _random_steps(SubprocVecEnv(task, 1), as_many) != seen:
+                return "sync"
+            return "subprocess" if env.median() >= very_slow else "shared"
     except Exception as error:  # a fault of the task itself shows again when the run makes it
         _log.debug("The environments stay in this process: %s", error)
-        return False
+        return "sync"
 
 
 def _random_steps(source: Env | VecEnv, enough: Callable[[int], bool]) -> list[list[bytes]]:
