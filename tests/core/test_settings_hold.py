@@ -279,3 +279,9 @@ def test_numpys_integers_are_sizes():
     )
     evolvable, image = MakeEvolvable(network, torch.zeros(1, 1, 4, 4)), torch.ones(1, 1, 4, 4)
     assert_same(evolvable(image), network(image), atol=1e-6)
+
+
+def test_a_file_that_nobody_edited_is_not_said_to_be(caplog):
+    run = quick("TD3", "Pendulum-v1", hyperparameters={"learn_step": 50})
+    resume(run, steps=run.steps + 20)
+    assert "edited" not in caplog.text

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from agilerl.algorithms.hyperparameter import declared
+from agilerl.algorithms.hyperparameter import declared, spellings
 from agilerl.envs.checks import naming_the_environment
 from agilerl.errors import UsageError
 from agilerl.protocols import Algorithm, State, Trainable, average
@@ -59,7 +59,7 @@ class _Edits:
         self._changed = _differences(in_force, config.manifest.data()) if in_force else {}
         self.affect_task = any(key.startswith(_TASK) for key in self._changed)
         # What `resume` itself was given is not in the file yet.
-        edited = _differences(latest, folder.read_manifest().data()) if latest else {}
+        edited = _differences(latest, _as_written(folder, config)) if latest else {}
         specs = declared(config.algorithm).items()
         fixed = {f"algorithm.{name}": spec.default for name, spec in specs if spec.fixed}
         for key, (old, new) in edited.items():
@@ -95,6 +95,15 @@ class _Edits:
                 setattr(member, name, self._config.manifest.algorithm[name])
             elif getattr(member, name) not in ranges[name]:
                 setattr(member, name, ranges[name].at(member.rng.random()))
+
+
+def _as_written(folder: RunFolder, config: Config) -> dict[str, object]:
+    """The file's settings. Reading puts keys in lower case, which a hyperparameter may not be."""
+    data, names = folder.read_manifest().data(), spellings(config.algorithm)
+    for section, key in ((data, "algorithm"), (data["mutation"], "rl_hp_selection")):
+        if key in section:
+            section[key] = {names.get(name, name): value for name, value in section[key].items()}
+    return data
 
 
 def _differences(
