@@ -11,7 +11,7 @@ from gymnasium import spaces
 from torch import nn
 
 from agilerl.engine.bucket import Layout
-from agilerl.engine.codegen.library import Job, Library
+from agilerl.engine.codegen.library import Job, Library, Work
 from agilerl.engine.learner import corner
 from agilerl.modules import (
     EvolvableCNN,
@@ -253,7 +253,8 @@ def test_the_padded_gradient_compiles(name):
         return gradients(lambda row: call(layout.bind(row, constants), *x), row)
 
     row, expected = flat[1].clone(), gradient(flat[1], constants, *x)
-    Library(gradient, row, constants, *x).run(Job([row, *constants.values(), *x], [], [1]))
+    library = Library(gradient, row, constants, *x)
+    Work(Job(library, [1], [row, *constants.values(), *x])).run()
     torch.testing.assert_close(row, expected, atol=1e-4, rtol=1e-3)
 
 

@@ -10,8 +10,7 @@ from gymnasium import spaces
 
 import agilerl
 from agilerl.algorithms import DQN, PPO
-from agilerl.engine import engine as _engine
-from agilerl.engine import runners
+from agilerl.engine.bucket import group_members
 from agilerl.engine.engine import Engine, choose_path
 from agilerl.engine.inference import member_by_member
 from agilerl.plugin_api import Adam, Hyperparameter, Optimizer, Phase
@@ -82,7 +81,7 @@ def test_the_paths_agree_on_a_mixed_population(path, layer_norm):
 
 def test_the_updates_that_a_gpu_replays_agree_too(monkeypatch):
     """All of that path but the capture itself, which needs a GPU."""
-    monkeypatch.setattr(_engine, "CompiledRunner", runners.CudaGraphRunner)
+    monkeypatch.setattr(Engine, "_generates_code", lambda *_: False)
     assert_agree("compiled", mixed_population)
 
 
@@ -232,7 +231,7 @@ def test_a_frozen_parameter_stays(path):
 def test_the_number_of_cores_does_not_change_the_result(monkeypatch):
     states = []
     for cores in (1, 4):
-        monkeypatch.setattr(runners, "cores", lambda cores=cores: cores)
+        monkeypatch.setenv("AGILERL_CORES", str(cores))
         run("compiled", members := mixed_population())
         states.append([member.state_dict() for member in members])
     assert_same(*states)
@@ -268,18 +267,51 @@ def test_without_a_compiler_it_says_so_once_and_runs_stacked(compiler, notice, m
 
 
 def test_the_automatic_choice():
-    small = [dqn().learner]
-    large = [dqn(net_config={"head_config": {"hidden_size": [1024, 1024]}}).learner]
-    custom = [DQN(BOX, spaces.Discrete(2), actor_network=torch.nn.Linear(5, 2)).learner]
-    assert choose_path("auto", small, 100) == "plain"
-    assert choose_path("auto", small, 1e6) == "compiled"
-    assert choose_path("auto", large, 1e6) == choose_path("auto", custom, 1e6) == "plain"
-    assert choose_path("auto", [DQN(spaces.Box(0, 1, (1, 5, 5)), FOUR).learner], 1e6) == "plain"
-    for length, path in ((32, "compiled"), (64, "plain")):
-        recurrent = PPO(spaces.Box(0, 1, (5,)), FOUR, recurrent=True, max_seq_len=length)
-        assert choose_path("auto", [recurrent.learner], 1e6) == path
+    def choice(agent, updates=1e6):
+        return choose_path("auto", [agent.learner], updates)
+
+    large = dqn(net_config={"head_config": {"hidden_size": [1024, 1024]}})
+    assert (choice(dqn(), 1000), choice(large, 1000), choice(large, 100)) == (
+        "plain",
+        "compiled",
+        "plain",
+    )
+    own = DQN(BOX, spaces.Discrete(2), actor_network=torch.nn.Linear(5, 2))
+    recurrent = PPO(spaces.Box(0, 1, (5,)), FOUR, recurrent=True, max_seq_len=64)
+    for agent in (dqn(), own, recurrent, DQN(spaces.Box(0, 1, (1, 5, 5)), FOUR)):
+        assert choice(agent) == "compiled"
+    random = torch.nn.Sequential(torch.nn.Linear(5, 4), torch.nn.Dropout())
+    agent = DQN(BOX, FOUR, actor_network=random)
+    assert choice(agent) == "plain"
     with pytest.raises(ValueError, match="cannot be stacked"):
-        choose_path("compiled", custom, 1e6)
+        choose_path("compiled", [agent.learner], 1e6)
+
+
+def sized(*widths):
+    heads = ({"head_config": {"hidden_size": list(hidden)}} for hidden in widths)
+    return [dqn(index=i, net_config=config) for i, config in enumerate(heads)]
+
+
+def test_members_share_a_shape_only_if_its_padding_costs_little():
+    learners = [m.learner for m in sized([48], [512, 512], [64], [500, 512], [64, 64], [256])]
+    groups = group_members(learners, ())
+    assert sorted(group.members for group in groups) == [[0, 2], [1, 3], [4], [5]]
+    outlines = [group.bucket.outline for group in groups]
+    (again,) = group_members(learners[:1], outlines)  # one that is already traced
+    assert again.bucket.outline == next(g.bucket.outline for g in groups if 0 in g.members)
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_the_paths_agree_on_members_of_very_different_sizes(path):
+    def make():
+        members = sized([16], [200, 150], [20], [130])
+        members[1].batch_size, members[2].batch_size = 61, 9
+        return [trained(member, 2) for member in members]
+
+    learners = [member.learner for member in assert_agree(path, make)]
+    owners, obs = np.array([3, 0, 1, 2, 1]), np.random.default_rng(0).random((5, 5), np.float32)
+    found = Engine(path).forward_for(learners)(owners, obs)
+    np.testing.assert_allclose(found, member_by_member(learners)(owners, obs), atol=1e-5)
 
 
 def with_phase(**changes):

@@ -148,7 +148,7 @@ def test_a_run_stores_images_once_as_bytes_and_refuses_a_replay_that_cannot_fit(
     assert {each.dtype for each in frames} == {torch.uint8}
     assert sum(map(len, frames)) <= 1.5 * memory["counter"] + 4  # episodes have two steps
     atari = spaces.Box(0, 255, (4, 84, 84), np.uint8)
-    with pytest.raises(ValueError, match=r"28,2\d\d\.\d GB"):
+    with pytest.raises(ValueError, match=r"7,080\.0 GB"):
         agilerl.train(
             "DQN", lambda: testing.Probe(atari, FOUR), settings={"replay_buffer.max_size": 1e9}
         )
@@ -256,7 +256,7 @@ def test_a_users_block_agrees_on_every_path(kind, widths, as_encoder):
         engine.catch_up()
         values = engine.forward(np.array([0, 1, 1]), obs[0, 0, 0, :3])
         engine.end()
-        assert engine.path == path and (path == "plain" or engine.outline)
+        assert engine.path == path and (path == "plain" or engine.outlines)
         results[path] = [values, *(member.state_dict() for member in members)]
     for path in ("stacked", "compiled"):
         assert_same(results[path], results["plain"], atol=2e-5, rtol=1e-3)
@@ -274,7 +274,7 @@ def test_a_wrong_declaration_is_noticed(caplog):
     assert "PaddedGated cannot be stacked" in caplog.text
 
 
-@pytest.mark.parametrize("hazard", [name for name in HAZARDS if name != "softmax"])
+@pytest.mark.parametrize("hazard", sorted(HAZARDS.keys() - {"softmax", "batch norm", "mode"}))
 def test_a_block_that_a_trace_would_change_stays_plain(hazard):
     members = agents(Gated, (6, 6), hazard)
     before = torch.get_rng_state(), random.getstate()
@@ -288,7 +288,6 @@ def test_a_block_that_a_trace_would_change_stays_plain(hazard):
         lambda block: setattr(block, "calls", 1),
         lambda block: setattr(block, "offset", torch.ones(1)),
         lambda block: block.gate.register_forward_hook(lambda *_: None),
-        lambda block: block.scale.mul_(2),  # until an update has copied it to the target
     ],
 )
 def test_a_member_that_init_dict_does_not_describe_stays_plain(change):
@@ -301,10 +300,4 @@ def test_a_changed_global_variable_gives_another_program(monkeypatch):
     learners = [member.learner for member in agents(Gated, [6])]
     before = Bucket.around(learners).outline
     monkeypatch.setitem(HAZARDS, "temperature", 0.5)
-    assert Bucket.around(learners, before).outline != before
-
-
-def test_an_outline_of_an_earlier_release_is_discarded():
-    learners = [DQN(BOX, FOUR).learner]
-    old = {"networks": {"actor": {"kinds": {}}, "actor_target": {"kinds": {}}}, "batch_size": 256}
-    assert Bucket.around(learners, old).outline == Bucket.around(learners).outline
+    assert Bucket.around(learners, before) is None

@@ -107,7 +107,7 @@ def command() -> None:
 @click.option("--out", metavar="DIR", help="The run folder. By default a new one under runs/.")
 @_device
 @_dataset
-@click.option("--engine", metavar="PATH", help="auto, plain, stacked or compiled.")
+@click.option("--engine", metavar="PATH", help="auto, plain, stacked, compiled or compiled_bf16.")
 @click.option("--selection", metavar="NAME", help="tournament, halving, none, or a plugin's.")
 @click.option(
     "--set",

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -12,27 +11,35 @@ from torch import Tensor
 
 from agilerl.batch import WEIGHT_NOISE
 from agilerl.cores import cores
-from agilerl.engine.bucket import Bucket
-from agilerl.engine.codegen.library import CompileError
-from agilerl.engine.inference import Array, Forward, StackedForward, member_by_member
+from agilerl.engine.bucket import Group, group_members, remembered
+from agilerl.engine.codegen.compiler import CompileError
+from agilerl.engine.codegen.library import Threads, Work
+from agilerl.engine.inference import (
+    Array,
+    Forward,
+    Programs,
+    StackedForward,
+    Weights,
+    member_by_member,
+)
 from agilerl.engine.learner import Learner, Tensors
 from agilerl.engine.runners import CompiledRunner, CudaGraphRunner, Runner, StackedRunner
 from agilerl.engine.stack import Stack
-from agilerl.engine.trace import ImpureError
+from agilerl.engine.trace import ImpureError, leaves
 from agilerl.errors import UsageError, unknown
 from agilerl.protocols import State
 
 _log = logging.getLogger("agilerl")
-PATHS = ("auto", "plain", "stacked", "compiled")
+PATHS = ("auto", "plain", "stacked", "compiled", "compiled_bf16")
 
 _WORTH_COMPILING = 3_000
-"""Updates of up to two networks whose plain cost is that of tracing and compiling."""
-_LONGEST_SEQUENCE = 32
-"""Compiling sequences this long takes about a minute, and the time grows faster than they do."""
-_WASTE = 2.0
-"""How many times the work of the tightest bucket is worth doing, to spare a compilation."""
-_BLOCK = 128
-"""Updates in a block, over all members: enough to hide the cost of handing it to a thread."""
+"""Updates of up to two small networks whose plain cost is that of tracing and compiling."""
+_LARGE_UPDATE = 10
+"""How many of those an update of a large network, or on large images, counts for."""
+_BLOCK, _BLOCK_INPUTS = 128, 16_000_000
+"""The most updates in a block, over all members, and the most numbers in their observations.
+That is enough to hide the cost of handing it to a thread.
+"""
 
 
 def choose_path(wanted: str, learners: Sequence[Learner], updates: float) -> str:
@@ -40,32 +47,36 @@ def choose_path(wanted: str, learners: Sequence[Learner], updates: float) -> str
     if wanted not in PATHS:
         raise unknown("engine", wanted, PATHS)
     if learners[0].ranks.count > 1:
-        if wanted in ("stacked", "compiled"):
+        if wanted not in ("auto", "plain"):
             raise UsageError(f"Several processes update on the plain engine, not on {wanted!r}.")
         return "plain"
-    if Bucket.around(learners) is None:
-        if wanted in ("stacked", "compiled"):
-            raise UsageError(f"These networks cannot be stacked, so engine={wanted!r} cannot run.")
-        return "plain"
-    if wanted != "auto":
-        return wanted
-    # Padded to one shape, every member would pay for the deepest and widest convolutions.
-    images = learners[0].device.type == "cpu" and _convolves(learners[0])
+    has_bfloat16 = learners[0].device.type == "cpu" and torch.cpu.get_capabilities().get(
+        "avx512_bf16"
+    )
+    if wanted == "compiled_bf16" and not has_bfloat16:
+        raise UsageError(f'engine={wanted!r} needs a CPU with AVX-512 BF16. Use "compiled".')
     updates *= max(1, len(learners[0].optimizer_state) / 2)
-    slow_to_compile = updates < _WORTH_COMPILING or learners[0].sequence_length > _LONGEST_SEQUENCE
-    return "plain" if slow_to_compile or images or _heavy(learners) else "compiled"
+    updates *= _LARGE_UPDATE if _heavy(learners) else 1
+    if wanted == "plain" or (wanted == "auto" and updates < _WORTH_COMPILING):
+        return "plain"
+    if group_members(learners, ()) is not None:
+        return "compiled" if wanted == "auto" else wanted
+    if wanted != "auto":
+        raise UsageError(f"These networks cannot be stacked, so engine={wanted!r} cannot run.")
+    return "plain"
 
 
-def choose_threads(learners: Sequence[Learner]) -> int:
-    """Torch's own threads. They only cost time unless there is heavy work and too few members."""
-    if not _heavy(learners):
+def choose_threads(path: str, learners: Sequence[Learner]) -> int:
+    """Torch's own threads. They only cost time unless it has heavy work and too few members."""
+    if path.startswith("compiled") or not _heavy(learners):
         return 1
     return max(1, torch.get_num_threads() // (len(learners) if _thread_safe(learners) else 1))
 
 
-def _convolves(learner: Learner) -> bool:
-    """Told by a kernel's four axes, which holds for a plugin's module too. An LSTM's have three."""
-    return any(p.ndim > 3 for network in learner.networks.values() for p in network.parameters())
+def _is_slow_stacked(learners: Sequence[Learner]) -> bool:
+    """On a CPU, `vmap` slows convolutions, which are told by a kernel's four axes."""
+    convolves = any(parameter.ndim > 3 for parameter in learners[0].parameters())
+    return _heavy(learners) or (convolves and learners[0].device.type == "cpu")
 
 
 def _heavy(learners: Sequence[Learner]) -> bool:
@@ -92,23 +103,32 @@ class Engine:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self.outline: State | None = None
-        """The bucket in use. With `path`, it is all the state that a checkpoint needs."""
+        self.outlines: list[State] = []
+        """Of the latest buckets. With `path`, they are all the state that a checkpoint needs."""
         self._runners: dict[str, Runner] = {}
-        self._forwards: dict[str, StackedForward] = {}
-        self._running: Runner | None = None
-        self._stack: Stack | None = None
-        self._threads = ThreadPoolExecutor(cores(), "agilerl-members")
+        self._lacks_compiler = False
+        self._stacks: list[Stack] = []
+        self._finish_block: Callable[[], None] | None = None
+        self._threads, self._member_threads = (
+            Threads(),
+            ThreadPoolExecutor(cores(), "agilerl-members"),
+        )
+        self._programs = Programs(None, self._stop_compiling, self._stop_tracing)
 
     def begin(self, learners: Sequence[Learner], keep_errors: bool = False) -> None:
-        self._learners, self._stack, self.device = learners, None, learners[0].device
+        self._learners, self._stacks, self.device = learners, [], learners[0].device
         self._losses: list[dict[str, list[Tensor]]] = [{} for _ in learners]
         self._each = self._mapper(learners)
-        if bucket := self._bucket(learners):
-            self.outline = bucket.outline
-            self.batch_size, self.block_size = bucket.batch_size, max(8, _BLOCK // len(learners))
-            self._stack = Stack(learners, bucket, self.block_size * keep_errors)
-            self.forward = self._stacked_forward(learners, bucket)
+        if groups := self._groups(learners):
+            self.outlines = remembered(groups, self.outlines)
+            self.batch_size = max(group.bucket.batch_size for group in groups)
+            inputs = self.batch_size * learners[0].sequence_length * learners[0].encoding.width
+            fitting = max(1, _BLOCK_INPUTS // (inputs * len(learners)))
+            self.block_size = min(max(8, _BLOCK // len(learners)), fitting)
+            # The costliest go first, so that threads finish together.
+            groups = sorted(groups, key=lambda group: group.bucket.work(), reverse=True)
+            self._stacks = [Stack(learners, g, self.block_size * keep_errors) for g in groups]
+            self.forward = self._stacked_forward(learners, groups)
         else:
             self.batch_size = max(learner.batch_rows for learner in learners)
             self.block_size, self.forward = 1, member_by_member(learners, self._each)
@@ -118,10 +138,14 @@ class Engine:
 
         This may return before they are done.
         """
-        if (stack := self._stack) and (runner := self._runner(stack, batches)):
+        if runners := self._runners_for(batches):
             self.catch_up()
-            runner.start(stack, counts, batches)
-            self._running = runner
+            jobs = [
+                runner.start(stack, [counts[i] for i in stack.members], batches)
+                for runner, stack in zip(runners, self._stacks, strict=True)
+            ]
+            if any(jobs):
+                self._finish_block = self._threads.start(Work(*filter(None, jobs)))
         else:
             self._errors = torch.zeros(len(counts), max(counts), self.batch_size)
             list(self._each(lambda i: self._update_one(i, batches, counts[i]), range(len(counts))))
@@ -138,25 +162,38 @@ class Engine:
     def errors(self) -> Array:
         """[members, updates, batch_size]. Each member's latest updates come last."""
         self._wait()
-        return (self._stack.state["errors"] if self._stack else self._errors).cpu().numpy().copy()
+        self._gather_errors()
+        return self._errors.cpu().numpy().copy()
+
+    def _gather_errors(self) -> None:
+        if self._stacks and "errors" in self._stacks[0].state:
+            shape = len(self._learners), self.block_size, self.batch_size
+            self._errors = torch.zeros(shape, device=self.device)
+            for stack in self._stacks:
+                self._errors[stack.members, :, : stack.bucket.batch_size] = stack.state["errors"]
 
     def catch_up(self, statistics: bool = False) -> None:
         """Finish the last block and act on its weights, and on the members' new `statistics`."""
         self._wait()
-        if stack := self._stack:
+        weights = []
+        for stack in self._stacks:
             if statistics:
                 stack.read_settings()
-            assert isinstance(self.forward, StackedForward)
-            scales = stack.fixed["hp"]["observation_scales"]
-            self.forward.use(stack.state, stack.fixed["constants"], scales)
+            state, fixed, names = stack.state, stack.fixed, stack.learners[0].policy.networks
+            networks = {name: (state[name], stack.constants(name, state, fixed)) for name in names}
+            weights.append(Weights(networks, fixed["hp"]["observation_scales"]))
+        if weights and isinstance(self.forward, StackedForward):
+            self.forward.use(weights)
 
     def end(self) -> list[dict[str, float]]:
         """Bring the members up to date, and return each one's mean loss by phase."""
         self._wait()
-        if stack := self._stack:
-            self._stack = None
-            return stack.write_back()
-        return [{name: float(v.mean()) for name, v in own.items()} for own in self.plain_losses()]
+        losses = [{name: float(v.mean()) for name, v in own.items()} for own in self.plain_losses()]
+        for stack in self._stacks:
+            for member, own in zip(stack.members, stack.write_back(), strict=True):
+                losses[member] = own
+        self._stacks = []
+        return losses
 
     def plain_losses(self) -> list[Tensors]:
         """Each member's mean losses on the plain path, where players' are kept apart."""
@@ -164,69 +201,78 @@ class Engine:
 
     def forward_for(self, learners: Sequence[Learner]) -> Forward:
         """Acting without training, for any learners of this population's kind."""
-        if bucket := self._bucket(learners, waste=math.inf):
-            return self._stacked_forward(learners, bucket)
+        if groups := self._groups(learners):
+            return self._stacked_forward(learners, groups)
         return member_by_member(learners, self._mapper(learners))
 
     def _mapper(self, learners: Sequence[Learner]) -> Callable[..., Iterable[Any]]:
-        return self._threads.map if _heavy(learners) and _thread_safe(learners) else map
+        return self._member_threads.map if _heavy(learners) and _thread_safe(learners) else map
 
-    def _bucket(self, learners: Sequence[Learner], waste: float = _WASTE) -> Bucket | None:
-        return None if self.path == "plain" else Bucket.around(learners, self.outline, waste)
+    def _groups(self, learners: Sequence[Learner]) -> list[Group] | None:
+        if self.path == "stacked" and self._lacks_compiler and _is_slow_stacked(learners):
+            self.path, self.outlines = "plain", []
+        return None if self.path == "plain" else group_members(learners, self.outlines)
 
     def _generates_code(self, learner: Learner) -> bool:
-        return self.path == "compiled" and learner.device.type == "cpu"
+        return self.path.startswith("compiled") and learner.device.type == "cpu"
 
-    def _stacked_forward(self, learners: Sequence[Learner], bucket: Bucket) -> StackedForward:
-        layouts = {name: bucket.layouts[name] for name in learners[0].policy.networks}
-        key = json.dumps([bucket.outline["networks"][name] for name in layouts], sort_keys=True)
-        if key not in self._forwards:
-            on_failure = self._stop_compiling if self._generates_code(learners[0]) else None
-            self._forwards[key] = StackedForward(learners[0], bucket, on_failure)
-        weights, constants = {}, {}
-        for name, layout in layouts.items():
-            modules = [each.networks[name] for each in learners]
-            weights[name] = layout.pack([dict(module.named_parameters()) for module in modules])
-            constants[name] = layout.constants(modules, learners[0].device)
-        scales = torch.stack([each.statistics()["observation_scales"] for each in learners])
-
-        def fall_back(error: Exception) -> Forward:
-            self._stop_tracing(error)
-            return member_by_member(learners)
-
-        self._forwards[key].use(weights, constants, scales)
-        self._forwards[key].fall_back = fall_back
-        return self._forwards[key]
+    def _stacked_forward(self, learners: Sequence[Learner], groups: Sequence[Group]) -> Forward:
+        weights = []
+        for bucket, members in groups:
+            networks = {}
+            for name in learners[0].policy.networks:
+                modules, layout = (
+                    [learners[i].networks[name] for i in members],
+                    bucket.layouts[name],
+                )
+                flat = layout.pack([dict(module.named_parameters()) for module in modules])
+                constants = layout.constants(modules, learners[0].device)
+                # In the order of `Stack.constants`.
+                constants |= {key: constants.pop(key) for key in bucket.buffers(name)}
+                networks[name] = flat, constants
+            scales = [learners[i].statistics()["observation_scales"] for i in members]
+            weights.append(Weights(networks, torch.stack(scales)))
+        self._programs.threads = self._threads if self._generates_code(learners[0]) else None
+        return StackedForward(learners, groups, weights, self._programs)
 
     def _wait(self) -> None:
-        if self._running:
-            self._running.wait()
-            self._running = None
+        finish, self._finish_block = self._finish_block, None
+        if finish:
+            finish()
 
-    def _runner(self, stack: Stack, batches: Tensors) -> Runner | None:
-        """None if the update cannot be traced, and the engine has gone over to the plain path."""
-        fields = [(name, str(value.dtype), value.shape[1:]) for name, value in batches.items()]
-        key = json.dumps([self.path, self.outline, fields, list(stack.state)], sort_keys=True)
+    def _runners_for(self, batches: Tensors) -> list[Runner]:
+        """One for each stack. There are none if the engine is on the plain path, or goes there."""
+        try:
+            return [self._runner(stack, batches) for stack in self._stacks]
+        except CompileError as error:
+            self._stop_compiling(error)
+            return self._runners_for(batches)
+        except Exception as error:
+            self._stop_tracing(error)
+            return []
+
+    def _runner(self, stack: Stack, batches: Tensors) -> Runner:
+        generates_code = self._generates_code(stack.learners[0])
+        fields = [(name, str(value.dtype), value.shape[2:]) for name, value in batches.items()]
+        shapes = (
+            [x.shape[generates_code:] for x in leaves(stack.state)],
+            [*stack.fixed["trainable"]],
+        )
+        key = json.dumps([self.path, stack.bucket.outline, fields, shapes], sort_keys=True)
         if key not in self._runners:
-            try:
-                if self._generates_code(stack.learners[0]):
-                    self._runners[key] = CompiledRunner(stack, batches)
-                elif self.path == "compiled":
-                    self._runners[key] = CudaGraphRunner(stack, batches)
-                else:
-                    self._runners[key] = StackedRunner(stack, batches)
-            except CompileError as error:
-                self._stop_compiling(error)
-                return self._runner(stack, batches)
-            except Exception as error:
-                self._stop_tracing(error)
-        return self._runners.get(key)
+            if generates_code:
+                self._runners[key] = CompiledRunner(stack, batches, self.path == "compiled_bf16")
+            elif self.path == "compiled":
+                self._runners[key] = CudaGraphRunner(stack, batches)
+            else:
+                self._runners[key] = StackedRunner(stack, batches)
+        return self._runners[key]
 
     def _stop_compiling(self, error: Exception) -> None:
         _log.warning("%s, so updates run stacked, which is slower.", error)
         _log.debug("The failure in full:", exc_info=error)
-        self.path = "stacked"
-        self._forwards.clear()
+        self._wait()
+        self.path, self._programs.threads, self._lacks_compiler = "stacked", None, True
 
     def _stop_tracing(self, error: Exception) -> None:
         """Go on by the plain path. A fault in the loss or the network is then raised there."""
@@ -237,8 +283,10 @@ class Engine:
             _log.warning("Tracing failed (%s), so updates run plain, which is slower.", cause)
             _log.debug("The failure in full:", exc_info=error)
         self._wait()
-        if stack := self._stack:
-            stack.write_back()
-            self._errors = stack.state.get("errors", torch.zeros(0))
+        if self._stacks:
+            self._errors = torch.zeros(0)
+            self._gather_errors()
             self.forward = member_by_member(self._learners, self._each)
-        self.path, self._stack, self.outline = "plain", None, None
+        for stack in self._stacks:
+            stack.write_back()
+        self.path, self._stacks, self.outlines = "plain", [], []

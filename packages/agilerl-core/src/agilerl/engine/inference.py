@@ -1,8 +1,11 @@
 """Forward passes for a row of environments, each of which belongs to some member."""
 
+import contextlib
 import functools
+import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -10,12 +13,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from agilerl.batch import WEIGHT_NOISE
-from agilerl.engine.bucket import Bucket
-from agilerl.engine.codegen.library import CompileError, Job, Library
+from agilerl.engine.bucket import Bucket, Group
+from agilerl.engine.codegen.compiler import CompileError
+from agilerl.engine.codegen.library import Job, Library, Threads, Work
 from agilerl.engine.learner import Learner, Tensors
 from agilerl.engine.torch_private import foreach
 from agilerl.engine.trace import leaves, trace, transform
 from agilerl.envs.spaces import flatten
+from agilerl.modules.layers import pad_to
+from agilerl.networks.traceable import TraceableLayers
+
+_SHARED_WORK = 10_000_000
+"""The multiply-adds in a forward pass from which it pays to wake other threads."""
 
 Array = NDArray[Any]
 Program = Callable[[Array, dict[str, Array]], Array]
@@ -46,11 +55,15 @@ def infer(learner: Learner, raw: Mapping[str, Array | Tensor]) -> Array:
 
 
 def run_policy(
-    learner: Learner, networks: Mapping[str, object], raw: Tensors, statistics: Tensors
+    learner: Learner,
+    networks: Mapping[str, object],
+    raw: Tensors,
+    statistics: Tensors,
+    traced: bool = False,
 ) -> Tensor:
     """The policy's output for a flat table of raw inputs."""
     return learner.policy.function(
-        learner.wiring.connect(networks), learner.prepare(raw, statistics)
+        learner.wiring.connect(networks), learner.prepare(raw, statistics, traced)
     )
 
 
@@ -70,30 +83,50 @@ def member_by_member(
     return forward
 
 
+class Weights(NamedTuple):
+    """What a group acts with. Each tensor has a row for each of its members."""
+
+    networks: dict[str, tuple[Tensor, Tensors]]
+    """By name, the flat parameters and the constants."""
+    scales: Tensor
+
+
+@dataclass
+class Programs:
+    """What an engine's forward passes share."""
+
+    threads: Threads | None
+    """Given if they are compiled."""
+    stop_compiling: Callable[[Exception], None]
+    stop_tracing: Callable[[Exception], None]
+    libraries: dict[object, tuple[Library, Tensor]] = field(default_factory=dict)
+    """Each with an example of one row's output."""
+    graphs: dict[object, Callable[..., Sequence[Tensor]]] = field(default_factory=dict)
+
+
 class StackedForward:
-    """One pass for every member. With `on_failure` it is compiled, or else that is called."""
+    """Acts for all members at once, with copies of their `weights`, which are by group.
+
+    An output that is narrower in one group than in another is padded with zeros.
+    """
 
     def __init__(
-        self, learner: Learner, bucket: Bucket, on_failure: Callable[[Exception], None] | None
+        self,
+        learners: Sequence[Learner],
+        groups: Sequence[Group],
+        weights: Sequence[Weights],
+        programs: Programs,
     ) -> None:
-        self.learner, self._bucket, self._on_failure = learner, bucket, on_failure
-        self._held: dict[str, Any] = {}
-        self._leaves: list[Tensor] = []
+        self._learners, self._groups, self._shared = learners, groups, programs
+        self._held = transform(weights, torch.clone)
+        self._leaves = leaves(self._held)
         self._programs: dict[object, Program] = {}
-        self._libraries: dict[object, Library] = {}
+        self._group_of, self._row_of = np.zeros((2, len(learners)), np.int64)
+        for number, (_, members) in enumerate(groups):
+            self._group_of[members], self._row_of[members] = number, range(len(members))
 
-        self.fall_back: Callable[[Exception], Forward]
-        """Gives what acts instead, if the pass cannot be traced."""
-
-    def use(self, weights: Tensors, constants: dict[str, Tensors], scales: Tensor) -> None:
-        """Act from now on with copies of these [members, ...] tensors."""
-        names = self.learner.policy.networks
-        given = {name: [weights[name], constants[name]] for name in names} | {"": scales}
-        if self._held and len(self._held[""]) == len(scales):
-            foreach("copy_", self._leaves, leaves(given))
-        else:
-            self._held, self._programs = transform(given, torch.clone), {}
-            self._leaves = leaves(self._held)
+    def use(self, weights: Sequence[Weights]) -> None:
+        foreach("copy_", self._leaves, leaves(weights))
 
     def __call__(self, owners: Array, obs: Array, **inputs: Array) -> Array:
         table = flatten(obs, "obs") | inputs
@@ -103,60 +136,94 @@ class StackedForward:
             try:
                 self._programs[key] = self._compiled(raw) or self._traced(raw)
             except Exception as error:
-                return self.fall_back(error)(owners, obs, **inputs)
+                self._shared.stop_tracing(error)
+                return member_by_member(self._learners)(owners, obs, **inputs)
         return self._programs[key](owners, table)
 
     def _tensors(self, table: dict[str, Array], rows: int) -> Tensors:
-        device = self.learner.device
+        device = self._learners[0].device
         return {
             name: torch.tensor(np.array([v] * rows if name == WEIGHT_NOISE else v), device=device)
             for name, v in table.items()
         }
 
-    def _one(self, own: dict[str, Any], raw: Tensors) -> Tensor:
-        networks = {n: self._bucket.layouts[n].bind(*own[n]) for n in self.learner.policy.networks}
+    def _one_row(self, bucket: Bucket, own: Weights, raw: Tensors) -> Tensor:
+        tensors, scales = own
+        networks = {n: bucket.layouts[n].bind(*tensors[n], acting=True) for n in tensors}
         raw = {name: v if name == WEIGHT_NOISE else v[None] for name, v in raw.items()}
-        return run_policy(self.learner, networks, raw, {"observation_scales": own[""]})[0]
+        with TraceableLayers() if bucket.is_custom else contextlib.nullcontext():
+            statistics = {"observation_scales": scales}
+            return run_policy(self._learners[0], networks, raw, statistics, traced=True)[0]
+
+    def _key(self, bucket: Bucket, inputs: object) -> object:
+        outlines = [bucket.outline["networks"][name] for name in self._learners[0].policy.networks]
+        return json.dumps(outlines, sort_keys=True), *((x.shape, x.dtype) for x in leaves(inputs))
 
     def _traced(self, raw: Tensors) -> Program:
-        def by_row(held: dict[str, Any], owners: Tensor, raw: Tensors) -> Tensor:
-            return torch.vmap(self._one)(transform(held, lambda value: value[owners]), raw)
+        """Each group computes every row, which costs a GPU no more than picking out its own."""
 
-        rows = len(leaves(raw)[0])
-        as_tensor = functools.partial(torch.as_tensor, device=self.learner.device)
-        graph = trace(by_row, self._held, as_tensor(np.zeros(rows, np.int64)), raw).forward
+        def by_row(bucket: Bucket, held: Weights, owners: Tensor, raw: Tensors) -> Tensor:
+            own = transform(held, lambda value: value[owners])
+            return torch.vmap(functools.partial(self._one_row, bucket))(own, raw)
+
+        rows, graphs = len(leaves(raw)[0]), []
+        as_tensor = functools.partial(torch.as_tensor, device=self._learners[0].device)
+        for (bucket, _), held in zip(self._groups, self._held, strict=True):
+            if (key := (self._key(bucket, [held, raw]), *raw)) not in self._shared.graphs:
+                examples = held, as_tensor(np.zeros(rows, np.int64)), raw
+                self._shared.graphs[key] = trace(
+                    functools.partial(by_row, bucket), *examples
+                ).forward
+            graphs.append(functools.partial(self._shared.graphs[key], *leaves(held)))
 
         def run(owners: Array, table: dict[str, Array]) -> Array:
-            inputs = self._tensors(table, rows).values()
-            return graph(*self._leaves, as_tensor(owners), *inputs)[0].cpu().numpy()
+            inputs, groups = self._tensors(table, rows).values(), self._group_of[owners]
+            outputs = [
+                graph(as_tensor(self._row_of[owners] * (groups == number)), *inputs)[0]
+                for number, graph in enumerate(graphs)
+            ]
+            widest = max(output.shape[1] for output in outputs)
+            outputs = [pad_to(output, rows, widest, *output.shape[2:]) for output in outputs]
+            return torch.stack(outputs).cpu().numpy()[groups, np.arange(rows)]
 
         return run
 
+    def _library(self, bucket: Bucket, held: Weights, raw: Tensors) -> tuple[Library, Tensor]:
+        row, own = transform([raw, held], lambda value: value[0])
+        if (key := (self._key(bucket, [own, row]), *raw)) not in self._shared.libraries:
+            output = self._one_row(bucket, own, row)
+            library = Library(lambda _, x, own: self._one_row(bucket, own, x), output, row, own)
+            self._shared.libraries[key] = library, output
+        return self._shared.libraries[key]
+
     def _compiled(self, raw: Tensors) -> Program | None:
-        if self._on_failure is None:
+        if (threads := self._shared.threads) is None:
             return None
-        first = transform([raw, self._held], lambda value: value[0])
-        output = self._one(first[1], first[0])
-        key = tuple((name, value.shape[1:]) for name, value in raw.items())
-        if key not in self._libraries:
-            try:
-                self._libraries[key] = Library(
-                    lambda _, raw, own: self._one(own, raw), output, *first
-                )
-            except CompileError as error:
-                self._on_failure(error)
-                self._on_failure = None
-                return None
-        library, rows = self._libraries[key], len(leaves(raw)[0])
-        outputs = output.new_empty(rows, *output.shape)
-        job = Job([outputs, *raw.values()], [], [1] * rows, by_owner=self._leaves)
+        pairs = list(zip(self._groups, self._held, strict=True))
+        try:
+            libraries = [self._library(group.bucket, held, raw) for group, held in pairs]
+        except CompileError as error:
+            self._shared.stop_compiling(error)
+            return None
+        rows, example = len(leaves(raw)[0]), max((x for _, x in libraries), key=torch.numel)
+        outputs = example.new_empty(rows, *example.shape)
+        jobs = [
+            Job(library, [1] * rows, [outputs, *raw.values()], by_owner=leaves(held))
+            for (library, _), held in zip(libraries, self._held, strict=True)
+        ]
+        work, is_heavy = Work(*jobs), rows * min(job.library.work for job in jobs) > _SHARED_WORK
         buffers, results = {name: value.numpy() for name, value in raw.items()}, outputs.numpy()
 
         def run(owners: Array, table: dict[str, Array]) -> Array:
             for name, value in table.items():
                 buffers[name][:] = value
-            job.rewind(owners)
-            library.run(job)
+            if len(jobs) == 1:
+                jobs[0].rewind(owners)
+            else:
+                groups, own_rows, results[:] = self._group_of[owners], self._row_of[owners], 0
+                for number, job in enumerate(jobs):
+                    job.rewind(own_rows, groups == number)
+            (threads.start(work) if is_heavy else work.run)()
             return results.copy()
 
         return run

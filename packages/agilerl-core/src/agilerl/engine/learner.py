@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +23,7 @@ from agilerl.envs.players import widened
 from agilerl.envs.spaces import field_of, leaves_of
 from agilerl.errors import UsageError, refuse_unknown
 from agilerl.modules.base import Change, EvolvableModule
+from agilerl.modules.layers import corner
 from agilerl.networks.state import copies, network_state
 from agilerl.networks.wiring import Wiring
 from agilerl.protocols import State
@@ -108,12 +109,15 @@ class Learner:
             errors.append(error)
         return losses, errors[0] if errors else torch.zeros(self.batch_rows)
 
-    def prepare(self, raw: Mapping[str, Tensor], settings: Mapping[str, Tensor]) -> Batch:
+    def prepare(
+        self, raw: Mapping[str, Tensor], settings: Mapping[str, Tensor], traced: bool = False
+    ) -> Batch:
         """A flat table as a loss or policy reads it: observations encoded, rewards rescaled."""
         kind, fields = self.batch_type, {}
         for name in dict.fromkeys(map(field_of, raw)):
             if name in kind.observation_fields:
-                fields[name] = self.encoding(leaves_of(raw, name), settings["observation_scales"])
+                scales = settings["observation_scales"]
+                fields[name] = self.encoding(leaves_of(raw, name), scales, traced)
             elif name in kind.reward_fields:
                 fields[name] = raw[name] / settings["reward_scale"]
             else:
@@ -267,11 +271,6 @@ class Learner:
 
 def over_players(by_sample: Tensor) -> Tensor:
     return by_sample.mean(1) if by_sample.ndim > 1 else by_sample
-
-
-def corner(shape: Iterable[int]) -> tuple[slice, ...]:
-    """The index of a tensor's leading part of this shape."""
-    return tuple(slice(size) for size in shape)
 
 
 def _frozen(target: nn.Module) -> nn.Module:

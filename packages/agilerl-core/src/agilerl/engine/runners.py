@@ -1,17 +1,18 @@
 """The ways to run a block of updates on a stack. Each serves any stack of the same shape.
 
-A block's batches are [updates, members, batch, ...], and member i takes the first `counts[i]`.
+A block's batches are [updates, members, batch, ...] for the whole population. The stack's member i
+takes the first `counts[i]` of its own.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from agilerl.cores import cores
-from agilerl.engine.codegen.library import CompileError, Job, Library, Stage
+from agilerl.batch import WEIGHT_NOISE
+from agilerl.engine.codegen.compiler import CompileError
+from agilerl.engine.codegen.library import Job, Library, Stage
 from agilerl.engine.learner import Tensors
 from agilerl.engine.phase import Phase
 from agilerl.engine.stack import Fixed, Stack
@@ -19,18 +20,16 @@ from agilerl.engine.trace import leaves, trace, transform
 
 
 class Runner(Protocol):
-    def start(self, stack: Stack, counts: Sequence[int], batches: Tensors) -> None: ...
-
-    def wait(self) -> None:
-        """Return once the last block's result is in its stack."""
+    def start(self, stack: Stack, counts: Sequence[int], batches: Tensors) -> Job | None:
+        """Returns a job for the caller to run, or None if the result is in the stack already."""
 
 
 class StackedRunner:
-    """The stacked path: one graph for all members, called once for each update."""
+    """The stacked path: one graph for all the stack's members, called once for each update."""
 
     def __init__(self, stack: Stack, batches: Tensors) -> None:
         on, *_ = next(_each_update(stack, [1] * len(stack.learners), batches))
-        first = transform(batches, lambda value: value[0])
+        first = transform(_own_batches(stack, batches), lambda value: value[0])
         self._graph = trace(stack.step_all, stack.state, stack.fixed, on, first).forward
 
     def start(self, stack: Stack, counts: Sequence[int], batches: Tensors) -> None:
@@ -38,9 +37,6 @@ class StackedRunner:
         for inputs in _each_update(stack, counts, batches):
             state = self._graph(*state, *fixed, *inputs)
         stack.state = dict(zip(stack.state, state, strict=True))
-
-    def wait(self) -> None:
-        """`start` has already finished."""
 
 
 class CudaGraphRunner(StackedRunner):
@@ -64,11 +60,13 @@ class CudaGraphRunner(StackedRunner):
 
 
 class CompiledRunner:
-    """The compiled path on a CPU. Other cores start on a block while the caller goes on."""
+    """The compiled path on a CPU."""
 
-    def __init__(self, stack: Stack, batches: Tensors) -> None:
+    def __init__(self, stack: Stack, batches: Tensors, bfloat16: bool) -> None:
         member = transform([stack.state, stack.fixed], lambda value: value[0])
-        batch = transform(batches, lambda value: value[0, 0])
+        batch = transform(
+            _own_batches(stack, transform(batches, lambda x: x[:1])), lambda x: x[0, 0]
+        )
 
         def stage(phase: Phase) -> Stage:
             def step(state: Tensors, fixed: Fixed, batch: Tensors) -> Tensors:
@@ -78,19 +76,21 @@ class CompiledRunner:
             return Stage(step, due)
 
         count = Stage(lambda state, *_: state | {"updates": state["updates"] + 1})
-        self._library = Library([count, *map(stage, stack.learners[0].phases)], *member, batch)
-        self._helpers = min(cores() - 1, len(stack.learners))
-        self._threads = ThreadPoolExecutor(max(self._helpers, 1), "agilerl-updates")
-        self._pending: list[Future[None]] = []
+        stages = [count, *map(stage, stack.learners[0].phases)]
+        self._library = Library(stages, *member, batch, bfloat16=bfloat16)
 
-    def start(self, stack: Stack, counts: Sequence[int], batches: Tensors) -> None:
-        self._job = job = Job(leaves([stack.state, stack.fixed]), leaves(batches), counts)
-        self._pending = [self._threads.submit(self._library.run, job) for _ in range(self._helpers)]
+    def start(self, stack: Stack, counts: Sequence[int], batches: Tensors) -> Job:
+        rows = leaves([stack.state, stack.fixed])
+        return Job(self._library, counts, rows, by_call=leaves(batches), owners=stack.members)
 
-    def wait(self) -> None:
-        self._library.run(self._job)  # the members that no other thread has taken
-        for helper in self._pending:
-            helper.result()
+
+def _own_batches(stack: Stack, batches: Tensors) -> Tensors:
+    """The stack's members' part of them, without the padding that only others need."""
+    everyone = len(leaves(batches)[0][0]) == len(stack.members)
+    members, rows = slice(None) if everyone else stack.members, slice(stack.bucket.batch_size)
+    return {
+        k: v[:, members, slice(None) if k == WEIGHT_NOISE else rows] for k, v in batches.items()
+    }
 
 
 def _each_update(
@@ -98,7 +98,9 @@ def _each_update(
 ) -> Iterator[Sequence[Tensor]]:
     """For each update, which members take it, and then its batch."""
     on = torch.arange(max(counts))[:, None] < torch.tensor(counts)
-    return zip(on.to(stack.learners[0].device), *batches.values(), strict=False)
+    return zip(
+        on.to(stack.learners[0].device), *_own_batches(stack, batches).values(), strict=False
+    )
 
 
 def _copy(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:

@@ -3,16 +3,19 @@
 No operation here reduces across members, so one member's NaN reaches no other.
 """
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypedDict
 
 import torch
 from torch import Tensor
 
-from agilerl.engine.bucket import Bucket, Layout, stack
+from agilerl.engine.bucket import Group, Layout, stack
 from agilerl.engine.learner import Learner, Tensors, over_players
 from agilerl.engine.optim import clip_factor
 from agilerl.engine.phase import Phase
+from agilerl.modules.layers import corner
+from agilerl.networks.traceable import TraceableLayers
 
 
 class Fixed(TypedDict):
@@ -22,15 +25,16 @@ class Fixed(TypedDict):
     """Of each sample in the mean loss: 0 for the rows that pad a member's batch."""
     constants: dict[str, Tensors]
     trainable: Tensors
-    """0 for padding and for frozen parameters."""
+    """0 for padding and for frozen parameters, in the networks that have any."""
     hp: Tensors
 
 
 class Stack:
     """`state` is what updates change. It keeps the errors of each member's last `kept` updates."""
 
-    def __init__(self, learners: Sequence[Learner], bucket: Bucket, kept: int) -> None:
-        self.learners, self.bucket = learners, bucket
+    def __init__(self, population: Sequence[Learner], group: Group, kept: int) -> None:
+        self.bucket, self.members = bucket, members = group
+        self.learners = learners = [population[i] for i in members]
         device = learners[0].device
         self.state = {key: layout.pack(members) for key, layout, members in self._parts()}
         self.state["updates"] = torch.tensor([each.updates for each in learners], device=device)
@@ -47,18 +51,24 @@ class Stack:
         self.fixed = Fixed(weights=weights, constants={}, trainable={}, hp={})
         for name, layout in bucket.layouts.items():
             modules = [each.networks[name] for each in learners]
-            self.fixed["constants"][name] = layout.constants(modules, device)
-            self.fixed["trainable"][name] = layout.pack(
-                [
-                    {k: torch.full_like(p, p.requires_grad) for k, p in module.named_parameters()}
-                    for module in modules
-                ]
-            )
+            constants = self.fixed["constants"][name] = layout.constants(modules, device)
+            self.state |= {f"{name}:{key}": constants.pop(key) for key in bucket.buffers(name)}
+            flags = [
+                {k: torch.full_like(p, p.requires_grad) for k, p in module.named_parameters()}
+                for module in modules
+            ]
+            if not (trainable := layout.pack(flags)).all():
+                self.fixed["trainable"][name] = trainable
         self.read_settings()
 
     def read_settings(self) -> None:
         settings = [each.settings() for each in self.learners]
         self.fixed["hp"] = stack(settings, self.learners[0].device)
+
+    def constants(self, name: str, state: Tensors, fixed: Fixed) -> Tensors:
+        """What a network needs beside its parameters, with copies of its buffers."""
+        buffers = {key: state[f"{name}:{key}"].clone() for key in self.bucket.buffers(name)}
+        return fixed["constants"][name] | buffers
 
     def _parts(self) -> Iterator[tuple[str, Layout, list[Tensors]]]:
         """Each flat tensor's key, and the members' own tensors that it stands for."""
@@ -77,6 +87,10 @@ class Stack:
             layout.unpack(self.state[key], members)
         losses: list[dict[str, float]] = [{} for _ in self.learners]
         for i, learner in enumerate(self.learners):
+            for name, network in learner.networks.items():
+                for key in self.bucket.buffers(name):
+                    buffer = network.get_buffer(key)
+                    buffer.copy_(self.state[f"{name}:{key}"][i][corner(buffer.shape)])
             learner.updates = int(self.state["updates"][i])
             for name, before in learner.steps.items():
                 learner.steps[name] = after = int(self.state[f"steps/{name}"][i])
@@ -93,31 +107,40 @@ class Stack:
         """
         hp, trainable = fixed["hp"], fixed["trainable"]
 
-        def loss_of(trained: Tensors) -> tuple[Tensor, Tensor]:
+        def loss_of(trained: Tensors) -> tuple[Tensor, Tensors]:
             networks = {
-                name: layout.bind((state | trained)[name], fixed["constants"][name])
+                name: layout.bind((state | trained)[name], self.constants(name, state, fixed))
                 for name, layout in self.bucket.layouts.items()
             }
             learner = self.learners[0]
-            by_sample, errors = learner.losses(phase, networks, learner.prepare(batch, hp), hp)
-            return (over_players(by_sample) * fixed["weights"]).sum(), errors
+            with TraceableLayers() if self.bucket.is_custom else contextlib.nullcontext():
+                encoded = learner.prepare(batch, hp, traced=True)
+                by_sample, errors = learner.losses(phase, networks, encoded, hp)
+            buffers = {
+                f"{name}:{key}": network.get_buffer(key).detach()
+                for name, network in networks.items()
+                for key in self.bucket.buffers(name)
+            }
+            return (over_players(by_sample) * fixed["weights"]).sum(), buffers | {"errors": errors}
 
         # Only `torch.func` works under `vmap`, but its first use takes a second of imports.
         differentiate = _by_transform if mapped else _by_autograd
-        gradients, (loss, errors) = differentiate(loss_of, {n: state[n] for n in phase.trains})
-        gradients = {name: gradient * trainable[name] for name, gradient in gradients.items()}
+        gradients, (loss, new) = differentiate(loss_of, {n: state[n] for n in phase.trains})
+        errors = new.pop("errors")
+        gradients = {n: g * trainable[n] if n in trainable else g for n, g in gradients.items()}
         if phase.clip:
             first, *rest = ((g * g).sum() for g in gradients.values())
             factor = clip_factor(sum(rest, first), hp[phase.clip])
             gradients = {name: gradient * factor for name, gradient in gradients.items()}
 
         steps, losses = f"steps/{phase.name}", f"loss/{phase.name}"
-        new = {steps: state[steps] + 1, losses: state[losses] + loss}
+        new |= {steps: state[steps] + 1, losses: state[losses] + loss}
         for name, gradient in gradients.items():
             new |= self._descend(phase, name, gradient, new[steps], state, fixed)
         for name in phase.targets:
             target, online = state[f"{name}_target"], new.get(name, state[name])
             new[f"{name}_target"] = target + hp["tau"] * (online - target)
+            new |= {f"{name}_target:{k}": new[f"{name}:{k}"] for k in self.bucket.buffers(name)}
         if "errors" in state and phase is self.learners[0].phases[0]:
             new["errors"] = torch.cat([state["errors"][1:], errors[None]])
         return new
@@ -126,16 +149,16 @@ class Stack:
         self, phase: Phase, name: str, gradient: Tensor, count: Tensor, state: Tensors, fixed: Fixed
     ) -> Tensors:
         """The network `name` and its optimiser's state, after a step."""
-        optimizer, hp, trainable = phase.optimizer, fixed["hp"], fixed["trainable"][name]
+        optimizer, hp, trainable = phase.optimizer, fixed["hp"], fixed["trainable"].get(name)
         lr, keys = optimizer.scheduled(hp[phase.lr], count, hp), _slot_keys(phase, name)
         change, slots = optimizer.step(gradient, [state[key] for key in keys], lr, count)
         if optimizer.weight_decay:
             change = change + lr * hp[optimizer.weight_decay] * state[name]
-        weights = state[name] - change * trainable
+        weights = state[name] - (change if trainable is None else change * trainable)
         if optimizer.project:
             views = self.bucket.layouts[name].views(weights)
             projected = torch.cat([optimizer.project(*view).flatten() for view in views.items()])
-            weights = torch.where(trainable > 0, projected, weights)
+            weights = projected if trainable is None else projected.where(trainable > 0, weights)
         return dict(zip(keys, slots, strict=True)) | {name: weights}
 
     def step_all(self, state: Tensors, fixed: Fixed, on: Tensor, batch: Tensors) -> Tensors:
@@ -156,16 +179,17 @@ def _slot_keys(phase: Phase, network: str) -> list[str]:
     return [f"{slot}/{phase.name}/{network}" for slot in phase.optimizer.slots]
 
 
-_Objective = Callable[[Tensors], tuple[Tensor, Tensor]]
+_Outcome = tuple[Tensor, Tensors]
+_Objective = Callable[[Tensors], _Outcome]
 
 
-def _by_transform(loss_of: _Objective, trained: Tensors) -> tuple[Tensors, tuple[Tensor, Tensor]]:
+def _by_transform(loss_of: _Objective, trained: Tensors) -> tuple[Tensors, _Outcome]:
     return torch.func.grad_and_value(loss_of, has_aux=True)(trained)
 
 
 @torch.enable_grad()
-def _by_autograd(loss_of: _Objective, trained: Tensors) -> tuple[Tensors, tuple[Tensor, Tensor]]:
+def _by_autograd(loss_of: _Objective, trained: Tensors) -> tuple[Tensors, _Outcome]:
     trained = {name: value.detach().requires_grad_() for name, value in trained.items()}
-    loss, errors = loss_of(trained)
+    loss, others = loss_of(trained)
     gradients = torch.autograd.grad(loss, list(trained.values()), materialize_grads=True)
-    return dict(zip(trained, gradients, strict=True)), (loss.detach(), errors)
+    return dict(zip(trained, gradients, strict=True)), (loss.detach(), others)

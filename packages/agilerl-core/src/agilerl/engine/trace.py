@@ -13,10 +13,14 @@ from agilerl.engine.torch_private import intercepting, writes_in_place
 
 aten = torch.ops.aten
 _WITHOUT_WRITING: dict[Any, Callable[..., Tensor]] = {
-    aten.logical_and_.default: lambda x, y: x.logical_and(y).to(x.dtype),
+    aten.add_.Tensor: aten.add.Tensor,
+    aten.copy_.default: aten.copy.default,
+    aten.logical_and_.default: torch.logical_and,
     aten.masked_fill_.Scalar: aten.masked_fill.Scalar,
+    aten.mul_.Tensor: aten.mul.Tensor,
+    aten.relu_.default: aten.relu.default,
 }
-"""What the gradients of `clamp` and `minimum` write with. It spares importing `functionalize`."""
+"""The commonest operators that write in place. This spares importing `functionalize`."""
 
 
 class ImpureError(RuntimeError):
@@ -81,11 +85,11 @@ class _Recorder:
     def _dispatch(self, func: Any, args: Any, kwargs: Any) -> object:
         with self._mode:  # `decompose` takes apart an operator that is only a name for others
             result = self._rewrites.get(func, func.decompose)(*args, **kwargs)
-        if result is not NotImplemented:
+        if result is not NotImplemented and self._is_faithful(func, args, kwargs, result):
             return result
         if func in _WITHOUT_WRITING and self._is_sole(args[0]):
             with self._mode:
-                result = _WITHOUT_WRITING[func](*args, **kwargs)
+                result = _WITHOUT_WRITING[func](*args, **kwargs).to(args[0].dtype)
             self._nodes[args[0]] = self._nodes[result]
             return func(*args, **kwargs)
         # A tensor that the function makes from numbers must be a new one in every call.
@@ -106,6 +110,16 @@ class _Recorder:
             self._nodes[part] = self._graph.call_function(operator.getitem, (node, i))
             self._varying |= {self._nodes[part]} if node in self._varying else set()
         return result
+
+    def _is_faithful(self, func: Any, args: Any, kwargs: Any, result: Any) -> bool:
+        """Whether a rewrite's results have the shapes and types of the operator's own."""
+        if func not in self._rewrites:
+            return True
+        pairs = ([x] if isinstance(x, Tensor) else x for x in (func(*args, **kwargs), result))
+        return all(
+            a is None or b is None or (a.shape, a.dtype) == (b.shape, b.dtype)
+            for a, b in zip(*pairs, strict=True)
+        )
 
     def _is_sole(self, tensor: Tensor) -> bool:
         """Whether the function made it, and nothing else shares its memory."""

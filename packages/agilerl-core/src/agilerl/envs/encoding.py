@@ -78,15 +78,15 @@ class Leaf:
     def is_known(self, raw: Tensor) -> bool:
         return not self._categories or bool((self(raw).sum(1) == len(self._categories)).all())
 
-    def __call__(self, raw: Tensor) -> Tensor:
+    def __call__(self, raw: Tensor, traced: bool = False) -> Tensor:
         """[..., *shape] to floats: [N, width], or [N, channels, height, width]."""
         if self.is_image:
             raw = raw.reshape(-1, *self.shape)
             if self._arrange:  # a stack of colour frames becomes more channels
                 raw = raw.movedim(-1, -3) if self._channels_last else raw
                 raw = raw.reshape(raw.shape[0], -1, *raw.shape[-2:])
-                if raw.stride(1) != 1 and self.is_large:
-                    # Convolutions are quicker with channels last in memory, and bytes move faster.
+                if raw.stride(1) != 1 and self.is_large and not traced:
+                    # Torch convolves faster with channels last in memory, and bytes move faster.
                     raw = torch.stack(raw.unbind(1), -1).movedim(-1, 1)
             return raw.to(torch.float32, copy=True).mul_(self._scale)
         if raw.ndim != 2 or len(self.shape) != 1:
@@ -178,13 +178,16 @@ class Encoding:
             if leaf.features
         ]
 
-    def __call__(self, raw: Mapping[str, Tensor], scales: Tensor | None = None) -> Any:
+    def __call__(
+        self, raw: Mapping[str, Tensor], scales: Tensor | None = None, traced: bool = False
+    ) -> Any:
         """`scales` is [5, features]: each feature's shift and factor, the limit at which it is
-        clipped, and the end and slope of a flatter stretch beyond that limit.
+        clipped, and the end and slope of a flatter stretch beyond that limit. If this is `traced`,
+        images keep their layout in memory.
         """
         encoded, start = {}, 0
         for path, leaf in self.leaves.items():
-            x = leaf(raw[path])
+            x = leaf(raw[path], traced)
             if scales is not None and leaf.features:
                 end = start + leaf.features
                 columns = scales if leaf.features == self.features else scales[:, start:end]

@@ -52,8 +52,6 @@ class EvolvableModule(nn.Module):
     `template` methods unless it states `padded_sizes` again.
     """
     is_template = False
-    example_inputs: tuple[Inputs, ...] | None = None
-    """Arguments of `forward`, on which a user's class is tested before it is stacked."""
     listener: Callable[[Change], None] | None = None
     """Set by the agent that owns this module, so that its target and optimiser follow."""
 

@@ -7,7 +7,7 @@ per-member `constants`. So a block that is made of these layers is written only 
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Self
 
 import numpy as np
@@ -369,6 +369,11 @@ def _padded_norm(x: Tensor, gain: Tensor, shift: Tensor, constants: Mapping[str,
     y = _features_first(x) - centre
     y = y * torch.rsqrt(mean(y * y) + constants["eps"])
     return _features_last(y * gain[:, None] + shift[:, None], x.shape)
+
+
+def corner(shape: Iterable[int]) -> tuple[slice, ...]:
+    """The index of a tensor's leading part of this shape."""
+    return tuple(slice(size) for size in shape)
 
 
 def pad_to(x: Tensor, *shape: int) -> Tensor:

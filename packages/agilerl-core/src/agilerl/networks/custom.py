@@ -1,10 +1,16 @@
 """A user's own module: what a state can hold of it, and whether a template computes it."""
 
 import copy
+import functools
+import hashlib
 import inspect
+import itertools
+import operator
 import random
+import re
 import sys
 import types
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
@@ -19,10 +25,14 @@ from agilerl.protocols import State
 
 _SCALARS = (bool, int, float, str, bytes, type(None), np.generic, torch.dtype, torch.device)
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
-_BOOKKEEPING = {"training", "listener", "is_template", "example_inputs", "_agilerl_origin"}
+_INPUTS, _ORIGIN, _COPY = "_agilerl_inputs", "_agilerl_origin", "copy_of"
+_BOOKKEEPING = {"training", "listener", "is_template", _INPUTS, _ORIGIN}
 _LIBRARIES = {"agilerl", "gymnasium", "numpy", "torch", *sys.stdlib_module_names} - {"__main__"}
-_ROWS = 3
+_ROWS = 5
 """In a trial batch."""
+
+Traced = Callable[..., tuple[Tensor, dict[str, Tensor]]]
+"""`traced(acting, parameters and buffers, *inputs)` to the output, and the buffers afterwards."""
 
 
 class NotStackableError(Exception):
@@ -45,8 +55,8 @@ def rebuild(present: nn.Module, saved: Mapping[str, State]) -> nn.Module:
     """A new module like `present`, in the `saved` architectures."""
     if "" in saved:
         module = type(present)(**saved[""])
-        if isinstance(present, EvolvableModule) and present.example_inputs is not None:
-            note_inputs(module, present.example_inputs)
+        if (inputs := example_inputs(present)) is not None:
+            note_inputs(module, inputs)
         return module
     module = copy.deepcopy(present)
     for path, init in saved.items():
@@ -55,9 +65,12 @@ def rebuild(present: nn.Module, saved: Mapping[str, State]) -> nn.Module:
 
 
 def note_inputs(module: nn.Module, inputs: tuple[Inputs, ...]) -> None:
-    """Give an evolvable module `example_inputs` of these shapes. They take no memory."""
-    if isinstance(module, EvolvableModule):
-        module.example_inputs = _map(lambda x: x.new_zeros(()).expand(x.shape), inputs)
+    """Keep the shapes of its arguments, to test it on. They take no memory."""
+    vars(module)[_INPUTS] = _map(lambda x: x.new_zeros(()).expand(x.shape), inputs)
+
+
+def example_inputs(module: nn.Module) -> tuple[Inputs, ...] | None:
+    return vars(module).get(_INPUTS)
 
 
 def _map(function: Callable[[Tensor], Tensor], inputs: tuple[Inputs, ...]) -> tuple[Inputs, ...]:
@@ -67,6 +80,37 @@ def _map(function: Callable[[Tensor], Tensor], inputs: tuple[Inputs, ...]) -> tu
         return {k: visit(v) for k, v in x.items()} if isinstance(x, dict) else tuple(map(visit, x))
 
     return tuple(map(visit, inputs))
+
+
+# A module that describes no template has a copy of itself as one, which holds only its equals.
+
+
+def template_args(module: nn.Module) -> State:
+    if isinstance(module, EvolvableModule) and (args := module.template_args()) is not None:
+        return args
+    if any(key.endswith("hooks") and x for p in module.modules() for key, x in vars(p).items()):
+        raise NotStackableError("it has hooks")
+    text = re.sub(r" at 0x\w+", "", repr(python_state(module)))
+    return {_COPY: hashlib.sha256(text.encode()).hexdigest()}
+
+
+def is_copied(args: State) -> bool:
+    return _COPY in args
+
+
+def merge_template_args(module: nn.Module, a: State, b: State) -> State | None:
+    if is_copied(a) or is_copied(b) or not isinstance(module, EvolvableModule):
+        return a if a == b else None
+    return module.merge_template_args(a, b)
+
+
+def build_template(module: nn.Module, args: State) -> nn.Module:
+    if is_copied(args) or not isinstance(module, EvolvableModule):
+        twin = copy.deepcopy(module).cpu()
+        for part, key in itertools.product(twin.modules(), (_INPUTS, _ORIGIN)):
+            vars(part).pop(key, None)
+        return twin
+    return module.build_template(args)
 
 
 # A trace keeps only tensor operations. Whatever else `forward` reads or does is frozen into it.
@@ -148,50 +192,86 @@ def _as_data(value: object, describe: Callable[[object], object]) -> object:
         return sorted(map(repr, value))
     if isinstance(value, np.ndarray):
         return value.tolist()
+    if isinstance(value, weakref.ref):
+        return describe(value())
     if isinstance(value, spaces.Space):
         return repr(value)
     raise NotStackableError(f"it uses a {type(value).__name__} that is no parameter or buffer")
 
 
-def compare_with_template(
-    module: nn.Module, example: tuple[Inputs, ...], stacked: Callable[..., Tensor]
-) -> None:
-    """Refuse unless `stacked(tensors, *inputs)` has the outputs and gradients of `module`.
+def compare_with_template(module: nn.Module, example: tuple[Inputs, ...], traced: Traced) -> None:
+    """Refuse unless `traced` does what `module` does.
 
-    `tensors` are the parameters and buffers. The module runs in training mode, on a batch, and its
-    weights are overwritten. `stacked` runs under `vmap`, a row at a time, which fails if it
-    branches on a tensor's value.
+    The module's weights are overwritten. `traced` runs under `vmap`, which fails if it branches on
+    a tensor's value: on a batch as in an update, and then a row at a time as in acting.
     """
-    parameters = dict(module.train().requires_grad_().named_parameters())
+    parameters = dict(module.requires_grad_().named_parameters())
+    if any(parameter.dtype != torch.float32 for parameter in parameters.values()):
+        raise NotStackableError("its parameters are not all float32")
     with torch.no_grad():
         for parameter in parameters.values():  # so that no layer of zeros hides a difference
             parameter.add_(0.1 * torch.randn_like(parameter))
     inputs = _map(lambda x: torch.rand(_ROWS, *x.shape[1:]).to(x.dtype), example)
 
-    before = _side_effects(module, inputs)
-    expected = module(*inputs)
+    def repeated(rows: int) -> dict[str, Tensor]:
+        tensors = parameters | dict(module.named_buffers())
+        return {name: torch.stack([x.detach()] * rows) for name, x in tensors.items()}
+
+    given = repeated(1)
+    expected = _checked_call(module, inputs)
+    weights = [given[name].requires_grad_() for name in parameters]
+    update = torch.vmap(functools.partial(traced, False))
+    actual, buffers = update(given, *_map(lambda x: x[None], inputs))
+    direction = torch.randn_like(expected)
+    gradients = [
+        torch.autograd.grad(y, x, direction, materialize_grads=True)
+        for y, x in ((actual[0], weights), (expected, [*parameters.values()]))
+    ]
+    new = repeated(1)
+    pairs = [(actual[0], expected), tuple(torch.cat([x.flatten() for x in g]) for g in gradients)]
+    pairs += [(value.double(), new[name].double()) for name, value in buffers.items()]
+    if not all(_are_close(*pair) for pair in pairs):
+        raise NotStackableError("its outputs, gradients or buffers depend on padding")
+
+    act = torch.vmap(functools.partial(traced, True))
+    actual, _ = act(repeated(_ROWS), *_map(lambda x: x[:, None], inputs))
+    if not _are_close(actual[:, 0], _evaluated(module, inputs)):
+        raise NotStackableError("in evaluation mode it mixes the rows of a batch")
+
+
+@torch.no_grad()
+def _evaluated(module: nn.Module, inputs: tuple[Inputs, ...]) -> Tensor:
+    """Acting must leave the buffers alone. Torch refuses any write to those of inference mode."""
+    with torch.inference_mode():
+        for part in module.modules():
+            for name, buffer in part.named_buffers(recurse=False):
+                setattr(part, name, buffer.clone())
+    buffers = list(module.buffers())
+    try:
+        output = _checked_call(module.eval(), inputs)
+    except RuntimeError as error:
+        raise NotStackableError(f"in evaluation mode it writes to a buffer ({error})") from None
+    if not all(map(operator.is_, buffers, module.buffers())):
+        raise NotStackableError("in evaluation mode it replaces a buffer")
+    return output
+
+
+def _are_close(found: Tensor, expected: Tensor) -> bool:
+    return found.shape == expected.shape and bool(
+        (found - expected).norm() <= 1e-4 * expected.norm()
+    )
+
+
+def _checked_call(module: nn.Module, inputs: tuple[Inputs, ...]) -> Tensor:
+    before, output = _side_effects(module, inputs), module(*inputs)
     if _side_effects(module, inputs) != before:
         raise NotStackableError("its forward pass draws random numbers or has side effects")
-
-    rows = {k: p.detach().expand(_ROWS, *p.shape).requires_grad_() for k, p in parameters.items()}
-    buffers = {name: value.expand(_ROWS, *value.shape) for name, value in module.named_buffers()}
-    actual = torch.vmap(stacked)(rows | buffers, *_map(lambda x: x[:, None], inputs))[:, 0]
-    direction = torch.randn_like(expected)
-    wanted = torch.autograd.grad(
-        expected, [*parameters.values()], direction, materialize_grads=True
-    )
-    by_row = torch.autograd.grad(actual, [*rows.values()], direction, materialize_grads=True)
-    gradient = torch.cat([value.sum(0).flatten() for value in by_row])
-    for a, b in ((actual, expected), (gradient, torch.cat([value.flatten() for value in wanted]))):
-        if not (a - b).norm() <= 1e-4 * b.norm():
-            raise NotStackableError(
-                "its outputs or gradients depend on padding, on training mode or on other rows"
-            )
+    return output
 
 
 def _side_effects(module: nn.Module, inputs: Inputs) -> object:
+    """All but those on its buffers."""
     _, *numpy_state = np.random.get_state()  # noqa: NPY002
-    tensors = [torch.get_rng_state(), *module.parameters(), *module.buffers()]
-    tensors += flatten(inputs).values()
+    tensors = [torch.get_rng_state(), *module.parameters(), *flatten(inputs).values()]
     values = [np.asarray(x).tobytes() for x in (*numpy_state, *(t.detach() for t in tensors))]
     return python_state(module), outside_state(module), random.getstate(), values

@@ -23,7 +23,13 @@ from agilerl.modules.base import EvolvableModule, Inputs, Keywords, mutation
 from agilerl.modules.block import MAX_WIDTH, Block, draw_count, remaining_units, weakest_units
 from agilerl.modules.converted import MakeEvolvable
 from agilerl.modules.init import seed_or_draw
-from agilerl.networks.custom import architectures, full_name
+from agilerl.networks.custom import (
+    architectures,
+    build_template,
+    full_name,
+    merge_template_args,
+    template_args,
+)
 from agilerl.protocols import State
 
 BLOCKS: dict[str, type[Block]] = {
@@ -157,25 +163,23 @@ class EncoderHead(EvolvableModule):
         return self.head(latent.flatten(0, 1)), state
 
     @property
-    def _parts(self) -> dict[str, EvolvableModule]:
+    def _parts(self) -> dict[str, nn.Module]:
         return {name: part for name in _PARTS if (part := getattr(self, name)) is not None}
 
-    def template_args(self) -> State | None:
-        if not all(isinstance(part, EvolvableModule) for part in self._parts.values()):
-            return None
-        parts = {name: part.template_args() for name, part in self._parts.items()}
+    def template_args(self) -> State:
+        parts = {name: template_args(part) for name, part in self._parts.items()}
         kinds = {name: type(part).__name__ for name, part in self._parts.items()}
         fixed = {"kinds": kinds, "form": list(self.input_format)}
-        return None if None in parts.values() else parts | fixed
+        return parts | fixed
 
     def merge_template_args(self, a: State, b: State) -> State | None:
         if (a["kinds"], a["form"]) != (b["kinds"], b["form"]):
             return None
-        parts = {n: part.merge_template_args(a[n], b[n]) for n, part in self._parts.items()}
+        parts = {n: merge_template_args(part, a[n], b[n]) for n, part in self._parts.items()}
         return None if None in parts.values() else a | parts
 
     def build_template(self, args: State) -> "EncoderHead":
-        parts = {name: part.build_template(args[name]) for name, part in self._parts.items()}
+        parts = {name: build_template(part, args[name]) for name, part in self._parts.items()}
         encoder, memory, head = parts.get("encoder"), parts.get("memory"), parts["head"]
         template = EncoderHead(encoder, head, 1, MAX_WIDTH, memory, args["form"])
         # Parameters are stacked in this order, on which the rounding of a gradient's norm depends.

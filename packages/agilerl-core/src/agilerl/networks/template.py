@@ -18,14 +18,21 @@ from torch import Tensor, nn
 from agilerl.envs.randomness import own_randomness
 from agilerl.errors import UsageError
 from agilerl.modules.base import EvolvableModule
-from agilerl.modules.layers import Activation, Layer, pad_to
+from agilerl.modules.layers import Activation, Layer, corner, pad_to
 from agilerl.networks.custom import (
     NotStackableError,
+    build_template,
     compare_with_template,
+    example_inputs,
+    is_copied,
+    merge_template_args,
     outside_state,
     python_state,
+    template_args,
 )
+from agilerl.networks.encoder_head import EncoderHead
 from agilerl.networks.state import STORED_NAMES
+from agilerl.networks.traceable import TraceableLayers
 from agilerl.protocols import State
 
 _log = logging.getLogger("agilerl")
@@ -41,24 +48,31 @@ class Outline(TypedDict):
     """By path, those that any member has."""
     outside: list[str]
     """The `outside_state` of each module of a user's class."""
+    training: list[str]
+    """The paths of the parts of those that are in training mode."""
 
 
 class Template:
-    def __init__(self, module: EvolvableModule, outline: Outline) -> None:
+    def __init__(self, module: nn.Module, outline: Outline) -> None:
         self.module, self.outline = module, outline
         self.shapes = {name: tuple(value.shape) for name, value in module.named_parameters()}
-        self.has_buffers = any(True for _ in module.buffers())
+        self.is_custom = bool(outline["outside"])
+        self.buffers = [name for name, _ in module.named_buffers()]
+        """Updates may change them, as batch normalisation does."""
         self._verified: dict[tuple[str, str], object] = {}
         """By a user's module's path and `init_dict`: its `python_state`, or why it is refused."""
 
     @staticmethod
     def around(members: Sequence[nn.Module], previous: Outline | None = None) -> "Template | None":
         """The smallest one for these members and a `previous` one's, or None if there is none."""
-        first, custom = members[0], [_custom_modules(member) for member in members]
-        kinds = [[type(m), *map(type, c.values())] for m, c in zip(members, custom, strict=True)]
-        if not isinstance(first, EvolvableModule) or kinds.count(kinds[0]) < len(kinds):
-            return None
+        first, custom = members[0], [{"": members[0]}]
         try:
+            custom = [_custom_modules(member) for member in members]
+            kinds = [
+                [type(m), *map(type, c.values())] for m, c in zip(members, custom, strict=True)
+            ]
+            if kinds.count(kinds[0]) < len(kinds):
+                return None
             outlines = [*map(_outline, members, custom), *([previous] if previous else [])]
             if (outline := _merged(first, outlines)) is None:
                 return None
@@ -92,8 +106,11 @@ class Template:
                 constants[path] = torch.tensor(index)
         return {name: value.cpu() for name, value in constants.items()}
 
-    def bind(self, tensors: Mapping[str, Tensor]) -> EvolvableModule:
-        """A copy of the module that uses these padded parameters and `constants` as its own."""
+    def bind(self, tensors: Mapping[str, Tensor], acting: bool = False) -> nn.Module:
+        """A copy of the module that uses these padded parameters and `constants` as its own.
+
+        If it `is_custom`, call it within `TraceableLayers`.
+        """
         replaced = [*self.module.named_parameters(), *self.module.named_buffers()]
         bound = copy.deepcopy(self.module, {id(old): tensors[name] for name, old in replaced})
         constants: dict[str, dict[str, Tensor]] = {}
@@ -106,13 +123,11 @@ class Template:
                 layer.constants = constants.get(path, {})
         for path, activation in _activations(bound):
             activation.index = tensors.get(path)
-        return bound
+        return bound.eval() if acting else bound
 
-    def _verify(self, path: str, module: EvolvableModule) -> None:
+    def _verify(self, path: str, module: nn.Module) -> None:
         """Refuse a user's module unless the template's part at `path` computes the same."""
-        if module.example_inputs is None:
-            raise NotStackableError("it has no example_inputs to be tested on")
-        key = path, json.dumps(module.init_dict)
+        key = path, json.dumps(template_args(module))
         if key not in self._verified:
             try:
                 with own_randomness([0]), torch.enable_grad(), warnings.catch_warnings():
@@ -125,31 +140,41 @@ class Template:
         if python_state(module) != verdict:
             raise NotStackableError("it has attributes or hooks that init_dict does not rebuild")
 
-    def _try_out(self, path: str, module: EvolvableModule) -> object:
+    def _try_out(self, path: str, module: nn.Module) -> object:
         """Test a new module of this architecture. Returns its `python_state`."""
-        part, rebuilt = self.module.get_submodule(path), type(module)(**module.init_dict)
-        assert isinstance(part, EvolvableModule) and module.example_inputs is not None
+        if (inputs := example_inputs(module)) is None:
+            raise NotStackableError("the shapes of its inputs are not known")
+        part, rebuilt = self.module.get_submodule(path), copy.deepcopy(module).cpu()
+        if isinstance(module, EvolvableModule) and not is_copied(template_args(module)):
+            rebuilt = type(module)(**module.init_dict)
+        for name, layer in rebuilt.named_modules():
+            layer.training = module.get_submodule(name).training
         template, state = Template(part, self.outline), python_state(rebuilt)
         like = dict([*part.named_parameters(), *part.named_buffers()])
         fixed = {name: torch.zeros(shape) for name, shape in template.shapes.items()}
         fixed |= template.constants(rebuilt)
 
-        def stacked(tensors: Mapping[str, Tensor], *inputs: Tensor) -> Tensor:
-            padded = {name: pad_to(value, *like[name].shape) for name, value in tensors.items()}
-            return template.bind(fixed | padded)(*inputs)
+        def traced(
+            acting: bool, tensors: Mapping[str, Tensor], *inputs: Tensor
+        ) -> tuple[Tensor, dict[str, Tensor]]:
+            padded = {name: pad_to(x, *like[name].shape).clone() for name, x in tensors.items()}
+            with TraceableLayers():
+                output = (bound := template.bind(fixed | padded, acting))(*inputs)
+            buffers = ((name, x) for name, x in bound.named_buffers() if name in tensors)
+            return output, {name: x[corner(tensors[name].shape)] for name, x in buffers}
 
-        compare_with_template(rebuilt, module.example_inputs, stacked)
+        compare_with_template(rebuilt, inputs, traced)
         return state
 
 
-def _custom_modules(network: nn.Module) -> dict[str, EvolvableModule]:
-    """By path, the network if it is of a user's class, or else any such encoder of it."""
-    parts = network.named_children() if type(network) in STORED_NAMES else [("", network)]
-    return {
-        path: part
-        for path, part in parts
-        if isinstance(part, EvolvableModule) and type(part) not in STORED_NAMES
-    }
+def _custom_modules(network: nn.Module) -> dict[str, nn.Module]:
+    """By path, the network if it is a user's, or else any such encoder of it."""
+    parts = dict(network.named_children()) if type(network) is EncoderHead else {"": network}
+    return {path: part for path, part in parts.items() if not _is_built_in(part)}
+
+
+def _is_built_in(module: nn.Module) -> bool:
+    return type(module) in STORED_NAMES and not is_copied(template_args(module))
 
 
 def _activations(network: nn.Module) -> Iterator[tuple[str, Activation]]:
@@ -159,27 +184,28 @@ def _activations(network: nn.Module) -> Iterator[tuple[str, Activation]]:
                 yield f"{path}.{name}", value
 
 
-def _outline(member: nn.Module, custom: Mapping[str, EvolvableModule]) -> Outline | None:
-    if not isinstance(member, EvolvableModule) or (args := member.template_args()) is None:
-        return None
+def _outline(member: nn.Module, custom: Mapping[str, nn.Module]) -> Outline:
+    parts = (item for path, module in custom.items() for item in module.named_modules(prefix=path))
     return Outline(
-        args=json.loads(json.dumps(args)),  # as a stored one will be, with lists for tuples
+        args=json.loads(json.dumps(template_args(member))),  # as a stored one, without tuples
+        training=[path for path, part in parts if part.training],
         activations={path: [activation.name] for path, activation in _activations(member)},
         outside=[outside_state(module) for module in custom.values()],
     )
 
 
-def _merged(member: EvolvableModule, outlines: Sequence[Outline | None]) -> Outline | None:
+def _merged(member: nn.Module, outlines: Sequence[Outline | None]) -> Outline | None:
     def merge(a: Outline | None, b: Outline | None) -> Outline | None:
-        if a == b or a is None or b is None or a["outside"] != b["outside"]:
+        if a == b or a is None or b is None:
             return a if a == b else None
-        if (args := member.merge_template_args(a["args"], b["args"])) is None:
+        alike = (a["outside"], a["training"]) == (b["outside"], b["training"])
+        if not alike or (args := merge_template_args(member, a["args"], b["args"])) is None:
             return None
         activations = {
             path: sorted({*a["activations"].get(path, ()), *b["activations"].get(path, ())})
             for path in a["activations"] | b["activations"]
         }
-        return Outline(args=args, activations=activations, outside=a["outside"])
+        return a | {"args": args, "activations": activations}
 
     return functools.reduce(merge, outlines)
 
@@ -187,7 +213,7 @@ def _merged(member: EvolvableModule, outlines: Sequence[Outline | None]) -> Outl
 _templates: dict[object, Template] = {}
 
 
-def _cached(member: EvolvableModule, outline: Outline, kinds: Sequence[type]) -> Template:
+def _cached(member: nn.Module, outline: Outline, kinds: Sequence[type]) -> Template:
     key = *kinds, json.dumps(outline, sort_keys=True)
     if (template := _templates.get(key)) is None:
         if len(_templates) >= _CACHE_SIZE:
@@ -196,12 +222,13 @@ def _cached(member: EvolvableModule, outline: Outline, kinds: Sequence[type]) ->
     return template
 
 
-def _build(member: EvolvableModule, outline: Outline) -> EvolvableModule:
+def _build(member: nn.Module, outline: Outline) -> nn.Module:
     with own_randomness([0]):
-        module = member.build_template(outline["args"]).eval()
+        module = build_template(member, outline["args"])
     for parameter in module.parameters():  # only the shapes are needed
         parameter.data = parameter.new_zeros(()).expand(parameter.shape)
-    for part in module.modules():
+    for path, part in module.named_modules():
+        part.training = path in outline["training"]
         if isinstance(part, EvolvableModule):
             part.is_template = True
     for path, activation in _activations(module):
@@ -211,7 +238,9 @@ def _build(member: EvolvableModule, outline: Outline) -> EvolvableModule:
 
 
 @functools.lru_cache(_CACHE_SIZE)
-def _note_refusal(kind: type[EvolvableModule], reason: str) -> None:
+def _note_refusal(kind: type, reason: str) -> None:
     """Once. It is a warning only for a class that was written to be stacked."""
-    level = logging.WARNING if kind.padded_sizes else logging.DEBUG
+    level = (
+        logging.WARNING if issubclass(kind, EvolvableModule) and kind.padded_sizes else logging.INFO
+    )
     _log.log(level, "%s cannot be stacked, so it trains plain: %s", kind.__name__, reason)

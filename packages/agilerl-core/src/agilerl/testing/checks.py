@@ -132,7 +132,7 @@ def check_engines(
                 list(map(_weights, clones)),
                 population.evaluate(members, 4, "score", []),
             )
-            stacked = path == "plain" or engine.outline is not None
+            stacked = path == "plain" or engine.outlines
             _require(stacked and engine.path == path, f"It cannot run on the {path} path.")
     plain_weights, plain_scores = results.pop("plain")
     for path, (weights, scores) in results.items():

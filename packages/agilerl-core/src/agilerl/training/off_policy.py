@@ -20,9 +20,9 @@ from agilerl.data.datasets import Context, read_dataset
 from agilerl.data.priorities import PrioritizedSampler
 from agilerl.data.replay import ReplayStorage, row_bytes
 from agilerl.engine.engine import Engine
-from agilerl.engine.learner import corner
 from agilerl.envs.vec import Array, Step, VecEnv
 from agilerl.errors import UsageError, truth
+from agilerl.modules.layers import corner
 from agilerl.protocols import Purpose, Setup, Share, State
 from agilerl.training.collector import Collector, Explorer, QuotaSchedule, ReplayWriter, example_row
 from agilerl.training.evaluation import Watcher
@@ -101,7 +101,7 @@ class OffPolicyPopulation(EpisodicPopulation[OffPolicyAlgorithm]):
             size = setup.manifest["replay_buffer"].get("max_size") or min(_REPLAY_ROWS, fitting)
             population = cls(
                 members,
-                envs.open_training(),
+                envs.open_training(beside_updates=True),
                 ReplayStorage(size, members[0].device),
                 evaluation_envs=envs.evaluation,
                 learning_delay=setup.manifest["training"]["learning_delay"],

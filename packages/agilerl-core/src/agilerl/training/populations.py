@@ -72,7 +72,8 @@ class EnginePopulation(Generic[Member]):
         self._shared_rows = 0  # the replay's counter at the last `merge`
 
     def resolved(self) -> dict[str, dict[str, object]]:
-        threads = self.threads or choose_threads([member.learner for member in self.members])
+        learners = [member.learner for member in self.members]
+        threads = self.threads or choose_threads(self.engine.path, learners)
         return {"training": {"engine": self.engine.path, "threads": threads}}
 
     def needs_errors(self) -> bool:
@@ -151,7 +152,7 @@ class EnginePopulation(Generic[Member]):
             "counts": [self.steps, self.evaluation_steps, self.updates],
             "rng": self.rng.bit_generator.state,
             "branch": list(self.branch_key),
-            "engine": {"path": self.engine.path, "outline": self.engine.outline},
+            "engine": {"path": self.engine.path, "outlines": self.engine.outlines},
             **({} if self._replay is None else {"memory": self._replay.in_pieces()}),
         }
 
@@ -161,7 +162,7 @@ class EnginePopulation(Generic[Member]):
         )
         self.rng.bit_generator.state, self.branch_key = state["rng"], state.get("branch", [])
         self.engine.path = state["engine"]["path"]
-        self.engine.outline = state["engine"]["outline"]
+        self.engine.outlines = list(state["engine"].get("outlines", ()))
         if self._replay is not None:
             self.replay_renumbered = not self._replay.restore(state["memory"])
             self._shared_rows = self._replay.counter
@@ -403,18 +404,26 @@ class RunEnvs:
         self.threads: int | None = setup.manifest["training"].get("threads")
         self._task, self._opened = setup.task, contextlib.ExitStack()
         self._local_count = max(1, math.ceil(round(self.count * setup.share, 6)))
-        self._kind = choose_vectorization(setup.task, environment["vectorization"], self.count)
-        tried = environment["vectorization"] == "auto" and self._kind != "native"
+        steps, self._automatic = (
+            setup.manifest["training"]["steps"],
+            environment["vectorization"] == "auto",
+        )
+        self._kind = choose_vectorization(
+            setup.task, environment["vectorization"], self.count, steps
+        )
+        tried = self._automatic and self._kind != "native"
         self.trial_steps = trial_steps(self.count) if tried else 0
         """Taken in choosing a vectorization."""
         wanted = max(min(self._local_count, EVALUATION_ENVS), 2 * setup.size) if setup.share else 1
-        self.evaluation = self._open(min(self.count, wanted), evaluation=True)
+        self.evaluation = self._open(min(self.count, wanted), self._kind, evaluation=True)
 
-    def open_training(self) -> VecEnv:
-        return self._open(self._local_count, evaluation=False)
+    def open_training(self, beside_updates: bool = False) -> VecEnv:
+        """Updates that run beside the environments already use the other cores."""
+        stays = beside_updates and self._automatic and self._kind == "shared"
+        return self._open(self._local_count, "sync" if stays else self._kind, evaluation=False)
 
-    def _open(self, count: int, evaluation: bool) -> VecEnv:
-        envs = make_vec_env(self._task, count, self._kind, evaluation=evaluation)
+    def _open(self, count: int, kind: str, evaluation: bool) -> VecEnv:
+        envs = make_vec_env(self._task, count, kind, evaluation=evaluation)
         self._opened.callback(envs.close)
         return envs
 

@@ -1,9 +1,9 @@
-"""Compiles one member's traced update to C++.
+"""Compiles one member's traced update to a table of calls of C++ kernels.
 
-A population's networks are small. At their sizes a BLAS call spends as long packing its operands as
-multiplying them, and torch's own compiler takes longer than the whole run. Here every shape is a
-constant and nothing is included, so the code builds in seconds and stays in the processor's cache.
+Torch's own compiler takes longer than many a run, and at a population's sizes its operators and
+BLAS spend much of their time around the arithmetic.
 
-`rewrites` reduces the traced operators to a few, `lowering` maps those to the loops of `program`,
-and `library` builds, keeps and calls the result.
+`rewrites` reduces the traced operators to a few. `lowering` maps those to the `steps` of a
+`program`: loops, and the `products` and other kernels of `cpp/`. `schedule` fuses the loops,
+`loops` writes them out, `compiler` builds them, and `library` links and runs the result.
 """

@@ -1,4 +1,7 @@
-"""Operators in terms of simpler ones, so that the lowering needs to know only a few."""
+"""Operators in terms of simpler ones, so that the lowering needs to know only a few.
+
+A rewrite returns NotImplemented for arguments that it does not cover.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -6,6 +9,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from agilerl.engine.codegen import pooling
 from agilerl.engine.torch_private import Operator, decompositions
 
 aten = torch.ops.aten
@@ -41,14 +45,29 @@ def rewrites() -> dict[Operator, Operator]:
         aten.argmax.default: _argmax,
         aten.constant_pad_nd.default: _pad,
         aten.gather.default: _gather,
+        aten.embedding.default: _embedding,
+        aten.embedding_dense_backward.default: _embedding_backward,
+        aten.max_pool2d_with_indices.default: pooling.max_pool,
+        aten.max_pool2d_with_indices_backward.default: pooling.max_pool_backward,
+        aten.avg_pool2d.default: pooling.average_pool,
+        aten.avg_pool2d_backward.default: pooling.average_pool_backward,
+        aten._adaptive_avg_pool2d.default: pooling.adaptive_pool,
+        aten._adaptive_avg_pool2d_backward.default: pooling.adaptive_pool_backward,
+        aten.bmm.default: _batched_product,
+        aten.linalg_vector_norm.default: _norm,
+        aten.var.correction: _variance,
         aten.isnan.default: lambda x: x != x,
         aten.max.dim: lambda x, *along: (x.amax(*along), _argmax(x, *along)),
+        aten.max.default: lambda x: x.amax(),
+        aten.min.default: lambda x: x.amin(),
+        aten.argmin.default: functools.partial(_argmax, extreme=torch.amin),
         aten.mean.default: lambda x: x.sum() / x.numel(),
         aten.mean.dim: _mean,
-        aten.min.dim: lambda x, *along: (x.amin(*along), _argmax(-x, *along)),
+        aten.min.dim: lambda x, *along: (x.amin(*along), _argmax(x, *along, extreme=torch.amin)),
         aten.native_layer_norm.default: _layer_norm,
         aten.native_layer_norm_backward.default: _layer_norm_backward,
         aten.scatter.src: functools.partial(_scatter, add=False),
+        aten.scatter.value: functools.partial(_scatter, add=False),
         aten.scatter_add.default: _scatter,
     }
 
@@ -107,10 +126,15 @@ def _positions(x: Tensor, dim: int) -> Tensor:
     return torch.arange(x.shape[dim]).view(-1, *[1] * (x.ndim - 1 - dim % x.ndim))
 
 
-def _argmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+def _argmax(
+    x: Tensor,
+    dim: int | None = None,
+    keepdim: bool = False,
+    extreme: Callable[..., Tensor] = torch.amax,
+) -> Tensor:
     if dim is None:
         x, dim = x.flatten(), 0
-    at_top = (x == x.amax(dim, keepdim=True)) | (x != x)
+    at_top = (x == extreme(x, dim, keepdim=True)) | (x != x)
     return torch.where(at_top, _positions(x, dim).int(), x.shape[dim]).amin(dim, keepdim).long()
 
 
@@ -118,19 +142,71 @@ def _gather(x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Te
     dim %= x.ndim
     x = x[tuple(slice(None if axis == dim else size) for axis, size in enumerate(index.shape))]
     chosen = index.int().unsqueeze(dim + 1) == _positions(x, dim).int()
-    return torch.where(chosen, x.unsqueeze(dim), 0).sum(dim + 1)
+    return torch.where(chosen, x.unsqueeze(dim), 0).sum(dim + 1).to(x.dtype)
 
 
-def _scatter(x: Tensor, dim: int, index: Tensor, source: Tensor, add: bool = True) -> Tensor:
+def _scatter(
+    x: Tensor, dim: int, index: Tensor, source: Tensor | float, add: bool = True
+) -> Tensor:
     dim %= x.ndim
+    covers = all(index.shape[axis] == x.shape[axis] for axis in range(x.ndim) if axis != dim)
+    if not covers or (not add and index.shape[dim] > 1):
+        return NotImplemented
+    if isinstance(source, Tensor):
+        source = source[tuple(map(slice, index.shape))].unsqueeze(dim + 1)
     chosen = index.int().unsqueeze(dim + 1) == _positions(x, dim).int()
-    arriving = torch.where(chosen, source.unsqueeze(dim + 1), 0).sum(dim)
+    arriving = torch.where(chosen, source, x.new_zeros(())).sum(dim).to(x.dtype)
     return x + arriving if add else torch.where(chosen.amax(dim), arriving, x)
 
 
-def _mean(x: Tensor, dims: list[int], keepdim: bool = False) -> Tensor:
+def _embedding(table: Tensor, indices: Tensor, *_: object) -> Tensor:
+    return table.index_select(0, indices.flatten()).view(*indices.shape, -1)
+
+
+def _embedding_backward(
+    gradient: Tensor, indices: Tensor, rows: int, padding: int, by_frequency: bool
+) -> Tensor:
+    if by_frequency:
+        return NotImplemented
+    indices, gradient = indices.flatten(), gradient.reshape(indices.numel(), -1)
+    gradient = gradient if padding < 0 else _fill(gradient, indices[:, None] == padding, 0)
+    return gradient.new_zeros(rows, gradient.shape[1]).index_add(0, indices, gradient)
+
+
+def _batched_product(a: Tensor, b: Tensor) -> Tensor:
+    """Small ones, as in attention over a few entities, vectorise along the batch."""
+    small = a.shape[1] * a.shape[2] * b.shape[2] <= 8192
+    return (a[..., None] * b[:, None]).sum(2) if small else NotImplemented
+
+
+def _norm(
+    x: Tensor,
+    order: float = 2,
+    dims: list[int] | None = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    if order not in (1, 2) or dtype not in (None, x.dtype):
+        return NotImplemented
+    return (x * x).sum(dims, keepdim).sqrt() if order == 2 else x.abs().sum(dims, keepdim)
+
+
+def _variance(
+    x: Tensor,
+    dims: list[int] | None = None,
+    *,
+    correction: float | None = None,
+    keepdim: bool = False,
+) -> Tensor:
+    centred = x - x.mean(dims, keepdim=True)
+    total = (centred * centred).sum(dims, keepdim)
+    return total / (x.numel() // total.numel() - (1 if correction is None else correction))
+
+
+def _mean(x: Tensor, dims: list[int] | None, keepdim: bool = False) -> Tensor:
     total = x.sum(dims, keepdim)
-    return total * (total.numel() / x.numel())
+    return total * (total.numel() / x.numel()) if x.numel() else NotImplemented
 
 
 def _layer_norm(
@@ -171,4 +247,4 @@ def _pad(x: Tensor, pad: Sequence[int], value: float = 0) -> Tensor:
         elif amount > 0:
             filler = x.new_full((*x.shape[:dim], amount, *x.shape[dim + 1 :]), value)
             x = torch.cat([x, filler] if after else [filler, x], dim)
-    return x
+    return x.clone()
