@@ -1,5 +1,6 @@
 """`nox` runs the checks and the tests. The other sessions are long, and run only when named."""
 
+import itertools
 import shutil
 import sys
 import tomllib
@@ -12,6 +13,8 @@ VERSION = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["
 CONSTRAINTS = ROOT / "constraints.txt"
 PEERS = ("2.7.1", "2.58.0")
 STABLE_BASELINES = "2.9.2"
+SBX = "0.28.0"
+MINATAR = "1.0.15"
 OPTUNA = "5.1.0"
 TRL = "1.20.0"
 VLLM = "0.32.0"
@@ -153,6 +156,25 @@ def throughput(session: nox.Session) -> None:
     """Time PPO and TD3 populations against Stable-Baselines3. About 12 minutes a repeat."""
     peer = _peer(session, "stable-baselines3", f"stable-baselines3=={STABLE_BASELINES}")
     session.run(sys.executable, "benchmarks/throughput.py", "--peer", peer, *session.posargs)
+
+
+@nox.session(venv_backend="venv")
+def real_speed(session: nox.Session) -> None:
+    """Time one agent at the sizes of real tasks, against SB3 and SBX. About half an hour."""
+    tasks = ("gymnasium[mujoco]", f"minatar=={MINATAR}")
+    peer = _peer(session, "sbx", f"stable-baselines3=={STABLE_BASELINES}", f"sbx-rl=={SBX}", *tasks)
+    session.install(_torch())
+    session.install("-c", str(CONSTRAINTS), "-e", ".", *tasks)
+    session.run("python", "benchmarks/real_speed.py", "--peer", peer, *session.posargs)
+
+
+@nox.session(python=False)
+def compilers(session: nox.Session) -> None:
+    """Compare compiled code with torch under GCC and Clang, for three generations of processor."""
+    files = [f"tests/core/test_{name}.py" for name in ("native", "torch_layers", "engine")]
+    for compiler, target in itertools.product(("g++", "clang++"), ("native", "haswell", "x86-64")):
+        variables = {"CXX": compiler if target == "native" else f"{compiler} -march={target}"}
+        session.run("pytest", "-m", "", *_WORKERS, *files, *session.posargs, env=variables)
 
 
 @nox.session(python=False)

@@ -17,12 +17,14 @@ import torch
 from quickstart_workload import BATCH, run
 
 PARTS = {
-    "Environment, training": "envs._group:Group.step envs._group:Group.reset",
-    "Acting and exploring": "training._collector:Collector.step",
-    "Storing and sampling": "training._collector:Recorder.flush training._sampler:Sampler.update",
-    "Updates, or waiting for them": "engine._rounds:NativeRounds.wait",
-    "Tracing and compiling": "engine._native.library:Library.__init__",
-    "Evaluation, without the environment": "training._episodic:EpisodicPopulation.evaluate",
+    "Environment, training": "envs.vec:VecEnv.step envs.vec:VecEnv.reset",
+    "Acting and exploring": "training.collector:Explorer.act",
+    "Storing and sampling": (
+        "training.collector:ReplayWriter.flush training.off_policy:ReplayUpdater.update"
+    ),
+    "Updates, or waiting for them": "engine.engine:Engine.catch_up",
+    "Tracing and compiling": "engine.codegen.library:Library.__init__",
+    "Evaluation, without the environment": "training.populations:EpisodicPopulation.evaluate",
 }
 ENVIRONMENT, *_, EVALUATION = PARTS
 WEIGHTS = 8 * 32 + 32 * 16 + 16 * 32 + 32 * 4
