@@ -24,6 +24,7 @@ _FLAGS = (
     "-std=c++17 -O2 -shared -fPIC -fopenmp-simd -ffp-contract=off -fno-math-errno "
     "-fno-trapping-math -fno-strict-aliasing"
 )
+_PARTS = {"core": ("threads", "vectors", "copies"), "products": ("vectors", "products")}
 _KERNELS_PER_LIBRARY = 12
 """The fewest that are worth another compiler process."""
 
@@ -35,16 +36,16 @@ class CompileError(Exception):
 class Compiler:
     def __init__(self, command: tuple[str, ...], folder: Path) -> None:
         self._command, self._folder = [*command[:1], *_flags(command[1:])], folder
-        self._threads = ThreadPoolExecutor(max(cores(), 2), "agilerl-compiler")
-        self._runtimes: dict[bool, Future[ctypes.CDLL]] = {}
+        self._threads = ThreadPoolExecutor(cores() + len(_PARTS), "agilerl-compiler")
+        self._runtimes: dict[tuple[str, bool], Future[ctypes.CDLL]] = {}
         self._kernels: dict[str, tuple[Future[ctypes.CDLL], str]] = {}
 
-    def runtime(self, bfloat16: bool) -> Future[ctypes.CDLL]:
-        """The kernels of `cpp/`. They are built in the background, while the caller traces."""
-        if bfloat16 not in self._runtimes:
-            source = _read("kernel", "threads", "vectors", "copies", "products")
-            self._runtimes[bfloat16] = self._start("#define BFLOAT16\n" * bfloat16 + source)
-        return self._runtimes[bfloat16]
+    def runtime(self, part: str, bfloat16: bool = False) -> Future[ctypes.CDLL]:
+        """A library of the headers in `cpp/`. It is built in the background."""
+        if (key := (part, bfloat16)) not in self._runtimes:
+            source = _read("kernel", *_PARTS[part])
+            self._runtimes[key] = self._start("#define BFLOAT16\n" * bfloat16 + source)
+        return self._runtimes[key]
 
     def kernels(self, bodies: Iterable[str]) -> dict[str, int]:
         """The address of a function for each body. Only those that are new are compiled."""

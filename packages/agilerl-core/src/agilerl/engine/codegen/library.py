@@ -49,7 +49,8 @@ class Library:
         bfloat16: bool = False,
     ) -> None:
         self._compiler, inputs = compiler(), leaves(examples)
-        self._exact, self._fast = self._compiler.runtime(False), self._compiler.runtime(bfloat16)
+        self._core, self._products = map(self._compiler.runtime, ("core", "products"))
+        self._rounding = self._compiler.runtime("products", bfloat16)  # all build while this traces
         stages = [Stage(stages)] if callable(stages) else stages
         self.scratch_bytes = self.work = 0
         """`work` is about the number of multiply-adds in one run."""
@@ -60,7 +61,7 @@ class Library:
         try:
             programs = [self._prepare(fused(lower(graph, inputs))) for graph in graphs]
             rows = self._link(stages, programs, inputs)
-            runtime = self._exact.result()
+            runtime = self._core.result()
         except Exception as error:
             cause = str(error).partition("\n")[0].strip()
             raise CompileError(f"Compiling failed ({cause})") from error
@@ -99,7 +100,8 @@ class Library:
 
     def _kernel(self, call: Call, arrays: int) -> int:
         if isinstance(kernel := call.kernel, str):
-            return address_of((self._fast if call.may_round else self._exact).result()[kernel])
+            products = self._rounding if call.may_round else self._products
+            return address_of((products if kernel == "product" else self._core).result()[kernel])
         failures = self.failures
 
         def guarded(addresses: Sequence[int], *_: object) -> None:

@@ -24,7 +24,7 @@ def rewrites() -> dict[Operator, Operator]:
         log_sigmoid_forward logsumexp mish mish_backward mse_loss mse_loss_backward mv sgn silu
         silu_backward smooth_l1_loss smooth_l1_loss_backward
     """
-    return decompositions([getattr(aten, name) for name in from_torch.split()]) | {
+    own: dict[Operator, Operator] = {
         **dict.fromkeys([aten.clamp.default, aten.clamp.Tensor], _clamp),
         **dict.fromkeys([aten.clamp_min.default, aten.clamp_min.Tensor], _clamp),
         **dict.fromkeys([aten.clamp_max.default, aten.clamp_max.Tensor], _at_most),
@@ -60,16 +60,17 @@ def rewrites() -> dict[Operator, Operator]:
         aten.max.dim: lambda x, *along: (x.amax(*along), _argmax(x, *along)),
         aten.max.default: lambda x: x.amax(),
         aten.min.default: lambda x: x.amin(),
-        aten.argmin.default: functools.partial(_argmax, extreme=torch.amin),
+        aten.argmin.default: _argmin,
         aten.mean.default: lambda x: x.sum() / x.numel(),
         aten.mean.dim: _mean,
-        aten.min.dim: lambda x, *along: (x.amin(*along), _argmax(x, *along, extreme=torch.amin)),
+        aten.min.dim: lambda x, *along: (x.amin(*along), _argmin(x, *along)),
         aten.native_layer_norm.default: _layer_norm,
         aten.native_layer_norm_backward.default: _layer_norm_backward,
         aten.scatter.src: functools.partial(_scatter, add=False),
         aten.scatter.value: functools.partial(_scatter, add=False),
         aten.scatter_add.default: _scatter,
     }
+    return decompositions([getattr(aten, name) for name in from_torch.split()]) | own
 
 
 def _clamp(
@@ -136,6 +137,10 @@ def _argmax(
         x, dim = x.flatten(), 0
     at_top = (x == extreme(x, dim, keepdim=True)) | (x != x)
     return torch.where(at_top, _positions(x, dim).int(), x.shape[dim]).amin(dim, keepdim).long()
+
+
+def _argmin(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    return _argmax(x, dim, keepdim, torch.amin)
 
 
 def _gather(x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
