@@ -21,7 +21,7 @@ from real_speed_workload import CASES
 CRITIC = "critic"
 HEADING = (
     "| Case | Fastest peer | Peer, µs | Further step, µs | Speed-up | Whole call, µs | Speed-up "
-    "| Aim | Share of the matrix rate |\n|---|---|---|---|---|---|---|---|---|"
+    "| Aim | Share of the best matrix rate | Rates, GFLOP/s |\n|---|---|---|---|---|---|---|---|---|---|"
 )
 run = functools.partial(measure, "real_speed")
 
@@ -41,7 +41,9 @@ def set_ups(name: str) -> list[dict[str, object]]:
     return found
 
 
-def row(name: str, options: argparse.Namespace, rate: float) -> str:
+def row(name: str, options: argparse.Namespace) -> str:
+    rates = run(sys.executable, side="rate")  # for each row, since a shared machine drifts
+    rate = max(rates.values())
     python = sys.executable if name == CRITIC else options.peer
     trials = [(run(python, case=name, **set_up), set_up) for set_up in set_ups(name)]
     first, fastest = min(trials, key=lambda trial: trial[0]["microseconds"])
@@ -61,6 +63,7 @@ def row(name: str, options: argparse.Namespace, rate: float) -> str:
     cells += [column(own, "further"), speed_up("further")]
     cells += [column(own, "microseconds"), speed_up("microseconds")]
     cells += [f"{CASES[name].target:g}" if name in CASES else "", span(shares, ".0%")]
+    cells.append(", ".join(f"{library} {value:.0f}" for library, value in rates.items()))
     return f"| {' | '.join(cells)} |"
 
 
@@ -77,11 +80,9 @@ def main() -> None:
     if options.repeats < 1 or not options.scale >= 0.1:
         parser.error("--repeats must be at least 1, and --scale at least 0.1")
 
-    rates = run(sys.executable, side="rate")
-    print("Matrix rates in GFLOP/s:", ", ".join(f"{k} {v:.0f}" for k, v in rates.items()))
-    print(f"\n{HEADING}", flush=True)
+    print(HEADING, flush=True)
     for name in options.case or [*CASES, CRITIC]:
-        print(row(name, options, max(rates.values())), flush=True)
+        print(row(name, options), flush=True)
 
 
 if __name__ == "__main__":
