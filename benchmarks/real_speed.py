@@ -21,7 +21,7 @@ from real_speed_workload import CASES
 CRITIC = "critic"
 HEADING = (
     "| Case | Fastest peer | Peer, µs | Further step, µs | Speed-up | Whole call, µs | Speed-up "
-    "| Aim | Share of the best matrix rate | Rates, GFLOP/s |\n|---|---|---|---|---|---|---|---|---|---|"
+    "| Aim | Share of the best matrix rate | Rates, GFLOP/s |\n" + "|---" * 10 + "|"
 )
 run = functools.partial(measure, "real_speed")
 
