@@ -3,6 +3,7 @@
 import itertools
 import shutil
 import sys
+import tempfile
 import tomllib
 from pathlib import Path
 
@@ -81,7 +82,8 @@ def newest(session: nox.Session) -> None:
     lines = CONSTRAINTS.read_text(encoding="utf-8").splitlines(keepends=True)
     pins.write_text("".join(line for line in lines if not line.startswith("torch==")))
     session.install("-c", str(pins), "-e", ".[dev]")
-    session.run("pytest", *_WORKERS, *session.posargs)
+    outside = {"TMPDIR": tempfile.gettempdir()}  # Ray refuses a folder within the environment
+    session.run("pytest", *_WORKERS, *session.posargs, env=outside)
 
 
 @nox.session(python=False)
