@@ -221,15 +221,10 @@ class Engine:
         for bucket, members in groups:
             networks = {}
             for name in learners[0].policy.networks:
-                modules, layout = (
-                    [learners[i].networks[name] for i in members],
-                    bucket.layouts[name],
-                )
+                modules = [learners[i].networks[name] for i in members]
+                layout = bucket.layouts[name]
                 flat = layout.pack([dict(module.named_parameters()) for module in modules])
-                constants = layout.constants(modules, learners[0].device)
-                # In the order of `Stack.constants`.
-                constants |= {key: constants.pop(key) for key in bucket.buffers(name)}
-                networks[name] = flat, constants
+                networks[name] = flat, layout.constants(modules, learners[0].device)
             scales = [learners[i].statistics()["observation_scales"] for i in members]
             weights.append(Weights(networks, torch.stack(scales)))
         self._programs.threads = self._threads if self._generates_code(learners[0]) else None

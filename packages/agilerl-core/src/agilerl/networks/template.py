@@ -89,12 +89,9 @@ class Template:
         return template
 
     def constants(self, member: nn.Module) -> dict[str, Tensor]:
-        """What `bind` needs beside the parameters, to compute exactly this member."""
+        """What `bind` needs beside the parameters, to compute this member. Buffers come last."""
         parts, buffers = dict(member.named_modules()), dict(member.named_buffers())
-        constants = {
-            name: pad_to(buffers[name], *like.shape) if name in buffers else torch.zeros_like(like)
-            for name, like in self.module.named_buffers()
-        }
+        constants = {}
         for path, layer in self.module.named_modules():
             if isinstance(layer, Layer):
                 for name, value in layer.member_constants(parts.get(path)).items():
@@ -104,6 +101,10 @@ class Template:
             if len(activation.options) > 1:
                 index = activation.options.index(chosen.get(path, activation).name)
                 constants[path] = torch.tensor(index)
+        constants |= {
+            name: pad_to(buffers[name], *like.shape) if name in buffers else torch.zeros_like(like)
+            for name, like in self.module.named_buffers()
+        }
         return {name: value.cpu() for name, value in constants.items()}
 
     def bind(self, tensors: Mapping[str, Tensor], acting: bool = False) -> nn.Module:

@@ -21,7 +21,6 @@ from agilerl.engine.codegen.steps import Call, Loop
 from agilerl.engine.codegen.values import Array, Buffer
 from agilerl.engine.trace import leaves, trace
 
-_Words = NDArray[np.int64]
 _Kernel = ctypes.CFUNCTYPE(
     None, ctypes.POINTER(ctypes.c_int64), ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64
 )
@@ -164,7 +163,7 @@ class Job:
         words = [steps.ctypes.data, len(steps), steps[:, 3].max(initial=0)]
         words += [self._inputs.ctypes.data, len(table), self.calls.ctypes.data]
         words += [self.owners.ctypes.data, rows, self._teams.data_ptr() * shares, 0]
-        self.words: _Words = np.array(words, np.int64)
+        self.words = np.array(words, np.int64)
 
     def rewind(self, owners: ArrayLike, calls: ArrayLike | None = None) -> None:
         """So that it can run again."""
