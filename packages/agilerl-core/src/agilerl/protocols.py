@@ -151,6 +151,14 @@ class Algorithm(Protocol):
     def save_checkpoint(self, path: str | os.PathLike[str]) -> None: ...
 
 
+@runtime_checkable
+class FollowsBudget(Protocol):
+    """A member with schedules."""
+
+    progress: float
+    """Before each generation, a run sets this to the share of its steps spent halfway through."""
+
+
 @dataclass(frozen=True)
 class Setup:
     """What a run asks of a new population."""
@@ -173,7 +181,9 @@ class Setup:
     below 1 on a worker, and 0 in the process that only directs workers.
     """
     defaults: frozenset[str] = frozenset()
-    """Which of `steps` and `evo_steps` the user left out, so that `resolved` may choose them."""
+    """What the user left out, so that `resolved` may choose it: any of `steps`, `evo_steps` and
+    the hyperparameters' names. It has `recipe` if the algorithm's may fill them in.
+    """
 
 
 class Trainable(Protocol):

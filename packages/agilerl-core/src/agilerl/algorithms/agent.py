@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from agilerl.algorithms.base import EvolvableAlgorithm, resolve_device
 from agilerl.algorithms.hyperparameter import Hyperparameter, declared
+from agilerl.algorithms.recipes import Problem, Recipe
 from agilerl.batch import Batch, Observation
 from agilerl.data.normalizer import Normalizer
 from agilerl.distributed import Ranks
@@ -25,7 +26,8 @@ from agilerl.envs.encoding import Encoding
 from agilerl.envs.masks import flat_mask, in_observation, key_in_space, mask_width
 from agilerl.envs.randomness import own_randomness
 from agilerl.envs.spaces import Array, Space, env_value, restore_space, space_state, widest_action
-from agilerl.errors import UsageError
+from agilerl.envs.text import with_words
+from agilerl.errors import UsageError, number
 from agilerl.modules.init import weight_limit
 from agilerl.networks.builder import Builder, Part
 from agilerl.networks.state import objects_for, restore_network
@@ -77,6 +79,10 @@ class RLAlgorithm(EvolvableAlgorithm):
     phases: tuple[Phase, ...]
     policy = Policy(_actor_output)
     batch_type: ClassVar[type[Batch]] = Batch
+    recipe: ClassVar[Callable[[Problem], Recipe]]
+    """Gives a run's defaults, where they should follow the problem. It is not inherited, since
+    what suits one loss may not suit a subclass's.
+    """
     players: tuple[str, ...] = ()
     """If it stands for several, their names. Its observations then hold `Players`, and rewards,
     discounts, values and advantages have a last axis for them.
@@ -92,6 +98,10 @@ class RLAlgorithm(EvolvableAlgorithm):
         "your own actor_network.",
         kind=bool,
     )
+    standardise = Hyperparameter(
+        False, "Whether to bring every observed number to mean 0 and deviation 1.", fixed=True
+    )
+    anneal_lr = Hyperparameter(False, "Whether step sizes fall linearly to 0 over the budget.")
 
     if TYPE_CHECKING:
         get_action: Callable[..., Any]
@@ -131,6 +141,7 @@ class RLAlgorithm(EvolvableAlgorithm):
             mut=mut,
             **hyperparameters,
         )
+        observation_space = with_words(observation_space)
         self.observation_space, self.action_space = observation_space, action_space
         encoding = Encoding(observation_space, normalize_images, arrange=actor_network is None)
         if origin := _origin_of(actor_network, encoding):
@@ -153,6 +164,7 @@ class RLAlgorithm(EvolvableAlgorithm):
         self._make_learner(networks, encoding, own_networks=not encoding.arrange)
         if origin:
             self.learner.normalizer.load_state_dict(origin.normalizer.state_dict())
+        self.learner.normalizer.standardise |= self.standardise
         self.reseed_for_rank()
 
     def _warn_of_costs(self, encoding: Encoding) -> None:
@@ -350,6 +362,15 @@ class RLAlgorithm(EvolvableAlgorithm):
         return self.learner.updates
 
     @property
+    def progress(self) -> float:
+        """The share of the budget that is spent, for `anneal_lr`. A run sets it."""
+        return self.learner.progress
+
+    @progress.setter
+    def progress(self, share: float) -> None:
+        self.learner.progress = number("progress", share, 0, 1)
+
+    @property
     def encoding(self) -> Encoding:
         return self.learner.encoding
 
@@ -445,7 +466,7 @@ class RLAlgorithm(EvolvableAlgorithm):
     @classmethod
     def blank_for(cls, state: State, device: str | torch.device, **objects: object) -> Self:
         observed, actions = (restore_space(state[k]) for k in ("observation_space", "action_space"))
-        fixed = {k: state["hyperparameters"][k] for k, v in declared(cls).items() if v.fixed}
+        fixed = {k: v for k, v in state["hyperparameters"].items() if declared(cls)[k].fixed}
         options = objects_for(state["networks"], state["net_config"], objects)
         return cls(observed, actions, device=device, seed=0, **fixed, **options)
 

@@ -136,7 +136,8 @@ class EvolvableAlgorithm(ABC):
 
     def load_state_dict(self, state: State) -> None:
         self._check_kind(state)
-        for name, value in state["hyperparameters"].items():
+        defaults = {name: field.default for name, field in declared(type(self)).items()}
+        for name, value in (defaults | state["hyperparameters"]).items():
             self._values[name] = getattr(type(self), name).check(value)
         self.hp_config = {name: restore_range(value) for name, value in state["search"].items()}
         self.rng.bit_generator.state = state["rng"]

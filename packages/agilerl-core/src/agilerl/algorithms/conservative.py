@@ -15,6 +15,7 @@ from torch import Tensor
 
 from agilerl.algorithms import ddpg, dqn, dqn_rainbow, sac
 from agilerl.algorithms.continuous import NoisyBatch
+from agilerl.algorithms.critics import value
 from agilerl.algorithms.hyperparameter import AsTensors
 from agilerl.algorithms.off_policy import OffPolicyAlgorithm
 from agilerl.batch import ReplayBatch
@@ -54,7 +55,7 @@ def _expected_values(
     """Above the lowest atom, which is the same for all actions."""
     logits = dqn_rainbow.logits_of(networks.actor, batch.obs, actions, None)
     low, high = dqn_rainbow.support(hp)
-    return dqn_rainbow.mean_atom(logits) * (high - low) / (logits.shape[-1] - 1)
+    return dqn_rainbow.action_values(logits) * (high - low) / (logits.shape[-1] - 1)
 
 
 def _penalised(
@@ -72,8 +73,8 @@ def _penalised(
 
 def _toward_the_data(wanted: Tensor, own: Tensor, critic: Critic, batch: ReplayBatch) -> Tensor:
     with torch.no_grad():
-        better = critic(batch.obs, batch.action) > critic(batch.obs, own)
-    return (_WORSE + (1 - _WORSE) * better[:, 0].float()) * ((wanted - batch.action) ** 2).sum(1)
+        better = value(critic(batch.obs, batch.action)) > value(critic(batch.obs, own))
+    return (_WORSE + (1 - _WORSE) * better.float()) * ((wanted - batch.action) ** 2).sum(1)
 
 
 def _imitation(critic: str, networks: ddpg.Networks, batch: ReplayBatch, hp: AsTensors) -> Tensor:

@@ -6,12 +6,11 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from gymnasium import spaces
-from torch import Tensor
+from torch import Tensor, nn
 
 from agilerl.algorithms.hyperparameter import ByRow, Hyperparameter
 from agilerl.algorithms.off_policy import OffPolicyAlgorithm
-from agilerl.batch import Observation, ReplayBatch
-from agilerl.engine.phase import Critic
+from agilerl.batch import ReplayBatch
 from agilerl.envs.spaces import Array
 from agilerl.errors import UsageError
 from agilerl.hpo.ranges import RLParameter
@@ -36,6 +35,9 @@ class ContinuousAlgorithm(OffPolicyAlgorithm):
     random_steps = Hyperparameter(
         200, "A member's first transitions, which the training loops play at random.", low=0
     )
+    num_atoms = Hyperparameter(
+        1, "A critic's outputs: a value, or a distribution of it.", low=1, high=1001, fixed=True
+    )
     share_encoders = Hyperparameter[bool | None](None, SHARE_ENCODERS, kind=bool, fixed=True)
 
     @functools.cached_property
@@ -52,6 +54,10 @@ class ContinuousAlgorithm(OffPolicyAlgorithm):
 
     def count_actions(self) -> int:
         return self._range.shape[1]
+
+    def make_critics(self, *names: str) -> dict[str, nn.Module]:
+        actions = self.count_actions()
+        return {name: self.make_critic(actions, outputs=self.num_atoms) for name in names}
 
     def to_env(self, unit: Array) -> Array:
         """From -1 to 1 into the action space. A network that has diverged still acts legally."""
@@ -88,22 +94,3 @@ class ContinuousAlgorithm(OffPolicyAlgorithm):
 class NoisyBatch(ReplayBatch):
     noise: Tensor
     """Standard normal, from `normal_noise`."""
-
-
-class TwinCritics:
-    critic_1: Critic
-    critic_2: Critic
-    critic_1_target: Critic
-    critic_2_target: Critic
-
-
-def twin_error(networks: TwinCritics, batch: ReplayBatch, next_value: Tensor) -> Tensor:
-    target = (batch.reward + batch.discount * next_value)[:, None]
-    first, second = (net(batch.obs, batch.action) for net in (networks.critic_1, networks.critic_2))
-    return ((first - target) ** 2 + (second - target) ** 2)[:, 0]
-
-
-def twin_target(networks: TwinCritics, obs: Observation, action: Tensor) -> Tensor:
-    """The lower of two estimates, which curbs the actor's search for errors."""
-    first, second = networks.critic_1_target(obs, action), networks.critic_2_target(obs, action)
-    return first.minimum(second)[:, 0]

@@ -12,7 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from agilerl.algorithms import recipes
+from agilerl.algorithms.categorical import RewardStatistics
 from agilerl.algorithms.continuous import ContinuousAlgorithm
+from agilerl.algorithms.critics import bellman, error, value
 from agilerl.algorithms.hyperparameter import AsTensors, ByRow, Hyperparameter
 from agilerl.batch import ReplayBatch
 from agilerl.engine.phase import Critic, Network, Phase
@@ -29,19 +32,18 @@ class Networks:
     critic_target: Critic
 
 
-def critic_loss(networks: Networks, batch: ReplayBatch, hp: AsTensors) -> Tensor:
+def critic_loss(networks: Networks, batch: ReplayBatch, hp: RewardStatistics) -> Tensor:
     with torch.no_grad():
         next_action = networks.actor_target(batch.next_obs).clamp(-1, 1)
-        next_value = networks.critic_target(batch.next_obs, next_action)[:, 0]
-    q = networks.critic(batch.obs, batch.action)[:, 0]
-    return (q - (batch.reward + batch.discount * next_value)) ** 2
+        wanted = bellman(networks.critic_target(batch.next_obs, next_action), batch, hp)
+    return error(networks.critic(batch.obs, batch.action), wanted)
 
 
 def actor_loss(critic_name: str, networks: Networks, batch: ReplayBatch, hp: AsTensors) -> Tensor:
     critic: Critic = vars(networks)[critic_name]
     wanted = networks.actor(batch.obs)  # [batch, actions]
     action = wanted.clamp(-1, 1)
-    return ((wanted - action) ** 2).sum(1) - critic(batch.obs, action)[:, 0]
+    return ((wanted - action) ** 2).sum(1) - value(critic(batch.obs, action))
 
 
 def actor_phase(*critics: str) -> Phase:
@@ -56,6 +58,7 @@ class DDPG(ContinuousAlgorithm):
     algo = "DDPG"
     phases = (Phase("critic_loss", ("critic",), critic_loss, "lr_critic"), actor_phase("critic"))
     exploration_hyperparameters = ("O_U_noise", "expl_noise")
+    recipe = staticmethod(recipes.td3)
 
     tau = ContinuousAlgorithm.tau.with_default(0.02, search=RLParameter(0.01, 0.1, 0.5, 2))
     expl_noise = Hyperparameter(
@@ -77,10 +80,8 @@ class DDPG(ContinuousAlgorithm):
     )
 
     def build_networks(self) -> dict[str, nn.Module]:
-        actions = self.count_actions()
-        return {"actor": self.make_actor(actions, soft=True)} | {
-            name: self.make_critic(actions) for name in self.phases[0].trains
-        }
+        actor = self.make_actor(self.count_actions(), soft=True)
+        return {"actor": actor} | self.make_critics(*self.phases[0].trains)
 
     def choose(self, output: Array, mask: Array) -> Array:
         return self.to_env(output)

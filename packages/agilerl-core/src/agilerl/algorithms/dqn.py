@@ -11,6 +11,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from agilerl.algorithms import recipes
 from agilerl.algorithms.hyperparameter import AsTensors, ByRow, Hyperparameter
 from agilerl.algorithms.off_policy import OffPolicyAlgorithm
 from agilerl.batch import ReplayBatch
@@ -51,6 +52,7 @@ class DQN(OffPolicyAlgorithm):
     algo = "DQN"
     phases = (Phase("loss", trains=("actor",), loss=td_loss, targets=("actor",)),)
     exploration_hyperparameters = ("eps_start", "eps_end", "eps_decay", "eps_hold")
+    recipe = staticmethod(recipes.dqn)
 
     lr = Hyperparameter(
         1e-3,

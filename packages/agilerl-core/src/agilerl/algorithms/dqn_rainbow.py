@@ -11,8 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from agilerl.algorithms import recipes
+from agilerl.algorithms.categorical import RewardStatistics, mean_atom, project, return_bounds
 from agilerl.algorithms.dqn import DQN, Networks
-from agilerl.algorithms.hyperparameter import AsTensors, Hyperparameter
+from agilerl.algorithms.hyperparameter import Hyperparameter
 from agilerl.algorithms.off_policy import Prioritised
 from agilerl.batch import WEIGHT_NOISE, Batch, Observation, ReplayBatch
 from agilerl.engine.phase import Network, Phase, Policy
@@ -42,28 +44,17 @@ def logits_of(network: Network, obs: Observation, actions: int, noise: Tensor | 
     return value + advantage - advantage.mean(1, keepdim=True)
 
 
-def mean_atom(logits: Tensor) -> Tensor:
-    """The expected value, counted in atoms. It ranks actions alike on any support."""
-    return (logits.softmax(-1) * torch.arange(logits.shape[-1], device=logits.device)).sum(-1)
+def action_values(logits: Tensor) -> Tensor:
+    """[batch, actions], counted in atoms. That ranks actions alike on any support."""
+    return mean_atom(logits.flatten(0, 1).mT).unflatten(0, logits.shape[:2])
 
 
 def support(hp: Hyperparameters) -> tuple[Tensor, Tensor]:
-    """Unless it is set: the extreme reward once, and twice the mean one for a whole horizon."""
-    horizon = 1 / (1 - hp.gamma).maximum(hp.termination_rate / 10).clamp(min=1e-3)
-    steady = (2 * hp.mean_rewards).clamp(*hp.extreme_rewards)
-    low, high = hp.extreme_rewards + steady * (horizon - 1)
+    """Unless it is set, it follows the rewards."""
+    low, high = return_bounds(hp, headroom=2)
     low = torch.where(hp.v_min.isnan(), low, hp.v_min / hp.reward_scale)
     high = torch.where(hp.v_max.isnan(), high, hp.v_max / hp.reward_scale)
     return low, high.maximum(low + 1e-3)
-
-
-def project(p: Tensor, reward: Tensor, discount: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    """Move each atom of `p` by one Bellman step, and split its mass between its new neighbours."""
-    atoms = torch.arange(p.shape[1], device=p.device).float()
-    gap = (high - low) / (p.shape[1] - 1)
-    moved = reward[:, None] + discount[:, None] * (low + gap * atoms)
-    moved = ((moved - low) / gap).clamp(0, p.shape[1] - 1)  # [batch, atoms]
-    return (p[:, None] * (1 - (moved[:, None] - atoms[:, None]).abs()).relu()).sum(2)
 
 
 def categorical_loss(
@@ -77,8 +68,10 @@ def categorical_loss(
     def target_distribution(step: ReplayBatch) -> Tensor:
         after = logits_of(networks.actor_target, step.next_obs, actions, target)
         ranking = logits_of(networks.actor, step.next_obs, actions, online)
-        best = step.legal_next(mean_atom(torch.where(hp.double, ranking, after))).argmax(-1)
-        return project(_select(after, best).softmax(1), step.reward, step.discount, *support(hp))
+        best = step.legal_next(action_values(torch.where(hp.double, ranking, after))).argmax(-1)
+        low, high = support(hp)
+        shift = (step.reward + (step.discount - 1) * low) * (after.shape[-1] - 1) / (high - low)
+        return project(_select(after, best).softmax(1).mT, shift, step.discount).mT
 
     wanted = target_distribution(batch)
     if first := batch.first_step():
@@ -93,7 +86,7 @@ def _select(logits: Tensor, action: Tensor) -> Tensor:
 
 
 def _ranking(actions: int, networks: Networks, batch: Batch) -> Tensor:
-    return mean_atom(logits_of(networks.actor, batch.obs, actions, batch.weight_noise))
+    return action_values(logits_of(networks.actor, batch.obs, actions, batch.weight_noise))
 
 
 class RainbowDQN(DQN):
@@ -102,6 +95,7 @@ class RainbowDQN(DQN):
     algo = "RainbowDQN"
     batch_type = RainbowBatch
     prioritised_replay = Prioritised("alpha", "beta")
+    recipe = staticmethod(recipes.rainbow)
 
     learn_step = DQN.learn_step.with_default(1.0)
     n_step = DQN.n_step.with_default(3)
@@ -142,12 +136,5 @@ class RainbowDQN(DQN):
         return super().structure() | {"num_atoms": self.num_atoms}
 
 
-class Hyperparameters(AsTensors, RainbowDQN):
-    """As the loss reads them, with the statistics of the rewards so far."""
-
-    reward_scale: Tensor
-    mean_rewards: Tensor
-    """The mean cost and the mean gain of a step, rescaled: [negative, positive]."""
-    extreme_rewards: Tensor
-    """[lowest, highest], rescaled."""
-    termination_rate: Tensor
+class Hyperparameters(RainbowDQN, RewardStatistics):
+    """As the loss reads them."""

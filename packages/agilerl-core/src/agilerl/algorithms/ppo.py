@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from agilerl.algorithms import recipes
 from agilerl.algorithms.hyperparameter import AsTensors, Hyperparameter
 from agilerl.algorithms.on_policy import Networks, OnPolicyAlgorithm, decide, evaluate
 from agilerl.batch import PolicyBatch, RolloutBatch
@@ -53,6 +54,7 @@ class PPO(OnPolicyAlgorithm):
 
     algo = "PPO"
     prefers_halving = True
+    recipe = staticmethod(recipes.ppo)
 
     lr = Hyperparameter(1e-3, "Adam's step size.", above=0, search=RLParameter(2e-4, 1e-3, 0.5, 2))
     clip_coef = Hyperparameter(

@@ -10,14 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from agilerl.algorithms.continuous import (
-    ContinuousAlgorithm,
-    NoisyBatch,
-    TwinCritics,
-    twin_error,
-    twin_target,
-)
-from agilerl.algorithms.hyperparameter import AsTensors, ByRow, Hyperparameter
+from agilerl.algorithms import recipes
+from agilerl.algorithms.categorical import RewardStatistics
+from agilerl.algorithms.continuous import ContinuousAlgorithm, NoisyBatch
+from agilerl.algorithms.critics import TwinCritics, bellman, twin_error, twin_target, value
+from agilerl.algorithms.hyperparameter import ByRow, Hyperparameter
 from agilerl.batch import Batch, Observation
 from agilerl.engine.phase import Network, Phase, Policy
 from agilerl.envs.spaces import Array
@@ -51,14 +48,15 @@ def squashed(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tens
 def critic_loss(networks: Networks, batch: NoisyBatch, hp: Hyperparameters) -> Tensor:
     with torch.no_grad():
         action, log_p = squashed(*gaussian(networks.actor, batch.next_obs), batch.noise[:, 0])
-        soft = twin_target(networks, batch.next_obs, action) - networks.log_alpha().exp() * log_p
-    return twin_error(networks, batch, soft)
+        after = twin_target(networks, batch.next_obs, action)
+        wanted = bellman(after, batch, hp, bonus=-networks.log_alpha().exp() * log_p)
+    return twin_error(networks, batch, wanted)
 
 
 def actor_loss(networks: Networks, batch: NoisyBatch, hp: Hyperparameters) -> Tensor:
     action, log_p = squashed(*gaussian(networks.actor, batch.obs), batch.noise[:, 1])
-    q = networks.critic_1(batch.obs, action).minimum(networks.critic_2(batch.obs, action))[:, 0]
-    return entropy_loss(networks, log_p, action.shape[1], hp) - q
+    first, second = networks.critic_1(batch.obs, action), networks.critic_2(batch.obs, action)
+    return entropy_loss(networks, log_p, action.shape[1], hp) - value(first).minimum(value(second))
 
 
 def entropy_loss(networks: Networks, log_p: Tensor, size: int, hp: Hyperparameters) -> Tensor:
@@ -82,6 +80,7 @@ class SAC(ContinuousAlgorithm):
         Phase("actor_loss", ("actor", "log_alpha"), actor_loss, "lr_actor", "policy_freq"),
     )
     policy = Policy(_mean_and_deviation)
+    recipe = staticmethod(recipes.sac)
 
     alpha = Hyperparameter(0.2, "The first temperature.", above=0, fixed=True)
     target_entropy = Hyperparameter(
@@ -95,7 +94,7 @@ class SAC(ContinuousAlgorithm):
         actions = self.count_actions()
         meaning = "These are each action's mean, and then each one's spread."
         networks = {"actor": self.make_actor(2 * actions, soft=True, meaning=meaning)}
-        networks |= {name: self.make_critic(actions) for name in _CRITICS}
+        networks |= self.make_critics(*_CRITICS)
         return networks | {"log_alpha": LearnedVector(1, math.log(self.alpha))}
 
     def draw_noise(self, updates: int, batch_size: int) -> dict[str, Array]:
@@ -126,5 +125,5 @@ class SAC(ContinuousAlgorithm):
         return np.tanh(mean + deviation * rng.standard_normal(mean.shape))
 
 
-class Hyperparameters(AsTensors, SAC):
+class Hyperparameters(SAC, RewardStatistics):
     """As the loss reads them."""

@@ -5,9 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from agilerl.algorithms.continuous import NoisyBatch, TwinCritics, twin_error, twin_target
+from agilerl.algorithms import recipes
+from agilerl.algorithms.categorical import RewardStatistics
+from agilerl.algorithms.continuous import NoisyBatch
+from agilerl.algorithms.critics import TwinCritics, bellman, twin_error, twin_target
 from agilerl.algorithms.ddpg import DDPG, actor_phase
-from agilerl.algorithms.hyperparameter import AsTensors, Hyperparameter
+from agilerl.algorithms.hyperparameter import Hyperparameter
 from agilerl.engine.phase import Network, Phase
 from agilerl.envs.spaces import Array
 
@@ -24,8 +27,8 @@ def critic_loss(networks: Networks, batch: NoisyBatch, hp: Hyperparameters) -> T
     with torch.no_grad():
         smoothing = (hp.policy_noise * batch.noise).clamp(-hp.noise_clip, hp.noise_clip)
         next_action = (networks.actor_target(batch.next_obs).clamp(-1, 1) + smoothing).clamp(-1, 1)
-        next_value = twin_target(networks, batch.next_obs, next_action)
-    return twin_error(networks, batch, next_value)
+        wanted = bellman(twin_target(networks, batch.next_obs, next_action), batch, hp)
+    return twin_error(networks, batch, wanted)
 
 
 class TD3(DDPG):
@@ -33,6 +36,7 @@ class TD3(DDPG):
 
     algo = "TD3"
     phases = (Phase("critic_loss", _CRITICS, critic_loss, "lr_critic"), actor_phase(*_CRITICS))
+    recipe = staticmethod(recipes.td3)
 
     policy_noise = Hyperparameter(0.2, "The deviation of the noise on the target's action.", low=0)
     noise_clip = Hyperparameter(0.5, "The most that this noise can be.", low=0)
@@ -41,5 +45,5 @@ class TD3(DDPG):
         return self.normal_noise(updates, batch_size)
 
 
-class Hyperparameters(AsTensors, TD3):
+class Hyperparameters(TD3, RewardStatistics):
     """As the loss reads them."""

@@ -64,6 +64,8 @@ class Learner:
                 self.networks[f"{name}_target"] = _frozen(copy.deepcopy(self.networks[name]))
         self.wiring = Wiring.of(self.networks)
         self.updates = 0
+        self.progress = 0.0
+        """The share of the budget that is spent."""
         self.steps = {phase.name: 0 for phase in self.phases}
         """How often each phase has run."""
         self.optimizer_state: dict[tuple[str, str], Tensors] = {
@@ -158,7 +160,7 @@ class Learner:
         if phase.clip:
             squared_norm = torch.stack(foreach("norm", gradients)).square().sum()
             gradients = foreach("mul", gradients, clip_factor(squared_norm, values[phase.clip]))
-        lr = values[phase.lr]
+        lr = self._annealed(phase.lr)
         if optimizer.schedule:
             lr = float(optimizer.scheduled(settings[phase.lr], torch.tensor(count), settings))
         if optimizer.weight_decay:
@@ -197,11 +199,16 @@ class Learner:
 
     def settings(self) -> Tensors:
         """The hyperparameters, with NaN for any that is not set, and the `statistics`."""
-        if self._settings[0] != (values := self.hyperparameters):
+        if self._settings[0] != (key := (self.hyperparameters, self.progress)):
+            values = self.hyperparameters | {p.lr: self._annealed(p.lr) for p in self.phases}
             numbers = {name: math.nan if value is None else value for name, value in values.items()}
             tensors = {name: torch.tensor(v, device=self.device) for name, v in numbers.items()}
-            self._settings = copy.deepcopy(values), tensors
+            self._settings = copy.deepcopy(key), tensors
         return self._settings[1] | self.statistics()
+
+    def _annealed(self, lr: str) -> float:
+        values = self.hyperparameters
+        return values[lr] * (1 - self.progress * values["anneal_lr"])
 
     def parameters(self) -> list[Tensor]:
         return [p for network in self.networks.values() for p in network.parameters()]
@@ -258,6 +265,7 @@ class Learner:
             "moments": {"/".join(key): copies(own) for key, own in self.optimizer_state.items()},
             "adam_steps": dict(self.steps),
             "updates": self.updates,
+            "progress": self.progress,
             "scales": self.normalizer.state_dict(),
         }
 
@@ -266,6 +274,7 @@ class Learner:
         saved = {tuple(key.split("/", 1)): own for key, own in state["moments"].items()}
         self.optimizer_state = {key: copies(own, self.device) for key, own in saved.items()}
         self.steps, self.updates = dict(state["adam_steps"]), state["updates"]
+        self.progress = state.get("progress", 0.0)
         self.normalizer.load_state_dict(state["scales"])
 
 

@@ -14,6 +14,7 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike, NDArray
 
 from agilerl.envs.spaces import ARRAY_SPACES, Array, Env, Space, flatten, path_of, pick, raw_dtype
+from agilerl.envs.text import is_text, word_bits
 from agilerl.errors import RunError, UsageError
 from agilerl.reopening import is_reopening
 
@@ -124,7 +125,7 @@ Writer = Callable[[Array, Rows, Any], None]
 def observation_writer(space: Space, swap_channels: bool = False) -> Writer:
     """Copies what an environment with this space returns into rows of `empty_observations`."""
     leaves = [
-        (name, path_of(name), swap_channels and _is_image(leaf), _whole_numbers(leaf, name))
+        (name, path_of(name), swap_channels and _is_image(leaf), _converter(leaf, name))
         for name, leaf in flatten(space).items()
     ]
 
@@ -153,7 +154,9 @@ def observation_writer(space: Space, swap_channels: bool = False) -> Writer:
     return write_whole
 
 
-def _whole_numbers(leaf: Space, name: str) -> WholeNumbers | None:
+def _converter(leaf: Space, name: str) -> Callable[[ArrayLike], ArrayLike] | None:
+    if is_text(leaf):
+        return word_bits
     held_whole = isinstance(leaf, ARRAY_SPACES) and raw_dtype(leaf).kind != "f"
     return WholeNumbers(leaf, name) if held_whole and not is_reopening() else None
 

@@ -24,6 +24,7 @@ from agilerl.envs.spaces import (
     raw_dtype,
     signature,
 )
+from agilerl.envs.text import Words, word_bits
 from agilerl.errors import UsageError
 
 _log = logging.getLogger("agilerl")
@@ -42,10 +43,12 @@ class Leaf:
             (axes >= 3 or grey) if arrange else axes == 3
         )
         self._arrange = arrange
+        self._is_text = isinstance(space, Words)
         self._whole = WholeNumbers(space) if self.dtype.kind != "f" else None
         self._channels_last = axes >= 3 and self.shape[-1] < self.shape[-3]
         self.is_large = self.is_image and math.prod(sorted(self.shape)[-2:]) > _SMALL_IMAGE
-        self._scale = 1.0
+        self.largest_code = 0
+        """Of an image of bytes, which is divided by it. 0 for anything else."""
         self._categories = categories(space)
         self.features = 0
         """How many running statistics it has: one for each number, or one for a whole image."""
@@ -53,13 +56,14 @@ class Leaf:
             self.features = math.prod(self.shape)
         elif isinstance(space, spaces.Box) and normalize_images:
             if self.dtype == np.uint8:
-                self._scale = 1 / max(int(space.high.max()), 1)
+                self.largest_code = max(int(space.high.max()), 1)
             else:
                 self.features = 1
         self.encoded = tuple(self(self.batch(np.zeros(self.shape))).shape[1:])
 
     def batch(self, values: ArrayLike | Tensor, strict: bool = False) -> Tensor:
         if not isinstance(values, Tensor):
+            values = word_bits(values) if self._is_text else values
             values = self._whole(values) if strict and self._whole else values
             values = torch.from_numpy(np.array(values, dtype=self.dtype))
         given = tuple(values.shape)
@@ -88,7 +92,7 @@ class Leaf:
                 if raw.stride(1) != 1 and self.is_large and not traced:
                     # Torch convolves faster with channels last in memory, and bytes move faster.
                     raw = torch.stack(raw.unbind(1), -1).movedim(-1, 1)
-            return raw.to(torch.float32, copy=True).mul_(self._scale)
+            return raw.to(torch.float32, copy=True).mul_(1 / (self.largest_code or 1))
         if raw.ndim != 2 or len(self.shape) != 1:
             raw = raw.reshape(-1, math.prod(self.shape))
         if not self._categories:

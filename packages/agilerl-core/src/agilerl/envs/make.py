@@ -1,7 +1,6 @@
 """From what a user names as the task to single environments."""
 
 import contextlib
-import importlib
 import pkgutil
 import random
 import sys
@@ -14,6 +13,7 @@ from typing import Any, Protocol
 import gymnasium
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
+from agilerl.envs.families import register_family, repeatable
 from agilerl.envs.spaces import Env
 from agilerl.envs.wrappers import Bypass
 from agilerl.errors import MissingPluginError, UsageError
@@ -154,20 +154,16 @@ def register(name: str) -> None:
     """Import the module that registers this id, where the id tells which that is."""
     if ":" in name:
         resolve(name.partition(":")[0])
-    elif name not in gymnasium.registry and (name.startswith("ALE/") or "NoFrameskip" in name):
-        try:
-            importlib.import_module("ale_py")
-        except ImportError:
-            advice = "Run: pip install ale-py"
-            raise MissingPluginError(f"{name} needs a package that is missing. {advice}") from None
+    register_family(name.rpartition(":")[2])
 
 
 def make_registered(name: str, /, **config: Any) -> Env:
     register(name)
     try:
-        return gymnasium.make(name, **config)
+        return repeatable(gymnasium.make(name, **config))
     except gymnasium.error.DependencyNotInstalled as error:
-        advice = 'Run: pip install ".[box2d]"' if "box2d" in str(error).lower() else str(error)
+        extra = next((x for x in ("box2d", "mujoco") if x in str(error).lower()), None)
+        advice = f'Run: pip install ".[{extra}]"' if extra else str(error)
         raise MissingPluginError(f"{name} needs a package that is missing. {advice}") from None
     except gymnasium.error.Error as error:
         advice = f" Name a class in it, as in {name[:-3]}:MyEnv." * name.endswith(".py")

@@ -14,6 +14,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import DTypeLike, NDArray
 
+from agilerl.envs.text import Words
 from agilerl.errors import UsageError
 from agilerl.protocols import State
 
@@ -229,6 +230,8 @@ def space_state(space: Space) -> State:
         return {"type": "Dict", "parts": [[k, space_state(part)] for k, part in space.items()]}
     if isinstance(space, spaces.Tuple):
         return {"type": "Tuple", "parts": [space_state(part) for part in space]}
+    if isinstance(space, Words):
+        return {"type": "Words"}
     if isinstance(space, spaces.Box):
         arguments: State = {"low": space.low, "high": space.high}
     elif isinstance(space, spaces.Discrete):
@@ -250,5 +253,5 @@ def restore_space(state: State) -> Space:
     if state["type"] == "Tuple":
         return spaces.Tuple(map(restore_space, state["parts"]))
     arguments = dict(state)
-    kind = {kind.__name__: kind for kind in ARRAY_SPACES}[arguments.pop("type")]
+    kind = {kind.__name__: kind for kind in (*ARRAY_SPACES, Words)}[arguments.pop("type")]
     return kind(**arguments)

@@ -18,6 +18,7 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 from gymnasium.wrappers import vector
 
 from agilerl.envs.spaces import Env, Space
+from agilerl.envs.text import with_words
 from agilerl.errors import UsageError
 
 _log = logging.getLogger("agilerl")
@@ -70,7 +71,8 @@ class EnvProperties:
             spaces = env.observation_space, env.action_space
         layers, limit = layers_of(env), time_limit(env)
         limited = bool(limit) or any(isinstance(layer, wrappers.TimeLimit) for layer in layers)
-        return cls(*spaces, limit, limited, getattr(layers[-1], "__dict__", {}).get(_MARK, ()))
+        bypassed = getattr(layers[-1], "__dict__", {}).get(_MARK, ())
+        return cls(with_words(spaces[0]), spaces[1], limit, limited, bypassed)
 
 
 class Bypass(NamedTuple):

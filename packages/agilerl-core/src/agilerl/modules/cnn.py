@@ -18,9 +18,16 @@ from agilerl.protocols import State
 
 __all__ = ["EvolvableCNN"]
 
+_GEOMETRY = ("window_size", "stride_size", "padding_size")
+"""These fix the size of each layer's output."""
+
 
 class EvolvableCNN(SequentialBlock):
-    """Unpadded convolutions, then a dense layer. `layer_norm` normalises each pixel's channels.
+    """Convolutions, then a dense layer. `layer_norm` normalises each pixel's channels.
+
+    With `global_max`, the dense layer also reads each channel's maximum over the image, and the
+    pixels only faintly, so that it first learns what holds anywhere. `codes` is (n, largest): the
+    input is whole numbers divided by `largest`, and each from 1 to n gets a plane of its own.
 
     The bounds limit mutations; the starting sizes may lie outside them. `residual`, `norm_eps` and
     `window_size` describe, layer by layer, what growth has done; they are for `init_dict`.
@@ -36,9 +43,13 @@ class EvolvableCNN(SequentialBlock):
         kernel_size: Sequence[int],
         stride_size: Sequence[int],
         *,
+        padding_size: Sequence[int] | None = None,
+        global_max: bool = False,
+        codes: Sequence[int] = (),
         activation: str = "ReLU",
         output_activation: str | None = None,
         layer_norm: bool = False,
+        output_layernorm: bool = False,
         min_hidden_layers: int = 1,
         max_hidden_layers: int = 6,
         min_channel_size: int = 8,
@@ -46,6 +57,7 @@ class EvolvableCNN(SequentialBlock):
         max_kernel_size: int = 9,
         residual: Sequence[bool] | None = None,
         norm_eps: Sequence[float] | None = None,
+        output_eps: float | None = None,
         window_size: Sequence[int] | None = None,
         device: str | torch.device = "cpu",
         seed: int | None = None,
@@ -60,6 +72,12 @@ class EvolvableCNN(SequentialBlock):
                 "channel_size, kernel_size and stride_size need one entry for each layer, and at "
                 f"least one, but have {len(channels)}, {len(kernels)} and {len(strides)}."
             )
+        self.global_max, self.codes = (
+            flag("global_max", global_max),
+            sizes("codes", codes, "[12, 255]"),
+        )
+        if self.codes and (len(self.codes) != 2 or self.codes[0] > min(self.codes[1], 255)):
+            raise UsageError(f"codes must be [how many, largest], as in [12, 255], not {codes!r}.")
         self.activation = activation
         self.layer_norm = flag("layer_norm", layer_norm)
         self.min_hidden_layers, self.max_hidden_layers = bounds(
@@ -71,11 +89,13 @@ class EvolvableCNN(SequentialBlock):
         self.max_kernel_size = integer("max_kernel_size", max_kernel_size)
 
         rng, (inputs, *size) = generator(seed), self.input_shape
+        inputs *= 1 + sum(self.codes[:1])
+        padding = by_layer("padding_size", padding_size, [0] * len(channels))
         gated = by_layer("residual", residual, [False] * len(channels))
         eps = by_layer("norm_eps", norm_eps, [EPS if layer_norm else None] * len(channels))
         self.hidden = nn.ModuleList()
         for i, window in enumerate(by_layer("window_size", window_size, kernels)):
-            margin = window // 2 if gated[i] else 0
+            margin = window // 2 if gated[i] else integer("padding_size", padding[i], 0, window - 1)
             if window > min(size) + 2 * margin:
                 raise UsageError(
                     f"kernel_size {kernels} with stride_size {strides} is too large for images of "
@@ -86,7 +106,9 @@ class EvolvableCNN(SequentialBlock):
             layer = Conv(inputs, channels[i], rng, eps[i], gated[i], **shape)
             self.hidden.append(layer)
             inputs, size = channels[i], layer.output_size(size)
-        self.output = Dense(inputs * math.prod(size), integer("num_outputs", num_outputs), rng)
+        inputs *= math.prod(size) + global_max
+        last = (output_eps or EPS) if flag("output_layernorm", output_layernorm) else None
+        self.output = Dense(inputs, integer("num_outputs", num_outputs), rng, last)
         self.to(device)
 
     @property
@@ -114,6 +136,15 @@ class EvolvableCNN(SequentialBlock):
         return [layer.stride for layer in self._convs]
 
     @property
+    def padding_size(self) -> list[int]:
+        return [layer.margin for layer in self._convs]
+
+    @property
+    def _faintness(self) -> float:
+        """Beside a maximum, a channel's pixels together count for half as much."""
+        return 0.5 / math.prod(self._sizes[-1]) ** 0.5
+
+    @property
     def window_size(self) -> list[int]:
         return [layer.window for layer in self._convs]
 
@@ -122,32 +153,48 @@ class EvolvableCNN(SequentialBlock):
         return self.attributes(
             "num_outputs output_activation channel_size kernel_size stride_size min_channel_size "
             "max_channel_size max_kernel_size activation layer_norm min_hidden_layers "
-            "max_hidden_layers residual norm_eps"
+            "max_hidden_layers residual norm_eps padding_size global_max codes output_layernorm "
+            "output_eps"
         ) | {"input_shape": list(self.input_shape), "window_size": self.window_size}
 
     def template_args(self) -> State:
         return self.attributes(
             "input_shape num_outputs channel_size kernel_size stride_size window_size residual "
-            "layer_norm"
+            "layer_norm padding_size global_max codes output_layernorm"
         )
 
     def merge_template_args(self, a: State, b: State) -> State | None:
         """Members may differ in channels, grown kernels and residual layers, but not in maps."""
+        if a.keys() != b.keys():
+            return None
         a, b = sorted((a, b), key=lambda args: len(args["residual"]))
         depth = len(a["residual"])
         if _geometry(a) != _geometry(b)[:depth] or not all(b["residual"][depth:]):
             return None
         kernels = [*map(max, a["kernel_size"], b["kernel_size"]), *b["kernel_size"][depth:]]
-        shared = {"kernel_size": kernels} | {key: b[key] for key in ("stride_size", "window_size")}
+        shared = {key: b[key] for key in _GEOMETRY} | {"kernel_size": kernels}
         padded = at_equal_depth(a | shared, b | shared, "channel_size")
         return merge_sizes(*padded, self.padded_sizes)
 
     def forward(self, x: Tensor) -> Tensor:
         """[B, C, H, W], or one image as a batch of one, to [B, outputs]."""
         x = image_batch(x, self.input_shape, self.is_template)
+        if self.codes:
+            count, largest = self.codes
+            wanted = torch.arange(1, count + 1, device=x.device)[:, None, None]
+            planes = (x[:, :, None] * largest - wanted).abs() < 0.5  # [B, C, count, H, W]
+            x = torch.cat([x, planes.flatten(1, 2).to(x.dtype)], 1)
         for layer in self._convs:
             x = layer.activated(x, self.activate)
+        if self.global_max:
+            x = torch.cat([x.flatten(2) * self._faintness, x.flatten(2).amax(2, keepdim=True)], 2)
         return self.activate_output(self.output(x.flatten(1)))
+
+    def _as_read(self, reader: Dense, values: Tensor, area: int) -> Tensor:
+        inputs = super()._as_read(reader, values, area)
+        if self.global_max and reader is self.output:
+            inputs.view(-1, area)[:, :-1] *= self._faintness
+        return inputs
 
     @mutation("node")
     def add_channel(
@@ -207,16 +254,23 @@ class EvolvableCNN(SequentialBlock):
 
     def _fold(self, last: Dense) -> None:
         (height, width), after = self._sizes[-2:]
-        maps = self.output.weight.unflatten(1, (-1, *after))
+        read, margin = (
+            self.output.weight.unflatten(1, (len(last.weight), -1)),
+            self.padding_size[-1],
+        )
+        maps = read[..., : math.prod(after)].unflatten(2, after)
         maps = functional.conv_transpose2d(maps, last.weight, stride=self.stride_size[-1])
-        maps = functional.pad(maps, (0, width - maps.shape[3], 0, height - maps.shape[2]))
+        right, bottom = width + margin - maps.shape[3], height + margin - maps.shape[2]
+        maps = functional.pad(maps, (-margin, right, -margin, bottom)).flatten(2)
+        if self.global_max:
+            maxima = read[..., -1] @ last.weight.sum((2, 3))
+            fainter = (height * width / math.prod(after)) ** 0.5
+            maps = torch.cat([maps * fainter, maxima[..., None]], 2)
         self.output.replace("weight", maps.flatten(1).contiguous())
 
 
-def _geometry(args: State) -> list[tuple[int, int, int]]:
-    """Each layer's window, stride and margin, which fix the size of its output."""
-    layers = zip(args["window_size"], args["stride_size"], args["residual"], strict=True)
-    return [(window, stride, window // 2 * residual) for window, stride, residual in layers]
+def _geometry(args: State) -> list[tuple[int, ...]]:
+    return list(zip(*(args[key] for key in _GEOMETRY), strict=True))
 
 
 def image_shape(given: object) -> list[int]:

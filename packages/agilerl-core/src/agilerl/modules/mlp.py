@@ -35,6 +35,7 @@ class EvolvableMLP(SequentialBlock):
         activation: str = "ReLU",
         output_activation: str | None = None,
         layer_norm: bool = False,
+        output_layernorm: bool = False,
         noisy: bool = False,
         noise_std: float = 0.5,
         min_hidden_layers: int = 1,
@@ -43,6 +44,7 @@ class EvolvableMLP(SequentialBlock):
         max_mlp_nodes: int = 512,
         residual: Sequence[bool] | None = None,
         norm_eps: Sequence[float] | None = None,
+        output_eps: float | None = None,
         device: str | torch.device = "cpu",
         seed: int | None = None,
     ) -> None:
@@ -65,7 +67,8 @@ class EvolvableMLP(SequentialBlock):
             Dense(widths[i], widths[i + 1], rng, eps[i] if layer_norm else None, gated[i], std)
             for i in range(len(hidden_size))
         )
-        self.output = Dense(widths[-1], integer("num_outputs", num_outputs), rng, noise_std=std)
+        last = (output_eps or EPS) if flag("output_layernorm", output_layernorm) else None
+        self.output = Dense(widths[-1], integer("num_outputs", num_outputs), rng, last, False, std)
         self.to(device)
 
     @property
@@ -85,11 +88,11 @@ class EvolvableMLP(SequentialBlock):
         return self.attributes(
             "num_outputs output_activation num_inputs hidden_size noisy noise_std min_mlp_nodes "
             "max_mlp_nodes activation layer_norm min_hidden_layers max_hidden_layers residual "
-            "norm_eps"
+            "norm_eps output_layernorm output_eps"
         )
 
     def template_args(self) -> State:
-        return self.attributes("num_inputs hidden_size num_outputs residual layer_norm noisy")
+        return self.attributes("num_inputs hidden_size num_outputs residual layer_norm noisy output_layernorm")
 
     def merge_template_args(self, a: State, b: State) -> State | None:
         return merge_sizes(*at_equal_depth(a, b, "hidden_size"), self.padded_sizes)

@@ -44,6 +44,14 @@ class SequentialBlock(Block):
     def norm_eps(self) -> list[float | None] | None:
         return [layer.eps for layer in self.layers[:-1]] if self.layer_norm else None
 
+    @property
+    def output_layernorm(self) -> bool:
+        return self.output.eps is not None
+
+    @property
+    def output_eps(self) -> float | None:
+        return self.output.eps
+
     @mutation("layer")
     def add_layer(self, seed: int | None = None) -> Keywords | None:
         """Append a residual layer that starts as a constant, which the output's bias cancels."""
@@ -103,7 +111,11 @@ class SequentialBlock(Block):
     def _effect(self, values: Tensor) -> Tensor:
         """What the output gains when each unit of the last hidden layer gains a constant."""
         weight = self.output.weight
-        return weight @ values.repeat_interleave(weight.shape[1] // len(values))
+        return weight @ self._as_read(self.output, values, weight.shape[1] // len(values))
+
+    def _as_read(self, reader: Dense, values: Tensor, area: int) -> Tensor:
+        """The reader's inputs, `area` for each unit, where the units have these constant values."""
+        return values.repeat_interleave(area)
 
     def widen(
         self, room: list[int], position: int | None, name: str, count: int | None, seed: int | None
@@ -122,7 +134,7 @@ class SequentialBlock(Block):
             reader.add_inputs(count * area)
         else:
             values = self._activate(first, first.shift[-count:])
-            reader.add_constant_inputs(values.repeat_interleave(area), rng)
+            reader.add_constant_inputs(self._as_read(reader, values, area), rng)
         return {"hidden_layer": position, name: count, "seed": seed}
 
     def narrow(

@@ -20,7 +20,7 @@ from agilerl.protocols import State
 _KEYS = ["latent_dim", "min_latent_dim", "max_latent_dim", "encoder_config", "head_config"]
 _KEYS += ["simba", "recurrent", "encoder_cls"]
 _NOT_CONFIGURABLE = """
-    num_inputs input_size input_shape observation_space num_outputs residual norm_eps state_shape
+    num_inputs input_size input_shape observation_space num_outputs residual norm_eps output_eps state_shape
     window_size init_dicts noisy noise_std device seed
 """
 

@@ -100,6 +100,7 @@ class Training(_Section):
     score_episodes: Count | None = None
     learning_delay: Natural = 0
     conservative: bool | None = None
+    recipe: bool | None = None
     eps_start: Number | None = None
     eps_end: Number | None = None
     eps_decay: Number | None = None

@@ -10,6 +10,7 @@ from typing import Any
 import gymnasium
 
 from agilerl.envs.checks import naming_the_environment
+from agilerl.envs.families import ATARI_FRAMES, usual_preparation
 from agilerl.envs.randomness import own_randomness
 from agilerl.envs.video import RENDER_MODE, Camera, offscreen, recording
 from agilerl.errors import UsageError, integer
@@ -44,6 +45,9 @@ class Assessment:
 
     def run(self, environment: Section, video: PathLike | None) -> Evaluation:
         """`environment` is that section of a manifest."""
+        shape = getattr(getattr(self._agent, "observation_space", None), "shape", None)
+        if isinstance(self._task, str) and shape == ATARI_FRAMES and not environment:
+            environment = usual_preparation({"name": self._task})
         scores = self._scores(environment, video)
         returns = list(map(float, scores))
         mean, parts = statistics.fmean(returns), parts_of(average(scores))

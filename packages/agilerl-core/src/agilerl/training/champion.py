@@ -54,10 +54,12 @@ def challenge(
     target: float | None,
     generation: int,
     target_only: bool = False,
+    last: bool = False,
 ) -> Champion | None:
     """Try the generation's best member on fresh episodes, and return whoever is champion then.
 
-    If `target_only`, episodes are only spent on a member that may meet the target.
+    If `target_only`, episodes are only spent on a member that may meet the target. The `last`
+    generation's best is tried even if its few ranking episodes went badly.
     """
     goal = math.inf if target is None else target
     capabilities = Capabilities.of(population)
@@ -67,7 +69,8 @@ def challenge(
     if capabilities.drifting_scores and incumbent:
         (scores,) = population.evaluate([incumbent.agent], FIRST_STAGE, "confirm", key)
         incumbent = Champion(incumbent.agent, scores, incumbent.generation)
-    if incumbent and max(fitness) < (goal if target_only else min(incumbent.bound(-1), goal)):
+    bar = goal if target_only or not incumbent else min(incumbent.bound(-1), goal)
+    if incumbent and max(fitness) < bar and not last:
         return incumbent
     challenger = Champion(
         _best_member(population, fitness, goal, generation).clone(), [], generation

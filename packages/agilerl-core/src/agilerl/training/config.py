@@ -18,6 +18,7 @@ from torch import nn
 from agilerl.algorithms.base import EvolvableAlgorithm
 from agilerl.algorithms.hyperparameter import declared, spellings
 from agilerl.distributed import Ranks
+from agilerl.envs.families import usual_preparation
 from agilerl.errors import UsageError, nearest, number, refuse_unknown, truth
 from agilerl.hpo.mutations import DEFAULT_WEIGHTS, NO_MUTATION, Mutator
 from agilerl.hpo.ranges import Choice, RLParameter, range_state
@@ -127,7 +128,7 @@ class Config:
     ranges: Mapping[str, RLParameter | Choice]
     """Of the hyperparameters that evolve."""
     defaults: frozenset[str]
-    """Which of `steps` and `evo_steps` the user left out."""
+    """As in `Setup`."""
 
     @classmethod
     def parse(cls, algorithm: str | PathLike, keywords: Keywords) -> Self:
@@ -137,9 +138,17 @@ class Config:
         ):
             network = dict(network)
             keywords = replace(keywords, encoder_cls=network.pop("encoder_cls"), network=network)
-        manifest = _new_manifest(algorithm, keywords)
+        manifest, is_record = _new_manifest(algorithm, keywords)
         suggestions = _keyword_names() - {"task"} | {"out", "progress", "callback"}
-        return cls._complete(manifest, keywords, suggestions)
+        config = cls._complete(manifest, keywords, suggestions)
+        wanted = manifest.training.recipe
+        if wanted and ("recipe" not in vars(config.algorithm) or config.is_offline):
+            where = " on a dataset" * config.is_offline
+            raise UsageError(
+                f"{config.entry.name} has no recipe{where}. Leave training.recipe out."
+            )
+        follows = not is_record if wanted is None else wanted
+        return replace(config, defaults=config.defaults | {"recipe"}) if follows else config
 
     @classmethod
     def parse_resumed(cls, saved: Manifest, keywords: Keywords) -> Self:
@@ -170,8 +179,9 @@ class Config:
         offline = dataset is not None or "dataset" in objects
         if training.conservative is not None and not offline:
             raise UsageError("training.conservative has no meaning without a dataset.")
-        values, ranges = _search_space(algorithm, manifest, offline)
+        values, ranges, unset = _search_space(algorithm, manifest, offline)
         budget, defaults = _budget(training, *AlgorithmTraits.of(algorithm).schedule)
+        defaults |= unset
         spelling, schedule = spellings(algorithm), []
         for change in manifest.schedule or ():
             spelt = {spelling.get(plain_key(k), k): v for k, v in change.hyperparameters.items()}
@@ -197,6 +207,10 @@ class Config:
             manifest = manifest.updated(training={"eval_episodes": episodes, "eval_loop": None})
         return replace(self, manifest=manifest)
 
+    @property
+    def is_offline(self) -> bool:
+        return self.manifest.environment.dataset is not None or "dataset" in self.objects
+
     def sections(self) -> dict[str, Any]:
         """A copy of the manifest as data, with each plugin option's object at its path."""
         return with_objects(self.manifest.data(), self.entry.options, self.objects)
@@ -221,7 +235,8 @@ def _object_name(value: object) -> str:
 # From keywords to a manifest
 
 
-def _new_manifest(algorithm: str | PathLike, keywords: Keywords) -> Manifest:
+def _new_manifest(algorithm: str | PathLike, keywords: Keywords) -> tuple[Manifest, bool]:
+    """Also whether a run wrote it. Such a manifest is complete, so nothing is chosen for it."""
     if not isinstance(algorithm, str | os.PathLike):
         raise UsageError(f"Expected an algorithm's name or a manifest's path, not {algorithm!r}.")
     if Path(algorithm).suffix.lower() in (".yaml", ".yml", ".json"):
@@ -249,11 +264,15 @@ def _new_manifest(algorithm: str | PathLike, keywords: Keywords) -> Manifest:
         changes |= {f"{prefix}{key}": value for key, value in entries.items()}
     manifest = Manifest.check(override(given, changes, lambda key: _aliases(given, key)), source)
     implied = "tournament" if "tournament_selection" in manifest.model_fields_set else None
-    return manifest.updated(
+    is_record, environment = "format" in manifest.model_fields_set, manifest.environment
+    if not is_record and "wrappers" not in environment.model_fields_set and "task" not in objects:
+        manifest = manifest.updated(environment=usual_preparation(environment.model_dump()))
+    manifest = manifest.updated(
         format=FORMAT,  # also for a new run from an old run's config.yaml
         training={"selection": manifest.training.selection or implied},
         environment={"folder": _module_folder(manifest, Path(source).expanduser().parent)},
     )
+    return manifest, is_record
 
 
 def _resumed_manifest(saved: Manifest, keywords: Keywords) -> Manifest:
@@ -422,8 +441,8 @@ def _budget(
 
 def _search_space(
     algorithm: type[Algorithm], manifest: Manifest, offline: bool
-) -> tuple[dict[str, object], dict[str, RLParameter | Choice]]:
-    """The first member's hyperparameters, and the ranges of those that evolve."""
+) -> tuple[dict[str, object], dict[str, RLParameter | Choice], set[str]]:
+    """The first member's hyperparameters, the ranges of those that evolve, and those left out."""
     specs, spelling = declared(algorithm), spellings(algorithm)  # a manifest's keys are lower case
     given = {spelling.get(k, k): value for k, value in manifest.algorithm.items() if k != "name"}
     for name in _EPSILON:
@@ -434,6 +453,7 @@ def _search_space(
     if listed := manifest.mutation.rl_hp_selection:
         listed = {spelling.get(name, name): values for name, values in listed.items()}
     refuse_unknown(f"{algorithm.algo} hyperparameter", {**given, **(listed or {})}, specs)
+    unset = specs.keys() - given.keys() - (listed or {}).keys()
 
     if listed is None:
         unused = AlgorithmTraits.of(algorithm).exploration_hyperparameters if offline else ()
@@ -448,7 +468,7 @@ def _search_space(
             values[name] = spec.check(ranges[name].at(0.5))
         else:
             values[name] = spec.default
-    return values, ranges
+    return values, ranges, unset
 
 
 def _with_search_defaults(manifest: Manifest, objects: Objects) -> Manifest:

@@ -16,6 +16,7 @@ from agilerl.hpo.strategies import Evolution
 from agilerl.protocols import (
     Algorithm,
     Capabilities,
+    FollowsBudget,
     Metrics,
     Reporter,
     Share,
@@ -33,6 +34,8 @@ from agilerl.training.champion import Champion, challenge
 _log = logging.getLogger("agilerl")
 _RANKING_BUDGET, _MAX_RANKING_EPISODES = 0.25, 16
 """Ranking may take this fraction of a generation's training steps, in this many episodes each."""
+_LONE_BUDGET = 0.1
+"""The same for a single member, whose episodes only show whether it may be a new champion."""
 _COSTLY_EVALUATION, _CHALLENGE_INTERVAL = 0.25, 4
 """Above this ratio of evaluation to training steps, a run with a target challenges less often."""
 _WARNING_RATIO, _WARNING_STEPS = 8, 10_000
@@ -147,12 +150,15 @@ class Loop:
             )
         self.generation += 1
         steps = min(self._generation_steps, plan.steps - population.steps)
+        for member in population.members:
+            if isinstance(member, FollowsBudget):
+                member.progress = (population.steps + steps / 2) / plan.steps
         metrics = train_members(population, steps, shares)
         fitness = self._evaluate()
         if plan.keep_champion:
-            target_only = self._challenge_only_for_target()
+            target_only, last = self._challenge_only_for_target(), population.steps >= plan.steps
             self.champion = challenge(
-                self.champion, population, fitness, plan.target, self.generation, target_only
+                self.champion, population, fitness, plan.target, self.generation, target_only, last
             )
         if population.evaluation_steps > max(_WARNING_RATIO * population.steps, _WARNING_STEPS):
             _log.warning(
@@ -195,7 +201,7 @@ class Loop:
         population, plan, before = self.population, self.plan, self.population.evaluation_steps
         scores = population.evaluate(agents, plan.episodes or 1, "select", [self.generation])
         cost = max(population.evaluation_steps - before, 1)
-        budget = _RANKING_BUDGET * self._generation_steps
+        budget = (_RANKING_BUDGET if self._full_size > 1 else _LONE_BUDGET) * self._generation_steps
         affordable = min(int(budget / cost), _MAX_RANKING_EPISODES)
         if plan.episodes or affordable < 2:
             return scores

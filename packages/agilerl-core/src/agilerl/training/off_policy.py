@@ -38,8 +38,8 @@ from agilerl.training.populations import (
 
 _log = logging.getLogger("agilerl")
 _DEFAULT_ENVS = 16
-_REPLAY_ROWS, _REPLAY_BYTES = 400_000, 2 * 10**9
-"""The default replay has this many transitions, or fewer if they would take more than this."""
+_FEWEST_ROWS, _MOST_ROWS, _REPLAY_BYTES = 400_000, 2_000_000, 2 * 10**9
+"""The default replay holds half the budget, within these numbers of transitions and of bytes."""
 _MAX_PAUSE = 512
 """Transitions after which a block of updates starts even if it is not full."""
 _STATISTICS_EVERY = 2048
@@ -96,9 +96,10 @@ class OffPolicyPopulation(EpisodicPopulation[OffPolicyAlgorithm]):
         if setup.algorithm.meant_for_datasets:
             _log.warning("%s has no dataset, so it gathers its own.", setup.algorithm.algo)
         with RunEnvs(setup, _DEFAULT_ENVS) as envs:
-            members = build_members(setup, envs.evaluation)
+            members = build_members(envs.fitted(setup), envs.evaluation)
             fitting = _REPLAY_BYTES // row_bytes(example_row(envs.evaluation))
-            size = setup.manifest["replay_buffer"].get("max_size") or min(_REPLAY_ROWS, fitting)
+            rows = min(max(_FEWEST_ROWS, setup.manifest["training"]["steps"] // 2), _MOST_ROWS)
+            size = setup.manifest["replay_buffer"].get("max_size") or min(rows, fitting)
             population = cls(
                 members,
                 envs.open_training(beside_updates=True),
@@ -161,7 +162,7 @@ class OffPolicyPopulation(EpisodicPopulation[OffPolicyAlgorithm]):
     def evaluating(self, purpose: Purpose) -> Iterator[Watcher | None]:
         """Ranking episodes are good experience, so up to a generation's worth joins the replay.
 
-        A caller who lends its own environments and buffer gets only training steps in it.
+        A single member, and a caller who lends its environments, get only training steps in it.
         """
         writer = ReplayWriter(self.memory, self.evaluator.envs.num_envs, self.reward_guard)
         borrowed = self.evaluator.envs is self.envs
@@ -171,7 +172,7 @@ class OffPolicyPopulation(EpisodicPopulation[OffPolicyAlgorithm]):
             if writer.pending < self._generation_steps:
                 writer.write(step)
 
-        yield keep if purpose == "select" and not borrowed else None
+        yield keep if purpose == "select" and not borrowed and len(self.members) > 1 else None
         writer.flush()
 
     def branch(self, key: Sequence[int]) -> None:

@@ -71,7 +71,7 @@ class OnPolicyPopulation(EpisodicPopulation[OnPolicyAlgorithm]):
         per_member = setup.agent_options["num_envs"]
         count = setup.size * (per_member if per_member > 1 else _ENVS_PER_MEMBER)
         with RunEnvs(setup, count) as envs:
-            members = build_members(setup, envs.evaluation)
+            members = build_members(envs.fitted(setup), envs.evaluation)
             population = cls(
                 members, envs.open_training(), evaluation_envs=envs.evaluation, **run_options(setup)
             )

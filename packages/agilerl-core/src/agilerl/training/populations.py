@@ -31,6 +31,7 @@ from agilerl.training.evaluation import (
     episode_seeds,
     vec_env_for,
 )
+from agilerl.training.sizing import Choices, fit_to_problem
 
 _log = logging.getLogger("agilerl")
 _KEPT_SCORES = 10_000
@@ -246,8 +247,8 @@ class EpisodicPopulation(EnginePopulation[Member], ABC):
         return self
 
     def resolved(self) -> dict[str, dict[str, object]]:
-        environment = self._run_envs.resolved() if self._run_envs else {}
-        return super().resolved() | {"environment": environment}
+        own, others = super().resolved(), self._run_envs.resolved() if self._run_envs else {}
+        return {name: own.get(name, {}) | others.get(name, {}) for name in own | others}
 
     def close(self) -> None:
         if self._run_envs:
@@ -416,6 +417,12 @@ class RunEnvs:
         """Taken in choosing a vectorization."""
         wanted = max(min(self._local_count, EVALUATION_ENVS), 2 * setup.size) if setup.share else 1
         self.evaluation = self._open(min(self.count, wanted), self._kind, evaluation=True)
+        self._choices: Choices = {}
+
+    def fitted(self, setup: Setup) -> Setup:
+        """With the defaults that follow from these environments' spaces."""
+        setup, self._choices = fit_to_problem(setup, self.evaluation, self.count)
+        return setup
 
     def open_training(self, beside_updates: bool = False) -> VecEnv:
         """Updates that run beside the environments already use the other cores."""
@@ -427,10 +434,10 @@ class RunEnvs:
         self._opened.callback(envs.close)
         return envs
 
-    def resolved(self) -> dict[str, object]:
+    def resolved(self) -> Choices:
         # The other kinds that `auto` may choose all give equal results.
         kind = {"vectorization": "native"} if self._kind == "native" else {}
-        return {"num_envs": self.count, **kind}
+        return self._choices | {"environment": {"num_envs": self.count, **kind}}
 
     def close(self) -> None:
         self._opened.close()

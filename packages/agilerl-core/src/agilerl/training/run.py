@@ -187,7 +187,7 @@ def make_population(config: Config, size: int | None = None) -> tuple[Population
             dataset=objects.get("dataset", config.manifest.environment.dataset),
             usual_population=pkgutil.resolve_name(config.entry.population),
             share=0 if directs_workers else size / training.pop_size,
-            defaults=config.defaults,
+            defaults=config.defaults - ({"recipe"} if _claimant(config.entry, given) else set()),
         )
         create = population_class(config.entry, given).create
         chosen_for_user = training.device == "auto" and device.type != "cpu" and not accelerator

@@ -227,6 +227,7 @@ class MADDPG(MultiAgentRLAlgorithm, DDPG):
     algo = "MADDPG"
     flat_actions = True
 
+    num_atoms = 1  # type: ignore[assignment]  # no hyperparameter: an output is one agent's value
     gamma = DDPG.gamma.with_default(0.95, search=RLParameter(0.9, 0.99, 0.6, 1.6, scale="horizon"))
     temperature = Hyperparameter(
         0.4,

@@ -1,0 +1,45 @@
+"""The usual preprocessing of Atari games (Mnih et al., 2015; Machado et al., 2018)."""
+
+from typing import Any, SupportsFloat
+
+import gymnasium
+from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
+
+from agilerl.envs.families import ATARI_FRAMES
+from agilerl.envs.spaces import Env
+from agilerl.plugins.extras import import_extra
+
+__all__ = ["preprocess"]
+
+
+def preprocess(env: Env) -> Env:
+    """Four grey frames of 84 by 84, each after four of the game's. `env` has `frameskip=1`.
+
+    An episode is a whole game, and its return is the game's score.
+    """
+    import_extra("cv2", "Preprocessing Atari's frames", "atari")
+    stack, side, _ = ATARI_FRAMES
+    env = AtariPreprocessing(env, screen_size=side)
+    meanings = env.get_wrapper_attr("get_action_meanings")()
+    if "FIRE" in meanings and isinstance(env.action_space, gymnasium.spaces.Discrete):
+        env = _Serves(env, meanings.index("FIRE"))
+    return FrameStackObservation(env, stack)
+
+
+class _Serves(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """The first action of each life is FIRE. Some games wait for it, as a greedy agent may too."""
+
+    def __init__(self, env: Env, fire: int) -> None:
+        super().__init__(env)
+        self._fire, self._lives = fire, -1
+        self._ale = env.get_wrapper_attr("ale")
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[object, dict[str, Any]]:
+        self._lives = -1
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, action: object) -> tuple[object, SupportsFloat, bool, bool, dict[str, Any]]:
+        before, self._lives = self._lives, self._ale.lives()
+        return self.env.step(action if before == self._lives else self._fire)

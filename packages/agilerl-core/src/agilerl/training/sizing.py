@@ -1,0 +1,92 @@
+"""Fits a new run to its problem: the algorithm's recipe, the generations' length and the replay."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+
+from agilerl.algorithms.hyperparameter import declared
+from agilerl.algorithms.recipes import Problem, Recipe
+from agilerl.envs.vec import VecEnv
+from agilerl.hpo.ranges import range_state
+from agilerl.protocols import Setup
+
+_log = logging.getLogger("agilerl")
+Choices = dict[str, dict[str, object]]
+"""Entries of a manifest, by section."""
+
+_GENERATIONS, _WITH_TARGET, _LONGEST = 12, 48, 100_000
+"""Episodes are long on real tasks, so generations are few, unless a member's would be longer."""
+_OWN_NETWORKS = ("net_config", "actor_network", "critic_network")
+
+
+def fit_to_problem(setup: Setup, envs: VecEnv, num_envs: int) -> tuple[Setup, Choices]:
+    """The set-up with what follows from the spaces and the budget, and those same choices."""
+    training, make = setup.manifest["training"], vars(setup.algorithm).get("recipe")
+    spaces = envs.observation_space, envs.action_space
+    problem = Problem(*spaces, training["steps"], training["pop_size"], num_envs)
+    wanted = training.get("recipe")
+    if not (make and "recipe" in setup.defaults) or (problem.is_small and not wanted):
+        return setup, {}
+
+    choices: Choices = {}
+    if "evo_steps" in setup.defaults:
+        generations = _WITH_TARGET if "target_score" in training else _GENERATIONS
+        length = min(-(-problem.steps // (problem.members * generations)), _LONGEST)
+        choices["training"] = {"evo_steps": max(length, training["evo_steps"])}
+    if wanted or not any(key in setup.agent_options for key in _OWN_NETWORKS):
+        setup, chosen = _follow(make(problem), setup)
+        choices |= chosen
+    else:
+        _log.info(
+            "The network is your own, so hyperparameters keep their declared defaults. Set "
+            "training.recipe to true for those that suit these spaces and this budget."
+        )
+    if named := {
+        k: v for s in ("algorithm", "network", "training") for k, v in choices.get(s, {}).items()
+    }:
+        _log.info("Chosen for these spaces and this budget: %s.", _listed(named))
+    return setup, choices
+
+
+def _follow(recipe: Recipe, setup: Setup) -> tuple[Setup, Choices]:
+    options, specs = dict(setup.agent_options), declared(setup.algorithm)
+    ranges, values = dict(options["hp_config"]), dict[str, object]()
+    for name, value in recipe.hyperparameters.items():
+        if name in setup.defaults:
+            values[name] = specs[name].check(value)
+    for name, bounds in recipe.ranges.items():
+        if name in setup.defaults and name in ranges:
+            ranges[name] = specs[name].check_range(bounds)
+    if any(_is_step_size(name) and name not in {*setup.defaults, *ranges} for name in specs):
+        values.pop("anneal_lr", None)  # a step size that the user has fixed stays as it is
+
+    network = options.get("net_config", {})
+    if "actor_network" not in options and (network := _merged(recipe.network, network)):
+        options["net_config"] = network
+    choices: Choices = {
+        "algorithm": values,
+        "network": network,
+        "mutation": {"rl_hp_selection": {name: range_state(r) for name, r in ranges.items()}},
+    }
+    return replace(setup, agent_options=options | values | {"hp_config": ranges}), choices
+
+
+def _is_step_size(name: str) -> bool:
+    return name.partition("_")[0] == "lr"
+
+
+def _merged(beneath: Mapping[str, object], given: Mapping[str, object]) -> dict[str, object]:
+    result = {**beneath, **given}
+    for key in beneath.keys() & given.keys():
+        if isinstance(low := beneath[key], Mapping) and isinstance(top := given[key], Mapping):
+            result[key] = _merged(low, top)
+    return result
+
+
+def _listed(settings: Mapping[str, object]) -> str:
+    """Without the bounds of mutations, which config.yaml has."""
+    return ", ".join(
+        f"{name} ({_listed(value)})" if isinstance(value, Mapping) else f"{name}={value}"
+        for name, value in settings.items()
+        if not name.startswith(("min_", "max_"))
+    )
