@@ -170,6 +170,16 @@ def real_speed(session: nox.Session) -> None:
     session.run("python", "benchmarks/real_speed.py", "--peer", peer, *session.posargs)
 
 
+@nox.session(venv_backend="venv")
+def real(session: nox.Session) -> None:
+    """Returns on MuJoCo, MinAtar, MiniGrid and Atari with no tuning. Hours, but it resumes."""
+    tasks = ("gymnasium[mujoco]", f"minatar=={MINATAR}")
+    peer = _peer(session, "sb3-tasks", f"stable-baselines3=={STABLE_BASELINES}", *tasks)
+    session.install(_torch())
+    session.install("-c", str(CONSTRAINTS), "-e", ".[atari,minatar,minigrid,mujoco]", "matplotlib")
+    session.run("python", "benchmarks/real.py", "--peer", peer, *session.posargs)
+
+
 @nox.session(python=False)
 def compilers(session: nox.Session) -> None:
     """Compare compiled code with torch under GCC and Clang, for three generations of processor."""

@@ -61,7 +61,7 @@ CASES = {
 
 
 def make_env(task: str) -> gymnasium.Env:
-    if task != MINATAR:
+    if not task.startswith("MinAtar/"):
         return Catch() if task == PIXELS else gymnasium.make(task)
     if task not in gymnasium.registry:
         import_module("minatar.gym").register_envs()
@@ -165,12 +165,13 @@ def peer_model(case: Case, seed: int, library: str, envs: int) -> Any:
     from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
     from torch import nn
 
+    is_grid = case.task.startswith("MinAtar/")
     policy: dict[str, Any] = {
-        "net_arch": [] if case.task in (PIXELS, MINATAR) else [case.width] * 2
+        "net_arch": [] if case.task == PIXELS or is_grid else [case.width] * 2
     }
     if library == "sb3":
         policy |= {"activation_fn": nn.ReLU, "optimizer_kwargs": {"fused": True}}
-    if case.task == MINATAR:
+    if is_grid:
         policy["features_extractor_class"] = minatar_encoder(case.width)
     vector = DummyVecEnv if envs > 0 else SubprocVecEnv
     options = {

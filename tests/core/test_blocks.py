@@ -71,6 +71,14 @@ CASES = {
     "cnn norm": cnn([2, 11, 14], [6, 5], [3, 2], [2, 1], layer_norm=True, activation="GELU"),
     "cnn 5x5": cnn([1, 5, 5], [6, 6], [2, 3], [1, 1], activation="Tanh"),
     "cnn 1x1": cnn([1, 1, 1], [6], [1], [1], activation="Sigmoid"),
+    "cnn max": cnn(
+        *([2, 6, 7], [6, 5], [3, 3], [1, 2]),
+        padding_size=[1, 1],
+        global_max=True,
+        layer_norm=True,
+        activation="Tanh",
+        output_layernorm=True,
+    ),
     "simba": case(EvolvableSimBa, [5], 5, 3, 8, 2, scale_factor=2, **NODES),
     "resnet": case(
         EvolvableResNet, [2, 7, 8], [2, 7, 8], 3, 6, 4, 2, 1, scale_factor=2, **CHANNELS

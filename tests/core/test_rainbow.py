@@ -9,7 +9,8 @@ from torch import nn
 
 from agilerl import testing
 from agilerl.algorithms import RainbowDQN
-from agilerl.algorithms.dqn_rainbow import logits_of, project
+from agilerl.algorithms.categorical import project
+from agilerl.algorithms.dqn_rainbow import logits_of
 from agilerl.algorithms.dqn_rainbow import support as support_of
 from agilerl.components import MultiStepReplayBuffer, PrioritizedReplayBuffer, Transition
 from agilerl.components.replay_buffer import ReplayBuffer
@@ -49,8 +50,8 @@ QUARTERS = [[math.log(0.5), math.log(0.25), math.log(0.25)], [0, 0, SURE]]
     [(0, 1, [0.2, 0.3, 0.5]), (0.5, 0.5, [0.1, 0.65, 0.25]), (1, 0, [0, 1, 0]), (9, 1, [0, 0, 1])],
 )
 def test_projection_by_hand(reward, discount, expected):
-    arguments = map(torch.tensor, ([[0.2, 0.3, 0.5]], [reward], [discount], 0.0, 2.0))
-    assert project(*arguments)[0].tolist() == pytest.approx(expected)
+    arguments = map(torch.tensor, ([[0.2], [0.3], [0.5]], [reward], [discount]))
+    assert project(*arguments)[:, 0].tolist() == pytest.approx(expected)
 
 
 def test_the_dueling_streams():

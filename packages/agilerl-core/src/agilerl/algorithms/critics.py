@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from agilerl.algorithms.categorical import RewardStatistics, mean_atom, project, return_bounds
+from agilerl.algorithms.hyperparameter import Hyperparameter
 from agilerl.batch import Observation, ReplayBatch
 from agilerl.engine.phase import Critic
 
@@ -17,6 +18,10 @@ _HEADROOM = 4
 """A policy that improves fast earns several times the replay's mean reward."""
 _MARGIN = 0.05
 """On each side, as a share of the range. It leaves room for an entropy bonus."""
+
+PESSIMISM = Hyperparameter(
+    1.0, "The weight of the lower of the two critics in their target.", low=0, high=1
+)
 
 
 class TwinCritics:
@@ -32,25 +37,31 @@ def value(output: Tensor) -> Tensor:
     return output[:, 0] if atoms == 1 else mean_atom(output.mT) * (_RANGE / (atoms - 1))
 
 
-def twin_target(networks: TwinCritics, obs: Observation, action: Tensor) -> Tensor:
-    """The output with the lower value, which curbs the actor's search for errors."""
+def belief(output: Tensor) -> Tensor:
+    """The value itself, or the atoms' probabilities."""
+    return output if output.shape[1] == 1 else output.mT.softmax(0).mT
+
+
+def twin_belief(
+    networks: TwinCritics, obs: Observation, action: Tensor, pessimism: Tensor
+) -> Tensor:
+    """The targets', with that weight on the lower, which curbs the actor's search for errors."""
     first, second = networks.critic_1_target(obs, action), networks.critic_2_target(obs, action)
-    if first.shape[1] == 1:
-        return first.minimum(second)
-    return torch.where(value(first) < value(second), first.mT, second.mT).mT
+    weight = torch.where(value(first) < value(second), pessimism, 1 - pessimism)
+    return (weight * belief(first).mT + (1 - weight) * belief(second).mT).mT
 
 
 def bellman(
     after: Tensor, batch: ReplayBatch, hp: RewardStatistics, bonus: Tensor | float = 0
 ) -> Tensor:
-    """What a critic should give, from its target's output one window later, raised by `bonus`."""
+    """What a critic should believe, from the belief one window later, raised by `bonus`."""
     if (gaps := after.shape[1] - 1) == 0:
         return (batch.reward + batch.discount * (after[:, 0] + bonus))[:, None]
     low, high = return_bounds(hp, _HEADROOM)
     width = (high - low).clamp(min=1e-3)
     low, width = low - _MARGIN * width, (1 + 2 * _MARGIN) * width
     shift = (batch.reward + (batch.discount - 1) * low) / width + batch.discount * bonus / _RANGE
-    return project(after.mT.softmax(0), gaps * shift, batch.discount).mT
+    return project(after.mT, gaps * shift, batch.discount).mT
 
 
 def error(output: Tensor, wanted: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from agilerl.algorithms import recipes
 from agilerl.algorithms.categorical import RewardStatistics
 from agilerl.algorithms.continuous import ContinuousAlgorithm
-from agilerl.algorithms.critics import bellman, error, value
+from agilerl.algorithms.critics import belief, bellman, error, value
 from agilerl.algorithms.hyperparameter import AsTensors, ByRow, Hyperparameter
 from agilerl.batch import ReplayBatch
 from agilerl.engine.phase import Critic, Network, Phase
@@ -35,7 +35,7 @@ class Networks:
 def critic_loss(networks: Networks, batch: ReplayBatch, hp: RewardStatistics) -> Tensor:
     with torch.no_grad():
         next_action = networks.actor_target(batch.next_obs).clamp(-1, 1)
-        wanted = bellman(networks.critic_target(batch.next_obs, next_action), batch, hp)
+        wanted = bellman(belief(networks.critic_target(batch.next_obs, next_action)), batch, hp)
     return error(networks.critic(batch.obs, batch.action), wanted)
 
 
@@ -58,7 +58,7 @@ class DDPG(ContinuousAlgorithm):
     algo = "DDPG"
     phases = (Phase("critic_loss", ("critic",), critic_loss, "lr_critic"), actor_phase("critic"))
     exploration_hyperparameters = ("O_U_noise", "expl_noise")
-    recipe = staticmethod(recipes.td3)
+    recipe = staticmethod(recipes.ddpg)
 
     tau = ContinuousAlgorithm.tau.with_default(0.02, search=RLParameter(0.01, 0.1, 0.5, 2))
     expl_noise = Hyperparameter(

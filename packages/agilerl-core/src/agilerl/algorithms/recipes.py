@@ -5,17 +5,20 @@ docs/benchmarks.md has the trials behind the values here.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gymnasium import spaces
 
-from agilerl.envs.encoding import Encoding
+from agilerl.envs.encoding import Encoding, Leaf
 from agilerl.envs.spaces import Space, flatten
 
 _FEW_NUMBERS, _MANY_NUMBERS = 10, 100
 """In an observation and an action together."""
-_USUAL_STEPS, _LONG_RUN = 300_000, 1_000_000
+_USUAL_STEPS, _LONG_RUN = 300_000, 2_000_000
+_GRID = 16
+"""Up to this side, an image is taken for a grid, in which every cell counts."""
+_NESTED = spaces.Dict, spaces.Tuple
 _CODES = 12
 """In a grid of bytes, the values from 1 to this may stand for kinds of things."""
 
@@ -40,8 +43,13 @@ class Problem:
         return self.numbers <= _FEW_NUMBERS
 
     @property
-    def encoding(self) -> Encoding:
-        return Encoding(self.observation_space, arrange=True)
+    def images(self) -> list[Leaf]:
+        leaves = Encoding(self.observation_space, arrange=True).leaves.values()
+        return [leaf for leaf in leaves if leaf.is_image]
+
+    @property
+    def has_large_images(self) -> bool:
+        return any(leaf.is_large for leaf in self.images)
 
 
 @dataclass(frozen=True)
@@ -56,8 +64,8 @@ class Recipe:
 
 def _continuous(problem: Problem, **own: object) -> Recipe:
     values = {
-        "batch_size": 256 if problem.steps >= _LONG_RUN else 128,
-        "learn_step": _steps_per_update(problem, usual=1),
+        "batch_size": 64 if problem.images else 128,
+        "learn_step": _steps_per_update(problem, usual=2 if problem.has_large_images else 1),
         "n_step": 1,
         "tau": 0.01,
         "lr_actor": 1e-3,
@@ -70,11 +78,15 @@ def _continuous(problem: Problem, **own: object) -> Recipe:
 
 
 def sac(problem: Problem) -> Recipe:
-    return _continuous(problem, alpha=0.01, target_entropy=-0.5)
+    return _continuous(problem, alpha=0.01, target_entropy=-0.5, pessimism=0.7)
+
+
+def ddpg(problem: Problem) -> Recipe:
+    return _continuous(problem)
 
 
 def td3(problem: Problem) -> Recipe:
-    return _continuous(problem)
+    return _continuous(problem, pessimism=0.7)
 
 
 def dqn(problem: Problem) -> Recipe:
@@ -84,15 +96,14 @@ def dqn(problem: Problem) -> Recipe:
         "batch_size": 32,
         "learn_step": _steps_per_update(problem, usual=4),
         "n_step": 3,
-        "lr": 2e-3,
+        "lr": (lr := 5e-4 if problem.has_large_images else 2e-3),
         "double": False,
         "eps_end": 0.02,
         "eps_decay": round(decay, 8),
     }
-    ranges = {"lr": (5e-4, 3e-3), "eps_decay": (round(decay**3, 8), round(decay ** (1 / 2), 8))}
-    return Recipe(
-        _shared(problem) | values, ranges | {"eps_end": (0.01, 0.1)}, _network(problem, 64)
-    )
+    ranges = {"lr": (lr / 4, lr * 1.5), "eps_end": (0.01, 0.1)}
+    ranges["eps_decay"] = round(decay**3, 8), round(decay**0.5, 8)
+    return Recipe(_shared(problem) | values, ranges, _network(problem, 64))
 
 
 def rainbow(problem: Problem) -> Recipe:
@@ -103,12 +114,16 @@ def ppo(problem: Problem) -> Recipe:
     values: dict[str, object] = {"learn_step": 2048, "lr": 5e-4}
     ranges: dict[str, tuple[float, float]] = {}
     if isinstance(problem.action_space, spaces.Box):
-        values["ent_coef"], ranges["ent_coef"] = 1e-4, (1e-5, 3e-3)
+        values |= {"action_std_init": -1.0, "ent_coef": 1e-4}
+        ranges["ent_coef"] = 1e-5, 3e-3
+    if problem.has_large_images:
+        values |= {"learn_step": 1024, "update_epochs": 4, "ent_coef": 0.01}
+        ranges.clear()
     return Recipe(_shared(problem) | values, ranges, _network(problem, 64))
 
 
 def _shared(problem: Problem) -> dict[str, object]:
-    return {"anneal_lr": True, "standardise": not problem.encoding.has_image}
+    return {"anneal_lr": True, "standardise": not problem.images}
 
 
 def _steps_per_update(problem: Problem, usual: float) -> float:
@@ -117,30 +132,38 @@ def _steps_per_update(problem: Problem, usual: float) -> float:
 
 
 def _network(problem: Problem, width: int) -> dict[str, object]:
-    encoding = problem.encoding
-    images = [leaf for leaf in encoding.leaves.values() if leaf.is_image]
-    if not images:
-        wide = problem.numbers >= _MANY_NUMBERS or problem.steps >= 10 * _USUAL_STEPS
-        return _dense(2 * width if wide else width)
-    if (side := min(min(leaf.encoded[1:]) for leaf in images)) > 16 or side < 5:
-        return {}
-    cnn: dict[str, object] = {"global_max": True}
-    layers = [(16, 3, 1, 1), (16, 3, 1, 0)]
-    if len(largest := {leaf.largest_code for leaf in images}) == 1 and (top := largest.pop()) > 1:
-        cnn["codes"], layers = [min(_CODES, top), top], [(16, 1, 1, 0), *layers]
-    keys = "channel_size", "kernel_size", "stride_size", "padding_size"
-    cnn |= dict(zip(keys, map(list, zip(*layers, strict=True)), strict=True))
-    return _dense(width) | {"encoder_config": cnn if "" in encoding.leaves else {"cnn_config": cnn}}
-
-
-def _dense(width: int) -> dict[str, object]:
-    """Two hidden layers. Mutations keep within a quarter of the width, and so in few shapes."""
-    low = width * 3 // 4
+    """Every dense layer is normalised. Mutations keep near these widths, and so in few shapes."""
+    encoder: dict[str, object] = {"output_layernorm": True}
+    if not (images := problem.images):
+        width *= 1 + (problem.numbers >= _MANY_NUMBERS or problem.steps >= _LONG_RUN)
+    else:
+        width = 256 if problem.has_large_images else width
+        encoder |= _convolutions(images, problem.steps)
+    low, is_plain_image = (
+        width * 3 // 4,
+        images and not isinstance(problem.observation_space, _NESTED),
+    )
     head = {"hidden_size": [width], "layer_norm": True, "max_hidden_layers": 2}
     head |= {"min_mlp_nodes": low, "max_mlp_nodes": width}
     return {
         "latent_dim": width,
         "min_latent_dim": low,
         "max_latent_dim": width,
-        "head_config": head,
+        "encoder_config": {"cnn_config": encoder} if images and not is_plain_image else encoder,
+        "head_config": {"hidden_size": []} if is_plain_image else head,
     }
+
+
+def _convolutions(images: Sequence[Leaf], steps: int) -> dict[str, object]:
+    """Empty where the CNN's own choice for each image's size will do."""
+    sides, options = [side for leaf in images for side in leaf.encoded[1:]], dict[str, object]()
+    if min(sides) >= 3 and max(sides) <= _GRID:
+        layers, options["global_max"] = [(16, 3, 1, 1), (16, 3, 1, 0)], True
+        if len(tops := {leaf.largest_code for leaf in images}) == 1 and (top := tops.pop()) > 1:
+            options["codes"], layers = [min(_CODES, top), top], [(16, 1, 1, 0), *layers]
+    elif min(sides) >= 64 and max(sides) < 128 and steps < _LONG_RUN:
+        layers = [(16, 8, 4, 0), (32, 4, 2, 0)]  # Mnih et al., 2013
+    else:
+        return {}
+    keys = "channel_size", "kernel_size", "stride_size", "padding_size"
+    return options | dict(zip(keys, map(list, zip(*layers, strict=True)), strict=True))

@@ -13,7 +13,14 @@ from torch.nn import functional
 from agilerl.algorithms import recipes
 from agilerl.algorithms.categorical import RewardStatistics
 from agilerl.algorithms.continuous import ContinuousAlgorithm, NoisyBatch
-from agilerl.algorithms.critics import TwinCritics, bellman, twin_error, twin_target, value
+from agilerl.algorithms.critics import (
+    PESSIMISM,
+    TwinCritics,
+    bellman,
+    twin_belief,
+    twin_error,
+    value,
+)
 from agilerl.algorithms.hyperparameter import ByRow, Hyperparameter
 from agilerl.batch import Batch, Observation
 from agilerl.engine.phase import Network, Phase, Policy
@@ -48,7 +55,7 @@ def squashed(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tens
 def critic_loss(networks: Networks, batch: NoisyBatch, hp: Hyperparameters) -> Tensor:
     with torch.no_grad():
         action, log_p = squashed(*gaussian(networks.actor, batch.next_obs), batch.noise[:, 0])
-        after = twin_target(networks, batch.next_obs, action)
+        after = twin_belief(networks, batch.next_obs, action, hp.pessimism)
         wanted = bellman(after, batch, hp, bonus=-networks.log_alpha().exp() * log_p)
     return twin_error(networks, batch, wanted)
 
@@ -82,6 +89,7 @@ class SAC(ContinuousAlgorithm):
     policy = Policy(_mean_and_deviation)
     recipe = staticmethod(recipes.sac)
 
+    pessimism = PESSIMISM
     alpha = Hyperparameter(0.2, "The first temperature.", above=0, fixed=True)
     target_entropy = Hyperparameter(
         -1.0,

@@ -8,7 +8,7 @@ from torch import Tensor
 from agilerl.algorithms import recipes
 from agilerl.algorithms.categorical import RewardStatistics
 from agilerl.algorithms.continuous import NoisyBatch
-from agilerl.algorithms.critics import TwinCritics, bellman, twin_error, twin_target
+from agilerl.algorithms.critics import PESSIMISM, TwinCritics, bellman, twin_belief, twin_error
 from agilerl.algorithms.ddpg import DDPG, actor_phase
 from agilerl.algorithms.hyperparameter import Hyperparameter
 from agilerl.engine.phase import Network, Phase
@@ -27,7 +27,9 @@ def critic_loss(networks: Networks, batch: NoisyBatch, hp: Hyperparameters) -> T
     with torch.no_grad():
         smoothing = (hp.policy_noise * batch.noise).clamp(-hp.noise_clip, hp.noise_clip)
         next_action = (networks.actor_target(batch.next_obs).clamp(-1, 1) + smoothing).clamp(-1, 1)
-        wanted = bellman(twin_target(networks, batch.next_obs, next_action), batch, hp)
+        wanted = bellman(
+            twin_belief(networks, batch.next_obs, next_action, hp.pessimism), batch, hp
+        )
     return twin_error(networks, batch, wanted)
 
 
@@ -38,6 +40,7 @@ class TD3(DDPG):
     phases = (Phase("critic_loss", _CRITICS, critic_loss, "lr_critic"), actor_phase(*_CRITICS))
     recipe = staticmethod(recipes.td3)
 
+    pessimism = PESSIMISM
     policy_noise = Hyperparameter(0.2, "The deviation of the noise on the target's action.", low=0)
     noise_clip = Hyperparameter(0.5, "The most that this noise can be.", low=0)
 

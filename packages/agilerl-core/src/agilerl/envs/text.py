@@ -1,7 +1,6 @@
 """Text in an observation, such as a mission, as a fixed number of bits."""
 
 import functools
-import itertools
 import re
 import zlib
 
@@ -44,7 +43,7 @@ def with_words(space: spaces.Space[object]) -> spaces.Space[object]:
 def word_bits(text: ArrayLike) -> NDArray[np.float32]:
     """256 bits for a text, or for each of several. Numbers are taken to be such bits already.
 
-    Each word sets one bit by its hash, and so does each pair of neighbours, which gives the order.
+    Each run of one, two or three words sets one bit by its hash. The longer runs give the order.
     """
     if isinstance(text, str):
         return _bits(text).copy()
@@ -56,6 +55,6 @@ def word_bits(text: ArrayLike) -> NDArray[np.float32]:
 @functools.lru_cache(4096)
 def _bits(text: str) -> NDArray[np.float32]:
     words, bits = re.findall(r"\w+|[^\w\s]", text.casefold()), np.zeros(_BITS, np.float32)
-    for term in (*words, *map(" ".join, itertools.pairwise(words))):
+    for term in (" ".join(words[i : i + n]) for n in (1, 2, 3) for i in range(len(words) + 1 - n)):
         bits[zlib.crc32(term.encode(errors="surrogatepass")) % _BITS] = 1
     return bits

@@ -92,7 +92,9 @@ class EvolvableMLP(SequentialBlock):
         )
 
     def template_args(self) -> State:
-        return self.attributes("num_inputs hidden_size num_outputs residual layer_norm noisy output_layernorm")
+        return self.attributes(
+            "num_inputs hidden_size num_outputs residual layer_norm noisy output_layernorm"
+        )
 
     def merge_template_args(self, a: State, b: State) -> State | None:
         return merge_sizes(*at_equal_depth(a, b, "hidden_size"), self.padded_sizes)

@@ -20,8 +20,8 @@ from agilerl.protocols import State
 _KEYS = ["latent_dim", "min_latent_dim", "max_latent_dim", "encoder_config", "head_config"]
 _KEYS += ["simba", "recurrent", "encoder_cls"]
 _NOT_CONFIGURABLE = """
-    num_inputs input_size input_shape observation_space num_outputs residual norm_eps output_eps state_shape
-    window_size init_dicts noisy noise_std device seed
+    num_inputs input_size input_shape observation_space num_outputs residual norm_eps output_eps
+    state_shape window_size init_dicts noisy noise_std device seed
 """
 
 # Inputs, 64, 64, outputs. The default bounds keep every descendant within one compiled shape.

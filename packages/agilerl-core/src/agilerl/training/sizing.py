@@ -59,6 +59,8 @@ def _follow(recipe: Recipe, setup: Setup) -> tuple[Setup, Choices]:
             ranges[name] = specs[name].check_range(bounds)
     if any(_is_step_size(name) and name not in {*setup.defaults, *ranges} for name in specs):
         values.pop("anneal_lr", None)  # a step size that the user has fixed stays as it is
+    if options.get("rescale") is False:
+        values.pop("standardise", None)
 
     network = options.get("net_config", {})
     if "actor_network" not in options and (network := _merged(recipe.network, network)):
