@@ -113,7 +113,7 @@ def learning(session: nox.Session) -> None:
 
 @nox.session(python=False)
 def abilities(session: nox.Session) -> None:
-    """Learn from memory, pixels and a dataset, and run an Atari game. About half an hour."""
+    """Learn from memory, pixels and a dataset. About half an hour."""
     session.run(sys.executable, "benchmarks/abilities.py", *session.posargs)
 
 

@@ -68,20 +68,6 @@ def pixels(seeds: list[int]) -> Iterator[Row]:
     yield "PPO", [score("PPO", Catch, target=0.9, seed=seed) for seed in seeds]
 
 
-def atari(seeds: list[int]) -> Iterator[Row]:
-    """Only that it runs, with far too few steps to learn. Needs opencv-python-headless."""
-    wrappers = [
-        {"gymnasium.wrappers:AtariPreprocessing": {}},
-        {"gymnasium.wrappers:FrameStackObservation": {"stack_size": 4}},
-    ]
-    settings = {"environment.config.frameskip": 1, "environment.wrappers": wrappers}
-    settings |= {"environment.num_envs": 4, "training.score_episodes": 4, "training.evo_steps": 500}
-    settings["training.eval_steps"] = 300  # an agent that never serves would wait for ever
-    for algorithm, values in (("DQN", {"learn_step": 4}), ("PPO", {"update_epochs": 4})):
-        options = {"steps": 2000, "population": 2, "settings": settings, "seed": seeds[0]}
-        yield algorithm, [score(algorithm, "ALE/Breakout-v5", hyperparameters=values, **options)]
-
-
 def record_cartpole(name: str) -> list[float]:
     """A Minari dataset of a balancing rule, with 10% to 100% of an episode's actions random."""
     import minari
@@ -121,7 +107,7 @@ def offline(seeds: list[int]) -> Iterator[Row]:
 
 
 def main() -> None:
-    comparisons = {each.__name__: each for each in (memory, pixels, atari, offline)}
+    comparisons = {each.__name__: each for each in (memory, pixels, offline)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", action="append", choices=comparisons)
     parser.add_argument("--seeds", type=int, nargs="+", default=list(range(5)))

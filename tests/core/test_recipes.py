@@ -11,7 +11,7 @@ import yaml
 from gymnasium import spaces
 
 import agilerl
-from agilerl.algorithms import DDPG, DQN, PPO, SAC, TD3, RainbowDQN, critics
+from agilerl.algorithms import DDPG, DQN, PPO, SAC, TD3, RainbowDQN, critics, td3
 from agilerl.algorithms.hyperparameter import declared
 from agilerl.algorithms.recipes import Problem
 from agilerl.batch import ReplayBatch
@@ -189,7 +189,7 @@ STATISTICS = SimpleNamespace(
         (0, 1, 0, [0, 1, 0]),
         (6, 0, 0, [0.8, 0.2, 0]),  # 6 is a fifth of the way from -5 to 50
         (36, 0.5, 0, [0, 0.8, 0.2]),  # 36 + 25 = 61
-        (0, 1, 2.5, [0, 0.5, 0.5]),  # a quarter of the range
+        (0, 1, 75, [0, 0.5, 0.5]),  # a quarter of the range
         (999, 1, 0, [0, 0, 1]),
     ],
 )
@@ -224,3 +224,15 @@ def test_critics_over_atoms_find_the_best_action_at_any_scale_of_rewards(scale):
             {"obs": obs, "action": action, "reward": reward, "next_obs": obs, "done": [True] * 64}
         )
     assert agent.act([0.0])[0] == pytest.approx(0.5, abs=0.1)
+
+
+def test_a_smooth_actors_loss_by_hand():
+    wanted = torch.tensor([[0.5], [1.5]], requires_grad=True)
+    networks = SimpleNamespace(
+        actor=lambda _: wanted, critic_1=lambda _, a: 3 * a, critic_2=lambda _, a: 2 * a
+    )
+    batch = ReplayBatch(obs=None, noise=torch.ones(2, 1))
+    loss = td3.smooth_actor_loss(networks, batch, SimpleNamespace(policy_noise=0.25))
+    assert loss.tolist() == pytest.approx([0.025 - 1.5, 0.25 + 0.225 - 2])
+    loss.sum().backward()
+    assert wanted.grad[:, 0].tolist() == pytest.approx([0.1 - 2, 1 + 0.3 - 2])

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
         Hyperparameter as Hyperparameter,
     )
     from agilerl.algorithms.off_policy import OffPolicyAlgorithm as OffPolicyAlgorithm
+    from agilerl.algorithms.recipes import Problem as Problem, Recipe as Recipe
     from agilerl.algorithms.supervised import EngineAlgorithm as EngineAlgorithm
     from agilerl.batch import (
         Batch as Batch,
@@ -104,6 +105,7 @@ _MODULES = {
     "algorithms.base": "EvolvableAlgorithm",
     "algorithms.hyperparameter": "AsTensors ByRow Hyperparameter",
     "algorithms.off_policy": "OffPolicyAlgorithm",
+    "algorithms.recipes": "Problem Recipe",
     "algorithms.supervised": "EngineAlgorithm",
     "batch": "Batch Observation PolicyBatch ReplayBatch RolloutBatch",
     "compat.final_obs": "AfterReset",

@@ -13,7 +13,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from agilerl.algorithms import ddpg, dqn, dqn_rainbow, sac
+from agilerl.algorithms import ddpg, dqn, dqn_rainbow, sac, td3
 from agilerl.algorithms.continuous import NoisyBatch
 from agilerl.algorithms.critics import value
 from agilerl.algorithms.hyperparameter import AsTensors
@@ -39,6 +39,8 @@ def conservative_phases(agent: OffPolicyAlgorithm) -> tuple[Phase, ...] | None:
             guarded = dataclasses.replace(phase, loss=_soft_imitation)
         elif isinstance(own := phase.loss, functools.partial) and own.func is ddpg.actor_loss:
             guarded = dataclasses.replace(phase, loss=functools.partial(_imitation, *own.args))
+        elif phase.loss is td3.smooth_actor_loss:
+            guarded = dataclasses.replace(phase, loss=functools.partial(_imitation, "critic_1"))
         else:
             continue
         return *phases[:i], guarded, *phases[i + 1 :]

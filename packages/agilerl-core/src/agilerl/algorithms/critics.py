@@ -1,7 +1,7 @@
 """What DDPG, TD3 and SAC do with a critic's output, which is [batch, 1] or [batch, atoms].
 
 One number is a value, and is learned by its squared error. Several are the logits of a distribution
-of returns, learned by cross-entropy. Their range follows the rewards, and counts as 0 to 10, so
+of returns, learned by cross-entropy. Their range follows the rewards, and counts as 0 to 300, so
 that nothing else depends on the rewards' scale.
 """
 
@@ -13,7 +13,8 @@ from agilerl.algorithms.hyperparameter import Hyperparameter
 from agilerl.batch import Observation, ReplayBatch
 from agilerl.engine.phase import Critic
 
-_RANGE = 10
+_RANGE = 300
+"""As wide as ordinary returns are, against which temperatures and penalties are weighed."""
 _HEADROOM = 4
 """A policy that improves fast earns several times the replay's mean reward."""
 _MARGIN = 0.05

@@ -31,6 +31,8 @@ class Problem:
     """The budget, summed over the population."""
     members: int
     num_envs: int
+    time_limit: int | None = None
+    """Of an episode, in steps, where the environment declares one."""
 
     @property
     def numbers(self) -> int:
@@ -78,15 +80,15 @@ def _continuous(problem: Problem, **own: object) -> Recipe:
 
 
 def sac(problem: Problem) -> Recipe:
-    return _continuous(problem, alpha=0.01, target_entropy=-0.5, pessimism=0.7)
+    return _continuous(problem, target_entropy=-0.5, pessimism=0.7)
 
 
 def ddpg(problem: Problem) -> Recipe:
-    return _continuous(problem)
+    return _continuous(problem, tau=0.02, expl_noise=0.2)
 
 
 def td3(problem: Problem) -> Recipe:
-    return _continuous(problem, pessimism=0.7)
+    return _continuous(problem, tau=0.02, expl_noise=0.2, pessimism=0.7, smooth_actor=True)
 
 
 def dqn(problem: Problem) -> Recipe:
@@ -114,7 +116,7 @@ def ppo(problem: Problem) -> Recipe:
     values: dict[str, object] = {"learn_step": 2048, "lr": 5e-4}
     ranges: dict[str, tuple[float, float]] = {}
     if isinstance(problem.action_space, spaces.Box):
-        values |= {"action_std_init": -1.0, "ent_coef": 1e-4}
+        values |= {"action_std_init": -1.0, "ent_coef": 1e-4, "lr": 7e-4, "gae_lambda": 0.92}
         ranges["ent_coef"] = 1e-5, 3e-3
     if problem.has_large_images:
         values |= {"learn_step": 1024, "update_epochs": 4, "ent_coef": 0.01}

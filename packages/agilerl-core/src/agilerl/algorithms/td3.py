@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from agilerl.algorithms import recipes
 from agilerl.algorithms.categorical import RewardStatistics
 from agilerl.algorithms.continuous import NoisyBatch
-from agilerl.algorithms.critics import PESSIMISM, TwinCritics, bellman, twin_belief, twin_error
+from agilerl.algorithms.critics import (
+    PESSIMISM,
+    TwinCritics,
+    bellman,
+    twin_belief,
+    twin_error,
+    value,
+)
 from agilerl.algorithms.ddpg import DDPG, actor_phase
 from agilerl.algorithms.hyperparameter import Hyperparameter
 from agilerl.engine.phase import Network, Phase
@@ -17,9 +26,12 @@ from agilerl.envs.spaces import Array
 __all__ = ["TD3"]
 
 _CRITICS = ("critic_1", "critic_2")
+_PULL = 0.1
+"""Toward the middle of the actions, from whose bounds half the noise explores nothing."""
 
 
 class Networks(TwinCritics):
+    actor: Network
     actor_target: Network
 
 
@@ -33,6 +45,15 @@ def critic_loss(networks: Networks, batch: NoisyBatch, hp: Hyperparameters) -> T
     return twin_error(networks, batch, wanted)
 
 
+def smooth_actor_loss(networks: Networks, batch: NoisyBatch, hp: Hyperparameters) -> Tensor:
+    wanted = networks.actor(batch.obs)  # [batch, actions]
+    noisy = (wanted + hp.policy_noise * batch.noise).clamp(-1, 1)
+    action = wanted + (noisy - wanted).detach()  # so that a clipped action still has a gradient
+    first, second = networks.critic_1(batch.obs, action), networks.critic_2(batch.obs, action)
+    penalty = (wanted - wanted.clamp(-1, 1)) ** 2 + _PULL * wanted**2
+    return penalty.sum(1) - value(first).minimum(value(second))
+
+
 class TD3(DDPG):
     """DDPG that overestimates less, for a Box action space."""
 
@@ -43,6 +64,18 @@ class TD3(DDPG):
     pessimism = PESSIMISM
     policy_noise = Hyperparameter(0.2, "The deviation of the noise on the target's action.", low=0)
     noise_clip = Hyperparameter(0.5, "The most that this noise can be.", low=0)
+    smooth_actor = Hyperparameter(
+        False, "Whether the actor too learns at noisy actions, and from both critics.", fixed=True
+    )
+
+    def build_networks(self) -> dict[str, nn.Module]:
+        if self.smooth_actor:
+            critic, actor, *others = self.phases
+            self.phases = critic, replace(actor, loss=smooth_actor_loss), *others
+        return super().build_networks()
+
+    def structure(self) -> dict[str, object]:
+        return super().structure() | {"smooth_actor": self.smooth_actor}
 
     def draw_noise(self, updates: int, batch_size: int) -> dict[str, Array]:
         return self.normal_noise(updates, batch_size)

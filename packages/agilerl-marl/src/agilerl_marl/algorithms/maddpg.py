@@ -300,6 +300,7 @@ class MATD3(MADDPG, TD3):
     """MADDPG with twin critics and a smoothed target."""
 
     algo = "MATD3"
+    smooth_actor = False  # type: ignore[assignment]  # no hyperparameter: it needs both critics
 
 
 class Hyperparameters(AsTensors, MADDPG):
