@@ -31,8 +31,6 @@ class Problem:
     """The budget, summed over the population."""
     members: int
     num_envs: int
-    time_limit: int | None = None
-    """Of an episode, in steps, where the environment declares one."""
 
     @property
     def numbers(self) -> int:

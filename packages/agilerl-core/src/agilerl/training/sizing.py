@@ -23,7 +23,7 @@ def fit_to_problem(setup: Setup, envs: VecEnv, num_envs: int) -> tuple[Setup, Ch
     """The set-up with what follows from the spaces and the budget, and those same choices."""
     training, make = setup.manifest["training"], vars(setup.algorithm).get("recipe")
     spaces = envs.observation_space, envs.action_space
-    problem = Problem(*spaces, training["steps"], training["pop_size"], num_envs, envs.time_limit)
+    problem = Problem(*spaces, training["steps"], training["pop_size"], num_envs)
     wanted = training.get("recipe")
     if not (make and "recipe" in setup.defaults) or (problem.is_small and not wanted):
         return setup, {}
