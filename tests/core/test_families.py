@@ -111,3 +111,9 @@ def test_a_game_that_waits_for_fire_still_ends():
     env = preprocess(gymnasium_task("ALE/Breakout-v5", {"config": {"frameskip": 1}})())
     env.reset(seed=0)
     assert any(env.step(0)[2] for _ in range(600))
+
+
+@pytest.mark.parametrize(("game", "config"), [("Backgammon", {}), ("Pong", {"continuous": True})])
+def test_a_game_without_an_idle_action_starts_at_once(game, config):
+    env = gymnasium_task(f"ALE/{game}-v5", {"config": config | {"frameskip": 1}})()
+    assert preprocess(env).reset(seed=0)[0].shape == (4, 84, 84)

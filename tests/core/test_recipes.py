@@ -81,6 +81,56 @@ def test_the_recipe_may_lie_beneath_ones_own_network():
     assert agent.actor.head.layer_norm
 
 
+@pytest.mark.parametrize(
+    "network",
+    [
+        {"simba": True},
+        {"encoder_cls": "resnet"},
+        {"encoder_config": {"hidden_size": [8]}},
+        {"encoder_config": {"channel_size": [4], "kernel_size": [2], "stride_size": [1]}},
+        {"latent_dim": 200},
+    ],
+)
+def test_ones_own_encoder_or_size_displaces_what_would_not_fit_it(network):
+    task, settings = lambda: Noise(IMAGES[1], FOUR), {"training.recipe": True}
+    agent = quick("DQN", task, 5, settings, network=network).best
+    assert agent.anneal_lr and agent.actor.max_latent_dim >= agent.actor.latent_dim
+
+
+def test_the_champions_schedule_replays_the_annealed_step_sizes():
+    run = quick("SAC", Noise, 20)
+    sizes = [row["members"][0]["metrics"]["annealed_lr_actor"] for row in run.journal]
+    assert sizes == pytest.approx([9e-4, 7e-4, 5e-4, 3e-4, 1e-4]) and run.best.progress == 0
+    again = agilerl.train(run.out / "schedule.yaml", Noise, progress=False)
+    replayed = [row["members"][0]["hyperparameters"]["lr_actor"] for row in again.journal]
+    assert replayed == sizes[: len(replayed)] and not again.best.anneal_lr
+
+
+@pytest.mark.parametrize("follows", [False, True])
+def test_a_critics_best_action_depends_on_the_image(follows):
+    space = IMAGES[4]
+    network = SAC.recipe(Problem(space, JOINTS, 1000, 1, 16)).network if follows else None
+    agent, action = SAC(space, JOINTS, net_config=network, seed=0), torch.zeros(2, 3)
+    images = agent.preprocess_observation(np.stack([space.low, space.high]))
+    agent.critic_1(images, action.requires_grad_()).sum().backward()
+    assert not torch.allclose(*action.grad)
+
+
+def test_a_loaded_agent_learns_by_the_saved_ones_loss():
+    agent = TD3(WIDE, JOINTS, seed=0)
+    agent.load_state_dict(TD3(WIDE, JOINTS, smooth_actor=True, seed=0).state_dict())
+    assert agent.learner.phases[1].loss is td3.smooth_actor_loss
+
+
+def test_setting_a_hyperparameter_that_was_unset_takes_effect_on_a_resume():
+    run = quick("PPO", "CartPole-v1", 20, hyperparameters={"update_epochs": 1})
+    config = stored(run)
+    config["algorithm"]["target_kl"] = 0.5
+    (run.out / "config.yaml").write_text(yaml.safe_dump(config))
+    last = agilerl.resume(run.out, steps=24, progress=False).journal[-1]
+    assert last["members"][0]["hyperparameters"]["target_kl"] == 0.5
+
+
 def test_what_is_given_comes_first():
     given = {"lr_actor": 3e-4, "batch_size": 16, "rescale": False, "n_step": (4, 6)}
     run = quick("SAC", Noise, 20, hyperparameters=given)
@@ -95,7 +145,6 @@ def test_a_stored_run_keeps_its_settings_with_another_budget():
     config = stored(run)
     for name in ("num_atoms", "standardise", "anneal_lr", "pessimism"):
         del config["algorithm"][name]  # as in a manifest from before these existed
-    del config["training"]["recipe"]
     (run.out / "config.yaml").write_text(yaml.safe_dump(config))
     again = agilerl.train(run.out / "config.yaml", Noise, progress=False)
     longer = agilerl.resume(run.out, steps=40, task=Noise, progress=False)

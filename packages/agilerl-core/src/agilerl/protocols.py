@@ -156,7 +156,10 @@ class FollowsBudget(Protocol):
     """A member with schedules."""
 
     progress: float
-    """Before each generation, a run sets this to the share of its steps spent halfway through."""
+    """While a generation trains, the share of the run's steps spent halfway through it."""
+
+    def annealed(self) -> Mapping[str, float]:
+        """The hyperparameters that `progress` changes, as it leaves them."""
 
 
 @dataclass(frozen=True)

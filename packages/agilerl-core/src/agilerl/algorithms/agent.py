@@ -181,7 +181,7 @@ class RLAlgorithm(EvolvableAlgorithm):
     ) -> None:
         self.learner = learner = Learner(
             networks,
-            self.phases,
+            self.active_phases(),
             self.policy,
             self.batch_type,
             self._values,
@@ -237,6 +237,10 @@ class RLAlgorithm(EvolvableAlgorithm):
                 f"{self.algo}'s critics cannot share an encoder. Leave share_encoders out."
             )
         return self._builder.of(part).critic(actions, False if part else shared, outputs)
+
+    def active_phases(self) -> tuple[Phase, ...]:
+        """Override it where a fixed hyperparameter chooses between losses."""
+        return self.phases
 
     def learn_by(self, owner: type, phases: tuple[Phase, ...], policy: Policy) -> None:
         """For the `build_networks` of the class `owner`, where these depend on the spaces.
@@ -369,6 +373,10 @@ class RLAlgorithm(EvolvableAlgorithm):
     @progress.setter
     def progress(self, share: float) -> None:
         self.learner.progress = number("progress", share, 0, 1)
+
+    def annealed(self) -> dict[str, float]:
+        """The step sizes in force, if they are annealed."""
+        return self.learner.step_sizes() if self.anneal_lr else {}
 
     @property
     def encoding(self) -> Encoding:

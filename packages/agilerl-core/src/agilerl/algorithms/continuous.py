@@ -59,6 +59,9 @@ class ContinuousAlgorithm(OffPolicyAlgorithm):
         actions = self.count_actions()
         return {name: self.make_critic(actions, outputs=self.num_atoms) for name in names}
 
+    def structure(self) -> dict[str, object]:
+        return super().structure() | {"num_atoms": self.num_atoms}
+
     def to_env(self, unit: Array) -> Array:
         """From -1 to 1 into the action space. A network that has diverged still acts legally."""
         action = self._range[0] + self._range[1] * np.where(unit == unit, unit, 0)

@@ -6,7 +6,7 @@ docs/benchmarks.md has the trials behind the values here.
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from gymnasium import spaces
 
@@ -74,7 +74,9 @@ def _continuous(problem: Problem, **own: object) -> Recipe:
         "random_steps": min(2000, problem.steps // 20) // problem.members,
     }
     ranges = {"n_step": (1, 3), "lr_critic": (3e-4, 2e-3), "tau": (0.005, 0.03)}
-    return Recipe(_shared(problem) | values | own, ranges, _network(problem, 128))
+    return Recipe(
+        _shared(problem) | values | own, ranges, _network(problem, 128, reads_actions=True)
+    )
 
 
 def sac(problem: Problem) -> Recipe:
@@ -107,7 +109,8 @@ def dqn(problem: Problem) -> Recipe:
 
 
 def rainbow(problem: Problem) -> Recipe:
-    return dqn(problem)
+    recipe = dqn(problem)
+    return replace(recipe, hyperparameters={**recipe.hyperparameters, "double": True})
 
 
 def ppo(problem: Problem) -> Recipe:
@@ -131,26 +134,26 @@ def _steps_per_update(problem: Problem, usual: float) -> float:
     return usual * 2 ** min(max(round(math.log2(problem.steps / _USUAL_STEPS) / 2), -1), 2)
 
 
-def _network(problem: Problem, width: int) -> dict[str, object]:
-    """Every dense layer is normalised. Mutations keep near these widths, and so in few shapes."""
+def _network(problem: Problem, width: int, reads_actions: bool = False) -> dict[str, object]:
+    """Mutations keep near these widths, and so in few shapes.
+
+    A critic that `reads_actions` gets them after any convolutions, so it needs a layer there.
+    """
     encoder: dict[str, object] = {"output_layernorm": True}
     if not (images := problem.images):
         width *= 1 + (problem.numbers >= _MANY_NUMBERS or problem.steps >= _LONG_RUN)
     else:
         width = 256 if problem.has_large_images else width
         encoder |= _convolutions(images, problem.steps)
-    low, is_plain_image = (
-        width * 3 // 4,
-        images and not isinstance(problem.observation_space, _NESTED),
-    )
+    low, is_nested = width * 3 // 4, isinstance(problem.observation_space, _NESTED)
     head = {"hidden_size": [width], "layer_norm": True, "max_hidden_layers": 2}
     head |= {"min_mlp_nodes": low, "max_mlp_nodes": width}
     return {
         "latent_dim": width,
         "min_latent_dim": low,
         "max_latent_dim": width,
-        "encoder_config": {"cnn_config": encoder} if images and not is_plain_image else encoder,
-        "head_config": {"hidden_size": []} if is_plain_image else head,
+        "encoder_config": {"cnn_config": encoder} if images and is_nested else encoder,
+        "head_config": head if reads_actions or is_nested or not images else {"hidden_size": []},
     }
 
 

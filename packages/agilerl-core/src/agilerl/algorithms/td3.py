@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from agilerl.algorithms import recipes
 from agilerl.algorithms.categorical import RewardStatistics
@@ -22,6 +22,7 @@ from agilerl.algorithms.ddpg import DDPG, actor_phase
 from agilerl.algorithms.hyperparameter import Hyperparameter
 from agilerl.engine.phase import Network, Phase
 from agilerl.envs.spaces import Array
+from agilerl.errors import UsageError
 
 __all__ = ["TD3"]
 
@@ -68,11 +69,12 @@ class TD3(DDPG):
         False, "Whether the actor too learns at noisy actions, and from both critics.", fixed=True
     )
 
-    def build_networks(self) -> dict[str, nn.Module]:
-        if self.smooth_actor:
-            critic, actor, *others = self.phases
-            self.phases = critic, replace(actor, loss=smooth_actor_loss), *others
-        return super().build_networks()
+    def active_phases(self) -> tuple[Phase, ...]:
+        if not self.smooth_actor:
+            return self.phases
+        if (usual := TD3.phases[1]) not in self.phases:
+            raise UsageError(f"{self.algo}'s actor has a loss of its own. Leave smooth_actor out.")
+        return tuple(replace(p, loss=smooth_actor_loss) if p == usual else p for p in self.phases)
 
     def structure(self) -> dict[str, object]:
         return super().structure() | {"smooth_actor": self.smooth_actor}

@@ -160,7 +160,7 @@ class Learner:
         if phase.clip:
             squared_norm = torch.stack(foreach("norm", gradients)).square().sum()
             gradients = foreach("mul", gradients, clip_factor(squared_norm, values[phase.clip]))
-        lr = self._annealed(phase.lr)
+        lr = self.step_sizes()[phase.lr]
         if optimizer.schedule:
             lr = float(optimizer.scheduled(settings[phase.lr], torch.tensor(count), settings))
         if optimizer.weight_decay:
@@ -200,15 +200,15 @@ class Learner:
     def settings(self) -> Tensors:
         """The hyperparameters, with NaN for any that is not set, and the `statistics`."""
         if self._settings[0] != (key := (self.hyperparameters, self.progress)):
-            values = self.hyperparameters | {p.lr: self._annealed(p.lr) for p in self.phases}
+            values = self.hyperparameters | self.step_sizes()
             numbers = {name: math.nan if value is None else value for name, value in values.items()}
             tensors = {name: torch.tensor(v, device=self.device) for name, v in numbers.items()}
             self._settings = copy.deepcopy(key), tensors
         return self._settings[1] | self.statistics()
 
-    def _annealed(self, lr: str) -> float:
-        values = self.hyperparameters
-        return values[lr] * (1 - self.progress * values["anneal_lr"])
+    def step_sizes(self) -> dict[str, float]:
+        factor = 1 - self.progress * self.hyperparameters["anneal_lr"]
+        return {phase.lr: self.hyperparameters[phase.lr] * factor for phase in self.phases}
 
     def parameters(self) -> list[Tensor]:
         return [p for network in self.networks.values() for p in network.parameters()]

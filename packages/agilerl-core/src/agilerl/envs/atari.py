@@ -18,10 +18,11 @@ def preprocess(env: Env) -> Env:
     An episode is a whole game, and its return is the game's score.
     """
     import_extra("cv2", "Preprocessing Atari's frames", "atari")
-    stack, side, _ = ATARI_FRAMES
-    env = AtariPreprocessing(env, screen_size=side)
-    meanings = env.get_wrapper_attr("get_action_meanings")()
-    if "FIRE" in meanings and isinstance(env.action_space, gymnasium.spaces.Discrete):
+    stack, side, _ = ATARI_FRAMES.shape
+    is_discrete = isinstance(env.action_space, gymnasium.spaces.Discrete)
+    meanings = env.get_wrapper_attr("get_action_meanings")() if is_discrete else []
+    env = AtariPreprocessing(env, noop_max=30 * (meanings[:1] == ["NOOP"]), screen_size=side)
+    if "FIRE" in meanings:
         env = _Serves(env, meanings.index("FIRE"))
     return FrameStackObservation(env, stack)
 

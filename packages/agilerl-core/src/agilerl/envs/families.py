@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import gymnasium
+import numpy as np
 
 from agilerl.envs.spaces import Env
 from agilerl.plugins.extras import missing_extra
@@ -26,7 +27,7 @@ _FAMILIES = (
     _Family("MinAtar/", "minatar.gym", "minatar", "register_envs"),
     _Family("MiniGrid-|BabyAI-", "minigrid", "minigrid"),
 )
-ATARI_FRAMES = 4, 84, 84
+ATARI_FRAMES = gymnasium.spaces.Box(0, 255, (4, 84, 84), np.uint8)
 
 
 def register_family(name: str) -> None:

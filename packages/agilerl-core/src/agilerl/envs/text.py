@@ -40,7 +40,7 @@ def with_words(space: spaces.Space[object]) -> spaces.Space[object]:
     return spaces.Tuple(new)
 
 
-def word_bits(text: ArrayLike) -> NDArray[np.float32]:
+def word_bits(text: ArrayLike) -> NDArray[np.int8]:
     """256 bits for a text, or for each of several. Numbers are taken to be such bits already.
 
     Each run of one, two or three words sets one bit by its hash. The longer runs give the order.
@@ -48,13 +48,13 @@ def word_bits(text: ArrayLike) -> NDArray[np.float32]:
     if isinstance(text, str):
         return _bits(text).copy()
     if (given := np.asarray(text)).dtype.kind not in "UO":
-        return given.astype(np.float32)
+        return (given != 0).astype(np.int8)
     return np.reshape([_bits(one) for one in given.flat], (*given.shape, _BITS))
 
 
 @functools.lru_cache(4096)
-def _bits(text: str) -> NDArray[np.float32]:
-    words, bits = re.findall(r"\w+|[^\w\s]", text.casefold()), np.zeros(_BITS, np.float32)
+def _bits(text: str) -> NDArray[np.int8]:
+    words, bits = re.findall(r"\w+|[^\w\s]", text.casefold()), np.zeros(_BITS, np.int8)
     for term in (" ".join(words[i : i + n]) for n in (1, 2, 3) for i in range(len(words) + 1 - n)):
         bits[zlib.crc32(term.encode(errors="surrogatepass")) % _BITS] = 1
     return bits

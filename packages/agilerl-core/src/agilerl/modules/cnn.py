@@ -95,7 +95,11 @@ class EvolvableCNN(SequentialBlock):
         eps = by_layer("norm_eps", norm_eps, [EPS if layer_norm else None] * len(channels))
         self.hidden = nn.ModuleList()
         for i, window in enumerate(by_layer("window_size", window_size, kernels)):
-            margin = window // 2 if gated[i] else integer("padding_size", padding[i], 0, window - 1)
+            margin = (
+                window // 2
+                if gated[i]
+                else integer("padding_size", padding[i], 0, (window - 1) // 2)
+            )
             if window > min(size) + 2 * margin:
                 raise UsageError(
                     f"kernel_size {kernels} with stride_size {strides} is too large for images of "

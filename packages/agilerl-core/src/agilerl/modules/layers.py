@@ -229,9 +229,13 @@ class Dense(Layer):
         outputs, inputs = self.weight.shape[:2]
         columns = uniform(rng, 0.1 * inputs**-0.5, outputs, len(values)).to(self.weight)
         self.add_inputs(len(values))
-        # Only a kernel's first tap is sure never to fall on padding, where the input is zero.
-        self.weight.view(outputs, inputs + len(values), -1)[:, inputs:, 0] = columns
+        self.weight.view(outputs, inputs + len(values), -1)[:, inputs:, self._inner_tap] = columns
         self.bias.sub_(columns @ values)
+
+    @property
+    def _inner_tap(self) -> int:
+        """A place in the kernel that never falls on padding, where the input is zero."""
+        return 0
 
     def keep_outputs(self, kept: Tensor) -> None:
         for name, _ in list(self.named_parameters(recurse=False)):
@@ -285,6 +289,10 @@ class Conv(Dense):
     @property
     def kernel(self) -> int:
         return self.weight.shape[-1]
+
+    @property
+    def _inner_tap(self) -> int:
+        return self.margin * (self.kernel + 1)
 
     def output_size(self, size: Sequence[int]) -> list[int]:
         return [(side + 2 * self.margin - self.window) // self.stride + 1 for side in size]

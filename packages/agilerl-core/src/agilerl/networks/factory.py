@@ -115,7 +115,7 @@ class NetworkFactory:
             encoder, latent = self._custom(self._kind, latent, seed)
             form = InputFormat(flat=False, actions=actions)
 
-        default: State = {"hidden_size": []} if self._large else _HEAD
+        default: State = {"hidden_size": []} if self._large and not form.actions else _HEAD
         default = (
             default if evolve_depth and not self._memory else default | {"max_hidden_layers": 1}
         )

@@ -12,7 +12,7 @@ from agilerl.plugins.registry import registry
 from agilerl.redaction import holds_secrets
 from agilerl.runs.folder import RunFolder
 from agilerl.runs.history import champion_line
-from agilerl.runs.journal import Journal, JournalRow, MemberRow
+from agilerl.runs.journal import ANNEALED, Journal, JournalRow, MemberRow
 from agilerl.runs.manifest import FOR_WORKERS
 from agilerl.storage import write_atomically
 
@@ -74,7 +74,7 @@ def _manifest(settings: Mapping[str, Any], ancestors: list[_Ancestor]) -> dict[s
     # Off-policy members share all the environments, and on-policy ones each have their own.
     if registry().find("algorithm", manifest["algorithm"]["name"]).population == ON_POLICY:
         environment["num_envs"] = max(1, environment["num_envs"] // size)
-    first = ancestors[0].member["hyperparameters"]
+    first = _in_force(ancestors[0].member)
     manifest["algorithm"] |= {name: value for name, value in first.items() if value is not None}
     manifest["schedule"] = _changes(manifest["algorithm"], ancestors, training["evo_steps"])
     return {key: value for key, value in manifest.items() if value}
@@ -88,7 +88,7 @@ def _changes(
     architecture: defaultdict[int, list[dict[str, object]]] = defaultdict(list)
     steps = 0
     for member, steps_after in ancestors:
-        generation, new = steps // evo_steps + 1, member["hyperparameters"]
+        generation, new = steps // evo_steps + 1, _in_force(member)
         hyperparameters[generation] |= {k: v for k, v in new.items() if v != values.get(k)}
         architecture[generation] += _architecture_calls(member["mutation"] or {})
         values, steps = new, steps_after
@@ -102,6 +102,13 @@ def _changes(
         if changed or architecture[generation]
     )
     return [{key: value for key, value in entry.items() if value} for entry in entries]
+
+
+def _in_force(member: MemberRow) -> dict[str, Any]:
+    """A replay ends with the champion, and so has another budget to anneal over."""
+    metrics = member["metrics"].items()
+    annealed = {k.removeprefix(ANNEALED): v for k, v in metrics if k.startswith(ANNEALED)}
+    return {**member["hyperparameters"], **annealed, **({"anneal_lr": False} if annealed else {})}
 
 
 def _architecture_calls(record: Mapping[str, Any]) -> list[dict[str, object]]:

@@ -35,6 +35,10 @@ class ChampionRow(TypedDict):
     episodes: int
 
 
+ANNEALED = "annealed_"
+"""Before a hyperparameter's name, the metric that gives its value in a generation."""
+
+
 class Totals(TypedDict):
     steps: int
     evaluation_steps: int

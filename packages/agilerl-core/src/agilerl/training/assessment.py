@@ -45,8 +45,8 @@ class Assessment:
 
     def run(self, environment: Section, video: PathLike | None) -> Evaluation:
         """`environment` is that section of a manifest."""
-        shape = getattr(getattr(self._agent, "observation_space", None), "shape", None)
-        if isinstance(self._task, str) and shape == ATARI_FRAMES and not environment:
+        sees_frames = getattr(self._agent, "observation_space", None) == ATARI_FRAMES
+        if isinstance(self._task, str) and sees_frames and not environment:
             environment = usual_preparation({"name": self._task})
         scores = self._scores(environment, video)
         returns = list(map(float, scores))

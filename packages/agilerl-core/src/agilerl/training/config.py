@@ -141,13 +141,13 @@ class Config:
         manifest, is_record = _new_manifest(algorithm, keywords)
         suggestions = _keyword_names() - {"task"} | {"out", "progress", "callback"}
         config = cls._complete(manifest, keywords, suggestions)
-        wanted = manifest.training.recipe
-        if wanted and ("recipe" not in vars(config.algorithm) or config.is_offline):
-            where = " on a dataset" * config.is_offline
+        wanted, lacks = manifest.training.recipe, "recipe" not in vars(config.algorithm)
+        if wanted and (lacks or config.is_offline or is_record):
+            where = " for a dataset" * config.is_offline + " for a run's own manifest" * is_record
             raise UsageError(
                 f"{config.entry.name} has no recipe{where}. Leave training.recipe out."
             )
-        follows = not is_record if wanted is None else wanted
+        follows = not (is_record or manifest.schedule) if wanted is None else wanted
         return replace(config, defaults=config.defaults | {"recipe"}) if follows else config
 
     @classmethod
@@ -201,7 +201,8 @@ class Config:
     def resolved(self, setup: Setup, choices: Mapping[str, Mapping[str, object]]) -> Self:
         """With what the task and the population chose: `choices` is `Population.resolved()`."""
         episodes = setup.manifest["training"]["score_episodes"]
-        manifest = self.manifest.updated(training={"score_episodes": episodes}).updated(**choices)
+        training = {"score_episodes": episodes, "recipe": None}  # its choices take its place
+        manifest = self.manifest.updated(training=training).updated(**choices)
         if loops := manifest.training.eval_loop:
             episodes = loops * (manifest.environment.num_envs or 1)
             manifest = manifest.updated(training={"eval_episodes": episodes, "eval_loop": None})

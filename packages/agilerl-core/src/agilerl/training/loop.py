@@ -28,7 +28,7 @@ from agilerl.protocols import (
 )
 from agilerl.redaction import without_secret_text, without_secrets
 from agilerl.runs.history import History
-from agilerl.runs.journal import Totals, jsonable
+from agilerl.runs.journal import ANNEALED, Totals, jsonable
 from agilerl.training.champion import Champion, challenge
 
 _log = logging.getLogger("agilerl")
@@ -150,10 +150,10 @@ class Loop:
             )
         self.generation += 1
         steps = min(self._generation_steps, plan.steps - population.steps)
-        for member in population.members:
-            if isinstance(member, FollowsBudget):
-                member.progress = (population.steps + steps / 2) / plan.steps
-        metrics = train_members(population, steps, shares)
+        annealed = self._set_progress((population.steps + steps / 2) / plan.steps)
+        trained = train_members(population, steps, shares)
+        self._set_progress(0)  # for whoever trains a saved member further
+        metrics = [{**own, **more} for own, more in zip(trained, annealed, strict=True)]
         fitness = self._evaluate()
         if plan.keep_champion:
             target_only, last = self._challenge_only_for_target(), population.steps >= plan.steps
@@ -166,6 +166,17 @@ class Loop:
                 "training.evo_steps, or shorten them with training.eval_steps."
             )
         return metrics, shares
+
+    def _set_progress(self, share: float) -> list[dict[str, float]]:
+        """Gives each member's annealed values, as metrics."""
+        metrics = []
+        for member in self.population.members:
+            values: Mapping[str, float] = {}
+            if isinstance(member, FollowsBudget):
+                member.progress = share
+                values = member.annealed()
+            metrics.append({f"{ANNEALED}{name}": value for name, value in values.items()})
+        return metrics
 
     def seeded(self, *key: int) -> contextlib.AbstractContextManager[None]:
         seed = self.plan.seed

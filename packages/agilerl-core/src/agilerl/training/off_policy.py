@@ -39,7 +39,7 @@ from agilerl.training.populations import (
 _log = logging.getLogger("agilerl")
 _DEFAULT_ENVS = 16
 _FEWEST_ROWS, _MOST_ROWS, _REPLAY_BYTES = 400_000, 2_000_000, 2 * 10**9
-"""The default replay holds half the budget, within these numbers of transitions and of bytes."""
+"""Bounds of the default replay. Within them, a run that is fitted keeps half its steps."""
 _MAX_PAUSE = 512
 """Transitions after which a block of updates starts even if it is not full."""
 _STATISTICS_EVERY = 2048
@@ -85,7 +85,7 @@ class OffPolicyPopulation(EpisodicPopulation[OffPolicyAlgorithm]):
         self._collector = Collector(envs, self._explorer, self._writer, self.rng)
         self._updater = ReplayUpdater(memory, members, alpha)
         self._owed = np.zeros(len(members))  # updates that each member has earned but not taken
-        self._generation_steps = 0
+        self._generation_steps, self._is_alone = 0, len(members) == 1
         if 0 < planned_steps <= learning_delay - memory.counter:
             _log.warning("learning_delay is not below the budget, so no update will be taken.")
 
@@ -98,17 +98,20 @@ class OffPolicyPopulation(EpisodicPopulation[OffPolicyAlgorithm]):
         with RunEnvs(setup, _DEFAULT_ENVS) as envs:
             members = build_members(envs.fitted(setup), envs.evaluation)
             fitting = _REPLAY_BYTES // row_bytes(example_row(envs.evaluation))
-            rows = min(max(_FEWEST_ROWS, setup.manifest["training"]["steps"] // 2), _MOST_ROWS)
+            training = setup.manifest["training"]
+            wanted = training["steps"] // 2 if envs.choices else 0
+            rows = min(max(_FEWEST_ROWS, wanted), _MOST_ROWS)
             size = setup.manifest["replay_buffer"].get("max_size") or min(rows, fitting)
             population = cls(
                 members,
                 envs.open_training(beside_updates=True),
                 ReplayStorage(size, members[0].device),
                 evaluation_envs=envs.evaluation,
-                learning_delay=setup.manifest["training"]["learning_delay"],
+                learning_delay=training["learning_delay"],
                 **run_options(setup),
             )
             population._explorer.total_envs = envs.count
+            population._is_alone = training["pop_size"] == 1  # a worker has only some of them
             return population.take_over(envs)
 
     def resolved(self) -> dict[str, dict[str, object]]:
@@ -172,7 +175,7 @@ class OffPolicyPopulation(EpisodicPopulation[OffPolicyAlgorithm]):
             if writer.pending < self._generation_steps:
                 writer.write(step)
 
-        yield keep if purpose == "select" and not borrowed and len(self.members) > 1 else None
+        yield keep if purpose == "select" and not (borrowed or self._is_alone) else None
         writer.flush()
 
     def branch(self, key: Sequence[int]) -> None:

@@ -417,11 +417,12 @@ class RunEnvs:
         """Taken in choosing a vectorization."""
         wanted = max(min(self._local_count, EVALUATION_ENVS), 2 * setup.size) if setup.share else 1
         self.evaluation = self._open(min(self.count, wanted), self._kind, evaluation=True)
-        self._choices: Choices = {}
+        self.choices: Choices = {}
+        """What `fitted` has chosen."""
 
     def fitted(self, setup: Setup) -> Setup:
         """With the defaults that follow from these environments' spaces."""
-        setup, self._choices = fit_to_problem(setup, self.evaluation, self.count)
+        setup, self.choices = fit_to_problem(setup, self.evaluation, self.count)
         return setup
 
     def open_training(self, beside_updates: bool = False) -> VecEnv:
@@ -437,7 +438,7 @@ class RunEnvs:
     def resolved(self) -> Choices:
         # The other kinds that `auto` may choose all give equal results.
         kind = {"vectorization": "native"} if self._kind == "native" else {}
-        return self._choices | {"environment": {"num_envs": self.count, **kind}}
+        return self.choices | {"environment": {"num_envs": self.count, **kind}}
 
     def close(self) -> None:
         self._opened.close()

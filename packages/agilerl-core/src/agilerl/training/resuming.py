@@ -75,10 +75,14 @@ class _Edits:
             _log.warning("%s has been edited: %s.", folder.config, ", ".join(others[:20]))
 
     def apply(self, members: Sequence[Algorithm]) -> None:
-        values = self._config.manifest.algorithm
+        values, specs = self._config.manifest.algorithm, declared(self._config.algorithm)
         for key, (old, _) in self._changed.items():
             section, _, name = key.partition(".")
-            if section == "algorithm" and old is not _ABSENT and name in values:
+            if section != "algorithm" or name not in values.keys() & specs:
+                continue
+            # The journal lacks one that was unset, or that did not exist when the run began.
+            is_unchanged = values[name] == specs[name].default or name in self._config.ranges
+            if old is not _ABSENT or not is_unchanged:
                 for member in members:
                     setattr(member, name, values[name])
                 _log.warning("%s: every member's %s is now %s.", self._path, name, values[name])

@@ -173,6 +173,8 @@ def make_population(config: Config, size: int | None = None) -> tuple[Population
         options["net_config"] = network
 
     given, size = objects.get("task", config.manifest.environment.name), size or training.pop_size
+    if (claimant := _claimant(config.entry, given)) and training.recipe:
+        raise UsageError(f"There is no recipe for {claimant.name}. Leave training.recipe out.")
     with reopening(config.manifest.format < FORMAT):
         task = load_task(config.entry, given, sections["environment"])
         episodes = training.score_episodes or TaskTraits.of(task).episodes
@@ -187,7 +189,7 @@ def make_population(config: Config, size: int | None = None) -> tuple[Population
             dataset=objects.get("dataset", config.manifest.environment.dataset),
             usual_population=pkgutil.resolve_name(config.entry.population),
             share=0 if directs_workers else size / training.pop_size,
-            defaults=config.defaults - ({"recipe"} if _claimant(config.entry, given) else set()),
+            defaults=config.defaults - ({"recipe"} if claimant else set()),
         )
         create = population_class(config.entry, given).create
         chosen_for_user = training.device == "auto" and device.type != "cpu" and not accelerator

@@ -1,10 +1,10 @@
-"""Fits a new run to its problem: the algorithm's recipe, the generations' length and the replay."""
+"""Fits a new run to its problem: the algorithm's recipe, and the generations' length."""
 
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
 
-from agilerl.algorithms.hyperparameter import declared
+from agilerl.algorithms.hyperparameter import by_own_names, declared
 from agilerl.algorithms.recipes import Problem, Recipe
 from agilerl.envs.vec import VecEnv
 from agilerl.hpo.ranges import range_state
@@ -17,6 +17,7 @@ Choices = dict[str, dict[str, object]]
 _GENERATIONS, _WITH_TARGET, _LONGEST = 12, 48, 100_000
 """Episodes are long on real tasks, so generations are few, unless a member's would be longer."""
 _OWN_NETWORKS = ("net_config", "actor_network", "critic_network")
+_ENCODERS, _SIZES = ("encoder_cls", "simba", "recurrent"), {"latent_dim", "hidden_size"}
 
 
 def fit_to_problem(setup: Setup, envs: VecEnv, num_envs: int) -> tuple[Setup, Choices]:
@@ -29,7 +30,7 @@ def fit_to_problem(setup: Setup, envs: VecEnv, num_envs: int) -> tuple[Setup, Ch
         return setup, {}
 
     choices: Choices = {}
-    if "evo_steps" in setup.defaults:
+    if "evo_steps" in setup.defaults and "schedule" not in setup.manifest:
         generations = _WITH_TARGET if "target_score" in training else _GENERATIONS
         length = min(-(-problem.steps // (problem.members * generations)), _LONGEST)
         choices["training"] = {"evo_steps": max(length, training["evo_steps"])}
@@ -41,20 +42,19 @@ def fit_to_problem(setup: Setup, envs: VecEnv, num_envs: int) -> tuple[Setup, Ch
             "The network is your own, so hyperparameters keep their declared defaults. Set "
             "training.recipe to true for those that suit these spaces and this budget."
         )
-    if named := {
-        k: v for s in ("algorithm", "network", "training") for k, v in choices.get(s, {}).items()
-    }:
-        _log.info("Chosen for these spaces and this budget: %s.", _listed(named))
+    shown = [choices.get(section, {}) for section in ("algorithm", "network", "training")]
+    if text := ", ".join(map(_listed, filter(None, shown))):
+        _log.info("Chosen for these spaces and this budget: %s.", text)
     return setup, choices
 
 
 def _follow(recipe: Recipe, setup: Setup) -> tuple[Setup, Choices]:
     options, specs = dict(setup.agent_options), declared(setup.algorithm)
     ranges, values = dict(options["hp_config"]), dict[str, object]()
-    for name, value in recipe.hyperparameters.items():
+    for name, value in by_own_names(setup.algorithm, recipe.hyperparameters).items():
         if name in setup.defaults:
             values[name] = specs[name].check(value)
-    for name, bounds in recipe.ranges.items():
+    for name, bounds in by_own_names(setup.algorithm, recipe.ranges).items():
         if name in setup.defaults and name in ranges:
             ranges[name] = specs[name].check_range(bounds)
     if any(_is_step_size(name) and name not in {*setup.defaults, *ranges} for name in specs):
@@ -78,11 +78,22 @@ def _is_step_size(name: str) -> bool:
 
 
 def _merged(beneath: Mapping[str, object], given: Mapping[str, object]) -> dict[str, object]:
-    result = {**beneath, **given}
-    for key in beneath.keys() & given.keys():
-        if isinstance(low := beneath[key], Mapping) and isinstance(top := given[key], Mapping):
-            result[key] = _merged(low, top)
+    """Two descriptions of a network. A size that is given has no use for the other's bounds."""
+    dropped: tuple[str, ...] = ("min_", "max_") if given.keys() & _SIZES else ()
+    if any(given.get(key) for key in _ENCODERS) or _has_layers(given.get("encoder_config")):
+        dropped += ("encoder_config",)
+    result = {key: value for key, value in beneath.items() if not key.startswith(dropped)}
+    for key, top in given.items():
+        low = result.get(key)
+        both = isinstance(low, Mapping) and isinstance(top, Mapping)
+        result[key] = _merged(low, top) if both else top  # type: ignore[arg-type]
     return result
+
+
+def _has_layers(encoder: object) -> bool:
+    return isinstance(encoder, Mapping) and any(
+        key.endswith("_size") or _has_layers(value) for key, value in encoder.items()
+    )
 
 
 def _listed(settings: Mapping[str, object]) -> str:
