@@ -116,5 +116,5 @@ GROUPS = {
     "dqn": Group(_untuned("DQN", _MINATAR, 1_000_000, at=5_000_000), time_share=5),
     "minigrid": Group([Case("PPO", f"MiniGrid-{g}-v0", n, 0.9) for g, n in _GRIDS.items()]),
     "textbook": Group(_TEXTBOOK, seeds=1),
-    "atari": Group([Case("DQN", "ALE/Breakout-v5", 250_000, 0)], seeds=1),
+    "atari": Group([Case("DQN", "ALE/RoadRunner-v5", 160_000, 0)], seeds=1),
 }

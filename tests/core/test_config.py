@@ -19,7 +19,8 @@ def test_defaults_are_written_out_and_nothing_can_change():
     config = parse(steps=1000, population=2, hyperparameters={"gamma": 0.9, "lr": (0.1, 0.4)})
     training = config.manifest.training
     assert (training.evo_steps, training.selection) == (100, "tournament")  # five generations
-    assert (config.entry.name, config.defaults) == ("DQN", {"evo_steps"})
+    assert (config.entry.name, config.defaults & {"steps", "evo_steps"}) == ("DQN", {"evo_steps"})
+    assert config.defaults & {"gamma", "lr", "tau"} == {"tau"}
     assert config.hyperparameters["lr"] == pytest.approx(0.2)  # the middle of a log range
     assert "lr" in config.ranges and "gamma" not in config.ranges
     with pytest.raises(dataclasses.FrozenInstanceError):

@@ -197,7 +197,7 @@ def test_it_learns_on_every_supported_space(space, engine, caplog):
         (BOX, BOX, "needs a Discrete action space"),
         (BOX, spaces.MultiDiscrete([2, 2]), "needs a Discrete action space"),
         (BOX, spaces.MultiBinary(2), "needs a Discrete action space"),
-        (spaces.Text(4), FOUR, "not supported"),
+        (spaces.Sequence(FOUR), FOUR, "not supported"),
         (spaces.Sequence(BOX), FOUR, "not supported"),
     ],
 )

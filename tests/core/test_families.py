@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -25,9 +26,10 @@ FEW = {"batch_size": 4, "update_epochs": 1}
 
 
 def test_ids_need_no_import():
-    ids = ["MinAtar/Freeway-v1", "MiniGrid-Unlock-v0", "BabyAI-GoToObj-v0", "Hopper-v5"]
+    ids = ["MinAtar/Freeway-v1", "MiniGrid-Unlock-v0", "BabyAI-GoToObj-v0", "HalfCheetah-v5"]
     code = f"from agilerl.envs.make import *; [gymnasium_task(name, {{}})() for name in {ids}]"
     subprocess.run([sys.executable, "-c", code], check=True, env=environment(), timeout=120)
+    assert not list(Path().iterdir())
 
 
 @pytest.mark.parametrize(

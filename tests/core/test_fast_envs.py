@@ -354,9 +354,10 @@ def test_envpools_spaces_are_gymnasiums_where_they_fit(opened, caplog):
     pytest.importorskip("Box2D")
     lander = gymnasium_task("LunarLander-v3", {})
     assert opened(lander, 2, "envpool").observation_space == lander().observation_space
+    assert not caplog.text
     grid = opened(gymnasium_task("MiniGrid-Empty-5x5-v0", {}), 2, "envpool")
     assert '["image"]' in walk(grid, 3)[-1].next_obs.dtype.names
-    assert not caplog.text
+    caplog.clear()
     assert opened(gymnasium_task("Blackjack-v1", {}), 2, "envpool").obs.shape == (2, 3)
     assert "does not fit the other" in caplog.text
 

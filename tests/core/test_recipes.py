@@ -16,6 +16,7 @@ from agilerl.algorithms.hyperparameter import declared
 from agilerl.algorithms.recipes import Problem
 from agilerl.batch import ReplayBatch
 from agilerl.errors import UsageError
+from agilerl.testing import check_learns
 from support import assert_same, assert_same_runs, quick, random_batch, with_slow
 
 JOINTS, FOUR, WIDE = spaces.Box(-1, 1, (3,)), spaces.Discrete(4), spaces.Box(-9, 9, (17,))
@@ -285,3 +286,8 @@ def test_a_smooth_actors_loss_by_hand():
     assert loss.tolist() == pytest.approx([0.025 - 1.5, 0.25 + 0.225 - 2])
     loss.sum().backward()
     assert wanted.grad[:, 0].tolist() == pytest.approx([0.1 - 2, 1 + 0.3 - 2])
+
+
+@pytest.mark.parametrize("algorithm", with_slow(["DQN", "PPO", "SAC", "TD3"], "SAC", "TD3"))
+def test_a_recipe_learns_from_a_grid(algorithm):
+    check_learns(algorithm, observation_space=spaces.Box(0, 255, (6, 5, 3), np.uint8))

@@ -190,7 +190,8 @@ def test_a_changed_task_takes_the_champions_old_score_and_the_old_transitions(ca
     edit(run, "environment", config={"length": 3})
     run = resume(run, steps=60)
     assert (run.journal[-2]["champion"]["score"], run.journal[-1]["champion"]["score"]) == (5, 3)
-    assert saved_replay(run.out).columns["obs"][:16].max() == 2
+    replay = saved_replay(run.out)
+    assert len(replay) == 10 and replay.columns["obs"][:10].max() == 2
     assert "scored 5, and now scores 3" in caplog.text
 
 
@@ -232,7 +233,7 @@ def test_a_run_goes_on_without_a_lost_piece_of_its_replay(algorithm, monkeypatch
     (run.out / "checkpoints" / "pieces" / "replay-20-30.safetensors").unlink()
     replay = saved_replay(resume(run, steps=120).out)
     assert "without that part of its replay" in caplog.text
-    assert len(replay) == before - 10 + 20 + 14  # with a generation, and two episodes that rank
+    assert len(replay) == before - 10 + 20  # with one more generation
     rows = replay.rows(np.arange(len(replay)))
     assert torch.equal(rows["next_obs"], rows["obs"] + 1)
     assert resume(run, steps=140).steps == 140

@@ -5,6 +5,7 @@ import pytest
 from gymnasium import spaces
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
+from agilerl.algorithms import DQN
 from agilerl.plugins.registry import registry
 from agilerl.testing import check_learns
 from support import BOX, FOUR, ON_GYMNASIUM, with_slow
@@ -43,7 +44,12 @@ def quick(algorithm, **more):
     values |= {"batch_size": 32, "num_atoms": 5, "alpha": 0.02, "policy_freq": 1}
     values |= {} if algorithm == "PPO" else {"learn_step": 1.5}
     values = {name: value for name, value in values.items() if hasattr(kind, name)}
-    return {"hyperparameters": values | more, "settings": {"training.evo_steps": 48}}
+    if not issubclass(kind, DQN):
+        values.pop("num_atoms", None)
+    return {
+        "hyperparameters": values | more,
+        "settings": {"training.evo_steps": 48, "training.recipe": False},
+    }
 
 
 @pytest.mark.parametrize("space", OBSERVATIONS)
@@ -62,7 +68,9 @@ def test_every_action_space(algorithm, space):
             registry().load("algorithm", algorithm)(BOX, ACTIONS[space])
 
 
-@pytest.mark.parametrize("space", [spaces.Text(4), spaces.Sequence(BOX), spaces.Dict()], ids=str)
+@pytest.mark.parametrize(
+    "space", [spaces.Graph(BOX, None), spaces.Sequence(BOX), spaces.Dict()], ids=str
+)
 def test_spaces_of_no_fixed_size_are_refused(space):
     for pair in ((space, FOUR), (BOX, spaces.Tuple([space]))):
         with pytest.raises(ValueError, match=r"no fixed size|empty"):

@@ -28,11 +28,14 @@ def preprocess(env: Env) -> Env:
 
 
 class _Serves(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """The first action of each life is FIRE. Some games wait for it, as a greedy agent may too."""
+    """Each life starts with FIRE. Some games wait for it, and a greedy agent may never press it.
+
+    It is held for two steps, since a sticky action may outlast one.
+    """
 
     def __init__(self, env: Env, fire: int) -> None:
         super().__init__(env)
-        self._fire, self._lives = fire, -1
+        self._fire, self._lives, self._left = fire, -1, 0
         self._ale = env.get_wrapper_attr("ale")
 
     def reset(
@@ -43,4 +46,5 @@ class _Serves(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: object) -> tuple[object, SupportsFloat, bool, bool, dict[str, Any]]:
         before, self._lives = self._lives, self._ale.lives()
-        return self.env.step(action if before == self._lives else self._fire)
+        self._left = max(self._left - 1, 0) if before == self._lives else 2
+        return self.env.step(self._fire if self._left else action)

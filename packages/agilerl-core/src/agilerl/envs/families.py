@@ -1,15 +1,17 @@
 """Well-known families of tasks, which work from an id alone: their packages and preparation."""
 
+import contextlib
 import importlib
+import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 
 from agilerl.envs.spaces import Env
-from agilerl.plugins.extras import missing_extra
+from agilerl.plugins.extras import import_extra, missing_extra
 
 
 class _Family(NamedTuple):
@@ -50,6 +52,18 @@ def usual_preparation(environment: Mapping[str, Any]) -> dict[str, object]:
         return {}
     config = {**config, "frameskip": 1, "obs_type": "grayscale"}
     return {"config": config, "wrappers": ["agilerl.envs.atari:preprocess"]}
+
+
+@contextlib.contextmanager
+def quiet_loading(name: str) -> Iterator[None]:
+    """MuJoCo remarks on Gymnasium's own models for each copy, also in a file that it leaves."""
+    entry_point = getattr(gymnasium.registry.get(name), "entry_point", "")
+    with contextlib.ExitStack() as undo:
+        if str(entry_point).startswith("gymnasium.envs.mujoco."):
+            mujoco = import_extra("mujoco", name, "mujoco")
+            undo.callback(mujoco.set_mju_user_warning, mujoco.get_mju_user_warning())
+            mujoco.set_mju_user_warning(logging.getLogger("agilerl").debug)
+        yield
 
 
 def repeatable(env: Env) -> Env:

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import gymnasium
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
-from agilerl.envs.families import register_family, repeatable
+from agilerl.envs.families import quiet_loading, register_family, repeatable
 from agilerl.envs.spaces import Env
 from agilerl.envs.wrappers import Bypass
 from agilerl.errors import MissingPluginError, UsageError
@@ -160,7 +160,8 @@ def register(name: str) -> None:
 def make_registered(name: str, /, **config: Any) -> Env:
     register(name)
     try:
-        return repeatable(gymnasium.make(name, **config))
+        with quiet_loading(name):
+            return repeatable(gymnasium.make(name, **config))
     except gymnasium.error.DependencyNotInstalled as error:
         extra = next((x for x in ("box2d", "mujoco") if x in str(error).lower()), None)
         advice = f'Run: pip install ".[{extra}]"' if extra else str(error)

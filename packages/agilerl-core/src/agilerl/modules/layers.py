@@ -194,6 +194,7 @@ class Dense(Layer):
             self.weight_scale.zero_()
             self.bias_scale.zero_()
 
+    @torch.no_grad()
     def add_outputs(self, count: int, rng: np.random.Generator) -> None:
         """Existing outputs keep their values. Normalised new ones start as constants."""
         row = self.weight.shape[1:]

@@ -58,8 +58,8 @@ def challenge(
 ) -> Champion | None:
     """Try the generation's best member on fresh episodes, and return whoever is champion then.
 
-    If `target_only`, episodes are only spent on a member that may meet the target. The `last`
-    generation's best is tried even if its few ranking episodes went badly.
+    If `target_only`, episodes are only spent on a member that may meet the target. The best of
+    an annealed run's `last` generation is tried even if its few ranking episodes went badly.
     """
     goal = math.inf if target is None else target
     capabilities = Capabilities.of(population)

@@ -156,7 +156,8 @@ class Loop:
         metrics = [{**own, **more} for own, more in zip(trained, annealed, strict=True)]
         fitness = self._evaluate()
         if plan.keep_champion:
-            target_only, last = self._challenge_only_for_target(), population.steps >= plan.steps
+            target_only = self._challenge_only_for_target()
+            last = any(annealed) and population.steps >= plan.steps
             self.champion = challenge(
                 self.champion, population, fitness, plan.target, self.generation, target_only, last
             )
@@ -172,7 +173,7 @@ class Loop:
         metrics = []
         for member in self.population.members:
             values: Mapping[str, float] = {}
-            if isinstance(member, FollowsBudget):
+            if isinstance(member, FollowsBudget) and member.annealed():
                 member.progress = share
                 values = member.annealed()
             metrics.append({f"{ANNEALED}{name}": value for name, value in values.items()})

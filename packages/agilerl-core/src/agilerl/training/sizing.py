@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from agilerl.algorithms.hyperparameter import by_own_names, declared
 from agilerl.algorithms.recipes import Problem, Recipe
+from agilerl.envs.families import usual_preparation
 from agilerl.envs.vec import VecEnv
 from agilerl.hpo.ranges import range_state
 from agilerl.protocols import Setup
@@ -43,6 +44,9 @@ def fit_to_problem(setup: Setup, envs: VecEnv, num_envs: int) -> tuple[Setup, Ch
             "training.recipe to true for those that suit these spaces and this budget."
         )
     shown = [choices.get(section, {}) for section in ("algorithm", "network", "training")]
+    environment = setup.manifest["environment"]
+    if environment["wrappers"] == usual_preparation({"name": environment["name"]}).get("wrappers"):
+        shown.append({"wrappers": environment["wrappers"]})
     if text := ", ".join(map(_listed, filter(None, shown))):
         _log.info("Chosen for these spaces and this budget: %s.", text)
     return setup, choices
