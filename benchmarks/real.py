@@ -41,6 +41,8 @@ class Result(TypedDict):
     """The champion's, on 100 fresh episodes."""
     last_score: float
     """That of the policy at the last step, which is what is published."""
+    training_return: float | None
+    """Of the last generation's episodes, with their exploration."""
     seconds: float
     cores: int
     evaluation_steps: int
@@ -75,6 +77,7 @@ def train(run: Run, population: int, cores: Sequence[int]) -> Result:
     return Result(
         score=result["score"],
         last_score=last_score,
+        training_return=best[-1]["metrics"].get("training_return"),
         seconds=round(seconds, 1),
         cores=len(cores),
         evaluation_steps=result["evaluation_steps"],
@@ -143,7 +146,7 @@ def results_of(group: str, options: argparse.Namespace) -> Iterator[tuple[Case, 
 
 
 def _seeds(group: str, options: argparse.Namespace) -> Sequence[int]:
-    return options.seeds or range(GROUPS[group].seeds)
+    return options.seeds or GROUPS[group].seeds
 
 
 def table(name: str, options: argparse.Namespace) -> Iterator[str]:
@@ -178,8 +181,9 @@ def main() -> None:
     )
     parser.add_argument("--peer", help="an interpreter with Stable-Baselines3 and the tasks")
     parser.add_argument("--group", action="append", choices=GROUPS, help="default: all")
+    parser.add_argument("--algorithm", action="append", help="default: all of each group's")
     parser.add_argument("--task", action="append", help="default: all of each group's")
-    parser.add_argument("--seeds", type=int, nargs="+", help="default: from 0, as the group says")
+    parser.add_argument("--seeds", type=int, nargs="+", help="default: each group's own")
     parser.add_argument("--population", type=int, default=1)
     parser.add_argument("--jobs", type=int, default=1, help="runs at once, which divide the cores")
     parser.add_argument("--results", type=Path, help="default: results/real-POPULATION, here")
@@ -203,7 +207,8 @@ def main() -> None:
             Run(name, case, seed)
             for name in groups
             for case, seed in itertools.product(GROUPS[name].cases, _seeds(name, options))
-            if not options.task or case.task in options.task
+            if case.task in (options.task or [case.task])
+            and case.algorithm in (options.algorithm or [case.algorithm])
         ]
         train_all(sorted(runs, key=lambda run: run.seed), options)
 

@@ -5,6 +5,7 @@ PPO's are from Tianshou's benchmark (Weng et al., 2022), on v3. DQN's are read o
 MinAtar (Young and Tian, 2019).
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 _MUJOCO = "Hopper-v4", "Walker2d-v4", "HalfCheetah-v4", "Ant-v4"
@@ -43,7 +44,8 @@ class Group:
     """For the geometric mean of the returns over their references."""
     time_share: int | None = None
     """A run is to take at most one part in so many of Stable-Baselines3's time."""
-    seeds: int = 3
+    seeds: Sequence[int] = (0, 1, 2)
+    """None of them has taken part in choosing the defaults."""
 
 
 def _untuned(algorithm: str, tasks: tuple[str, ...], steps: int, at: int = 0) -> list[Case]:
@@ -110,11 +112,11 @@ _TEXTBOOK = [
 ]
 _GRIDS = {"DoorKey-5x5": 200_000, "Unlock": 200_000, "KeyCorridorS3R1": 1_000_000}
 GROUPS = {
-    "sac": Group(_untuned("SAC", _MUJOCO, 300_000), aim=1.5, time_share=6),
+    "sac": Group(_untuned("SAC", _MUJOCO, 300_000), aim=1.5, time_share=6, seeds=(1, 2, 3)),
     "td3": Group(_untuned("TD3", _MUJOCO, 300_000), aim=1.5, time_share=6),
     "ppo": Group(_untuned("PPO", _MUJOCO, 1_000_000), time_share=3),
     "dqn": Group(_untuned("DQN", _MINATAR, 1_000_000, at=5_000_000), time_share=5),
     "minigrid": Group([Case("PPO", f"MiniGrid-{g}-v0", n, 0.9) for g, n in _GRIDS.items()]),
-    "textbook": Group(_TEXTBOOK, seeds=1),
-    "atari": Group([Case("DQN", "ALE/RoadRunner-v5", 160_000, 0)], seeds=1),
+    "textbook": Group(_TEXTBOOK),
+    "atari": Group([Case("DQN", "ALE/RoadRunner-v5", 160_000, 0)], seeds=(0,)),
 }
