@@ -29,9 +29,8 @@ from measuring import measure
 from real_cases import GROUPS, Case
 from real_plot import Curve, plot
 
-from agilerl.algorithms.base import EvolvableAlgorithm
 from agilerl.runs.folder import RunFolder
-from agilerl.training.api import evaluate
+from agilerl.training.api import evaluate, load
 
 _LAST_EPISODES = 20
 
@@ -92,7 +91,7 @@ def train(run: Run, population: int, cores: Sequence[int]) -> Result:
 def _last_score(folder: RunFolder, task: str) -> float:
     checkpoint = folder.read_checkpoint()
     assert checkpoint
-    agent = EvolvableAlgorithm.load(folder.best)
+    agent = load(folder.path)
     agent.load_state_dict(max(checkpoint["members"], key=lambda member: member["fitness"][-1]))
     return evaluate(agent, task, episodes=_LAST_EPISODES, seed=1).mean
 

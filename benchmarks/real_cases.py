@@ -16,7 +16,7 @@ _RETURNS = {
     "TD3": [(597, 1583, 3133), (483, 1663, 3842), (5336, 7546, 10127), (828, 2836, 4911)],
     "PPO": [(369, 884, 2483), (363, 1986, 3410), (910, 3927, 5650), (257, 933, 3141)],
 }
-PUBLISHED: dict[tuple[str, str], dict[int, float]] = {
+PUBLISHED: dict[tuple[str, str], dict[int, int]] = {
     (algorithm, task): dict(zip(_MUJOCO_STEPS, returns, strict=True))
     for algorithm, rows in _RETURNS.items()
     for task, returns in zip(_MUJOCO, rows, strict=True)
@@ -52,67 +52,34 @@ def _untuned(algorithm: str, tasks: tuple[str, ...], steps: int, at: int = 0) ->
     return [Case(algorithm, t, steps, PUBLISHED[algorithm, t][at or steps]) for t in tasks]
 
 
-def _textbook(algorithm: str, task: str, steps: int, reference: float, **values: object) -> Case:
-    """`values` are hyperparameters, or by a path with `__` for its dots any other setting."""
-    settings = {name.replace("__", "."): value for name, value in values.items()}
-    return Case(algorithm, task, steps, reference, {"rescale": False} | settings)
-
-
-_WIDE = {"network__latent_dim": 256, "network__head_config": {"hidden_size": [256]}}
-_USUAL = _WIDE | {"batch_size": 256, "learn_step": 1, "n_step": 1, "gamma": 0.99, "tau": 0.005}
-_USUAL |= {"lr_actor": 3e-4, "lr_critic": 3e-4}
+_USUAL = {"batch_size": 256, "learn_step": 1, "n_step": 1, "gamma": 0.99, "tau": 0.005}
+_USUAL |= {"lr_actor": 3e-4, "lr_critic": 3e-4, "rescale": False}
+_WIDE = {"network.latent_dim": 256, "network.head_config": {"hidden_size": [256]}}
+_SAC = {"policy_freq": 1, "alpha": 1.0, "target_entropy": -1}
+_SAC |= {"random_steps": 5000, "training.learning_delay": 5000}
+_TD3 = {"policy_freq": 2, "expl_noise": 0.1, "policy_noise": 0.2, "noise_clip": 0.5}
+# Tianshou counts its steps from the end of the random ones.
+_TD3 |= {"random_steps": 25_000, "training.learning_delay": 25_000}
+_PPO: dict[str, object] = {"learn_step": 2048, "batch_size": 64, "update_epochs": 10, "lr": 3e-4}
+_PPO |= {"gamma": 0.99, "gae_lambda": 0.95, "clip_coef": 0.2, "vf_coef": 0.25, "ent_coef": 0}
+_PPO |= {"standardise": True, "network.latent_dim": 64}
+_PPO["network.encoder_config"] = {"activation": "Tanh"}
+_PPO["network.head_config"] = {"hidden_size": [64], "activation": "Tanh"}
+# The paper has RMSprop, a Huber loss, and a target that is copied every 1,000 steps.
+_DQN: dict[str, object] = {"batch_size": 32, "learn_step": 1, "n_step": 1, "double": False}
+_DQN |= {"gamma": 0.99, "lr": 2.5e-4, "tau": 1e-3, "eps_end": 0.1, "eps_decay": 0.99963}
+_DQN |= {"rescale": False, "replay_buffer.max_size": 100_000, "training.learning_delay": 5000}
+_DQN |= {"network.latent_dim": 128, "network.head_config": {"hidden_size": []}}
+_DQN["network.encoder_config"] = {"channel_size": [16], "kernel_size": [3], "stride_size": [1]}
 _TEXTBOOK = [
-    _textbook(
-        *("SAC", "HalfCheetah-v4", 100_000, 6156),
-        **_USUAL | {"policy_freq": 1, "alpha": 1.0, "target_entropy": -1},
-        random_steps=5000,
-        training__learning_delay=5000,
-    ),
-    _textbook(  # Tianshou counts its steps from the end of the random ones
-        *("TD3", "HalfCheetah-v4", 125_000, 5336),
-        **_USUAL | {"policy_freq": 2, "expl_noise": 0.1, "policy_noise": 0.2, "noise_clip": 0.5},
-        random_steps=25_000,
-        training__learning_delay=25_000,
-    ),
-    _textbook(
-        *("PPO", "HalfCheetah-v4", 307_200, 3927),
-        learn_step=2048,
-        batch_size=64,
-        update_epochs=10,
-        lr=3e-4,
-        ent_coef=0,
-        gamma=0.99,
-        gae_lambda=0.95,
-        clip_coef=0.2,
-        vf_coef=0.25,
-        standardise=True,
-        rescale=True,
-        network__latent_dim=64,
-        network__encoder_config={"activation": "Tanh"},
-        network__head_config={"hidden_size": [64], "activation": "Tanh"},
-    ),
-    _textbook(  # the paper has RMSprop, a Huber loss, and a target that is copied every 1,000 steps
-        *("DQN", "MinAtar/Breakout-v1", 1_000_000, 9),
-        batch_size=32,
-        learn_step=1,
-        n_step=1,
-        gamma=0.99,
-        double=False,
-        lr=2.5e-4,
-        tau=1e-3,
-        eps_start=1,
-        eps_end=0.1,
-        eps_decay=0.99963,
-        replay_buffer__max_size=100_000,
-        training__learning_delay=5000,
-        network__encoder_config={"channel_size": [16], "kernel_size": [3], "stride_size": [1]},
-        network__latent_dim=128,
-        network__head_config={"hidden_size": []},
-    ),
+    Case("SAC", "HalfCheetah-v4", 100_000, 6156, {**_WIDE, **_USUAL, **_SAC}),
+    Case("TD3", "HalfCheetah-v4", 125_000, 5336, {**_WIDE, **_USUAL, **_TD3}),
+    Case("PPO", "HalfCheetah-v4", 307_200, 3927, _PPO),
+    Case("DQN", "MinAtar/Breakout-v1", 1_000_000, 9, _DQN),
 ]
 _GRIDS = {"DoorKey-5x5": 200_000, "Unlock": 200_000, "KeyCorridorS3R1": 1_000_000}
 GROUPS = {
-    "sac": Group(_untuned("SAC", _MUJOCO, 300_000), aim=1.5, time_share=6, seeds=(1, 2, 3)),
+    "sac": Group(_untuned("SAC", _MUJOCO, 300_000), aim=1.5, time_share=6, seeds=(2, 3, 4)),
     "td3": Group(_untuned("TD3", _MUJOCO, 300_000), aim=1.5, time_share=6),
     "ppo": Group(_untuned("PPO", _MUJOCO, 1_000_000), time_share=3),
     "dqn": Group(_untuned("DQN", _MINATAR, 1_000_000, at=5_000_000), time_share=5),

@@ -79,7 +79,7 @@ class RLAlgorithm(EvolvableAlgorithm):
     phases: tuple[Phase, ...]
     policy = Policy(_actor_output)
     batch_type: ClassVar[type[Batch]] = Batch
-    recipe: ClassVar[Callable[[Problem], Recipe]]
+    recipe: Callable[[Problem], Recipe]
     """Gives a run's defaults, where they should follow the problem. It is not inherited, since
     what suits one loss may not suit a subclass's.
     """

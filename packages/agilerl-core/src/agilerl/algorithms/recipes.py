@@ -62,7 +62,7 @@ class Recipe:
     network: Mapping[str, object] = field(default_factory=dict)
 
 
-def _continuous(problem: Problem, layers: int = 1, **own: object) -> Recipe:
+def _continuous(problem: Problem, **own: object) -> Recipe:
     values = {
         "batch_size": 64 if problem.images else 128,
         "learn_step": _steps_per_update(problem, usual=2 if problem.has_large_images else 1),
@@ -74,11 +74,13 @@ def _continuous(problem: Problem, layers: int = 1, **own: object) -> Recipe:
         "random_steps": min(2000, problem.steps // 20) // problem.members,
     }
     ranges = {"n_step": (1, 3), "lr_critic": (3e-4, 2e-3), "tau": (0.005, 0.03)}
-    return Recipe(_shared(problem) | values | own, ranges, _network(problem, 128, layers))
+    return Recipe(
+        _shared(problem) | values | own, ranges, _network(problem, 128, reads_actions=True)
+    )
 
 
 def sac(problem: Problem) -> Recipe:
-    return _continuous(problem, layers=2, target_entropy=-0.5, pessimism=0.7)
+    return _continuous(problem, target_entropy=-0.5, pessimism=0.7)
 
 
 def ddpg(problem: Problem) -> Recipe:
@@ -132,11 +134,10 @@ def _steps_per_update(problem: Problem, usual: float) -> float:
     return usual * 2 ** min(max(round(math.log2(problem.steps / _USUAL_STEPS) / 2), -1), 2)
 
 
-def _network(problem: Problem, width: int, layers: int = 0) -> dict[str, object]:
+def _network(problem: Problem, width: int, reads_actions: bool = False) -> dict[str, object]:
     """Mutations keep near these widths, and so in few shapes.
 
-    The head has so many hidden `layers`, and at least one unless it reads a plain image's features.
-    A critic needs one even then, since that is where the action joins them.
+    A critic that `reads_actions` gets them after any convolutions, so it needs a layer there.
     """
     encoder: dict[str, object] = {"output_layernorm": True}
     if not (images := problem.images):
@@ -145,15 +146,14 @@ def _network(problem: Problem, width: int, layers: int = 0) -> dict[str, object]
         width = 256 if problem.has_large_images else width
         encoder |= _convolutions(images, problem.steps)
     low, is_nested = width * 3 // 4, isinstance(problem.observation_space, _NESTED)
-    layers = max(layers, int(is_nested or not images))
-    head = {"hidden_size": [width] * layers, "layer_norm": True, "max_hidden_layers": layers + 1}
+    head = {"hidden_size": [width], "layer_norm": True, "max_hidden_layers": 2}
     head |= {"min_mlp_nodes": low, "max_mlp_nodes": width}
     return {
         "latent_dim": width,
         "min_latent_dim": low,
         "max_latent_dim": width,
         "encoder_config": {"cnn_config": encoder} if images and is_nested else encoder,
-        "head_config": head if layers else {"hidden_size": []},
+        "head_config": head if reads_actions or is_nested or not images else {"hidden_size": []},
     }
 
 

@@ -227,7 +227,7 @@ class MADDPG(MultiAgentRLAlgorithm, DDPG):
     algo = "MADDPG"
     flat_actions = True
 
-    num_atoms = 1  # type: ignore[assignment]  # no hyperparameter: an output is one agent's value
+    num_atoms = 1  # no hyperparameter: an output is one agent's value
     gamma = DDPG.gamma.with_default(0.95, search=RLParameter(0.9, 0.99, 0.6, 1.6, scale="horizon"))
     temperature = Hyperparameter(
         0.4,
@@ -300,7 +300,7 @@ class MATD3(MADDPG, TD3):
     """MADDPG with twin critics and a smoothed target."""
 
     algo = "MATD3"
-    smooth_actor = False  # type: ignore[assignment]  # no hyperparameter: it needs both critics
+    smooth_actor = False  # no hyperparameter: it needs both critics
 
 
 class Hyperparameters(AsTensors, MADDPG):
