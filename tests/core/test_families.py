@@ -119,3 +119,11 @@ def test_a_game_that_waits_for_fire_still_ends():
 def test_a_game_without_an_idle_action_starts_at_once(game, config):
     env = gymnasium_task(f"ALE/{game}-v5", {"config": config | {"frameskip": 1}})()
     assert preprocess(env).reset(seed=0)[0].shape == (4, 84, 84)
+
+
+def test_a_game_is_cut_after_so_many_steps_without_a_reward(monkeypatch):
+    monkeypatch.setattr("agilerl.envs.atari._PATIENCE", 3)
+    env = preprocess(gymnasium_task("ALE/Pong-v5", {"config": {"frameskip": 1}})())
+    for _ in range(2):
+        env.reset(seed=0)
+        assert [env.step(0)[3] for _ in range(3)] == [False, False, True]

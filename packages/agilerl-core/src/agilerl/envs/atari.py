@@ -11,6 +11,9 @@ from agilerl.plugins.extras import import_extra
 
 __all__ = ["preprocess"]
 
+_PATIENCE = 4500
+"""Steps: five minutes of play, as in Toromanoff et al. (2019)."""
+
 
 def preprocess(env: Env) -> Env:
     """Four grey frames of 84 by 84, each after four of the game's. `env` has `frameskip=1`.
@@ -24,7 +27,7 @@ def preprocess(env: Env) -> Env:
     env = AtariPreprocessing(env, noop_max=30 * (meanings[:1] == ["NOOP"]), screen_size=side)
     if "FIRE" in meanings:
         env = _Serves(env, meanings.index("FIRE"))
-    return FrameStackObservation(env, stack)
+    return FrameStackObservation(_EndsWhenStuck(env), stack)
 
 
 class _Serves(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -48,3 +51,18 @@ class _Serves(gymnasium.Wrapper[Any, Any, Any, Any]):
         before, self._lives = self._lives, self._ale.lives()
         self._left = max(self._left - 1, 0) if before == self._lives else 2
         return self.env.step(self._fire if self._left else action)
+
+
+class _EndsWhenStuck(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Truncates a game that has long given no reward. It would else idle for half an hour."""
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[object, dict[str, Any]]:
+        self._idle = 0
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, action: object) -> tuple[object, SupportsFloat, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        self._idle = 0 if reward else self._idle + 1
+        return obs, reward, terminated, truncated or self._idle >= _PATIENCE, info
