@@ -474,7 +474,8 @@ class RLAlgorithm(EvolvableAlgorithm):
     @classmethod
     def blank_for(cls, state: State, device: str | torch.device, **objects: object) -> Self:
         observed, actions = (restore_space(state[k]) for k in ("observation_space", "action_space"))
-        fixed = {k: v for k, v in state["hyperparameters"].items() if declared(cls)[k].fixed}
+        specs = declared(cls)
+        fixed = {k: v for k, v in state["hyperparameters"].items() if specs[k].fixed}
         options = objects_for(state["networks"], state["net_config"], objects)
         return cls(observed, actions, device=device, seed=0, **fixed, **options)
 

@@ -4,6 +4,7 @@ The declared defaults suit a few numbers and a few thousand steps, and stay for 
 docs/benchmarks.md has the trials behind the values here.
 """
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -42,7 +43,7 @@ class Problem:
     def is_small(self) -> bool:
         return self.numbers <= _FEW_NUMBERS
 
-    @property
+    @functools.cached_property
     def images(self) -> list[Leaf]:
         leaves = Encoding(self.observation_space, arrange=True).leaves.values()
         return [leaf for leaf in leaves if leaf.is_image]

@@ -26,11 +26,11 @@ def preprocess(env: Env) -> Env:
     meanings = env.get_wrapper_attr("get_action_meanings")() if is_discrete else []
     env = AtariPreprocessing(env, noop_max=30 * (meanings[:1] == ["NOOP"]), screen_size=side)
     if "FIRE" in meanings:
-        env = _Serves(env, meanings.index("FIRE"))
-    return FrameStackObservation(_EndsWhenStuck(env), stack)
+        env = _FireOnNewLife(env, meanings.index("FIRE"))
+    return FrameStackObservation(_NoRewardTimeLimit(env), stack)
 
 
-class _Serves(gymnasium.Wrapper[Any, Any, Any, Any]):
+class _FireOnNewLife(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Each life starts with FIRE. Some games wait for it, and a greedy agent may never press it.
 
     It is held for two steps, since a sticky action may outlast one.
@@ -53,7 +53,7 @@ class _Serves(gymnasium.Wrapper[Any, Any, Any, Any]):
         return self.env.step(self._fire if self._left else action)
 
 
-class _EndsWhenStuck(gymnasium.Wrapper[Any, Any, Any, Any]):
+class _NoRewardTimeLimit(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Truncates a game that has long given no reward. It would else idle for half an hour."""
 
     def reset(

@@ -68,10 +68,10 @@ def quiet_loading(name: str) -> Iterator[None]:
 
 def repeatable(env: Env) -> Env:
     """Such that a seed fixes an episode, which fair scores and an exact resume rely on."""
-    return _ForgetsLastAction(env) if type(env.unwrapped).__module__ == "minatar.gym" else env
+    return _ResetStickyAction(env) if type(env.unwrapped).__module__ == "minatar.gym" else env
 
 
-class _ForgetsLastAction(gymnasium.Wrapper[Any, Any, Any, Any]):
+class _ResetStickyAction(gymnasium.Wrapper[Any, Any, Any, Any]):
     """MinAtar's sticky actions would repeat one from the episode before."""
 
     def reset(

@@ -104,7 +104,7 @@ def _changes(
     return [{key: value for key, value in entry.items() if value} for entry in entries]
 
 
-def _in_force(member: MemberRow) -> dict[str, Any]:
+def _in_force(member: MemberRow) -> dict[str, object]:
     """A replay ends with the champion, and so has another budget to anneal over."""
     metrics = member["metrics"].items()
     annealed = {k.removeprefix(ANNEALED): v for k, v in metrics if k.startswith(ANNEALED)}
