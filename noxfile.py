@@ -180,6 +180,14 @@ def real(session: nox.Session) -> None:
     session.run("python", "benchmarks/real.py", "--peer", peer, *session.posargs)
 
 
+@nox.session(venv_backend="venv")
+def evolution(session: nox.Session) -> None:
+    """The default run against one agent, no selection and sweeps. Ten hours, but it resumes."""
+    session.install(_torch())
+    session.install("-c", str(CONSTRAINTS), "-e", ".[box2d,minatar,mujoco]", "matplotlib")
+    session.run("python", "benchmarks/evolution.py", *session.posargs)
+
+
 @nox.session(python=False)
 def compilers(session: nox.Session) -> None:
     """Compare compiled code with torch under GCC and Clang, for three generations of processor."""

@@ -35,6 +35,13 @@ def measure(name: str, python: str, cache: str = "", /, **options: object) -> di
     return result
 
 
+def write_result(file: Path, data: object) -> None:
+    """Whole or not at all, since a file that is there is not measured again."""
+    partial = file.with_suffix(".partial")
+    partial.write_text(json.dumps(data) + "\n")
+    partial.replace(file)
+
+
 def ours(workload: str, warm: bool = True, **same: object) -> dict[str, dict[str, Any]]:
     """Our run with an empty compile cache, and then with what that left in it."""
     with tempfile.TemporaryDirectory() as cache:

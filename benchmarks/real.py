@@ -25,7 +25,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
-from measuring import measure
+from measuring import measure, write_result
 from real_cases import GROUPS, Case
 from real_plot import Curve, plot
 
@@ -108,17 +108,11 @@ def train_all(runs: Sequence[Run], options: argparse.Namespace) -> None:
                 result = train(run, options.population, own)
             finally:
                 free.put(own)
-            _write(file, result)
+            write_result(file, result)
             print(f"{file.stem}: {result['score']:.5g} in {result['seconds']:.0f} s", flush=True)
 
     with ThreadPoolExecutor(options.jobs) as pool:
         list(pool.map(one, runs))
-
-
-def _write(file: Path, data: object) -> None:
-    partial = file.with_suffix(".partial")
-    partial.write_text(json.dumps(data) + "\n")
-    partial.replace(file)
 
 
 def _peer_file(group: str, folder: Path) -> Path:
@@ -134,7 +128,7 @@ def time_peer(group: str, options: argparse.Namespace) -> None:
             trials = {n: measure("real", options.peer, threads=n, **which) for n in candidates}
             candidates = [min(trials, key=lambda n: trials[n]["microseconds"])]
             times[case.task] = round(trials[candidates[0]]["microseconds"])
-        _write(file, times)
+        write_result(file, times)
 
 
 def results_of(group: str, options: argparse.Namespace) -> Iterator[tuple[Case, list[Result]]]:

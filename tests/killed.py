@@ -29,10 +29,11 @@ RUNS = {
 PIECE_BYTES = 2000
 
 
-def train(name, out):
+def train(name, selection, out):
     replay.PIECE_BYTES = PIECE_BYTES
     objects, options = RUNS[name]
     steps = 6 * 3 * options["settings"]["training.evo_steps"]
-    return agilerl.train(
-        name, **objects, **options, steps=steps, population=3, seed=0, out=out, progress=False
-    )
+    options = options | {"selection": selection, "population": 3, "seed": 0, "progress": False}
+    if selection == "leader":  # so that it has trials
+        options["settings"] = options["settings"] | {"mutation.try_first": ["lr"]}
+    return agilerl.train(name, **objects, **options, steps=steps, out=out)

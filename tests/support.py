@@ -86,6 +86,23 @@ class Masked(Counter):
         return *super().step(action)[:4], self._info()
 
 
+class Patience(gymnasium.Env):
+    """Stopping pays 1 at first. After three steps of waiting, it ends with 5."""
+
+    observation_space, action_space = spaces.Discrete(4), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.waited = 0
+        return 0, {}
+
+    def step(self, action):
+        if self.waited == 3 or not (self.waited or action):
+            return 0, 5.0 if self.waited else 1.0, True, False, {}
+        self.waited += 1
+        return self.waited, 0.0, False, False, {}
+
+
 def with_slow(cases, *slow):
     """The cases, of which those named are left to `nox -s slow`."""
     return [pytest.param(case, marks=[pytest.mark.slow] * (case in slow)) for case in cases]

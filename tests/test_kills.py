@@ -22,10 +22,12 @@ def undisturbed(tmp_path_factory):
     """Each algorithm's run, and how long it took."""
     runs, folder = {}, tmp_path_factory.mktemp("undisturbed")
 
-    def get(name):
-        if name not in runs:
-            runs[name] = folder / name, killed.train(name, folder / name).seconds
-        return runs[name]
+    def get(*case):
+        if case not in runs:
+            run = killed.train(*case, folder / "-".join(case))
+            assert max(len(row["members"]) for row in run.journal) == 3
+            runs[case] = run.out, run.seconds
+        return runs[case]
 
     return get
 
@@ -36,20 +38,21 @@ def undisturbed(tmp_path_factory):
 def test_a_killed_run_resumes(seed, undisturbed, monkeypatch):
     monkeypatch.setattr(replay, "PIECE_BYTES", killed.PIECE_BYTES)
     name, rng = list(killed.RUNS)[seed % 3], random.Random(seed)
-    reference, seconds = undisturbed(name)
-    while not kill(name, rng, seconds, in_a_write=seed % 2 == 0):
+    case = name, ("leader", "tournament")[seed // 2 % 2]
+    reference, seconds = undisturbed(*case)
+    while not kill(case, rng, seconds, in_a_write=seed % 2 == 0):
         seconds /= 2
     agilerl.resume("run", progress=False, **killed.RUNS[name][0])
     assert_same_runs("run", reference)
     assert not list(Path("run").rglob(".*writing*"))
 
 
-def kill(name, rng, seconds, in_a_write):
+def kill(case, rng, seconds, in_a_write):
     """False if the moment was missed."""
     shutil.rmtree("run", ignore_errors=True)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["agilerl.training.api", "pandas"])
-    process = context.Process(target=killed.train, args=(name, Path("run").absolute()))
+    process = context.Process(target=killed.train, args=(*case, Path("run").absolute()))
     process.start()
 
     def writing():

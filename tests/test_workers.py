@@ -121,6 +121,32 @@ def killing(monkeypatch):
     return moments
 
 
+class Stop(BaseException):
+    pass
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["RainbowDQN", "PPO", "NeuralUCB"])
+def test_a_leader_resumes_exactly_within_a_trial(name, address, killing, caplog):
+    objects, options = FAMILIES[name]()
+    settings = options.get("settings", SHORT) | {"mutation.try_first": ["lr"]}
+    options |= {"settings": settings, "selection": "leader", "seed": 0, "ray": address}
+    options |= objects | {"steps": 16 * settings["training.evo_steps"], "progress": False}
+    run = agilerl.train(name, **options, out="whole")
+    assert [len(row["members"]) > 1 for row in run.journal[4:8]] == [False, True, True, True]
+
+    def stop(row):
+        if row["generation"] == 8:
+            raise Stop
+
+    killing.update(settle=6)
+    with pytest.raises(Stop):
+        agilerl.train(name, **options, out="parts", callback=stop)
+    assert caplog.text.count("has died") == 1
+    agilerl.resume("parts", **objects, progress=False)
+    assert_same_runs("whole", "parts")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_deaths_and_resuming_change_nothing_and_the_count_of_workers_can_change(

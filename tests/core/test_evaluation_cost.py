@@ -2,7 +2,8 @@
 
 import pytest
 
-from agilerl.hpo.strategies import Evolution, KeepAll
+from agilerl.hpo.evolution import Evolution
+from agilerl.hpo.strategies import KeepAll
 from agilerl.training.loop import Loop, Plan
 from support import dqn
 

@@ -6,8 +6,9 @@ from torch import nn
 from agilerl.algorithms import DQN
 from agilerl.algorithms.core.registry import Choice, HyperparameterConfig, RLParameter
 from agilerl.hpo import Mutations, TournamentSelection
+from agilerl.hpo.evolution import Evolution
 from agilerl.hpo.mutations import Mutator
-from agilerl.hpo.strategies import Evolution, Tournament
+from agilerl.hpo.strategies import Tournament
 from agilerl.modules import EvolvableModule
 from agilerl.modules.base import mutation
 from agilerl.plugin_api import Hyperparameter
@@ -212,7 +213,7 @@ def test_a_tournament_of_one_is_a_random_draw():
 def test_only_copies_are_mutated_and_only_the_worst_places_turn_over():
     members = scored(*range(8))
     evolution = Evolution(Tournament(8, turnover=0.25), Mutator({"rl_hp_mut": 1}))
-    children, _ = evolution.next_generation([], members, 1, 8)
+    children = evolution.next_generation([], members, 1, 8).members
     assert [child.index for child in children] == [7, 6, 5, 4, 3, 2, 8, 9]
     assert [child.lineage["parent"] for child in children[6:]] == [7, 7]
     changed = [child.hyperparameters() != members[0].hyperparameters() for child in children]

@@ -17,7 +17,7 @@ import agilerl
 from agilerl import storage
 from agilerl.algorithms import DQN, PPO, RainbowDQN
 from agilerl.engine import learner as learner
-from agilerl.hpo.strategies import StrategyState
+from agilerl.hpo.state import StrategyState
 from agilerl.plugin_api import Adam, Phase, Policy
 from agilerl.runs.manifest import Manifest
 from agilerl.training.config import Config

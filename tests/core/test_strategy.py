@@ -9,7 +9,7 @@ import pytest
 
 import agilerl
 from agilerl.errors import UsageError
-from agilerl.hpo.strategies import Evolution
+from agilerl.hpo.evolution import Evolution
 from agilerl.protocols import DRAW_MUTATION, Proposal, Share
 from agilerl.training.loop import Loop, Plan
 from support import assert_same_runs, dqn, quick

@@ -83,6 +83,7 @@ class BanditPopulation(EnginePopulation):
             )
             undo.pop_all()
         population.threads, population._only_process = training.get("threads"), setup.share == 1
+        population.pools_experience = setup.pooled
         population._resolved = resolved | {"replay_buffer": {"max_size": size}}
         return population
 
@@ -112,7 +113,7 @@ class BanditPopulation(EnginePopulation):
             pulls_each = min(
                 len(history) // _PULLS_PER_LAG, _BLOCK_UPDATES // max(m.learn_step for m in members)
             )
-            size = len(members) * max(pulls_each, 1)
+            size = max(pulls_each, 1) * (1 if self.pools_experience else len(members))
             for member in members:
                 member.refit_confidence()
             with self.learning() as mean_losses:
@@ -163,6 +164,9 @@ class BanditPopulation(EnginePopulation):
         self.replay.append(rows | {"done": torch.ones(count)}, np.full(count, -1))
 
     def _counts(self, pulls: range) -> Array:
+        """Of these pulls, how many earn each member its updates."""
+        if self.pools_experience:
+            return np.full(len(self.members), len(pulls))
         return np.bincount(np.array(pulls) % len(self.members), minlength=len(self.members))
 
     def _record(self, member: NeuralBandit, outcomes: Array, loss: float) -> dict[str, float]:
@@ -172,7 +176,8 @@ class BanditPopulation(EnginePopulation):
             return {}
         starts = range(0, len(rewards), self._episode_steps or len(rewards))
         member.scores = (member.scores + np.add.reduceat(rewards, starts).tolist())[-_KEPT_SCORES:]
-        metrics = {"loss": loss / len(rewards), "training_reward": rewards.mean()}
+        learned = len(self._outcomes) if self.pools_experience else len(rewards)
+        metrics = {"loss": loss / learned, "training_reward": rewards.mean()}
         if math.isnan(self._regret):
             return metrics
         totals = member.regret[-1] + regrets.cumsum()

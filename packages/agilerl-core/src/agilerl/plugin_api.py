@@ -72,7 +72,7 @@ if TYPE_CHECKING:
         refuse_unknown as refuse_unknown,
         truth as truth,
     )
-    from agilerl.hpo.ranges import Choice as Choice, RLParameter as RLParameter
+    from agilerl.hpo.ranges import Choice as Choice, RLParameter as RLParameter, Wide as Wide
     from agilerl.networks.builder import Part as Part
     from agilerl.networks.last_layer import last_layer as last_layer
     from agilerl.plugins.extras import import_extra as import_extra
@@ -124,7 +124,7 @@ _MODULES = {
     "envs.vec": "Step VecEnv",
     "envs.vectorize": "as_vec_env",
     "errors": "RunError UsageError integer number refuse_unbuilt refuse_unknown truth",
-    "hpo.ranges": "Choice RLParameter",
+    "hpo.ranges": "Choice RLParameter Wide",
     "networks.builder": "Part",
     "networks.last_layer": "last_layer",
     "plugins.extras": "import_extra",

@@ -32,11 +32,14 @@ if TYPE_CHECKING:
 __all__ = [
     "DRAW_MUTATION",
     "Algorithm",
+    "Budget",
     "Capabilities",
     "ChampionRecord",
     "Divisible",
+    "Explains",
     "GenerationRecord",
     "Initializer",
+    "Lead",
     "MemberRecord",
     "Mutation",
     "MutationSettings",
@@ -45,11 +48,13 @@ __all__ = [
     "Proposal",
     "Purpose",
     "Range",
+    "Ranking",
     "Reporter",
     "Score",
     "Selection",
     "Setup",
     "Share",
+    "StartsAlone",
     "State",
     "Strategy",
     "UnequalShares",
@@ -185,7 +190,12 @@ class Setup:
     """
     defaults: frozenset[str] = frozenset()
     """What the user left out, so that `resolved` may choose it: any of `steps`, `evo_steps` and
-    the hyperparameters' names. It has `recipe` if the algorithm's may fill them in.
+    the hyperparameters' names. It has `recipe` if the algorithm's may fill them in, and `ranges`
+    unless the user has listed all that are searched.
+    """
+    pooled: bool = False
+    """Whether each member is to learn from all the members' steps, as much as one agent would from
+    so many. A population that does so declares `pools_experience`.
     """
 
 
@@ -256,6 +266,10 @@ class Capabilities(OptionalAttributes):
     """What a score is, in words, unless it is simply a return."""
     forget_experience: Callable[[], None] | None = None
     """A method that empties its replay. A resumed run calls it if the task has changed."""
+    pools_experience: bool = False
+    """It heeds `Setup.pooled`, so a further member costs time but takes nothing from the others."""
+    steps_are_updates: bool = False
+    """It learns from a dataset, so its steps are no measure of what evaluation may cost."""
 
 
 @dataclass(frozen=True)
@@ -336,6 +350,16 @@ class Mutation(Protocol):
 
 
 @dataclass(frozen=True)
+class Lead:
+    """By how much one agent outscored another on the same episodes."""
+
+    mean: float
+    margin: float
+    """Half the width of its 90% confidence interval."""
+    episodes: int
+
+
+@dataclass(frozen=True)
 class MemberRecord:
     """One member in one generation, as the journal has it."""
 
@@ -353,6 +377,10 @@ class MemberRecord:
     parameters: int
     architecture: Mapping[str, Mapping[str, Sequence[int]]]
     """For each network, the shape of each weight matrix."""
+    evaluated: bool = True
+    """Otherwise its fitness is carried over from an earlier generation."""
+    lead: Lead | None = None
+    """Over the generation's first member, if they raced."""
 
 
 @dataclass(frozen=True)
@@ -378,6 +406,12 @@ class GenerationRecord:
     members: Sequence[MemberRecord]
 
 
+Ranking = Literal["optional", "usual", "race"]
+"""How closely a strategy needs a generation scored. With "optional", only as often as a small
+allowance of steps pays for. In a "race", each member plays the first one's episodes until it is
+clearly ahead or behind, or a larger allowance is spent, and gets a `lead`.
+"""
+
 DRAW_MUTATION = "draw"
 """As a proposal's `mutation`: draw one by the run's `mutation.probabilities`."""
 
@@ -400,6 +434,8 @@ class Proposal:
     hyperparameters: Mapping[str, object] = field(default_factory=dict)
     """Values that are set after any mutation."""
     share: Share = Share()
+    ranking: Ranking = "usual"
+    """The generation gets the closest that any proposal asks for."""
 
 
 @runtime_checkable
@@ -421,6 +457,45 @@ class Initializer(Protocol):
 
     def initialize(self, members: Sequence[Algorithm], rng: Generator) -> None:
         """Change the new members in place. They start out identical but for their seeds."""
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What a run lets a strategy spend and change."""
+
+    steps: int
+    generation_steps: int
+    places: int
+    """The most members in a generation."""
+    pooled: bool
+    """Whether each member learns from all the members' steps."""
+    mutations: Sequence[str]
+    """The names of those that have a probability above 0."""
+    try_first: Sequence[str] = ()
+    """Hyperparameters whose first values the user doubts."""
+
+
+@runtime_checkable
+class StartsAlone(Protocol):
+    """A strategy whose run begins just as a single agent's does, with wide search ranges.
+
+    Every generation has the same steps, however many members share them. The first one's ranking
+    is optional.
+    """
+
+    def begin(self, budget: Budget, untrained: Callable[[int], Algorithm]) -> None:
+        """Called before any proposal, also in a resumed run.
+
+        `untrained(index)` gives a copy of the first member as it was before any training.
+        """
+
+
+@runtime_checkable
+class Explains(Protocol):
+    """A strategy that can tell whether it has helped."""
+
+    def verdict(self, history: Sequence[GenerationRecord]) -> str:
+        """One sentence, with the evidence."""
 
 
 @runtime_checkable

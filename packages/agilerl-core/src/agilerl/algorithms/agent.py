@@ -388,6 +388,9 @@ class RLAlgorithm(EvolvableAlgorithm):
     def is_finite(self) -> bool:
         return self.learner.is_finite()
 
+    def gradient_sizes(self) -> dict[str, Tensors]:
+        return self.learner.gradient_sizes()
+
     def network(self, name: str) -> nn.Module:
         """A trained network or a target, as a module that can be called on its own."""
         networks = self.learner.networks

@@ -50,6 +50,8 @@ class EvolvableAlgorithm(ABC):
     """
     exploration_hyperparameters: ClassVar[tuple[str, ...]] = ()
     """Those that matter only when collecting experience, and so are not searched offline."""
+    try_first: ClassVar[tuple[str, ...]] = ()
+    """Those whose best values differ so much by task that a leader's are challenged at once."""
     prefers_halving: ClassVar[bool] = False
     """Whether successive halving reaches a target sooner than a tournament does."""
 
@@ -97,6 +99,14 @@ class EvolvableAlgorithm(ABC):
 
     def search_space(self) -> dict[str, Range]:
         return dict(self.hp_config)
+
+    def effects(self) -> dict[str, tuple[str, bool]]:
+        """Each hyperparameter's `Wide.effect`, and whether a larger value means more of it."""
+        return {
+            name: (spec.wide.effect, spec.wide.rises == ((spec.default or 0) >= 0))
+            for name, spec in declared(type(self)).items()
+            if spec.wide
+        }
 
     def set_training_mode(self, flag: bool) -> None:
         """False stops exploration."""

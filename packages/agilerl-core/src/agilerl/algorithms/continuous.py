@@ -2,18 +2,19 @@
 
 import functools
 from collections.abc import Callable
+from typing import ClassVar
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from agilerl.algorithms.hyperparameter import ByRow, Hyperparameter
+from agilerl.algorithms.hyperparameter import STEP_SIZE, ByRow, Hyperparameter
 from agilerl.algorithms.off_policy import OffPolicyAlgorithm
 from agilerl.batch import ReplayBatch
 from agilerl.envs.spaces import Array
 from agilerl.errors import UsageError
-from agilerl.hpo.ranges import RLParameter
+from agilerl.hpo.ranges import RLParameter, Wide
 
 SHARE_ENCODERS = "Whether critics read the actor's encoder. Unset: only for images."
 
@@ -22,18 +23,33 @@ class ContinuousAlgorithm(OffPolicyAlgorithm):
     """Its phases are named `critic_loss` and `actor_loss`."""
 
     action_space: spaces.Box
+    exploration_hyperparameters: ClassVar[tuple[str, ...]] = ("learn_step", "action_repeat")
 
     learn_step = OffPolicyAlgorithm.learn_step.with_default(0.5)
     n_step = OffPolicyAlgorithm.n_step.with_default(3, search=RLParameter(1, 8, 0.6, 1.6, int))
     lr_actor = Hyperparameter(
-        1e-3, "The actor's step size.", above=0, search=RLParameter(3e-4, 2e-3, 0.5, 2)
+        1e-3,
+        "The actor's step size.",
+        above=0,
+        search=RLParameter(3e-4, 2e-3, 0.5, 2),
+        wide=STEP_SIZE,
     )
     lr_critic = Hyperparameter(
-        2e-3, "The critics' step size.", above=0, search=RLParameter(7e-4, 5e-3, 0.5, 2)
+        2e-3,
+        "The critics' step size.",
+        above=0,
+        search=RLParameter(7e-4, 5e-3, 0.5, 2),
+        wide=STEP_SIZE,
     )
     policy_freq = Hyperparameter(2, "The critics' updates for each of the actor's.", low=1)
     random_steps = Hyperparameter(
         200, "A member's first transitions, which the training loops play at random.", low=0
+    )
+    action_repeat = Hyperparameter(
+        1.0,
+        "The mean number of steps for which the training loops keep an action.",
+        low=1,
+        wide=Wide("exploration", 1, 16),
     )
     num_atoms = Hyperparameter(
         1, "A critic's outputs: a value, or a distribution of it.", low=1, high=1001, fixed=True
@@ -82,6 +98,18 @@ class ContinuousAlgorithm(OffPolicyAlgorithm):
     def network_actions(self, stored: Tensor, *batch_shape: int) -> Tensor:
         centre, half = torch.tensor(self._range, device=stored.device)
         return ((stored.reshape(*batch_shape, -1) - centre) / half.clamp(min=1e-30)).float()
+
+    def repeated(
+        self, unit: Array, hp: ByRow, memory: dict[str, Array], rng: np.random.Generator
+    ) -> Array:
+        """`unit`, but with the last action in the rows that `action_repeat` keeps to it."""
+        if np.max(hp.action_repeat) == 1:
+            return unit
+        if "last_action" in memory:
+            kept = memory["has_acted"] & (rng.random(len(unit)) * hp.action_repeat >= 1)
+            unit = np.where(kept[:, None], memory["last_action"], unit)
+        memory["last_action"], memory["has_acted"] = unit.copy(), np.ones(len(unit), bool)
+        return unit
 
     def after_warm_up(self, unit: Array, hp: ByRow, rng: np.random.Generator) -> Array:
         """`to_env`, but with random actions for the members that are within `random_steps`."""

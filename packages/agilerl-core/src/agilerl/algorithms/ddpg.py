@@ -20,7 +20,7 @@ from agilerl.algorithms.hyperparameter import AsTensors, ByRow, Hyperparameter
 from agilerl.batch import ReplayBatch
 from agilerl.engine.phase import Critic, Network, Phase
 from agilerl.envs.spaces import Array
-from agilerl.hpo.ranges import Choice, RLParameter
+from agilerl.hpo.ranges import Choice, RLParameter, Wide
 
 __all__ = ["DDPG"]
 
@@ -57,7 +57,7 @@ class DDPG(ContinuousAlgorithm):
 
     algo = "DDPG"
     phases = (Phase("critic_loss", ("critic",), critic_loss, "lr_critic"), actor_phase("critic"))
-    exploration_hyperparameters = ("O_U_noise", "expl_noise")
+    exploration_hyperparameters = ("learn_step", "action_repeat", "O_U_noise", "expl_noise")
     recipe = staticmethod(recipes.ddpg)
 
     tau = ContinuousAlgorithm.tau.with_default(0.02, search=RLParameter(0.01, 0.1, 0.5, 2))
@@ -66,6 +66,7 @@ class DDPG(ContinuousAlgorithm):
         "The deviation of the noise on actions, as a share of half their range.",
         low=0,
         search=RLParameter(0.05, 0.4, 0.6, 1.6),
+        wide=Wide("exploration", 0.25, 4),
     )
     O_U_noise = Hyperparameter(
         False,
@@ -94,8 +95,14 @@ class DDPG(ContinuousAlgorithm):
         memory: dict[str, Array],
         rng: np.random.Generator,
     ) -> Array:
+        noisy = self.with_noise(output, hp, memory, rng)
+        return self.after_warm_up(self.repeated(noisy, hp, memory, rng), hp, rng)
+
+    def with_noise(
+        self, output: Array, hp: ByRow, memory: dict[str, Array], rng: np.random.Generator
+    ) -> Array:
         memory["noise"] = _next_noise(memory.get("noise", np.zeros(output.shape)), hp, rng)
-        return self.after_warm_up(output.clip(-1, 1) + memory["noise"], hp, rng)
+        return output.clip(-1, 1) + memory["noise"]
 
 
 def _next_noise(noise: Array, hp: ByRow, rng: np.random.Generator) -> Array:

@@ -12,13 +12,13 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from agilerl.algorithms import recipes
-from agilerl.algorithms.hyperparameter import AsTensors, ByRow, Hyperparameter
+from agilerl.algorithms.hyperparameter import STEP_SIZE, AsTensors, ByRow, Hyperparameter
 from agilerl.algorithms.off_policy import OffPolicyAlgorithm
 from agilerl.batch import ReplayBatch
 from agilerl.engine.phase import Network, Phase
 from agilerl.envs.spaces import Array
 from agilerl.errors import UsageError
-from agilerl.hpo.ranges import RLParameter
+from agilerl.hpo.ranges import RLParameter, Wide
 
 __all__ = ["DQN"]
 
@@ -51,7 +51,7 @@ class DQN(OffPolicyAlgorithm):
 
     algo = "DQN"
     phases = (Phase("loss", trains=("actor",), loss=td_loss, targets=("actor",)),)
-    exploration_hyperparameters = ("eps_start", "eps_end", "eps_decay", "eps_hold")
+    exploration_hyperparameters = ("learn_step", "eps_start", "eps_end", "eps_decay", "eps_hold")
     recipe = staticmethod(recipes.dqn)
 
     lr = Hyperparameter(
@@ -59,6 +59,7 @@ class DQN(OffPolicyAlgorithm):
         "Adam's step size.",
         above=0,
         search=RLParameter(7e-4, 5e-3, shrink_factor=0.5, grow_factor=2),
+        wide=STEP_SIZE,
     )
     double = Hyperparameter(
         True, "Whether the online network picks the action that is bootstrapped."
@@ -70,6 +71,7 @@ class DQN(OffPolicyAlgorithm):
         low=0,
         high=1,
         search=RLParameter(0.02, 0.2, 0.5, 2),
+        wide=Wide("exploration", 0.25, 10, most=0.3),
     )
     eps_decay = Hyperparameter(
         0.99,
@@ -83,6 +85,7 @@ class DQN(OffPolicyAlgorithm):
         "The mean number of steps for which a random action is held.",
         low=1,
         search=RLParameter(1, 32, 0.5, 2),
+        wide=Wide("exploration", 1, 32),
     )
 
     def build_networks(self) -> dict[str, nn.Module]:

@@ -12,10 +12,12 @@ import numpy as np
 from torch import Tensor
 
 from agilerl.errors import UsageError, integer, number, refuse_unknown, truth, unknown
-from agilerl.hpo.ranges import Choice, RLParameter, range_state, restore_range
+from agilerl.hpo.ranges import Choice, RLParameter, Wide, range_state, restore_range
 
 T = TypeVar("T")
 _RANGE_KEYS = [field.name for field in dataclasses.fields(RLParameter)]
+STEP_SIZE = Wide("step size", 0.1, 5)
+DISCOUNT = Wide("horizon", 5, 0.05, scale="horizon")
 
 
 class AsTensors:
@@ -42,10 +44,11 @@ class Hyperparameter(Generic[T]):
     """A class attribute of an algorithm. Its type is that of `default`: bool, int, float or str.
 
     `low` and `high` bound the valid values, `above` is a bound that is itself invalid, and `search`
-    is the range in which it evolves unless the user gives another. One whose default is None has
-    the type `kind`, and while it is unset reads as NaN in a loss. A `fixed` one is used in
-    building an agent, so it cannot change afterwards. Text is one of `words`. A second attribute
-    that holds the same declaration is another name for it.
+    is the range in which it evolves unless the user gives another. A strategy that starts alone
+    goes by `wide` instead, if there is one. One whose default is None has the type `kind`, and
+    while it is unset reads as NaN in a loss. A `fixed` one is used in building an agent, so it
+    cannot change afterwards. Text is one of `words`. A second attribute that holds the same
+    declaration is another name for it.
     """
 
     name = ""
@@ -59,12 +62,13 @@ class Hyperparameter(Generic[T]):
         high: float = math.inf,
         above: float | None = None,
         search: RLParameter | Choice | None = None,
+        wide: Wide | None = None,
         kind: type = float,
         fixed: bool = False,
         words: Sequence[str] = (),
     ) -> None:
         self._kind, self.fixed = kind if default is None else type(default), fixed
-        self.default, self.help, self.search = default, help, search
+        self.default, self.help, self.search, self.wide = default, help, search, wide
         self.low, self.high, self.above, self._words = low, high, above, words
 
     def with_default(self, default: T, **changes: object) -> Self:
@@ -162,6 +166,13 @@ class Hyperparameter(Generic[T]):
             return restore_range({**declared, **given})
         except UsageError as error:
             raise UsageError(f"{self.name}: {error}") from None
+
+    def wide_range(self, value: float) -> RLParameter | Choice:
+        """The valid part of `wide`, around `value`."""
+        assert self.wide
+        low, high = self.wide.around(value)
+        scale = self.wide.scale if high < 1 else None
+        return self.check_range(RLParameter(max(low, self.low), min(high, self.high), scale=scale))
 
     def is_range(self, given: object) -> bool:
         listed = isinstance(given, list | tuple) and not isinstance(self.default, list)

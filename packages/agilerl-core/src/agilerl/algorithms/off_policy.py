@@ -8,11 +8,11 @@ import numpy as np
 from torch import Tensor
 
 from agilerl.algorithms.agent import RLAlgorithm
-from agilerl.algorithms.hyperparameter import ByRow, Hyperparameter, Ratio
+from agilerl.algorithms.hyperparameter import DISCOUNT, ByRow, Hyperparameter, Ratio
 from agilerl.batch import ReplayBatch
 from agilerl.data.normalizer import Observed, RunningMeanStd, reward_moments
 from agilerl.envs.spaces import Array, field_of, leaves_of
-from agilerl.hpo.ranges import RLParameter
+from agilerl.hpo.ranges import RLParameter, Wide
 from agilerl.protocols import State
 
 
@@ -31,12 +31,16 @@ class OffPolicyAlgorithm(RLAlgorithm):
     """Without this, a run draws its batches evenly."""
     meant_for_datasets: ClassVar[bool] = False
     """Whether its own loss keeps it to the actions that a dataset shows."""
+    exploration_hyperparameters: ClassVar[tuple[str, ...]] = ("learn_step",)
     action_noise: Array | None = None
     """The state of any noise process, between a hand-written loop's calls of `get_action`."""
 
     batch_size = Hyperparameter(64, "Transitions in one update.", low=1, high=1_000_000)
     learn_step = Ratio(
-        0.5, "The member's own transitions per update. It may be a fraction.", low=0.001
+        0.5,
+        "The member's own transitions per update. It may be a fraction.",
+        low=0.001,
+        wide=Wide("updates", 4, 0.5),
     )
     gamma = Hyperparameter(
         0.99,
@@ -44,6 +48,7 @@ class OffPolicyAlgorithm(RLAlgorithm):
         low=0,
         high=1,
         search=RLParameter(0.98, 0.997, 0.6, 1.6, scale="horizon"),
+        wide=DISCOUNT,
     )
     n_step = Hyperparameter(
         1,
@@ -51,6 +56,7 @@ class OffPolicyAlgorithm(RLAlgorithm):
         low=1,
         high=1000,
         search=RLParameter(1, 10, 0.6, 1.6, int),
+        wide=Wide("horizon", 0.1, 16, most=16),
     )
     tau = Hyperparameter(
         0.01,

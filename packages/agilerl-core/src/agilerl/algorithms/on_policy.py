@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from agilerl.algorithms.agent import RLAlgorithm
 from agilerl.algorithms.continuous import SHARE_ENCODERS
-from agilerl.algorithms.hyperparameter import Hyperparameter
+from agilerl.algorithms.hyperparameter import DISCOUNT, Hyperparameter
 from agilerl.batch import Observation, PolicyBatch, RolloutBatch
 from agilerl.engine.inference import ActionFunction, Forward, infer
 from agilerl.engine.learner import Tensors
 from agilerl.envs.spaces import Array
 from agilerl.errors import integer
-from agilerl.hpo.ranges import RLParameter
+from agilerl.hpo.ranges import RLParameter, Wide
 from agilerl.networks.builder import Part
 from agilerl.networks.distributions import NO_BOUNDS, Distribution, Reading
 from agilerl.networks.encoder_head import EncoderHead
@@ -89,9 +89,16 @@ class OnPolicyAlgorithm(RLAlgorithm):
 
     batch_size = Hyperparameter(128, "Transitions in one update.", low=1, high=1_000_000)
     learn_step = Hyperparameter(1024, "Transitions in a member's rollout.", low=1, high=10**8)
-    update_epochs = Hyperparameter(10, "Passes over each rollout.", low=1)
+    update_epochs = Hyperparameter(
+        10, "Passes over each rollout.", low=1, wide=Wide("updates", 0.3, 2)
+    )
     gamma = Hyperparameter(
-        0.99, "Discount.", low=0, high=1, search=RLParameter(0.9, 0.999, 0.5, 2, scale="horizon")
+        0.99,
+        "Discount.",
+        low=0,
+        high=1,
+        search=RLParameter(0.9, 0.999, 0.5, 2, scale="horizon"),
+        wide=DISCOUNT,
     )
     gae_lambda = Hyperparameter(
         0.95,
@@ -99,12 +106,14 @@ class OnPolicyAlgorithm(RLAlgorithm):
         low=0,
         high=1,
         search=RLParameter(0.85, 0.98, 0.6, 1.6, scale="horizon"),
+        wide=Wide("horizon", 2, 0.5, scale="horizon"),
     )
     noise_hold = Hyperparameter(
         1.0,
         "The mean number of a rollout's steps that draw their actions with the same noise.",
         low=1,
         search=RLParameter(1, 16, 0.5, 2),
+        wide=Wide("exploration", 1, 32),
     )
     target_kl = Hyperparameter[float | None](
         None, "The mean divergence in an epoch after which no more follow.", above=0

@@ -9,12 +9,12 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from agilerl.algorithms import recipes
-from agilerl.algorithms.hyperparameter import AsTensors, Hyperparameter
+from agilerl.algorithms.hyperparameter import STEP_SIZE, AsTensors, Hyperparameter
 from agilerl.algorithms.on_policy import Networks, OnPolicyAlgorithm, decide, evaluate
 from agilerl.batch import PolicyBatch, RolloutBatch
 from agilerl.engine.phase import Phase, Policy
 from agilerl.envs.spaces import Space
-from agilerl.hpo.ranges import RLParameter
+from agilerl.hpo.ranges import RLParameter, Wide
 from agilerl.networks.builder import Part
 from agilerl.networks.distributions import Distribution
 
@@ -56,7 +56,9 @@ class PPO(OnPolicyAlgorithm):
     prefers_halving = True
     recipe = staticmethod(recipes.ppo)
 
-    lr = Hyperparameter(1e-3, "Adam's step size.", above=0, search=RLParameter(2e-4, 1e-3, 0.5, 2))
+    lr = Hyperparameter(
+        1e-3, "Adam's step size.", above=0, search=RLParameter(2e-4, 1e-3, 0.5, 2), wide=STEP_SIZE
+    )
     clip_coef = Hyperparameter(
         0.2,
         "How far an action's probability ratio may move from 1.",
@@ -64,7 +66,11 @@ class PPO(OnPolicyAlgorithm):
         search=RLParameter(0.1, 0.3, 0.75, 1.33),
     )
     ent_coef = Hyperparameter(
-        0.003, "The weight of entropy.", low=0, search=RLParameter(0.001, 0.03, 0.5, 2)
+        0.003,
+        "The weight of entropy.",
+        low=0,
+        search=RLParameter(0.001, 0.03, 0.5, 2),
+        wide=Wide("exploration", 0.1, 200, most=0.05),
     )
     vf_coef = Hyperparameter(0.5, "The weight of the critic's loss.", low=0)
     max_grad_norm = Hyperparameter(0.5, "The largest norm of the whole gradient.", above=0)

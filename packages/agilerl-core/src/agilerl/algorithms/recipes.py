@@ -136,7 +136,7 @@ def _steps_per_update(problem: Problem, usual: float) -> float:
 
 
 def _network(problem: Problem, width: int, reads_actions: bool = False) -> dict[str, object]:
-    """Mutations keep near these widths, and so in few shapes.
+    """Mutations keep a population near these widths, and so in few shapes. One agent may grow.
 
     A critic that `reads_actions` gets them after any convolutions, so it needs a layer there.
     """
@@ -147,12 +147,13 @@ def _network(problem: Problem, width: int, reads_actions: bool = False) -> dict[
         width = 256 if problem.has_large_images else width
         encoder |= _convolutions(images, problem.steps)
     low, is_nested = width * 3 // 4, isinstance(problem.observation_space, _NESTED)
+    high = width * 3 // 2 if problem.members == 1 else width
     head = {"hidden_size": [width], "layer_norm": True, "max_hidden_layers": 2}
-    head |= {"min_mlp_nodes": low, "max_mlp_nodes": width}
+    head |= {"min_mlp_nodes": low, "max_mlp_nodes": high}
     return {
         "latent_dim": width,
         "min_latent_dim": low,
-        "max_latent_dim": width,
+        "max_latent_dim": high,
         "encoder_config": {"cnn_config": encoder} if images and is_nested else encoder,
         "head_config": head if reads_actions or is_nested or not images else {"hidden_size": []},
     }

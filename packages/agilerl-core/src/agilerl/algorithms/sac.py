@@ -25,7 +25,7 @@ from agilerl.algorithms.hyperparameter import ByRow, Hyperparameter
 from agilerl.batch import Batch, Observation
 from agilerl.engine.phase import Network, Phase, Policy
 from agilerl.envs.spaces import Array
-from agilerl.hpo.ranges import RLParameter
+from agilerl.hpo.ranges import RLParameter, Wide
 from agilerl.networks.distributions import LOG_ROOT_TAU
 from agilerl.networks.parameter import LearnedVector
 
@@ -96,6 +96,7 @@ class SAC(ContinuousAlgorithm):
         "The entropy that the temperature aims for, in each dimension of the action.",
         high=math.log(2),
         search=RLParameter(-2, -0.25, 0.6, 1.6),
+        wide=Wide("exploration", 4, 0),
     )
 
     def build_networks(self) -> dict[str, nn.Module]:
@@ -125,7 +126,7 @@ class SAC(ContinuousAlgorithm):
         memory: dict[str, Array],
         rng: np.random.Generator,
     ) -> Array:
-        return self.after_warm_up(self.sample(output, rng), hp, rng)
+        return self.after_warm_up(self.repeated(self.sample(output, rng), hp, memory, rng), hp, rng)
 
     def sample(self, output: Array, rng: np.random.Generator) -> Array:
         """Actions between -1 and 1."""

@@ -101,14 +101,18 @@ def command() -> None:
 @click.argument("algorithm")
 @click.argument("task", required=False)
 @_steps
-@click.option("--population", metavar="N", help="Members. 1 is ordinary training.")
+@click.option("--population", metavar="N", help="1 is one agent. More imply a tournament.")
 @click.option("--seed", metavar="N", help="Drawn at random, and recorded, if left out.")
 @_target
 @click.option("--out", metavar="DIR", help="The run folder. By default a new one under runs/.")
 @_device
 @_dataset
 @click.option("--engine", metavar="PATH", help="auto, plain, stacked, compiled or compiled_bf16.")
-@click.option("--selection", metavar="NAME", help="tournament, halving, none, or a plugin's.")
+@click.option(
+    "--selection",
+    metavar="NAME",
+    help="leader, tournament, halving, multi_frequency, none, or a plugin's.",
+)
 @click.option(
     "--set",
     "assignments",
@@ -126,7 +130,8 @@ def command() -> None:
 def train(assignments: tuple[str, ...], **options: Any) -> None:
     """Evolve a population: `agilerl train DQN CartPole-v1`, or `agilerl train run.yaml`.
 
-    By default 8 members take 400,000 steps between them. Some algorithms have other budgets.
+    By default a leader trains for 400,000 steps, with up to 3 challengers when it stalls. Some
+    algorithms have other budgets.
     """
     from agilerl.runs.yaml import parse
 
@@ -251,5 +256,5 @@ def _show_run(run: "Run", as_json: bool) -> None:
         f"{'Solved' if run.solved else 'Finished'} after {run.steps:,} steps and "
         f"{run.seconds:.0f} s.\nOn fresh episodes the champion scores {score} "
         f"(deviation {deviation}){run.measure and f', as {run.measure}'}."
-        f"{_parts(run.parts)}\nSaved in {run.out}"
+        f"{_parts(run.parts)}\n{run.verdict}\nSaved in {run.out}"
     )

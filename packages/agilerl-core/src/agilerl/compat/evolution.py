@@ -14,8 +14,9 @@ from agilerl.algorithms.base import EvolvableAlgorithm
 from agilerl.algorithms.hyperparameter import declared, spellings
 from agilerl.distributed import Ranks
 from agilerl.errors import UsageError, integer, nearest, number
+from agilerl.hpo.evolution import evolve
 from agilerl.hpo.mutations import NO_MUTATION, Mutator
-from agilerl.hpo.strategies import Tournament, evolve, recent_fitness
+from agilerl.hpo.strategies import Tournament, recent_fitness
 from agilerl.plugins.registry import registry
 from agilerl.protocols import Algorithm, MutationSettings, Proposal
 from agilerl.training.parallel import sync_members

@@ -12,7 +12,7 @@ from agilerl.algorithms.agent import RLAlgorithm
 from agilerl.compat.evolution import Mutations, TournamentSelection
 from agilerl.distributed import Ranks
 from agilerl.errors import UsageError, integer, number
-from agilerl.hpo.strategies import Evolution
+from agilerl.hpo.evolution import Evolution
 from agilerl.plugins.registry import registry
 from agilerl.protocols import Algorithm, GenerationRecord, Proposal, Reporter, Trainable
 from agilerl.report.console import ConsoleReporter

@@ -213,6 +213,17 @@ class Learner:
     def parameters(self) -> list[Tensor]:
         return [p for network in self.networks.values() for p in network.parameters()]
 
+    def gradient_sizes(self) -> dict[str, Tensors]:
+        """By network and parameter: the recent root mean square, where the optimiser keeps one."""
+        sizes: dict[str, Tensors] = {}
+        for phase in (phase for phase in self.phases if "square" in phase.optimizer.slots):
+            slot = phase.optimizer.slots.index("square")
+            for name in phase.trains:
+                own = sizes.setdefault(name, {})
+                for key, state in self.optimizer_state[phase.name, name].items():
+                    own[key] = state[slot].sqrt() + own.get(key, 0)
+        return sizes
+
     def is_finite(self) -> bool:
         states = [value for state in self.optimizer_state.values() for value in state.values()]
         return all(value.isfinite().all() for value in self.parameters() + states)

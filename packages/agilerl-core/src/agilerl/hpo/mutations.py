@@ -20,6 +20,7 @@ DEFAULT_WEIGHTS = {
     "params_mut": 0.0,
     "act_mut": 0.0,
 }
+_GROWTH = 2.5
 Record = Mapping[str, object] | None
 """What a mutation changed, for the journal. Its `label` becomes the member's `mut`."""
 
@@ -134,17 +135,40 @@ def mutate_architecture(
     agent: Algorithm, rng: np.random.Generator, settings: MutationSettings
 ) -> Record:
     """Change depth or width. If the bounds rule one out, and both are allowed, try the other."""
-    shares: dict[MutationKind, float] = {
-        "layer": settings.new_layer,
-        "node": 1 - settings.new_layer,
-    }
-    kinds = [kind for kind, share in shares.items() if share]
-    for kind in kinds if rng.random() < settings.new_layer else reversed(kinds):
+    kinds = [kind for kind, share in _shares(settings).items() if share]
+    for kind in reversed(kinds) if rng.random() < settings.new_layer else kinds:
         methods = methods_of(agent, kind)
         for path in rng.permutation(list(methods)).tolist():
             if (arguments := methods[path](seed=int(rng.integers(2**31)))) is not None:
                 return {"label": path.partition(".")[2], "method": path, "arguments": arguments}
     return None
+
+
+def grow(agent: Algorithm, rng: np.random.Generator, settings: MutationSettings) -> Record:
+    """Widen every layer in turn, as far as the bounds allow, or if none has room add layers.
+
+    It stops once the weights have grown by `_GROWTH`. The function stays the same.
+    """
+    limit, calls = _GROWTH * count_parameters(agent), list[dict[str, object]]()
+    for kind in (kind for kind, share in _shares(settings).items() if share):
+        methods = {path: m for path, m in methods_of(agent, kind).items() if ".add_" in path}
+        while methods and count_parameters(agent) < limit:
+            for path, method in list(methods.items()):
+                if (arguments := method(seed=int(rng.integers(2**31)))) is None:
+                    del methods[path]
+                else:
+                    calls.append({"method": path, "arguments": arguments})
+        if calls:
+            return {"kind": "growth", "label": "growth", "architecture": calls}
+    return None
+
+
+def _shares(settings: MutationSettings) -> dict[MutationKind, float]:
+    return {"node": 1 - settings.new_layer, "layer": settings.new_layer}
+
+
+def count_parameters(agent: Algorithm) -> int:
+    return sum(p.numel() for network in agent.networks().values() for p in network.parameters())
 
 
 def mutate_activation(

@@ -77,12 +77,49 @@ class RLParameter:
         moves = shifted + scaled if self.min < 0 < self.max else scaled + shifted
         return next((new for new in map(self._clipped, moves) if new != value), value)
 
+    def toward(self, value: float, upward: bool, fraction: float) -> float:
+        """`value`, moved by this fraction of the way to one end, on the range's scale."""
+        start, end = self._warp(self._clipped(value)), self._warp(self.max if upward else self.min)
+        if self.scale == "linear":
+            moved = start + fraction * (end - start)
+        else:
+            moved = start * (end / start) ** fraction
+        return self._clipped(round(self._warp(float(f"{moved:.3g}")), 15))
+
     def _warp(self, value: float) -> float:
         return 1 - value if self.scale == "horizon" else value
 
     def _clipped(self, value: float) -> float:
         value = min(max(value, self.min), self.max)
         return round(value) if self.dtype is int else float(value)
+
+
+@dataclass(frozen=True)
+class Wide:
+    """How far from its first value a hyperparameter may have to go, if that is wrong for a task.
+
+    Those with one `effect`, such as "horizon", move together. `less` and `more` are the factors
+    that weaken and strengthen the effect the most. On a "horizon" `scale` they apply to 1 - value.
+    The range does not grow beyond `most`.
+    """
+
+    effect: str
+    less: float
+    more: float
+    _: KW_ONLY
+    scale: str | None = None
+    most: float = math.inf
+
+    @property
+    def rises(self) -> bool:
+        """Whether a larger value, if it is positive, means more of the effect."""
+        return (self.more > self.less) != (self.scale == "horizon")
+
+    def around(self, value: float) -> tuple[float, float]:
+        is_horizon = self.scale == "horizon"
+        ends = [1 - (1 - value) * f if is_horizon else value * f for f in (self.less, self.more)]
+        low, high = sorted(float(f"{end:.6g}") + 0 for end in ends)
+        return min(low, value), max(min(high, self.most), value)
 
 
 @dataclass

@@ -90,6 +90,14 @@ class SequentialBlock(Block):
         self.activation = activation
         return {"activation": self.activation}
 
+    @mutation("consequence")
+    def renew_units(self, hidden_layer: int, units: list[int], seed: int | None = None) -> Keywords:
+        """Replace these units by new ones, on which nothing depends yet."""
+        room, seed = [len(units)] * len(self.hidden), seed_or_draw(seed)
+        self.narrow(room, hidden_layer, "units", None, seed, units)
+        self.widen(room, hidden_layer, "units", len(units), seed)
+        return {"hidden_layer": hidden_layer, "units": units, "seed": seed}
+
     def _residual(self, width: int, rng: np.random.Generator, eps: float | None) -> Dense:
         return Dense(width, width, rng, eps, residual=True, noise_std=self.output.noise_std)
 

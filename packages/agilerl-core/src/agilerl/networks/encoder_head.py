@@ -219,18 +219,30 @@ class EncoderHead(EvolvableModule):
         return {"units": units, "seed": seed}
 
     @mutation("consequence")
+    def renew_latent_node(
+        self, units: list[int], numb_new_nodes: int, seed: int | None = None
+    ) -> Keywords | None:
+        """Replace these units by new ones, on which nothing depends yet."""
+        if not isinstance(self.encoder, Block) or type(self.encoder) not in BLOCKS.values():
+            return None
+        seed, writer = seed_or_draw(seed), self.encoder.output
+        writer.keep_outputs(remaining_units(self.latent_dim, units, writer.weight.device))
+        writer.add_outputs(numb_new_nodes, np.random.default_rng([seed, 1]))
+        return self.follow_latent(numb_new_nodes, units) | {"seed": seed}
+
+    @mutation("consequence")
     def follow_latent(
         self, numb_new_nodes: int = 0, units: Sequence[int] = (), seed: int | None = None
     ) -> Keywords:
-        """Read a latent vector that has gained nodes or lost `units`."""
-        if numb_new_nodes:
-            self._decoder.input_layer.add_inputs(numb_new_nodes)
-        else:
+        """Read a latent vector that has lost `units`, and then gained nodes."""
+        if units:
             removed = [self.input_format.actions + unit for unit in units]
             kept = remaining_units(
                 self._decoder.num_inputs, removed, self.head.output.weight.device
             )
             self._decoder.input_layer.keep_inputs(kept)
+        if numb_new_nodes:
+            self._decoder.input_layer.add_inputs(numb_new_nodes)
         return {"numb_new_nodes": numb_new_nodes, "units": list(units)}
 
     def _count(self, wanted: int | None, room: int, seed: int) -> int:

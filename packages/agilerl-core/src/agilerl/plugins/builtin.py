@@ -35,12 +35,15 @@ def agilerl_mutations() -> list[Entry]:
         Entry("arch_mut", "agilerl.hpo.mutations:mutate_architecture"),
         Entry("act_mut", "agilerl.hpo.mutations:mutate_activation"),
         Entry("params_mut", "agilerl.hpo.mutations:mutate_weights"),
+        Entry("dormant_mut", "agilerl.hpo.dormant:renew_dormant_units"),
     ]
 
 
 @hookimpl
 def agilerl_selections() -> list[Entry]:
     return [
+        Entry("leader", "agilerl.hpo.leader:Leader"),
+        Entry("multi_frequency", "agilerl.hpo.strategies:MultiFrequency"),
         Entry("tournament", "agilerl.hpo.strategies:Tournament"),
         Entry("halving", "agilerl.hpo.strategies:Halving"),
         Entry("none", "agilerl.hpo.strategies:KeepAll"),

@@ -43,7 +43,8 @@ class ScheduleReporter:
 
     def close(self) -> None:
         if ancestors := _ancestors(self._folder.journal):
-            manifest = _manifest(self._settings, ancestors)
+            first = next(row for row in self._folder.journal if row["event"] == "generation")
+            manifest = _manifest(self._settings, ancestors, len(first["members"]))
             text = yaml.safe_dump(manifest, sort_keys=False, allow_unicode=True)
             content = (_HEADING + text).encode()
             write_atomically(self._folder.schedule, content, holds_secrets(manifest))
@@ -61,11 +62,11 @@ def _ancestors(journal: Journal) -> list[_Ancestor]:
     return ancestors
 
 
-def _manifest(settings: Mapping[str, Any], ancestors: list[_Ancestor]) -> dict[str, Any]:
+def _manifest(settings: Mapping[str, Any], ancestors: list[_Ancestor], size: int) -> dict[str, Any]:
+    """`size` is that of the first generation."""
     manifest = copy.deepcopy({k: v for k, v in settings.items() if k not in _OF_THE_SEARCH})
     manifest["objects"].pop("selection", None)
     training, environment = manifest["training"], manifest["environment"]
-    size = training["pop_size"]
     manifest["training"] = {k: v for k, v in training.items() if k not in _OF_THE_RUN} | {
         "pop_size": 1,
         "steps": max(1, ancestors[-1].steps),
@@ -122,4 +123,4 @@ def _architecture_calls(record: Mapping[str, Any]) -> list[dict[str, object]]:
             {"method": method, "arguments": {"activation": record["activation"]}}
             for method in record["methods"]
         ]
-    return record["architecture"] if record.get("kind") == "schedule" else []
+    return record["architecture"] if record.get("kind") in ("schedule", "growth") else []

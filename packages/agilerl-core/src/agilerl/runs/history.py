@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple, overload
 
-from agilerl.protocols import ChampionRecord, GenerationRecord, MemberRecord, Share
+from agilerl.protocols import ChampionRecord, GenerationRecord, Lead, MemberRecord, Share
 from agilerl.runs.journal import GenerationRow, MemberRow
 
 _log = logging.getLogger("agilerl")
@@ -84,6 +84,8 @@ def _member_record(row: MemberRow) -> MemberRecord:
         hyperparameters=_read_only(row["hyperparameters"]),
         parameters=row["parameters"],
         architecture=_read_only(row["architecture"]),
+        evaluated=row.get("evaluated", True),
+        lead=Lead(**row["lead"]) if "lead" in row else None,
     )
 
 
@@ -133,6 +135,7 @@ def flat_rows(generations: Sequence[GenerationRow]) -> list[dict[str, Any]]:
                 "mutation": None if member["mut"] == "None" else member["mut"],
                 "champion_line": line.get(generation["generation"]) == member["index"],
                 "fitness": member["fitness"],
+                "evaluated": member.get("evaluated", True),
                 "parameters": member["parameters"],
             }
             row |= {f"fitness.{name}": value for name, value in member.get("parts", {}).items()}

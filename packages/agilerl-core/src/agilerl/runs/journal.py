@@ -21,6 +21,10 @@ class MemberRow(TypedDict):
     share: NotRequired[dict[str, float]]
     """`steps` and `updates`, only in a generation whose shares are unequal."""
     fitness: float | None
+    evaluated: NotRequired[bool]
+    """False if the fitness is carried over from an earlier generation."""
+    lead: NotRequired[dict[str, Any]]
+    """After a race: the `mean`, `margin` and `episodes` of its lead over the first member."""
     parts: NotRequired[dict[str, float]]
     metrics: dict[str, Any]
     hyperparameters: dict[str, Any]
@@ -74,6 +78,7 @@ class ResultRow(Totals):
     solved: bool
     generations: int
     seed: int
+    verdict: NotRequired[str]
     measure: NotRequired[str]
     parts: NotRequired[dict[str, float]]
 

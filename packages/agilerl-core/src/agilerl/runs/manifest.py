@@ -144,6 +144,7 @@ ALTERNATIVES = [("steps", "max_steps"), ("eval_episodes", "eval_loop")]
 class Mutation(_Section):
     probabilities: Settings = {}
     rl_hp_selection: Settings | None = None
+    try_first: list[str] | None = None
     hyperparameter_share: Share = 0.3
     redraw: Share = 0.25
     mutation_sd: Number = 0.1

@@ -61,7 +61,8 @@ def train(
     """Evolve a population, and return its champion with an honest score.
 
     `algorithm` is a name or a manifest's path, and `task` is an id or a factory. `steps` are summed
-    over the population, which has 8 members by default. In `hyperparameters`, a value fixes one and
+    over the population, by default a leader and its challengers.
+    In `hyperparameters`, a value fixes one and
     a `(min, max)` pair searches it. `settings` reaches any key of a manifest by its dotted path, as
     in `{"training.evo_steps": 500}`. With a `dataset`, steps are updates and the task only scores.
     `selection` is a name, a `Strategy` or a `Selection`.

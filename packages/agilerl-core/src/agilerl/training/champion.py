@@ -1,11 +1,12 @@
-"""The best agent so far, judged on episodes that played no part in ranking it."""
+"""The best agent so far, confirmed on episodes of its own, or provisional to save those."""
 
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from agilerl.protocols import Algorithm, Capabilities, Trainable
+from agilerl.training.ranking import Referee, gaps_between
 
 FIRST_STAGE = 10
 _STAGES = (FIRST_STAGE, 30, 60, 100)
@@ -23,6 +24,8 @@ class Champion:
     """The fewest scores that can confirm a target."""
     refuted: float | None = None
     """A target that it seemed to meet, until its final score fell short."""
+    provisional: bool = False
+    """Whether its scores are only those that ranked it, which confirm nothing."""
 
     @property
     def mean(self) -> float:
@@ -39,12 +42,27 @@ class Champion:
     def meets(self, target: float | None) -> bool:
         if target is None or (self.refuted is not None and target >= self.refuted):
             return False
-        return len(self.scores) >= self.enough and self.bound(-2) >= target
+        return not self.provisional and len(self.scores) >= self.enough and self.bound(-2) >= target
 
     def add(self, scores: Sequence[float]) -> None:
         """Keep the latest scores, and the first stage's, by which a resume checks the task."""
         first, rest = self.scores[:FIRST_STAGE], [*self.scores[FIRST_STAGE:], *scores]
         self.scores = first + rest[FIRST_STAGE - max(_STAGES[-1], FIRST_STAGE + len(scores)) :]
+
+
+def succeed(incumbent: Champion | None, heir: Champion, referee: Referee | None) -> Champion:
+    """The later agent has trained for longer, so it is champion unless it scores clearly lower.
+
+    An incumbent may owe its few scores to luck. With a `referee` it must show its lead again.
+    """
+    if incumbent and heir.mean < incumbent.bound(-1):
+        if referee is None:
+            return incumbent
+        later, earlier = referee.race([heir.agent, incumbent.agent], "confirm", heir.generation)
+        leads = gaps_between(earlier, later)
+        if not all(map(math.isfinite, leads)) or statistics.fmean(leads) > standard_error(leads):
+            return incumbent
+    return replace(heir, agent=heir.agent.clone())
 
 
 def challenge(
@@ -66,6 +84,10 @@ def challenge(
     if capabilities.fixed_episodes:
         return _challenge_by_fitness(incumbent, population, fitness, goal, generation)
     key = [generation, FIRST_STAGE]  # the episodes that a challenger plays first
+    if incumbent and incumbent.provisional:
+        own = [incumbent.generation, FIRST_STAGE]
+        (scores,) = population.evaluate([incumbent.agent], FIRST_STAGE, "confirm", own)
+        incumbent = Champion(incumbent.agent, scores, incumbent.generation)
     if capabilities.drifting_scores and incumbent:
         (scores,) = population.evaluate([incumbent.agent], FIRST_STAGE, "confirm", key)
         incumbent = Champion(incumbent.agent, scores, incumbent.generation)
@@ -96,7 +118,7 @@ def challenge(
         (again,) = population.evaluate([incumbent.agent], FIRST_STAGE, "confirm", key)
         if all(map(math.isfinite, again)):
             incumbent.add(again)
-            leads = [a - b for a, b in zip(challenger.scores, again, strict=False)]
+            leads = gaps_between(challenger.scores, again)
             if abs(lead := statistics.fmean(leads)) > 2 * standard_error(leads):
                 return challenger if lead > 0 else incumbent
     return challenger if challenger.bound(-1) >= incumbent.bound(-1) else incumbent

@@ -15,27 +15,27 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from agilerl.algorithms.base import EvolvableAlgorithm
-from agilerl.algorithms.hyperparameter import declared, spellings
+from agilerl.algorithms.hyperparameter import spellings
 from agilerl.distributed import Ranks
 from agilerl.envs.families import usual_preparation
-from agilerl.errors import UsageError, nearest, number, refuse_unknown, truth
-from agilerl.hpo.mutations import DEFAULT_WEIGHTS, NO_MUTATION, Mutator
+from agilerl.errors import UsageError, nearest, refuse_unknown
 from agilerl.hpo.ranges import Choice, RLParameter, range_state
 from agilerl.plugins.extras import import_extra
 from agilerl.plugins.hooks import AlgorithmEntry, Option
 from agilerl.plugins.registry import every_option, registry
-from agilerl.protocols import (
-    Algorithm,
-    MutationSettings,
-    OptionalAttributes,
-    Selection,
-    Setup,
-    Strategy,
-)
-from agilerl.runs.manifest import Manifest, Mutation, Training, override, plain_key, plain_keys
+from agilerl.protocols import Algorithm, Selection, Setup, Strategy
+from agilerl.runs.manifest import Manifest, override, plain_key, plain_keys
 from agilerl.runs.yaml import read as read_yaml
 from agilerl.storage import FORMAT, PathLike
+from agilerl.training.defaults import (
+    EPSILON,
+    AlgorithmTraits,
+    default_budget,
+    search_space,
+    starts_alone,
+    with_search_defaults,
+    with_strategy,
+)
 
 Objects = Mapping[str, object]
 """By keyword: what a run was given as Python objects, which a manifest cannot hold."""
@@ -104,15 +104,6 @@ class Keywords:
 
 
 @dataclass(frozen=True)
-class AlgorithmTraits(OptionalAttributes):
-    """Class attributes of `EvolvableAlgorithm`, which other algorithms need not have."""
-
-    schedule: tuple[int, int] = EvolvableAlgorithm.schedule
-    exploration_hyperparameters: tuple[str, ...] = ()
-    prefers_halving: bool = False
-
-
-@dataclass(frozen=True)
 class Config:
     """All that determines a run."""
 
@@ -129,6 +120,8 @@ class Config:
     """Of the hyperparameters that evolve."""
     defaults: frozenset[str]
     """As in `Setup`."""
+    starts_alone: bool
+    """Whether the strategy does."""
 
     @classmethod
     def parse(cls, algorithm: str | PathLike, keywords: Keywords) -> Self:
@@ -166,7 +159,7 @@ class Config:
             seed = ranks.on_main(lambda: secrets.randbelow(2**31))
             manifest = manifest.updated(training={"seed": seed})
         _check_runnable(manifest, objects, ranks)
-        return cls.of(_with_search_defaults(manifest, objects), objects, ranks)
+        return cls.of(with_search_defaults(manifest, objects), objects, ranks)
 
     @classmethod
     def of(cls, manifest: Manifest, objects: Objects, ranks: Ranks | None = None) -> Self:
@@ -179,23 +172,38 @@ class Config:
         offline = dataset is not None or "dataset" in objects
         if training.conservative is not None and not offline:
             raise UsageError("training.conservative has no meaning without a dataset.")
-        values, ranges, unset = _search_space(algorithm, manifest, offline)
-        budget, defaults = _budget(training, *AlgorithmTraits.of(algorithm).schedule)
+        values, ranges, unset = search_space(algorithm, manifest, offline)
+        alone, traits = starts_alone(manifest, objects), AlgorithmTraits.of(algorithm)
+        size = 1 if alone else training.pop_size
+        budget, defaults = default_budget(training, size, *traits.schedule)
         defaults |= unset
         spelling, schedule = spellings(algorithm), []
+        if (try_first := manifest.mutation.try_first) is not None:
+            try_first = [spelling.get(plain_key(name), name) for name in try_first]
+        elif alone:
+            try_first = [name for name in ranges if name not in unset or name in traits.try_first]
         for change in manifest.schedule or ():
             spelt = {spelling.get(plain_key(k), k): v for k, v in change.hyperparameters.items()}
             schedule.append(change.model_copy(update={"hyperparameters": spelt}))
         manifest = manifest.updated(
             environment={"dataset": dataset},
-            training=budget | dict.fromkeys(_EPSILON),
-            mutation={"rl_hp_selection": {name: range_state(r) for name, r in ranges.items()}},
+            training=budget | dict.fromkeys(EPSILON),
+            mutation={"rl_hp_selection": _states(ranges), "try_first": try_first},
             schedule=schedule or manifest.schedule,
         ).model_copy(update={"algorithm": {"name": entry.name, **values}})
         assert training.seed is not None
         ranks = ranks or Ranks()
         return cls(
-            manifest, objects, ranks, entry, algorithm, training.seed, values, ranges, defaults
+            manifest,
+            objects,
+            ranks,
+            entry,
+            algorithm,
+            training.seed,
+            values,
+            ranges,
+            defaults,
+            alone,
         )
 
     def resolved(self, setup: Setup, choices: Mapping[str, Mapping[str, object]]) -> Self:
@@ -208,6 +216,16 @@ class Config:
             manifest = manifest.updated(training={"eval_episodes": episodes, "eval_loop": None})
         return replace(self, manifest=manifest)
 
+    def with_ranges(self, ranges: Mapping[str, RLParameter | Choice]) -> Self:
+        """These take the place of any for the same hyperparameters."""
+        listed = (self.manifest.mutation.rl_hp_selection or {}) | _states(ranges)
+        return replace(self, manifest=self.manifest.updated(mutation={"rl_hp_selection": listed}))
+
+    @property
+    def first_size(self) -> int:
+        """The members of the first generation."""
+        return 1 if self.starts_alone else self.manifest.training.pop_size
+
     @property
     def is_offline(self) -> bool:
         return self.manifest.environment.dataset is not None or "dataset" in self.objects
@@ -215,6 +233,10 @@ class Config:
     def sections(self) -> dict[str, Any]:
         """A copy of the manifest as data, with each plugin option's object at its path."""
         return with_objects(self.manifest.data(), self.entry.options, self.objects)
+
+
+def _states(ranges: Mapping[str, RLParameter | Choice]) -> dict[str, object]:
+    return {name: range_state(bounds) for name, bounds in ranges.items()}
 
 
 def _keyword_names() -> set[str]:
@@ -264,13 +286,11 @@ def _new_manifest(algorithm: str | PathLike, keywords: Keywords) -> tuple[Manife
             raise UsageError(f"Expected a mapping of settings, not {entries!r}.")
         changes |= {f"{prefix}{key}": value for key, value in entries.items()}
     manifest = Manifest.check(override(given, changes, lambda key: _aliases(given, key)), source)
-    implied = "tournament" if "tournament_selection" in manifest.model_fields_set else None
     is_record, environment = "format" in manifest.model_fields_set, manifest.environment
     if not is_record and "wrappers" not in environment.model_fields_set and "task" not in objects:
         manifest = manifest.updated(environment=usual_preparation(environment.model_dump()))
-    manifest = manifest.updated(
+    manifest = with_strategy(manifest, objects).updated(
         format=FORMAT,  # also for a new run from an old run's config.yaml
-        training={"selection": manifest.training.selection or implied},
         environment={"folder": _module_folder(manifest, Path(source).expanduser().parent)},
     )
     return manifest, is_record
@@ -418,99 +438,3 @@ def with_objects(
                 level = level[section]
             level[key] = objects[option.name]
     return result
-
-
-# Defaults
-
-_EPSILON = ("eps_start", "eps_end", "eps_decay")
-"""Hyperparameters that AgileRL's manifests give under `training`."""
-
-
-def _budget(
-    training: Training, default_steps: int, default_evo_steps: int
-) -> tuple[dict[str, int | None], frozenset[str]]:
-    """Changes to `training`, and the settings among them that the user left out."""
-    steps = training.max_steps * training.pop_size if training.max_steps else training.steps
-    given = {"steps": steps, "evo_steps": training.evo_steps}
-    steps = steps or default_steps
-    # The algorithm's default, unless that makes fewer than 5 generations or more than 200.
-    member_steps = steps // training.pop_size
-    evo_steps = max(min(default_evo_steps, -(-member_steps // 5)), member_steps // 200, 1)
-    changes = {"steps": steps, "max_steps": None, "evo_steps": training.evo_steps or evo_steps}
-    return changes, frozenset(name for name, value in given.items() if value is None)
-
-
-def _search_space(
-    algorithm: type[Algorithm], manifest: Manifest, offline: bool
-) -> tuple[dict[str, object], dict[str, RLParameter | Choice], set[str]]:
-    """The first member's hyperparameters, the ranges of those that evolve, and those left out."""
-    specs, spelling = declared(algorithm), spellings(algorithm)  # a manifest's keys are lower case
-    given = {spelling.get(k, k): value for k, value in manifest.algorithm.items() if k != "name"}
-    for name in _EPSILON:
-        if (value := getattr(manifest.training, name)) is not None:
-            if name in given:
-                raise UsageError(f"{name} is given under both algorithm and training.")
-            given[name] = value
-    if listed := manifest.mutation.rl_hp_selection:
-        listed = {spelling.get(name, name): values for name, values in listed.items()}
-    refuse_unknown(f"{algorithm.algo} hyperparameter", {**given, **(listed or {})}, specs)
-    unset = specs.keys() - given.keys() - (listed or {}).keys()
-
-    if listed is None:
-        unused = AlgorithmTraits.of(algorithm).exploration_hyperparameters if offline else ()
-        listed = {k: s.search for k, s in specs.items() if s.search and k not in (*given, *unused)}
-    listed = listed | {name: value for name, value in given.items() if specs[name].is_range(value)}
-    ranges = {name: specs[name].check_range(listed[name]) for name in specs if name in listed}
-    values = {}
-    for name, spec in specs.items():
-        if name in given and not spec.is_range(given[name]):
-            values[name] = spec.check(given[name])
-        elif name in ranges and spec.default not in ranges[name]:
-            values[name] = spec.check(ranges[name].at(0.5))
-        else:
-            values[name] = spec.default
-    return values, ranges, unset
-
-
-def _with_search_defaults(manifest: Manifest, objects: Objects) -> Manifest:
-    """With the mutations' probabilities, the selection rule, and the plugins that provide them."""
-    mutator, selection = make_mutator(manifest.mutation), manifest.training.selection
-    if "selection" not in objects:
-        selection = selection or _default_selection(manifest)
-    manifest = manifest.updated(
-        training={"selection": selection},
-        mutation={"probabilities": mutator.weights | {"new_layer": mutator.settings.new_layer}},
-    )
-    name = registry().find("algorithm", str(manifest.algorithm["name"])).name
-    names = manifest.updated(algorithm={"name": name}).registered_names()
-    providers = {name: registry().provider(kind, name) for kind, name in names}
-    return manifest.model_copy(update={"plugins": {k: v for k, v in providers.items() if v}})
-
-
-def make_mutator(section: Mutation) -> Mutator:
-    """Once any probability is given, those left out are zero."""
-    weights = dict(section.probabilities)
-    new_layer = weights.pop("new_layer", MutationSettings.new_layer)
-    known = [entry.name for _, entry in registry().entries("mutation")]
-    refuse_unknown("mutation", weights, [NO_MUTATION, "new_layer", *known])
-    settings = MutationSettings(
-        number("The share of new layers", new_layer, 0, 1),
-        section.mutation_sd,
-        section.activation_selection,
-        section.hyperparameter_share,
-        section.redraw,
-    )
-    return Mutator(weights or DEFAULT_WEIGHTS, settings)
-
-
-def _default_selection(manifest: Manifest) -> str:
-    """Halving is no quicker on workers, and reaches a target less often with recurrent members."""
-    algorithm = registry().load("algorithm", str(manifest.algorithm["name"]))
-    training, sections = manifest.training, (manifest.algorithm, manifest.network)
-    halving = (
-        AlgorithmTraits.of(algorithm).prefers_halving
-        and training.target_score is not None
-        and not training.on_workers
-        and not any(truth("recurrent", section.get("recurrent", False)) for section in sections)
-    )
-    return "halving" if halving else "tournament"

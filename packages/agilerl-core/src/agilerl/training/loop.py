@@ -12,12 +12,14 @@ import torch
 
 from agilerl.envs.randomness import own_randomness
 from agilerl.errors import RunError, UsageError, integer, number
-from agilerl.hpo.strategies import Evolution
+from agilerl.hpo.evolution import Evolution
+from agilerl.hpo.mutations import count_parameters
 from agilerl.protocols import (
     Algorithm,
     Capabilities,
     FollowsBudget,
     Metrics,
+    Ranking,
     Reporter,
     Share,
     State,
@@ -29,13 +31,10 @@ from agilerl.protocols import (
 from agilerl.redaction import without_secret_text, without_secrets
 from agilerl.runs.history import History
 from agilerl.runs.journal import ANNEALED, Totals, jsonable
-from agilerl.training.champion import Champion, challenge
+from agilerl.training.champion import Champion, challenge, succeed
+from agilerl.training.ranking import Referee, Scores, lead_of
 
 _log = logging.getLogger("agilerl")
-_RANKING_BUDGET, _MAX_RANKING_EPISODES = 0.25, 16
-"""Ranking may take this fraction of a generation's training steps, in this many episodes each."""
-_LONE_BUDGET = 0.1
-"""The same for a single member, whose episodes only show whether it may be a new champion."""
 _COSTLY_EVALUATION, _CHALLENGE_INTERVAL = 0.25, 4
 """Above this ratio of evaluation to training steps, a run with a target challenges less often."""
 _WARNING_RATIO, _WARNING_STEPS = 8, 10_000
@@ -47,7 +46,9 @@ class Plan:
     steps: int
     """Training steps, summed over the population."""
     generation_steps: int
-    """The same for one generation of full size. A smaller one is shorter in proportion."""
+    """The same for one generation of full size. A smaller one is shorter in proportion, unless
+    the strategy starts alone.
+    """
     episodes: int | None
     """For ranking each member. None is as many as the ranking budget pays for."""
     target: float | None
@@ -55,6 +56,8 @@ class Plan:
     threads: int
     seed: Sequence[int] | None = None
     """Of the global generators while the loop plays and trains. None leaves them to the caller."""
+    places: int | None = None
+    """The most members in a generation. None is as many as the first has."""
 
 
 def train_members(
@@ -88,7 +91,8 @@ class Loop:
     """A row for each generation that this object has run."""
 
     def __post_init__(self) -> None:
-        self._full_size = len(self.population.members)
+        self._full_size = self.plan.places or len(self.population.members)
+        self._referee = Referee(self.population, self.plan.episodes, self.plan.steps)
 
     @property
     def capabilities(self) -> Capabilities:
@@ -105,7 +109,19 @@ class Loop:
 
     @property
     def _generation_steps(self) -> int:
+        if self.evolution.starts_alone:
+            return self.plan.generation_steps
         return self.plan.generation_steps * len(self.population.members) // self._full_size
+
+    @property
+    def _saves_episodes(self) -> bool:
+        """Whether nothing but the strategy needs scores as the run goes on."""
+        can, plan = self.capabilities, self.plan
+        exceptions = can.fixed_episodes, can.drifting_scores, can.steps_are_updates, plan.episodes
+        return plan.target is None and not any(exceptions)
+
+    def verdict(self) -> str:
+        return self.evolution.verdict(self.history, self._full_size)
 
     def run(self, checkpoint: Callable[[], None]) -> None:
         """Run generations until the steps are spent or the champion meets the target."""
@@ -115,9 +131,9 @@ class Loop:
         to_the_end = self.refutations and self.capabilities.fixed_episodes
         while population.steps < plan.steps and (to_the_end or not self.solved):
             with self.seeded(self.generation):
-                metrics, shares = self._run_generation()
+                members = self._run_generation()
             self.seconds = time.perf_counter() - started
-            self.history.add(self.report("generation", self._describe(metrics, shares)))
+            self.history.add(self.report("generation", self._describe(members)))
             checkpoint()
 
     def run_and_score(self, checkpoint: Callable[[], None], episodes: int) -> list[float]:
@@ -142,42 +158,69 @@ class Loop:
             if not self.capabilities.fixed_episodes:
                 champion.add(scores)
 
-    def _run_generation(self) -> tuple[Sequence[Metrics], Sequence[Share] | None]:
-        population, plan, shares = self.population, self.plan, None
-        if self.generation:
-            population.members, shares = self.evolution.next_generation(
-                self.history, population.members, self.generation, self._full_size
-            )
+    def _run_generation(self) -> list[dict[str, object]]:
+        """Returns each member's entry in the journal."""
+        population, plan = self.population, self.plan
+        proposed = self.evolution.next_generation(
+            self.history, population.members, self.generation, self._full_size
+        )
+        population.members = proposed.members
         self.generation += 1
-        steps = min(self._generation_steps, plan.steps - population.steps)
-        annealed = self._set_progress((population.steps + steps / 2) / plan.steps)
-        trained = train_members(population, steps, shares)
-        self._set_progress(0)  # for whoever trains a saved member further
-        metrics = [{**own, **more} for own, more in zip(trained, annealed, strict=True)]
-        fitness = self._evaluate()
-        if plan.keep_champion:
-            target_only = self._challenge_only_for_target()
-            last = any(annealed) and population.steps >= plan.steps
-            self.champion = challenge(
-                self.champion, population, fitness, plan.target, self.generation, target_only, last
-            )
+        metrics = self._train(proposed.shares)
+        ranking = proposed.ranking
+        if ranking == "optional" and not self._saves_episodes:
+            ranking = "usual"
+        scores = self._rank(ranking)
+        if plan.keep_champion and any(scores):
+            self._update_champion(scores, self._saves_episodes and ranking != "usual")
         if population.evaluation_steps > max(_WARNING_RATIO * population.steps, _WARNING_STEPS):
             _log.warning(
                 "Evaluation takes most of this run's steps, since its episodes are long. Raise "
                 "training.evo_steps, or shorten them with training.eval_steps."
             )
-        return metrics, shares
 
-    def _set_progress(self, share: float) -> list[dict[str, float]]:
-        """Gives each member's annealed values, as metrics."""
-        metrics = []
-        for member in self.population.members:
-            values: Mapping[str, float] = {}
-            if isinstance(member, FollowsBudget) and member.annealed():
-                member.progress = share
-                values = member.annealed()
-            metrics.append({f"{ANNEALED}{name}": value for name, value in values.items()})
+        entries = list(map(_describe_member, population.members, metrics))
+        for i, entry in enumerate(entries):
+            if proposed.shares:
+                entry["share"] = asdict(proposed.shares[i])
+            if not any(scores):
+                entry["evaluated"] = False
+            elif ranking == "race" and i and (lead := lead_of(scores[i], scores[0])):
+                entry["lead"] = asdict(lead)
+        return entries
+
+    def _train(self, shares: Sequence[Share] | None) -> list[Metrics]:
+        population, plan = self.population, self.plan
+        steps, annealing = (
+            min(self._generation_steps, plan.steps - population.steps),
+            self._annealing(),
+        )
+        for member in annealing.values():
+            member.progress = (population.steps + steps / 2) / plan.steps
+        metrics = list(train_members(population, steps, shares))
+        for i, member in annealing.items():
+            metrics[i] = {**metrics[i], **{ANNEALED + k: v for k, v in member.annealed().items()}}
+            member.progress = 0  # for whoever trains a saved member further
         return metrics
+
+    def _annealing(self) -> dict[int, FollowsBudget]:
+        members = enumerate(self.population.members)
+        return {i: m for i, m in members if isinstance(m, FollowsBudget) and m.annealed()}
+
+    def _update_champion(self, scores: Scores, provisional: bool) -> None:
+        population, plan, fitness = self.population, self.plan, self.fitnesses[-1]
+        last = population.steps >= plan.steps
+        if provisional:
+            best = fitness.index(max(fitness))
+            heir = Champion(
+                population.members[best], scores[best], self.generation, provisional=True
+            )
+            self.champion = succeed(self.champion, heir, self._referee if last else None)
+            return
+        target_only, last = self._challenge_only_for_target(), last and bool(self._annealing())
+        self.champion = challenge(
+            self.champion, population, fitness, plan.target, self.generation, target_only, last
+        )
 
     def seeded(self, *key: int) -> contextlib.AbstractContextManager[None]:
         seed = self.plan.seed
@@ -190,14 +233,18 @@ class Loop:
         due = self.generation % _CHALLENGE_INTERVAL == 0 or population.steps >= plan.steps
         return plan.target is not None and costly and not due
 
-    def _evaluate(self) -> list[float]:
+    def _rank(self, ranking: Ranking) -> Scores:
         """Append each member's fitness. One that has diverged gets minus infinity, unplayed."""
         members = self.population.members
         healthy = [i for i, member in enumerate(members) if member.is_finite()]
+        played = self._play([members[i] for i in healthy], ranking) if healthy else []
+        scores: Scores = [[] for _ in members]
         fitness = [-math.inf] * len(members)
-        played = self._ranking_scores([members[i] for i in healthy]) if healthy else []
-        for i, scores in zip(healthy, played, strict=True):
-            fitness[i] = average(scores) if all(map(math.isfinite, scores)) else -math.inf
+        for place, i in enumerate(healthy):
+            if played is None:
+                fitness[i] = members[i].fitness[-1]
+            elif all(map(math.isfinite, played[place])):
+                scores[i], fitness[i] = played[place], average(played[place])
         if max(fitness) == -math.inf:
             every = f"In generation {self.generation} every member"
             if healthy:
@@ -206,19 +253,19 @@ class Loop:
         for member, value in zip(members, fitness, strict=True):
             member.fitness.append(value)
         self.fitnesses.append(fitness)
-        return fitness
+        return scores
 
-    def _ranking_scores(self, agents: Sequence[Algorithm]) -> list[list[float]]:
-        """Unless the plan has a number of episodes, the first shows how many are affordable."""
-        population, plan, before = self.population, self.plan, self.population.evaluation_steps
-        scores = population.evaluate(agents, plan.episodes or 1, "select", [self.generation])
-        cost = max(population.evaluation_steps - before, 1)
-        budget = (_RANKING_BUDGET if self._full_size > 1 else _LONE_BUDGET) * self._generation_steps
-        affordable = min(int(budget / cost), _MAX_RANKING_EPISODES)
-        if plan.episodes or affordable < 2:
-            return scores
-        more = population.evaluate(agents, affordable - 1, "select", [self.generation, 1])
-        return [[*first, *rest] for first, rest in zip(scores, more, strict=True)]
+    def _play(self, agents: Sequence[Algorithm], ranking: Ranking) -> Scores | None:
+        referee, generation, steps = self._referee, self.generation, self._generation_steps
+        can, last = self.capabilities, self.population.steps >= self.plan.steps
+        if ranking == "optional":
+            return referee.optional(agents, generation, last or not all(a.fitness for a in agents))
+        if ranking == "race" and not (can.fixed_episodes or can.drifting_scores):
+            return referee.race(
+                agents, "select", generation, None if self._saves_episodes else steps
+            )
+        alone = self._full_size == 1 or (self.evolution.starts_alone and len(agents) == 1)
+        return referee.usual(agents, generation, steps, alone)
 
     def report(self, event: str, fields: Mapping[str, object]) -> Any:
         """Give the reporters a row of the journal, as JSON without secrets, and return it."""
@@ -232,7 +279,7 @@ class Loop:
         fields = {
             "algorithm": members[0].algo,
             "task": task,
-            "population": len(members),
+            "population": self._full_size,
             **({"measure": self.measure} if self.measure else {}),
             **({"out": out} if out else {}),
             "budget": self.plan.steps,
@@ -249,12 +296,7 @@ class Loop:
             seconds=round(self.seconds, 3),
         )
 
-    def _describe(
-        self, metrics: Sequence[Metrics], shares: Sequence[Share] | None
-    ) -> dict[str, object]:
-        members = list(map(_describe_member, self.population.members, metrics))
-        for member, share in zip(members, shares or (), strict=False):
-            member["share"] = asdict(share)
+    def _describe(self, members: Sequence[Mapping[str, object]]) -> dict[str, object]:
         champion = self.champion and {
             "index": self.champion.agent.index,
             "generation": self.champion.generation,
@@ -276,6 +318,7 @@ class Loop:
             "champion": champion,
             "places": self._full_size,
             "refutations": self.refutations,
+            "episode_steps": self._referee.episode_steps,
             "evolution": self.evolution.state.save(),
             "members": [member.state_dict() for member in self.population.members],
             "population": population,
@@ -290,6 +333,7 @@ class Loop:
         self.generation = integer("The saved generation", state["generation"], low=0)
         self.seconds = number("The saved time", state["seconds"])
         self.refutations = integer("A saved count", state.get("refutations", 0), low=0)
+        self._referee.episode_steps = number("A saved length", state.get("episode_steps", 0), 0)
         if (size := state.get("places", len(state["members"]))) != self._full_size:
             raise UsageError(f"This run has {size} members, and keeps that number.")
         if saved := state["champion"]:
@@ -328,7 +372,7 @@ def _describe_member(member: Algorithm, metrics: Metrics) -> dict[str, object]:
         **({"parts": parts} if (parts := parts_of(member.fitness[-1])) else {}),
         "metrics": metrics,
         "hyperparameters": member.hyperparameters(),
-        "parameters": sum(p.numel() for net in networks.values() for p in net.parameters()),
+        "parameters": count_parameters(member),
         "architecture": {
             name: {path: list(p.shape) for path, p in net.named_parameters() if p.ndim > 1}
             for name, net in networks.items()

@@ -112,6 +112,7 @@ class OffPolicyPopulation(EpisodicPopulation[OffPolicyAlgorithm]):
             )
             population._explorer.total_envs = envs.count
             population._is_alone = training["pop_size"] == 1  # a worker has only some of them
+            population.pools_experience = setup.pooled
             return population.take_over(envs)
 
     def resolved(self) -> dict[str, dict[str, object]]:
@@ -130,6 +131,7 @@ class OffPolicyPopulation(EpisodicPopulation[OffPolicyAlgorithm]):
         # Each member's updates per transition of the whole population. This keeps the members in
         # step with each other, however the environments happen to be assigned.
         rates = quotas.update_steps / [member.learn_step for member in members] / left
+        rates *= len(members) if self.pools_experience else 1
         self._owed = np.resize(self._owed, len(rates))
         steps_per_block = engine.block_size / rates.max()
         stored_before, going_on = memory.counter, True
@@ -340,6 +342,8 @@ class OfflinePopulation(EpisodicPopulation[OffPolicyAlgorithm]):
     Unless `conservative` is False, members learn by losses that keep them to the data. A checkpoint
     holds only the data's `fingerprint`.
     """
+
+    steps_are_updates = True
 
     def __init__(
         self,

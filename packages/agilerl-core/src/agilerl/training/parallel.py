@@ -17,10 +17,9 @@ from agilerl.protocols import (
     Trainable,
 )
 from agilerl.training.loop import train_members
+from agilerl.training.ranking import Scores
 
 T = TypeVar("T")
-Scores = list[list[float]]
-"""For each agent, a score for each episode."""
 
 
 class _Forwarded(Generic[T]):
@@ -58,6 +57,14 @@ class PopulationWrapper:
     @property
     def measure(self) -> str:
         return Capabilities.of(self.inner).measure
+
+    @property
+    def pools_experience(self) -> bool:
+        return Capabilities.of(self.inner).pools_experience
+
+    @property
+    def steps_are_updates(self) -> bool:
+        return Capabilities.of(self.inner).steps_are_updates
 
     def forget_experience(self) -> None:
         if forget := Capabilities.of(self.inner).forget_experience:

@@ -47,6 +47,8 @@ class EnginePopulation(Generic[Member]):
     state, and is what workers share.
     """
 
+    pools_experience = False
+
     def __init__(
         self,
         members: Sequence[Member],

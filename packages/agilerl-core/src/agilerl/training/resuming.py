@@ -17,6 +17,7 @@ from agilerl.training.champion import FIRST_STAGE, Champion, standard_error
 from agilerl.training.config import Config
 from agilerl.training.loop import Loop
 from agilerl.training.parallel import PopulationWrapper
+from agilerl.training.ranking import gaps_between
 from agilerl.training.ray.population import without_workers
 
 _log = logging.getLogger("agilerl")
@@ -143,8 +144,11 @@ def _check_task(
     elif moved:
         _warn_of_change(champion.mean, average(scores))
     # A wrapper divided the old episodes among processes, so these are other episodes anyway.
-    if scores and (moved or edited or (repeatable and population is outer)):
-        loop.champion = Champion(champion.agent, scores, champion.generation)
+    replayed = repeatable and population is outer and not champion.provisional
+    if scores and (moved or edited or replayed):
+        loop.champion = Champion(
+            champion.agent, scores, champion.generation, provisional=champion.provisional
+        )
 
 
 class _Rescored(NamedTuple):
@@ -159,10 +163,12 @@ class _Rescored(NamedTuple):
 def _rescore(champion: Champion, population: Trainable) -> _Rescored:
     def play(episodes: int, *more: int) -> list[float]:
         key = [champion.generation, FIRST_STAGE, *more]
+        if champion.provisional and not more:
+            return population.evaluate([champion.agent], episodes, "select", key[:1])[0]
         return population.evaluate([champion.agent], episodes, "confirm", key)[0]
 
     old, new = champion.scores, play(FIRST_STAGE)
-    gaps = [now - then for now, then in zip(new, old, strict=False)]
+    gaps = gaps_between(new, old)
     rounding = 1e-3 * max(map(abs, old))
     if max(map(abs, gaps)) <= rounding:
         return _Rescored([], True, False)
@@ -172,6 +178,8 @@ def _rescore(champion: Champion, population: Trainable) -> _Rescored:
         return _Rescored([], repeatable, False)
     paired = abs(average(gaps)) > max(_PAIRED_ERRORS * standard_error(gaps), rounding)
     error = math.hypot(standard_error(old), standard_error(new))
+    if champion.provisional:  # its few scores do not show their own spread
+        paired, error = False, max(error, standard_error(new) * (1 + len(new) / len(old)) ** 0.5)
     unpaired = abs(average(new) - average(old)) > max(_UNPAIRED_ERRORS * error, rounding)
     return _Rescored(new, repeatable, paired or unpaired)
 

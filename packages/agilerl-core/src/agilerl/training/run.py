@@ -21,15 +21,21 @@ from agilerl.algorithms.agent import RLAlgorithm
 from agilerl.algorithms.base import resolve_device
 from agilerl.envs.checks import naming_the_environment
 from agilerl.envs.randomness import own_randomness
-from agilerl.errors import UsageError
-from agilerl.hpo.strategies import Evolution, Schedule, Tournament
+from agilerl.errors import UsageError, refuse_unknown
+from agilerl.hpo.evolution import Evolution
+from agilerl.hpo.leader import Leader
+from agilerl.hpo.mutations import NO_MUTATION
+from agilerl.hpo.strategies import Schedule, Tournament
 from agilerl.plugins.hooks import AlgorithmEntry, TaskEntry
 from agilerl.plugins.registry import registry
 from agilerl.protocols import (
+    Budget,
+    Capabilities,
     Population,
     Reporter,
     Selection,
     Setup,
+    StartsAlone,
     Strategy,
     TaskTraits,
     Trainable,
@@ -45,9 +51,10 @@ from agilerl.report.schedule import ScheduleReporter
 from agilerl.runs.folder import RunFolder
 from agilerl.runs.history import flat_rows
 from agilerl.runs.journal import GenerationRow
-from agilerl.runs.manifest import Manifest, TournamentSettings
+from agilerl.runs.manifest import Manifest, Mutation, TournamentSettings
 from agilerl.storage import FORMAT, PathLike
-from agilerl.training.config import Config, make_mutator
+from agilerl.training.config import Config
+from agilerl.training.defaults import make_mutator, widen_ranges
 from agilerl.training.device import fault_of
 from agilerl.training.loop import Loop, Plan
 from agilerl.training.parallel import DataParallel
@@ -81,6 +88,8 @@ class Run:
     """What the score is, in words, where the task says so."""
     parts: Mapping[str, float] = field(default_factory=dict)
     """The means of the score's parts, such as each agent's return."""
+    verdict: str = ""
+    """Whether evolution helped, in a sentence."""
 
     @functools.cached_property
     def history(self) -> list[dict[str, Any]]:
@@ -134,13 +143,21 @@ def build(config: Config, progress: bool = False) -> tuple[Loop, Config]:
     with contextlib.ExitStack() as display, contextlib.ExitStack() as undo:
         if progress and config.ranks.is_main:  # to show what a population logs about its data
             display.callback(ConsoleReporter().close)
-        evolution = _make_evolution(config)
+        strategy = _make_strategy(config)
         population: Trainable
         with own_randomness([config.seed, *b"build"]):
             population, setup = make_population(config)
         undo.callback(population.close)
+        if isinstance(strategy, StartsAlone):
+            config = _start_alone(
+                strategy, population, config.resolved(setup, population.resolved())
+            )
+        mutation = config.manifest.mutation
+        seed = config.seed if mutation.rand_seed is None else mutation.rand_seed
+        evolution = Evolution(strategy, make_mutator(mutation), seed)
         evolution.initialize(population.members)
-        config = config.resolved(setup, population.resolved())
+        if not evolution.starts_alone:  # its choice of threads follows the members' first changes
+            config = config.resolved(setup, population.resolved())
         training = config.manifest.training
         if training.on_workers:
             population = RayPopulation(population, config, make_population)
@@ -150,14 +167,37 @@ def build(config: Config, progress: bool = False) -> tuple[Loop, Config]:
     assert training.steps and training.evo_steps
     plan = Plan(
         steps=training.steps,
-        generation_steps=training.evo_steps * training.pop_size,
+        generation_steps=training.evo_steps * config.first_size,
         episodes=training.eval_episodes,
         target=training.target_score,
         keep_champion=True,
         threads=training.threads or 1,
         seed=[config.seed, config.ranks.index],
+        places=training.pop_size,
     )
     return Loop(population, evolution, plan, task_measure=TaskTraits.of(setup.task).measure), config
+
+
+def _start_alone(strategy: StartsAlone, population: Trainable, config: Config) -> Config:
+    members, training = population.members, config.manifest.training
+    if "ranges" in config.defaults:
+        config = config.with_ranges(widen_ranges(members, config.defaults, config.is_offline))
+    try_first = config.manifest.mutation.try_first or ()
+    refuse_unknown("searched hyperparameter in try_first", try_first, members[0].search_space())
+    weights = make_mutator(config.manifest.mutation).weights
+    assert training.steps and training.evo_steps
+    budget = Budget(
+        steps=training.steps,
+        generation_steps=training.evo_steps,
+        places=training.pop_size,
+        pooled=Capabilities.of(population).pools_experience,
+        mutations=[name for name, weight in weights.items() if weight and name != NO_MUTATION],
+        try_first=try_first,
+    )
+    first = members[0].clone()
+    # A closure cannot be pickled, so a strategy that keeps it has no state for that.
+    strategy.begin(budget, lambda index: first.clone(index))
+    return config
 
 
 def make_population(config: Config, size: int | None = None) -> tuple[Population, Setup]:
@@ -172,7 +212,8 @@ def make_population(config: Config, size: int | None = None) -> tuple[Population
     if network := sections["network"] | {k: v for k, v in objects.items() if k == "encoder_cls"}:
         options["net_config"] = network
 
-    given, size = objects.get("task", config.manifest.environment.name), size or training.pop_size
+    given, size = objects.get("task", config.manifest.environment.name), size or config.first_size
+    sections["training"]["pop_size"] = config.first_size
     if (claimant := _claimant(config.entry, given)) and training.recipe:
         raise UsageError(f"There is no recipe for {claimant.name}. Leave training.recipe out.")
     with reopening(config.manifest.format < FORMAT):
@@ -188,8 +229,9 @@ def make_population(config: Config, size: int | None = None) -> tuple[Population
             manifest=sections,
             dataset=objects.get("dataset", config.manifest.environment.dataset),
             usual_population=pkgutil.resolve_name(config.entry.population),
-            share=0 if directs_workers else size / training.pop_size,
+            share=0 if directs_workers else size / config.first_size,
             defaults=config.defaults - ({"recipe"} if claimant else set()),
+            pooled=config.starts_alone and not training.on_workers,
         )
         create = population_class(config.entry, given).create
         chosen_for_user = training.device == "auto" and device.type != "cpu" and not accelerator
@@ -228,16 +270,20 @@ def _claimant(entry: AlgorithmEntry, task: object) -> TaskEntry | None:
     return next((e for e in loaders if e.instead_of == entry.task_loader and e.claims(task)), None)
 
 
-def _make_evolution(config: Config) -> Evolution:
+def _make_strategy(config: Config) -> Strategy | Selection:
     manifest, strategy = config.manifest, _selected_strategy(config)
     if manifest.schedule:
         training, last = manifest.training, max(entry.generation for entry in manifest.schedule)
         assert training.steps and training.evo_steps
         if (last - 1) * training.evo_steps >= training.steps:
             _log.warning("The steps end before the schedule's last change, in generation %d.", last)
-        strategy = Schedule(manifest.data()["schedule"])
-    seed = config.seed if manifest.mutation.rand_seed is None else manifest.mutation.rand_seed
-    return Evolution(strategy, make_mutator(manifest.mutation), seed)
+        return Schedule(manifest.data()["schedule"])
+    if manifest.mutation.try_first and not config.starts_alone:
+        raise UsageError("mutation.try_first applies only when selection is leader.")
+    for name in ("hyperparameter_share", "redraw") if isinstance(strategy, Leader) else ():
+        if getattr(manifest.mutation, name) != getattr(Mutation(), name):
+            raise UsageError(f"mutation.{name} does not apply when selection is leader.")
+    return strategy
 
 
 def _selected_strategy(config: Config) -> Strategy | Selection:
@@ -304,6 +350,7 @@ def _finish(
             "solved": loop.solved,
             "generations": loop.generation,
             "seed": config.seed,
+            "verdict": loop.verdict(),
             **({"measure": loop.measure} if loop.measure else {}),
             **({"parts": parts} if (parts := parts_of(average(scores))) else {}),
         }

@@ -15,8 +15,10 @@ _log = logging.getLogger("agilerl")
 Choices = dict[str, dict[str, object]]
 """Entries of a manifest, by section."""
 
-_GENERATIONS, _WITH_TARGET, _LONGEST = 12, 48, 100_000
-"""Episodes are long on real tasks, so generations are few, unless a member's would be longer."""
+_GENERATIONS, _ALONE, _WITH_TARGET, _LONGEST = 12, 40, 48, 100_000
+"""Episodes are long on real tasks, so a population, which is ranked in each generation, has few of
+them, unless a member's would be longer.
+"""
 _OWN_NETWORKS = ("net_config", "actor_network", "critic_network")
 _ENCODERS, _SIZES = ("encoder_cls", "simba", "recurrent"), {"latent_dim", "hidden_size"}
 
@@ -32,7 +34,8 @@ def fit_to_problem(setup: Setup, envs: VecEnv, num_envs: int) -> tuple[Setup, Ch
 
     choices: Choices = {}
     if "evo_steps" in setup.defaults and "schedule" not in setup.manifest:
-        generations = _WITH_TARGET if "target_score" in training else _GENERATIONS
+        usual = _ALONE if problem.members == 1 else _GENERATIONS
+        generations = _WITH_TARGET if "target_score" in training else usual
         length = min(-(-problem.steps // (problem.members * generations)), _LONGEST)
         choices["training"] = {"evo_steps": max(length, training["evo_steps"])}
     if wanted or not any(key in setup.agent_options for key in _OWN_NETWORKS):

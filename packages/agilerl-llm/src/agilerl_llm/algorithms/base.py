@@ -77,6 +77,8 @@ class LLMAlgorithm(EvolvableAlgorithm):
     on_policy: ClassVar[bool] = False
     """Whether it learns from its own completions."""
 
+    try_first = ("lr",)
+
     lr = Hyperparameter(1e-4, "Adam's step size.", above=0, search=RLParameter(2e-5, 1e-3, 0.5, 2))
     batch_size = Hyperparameter(16, "Completions or rows in one step.", low=1, high=2**20)
     max_grad_norm = Hyperparameter(1.0, "Gradients are clipped to this norm.", above=0)

@@ -30,6 +30,8 @@ class LanguagePopulation:
     """In a generation every member learns from the same rows, so luck with data ranks nobody."""
 
     fixed_episodes = True
+    pools_experience = False
+    """Then a row is one step, however many members learn from it."""
     shared = ("position",)
 
     def __init__(
@@ -100,6 +102,7 @@ class LanguagePopulation:
         population = cls(
             members, data, {"select": selecting, "confirm": confirming, "score": scoring}
         )
+        population.pools_experience = setup.pooled
         members[0].processor.warn_if_changed()
         _log.info(
             "%s train, %d rank the members and %d score the champion.",
@@ -139,7 +142,7 @@ class LanguagePopulation:
         return self._resolved
 
     def train(self, steps: int) -> list[dict[str, object]]:
-        share, extra = divmod(steps, len(self.members))
+        share, extra = divmod(steps, 1 if self.pools_experience else len(self.members))
         metrics = self._train([share + (i < extra) for i in range(len(self.members))])
         self.position += share + (extra > 0)
         self.steps += steps

@@ -228,6 +228,7 @@ class MADDPG(MultiAgentRLAlgorithm, DDPG):
     flat_actions = True
 
     num_atoms = 1  # no hyperparameter: an output is one agent's value
+    action_repeat = 1.0  # nor this: the next step's mask may forbid the action
     gamma = DDPG.gamma.with_default(0.95, search=RLParameter(0.9, 0.99, 0.6, 1.6, scale="horizon"))
     temperature = Hyperparameter(
         0.4,
@@ -287,7 +288,8 @@ class MADDPG(MultiAgentRLAlgorithm, DDPG):
         rng: np.random.Generator,
     ) -> Array:
         noise = np.reshape(hp.temperature, (-1, 1)) * self._relaxed.noise(rng, len(output))
-        return super().explore(self._relaxed.hardened(output, noise), mask, hp, memory, rng)
+        noisy = self.with_noise(self._relaxed.hardened(output, noise), hp, memory, rng)
+        return self.after_warm_up(noisy, hp, rng)
 
     def draw_noise(self, updates: int, batch_size: int) -> dict[str, Array]:
         noise = super().draw_noise(updates, batch_size)

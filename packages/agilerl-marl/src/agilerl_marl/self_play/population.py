@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium import spaces
 
 from agilerl.plugin_api import Array, Lineup, RLAlgorithm, UsageError, integer
-from agilerl.protocols import Divisible, Purpose, Score, Setup, State
+from agilerl.protocols import Capabilities, Divisible, Purpose, Score, Setup, State
 from agilerl_marl.self_play.game import Game, SelfPlay
 from agilerl_marl.self_play.league import Competitor, League, SelfPlayEnv
 
@@ -127,6 +127,10 @@ class SelfPlayPopulation:
     def _make_env(self) -> SelfPlayEnv:
         self._envs.append(SelfPlayEnv(Game(self._task.make_game(), self._strict), self._league))
         return self._envs[-1]
+
+    @property
+    def pools_experience(self) -> bool:
+        return Capabilities.of(self._inner).pools_experience
 
     def resolved(self) -> dict[str, dict[str, object]]:
         return self._inner.resolved() | {"network": self._network}

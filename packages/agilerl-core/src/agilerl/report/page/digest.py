@@ -81,7 +81,7 @@ class _Outline:
             "champion": _numbers(champion, "index", "generation", "score") if champion else None,
             "result": result
             and _numbers(result, "score", "score_std", "steps", "seconds")
-            | {"solved": bool(result["solved"])}
+            | {"solved": bool(result["solved"]), "verdict": exact(result.get("verdict", ""))}
             | {"parts": [[name, number(v)] for name, v in result.get("parts", {}).items()]},
         }
 
@@ -218,12 +218,11 @@ class _Family:
         living = {number(member["index"]): member for member in members}
         if not 0 < len(living) == len(members) <= self._population:
             raise ValueError(f"a generation must have 1 to {self._population} distinct members")
-        if not self._tracks and len(members) < self._population:
-            raise ValueError(f"the first generation must have {self._population} members")
         for index, member in living.items():
             if index not in self._members:
                 self._members[index] = self._birth(member)
-        tracks: list[float | None] = self._next_tracks(living) if self._tracks else [*living]
+        first: list[Number | None] = [*living, *[None] * (int(self._population) - len(living))]
+        tracks = self._next_tracks(living) if self._tracks else first
         fitness = {index: optional_number(member["fitness"]) for index, member in living.items()}
         self._tracks.append(tracks)
         self._fitness.append([None if index is None else fitness[index] for index in tracks])
@@ -254,6 +253,7 @@ class _Family:
         return {
             "index": member["index"],
             "parent": None if parent == member["index"] else parent,
+            **({"fresh": True} if parent is None and self._tracks else {}),
             "label": "" if member["mut"] in (None, "None") else brief(member["mut"]),
             "changes": changes,
             "size": size,
@@ -272,6 +272,8 @@ def describe_mutation(mutation: Mapping[str, Any] | None) -> list[str]:
         return [f"{k} {brief(a)} → {brief(b)}" for k, (a, b) in mutation["changes"].items()]
     if kind == "arch_mut":
         return [_call(brief(mutation["method"]), mutation["arguments"])]
+    if kind == "growth":
+        return ["growth"]
     if kind == "act_mut":
         return [f"activation → {brief(mutation['activation'])}"]
     if kind == "params_mut":

@@ -20,11 +20,11 @@ from agilerl.storage import dumps, loads
 from agilerl.training.config import Config
 from agilerl.training.parallel import (
     PopulationWrapper,
-    Scores,
     branch,
     join_scores,
     split_evaluation,
 )
+from agilerl.training.ranking import Scores
 from agilerl.training.ray.cluster import Cluster
 from agilerl.training.ray.pool import Call, WorkerPool
 from agilerl.training.ray.worker import PopulationFactory, WorkerSpec
@@ -52,13 +52,15 @@ class RayPopulation(PopulationWrapper):
         self._spec = WorkerSpec(
             make_population=factory,
             manifest=data,
+            starts_alone=config.starts_alone,
             objects=packed,
             env_specs=env_specs,
             variables=cluster.variables | {LIMIT: str(cluster.resources["num_cpus"])},
             search_path=list(map(os.path.abspath, sys.path)),
             folder=str(Path.cwd()),
         )
-        self._sizes = [s.stop - s.start for s in spans(len(inner.members), cluster.workers)]
+        parts = spans(len(inner.members), cluster.workers)
+        self._sizes = [max(1, span.stop - span.start) for span in parts]
         self._worker_states: Sequence[bytes] = []
         self._pool: WorkerPool | None = None
         self._settled = True

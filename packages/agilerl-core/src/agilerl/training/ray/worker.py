@@ -5,7 +5,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +30,7 @@ class WorkerSpec:
 
     make_population: PopulationFactory
     manifest: dict[str, object]
+    starts_alone: bool
     objects: bytes
     env_specs: list[bytes]
     """The user's own Gymnasium registrations."""
@@ -105,7 +106,9 @@ class Worker(logging.Handler):
         manifest = Manifest.check(spec.manifest, "The settings")
         self._seed = manifest.training.seed or 0
         seed_globals([self._seed, *b"build"])
-        config = Config.of(manifest, unpack(spec.objects)())
+        config = replace(
+            Config.of(manifest, unpack(spec.objects)()), starts_alone=spec.starts_alone
+        )
         self._population, _ = spec.make_population(config, size)
         self._built, self._members = True, list(self._population.members)
         torch.set_num_threads(min(manifest.training.threads or 1, cpus))

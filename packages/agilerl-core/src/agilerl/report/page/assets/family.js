@@ -56,6 +56,7 @@ class Family {
 }
 
 function origin(member) {
+  if (member.fresh) return "a fresh start";
   return member.parent === null ? "of the first generation" : `a copy of member ${member.parent}`;
 }
 
@@ -94,12 +95,12 @@ function story(ancestors) {
 function birthsTable(family, ancestors) {
   const births = ancestors.filter((node) => node.born);
   const rows = births.map((node) => {
-    const { index, parent, changes } = node.member;
+    const { index, parent, fresh, changes } = node.member;
     const parents = family.fitnessOf(parent, node.position);
     return [
       brief(node.generation),
       String(index),
-      (parent === null ? ["first generation", ...changes] : changes).join("\n") || "no change",
+      (parent === null ? [fresh ? "fresh start" : "first generation", ...changes] : changes).join("\n") || "no change",
       briefFitness(node.fitness),
       parents === undefined ? "" : briefFitness(parents),
       standing(node).replaceAll(" of ", "\u00a0of\u00a0"),

@@ -56,6 +56,7 @@ function header(run) {
     heading("h1", `${run.algorithm} on ${run.task}`, run.name),
     !result && notice(`This run has not finished. ${reached} If it is training, reload for more.`),
     element("dl", { className: "facts" }, facts.filter(Boolean).map(fact)),
+    Boolean(result?.verdict) && element("p", { id: "verdict" }, result.verdict),
     run.measure && note(`A score is ${run.measure}.`),
     parts.length > 0 && note(`The final score's parts: ${clipped(parts.join(", "), 400)}.`),
   );

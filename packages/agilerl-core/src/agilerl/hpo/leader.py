@@ -1,0 +1,148 @@
+"""A leader with short-lived challengers. Its worst case is close to the single agent.
+
+The leader trains alone for as long as it improves. When it stalls, challengers each try one bold
+change beside it. After a race, the best of them goes on if it is ahead, and it replaces the leader
+only if later races bear that out. Every decision follows from the history alone.
+"""
+
+import collections
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from agilerl.hpo.moves import Move, doubts, remedies
+from agilerl.hpo.progress import Progress
+from agilerl.hpo.strategies import History
+from agilerl.hpo.trials import Trial, move_of, trials, verdict, was_skipped
+from agilerl.protocols import Algorithm, Budget, Lead, Proposal, Ranking
+
+_ALONE = 5
+"""The fewest generations that the leader trains alone at first."""
+_WORTHWHILE = 0.05
+"""The share of the leader's gain so far by which a challenger must lead."""
+_RACES = 3
+"""The most in one trial."""
+_POOLED_HEAT, _DIVIDED_HEAT = 0.1, 0.2
+"""The share of the budget up to a trial's first race, at most."""
+_POOLED_COST, _DIVIDED_COST = 0.3, 0.14
+"""No trial begins once challengers have cost this much: as a share of the leader's updates if they
+pool their steps, or else of the steps. A trial that found a new leader counts half.
+"""
+
+
+class Leader:
+    _budget: Budget
+    _untrained: Callable[[int], Algorithm]
+
+    def begin(self, budget: Budget, untrained: Callable[[int], Algorithm]) -> None:
+        self._budget, self._untrained = budget, untrained
+
+    def propose(
+        self, history: History, members: Sequence[Algorithm], rng: np.random.Generator
+    ) -> list[Proposal]:
+        if len(members) > 1:
+            return self._go_on(history)
+        proposals = [Proposal(0, ranking="optional")]
+        for move in self._moves(history, members[0]) if self._budget.places > 1 else ():
+            if move.wants_fresh_start and self._can_start_afresh(history):
+                index = history[-1].generation * self._budget.places + len(proposals)
+                agent = self._fresh(members[0], index)
+                proposals.append(Proposal(agent=agent, mutation=move, ranking="optional"))
+            else:
+                proposals.append(Proposal(0, mutation=move, ranking="optional"))
+        return proposals
+
+    def verdict(self, history: History) -> str:
+        return verdict(history, self._budget.pooled)
+
+    # Beginning a trial
+
+    def _moves(self, history: History, leader: Algorithm) -> list[Move]:
+        """Those of a trial that begins now, if one does."""
+        budget, now, past = self._budget, history[-1], trials(history)
+        heat = self._heat(now.generation) * budget.generation_steps
+        cost = _POOLED_COST if budget.pooled else _DIVIDED_COST
+        if now.generation < _ALONE or now.steps + 2 * heat > budget.steps:
+            return []
+        if sum(map(self._cost, past)) >= cost * budget.steps:
+            return []
+
+        tried = collections.Counter[str]()
+        for trial in past:
+            tried.update(move_of(m) for m in trial.challengers if m is not trial.winner)
+        moves = [move for move in doubts(leader, budget) if not tried[move.name]]
+        ended = past[-1].generations[-1].generation if past else 0
+        failures = next((n for n, trial in enumerate(reversed(past)) if trial.winner), len(past))
+        if now.generation - ended >= 2 * 2**failures and Progress(history).has_stalled(ended):
+            useless = {move_of(m) for trial in past for m in trial.challengers if was_skipped(m)}
+            taken = [move.mutation for move in moves]
+            others = (
+                m
+                for m in remedies(leader, budget)
+                if m.name not in useless and m.mutation not in taken
+            )
+            moves += sorted(others, key=lambda move: tried[move.name])
+        return moves[: budget.places - 1]
+
+    def _heat(self, earlier: int) -> int:
+        """The generations up to a first race: until each member is twice as trained, if allowed."""
+        budget = self._budget
+        share, turns = (_POOLED_HEAT, 1) if budget.pooled else (_DIVIDED_HEAT, budget.places)
+        return max(2, min(earlier * turns, round(share * budget.steps / budget.generation_steps)))
+
+    def _cost(self, trial: Trial) -> float:
+        sizes = [len(row.members) for row in trial.generations]
+        others = sum(size - 1 if self._budget.pooled else 1 - 1 / size for size in sizes)
+        return others * self._budget.generation_steps / (2 if trial.winner else 1)
+
+    def _can_start_afresh(self, history: History) -> bool:
+        """Whether an untrained challenger could come near the leader by the first race."""
+        own = self._heat(history[-1].generation) / self._budget.places
+        return not self._budget.pooled and 2 * own >= Progress(history).generations_to_level()
+
+    def _fresh(self, leader: Algorithm, index: int) -> Algorithm:
+        agent, values = self._untrained(index), leader.hyperparameters()
+        for name, value in agent.hyperparameters().items():
+            if value != values[name]:
+                setattr(agent, name, values[name])
+        agent.lineage, agent.fitness = {"parent": None, "mutation": None}, list(leader.fitness)
+        return agent
+
+    # Within a trial
+
+    def _go_on(self, history: History) -> list[Proposal]:
+        trial = trials(history)[-1]
+        rows, members = trial.generations, trial.generations[-1].members
+        healthy = [i for i, member in enumerate(members) if member.fitness > -math.inf]
+        going_on = [i for i in healthy if not was_skipped(members[i])] or healthy
+        if going_on[0]:  # the leader has diverged
+            going_on = [max(going_on, key=lambda i: members[i].fitness)]
+        elif leads := {i: lead.mean for i, member in enumerate(members) if (lead := member.lead)}:
+            best = max(leads, key=leads.__getitem__)
+            worthwhile = _WORTHWHILE * Progress(history[: -len(rows)] or rows).gain
+            going_on = _after_race(trial.leads(members[best].index), worthwhile, best)
+
+        races = [n for n, row in enumerate(rows, 1) if any(m.lead for m in row.members)]
+        length = self._heat(rows[0].generation - 1)
+        if races and not self._budget.pooled:  # two members get their steps faster
+            length = -(-length // self._budget.places)
+        is_due = len(going_on) > 1 and len(rows) + 1 >= max(races, default=0) + length
+        ranking: Ranking = "race" if is_due else "optional"
+        return [Proposal(i, ranking=ranking) for i in going_on]
+
+
+def _after_race(leads: Sequence[Lead], worthwhile: float, challenger: int) -> list[int]:
+    """Who goes on. The first race only chooses among the challengers, and so proves nothing.
+
+    A later one is won by a clear lead. Where episodes are too few for that, all must be won.
+    """
+    if leads[-1].mean <= (worthwhile if len(leads) > 1 else 0):
+        return [0]
+    if len(leads) > 1 and leads[-1].mean > leads[-1].margin:
+        return [challenger]
+    if len(leads) < _RACES:
+        return [0, challenger]
+    later = leads[1:]  # a margin is at least 1.6 standard errors
+    is_ahead = sum(lead.mean for lead in later) > math.hypot(*(lead.margin for lead in later)) / 2
+    return [challenger] if is_ahead else [0]
