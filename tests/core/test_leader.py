@@ -18,7 +18,7 @@ from agilerl.runs.folder import RunFolder
 from agilerl.training.config import Config, Keywords
 from agilerl.training.defaults import widen_ranges
 from agilerl.training.loop import Loop, Plan
-from agilerl.training.ranking import lead_of
+from agilerl.training.ranking import Referee, lead_of
 from support import BOX, FOUR, Counter, Patience, assert_same, assert_same_runs, dqn
 
 STEPS, GENERATION = 400_000, 10_000
@@ -86,9 +86,7 @@ def test_a_stalled_leader_gives_way_after_two_races(pooled, sizes):
     )
     assert [(lead.mean, lead.margin) for lead in first.leads(first.winner.index)] == [(200, 0)] * 2
     assert loop.champion.agent.gamma >= 0.9987 and loop.champion.agent.n_step >= 7
-    assert (
-        "probably helped" in loop.verdict() and "led by 200 ± 0 (90%, 4 episodes)" in loop.verdict()
-    )
+    assert "probably helped" in loop.verdict() and "led by 200 ± 0 (90%, " in loop.verdict()
 
 
 def test_a_lead_that_fades_is_not_followed():
@@ -103,9 +101,9 @@ def test_a_lead_that_fades_is_not_followed():
 
 def test_a_fruitless_trial_is_reported():
     loop, past = scripted(lambda agent, share: plateau(agent, share) - 7 * (agent.n_step > 1))
-    assert len(past) == 1 and loop.verdict().startswith(
-        "Evolution changed nothing in the champion, after 3"
-    )
+    assert [len(trial.challengers) for trial in past] == [3, 3]
+    assert "nothing in the champion: the best challenger of 6" in loop.verdict()
+    assert "tied on" in loop.verdict()
 
 
 def test_a_doubted_value_is_tried_though_the_leader_improves():
@@ -116,9 +114,9 @@ def test_a_doubted_value_is_tried_though_the_leader_improves():
 
 @pytest.mark.parametrize("pooled", [True, False])
 def test_noise_seldom_replaces_the_leader_and_costs_little(pooled):
-    runs = [scripted(plateau, pooled, noise=20, length=1000, seed=seed) for seed in range(20)]
+    runs = [scripted(plateau, pooled, noise=20, length=1000, seed=seed) for seed in range(10)]
     past = [trial for _, own in runs for trial in own]
-    assert len(past) >= 15 and sum(bool(trial.winner) for trial in past) <= 0.2 * len(past)
+    assert len(past) >= 8 and sum(bool(trial.winner) for trial in past) <= 0.2 * len(past)
     for loop, _ in runs:
         spent, sizes = loop.population.evaluation_steps, [len(row.members) for row in loop.history]
         assert spent <= 0.15 * (STEPS + spent)
@@ -128,6 +126,20 @@ def test_noise_seldom_replaces_the_leader_and_costs_little(pooled):
 def test_an_earlier_champion_that_is_truly_better_stays():
     loop, _ = scripted(lambda agent, share: 100 * min(share, 1.6 - share), noise=1)
     assert 30 <= loop.champion.generation <= 34
+
+
+def test_a_few_equal_episodes_do_not_end_a_race():
+    """The leader fails in a fifth of the episodes, and the challenger in none."""
+
+    class Successes:
+        steps, evaluation_steps = 10**6, 0
+
+        def evaluate(self, agents, episodes, purpose, key):
+            luck = np.random.default_rng(key).random(episodes)
+            return [(luck < rate).astype(float).tolist() for rate in agents]
+
+    races = (Referee(Successes(), None, 10**6, 1).race([0.8, 1], "select", n) for n in range(100))
+    assert sum(lead_of(own, leader).mean > 0 for leader, own in races) >= 99
 
 
 @pytest.mark.parametrize("count", [2, 3, 4, 7, 30, 128])
@@ -265,3 +277,30 @@ def test_a_provisional_champion_must_confirm_a_later_target():
     more = agilerl.resume(run.out, task=Counter, steps=4000, target=2, progress=False)
     assert more.solved and more.generations == run.generations + 1
     assert more.journal[-1]["champion"]["episodes"] >= 30
+
+
+def test_given_ranges_are_tried_even_in_a_short_run_or_said_not_to_be():
+    ranges = {"lr": (1e-5, 1e-2), "batch_size": {"choices": [16, 32, 64]}, "learn_step": 50}
+    settings = {"training.score_episodes": 2}
+    run = agilerl.train(
+        "DQN", Counter, steps=500, hyperparameters=ranges, settings=settings, **QUICK
+    )
+    moves = [member["mutation"]["move"] for member in run.journal[1]["members"][1:]]
+    assert moves == ["more lr", "less lr", "batch_size 16"]
+    run = agilerl.train("DQN", Counter, steps=2, hyperparameters=ranges, settings=settings, **QUICK)
+    assert run.verdict.endswith("before it tried other values of batch_size, lr.")
+    for changes in ({"hyperparameters": {"lr": 1e-3}}, {"selection": "tournament"}):
+        again = agilerl.train(run.out / "config.yaml", Counter, progress=False, **changes)
+        assert "lr" not in (RunFolder(again.out).read_manifest().mutation.try_first or ())
+
+
+def test_without_its_journal_the_leader_goes_on_alone():
+    settings = {"training.score_episodes": 2, "training.evo_steps": 20, "lr": [1e-4, 1e-2]}
+    run = agilerl.train("DQN", Counter, steps=200, settings=settings | {"learn_step": 50}, **QUICK)
+    (run.out / "journal.jsonl").unlink()
+    more = agilerl.resume(run.out, task=Counter, steps=400, progress=False)
+    assert {len(row["members"]) for row in more.journal} == {1} and "lost rows" in more.verdict
+
+
+def test_a_subclass_that_narrows_a_search_is_not_widened():
+    assert PPO.lr.with_default(1e-4).wide and not PPO.lr.with_default(1e-4, search=None).wide

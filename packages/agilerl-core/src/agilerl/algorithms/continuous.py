@@ -26,7 +26,9 @@ class ContinuousAlgorithm(OffPolicyAlgorithm):
     exploration_hyperparameters: ClassVar[tuple[str, ...]] = ("learn_step", "action_repeat")
 
     learn_step = OffPolicyAlgorithm.learn_step.with_default(0.5)
-    n_step = OffPolicyAlgorithm.n_step.with_default(3, search=RLParameter(1, 8, 0.6, 1.6, int))
+    n_step = OffPolicyAlgorithm.n_step.with_default(
+        3, search=RLParameter(1, 8, 0.6, 1.6, int), wide=OffPolicyAlgorithm.n_step.wide
+    )
     lr_actor = Hyperparameter(
         1e-3,
         "The actor's step size.",

@@ -99,7 +99,9 @@ class RainbowDQN(DQN):
 
     learn_step = DQN.learn_step.with_default(1.0)
     n_step = DQN.n_step.with_default(3)
-    eps_end = DQN.eps_end.with_default(0.01, search=RLParameter(0.005, 0.1, 0.5, 2))
+    eps_end = DQN.eps_end.with_default(
+        0.01, search=RLParameter(0.005, 0.1, 0.5, 2), wide=DQN.eps_end.wide
+    )
     alpha = Hyperparameter(0.5, "The exponent of replay priorities. 0 samples evenly.", low=0)
     beta = Hyperparameter(0.5, "How far importance weights undo priorities.", low=0, high=1)
     prior_eps = Hyperparameter(1e-6, "Added to every priority.", low=0)

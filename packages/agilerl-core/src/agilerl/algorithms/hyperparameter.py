@@ -72,8 +72,9 @@ class Hyperparameter(Generic[T]):
         self.low, self.high, self.above, self._words = low, high, above, words
 
     def with_default(self, default: T, **changes: object) -> Self:
-        """The same declaration for a subclass, with another default."""
+        """The same for a subclass, with another default. A new `search` unsets `wide`."""
         twin = copy.copy(self)
+        twin.wide = None if "search" in changes else self.wide
         vars(twin).update(changes, default=default, name="")
         return twin
 

@@ -14,20 +14,20 @@ import numpy as np
 from agilerl.hpo.moves import Move, doubts, remedies
 from agilerl.hpo.progress import Progress
 from agilerl.hpo.strategies import History
-from agilerl.hpo.trials import Trial, move_of, trials, verdict, was_skipped
+from agilerl.hpo.trials import Trial, is_whole, move_of, trials, verdict, was_skipped
 from agilerl.protocols import Algorithm, Budget, Lead, Proposal, Ranking
 
 _ALONE = 5
-"""The fewest generations that the leader trains alone at first."""
+"""The fewest generations that the leader trains alone at first, but for a short run's doubts."""
 _WORTHWHILE = 0.05
 """The share of the leader's gain so far by which a challenger must lead."""
 _RACES = 3
 """The most in one trial."""
 _POOLED_HEAT, _DIVIDED_HEAT = 0.1, 0.2
-"""The share of the budget up to a trial's first race, at most."""
-_POOLED_COST, _DIVIDED_COST = 0.3, 0.14
-"""No trial begins once challengers have cost this much: as a share of the leader's updates if they
-pool their steps, or else of the steps. A trial that found a new leader counts half.
+"""The share of the budget up to a trial's first race. A change needs that long to show."""
+_POOLED_COST, _DIVIDED_COST = 0.5, 0.19
+"""A stall leads to no trial once challengers have cost this much: as a share of the leader's
+updates if they pool their steps, or else of the steps. A trial that found a new leader counts half.
 """
 
 
@@ -41,10 +41,12 @@ class Leader:
     def propose(
         self, history: History, members: Sequence[Algorithm], rng: np.random.Generator
     ) -> list[Proposal]:
+        proposals = [Proposal(0, ranking="optional")]
+        if self._budget.places == 1 or not _describes(history, members):
+            return proposals
         if len(members) > 1:
             return self._go_on(history)
-        proposals = [Proposal(0, ranking="optional")]
-        for move in self._moves(history, members[0]) if self._budget.places > 1 else ():
+        for move in self._moves(history, members[0]):
             if move.wants_fresh_start and self._can_start_afresh(history):
                 index = history[-1].generation * self._budget.places + len(proposals)
                 agent = self._fresh(members[0], index)
@@ -54,42 +56,48 @@ class Leader:
         return proposals
 
     def verdict(self, history: History) -> str:
-        return verdict(history, self._budget.pooled)
+        return verdict(history, self._budget)
 
     # Beginning a trial
 
     def _moves(self, history: History, leader: Algorithm) -> list[Move]:
         """Those of a trial that begins now, if one does."""
         budget, now, past = self._budget, history[-1], trials(history)
-        heat = self._heat(now.generation) * budget.generation_steps
-        cost = _POOLED_COST if budget.pooled else _DIVIDED_COST
-        if now.generation < _ALONE or now.steps + 2 * heat > budget.steps:
+        too_early = now.generation < _ALONE and now.steps < budget.steps / 8
+        if too_early or now.steps + 2 * self._heat * budget.generation_steps > budget.steps:
             return []
-        if sum(map(self._cost, past)) >= cost * budget.steps:
-            return []
-
         tried = collections.Counter[str]()
         for trial in past:
             tried.update(move_of(m) for m in trial.challengers if m is not trial.winner)
         moves = [move for move in doubts(leader, budget) if not tried[move.name]]
-        ended = past[-1].generations[-1].generation if past else 0
-        failures = next((n for n, trial in enumerate(reversed(past)) if trial.winner), len(past))
-        if now.generation - ended >= 2 * 2**failures and Progress(history).has_stalled(ended):
+        if self._may_remedy(history, past):
             useless = {move_of(m) for trial in past for m in trial.challengers if was_skipped(m)}
             taken = [move.mutation for move in moves]
-            others = (
-                m
-                for m in remedies(leader, budget)
-                if m.name not in useless and m.mutation not in taken
+            others = [m for m in remedies(leader, budget) if m.mutation not in taken]
+            moves += sorted(
+                (m for m in others if m.name not in useless), key=lambda m: tried[m.name]
             )
-            moves += sorted(others, key=lambda move: tried[move.name])
         return moves[: budget.places - 1]
 
-    def _heat(self, earlier: int) -> int:
-        """The generations up to a first race: until each member is twice as trained, if allowed."""
-        budget = self._budget
-        share, turns = (_POOLED_HEAT, 1) if budget.pooled else (_DIVIDED_HEAT, budget.places)
-        return max(2, min(earlier * turns, round(share * budget.steps / budget.generation_steps)))
+    def _may_remedy(self, history: History, past: Sequence[Trial]) -> bool:
+        budget, ended = self._budget, past[-1].generations[-1].generation if past else 0
+        failures = next((n for n, trial in enumerate(reversed(past)) if trial.winner), len(past))
+        # Early curves are mostly noise.
+        wait = 2 * 2**failures if past else max(_ALONE, self._own_heat)
+        allowed = (_POOLED_COST if budget.pooled else _DIVIDED_COST) * budget.steps
+        is_due = history[-1].generation - ended >= wait and sum(map(self._cost, past)) < allowed
+        return is_due and Progress(history).has_stalled(ended)
+
+    @property
+    def _heat(self) -> int:
+        """The generations up to a first race."""
+        share = _POOLED_HEAT if self._budget.pooled else _DIVIDED_HEAT
+        return max(2, round(share * self._budget.steps / self._budget.generation_steps))
+
+    @property
+    def _own_heat(self) -> float:
+        """As many generations alone would train a member as far."""
+        return self._heat / (1 if self._budget.pooled else self._budget.places)
 
     def _cost(self, trial: Trial) -> float:
         sizes = [len(row.members) for row in trial.generations]
@@ -98,15 +106,15 @@ class Leader:
 
     def _can_start_afresh(self, history: History) -> bool:
         """Whether an untrained challenger could come near the leader by the first race."""
-        own = self._heat(history[-1].generation) / self._budget.places
-        return not self._budget.pooled and 2 * own >= Progress(history).generations_to_level()
+        needed = Progress(history).generations_to_level()
+        return not self._budget.pooled and 2 * self._own_heat >= needed
 
     def _fresh(self, leader: Algorithm, index: int) -> Algorithm:
         agent, values = self._untrained(index), leader.hyperparameters()
         for name, value in agent.hyperparameters().items():
             if value != values[name]:
                 setattr(agent, name, values[name])
-        agent.lineage, agent.fitness = {"parent": None, "mutation": None}, list(leader.fitness)
+        agent.lineage = {"parent": None, "mutation": None}
         return agent
 
     # Within a trial
@@ -116,7 +124,7 @@ class Leader:
         rows, members = trial.generations, trial.generations[-1].members
         healthy = [i for i, member in enumerate(members) if member.fitness > -math.inf]
         going_on = [i for i in healthy if not was_skipped(members[i])] or healthy
-        if going_on[0]:  # the leader has diverged
+        if 0 not in healthy:
             going_on = [max(going_on, key=lambda i: members[i].fitness)]
         elif leads := {i: lead.mean for i, member in enumerate(members) if (lead := member.lead)}:
             best = max(leads, key=leads.__getitem__)
@@ -124,12 +132,16 @@ class Leader:
             going_on = _after_race(trial.leads(members[best].index), worthwhile, best)
 
         races = [n for n, row in enumerate(rows, 1) if any(m.lead for m in row.members)]
-        length = self._heat(rows[0].generation - 1)
-        if races and not self._budget.pooled:  # two members get their steps faster
-            length = -(-length // self._budget.places)
+        length = math.ceil(self._own_heat) if races else self._heat
         is_due = len(going_on) > 1 and len(rows) + 1 >= max(races, default=0) + length
         ranking: Ranking = "race" if is_due else "optional"
         return [Proposal(i, ranking=ranking) for i in going_on]
+
+
+def _describes(history: History, members: Sequence[Algorithm]) -> bool:
+    """A journal that has lost rows may not. Then nothing can be decided, and the leader goes on."""
+    indices = [member.index for member in members]
+    return is_whole(history) and [member.index for member in history[-1].members] == indices
 
 
 def _after_race(leads: Sequence[Lead], worthwhile: float, challenger: int) -> list[int]:

@@ -1,13 +1,13 @@
 """The changes that a challenger can try. They are bold, so that a short trial can show them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
 import numpy as np
 
 from agilerl.hpo.mutations import Record, grow
-from agilerl.hpo.ranges import RLParameter
+from agilerl.hpo.ranges import Choice, RLParameter
 from agilerl.plugins.registry import registry
 from agilerl.protocols import Algorithm, Budget, Mutation, MutationSettings
 
@@ -47,62 +47,90 @@ class Move:
 
 @dataclass(frozen=True)
 class _Shift:
-    """Takes hyperparameters most of the way to one end of their ranges."""
+    """Takes hyperparameters most of the way to the upper or the lower end of their ranges."""
 
     upward: Mapping[str, bool]
 
     def __call__(
         self, agent: Algorithm, rng: np.random.Generator, settings: MutationSettings
     ) -> Record:
-        changes, fraction = {}, rng.uniform(0.7, 1)
-        for name, upward in self.upward.items():
-            space, before = agent.search_space()[name], agent.hyperparameters()[name]
-            if isinstance(space, RLParameter) and isinstance(before, int | float):
-                setattr(agent, name, space.toward(before, upward, fraction))
-            elif before is None:
-                setattr(agent, name, space.at(rng.random()))
-            else:
-                setattr(agent, name, space.perturb(before, rng))
-            if (after := agent.hyperparameters()[name]) != before:
-                changes[name] = [before, after]
-        return {"label": "+".join(changes), "changes": changes} if changes else None
+        ranges, fraction = _ordered_ranges(agent), rng.uniform(0.7, 1)
+        ways = self.upward.items()
+        return _change(
+            agent, {k: ranges[k].toward(getattr(agent, k), up, fraction) for k, up in ways}
+        )
 
 
-def _shifts(agent: Algorithm, groups: Mapping[str, Mapping[str, bool]]) -> list[Move]:
-    """For each group, the ways in which it has room to go. True marks what rises with it."""
-    space, values, moves = agent.search_space(), agent.hyperparameters(), []
+@dataclass(frozen=True)
+class _Switch:
+    """Gives a hyperparameter another value: this one, or else any."""
 
-    def has_room(name: str, upward: bool) -> bool:
-        bounds, value = space[name], values[name]
-        if not isinstance(bounds, RLParameter) or not isinstance(value, int | float):
-            return upward  # it has no direction, so one move will do
-        return value < bounds.max if upward else value > bounds.min
+    name: str
+    value: object = None
 
-    for group, rising in groups.items():
-        for word, more in (("more", True), ("less", False)):
-            ways = {name: rises == more for name, rises in rising.items()}
-            if free := {name: up for name, up in ways.items() if has_room(name, up)}:
-                moves.append(Move(f"{word} {group}", "rl_hp_mut", _Shift(free)))
-    return moves
+    def __call__(
+        self, agent: Algorithm, rng: np.random.Generator, settings: MutationSettings
+    ) -> Record:
+        space, before, value = (
+            agent.search_space()[self.name],
+            getattr(agent, self.name),
+            self.value,
+        )
+        if not isinstance(space, Choice):
+            value = space.at(rng.random()) if before is None else space.perturb(before, rng)
+        return _change(agent, {self.name: value})
+
+
+def _change(agent: Algorithm, values: Mapping[str, object]) -> Record:
+    before = agent.hyperparameters()
+    for name, value in values.items():
+        setattr(agent, name, value)
+    changes = {k: [before[k], v] for k, v in agent.hyperparameters().items() if v != before[k]}
+    return {"label": "+".join(changes), "changes": changes} if changes else None
+
+
+def _ordered_ranges(agent: Algorithm) -> dict[str, RLParameter]:
+    """Those in which the agent's value can go up or down."""
+    values, space = agent.hyperparameters(), agent.search_space().items()
+    numeric = {name for name, value in values.items() if isinstance(value, int | float)}
+    return {k: bounds for k, bounds in space if isinstance(bounds, RLParameter) and k in numeric}
+
+
+def _hyperparameter_moves(
+    agent: Algorithm, names: Iterable[str], effects: Mapping[str, tuple[str, bool]]
+) -> list[Move]:
+    """Those with one effect move together, in each way in which any has room."""
+    space, ranges, values = agent.search_space(), _ordered_ranges(agent), agent.hyperparameters()
+    shifts: dict[str, dict[str, bool]] = {}
+    switches: dict[str, Mutation] = {}
+    for name in (name for name in names if name in space):
+        if bounds := ranges.get(name):
+            effect, rises = effects.get(name, (name, True))
+            for word, upward in (("more", rises), ("less", not rises)):
+                if values[name] < bounds.max if upward else values[name] > bounds.min:
+                    shifts.setdefault(f"{word} {effect}", {})[name] = upward
+        elif isinstance(choice := space[name], Choice):
+            others = (value for value in choice.values if value != values[name])
+            switches |= {f"{name} {value}": _Switch(name, value) for value in others}
+        else:
+            switches[f"another {name}"] = _Switch(name)
+    mutations = {name: _Shift(ways) for name, ways in shifts.items()} | switches
+    return [Move(name, "rl_hp_mut", mutation) for name, mutation in mutations.items()]
 
 
 def doubts(agent: Algorithm, budget: Budget) -> list[Move]:
-    """The moves of single hyperparameters whose first values the user doubts."""
-    names = budget.try_first if "rl_hp_mut" in budget.mutations else ()
-    return _shifts(agent, {name: {name: True} for name in names if name in agent.search_space()})
+    """The moves of single hyperparameters whose first values are doubted."""
+    return _hyperparameter_moves(
+        agent, budget.try_first if "rl_hp_mut" in budget.mutations else (), {}
+    )
 
 
-def remedies(agent: Algorithm, budget: Budget) -> Sequence[Move]:
-    """All that the run allows, with the likeliest first."""
+def remedies(agent: Algorithm, budget: Budget) -> list[Move]:
+    """All that the run allows: mutations that the user has added, and then the likeliest."""
     effects = agent.effects() if isinstance(agent, _HasEffects) else {}
-    groups: dict[str, dict[str, bool]] = {}
-    for name in agent.search_space() if "rl_hp_mut" in budget.mutations else ():
-        effect, rises = effects.get(name, (name, True))
-        groups.setdefault(effect, {})[name] = rises
-    moves = _shifts(agent, groups)
-    for name in budget.mutations:
-        if name == "arch_mut":
-            moves.append(Move("growth", "growth", grow))
-        elif name != "rl_hp_mut":
-            moves.append(Move(name, name, registry().load("mutation", name)))
-    return sorted(moves, key=lambda m: _ORDER.index(m.name) if m.name in _ORDER else len(_ORDER))
+    names = agent.search_space() if "rl_hp_mut" in budget.mutations else {}
+    moves = _hyperparameter_moves(agent, names, effects)
+    moves += [Move("growth", "growth", grow)] * ("arch_mut" in budget.mutations)
+    moves.sort(key=lambda move: _ORDER.index(move.name) if move.name in _ORDER else len(_ORDER))
+    added = (name for name in budget.mutations if name not in ("rl_hp_mut", "arch_mut"))
+    return [Move(name, name, registry().load("mutation", name)) for name in added] + moves

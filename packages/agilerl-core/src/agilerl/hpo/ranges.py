@@ -81,10 +81,10 @@ class RLParameter:
         """`value`, moved by this fraction of the way to one end, on the range's scale."""
         start, end = self._warp(self._clipped(value)), self._warp(self.max if upward else self.min)
         if self.scale == "linear":
-            moved = start + fraction * (end - start)
+            moved = start + float(f"{fraction * (end - start):.3g}")
         else:
-            moved = start * (end / start) ** fraction
-        return self._clipped(round(self._warp(float(f"{moved:.3g}")), 15))
+            moved = float(f"{start * (end / start) ** fraction:.3g}")
+        return self._clipped(round(self._warp(moved), 15))
 
     def _warp(self, value: float) -> float:
         return 1 - value if self.scale == "horizon" else value

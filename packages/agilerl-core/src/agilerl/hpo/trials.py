@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from agilerl.protocols import GenerationRecord, Lead, MemberRecord
+from agilerl.protocols import Budget, GenerationRecord, Lead, MemberRecord
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,11 @@ class Trial:
         return [member.lead for member in records if member.index == index and member.lead]
 
 
+def is_whole(history: Sequence[GenerationRecord]) -> bool:
+    """Whether the journal has lost none of the generations before its last."""
+    return bool(history) and history[-1].generation == len(history)
+
+
 def trials(history: Sequence[GenerationRecord]) -> list[Trial]:
     spans = [list(rows) for _, rows in itertools.groupby(history, lambda r: len(r.members) > 1)]
     return [
@@ -49,52 +54,74 @@ def was_skipped(member: MemberRecord) -> bool:
     return bool((member.mutation or {}).get("skipped"))
 
 
-def verdict(history: Sequence[GenerationRecord], pooled: bool) -> str:
-    """Only the changes that the champion has count."""
-    past = trials(history)
-    if not past or (champion := history[-1].champion) is None:
-        return "Evolution made no difference: no challenger was tried, so this is one agent's run."
-    kept, unproven = [], ""
-    for trial in past:
-        first, last = trial.generations[0], trial.generations[-1]
-        heir = trial.successor if champion.generation > last.generation else champion.index
-        for member in trial.challengers if champion.generation >= first.generation else ():
-            leads = trial.leads(member.index)
-            if member.index == heir == trial.successor and leads:
-                kept.append(
-                    f"{_change(member)} led by {_evidence(leads[-1])} at {last.steps:,} steps"
-                )
-            elif member.index == heir:
-                unproven = _change(member)
-    if kept:
-        return (
-            f"Evolution probably helped: against the leader of the time, {', and '.join(kept)}, "
-            "though such intervals leave out the luck of training."
+def verdict(history: Sequence[GenerationRecord], budget: Budget) -> str:
+    if not is_whole(history):
+        return "This run cannot tell whether evolution helped, since its journal has lost rows."
+    entrants = [(t, m) for t in trials(history) for m in t.challengers if not was_skipped(m)]
+    line = _champion_line(history)
+    kept = [(trial, member) for trial, member in entrants if member.index in line]
+    # The first race only chooses among the challengers.
+    proven = [(t, m) for t, m in kept if m is t.winner and len(t.leads(m.index)) > 1]
+    if proven:
+        wins = (
+            f"{_change(m)} {_evidence(t.leads(m.index)[-1])} at {t.generations[-1].steps:,} steps"
+            for t, m in proven
         )
-    if unproven:
-        return (
-            f"This run cannot tell whether evolution helped: the champion has {unproven}, but was "
-            "not shown to beat the leader that lacked it."
+        text = (
+            f"Evolution probably helped: against the leader of the time, {', and '.join(wins)}, "
+            "though such intervals leave out the luck of training"
         )
-    entrants = [(trial.leads(m.index), m) for trial in past for m in trial.challengers]
-    text = f"Evolution changed nothing in the champion, after {len(entrants)} changes were tried"
-    if raced := [(leads[-1], member) for leads, member in entrants if leads]:
-        lead, member = max(raced, key=lambda pair: pair[0].mean)
-        text += f", of which the best, {_change(member)}, led by {_evidence(lead)}"
-    return text + "; whether the challengers' experience helped, the run cannot tell" * pooled + "."
+    elif kept:
+        text = (
+            "This run cannot tell whether evolution helped: the champion has "
+            f"{_change(kept[-1][1])}, but was not shown to beat the leader that lacked it"
+        )
+    elif entrants:
+        text = "Evolution changed nothing in the champion"
+        if raced := [(leads[-1], m) for t, m in entrants if (leads := t.leads(m.index))]:
+            lead, member = max(raced, key=lambda pair: pair[0].mean)
+            text += (
+                f": the best challenger of {len(entrants)}, {_change(member)}, {_evidence(lead)}"
+            )
+        text += "; whether the challengers' experience helped, the run cannot tell" * budget.pooled
+    else:
+        text = "Evolution made no difference: no challenger was tried, so this is one agent's run"
+    tried = {name for _, member in entrants for name in _changes(member)}
+    if untried := [name for name in budget.try_first if name not in tried]:
+        text += f"; the run ended before it tried other values of {', '.join(untried)}"
+    return f"{text}."
+
+
+def _champion_line(history: Sequence[GenerationRecord]) -> set[int]:
+    """The indices of the champion and its ancestors."""
+    parents = {m.index: m.parent for row in reversed(history) for m in row.members}  # at birth
+    line, index = set[int](), history[-1].champion.index if history[-1].champion else None
+    while index is not None and index not in line:
+        line.add(index)
+        index = parents.get(index)
+    return line
+
+
+def _changes(challenger: MemberRecord) -> Mapping[str, Sequence[object]]:
+    changes = (challenger.mutation or {}).get("changes")
+    return changes if isinstance(changes, Mapping) else {}
 
 
 def _change(challenger: MemberRecord) -> str:
-    changes = (challenger.mutation or {}).get("changes")
-    if not isinstance(changes, Mapping):
-        return f"{move_of(challenger)} ({challenger.parameters:,} weights)"
-    listed = (f"{name} {_brief(old)} to {_brief(new)}" for name, (old, new) in changes.items())
-    fresh = " from a fresh start" * (challenger.parent is None)
-    return f"{move_of(challenger)} ({', '.join(listed)}){fresh}"
+    listed = (
+        f"{k} {_brief(old)} to {_brief(new)}" for k, (old, new) in _changes(challenger).items()
+    )
+    details = ", ".join(listed) or f"{challenger.parameters:,} weights"
+    return f"{move_of(challenger)} ({details})" + " from a fresh start" * (
+        challenger.parent is None
+    )
 
 
 def _evidence(lead: Lead) -> str:
-    return f"{_brief(lead.mean, 3)} ± {_brief(lead.margin, 2)} (90%, {lead.episodes} episodes)"
+    if not lead.mean and not lead.margin:
+        return f"tied on {lead.episodes} episodes"
+    size = f"{_brief(abs(lead.mean), 3)} ± {_brief(lead.margin, 2)}"
+    return f"{'trailed' if lead.mean < 0 else 'led'} by {size} (90%, {lead.episodes} episodes)"
 
 
 def _brief(value: object, digits: int = 4) -> str:

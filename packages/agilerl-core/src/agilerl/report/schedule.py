@@ -35,14 +35,16 @@ class ScheduleReporter:
 
     name = "Writing schedule.yaml"
 
-    def __init__(self, folder: RunFolder, settings: Mapping[str, Any]) -> None:
-        self._folder, self._settings = folder, settings
+    def __init__(
+        self, folder: RunFolder, settings: Mapping[str, Any], pooled: bool = False
+    ) -> None:
+        self._folder, self._settings, self._pooled = folder, settings, pooled
 
     def record(self, event: JournalRow) -> None:
         """It reads the journal instead, which also has the rows from before a resume."""
 
     def close(self) -> None:
-        if ancestors := _ancestors(self._folder.journal):
+        if ancestors := _ancestors(self._folder.journal, self._pooled):
             first = next(row for row in self._folder.journal if row["event"] == "generation")
             manifest = _manifest(self._settings, ancestors, len(first["members"]))
             text = yaml.safe_dump(manifest, sort_keys=False, allow_unicode=True)
@@ -50,11 +52,13 @@ class ScheduleReporter:
             write_atomically(self._folder.schedule, content, holds_secrets(manifest))
 
 
-def _ancestors(journal: Journal) -> list[_Ancestor]:
+def _ancestors(journal: Journal, pooled: bool) -> list[_Ancestor]:
+    """`pooled` members have each learned from all the steps."""
     line = champion_line(row for row in journal if row["event"] == "generation")
     ancestors, run_steps, line_steps = [], 0, 0.0
     for row in (row for row in journal if row["event"] == "generation"):
-        even_share, run_steps = (row["steps"] - run_steps) / len(row["members"]), row["steps"]
+        sharers = 1 if pooled else len(row["members"])
+        even_share, run_steps = (row["steps"] - run_steps) / sharers, row["steps"]
         for member in row["members"]:
             if member["index"] == line.get(row["generation"]):
                 line_steps += even_share * member.get("share", {}).get("steps", 1)

@@ -33,6 +33,7 @@ from agilerl.training.defaults import (
     default_budget,
     search_space,
     starts_alone,
+    with_current_doubts,
     with_search_defaults,
     with_strategy,
 )
@@ -133,6 +134,7 @@ class Config:
             keywords = replace(keywords, encoder_cls=network.pop("encoder_cls"), network=network)
         manifest, is_record = _new_manifest(algorithm, keywords)
         suggestions = _keyword_names() - {"task"} | {"out", "progress", "callback"}
+        manifest = with_current_doubts(manifest, keywords.objects()) if is_record else manifest
         config = cls._complete(manifest, keywords, suggestions)
         wanted, lacks = manifest.training.recipe, "recipe" not in vars(config.algorithm)
         if wanted and (lacks or config.is_offline or is_record):
@@ -146,7 +148,8 @@ class Config:
     @classmethod
     def parse_resumed(cls, saved: Manifest, keywords: Keywords) -> Self:
         """For a run whose folder holds `saved`."""
-        return cls._complete(_resumed_manifest(saved, keywords), keywords)
+        manifest = with_current_doubts(_resumed_manifest(saved, keywords), keywords.objects())
+        return cls._complete(manifest, keywords)
 
     @classmethod
     def _complete(

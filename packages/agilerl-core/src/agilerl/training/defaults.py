@@ -10,7 +10,7 @@ from agilerl.hpo.mutations import DEFAULT_WEIGHTS, NO_MUTATION, Mutator
 from agilerl.hpo.ranges import Choice, RLParameter
 from agilerl.plugins.registry import registry
 from agilerl.protocols import Algorithm, MutationSettings, OptionalAttributes, StartsAlone
-from agilerl.runs.manifest import Manifest, Mutation, Training
+from agilerl.runs.manifest import Manifest, Mutation, Training, plain_key
 
 EPSILON = ("eps_start", "eps_end", "eps_decay")
 """Hyperparameters that AgileRL's manifests give under `training`."""
@@ -88,8 +88,10 @@ def widen_ranges(
         value = first.hyperparameters()[name]
         if spec.wide and value and name in left_out and name not in unused:
             ranges[name] = spec.wide_range(value)
+    space = first.search_space() | ranges
+    in_order = {name: space[name] for name in declared(type(first)) if name in space}
     for member in members if ranges else ():
-        member.hp_config = member.search_space() | ranges  # type: ignore[attr-defined]
+        member.hp_config = in_order  # type: ignore[attr-defined]
     return ranges
 
 
@@ -119,6 +121,14 @@ def with_strategy(manifest: Manifest, objects: Mapping[str, object]) -> Manifest
     if "pop_size" not in given and starts_alone(manifest, objects):
         manifest = manifest.updated(training={"pop_size": max(_PLACES, training.workers or 0)})
     return manifest
+
+
+def with_current_doubts(manifest: Manifest, objects: Mapping[str, object]) -> Manifest:
+    """For a manifest that a run wrote. Its `try_first` follows changes to the search."""
+    searched = manifest.mutation.rl_hp_selection or {}
+    kept = [name for name in manifest.mutation.try_first or () if plain_key(name) in searched]
+    is_used = manifest.mutation.try_first is not None and starts_alone(manifest, objects)
+    return manifest.updated(mutation={"try_first": kept if is_used else None})
 
 
 def with_search_defaults(manifest: Manifest, objects: Mapping[str, object]) -> Manifest:

@@ -257,9 +257,9 @@ class Loop:
 
     def _play(self, agents: Sequence[Algorithm], ranking: Ranking) -> Scores | None:
         referee, generation, steps = self._referee, self.generation, self._generation_steps
-        can, last = self.capabilities, self.population.steps >= self.plan.steps
+        can = self.capabilities
         if ranking == "optional":
-            return referee.optional(agents, generation, last or not all(a.fitness for a in agents))
+            return referee.optional(agents, generation, steps)
         if ranking == "race" and not (can.fixed_episodes or can.drifting_scores):
             return referee.race(
                 agents, "select", generation, None if self._saves_episodes else steps

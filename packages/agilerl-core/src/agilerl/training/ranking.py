@@ -14,11 +14,16 @@ _USUAL_SHARE, _MOST_EPISODES = 0.25, 16
 """The usual ranking takes this share of a generation's training steps, in so many episodes each."""
 _LONE_SHARE = 0.1
 """The same for a single member, whose episodes only show whether it may be a new champion."""
-_OPTIONAL_SHARE, _RACE_SHARE = 0.09, 0.17
-"""Of a run's training steps: up to where optional rankings and races take its evaluation. That
-allowance grows with the root of the steps so far, since agents change fastest at first.
+_OPTIONAL_SHARE, _RACE_SHARE, _LAST_SHARE = 0.09, 0.15, 0.17
+"""Of a run's training steps: up to where optional rankings, races and those at its end take its
+evaluation. That allowance grows with the root of the steps so far, since agents change fastest
+at first.
 """
+_CHECK_SHARE, _CHECKS = 0.13, 8
+"""Up to this share, so many of a run's generations are scored even after races have taken more."""
 _FIRST_LOOK, _LONGEST_RACE = 4, 128
+_ALIKE = 32
+"""Fewer episodes may all give the same gap by chance, as when they only succeed or fail."""
 
 
 @dataclass
@@ -42,8 +47,11 @@ class Referee:
         more = self._play(agents, affordable - 1, "select", [generation, 1])
         return [[*first, *rest] for first, rest in zip(scores, more, strict=True)]
 
-    def optional(self, agents: Sequence[Algorithm], generation: int, needed: bool) -> Scores | None:
-        """None if no episode is affordable, unless one is `needed`."""
+    def optional(self, agents: Sequence[Algorithm], generation: int, steps: int) -> Scores | None:
+        """None if no episode is affordable. An untried agent and the last one play all the same."""
+        needed = self.population.steps >= self.planned_steps or not all(a.fitness for a in agents)
+        if generation % max(1, self.planned_steps // (_CHECKS * steps)) == 0:
+            needed |= self._affordable(self._allowance(_CHECK_SHARE), len(agents)) > 0
         count = self._affordable(self._allowance(_OPTIONAL_SHARE), len(agents))
         if count < 1 and not needed:
             return None
@@ -60,8 +68,9 @@ class Referee:
 
         That may take as many `steps`, or without them what is left of the run's allowance.
         """
-        population, budget = self.population, steps or self._allowance(_RACE_SHARE)
-        limit = population.evaluation_steps + budget
+        population = self.population
+        share = _RACE_SHARE if population.steps < self.planned_steps else _LAST_SHARE
+        limit = population.evaluation_steps + (steps or self._allowance(share))
 
         def affordable(players: int) -> int:
             return self._affordable(limit - population.evaluation_steps, players)
@@ -70,8 +79,7 @@ class Referee:
         scores = self._play(agents, count, purpose, [generation])
         close = list(range(1, len(agents)))
         while not self.episodes:
-            leads = {i: lead_of(scores[i], scores[0]) for i in close}
-            close = [i for i, lead in leads.items() if lead and abs(lead.mean) < lead.margin]
+            close = [i for i in close if _is_close(lead_of(scores[i], scores[0]))]
             played = len(scores[0])
             count = min(played, _LONGEST_RACE - played, affordable(len(close) + 1))
             if not close or count < 1:
@@ -97,6 +105,12 @@ class Referee:
         cost = max(self.population.evaluation_steps - before, 1)
         self.episode_steps = cost / (len(agents) * episodes)
         return scores
+
+
+def _is_close(lead: Lead | None) -> bool:
+    if lead is None:
+        return False
+    return abs(lead.mean) < lead.margin or (not lead.margin and lead.episodes < _ALIKE)
 
 
 def gaps_between(scores: Sequence[float], others: Sequence[float]) -> list[float]:

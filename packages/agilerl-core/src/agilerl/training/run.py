@@ -333,7 +333,8 @@ def _finish(
     if config.ranks.is_main:
         # They close in reverse order, so the display is still there to show the others' failures.
         guarded: list[Reporter] = [ConsoleReporter()] if progress else []
-        guarded += [*reporters, ScheduleReporter(folder, manifest.data()), PageReporter(folder)]
+        schedule = ScheduleReporter(folder, manifest.data(), loop.capabilities.pools_experience)
+        guarded += [*reporters, schedule, PageReporter(folder)]
         loop.reporters = [folder.journal, *map(Guarded, guarded)]
     with _resumable(folder, manifest), loop.running():
         save_champion()  # a crash may have left one that is newer than the checkpoint

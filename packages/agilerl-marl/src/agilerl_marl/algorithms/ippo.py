@@ -132,8 +132,10 @@ class IPPO(MultiAgentRLAlgorithm, PPO):
     central_critics: ClassVar[bool] = False
 
     share_policies = MultiAgentRLAlgorithm.share_policies.with_default(True)
-    gamma = PPO.gamma.with_default(0.95, search=RLParameter(0.9, 0.99, 0.5, 2, scale="horizon"))
-    lr = PPO.lr.with_default(1e-3, search=RLParameter(2e-4, 2e-3, 0.5, 2))
+    gamma = PPO.gamma.with_default(
+        0.95, search=RLParameter(0.9, 0.99, 0.5, 2, scale="horizon"), wide=PPO.gamma.wide
+    )
+    lr = PPO.lr.with_default(1e-3, search=RLParameter(2e-4, 2e-3, 0.5, 2), wide=PPO.lr.wide)
     noise_hold = PPO.noise_hold.with_default(1.0, search=None)
 
     if not TYPE_CHECKING:

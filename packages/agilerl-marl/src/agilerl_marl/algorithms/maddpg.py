@@ -229,7 +229,9 @@ class MADDPG(MultiAgentRLAlgorithm, DDPG):
 
     num_atoms = 1  # no hyperparameter: an output is one agent's value
     action_repeat = 1.0  # nor this: the next step's mask may forbid the action
-    gamma = DDPG.gamma.with_default(0.95, search=RLParameter(0.9, 0.99, 0.6, 1.6, scale="horizon"))
+    gamma = DDPG.gamma.with_default(
+        0.95, search=RLParameter(0.9, 0.99, 0.6, 1.6, scale="horizon"), wide=DDPG.gamma.wide
+    )
     temperature = Hyperparameter(
         0.4,
         "Divides an actor's preferences, from -1 to 1, when a discrete action is drawn.",
