@@ -188,6 +188,14 @@ def evolution(session: nox.Session) -> None:
     session.run("python", "benchmarks/evolution.py", *session.posargs)
 
 
+@nox.session(venv_backend="venv")
+def evolution_families(session: nox.Session) -> None:
+    """The same strategies on a team, a bandit and a language model. About an hour."""
+    session.install(_torch())
+    session.install("-c", str(CONSTRAINTS), "-e", ".[bandits,llm,marl]", "mpe2", "scikit-learn")
+    session.run("python", "benchmarks/evolution_families.py", *session.posargs)
+
+
 @nox.session(python=False)
 def compilers(session: nox.Session) -> None:
     """Compare compiled code with torch under GCC and Clang, for three generations of processor."""

@@ -45,14 +45,14 @@ class Progress:
     def has_stalled(self, after: int) -> bool:
         """Whether both curves say so, as far as they have points enough.
 
-        They are read over the later half of the run, and only `after` that generation.
+        They are read over the later two thirds of the run, and only `after` that generation.
         """
         answers = {self._is_flat(curve, after) for curve in (self._fitness, self._returns)}
         return True in answers and False not in answers
 
     def _is_flat(self, curve: Mapping[int, float], after: int) -> bool | None:
         points = [n for n in curve if n > after]
-        points = points[-max(_POINTS, sum(n > self._now // 2 for n in points)) :]
+        points = points[-max(_POINTS, sum(n > self._now // 3 for n in points)) :]
         if len(points) < _POINTS:
             return None
         values = [curve[n] for n in points]

@@ -21,6 +21,8 @@ at first.
 """
 _CHECK_SHARE, _CHECKS = 0.13, 8
 """Up to this share, so many of a run's generations are scored even after races have taken more."""
+_ONE_RACE = 0.03
+"""The most that one close call may take, so that some is left for the rest of the run."""
 _FIRST_LOOK, _LONGEST_RACE = 4, 128
 _ALIKE = 32
 """Fewer episodes may all give the same gap by chance, as when they only succeed or fail."""
@@ -70,7 +72,8 @@ class Referee:
         """
         population = self.population
         share = _RACE_SHARE if population.steps < self.planned_steps else _LAST_SHARE
-        limit = population.evaluation_steps + (steps or self._allowance(share))
+        allowed = min(self._allowance(share), _ONE_RACE * self.planned_steps)
+        limit = population.evaluation_steps + (steps or allowed)
 
         def affordable(players: int) -> int:
             return self._affordable(limit - population.evaluation_steps, players)
