@@ -30,6 +30,15 @@ class Job(NamedTuple):
     file: str
     options: dict[str, object]
     """For the workload."""
+    twin: str | None = None
+    """A default run's file. If that run had no challengers, it is this one bit for bit."""
+
+    def result(self, folder: Path) -> Result | None:
+        for file in (folder / name for name in (self.file, self.twin) if name):
+            if file.exists():
+                result: Result = json.loads(file.read_text())
+                return result if file.name == self.file or result["alone"] else None
+        return None
 
 
 def _plain(text: str) -> str:
@@ -48,7 +57,8 @@ def jobs_of(case: Case, name: str, seed: int) -> list[Job]:
     options |= {"population": contestant.population, "selection": contestant.selection}
     options["steps"] = round(case.steps * contestant.steps)
     draws = [Job(f"{stem}_{n}.json", options | {"draw": n}) for n in range(contestant.draws)]
-    return draws or [Job(f"{stem}.json", options)]
+    twin = jobs_of(case, "default", seed)[0].file if name == "single" else None
+    return draws or [Job(f"{stem}.json", options, twin)]
 
 
 def run_all(jobs: Sequence[Job], options: argparse.Namespace) -> None:
@@ -57,8 +67,8 @@ def run_all(jobs: Sequence[Job], options: argparse.Namespace) -> None:
         free.put(core)
 
     def one(job: Job) -> None:
-        if not (file := options.results / job.file).exists():
-            core = free.get()
+        if not job.result(options.results):
+            core, file = free.get(), options.results / job.file
             try:
                 with tempfile.TemporaryDirectory() as cache:
                     given = job.options | {"core": core, "episodes": _EPISODES}
@@ -72,10 +82,9 @@ def run_all(jobs: Sequence[Job], options: argparse.Namespace) -> None:
 
 def read(jobs: Sequence[Job], folder: Path) -> Result | None:
     """Of several draws, the one that looked best, with the seconds of all."""
-    files = [folder / job.file for job in jobs]
-    if not files or not all(file.exists() for file in files):
+    results = list(filter(None, (job.result(folder) for job in jobs)))
+    if not jobs or len(results) < len(jobs):
         return None
-    results: list[Result] = [json.loads(file.read_text()) for file in files]
     if len(results) == 1:
         return results[0]
     best = max(results, key=lambda result: result["choosing_score"])

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Case:
-    """At its steps one agent takes two or three minutes on a core."""
+    """At its steps one agent takes up to three minutes on a core."""
 
     algorithm: str
     task: str
     steps: int
     wrong_defaults: bool = False
+    least_gain: float = 0
+    """The unit of its scale, if one agent gains less than this over random play."""
 
 
 CASES = [
@@ -20,8 +22,9 @@ CASES = [
     Case("PPO", "Hopper-v4", 700_000),
     Case("PPO", "HalfCheetah-v4", 1_000_000),
     Case("DQN", "MinAtar/SpaceInvaders-v1", 500_000),
-    Case("PPO", "Swimmer-v4", 800_000, wrong_defaults=True),
-    Case("PPO", "MountainCarContinuous-v0", 2_000_000, wrong_defaults=True),
+    Case("PPO", "Swimmer-v4", 600_000, wrong_defaults=True),
+    Case("PPO", "MountainCarContinuous-v0", 1_000_000, wrong_defaults=True),
+    Case("PPO", "FrozenLake8x8-v1", 1_000_000, wrong_defaults=True, least_gain=0.1),
 ]
 
 
@@ -39,8 +42,8 @@ class Contestant:
 
 
 CONTESTANTS = {
-    "single": Contestant(population=1),
     "default": Contestant(),
+    "single": Contestant(population=1),
     "unselected": Contestant(population=4, selection="none", seeds=range(3)),
     "draws": Contestant(population=1, steps=1 / 4, draws=4, seeds=range(3)),
     "sweep": Contestant(population=1, draws=16, seeds=[0], only_wrong_defaults=True),

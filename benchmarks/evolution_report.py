@@ -25,6 +25,8 @@ class Result(TypedDict):
     scores: list[float]
     """Of the champions at those moments. The last is `score`."""
     evaluation_share: float
+    alone: bool
+    """Whether it never had more than one member."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Task:
 
     def scaled(self, score: float) -> float:
         single = statistics.fmean(run["score"] for run in self.runs["single"])
-        return (score - self.random) / (single - self.random)
+        return 1 + (score - single) / max(single - self.random, self.case.least_gain)
 
     def final(self, contestant: str) -> list[float]:
         return [self.scaled(run["score"]) for run in self.runs.get(contestant, ())]

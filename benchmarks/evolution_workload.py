@@ -82,6 +82,7 @@ def train(options: argparse.Namespace, out: Path) -> dict[str, object]:
         "scores": [round(score, 3) for score in (*scores, run.score)],
         "generations": run.generations,
         "evaluation_share": last["evaluation_steps"] / (last["evaluation_steps"] + last["steps"]),
+        "alone": all(len(row["members"]) == 1 for row in run.journal),
         "verdict": run.verdict,
         "values": values,
     }

@@ -75,6 +75,7 @@ _TEXTBOOK = [
     Case("SAC", "HalfCheetah-v4", 100_000, 6156, {**_WIDE, **_USUAL, **_SAC}),
     Case("TD3", "HalfCheetah-v4", 125_000, 5336, {**_WIDE, **_USUAL, **_TD3}),
     Case("PPO", "HalfCheetah-v4", 307_200, 3927, _PPO),
+    Case("PPO", "Hopper-v4", 1_000_000, 2483, _PPO),
     Case("DQN", "MinAtar/Breakout-v1", 1_000_000, 9, _DQN),
 ]
 _GRIDS = {"DoorKey-5x5": 200_000, "Unlock": 200_000, "KeyCorridorS3R1": 1_000_000}

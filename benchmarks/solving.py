@@ -2,9 +2,10 @@
 
     python benchmarks/solving.py --peer PATH/TO/python
 
-The contestants are `ours`, our population with no selection (`none`), one Stable-Baselines3 run
-with the RL Zoo's settings (`zoo`), and Stable-Baselines3 with Optuna (`optuna`). Each has both
-cores to itself. Its time runs from the start of its process, so imports and compiling count.
+The contestants are `ours`, a population of 8 (`eight`), the same with no selection (`none`), one
+Stable-Baselines3 run with the RL Zoo's settings (`zoo`), and Stable-Baselines3 with Optuna
+(`optuna`). Each has both cores to itself. Its time runs from the start of its process, so imports
+and compiling count.
 
 Each result is appended to a file, and is not measured again. Delete the file after changing the
 code or the machine. `nox -s solving` builds the peer's environment first. Run nothing beside it.
@@ -26,7 +27,8 @@ from measuring import column, median
 from solving_settings import BUDGETS
 
 Result = dict[str, Any]
-SEEDS = {"ours": 5, "none": 5, "zoo": 3, "optuna": 3}
+SEEDS = {"ours": 5, "eight": 5, "none": 5, "zoo": 3, "optuna": 3}
+OPTIONS: dict[str, Result] = {"ours": {}, "eight": {"population": 8}, "none": {"selection": "none"}}
 
 
 def ours(algorithm: str, task: str, seed: int, **options: object) -> Result:
@@ -112,7 +114,7 @@ def plot(results: list[Result], path: Path) -> None:
             for solved, marker in ((True, "o"), (False, ">")):
                 if runs := among(results, contestant=name, solved=solved):
                     rows = [cases.index((run["algorithm"], run["task"])) for run in runs]
-                    x, y = [run[key] for run in runs], [row + 0.18 * (place - 1.5) for row in rows]
+                    x, y = [run[key] for run in runs], [row + 0.15 * (place - 2) for row in rows]
                     entry = name if solved else f"{name}, cut off"
                     axes.scatter(x, y, 22, f"C{place}", marker=marker, alpha=0.7, label=entry)
         axes.set(xscale="log", xlabel=f"{label} until solved", ylim=(len(cases) - 0.5, -0.5))
@@ -153,8 +155,8 @@ def main() -> None:
     ]
     for key in (key for key in keys if not among(results, **key)):
         name, algorithm, task, seed = key.values()
-        if name in ("ours", "none"):
-            found = ours(algorithm, task, seed, **({} if name == "ours" else {"selection": name}))
+        if name in OPTIONS:
+            found = ours(algorithm, task, seed, **OPTIONS[name])
         elif own := among(results, contestant="ours", algorithm=algorithm, task=task):
             found = peer(key, own, options)
         else:

@@ -102,7 +102,7 @@ def test_a_lead_that_fades_is_not_followed():
 def test_a_fruitless_trial_is_reported():
     loop, past = scripted(lambda agent, share: plateau(agent, share) - 7 * (agent.n_step > 1))
     assert [len(trial.challengers) for trial in past] == [3, 3]
-    assert "nothing in the champion: the best challenger of 6" in loop.verdict()
+    assert "none of their changes, and the best of 6" in loop.verdict()
     assert "tied on" in loop.verdict()
 
 
@@ -154,7 +154,7 @@ def test_a_lead_has_students_interval(count):
 @pytest.mark.parametrize(
     ("algorithm", "actions", "expected"),
     [
-        (SAC, BOX, {"gamma": (0.95, 0.9995), "n_step": (1, 16), "target_entropy": (-4, 0)}),
+        (SAC, BOX, {"gamma": (0.95, 0.9995), "n_step": (1, 16), "target_entropy": (-4, 0.6)}),
         (TD3, BOX, {"learn_step": (0.25, 2), "action_repeat": (1, 16), "lr_actor": (1e-4, 5e-3)}),
         (PPO, FOUR, {"ent_coef": (3e-4, 0.05), "gae_lambda": (0.9, 0.975), "lr": (1e-4, 5e-3)}),
     ],

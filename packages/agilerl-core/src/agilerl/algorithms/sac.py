@@ -96,7 +96,7 @@ class SAC(ContinuousAlgorithm):
         "The entropy that the temperature aims for, in each dimension of the action.",
         high=math.log(2),
         search=RLParameter(-2, -0.25, 0.6, 1.6),
-        wide=Wide("exploration", 4, 0),
+        wide=Wide("exploration", 4, -0.6),
     )
 
     def build_networks(self) -> dict[str, nn.Module]:

@@ -77,13 +77,15 @@ def verdict(history: Sequence[GenerationRecord], budget: Budget) -> str:
             f"{_change(kept[-1][1])}, but was not shown to beat the leader that lacked it"
         )
     elif entrants:
-        text = "Evolution changed nothing in the champion"
+        text = (
+            "This run cannot tell whether evolution helped: the leader learned from the "
+            "challengers' steps too, but the champion has none of their changes"
+            if budget.pooled
+            else "Evolution did not help: the champion has none of the challengers' changes"
+        )
         if raced := [(leads[-1], m) for t, m in entrants if (leads := t.leads(m.index))]:
             lead, member = max(raced, key=lambda pair: pair[0].mean)
-            text += (
-                f": the best challenger of {len(entrants)}, {_change(member)}, {_evidence(lead)}"
-            )
-        text += "; whether the challengers' experience helped, the run cannot tell" * budget.pooled
+            text += f", and the best of {len(entrants)}, {_change(member)}, {_evidence(lead)}"
     else:
         text = "Evolution made no difference: no challenger was tried, so this is one agent's run"
     tried = {name for _, member in entrants for name in _changes(member)}
