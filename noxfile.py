@@ -208,7 +208,11 @@ def compilers(session: nox.Session) -> None:
 @nox.session(python=False)
 def solving(session: nox.Session) -> None:
     """Time until solved, against Optuna, tuned settings and no selection. Hours, but it resumes."""
-    needs = (f"stable-baselines3=={STABLE_BASELINES}", f"optuna=={OPTUNA}", "gymnasium[box2d]")
+    needs = (
+        f"stable-baselines3=={STABLE_BASELINES}",
+        f"optuna=={OPTUNA}",
+        "gymnasium[box2d,mujoco]",
+    )
     peer = _peer(session, "optuna", *needs)
     session.run(sys.executable, "benchmarks/solving.py", "--peer", peer, *session.posargs)
 

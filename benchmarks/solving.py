@@ -22,11 +22,14 @@ import time
 from pathlib import Path
 from typing import Any
 
-from learning import THRESHOLDS
+import learning
 from measuring import column, median
-from solving_settings import BUDGETS
+from solving_settings import BUDGETS, WRONG_DEFAULTS
 
 Result = dict[str, Any]
+THRESHOLDS = learning.THRESHOLDS | WRONG_DEFAULTS
+_LEAST_TRIALS = 16
+"""Where the defaults are wrong, the search is not cut off before it has finished so many."""
 SEEDS = {"ours": 5, "eight": 5, "none": 5, "zoo": 3, "optuna": 3}
 OPTIONS: dict[str, Result] = {"ours": {}, "eight": {"population": 8}, "none": {"selection": "none"}}
 
@@ -53,13 +56,14 @@ def peer(key: Result, own: list[Result], options: argparse.Namespace) -> Result:
     limit, started = options.cutoff * median(own, "seconds"), time.time()
     contest = {name: key[name] for name in ("algorithm", "task", "seed")}
     contest |= {"target": THRESHOLDS[key["task"]], "deadline": started + limit}
+    contest["least_trials"] = _LEAST_TRIALS * (key["task"] in WRONG_DEFAULTS)
     threads = options.zoo_threads if key["contestant"] == "zoo" else 1
     job = key | {"contest": contest, "ours": own[0]["search"], "threads": threads}
     script = Path(__file__).with_name("solving_peer.py")
     found = json.loads(subprocess.check_output([options.peer, script, json.dumps(job)]))
     counts = dict(zip(("steps", "evaluation_steps", "trials"), found.pop("counts"), strict=True))
     end = found.pop("solved_at")
-    return found | counts | {"solved": bool(end), "seconds": end - started if end else limit}
+    return found | counts | {"solved": bool(end), "seconds": (end or time.time()) - started}
 
 
 def among(results: list[Result], **wanted: Any) -> list[Result]:
@@ -152,6 +156,7 @@ def main() -> None:
         for seed in seeds[name]
         for algorithm, task in BUDGETS
         if algorithm in (options.algorithm or [algorithm]) and task in (options.task or [task])
+        if name in ("ours", "optuna") or task not in WRONG_DEFAULTS
     ]
     for key in (key for key in keys if not among(results, **key)):
         name, algorithm, task, seed = key.values()

@@ -42,8 +42,10 @@ class Contest:
     seed: int
     deadline: float
     """By `time.time`."""
+    least_trials: int
+    """The deadline waits until so many have finished."""
     counts: Any = field(default_factory=lambda: _fork.Array("q", 3))
-    """Training steps, evaluation steps and trials."""
+    """Training steps, evaluation steps and finished trials."""
     ended: Any = field(default_factory=_fork.Event)
     winners: Any = field(default_factory=_fork.SimpleQueue)
 
@@ -52,7 +54,8 @@ class Contest:
             self.counts[place] += more
 
     def over(self) -> bool:
-        return self.ended.is_set() or time.time() > self.deadline
+        is_late = time.time() > self.deadline and self.counts[2] >= self.least_trials
+        return self.ended.is_set() or is_late
 
 
 def play(model: Any, envs: list[Any], rng: np.random.Generator) -> tuple[list[float], int]:
@@ -118,7 +121,6 @@ def train(
                 heed(checks, judge(contest, model, envs, rng))
         return not contest.over()
 
-    contest.count(2, 1)
     model.learn(steps, after_a_step)
 
 
@@ -132,6 +134,8 @@ def search(contest: Contest, ours: dict[str, Any]) -> None:
     """TPE with the median pruner, in a process for each core."""
     import optuna
 
+    continuous = isinstance(gymnasium.make(contest.task).action_space, gymnasium.spaces.Box)
+
     def objective(trial: Any) -> float:
         means = [-math.inf]
 
@@ -141,7 +145,7 @@ def search(contest: Contest, ours: dict[str, Any]) -> None:
             if trial.should_prune():
                 raise optuna.TrialPruned
 
-        settings = searched(contest.algorithm, trial, **ours)
+        settings = searched(contest.algorithm, trial, **ours, continuous=continuous)
         budget = BUDGETS[contest.algorithm, contest.task]
         train(contest, settings, 1000 * contest.seed + trial.number, budget, heed)
         return max(means)
@@ -152,6 +156,7 @@ def search(contest: Contest, ours: dict[str, Any]) -> None:
         study = optuna.load_study(study_name="it", storage=storage, sampler=sampler, pruner=pruner)
         while not contest.over():
             study.optimize(objective, n_trials=1)
+            contest.count(2, not contest.over())
 
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     with tempfile.TemporaryDirectory() as folder:

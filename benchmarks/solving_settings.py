@@ -14,6 +14,9 @@ BUDGETS = {
     ("TD3", "LunarLanderContinuous-v3"): 300_000,
 }
 """The steps of one run in the RL Zoo. They are also a trial's in the search."""
+WRONG_DEFAULTS = {"Swimmer-v4": 250, "MountainCarContinuous-v0": 90}
+"""The targets of two tasks that PPO's defaults do not solve. They are for the search alone."""
+BUDGETS |= {("PPO", "Swimmer-v4"): 500_000, ("PPO", "MountainCarContinuous-v0"): 100_000}
 
 _DQN_COLUMNS = (
     *("learning_rate", "batch_size", "buffer_size", "learning_starts", "gamma"),
@@ -43,7 +46,12 @@ def tuned(algorithm: str, task: str) -> dict[str, Any]:
 
 
 def searched(
-    algorithm: str, trial: Any, values: dict[str, Any], ranges: dict[str, Any], lanes: int
+    algorithm: str,
+    trial: Any,
+    values: dict[str, Any],
+    ranges: dict[str, Any],
+    lanes: int,
+    continuous: bool,
 ) -> dict[str, Any]:
     """A draw from agilerl's `ranges`, with its `values` for the rest, in the library's terms.
 
@@ -55,7 +63,9 @@ def searched(
             return values[name]
         if "choices" in (own := ranges[name]):
             return trial.suggest_categorical(name, own["choices"])
-        suggest = trial.suggest_int if isinstance(values[name], int) else trial.suggest_float
+        if own["scale"] == "horizon":
+            return 1 - trial.suggest_float(name, 1 - own["max"], 1 - own["min"], log=True)
+        suggest = trial.suggest_int if own["dtype"] == "int" else trial.suggest_float
         return suggest(name, own["min"], own["max"], log=True)
 
     width, depth = trial.suggest_int("width", 48, 64), trial.suggest_int("depth", 2, 3)
@@ -64,6 +74,8 @@ def searched(
         names = {"learning_rate": "lr", "clip_range": "clip_coef", "n_epochs": "update_epochs"}
         names |= {name: name for name in ("gae_lambda", "ent_coef", "vf_coef", "max_grad_norm")}
         settings |= {"n_envs": 8, "n_steps": values["learn_step"] // 8, "scaled": True}
+        if continuous and (hold := round(draw("noise_hold"))) > 1:  # its nearest to held noise
+            settings |= {"use_sde": True, "sde_sample_freq": hold}
         return settings | {theirs: draw(ours) for theirs, ours in names.items()}
     settings |= {"n_steps": draw("n_step"), "tau": draw("tau"), "buffer_size": 400_000}
     settings |= {"train_freq": 4, "gradient_steps": round(4 / values["learn_step"])}
