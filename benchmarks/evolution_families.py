@@ -51,7 +51,7 @@ FAMILIES: dict[str, Callable[[], dict[str, Any]]] = {
 
 def train(family: str, name: str, seed: int) -> dict[str, object]:
     contestant = CONTESTANTS[name]
-    options = FAMILIES[family]() | {"seed": seed, "progress": False}
+    options: dict[str, Any] = FAMILIES[family]() | {"seed": seed, "progress": False}
     options |= {"population": contestant.population, "selection": contestant.selection}
     with tempfile.TemporaryDirectory() as out:
         run = agilerl.train(**options, out=out)

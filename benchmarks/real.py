@@ -58,10 +58,11 @@ class Run(NamedTuple):
         return folder / f"{self.group}_{self.case.algorithm}_{task}_{self.seed}.json"
 
 
-def train(run: Run, population: int, cores: Sequence[int]) -> Result:
+def train(run: Run, population: str, cores: Sequence[int]) -> Result:
     case = run.case
     with tempfile.TemporaryDirectory() as scratch:
-        options = {"steps": case.steps, "population": population, "seed": run.seed, "out": "run"}
+        options: dict[str, object] = {"steps": case.steps, "seed": run.seed, "out": "run"}
+        options |= {} if population == "default" else {"population": population}
         command = ["taskset", "-c", ",".join(map(str, cores)), sys.executable, "-m", "agilerl"]
         command += ["train", case.algorithm, case.task, "--quiet"]
         command += [f"--{name}={value}" for name, value in options.items()]
@@ -177,7 +178,7 @@ def main() -> None:
     parser.add_argument("--algorithm", action="append", help="default: all of each group's")
     parser.add_argument("--task", action="append", help="default: all of each group's")
     parser.add_argument("--seeds", type=int, nargs="+", help="default: each group's own")
-    parser.add_argument("--population", type=int, default=1)
+    parser.add_argument("--population", default="1", help="a number, or `default`")
     parser.add_argument("--jobs", type=int, default=1, help="runs at once, which divide the cores")
     parser.add_argument("--results", type=Path, help="default: results/real-POPULATION, here")
     parser.add_argument(

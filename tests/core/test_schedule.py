@@ -37,6 +37,7 @@ def test_the_champions_line_ends_where_it_was_crowned():
     ]
     assert champion_line(rows[:2]) == {1: 0} and champion_line(rows) == {1: 1, 2: 2, 3: 3}
     assert flat_rows(rows)[3] == {
+        "evaluated": True,
         "generation": 2,
         "steps": 20,
         "evaluation_steps": 0,
