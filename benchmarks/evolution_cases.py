@@ -36,7 +36,7 @@ class Contestant:
     """As a multiple of the case's."""
     draws: int = 0
     """If not 0, it is the best of so many single agents, with values drawn from the wide ranges."""
-    seeds: Sequence[int] = range(5)
+    seeds: Sequence[int] = range(1, 6)
     """None of them has taken part in designing the strategy."""
     only_wrong_defaults: bool = False
 
@@ -44,10 +44,10 @@ class Contestant:
 CONTESTANTS = {
     "default": Contestant(),
     "single": Contestant(population=1),
-    "unselected": Contestant(population=4, selection="none", seeds=range(3)),
-    "draws": Contestant(population=1, steps=1 / 4, draws=4, seeds=range(3)),
-    "sweep": Contestant(population=1, draws=16, seeds=[0], only_wrong_defaults=True),
+    "unselected": Contestant(population=4, selection="none", seeds=range(1, 4)),
+    "draws": Contestant(population=1, steps=1 / 4, draws=4, seeds=range(1, 4)),
+    "sweep": Contestant(population=1, draws=16, seeds=[1], only_wrong_defaults=True),
     "doubled": Contestant(steps=2, only_wrong_defaults=True),
-    "tournament": Contestant(population=8, selection="tournament", seeds=[0]),
-    "multi_frequency": Contestant(population=8, selection="multi_frequency", seeds=[0]),
+    "tournament": Contestant(population=8, selection="tournament", seeds=[1]),
+    "multi_frequency": Contestant(population=8, selection="multi_frequency", seeds=[1]),
 }

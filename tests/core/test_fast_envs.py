@@ -255,8 +255,13 @@ def test_auto_takes_workers_for_slow_tasks_that_can_be_copied(two_cores):
 
 def test_a_long_run_shares_moderately_slow_environments_with_an_idle_core(two_cores, monkeypatch):
     monkeypatch.setattr(vectorize._Timed, "median", lambda self: 1e-4)
+    assert vectorize.seconds_per_step(vectorize.as_task(Dice), 8, "shared") > 0
+    seconds = {"shared": 0.6, "sync": 1}
+    monkeypatch.setattr(vectorize, "seconds_per_step", lambda task, count, kind: seconds[kind])
     kinds = [choose_vectorization(Dice, "auto", 8, steps) for steps in (10_000, 1_000_000)]
     assert kinds == ["sync", "shared"]
+    seconds["shared"] = 0.9  # where workers are slow to wake
+    assert choose_vectorization(Dice, "auto", 8, 1_000_000) == "sync"
 
 
 def test_the_probe_leaves_no_trace(two_cores):

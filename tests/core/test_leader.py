@@ -73,9 +73,9 @@ def test_a_leader_that_improves_is_left_alone(power):
 
 
 @pytest.mark.parametrize(
-    ("pooled", "sizes"), [(True, [4] * 4 + [2] * 4), (False, [4] * 8 + [2] * 2)]
+    ("pooled", "sizes"), [(True, [4] * 4 + [2] * 24), (False, [4] * 8 + [2] * 2)]
 )
-def test_a_stalled_leader_gives_way_after_two_races(pooled, sizes):
+def test_a_stalled_leader_gives_way_after_further_races(pooled, sizes):
     loop, (first, *_) = scripted(rescued, pooled)
     assert [len(row.members) for row in first.generations] == sizes
     assert first.generations[0].generation == 6
@@ -84,7 +84,7 @@ def test_a_stalled_leader_gives_way_after_two_races(pooled, sizes):
     assert [member.parent for member in first.challengers] == (
         [0] * 3 if pooled else [None, None, 0]
     )
-    assert [(lead.mean, lead.margin) for lead in first.leads(first.winner.index)] == [(200, 0)] * 2
+    assert [lead.mean for lead in first.leads(first.winner.index)] == [200] * (2 + pooled)
     assert loop.champion.agent.gamma >= 0.9987 and loop.champion.agent.n_step >= 7
     assert "probably helped" in loop.verdict() and "led by 200 ± 0 (90%, " in loop.verdict()
 
@@ -97,6 +97,19 @@ def test_a_lead_that_fades_is_not_followed():
     assert first.successor == 0 and loop.population.members[0].n_step == 1
     # While it led, it was the best agent of the run.
     assert loop.champion.generation == 6 and loop.verdict().startswith("This run cannot tell")
+
+
+def test_a_change_that_pays_only_for_a_while_does_not_oust_the_leader():
+    def skill(agent, share):
+        return 300 if agent.n_step > 1 else plateau(agent, share) + 2000 * max(share - 0.4, 0)
+
+    loop, (first, *_) = scripted(skill)
+    assert [lead.mean > 0 for lead in first.leads(first.challengers[0].index)] == [
+        True,
+        True,
+        False,
+    ]
+    assert (loop.champion.agent.n_step, loop.champion.generation) == (1, 40)
 
 
 def test_a_fruitless_trial_is_reported():

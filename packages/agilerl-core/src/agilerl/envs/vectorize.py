@@ -113,6 +113,8 @@ _SHARED_STEP, _SHARED_SAVING, _SHARED_SECONDS = 3e-5, 1e-4, 5
 """The same two, if this process steps a share itself and the other cores are idle; and what that
 must save in the whole run, to make up for starting the workers.
 """
+_SHARED_TIME, _TIMED_STEPS = 0.85, 50
+"""Sharing must be seen to take at most this part of the time, over so many steps."""
 _FEWEST_STEPS, _MOST_STEPS, _MOST_SECONDS = 3, 16, 0.25
 
 
@@ -162,10 +164,29 @@ def _by_trial(task: Task, num_envs: int, steps: int) -> str:
                 return "sync"
             if _random_steps(SubprocVecEnv(task, 1), as_many) != seen:
                 return "sync"
-            return "subprocess" if env.median() >= very_slow else "shared"
+            if env.median() >= very_slow:
+                return "subprocess"
+            # On some virtual machines, waking a worker takes longer than its share of the steps.
+            shared, alone = (seconds_per_step(task, num_envs, kind) for kind in ("shared", "sync"))
+            return "shared" if shared < _SHARED_TIME * alone else "sync"
     except Exception as error:  # a fault of the task itself shows again when the run makes it
         _log.debug("The environments stay in this process: %s", error)
         return "sync"
+
+
+def seconds_per_step(task: Task, num_envs: int, kind: str) -> float:
+    """Of all the environments, under random actions. The first half of the steps only warms up."""
+    times = []
+    with contextlib.closing(make_vec_env(task, num_envs, kind)) as envs:
+        envs.reset(list(range(num_envs)), list(range(num_envs)))
+        for seed in range(2 * _TIMED_STEPS):
+            actions = np.concatenate([_legal_action(envs, seed, i) for i in range(num_envs)])
+            began = time.perf_counter()
+            step = envs.step(actions, np.ones(num_envs, bool))
+            times.append(time.perf_counter() - began)
+            if ended := step.indices[step.ended].tolist():
+                envs.reset_done(ended, ended)
+    return statistics.fmean(times[_TIMED_STEPS:])
 
 
 def _random_steps(source: Env | VecEnv, enough: Callable[[int], bool]) -> list[list[bytes]]:
@@ -183,9 +204,9 @@ def _random_steps(source: Env | VecEnv, enough: Callable[[int], bool]) -> list[l
     return seen
 
 
-def _legal_action(envs: VecEnv, seed: int) -> Array:
+def _legal_action(envs: VecEnv, seed: int, index: int = 0) -> Array:
     action = empty_actions(envs.action_space, 1)
-    rng, mask, columns = np.random.default_rng(seed), envs.mask[0], flatten(action)
+    rng, mask, columns = np.random.default_rng(seed), envs.mask[index], flatten(action)
     for name, leaf in flatten(envs.action_space).items():
         legal, mask = np.split(mask, [mask_width(leaf)])
         if isinstance(leaf, spaces.Box):

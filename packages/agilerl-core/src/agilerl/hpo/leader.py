@@ -129,11 +129,16 @@ class Leader:
         elif leads := {i: lead.mean for i, member in enumerate(members) if (lead := member.lead)}:
             best = max(leads, key=leads.__getitem__)
             worthwhile = _WORTHWHILE * Progress(history[: -len(rows)] or rows).gain
-            going_on = _after_race(trial.leads(members[best].index), worthwhile, best)
+            going_on = _after_race(
+                trial.leads(members[best].index), worthwhile, best, self._budget.pooled
+            )
 
         races = [n for n, row in enumerate(rows, 1) if any(m.lead for m in row.members)]
-        length = math.ceil(self._own_heat) if races else self._heat
-        is_due = len(going_on) > 1 and len(rows) + 1 >= max(races, default=0) + length
+        budget, length = self._budget, self._heat
+        if races:
+            length = self._heat * 2 ** len(races) if budget.pooled else math.ceil(self._own_heat)
+        is_last = rows[-1].steps + budget.generation_steps >= budget.steps
+        is_due = len(going_on) > 1 and (is_last or len(rows) + 1 >= max(races, default=0) + length)
         ranking: Ranking = "race" if is_due else "optional"
         return [Proposal(i, ranking=ranking) for i in going_on]
 
@@ -144,14 +149,18 @@ def _describes(history: History, members: Sequence[Algorithm]) -> bool:
     return is_whole(history) and [member.index for member in history[-1].members] == indices
 
 
-def _after_race(leads: Sequence[Lead], worthwhile: float, challenger: int) -> list[int]:
+def _after_race(
+    leads: Sequence[Lead], worthwhile: float, challenger: int, pooled: bool
+) -> list[int]:
     """Who goes on. The first race only chooses among the challengers, and so proves nothing.
 
     A later one is won by a clear lead. Where episodes are too few for that, all must be won.
+    A change may pay early and trap its agent later, as standing still does a walker. So where it
+    costs only time, the leader stays until the last race.
     """
     if leads[-1].mean <= (worthwhile if len(leads) > 1 else 0):
         return [0]
-    if len(leads) > 1 and leads[-1].mean > leads[-1].margin:
+    if len(leads) >= (_RACES if pooled else 2) and leads[-1].mean > leads[-1].margin:
         return [challenger]
     if len(leads) < _RACES:
         return [0, challenger]

@@ -30,6 +30,11 @@ class Trial:
         records = (member for row in self.generations for member in row.members)
         return [member.lead for member in records if member.index == index and member.lead]
 
+    def bears_out(self, challenger: MemberRecord) -> bool:
+        """Whether it won a race after the first, which only chooses among the challengers."""
+        later = self.leads(challenger.index)[1:]
+        return bool(later) and (challenger is self.winner or later[-1].mean > later[-1].margin)
+
 
 def is_whole(history: Sequence[GenerationRecord]) -> bool:
     """Whether the journal has lost none of the generations before its last."""
@@ -60,8 +65,7 @@ def verdict(history: Sequence[GenerationRecord], budget: Budget) -> str:
     entrants = [(t, m) for t in trials(history) for m in t.challengers if not was_skipped(m)]
     line = _champion_line(history)
     kept = [(trial, member) for trial, member in entrants if member.index in line]
-    # The first race only chooses among the challengers.
-    proven = [(t, m) for t, m in kept if m is t.winner and len(t.leads(m.index)) > 1]
+    proven = [(trial, member) for trial, member in kept if trial.bears_out(member)]
     if proven:
         wins = (
             f"{_change(m)} {_evidence(t.leads(m.index)[-1])} at {t.generations[-1].steps:,} steps"
