@@ -106,8 +106,9 @@ class Leader:
 
     def _can_start_afresh(self, history: History) -> bool:
         """Whether an untrained challenger could come near the leader by the first race."""
-        needed = Progress(history).generations_to_level()
-        return not self._budget.pooled and 2 * self._own_heat >= needed
+        if self._budget.pooled:
+            return False
+        return 2 * self._own_heat >= Progress(history).generations_to_level()
 
     def _fresh(self, leader: Algorithm, index: int) -> Algorithm:
         agent, values = self._untrained(index), leader.hyperparameters()

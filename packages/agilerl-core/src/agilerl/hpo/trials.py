@@ -118,9 +118,8 @@ def _change(challenger: MemberRecord) -> str:
         f"{k} {_brief(old)} to {_brief(new)}" for k, (old, new) in _changes(challenger).items()
     )
     details = ", ".join(listed) or f"{challenger.parameters:,} weights"
-    return f"{move_of(challenger)} ({details})" + " from a fresh start" * (
-        challenger.parent is None
-    )
+    fresh = " from a fresh start" if challenger.parent is None else ""
+    return f"{move_of(challenger)} ({details}){fresh}"
 
 
 def _evidence(lead: Lead) -> str:

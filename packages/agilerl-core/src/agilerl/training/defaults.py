@@ -84,12 +84,12 @@ def widen_ranges(
     """Give the members the `wide` range of each hyperparameter that the user has left out."""
     first, ranges = members[0], dict[str, RLParameter | Choice]()
     unused = AlgorithmTraits.of(type(first)).exploration_hyperparameters if offline else ()
-    for name, spec in declared(type(first)).items():
-        value = first.hyperparameters()[name]
-        if spec.wide and value and name in left_out and name not in unused:
-            ranges[name] = spec.wide_range(value)
+    specs, values = declared(type(first)), first.hyperparameters()
+    for name, spec in specs.items():
+        if spec.wide and values[name] and name in left_out and name not in unused:
+            ranges[name] = spec.wide_range(values[name])
     space = first.search_space() | ranges
-    in_order = {name: space[name] for name in declared(type(first)) if name in space}
+    in_order = {name: space[name] for name in specs if name in space}
     for member in members if ranges else ():
         member.hp_config = in_order  # type: ignore[attr-defined]
     return ranges

@@ -191,10 +191,8 @@ class Loop:
 
     def _train(self, shares: Sequence[Share] | None) -> list[Metrics]:
         population, plan = self.population, self.plan
-        steps, annealing = (
-            min(self._generation_steps, plan.steps - population.steps),
-            self._annealing(),
-        )
+        steps = min(self._generation_steps, plan.steps - population.steps)
+        annealing = self._annealing()
         for member in annealing.values():
             member.progress = (population.steps + steps / 2) / plan.steps
         metrics = list(train_members(population, steps, shares))

@@ -24,7 +24,7 @@ from agilerl.envs.randomness import own_randomness
 from agilerl.errors import UsageError, refuse_unknown
 from agilerl.hpo.evolution import Evolution
 from agilerl.hpo.leader import Leader
-from agilerl.hpo.mutations import NO_MUTATION
+from agilerl.hpo.mutations import NO_MUTATION, Mutator
 from agilerl.hpo.strategies import Schedule, Tournament
 from agilerl.plugins.hooks import AlgorithmEntry, TaskEntry
 from agilerl.plugins.registry import registry
@@ -148,13 +148,13 @@ def build(config: Config, progress: bool = False) -> tuple[Loop, Config]:
         with own_randomness([config.seed, *b"build"]):
             population, setup = make_population(config)
         undo.callback(population.close)
-        if isinstance(strategy, StartsAlone):
-            config = _start_alone(
-                strategy, population, config.resolved(setup, population.resolved())
-            )
         mutation = config.manifest.mutation
+        mutator = make_mutator(mutation)
+        if isinstance(strategy, StartsAlone):
+            config = config.resolved(setup, population.resolved())
+            config = _start_alone(strategy, population, mutator, config)
         seed = config.seed if mutation.rand_seed is None else mutation.rand_seed
-        evolution = Evolution(strategy, make_mutator(mutation), seed)
+        evolution = Evolution(strategy, mutator, seed)
         evolution.initialize(population.members)
         if not evolution.starts_alone:  # its choice of threads follows the members' first changes
             config = config.resolved(setup, population.resolved())
@@ -178,20 +178,23 @@ def build(config: Config, progress: bool = False) -> tuple[Loop, Config]:
     return Loop(population, evolution, plan, task_measure=TaskTraits.of(setup.task).measure), config
 
 
-def _start_alone(strategy: StartsAlone, population: Trainable, config: Config) -> Config:
+def _start_alone(
+    strategy: StartsAlone, population: Trainable, mutator: Mutator, config: Config
+) -> Config:
     members, training = population.members, config.manifest.training
     if "ranges" in config.defaults:
         config = config.with_ranges(widen_ranges(members, config.defaults, config.is_offline))
     try_first = config.manifest.mutation.try_first or ()
     refuse_unknown("searched hyperparameter in try_first", try_first, members[0].search_space())
-    weights = make_mutator(config.manifest.mutation).weights
     assert training.steps and training.evo_steps
     budget = Budget(
         steps=training.steps,
         generation_steps=training.evo_steps,
         places=training.pop_size,
         pooled=Capabilities.of(population).pools_experience,
-        mutations=[name for name, weight in weights.items() if weight and name != NO_MUTATION],
+        mutations=[
+            name for name, weight in mutator.weights.items() if weight and name != NO_MUTATION
+        ],
         try_first=try_first,
     )
     first = members[0].clone()
