@@ -270,6 +270,8 @@ class Capabilities(OptionalAttributes):
     """It heeds `Setup.pooled`, so a further member costs time but takes nothing from the others."""
     steps_are_updates: bool = False
     """It learns from a dataset, so its steps are no measure of what evaluation may cost."""
+    caveat: str = ""
+    """If its scores are estimates: how far to trust the last final score, in a few sentences."""
 
 
 @dataclass(frozen=True)

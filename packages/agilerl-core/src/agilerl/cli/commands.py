@@ -252,9 +252,10 @@ def _show_run(run: "Run", as_json: bool) -> None:
         click.echo(_strict_json(fields | {"out": str(run.out)}))
         return
     score, deviation = _rounded(run.score, run.score_std)
+    sentences = "\n".join(filter(None, [run.caveat, run.verdict]))
     click.echo(
         f"{'Solved' if run.solved else 'Finished'} after {run.steps:,} steps and "
         f"{run.seconds:.0f} s.\nOn fresh episodes the champion scores {score} "
         f"(deviation {deviation}){run.measure and f', as {run.measure}'}."
-        f"{_parts(run.parts)}\n{run.verdict}\nSaved in {run.out}"
+        f"{_parts(run.parts)}\n{sentences}\nSaved in {run.out}"
     )

@@ -79,6 +79,7 @@ class ResultRow(Totals):
     generations: int
     seed: int
     verdict: NotRequired[str]
+    caveat: NotRequired[str]
     measure: NotRequired[str]
     parts: NotRequired[dict[str, float]]
 

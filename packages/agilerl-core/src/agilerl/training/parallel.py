@@ -66,6 +66,10 @@ class PopulationWrapper:
     def steps_are_updates(self) -> bool:
         return Capabilities.of(self.inner).steps_are_updates
 
+    @property
+    def caveat(self) -> str:
+        return Capabilities.of(self.inner).caveat
+
     def forget_experience(self) -> None:
         if forget := Capabilities.of(self.inner).forget_experience:
             forget()

@@ -90,6 +90,8 @@ class Run:
     """The means of the score's parts, such as each agent's return."""
     verdict: str = ""
     """Whether evolution helped, in a sentence."""
+    caveat: str = ""
+    """How far to trust the score, if it is an estimate from logged data."""
 
     @functools.cached_property
     def history(self) -> list[dict[str, Any]]:
@@ -356,6 +358,7 @@ def _finish(
             "seed": config.seed,
             "verdict": loop.verdict(),
             **({"measure": loop.measure} if loop.measure else {}),
+            **({"caveat": caveat} if (caveat := loop.capabilities.caveat) else {}),
             **({"parts": parts} if (parts := parts_of(average(scores))) else {}),
         }
         loop.report("result", result)

@@ -57,6 +57,7 @@ function header(run) {
     !result && notice(`This run has not finished. ${reached} If it is training, reload for more.`),
     element("dl", { className: "facts" }, facts.filter(Boolean).map(fact)),
     Boolean(result?.verdict) && element("p", { id: "verdict" }, result.verdict),
+    Boolean(result?.caveat) && notice(result.caveat),
     run.measure && note(`A score is ${run.measure}.`),
     parts.length > 0 && note(`The final score's parts: ${clipped(parts.join(", "), 400)}.`),
   );
