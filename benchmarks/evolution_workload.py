@@ -16,8 +16,8 @@ import numpy as np
 import agilerl
 from agilerl.envs.make import gymnasium_task
 from agilerl.runs.folder import RunFolder
+from agilerl.training.building import build
 from agilerl.training.config import Config, Keywords
-from agilerl.training.run import build
 
 _MOMENTS, _EPISODES = (0.35, 0.5, 0.65, 0.8, 0.9), 10
 """Shares of a run's seconds. The champions of those moments play so many fresh episodes."""

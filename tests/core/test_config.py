@@ -6,9 +6,9 @@ import pydantic
 import pytest
 
 from agilerl.protocols import Capabilities, TaskTraits
+from agilerl.training.building import build
 from agilerl.training.config import Config, Keywords
 from agilerl.training.parallel import PopulationWrapper, join_scores, split_evaluation
-from agilerl.training.run import build
 
 
 def parse(**keywords):

@@ -15,7 +15,7 @@ from agilerl.algorithms.dqn_rainbow import support as support_of
 from agilerl.components import MultiStepReplayBuffer, PrioritizedReplayBuffer, Transition
 from agilerl.components.replay_buffer import ReplayBuffer
 from agilerl.engine.engine import Engine
-from agilerl.training.off_policy import ReplayUpdater
+from agilerl.training.replay_updater import ReplayUpdater
 from agilerl.training.train_off_policy import train_off_policy
 from agilerl.utils.utils import make_vect_envs
 from support import BOX, FOUR, Masked, assert_same, random_batch

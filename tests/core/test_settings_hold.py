@@ -20,9 +20,9 @@ from agilerl.engine import learner as learner
 from agilerl.hpo.state import StrategyState
 from agilerl.plugin_api import Adam, Phase, Policy
 from agilerl.runs.manifest import Manifest
+from agilerl.training.building import make_population
 from agilerl.training.config import Config
 from agilerl.training.device import fault_of
-from agilerl.training.run import make_population
 from agilerl.wrappers.make_evolvable import MakeEvolvable
 from support import (
     BOX,

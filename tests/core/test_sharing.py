@@ -11,8 +11,8 @@ from agilerl import storage
 from agilerl.components import ReplayBuffer
 from agilerl.data import replay
 from agilerl.runs.folder import RunFolder
+from agilerl.training.building import make_population
 from agilerl.training.config import Config, Keywords
-from agilerl.training.run import make_population
 from support import SMALL_RUN, Masked, assert_same, assert_same_runs
 
 

@@ -60,7 +60,7 @@ if TYPE_CHECKING:
         restore_space as restore_space,
         space_state as space_state,
     )
-    from agilerl.envs.subprocess import Workers as Workers
+    from agilerl.envs.workers import Workers as Workers
     from agilerl.envs.vec import Step as Step, VecEnv as VecEnv
     from agilerl.envs.vectorize import as_vec_env as as_vec_env
     from agilerl.errors import (
@@ -120,7 +120,7 @@ _MODULES = {
     "envs.masks": "flat_mask",
     "envs.players": "PLAYERS Players",
     "envs.spaces": "Array Space empty_actions restore_space space_state",
-    "envs.subprocess": "Workers",
+    "envs.workers": "Workers",
     "envs.vec": "Step VecEnv",
     "envs.vectorize": "as_vec_env",
     "errors": "RunError UsageError integer number refuse_unbuilt refuse_unknown truth",

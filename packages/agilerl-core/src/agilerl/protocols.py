@@ -17,7 +17,7 @@ The core provides the first three. A team of agents, as in MADDPG, is one member
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self, runtime_checkable
 
@@ -197,6 +197,8 @@ class Setup:
     """Whether each member is to learn from all the members' steps, as much as one agent would from
     so many. A population that does so declares `pools_experience`.
     """
+    eval_task: object = None
+    """What the task loader returned for `environment.eval_task`."""
 
 
 class Trainable(Protocol):
@@ -272,6 +274,17 @@ class Capabilities(OptionalAttributes):
     """It learns from a dataset, so its steps are no measure of what evaluation may cost."""
     caveat: str = ""
     """If its scores are estimates: how far to trust the last final score, in a few sentences."""
+    heeds: Collection[str] = ()
+    """Which of `OPTIONAL_SETTINGS` take effect in it. A run refuses the others."""
+    faults: int = 0
+    """How often its simulator has crashed or hung."""
+
+
+OPTIONAL_SETTINGS = (
+    *("training.fitness", "training.start_from", "training.hindsight", "training.held_out"),
+    *("environment.eval_task", "environment.instances", "environment.seeded"),
+    *("environment.timeout", "environment.max_fault_rate"),
+)
 
 
 @dataclass(frozen=True)
@@ -475,6 +488,8 @@ class Budget:
     """The names of those that have a probability above 0."""
     try_first: Sequence[str] = ()
     """Hyperparameters whose first values the user doubts."""
+    fitness_is_return: bool = True
+    """Whether fitness is on the scale of the training episodes' returns."""
 
 
 @runtime_checkable
@@ -486,7 +501,7 @@ class StartsAlone(Protocol):
     """
 
     def begin(self, budget: Budget, untrained: Callable[[int], Algorithm]) -> None:
-        """Called before any proposal, also in a resumed run.
+        """Called before any proposal, also in a resumed run, and again if the budget changes.
 
         `untrained(index)` gives a copy of the first member as it was before any training.
         """

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from agilerl.algorithms.base import EvolvableAlgorithm, resolve_device
 from agilerl.algorithms.hyperparameter import Hyperparameter, declared
 from agilerl.algorithms.recipes import Problem, Recipe
+from agilerl.algorithms.transfer import usable_networks
 from agilerl.batch import Batch, Observation
 from agilerl.data.normalizer import Normalizer
 from agilerl.distributed import Ranks
@@ -27,9 +28,10 @@ from agilerl.envs.masks import flat_mask, in_observation, key_in_space, mask_wid
 from agilerl.envs.randomness import own_randomness
 from agilerl.envs.spaces import Array, Space, env_value, restore_space, space_state, widest_action
 from agilerl.envs.text import with_words
-from agilerl.errors import UsageError, number
+from agilerl.errors import UsageError, number, truth
 from agilerl.modules.init import weight_limit
 from agilerl.networks.builder import Builder, Part
+from agilerl.networks.distributions import Distribution, Draws
 from agilerl.networks.state import objects_for, restore_network
 from agilerl.networks.wiring import SharedEncoderView
 from agilerl.protocols import State
@@ -281,8 +283,13 @@ class RLAlgorithm(EvolvableAlgorithm):
 
     # Acting
 
-    def act(self, observation: Any, action_mask: object = ...) -> Any:
-        """One that has learned with masks needs one. `action_mask=None` allows every action."""
+    def act(
+        self, observation: Any, action_mask: object = ..., *, deterministic: bool = True
+    ) -> Any:
+        """One that has learned with masks needs one. `action_mask=None` allows every action.
+
+        Unless it is `deterministic`, the action is drawn with `rng`.
+        """
         if action_mask is ...:
             action_mask = in_observation(observation, mask_width(self.action_space))
             if action_mask is None and self.needs_mask:
@@ -292,7 +299,18 @@ class RLAlgorithm(EvolvableAlgorithm):
             raise UsageError("The observation holds NaN or infinity, so no action follows from it.")
         if len(mask) != 1:
             raise UsageError("`act` takes one observation. For a batch, use `get_action`.")
-        return env_value(self.action_space, self._act(inputs, mask)[0])
+        choose = self._act if truth("deterministic", deterministic) else self._sample
+        return env_value(self.action_space, choose(inputs, mask)[0])
+
+    def _sample(self, inputs: Tensors, mask: Array) -> Array:
+        def policy(**more: Tensor) -> Tensor:
+            return torch.from_numpy(infer(self.learner, inputs | more))
+
+        draws = Draws.of(self.rng, len(mask))
+        flat, _ = self.sampled_step(
+            policy, torch.from_numpy(mask), torch.zeros(len(mask), 0), draws
+        )
+        return Distribution(self.action_space).to_env(flat.numpy())
 
     def _act(self, inputs: Tensors, mask: Array) -> Array:
         return self.choose(infer(self.learner, inputs), mask)
@@ -322,6 +340,12 @@ class RLAlgorithm(EvolvableAlgorithm):
             )
         values = torch.where(values.isnan(), -torch.inf, values).clamp(min=-1e38)
         return torch.where(mask, values, -torch.inf).argmax(1, keepdim=True), state
+
+    def sampled_step(
+        self, policy: Callable[..., Tensor], mask: Tensor, state: Tensor, draws: Draws
+    ) -> tuple[Tensor, Tensor]:
+        """The same for `act(deterministic=False)`."""
+        raise UsageError(f"{self.algo} has no way to draw an action. Leave deterministic out.")
 
     def preprocess_observation(self, observation: object) -> Observation:
         """One observation or several, as the batch that the networks take."""
@@ -466,6 +490,27 @@ class RLAlgorithm(EvolvableAlgorithm):
         self.needs_mask = bool(state.get("masked"))
         self._make_learner(networks, encoding, state["own_networks"])
         self.learner.load_state_dict(state)
+
+    @classmethod
+    def network_roles(cls, hyperparameters: Mapping[str, object]) -> dict[str, str]:
+        """What each network gives. Another algorithm may start from those that it has alike."""
+        return {}
+
+    def start_from(self, state: State, source: type["RLAlgorithm"]) -> None:
+        """Take the networks and statistics of a saved `source`. All else stays its own."""
+        names, present = usable_networks(self, state, source), self.learner.networks
+        networks = {k: v for k, v in present.items() if k.removesuffix("_target") not in names}
+        for name in (name for name in names if name in present):
+            restored = restore_network(name, state["networks"][name], present[name])
+            networks[name] = restored.to(self.device)
+        self.normalize_images, self._net_config = state["normalize_images"], state["net_config"]
+        encoding = Encoding(self.observation_space, self.normalize_images, self.encoding.arrange)
+        ordered = {name: networks[name] for name in present if name in networks}
+        self._make_learner(ordered, encoding, state["own_networks"])
+        if source.algo == self.algo:
+            self.learner.load_state_dict(state | {"progress": 0.0})
+        self.learner.normalizer.load_state_dict(state["scales"])
+        self.needs_mask = bool(state.get("masked"))
 
     def blank(self) -> Self:
         """Attributes that a subclass or a script has added come along."""

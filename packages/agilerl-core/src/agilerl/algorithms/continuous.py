@@ -1,7 +1,7 @@
 """The base of off-policy actor-critics, whose networks see actions from -1 to 1."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import ClassVar
 
 import numpy as np
@@ -76,6 +76,11 @@ class ContinuousAlgorithm(OffPolicyAlgorithm):
     def make_critics(self, *names: str) -> dict[str, nn.Module]:
         actions = self.count_actions()
         return {name: self.make_critic(actions, outputs=self.num_atoms) for name in names}
+
+    @classmethod
+    def network_roles(cls, hyperparameters: Mapping[str, object]) -> dict[str, str]:
+        role = f"an action's value, in {hyperparameters.get('num_atoms', 1)} atoms"
+        return dict.fromkeys(("critic", "critic_1", "critic_2"), role)
 
     def structure(self) -> dict[str, object]:
         return super().structure() | {"num_atoms": self.num_atoms}

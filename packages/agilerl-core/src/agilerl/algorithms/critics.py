@@ -23,6 +23,7 @@ _MARGIN = 0.05
 PESSIMISM = Hyperparameter(
     1.0, "The weight of the lower of the two critics in their target.", low=0, high=1
 )
+ONE_ATOM = Hyperparameter(1, "A critic's outputs: one value.", low=1, high=1, fixed=True)
 
 
 class TwinCritics:
@@ -36,6 +37,11 @@ def value(output: Tensor) -> Tensor:
     """[batch]"""
     atoms = output.shape[1]
     return output[:, 0] if atoms == 1 else mean_atom(output.mT) * (_RANGE / (atoms - 1))
+
+
+def step_reward(hp: RewardStatistics) -> Tensor:
+    """The mean size of a reward."""
+    return hp.mean_rewards.abs().sum().clamp(min=1e-6)
 
 
 def belief(output: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ cannot saturate and stop learning.
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from agilerl.batch import ReplayBatch
 from agilerl.engine.phase import Critic, Network, Phase
 from agilerl.envs.spaces import Array
 from agilerl.hpo.ranges import Choice, RLParameter, Wide
+from agilerl.networks.distributions import Draws
 
 __all__ = ["DDPG"]
 
@@ -86,6 +88,16 @@ class DDPG(ContinuousAlgorithm):
 
     def choose(self, output: Array, mask: Array) -> Array:
         return self.to_env(output)
+
+    def sampled_step(
+        self, policy: Callable[..., Tensor], mask: Tensor, state: Tensor, draws: Draws
+    ) -> tuple[Tensor, Tensor]:
+        noise = self.expl_noise * draws.normal(self.count_actions())
+        return self.greedy_step(lambda: policy().clamp(-1, 1) + noise, mask, state)
+
+    @classmethod
+    def network_roles(cls, hyperparameters: Mapping[str, object]) -> dict[str, str]:
+        return super().network_roles(hyperparameters) | {"actor": "means or logits"}
 
     def explore(
         self,

@@ -6,6 +6,8 @@ single random steps never reach.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
+
 import numpy as np
 import torch
 from gymnasium import spaces
@@ -19,6 +21,7 @@ from agilerl.engine.phase import Network, Phase
 from agilerl.envs.spaces import Array
 from agilerl.errors import UsageError
 from agilerl.hpo.ranges import RLParameter, Wide
+from agilerl.networks.distributions import Draws
 
 __all__ = ["DQN"]
 
@@ -101,6 +104,18 @@ class DQN(OffPolicyAlgorithm):
 
     def choose(self, output: Array, mask: Array) -> Array:
         return _best(output, mask) + self.first_action
+
+    def sampled_step(
+        self, policy: Callable[..., Tensor], mask: Tensor, state: Tensor, draws: Draws
+    ) -> tuple[Tensor, Tensor]:
+        """A random legal action with the chance `eps_end`, and otherwise the best."""
+        random = torch.where(mask, draws.uniform(self.count_actions()), -1).argmax(1, keepdim=True)
+        best, state = self.greedy_step(policy, mask, state)
+        return torch.where(draws.uniform(1) < self.eps_end, random, best), state
+
+    @classmethod
+    def network_roles(cls, hyperparameters: Mapping[str, object]) -> dict[str, str]:
+        return {"actor": f"each action's value, in {hyperparameters.get('num_atoms', 1)} atoms"}
 
     def explore(
         self,

@@ -31,6 +31,8 @@ class OffPolicyAlgorithm(RLAlgorithm):
     """Without this, a run draws its batches evenly."""
     meant_for_datasets: ClassVar[bool] = False
     """Whether its own loss keeps it to the actions that a dataset shows."""
+    needs_dataset: ClassVar[bool] = False
+    """Whether it can learn nothing from steps of its own."""
     exploration_hyperparameters: ClassVar[tuple[str, ...]] = ("learn_step",)
     action_noise: Array | None = None
     """The state of any noise process, between a hand-written loop's calls of `get_action`."""

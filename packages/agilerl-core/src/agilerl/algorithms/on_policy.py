@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple, Protocol, overload
 
 import numpy as np
@@ -19,7 +19,7 @@ from agilerl.envs.spaces import Array
 from agilerl.errors import integer
 from agilerl.hpo.ranges import RLParameter, Wide
 from agilerl.networks.builder import Part
-from agilerl.networks.distributions import NO_BOUNDS, Distribution, Reading
+from agilerl.networks.distributions import NO_BOUNDS, Distribution, Draws, Reading
 from agilerl.networks.encoder_head import EncoderHead
 from agilerl.networks.parameter import LearnedVector
 from agilerl.protocols import State
@@ -146,6 +146,14 @@ class OnPolicyAlgorithm(RLAlgorithm):
         super().load_state_dict(state)
         self.reset_memory()
 
+    @classmethod
+    def network_roles(cls, hyperparameters: Mapping[str, object]) -> dict[str, str]:
+        return {"actor": "means or logits", "critic": "a state's value", "log_std": "deviations"}
+
+    def start_from(self, state: State, source: type[RLAlgorithm]) -> None:
+        super().start_from(state, source)
+        self.reset_memory()
+
     @functools.cached_property
     def distribution(self) -> Distribution:
         return Distribution(self.action_space)
@@ -212,10 +220,19 @@ class OnPolicyAlgorithm(RLAlgorithm):
     def choose(self, output: Array, mask: Array) -> Array:
         return self.distribution.to_env(self.decision(output).action)
 
-    def _act(self, inputs: Tensors, mask: Array) -> Array:
-        output = infer(self.learner, inputs | self.policy_inputs(mask, self._memory))
+    def _act(self, inputs: Tensors, mask: Array, rng: np.random.Generator | None = None) -> Array:
+        output = infer(self.learner, inputs | self.policy_inputs(mask, self._memory, rng))
         self._memory = self.decision(output).state
         return self.choose(output, mask)
+
+    def _sample(self, inputs: Tensors, mask: Array) -> Array:
+        return self._act(inputs, mask, self.rng)
+
+    def sampled_step(
+        self, policy: Callable[..., Tensor], mask: Tensor, state: Tensor, draws: Draws
+    ) -> tuple[Tensor, Tensor]:
+        noise = {"noise": self.distribution.drawn_noise(draws)}
+        return self.greedy_step(lambda **inputs: policy(**inputs | noise), mask, state)
 
     def greedy_step(
         self, policy: Callable[..., Tensor], mask: Tensor, state: Tensor

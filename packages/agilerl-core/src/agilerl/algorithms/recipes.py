@@ -17,6 +17,8 @@ from agilerl.envs.spaces import Space, flatten
 _FEW_NUMBERS, _MANY_NUMBERS = 10, 100
 """In an observation and an action together."""
 _USUAL_STEPS, _LONG_RUN = 300_000, 2_000_000
+_LEAST_ROLLOUT = 32
+"""Steps of each environment in a rollout."""
 _GRID = 16
 """Up to this side, an image is taken for a grid, in which every cell counts."""
 _NESTED = spaces.Dict, spaces.Tuple
@@ -92,6 +94,16 @@ def td3(problem: Problem) -> Recipe:
     return _continuous(problem, tau=0.02, expl_noise=0.2, pessimism=0.7, smooth_actor=True)
 
 
+def bc(problem: Problem) -> Recipe:
+    return Recipe(_shared(problem) | {"batch_size": 256}, network=_network(problem, 128))
+
+
+def offline_actor_critic(problem: Problem) -> Recipe:
+    values = {"batch_size": 256, "tau": 0.02, "lr_actor": 1e-3, "lr_critic": 1e-3}
+    network = _network(problem, 128, reads_actions=True)
+    return Recipe(_shared(problem) | values, {"lr_critic": (3e-4, 2e-3)}, network)
+
+
 def dqn(problem: Problem) -> Recipe:
     # Epsilon falls from 1 to 0.02 within the first fifth of the budget.
     decay = 0.02 ** (5 * problem.num_envs * problem.members / problem.steps)
@@ -123,6 +135,8 @@ def ppo(problem: Problem) -> Recipe:
     if problem.has_large_images:
         values |= {"learn_step": 1024, "update_epochs": 4, "ent_coef": 0.01}
         ranges.clear()
+    if (rollout := _LEAST_ROLLOUT * problem.num_envs // problem.members) > 2048:
+        values |= {"learn_step": rollout, "batch_size": rollout // 16}
     return Recipe(_shared(problem) | values, ranges, _network(problem, 64))
 
 

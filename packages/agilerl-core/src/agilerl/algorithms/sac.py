@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
@@ -26,7 +26,7 @@ from agilerl.batch import Batch, Observation
 from agilerl.engine.phase import Network, Phase, Policy
 from agilerl.envs.spaces import Array
 from agilerl.hpo.ranges import RLParameter, Wide
-from agilerl.networks.distributions import LOG_ROOT_TAU
+from agilerl.networks.distributions import LOG_ROOT_TAU, Draws
 from agilerl.networks.parameter import LearnedVector
 
 __all__ = ["SAC"]
@@ -117,6 +117,18 @@ class SAC(ContinuousAlgorithm):
     ) -> tuple[Tensor, Tensor]:
         actions = self.count_actions()
         return super().greedy_step(lambda: policy()[:, :actions].tanh(), mask, state)
+
+    def sampled_step(
+        self, policy: Callable[..., Tensor], mask: Tensor, state: Tensor, draws: Draws
+    ) -> tuple[Tensor, Tensor]:
+        mean, deviation = policy().unflatten(1, (2, -1)).unbind(1)
+        drawn = mean + deviation * draws.normal(self.count_actions())
+        return self.greedy_step(lambda: drawn, mask, state)
+
+    @classmethod
+    def network_roles(cls, hyperparameters: Mapping[str, object]) -> dict[str, str]:
+        own = {"actor": "means and spreads", "log_alpha": "the temperature"}
+        return super().network_roles(hyperparameters) | own
 
     def explore(
         self,

@@ -24,6 +24,10 @@ T = TypeVar("T")
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 _steps = click.option("--steps", metavar="N", help="Training steps, summed over the population.")
+_seconds = click.option("--seconds", metavar="S", help="A budget of wall-clock time, in all.")
+_fitness = click.option(
+    "--fitness", metavar="KEY", help="Judge by a key of the last info, or by `module:function`."
+)
 _target = click.option("--target", metavar="X", help="Stop once this score is confirmed.")
 _device = click.option("--device", metavar="D", help="auto, cpu, cuda or cuda:N.")
 _dataset = click.option(
@@ -101,6 +105,12 @@ def command() -> None:
 @click.argument("algorithm")
 @click.argument("task", required=False)
 @_steps
+@_seconds
+@click.option("--seeds", metavar="N", help="Independent runs, with one report of them all.")
+@_fitness
+@click.option("--eval-task", metavar="TASK", help="Judge on this task instead.")
+@click.option("--start-from", metavar="PATH", help="A run or a saved agent.")
+@click.option("--instances", metavar="N", help="The most environments that may exist at once.")
 @click.option("--population", metavar="N", help="1 is one agent. More imply a tournament.")
 @click.option("--seed", metavar="N", help="Drawn at random, and recorded, if left out.")
 @_target
@@ -147,6 +157,7 @@ def train(assignments: tuple[str, ...], **options: Any) -> None:
 @command.command(cls=_WithAlgorithmOptions)
 @click.argument("folder", metavar="DIR")
 @_steps
+@_seconds
 @_target
 @_device
 @_dataset
@@ -167,6 +178,7 @@ def resume(**options: Any) -> None:
 @click.option("--episodes", metavar="N", help="By default 100, or all of a table's rows.")
 @click.option("--seed", default="0", metavar="N", show_default=True)
 @click.option("--task", help="Another task than the run's own: an id, or `module:Class`.")
+@_fitness
 @click.option("--video", metavar="FILE", help="Film the first episode: .mp4, .webm or .gif.")
 @_json
 def evaluate(as_json: bool, **options: Any) -> None:
@@ -190,9 +202,11 @@ def report(folders: tuple[str, ...], out: str | None) -> None:
 
 @command.command(cls=_WithExporters)
 @click.argument("folder", metavar="DIR")
-def export(folder: str, **targets: str | None) -> None:
+@click.option("--sample", is_flag=True, help="Draw actions, as act(deterministic=False) does.")
+def export(folder: str, sample: bool, **targets: str | None) -> None:
     """Write a run's champion, or a saved agent, in a form that needs no agilerl."""
-    for path in _printing_to_stderr(lambda: agilerl.export(folder, **targets)):
+    paths = _printing_to_stderr(lambda: agilerl.export(folder, deterministic=not sample, **targets))
+    for path in paths:
         click.echo(f"Saved in {path}")
 
 
@@ -235,7 +249,11 @@ def _parts(parts: Mapping[str, float]) -> str:
 
 
 def _run(
-    work: Callable[..., "Run"], accelerate: bool, quiet: bool, as_json: bool, **options: object
+    work: Callable[..., "Run"],
+    accelerate: bool,
+    quiet: bool,
+    as_json: bool,
+    **options: object,
 ) -> None:
     from agilerl.distributed import Ranks
 
@@ -243,19 +261,36 @@ def _run(
     accelerator = _printing_to_stderr(library.Accelerator) if library else None
     run = _printing_to_stderr(lambda: work(**options, progress=not quiet, accelerator=accelerator))
     if Ranks(accelerator).is_main:
-        _show_run(run, as_json)
+        describe = _describe_seeds if run.runs else _describe
+        click.echo(_strict_json(_fields(run)) if as_json else describe(run))
 
 
-def _show_run(run: "Run", as_json: bool) -> None:
-    if as_json:
-        fields = {k: v for k, v in vars(run).items() if k not in ("best", "journal")}
-        click.echo(_strict_json(fields | {"out": str(run.out)}))
-        return
+def _fields(run: "Run") -> dict[str, object]:
+    fields = {name: value for name, value in vars(run).items() if name not in ("best", "journal")}
+    return fields | {"runs": list(map(_fields, run.runs))}
+
+
+def _describe(run: "Run") -> str:
     score, deviation = _rounded(run.score, run.score_std)
-    sentences = "\n".join(filter(None, [run.caveat, run.verdict]))
-    click.echo(
+    where = "held-out data" if run.caveat else "fresh episodes"
+    lines = [
         f"{'Solved' if run.solved else 'Finished'} after {run.steps:,} steps and "
-        f"{run.seconds:.0f} s.\nOn fresh episodes the champion scores {score} "
-        f"(deviation {deviation}){run.measure and f', as {run.measure}'}."
-        f"{_parts(run.parts)}\n{sentences}\nSaved in {run.out}"
+        f"{run.seconds:.0f} s.",
+        f"On {where} the champion scores {score} (deviation {deviation})"
+        f"{run.measure and f', as {run.measure}'}.{_parts(run.parts)}",
+        f"That is from only {run.score_episodes} of them." if run.score_episodes < 30 else "",
+        f"Faults of the simulator: {run.faults:,}." if run.faults else "",
+        run.caveat,
+        run.verdict,
+        f"Saved in {run.out}",
+    ]
+    return "\n".join(filter(None, lines))
+
+
+def _describe_seeds(whole: "Run") -> str:
+    values = whole.score, *(whole.interval or ()), *(run.score for run in whole.runs)
+    iqm, low, high, *scores = (_rounded(value, abs(whole.score))[0] for value in values)
+    return (
+        f"The champions of {len(scores)} seeds score {', '.join(scores)}.\nTheir interquartile "
+        f"mean is {iqm} (95% interval {low} to {high}).\nSaved in {whole.out}"
     )

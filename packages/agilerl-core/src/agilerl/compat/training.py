@@ -18,7 +18,8 @@ from agilerl.data.datasets import Context, read_dataset
 from agilerl.errors import UsageError, integer
 from agilerl.storage import PathLike
 from agilerl.training.evaluation import vec_env_for
-from agilerl.training.off_policy import OfflinePopulation, OffPolicyPopulation
+from agilerl.training.off_policy import OffPolicyPopulation
+from agilerl.training.offline import OfflinePopulation
 from agilerl.training.on_policy import OnPolicyPopulation
 
 _OffPolicy = TypeVar("_OffPolicy", bound=OffPolicyAlgorithm)

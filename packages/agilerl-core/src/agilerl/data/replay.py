@@ -102,6 +102,10 @@ class ReplayStorage:
     def next_obs(self, indices: Indices) -> Table:
         return self._links.next_obs(self._stored, indices)
 
+    def successors(self, indices: Indices) -> Indices:
+        """Each row's next one in its episode. It is negative where there is none."""
+        return self._links.successor.take(indices)
+
     def windows(
         self, indices: ArrayLike, n_step: ArrayLike, gamma: ArrayLike, all_columns: bool = False
     ) -> Table:

@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from agilerl.envs.checks import observation_writer
+from agilerl.envs.gymnasium_vec import row_of
 from agilerl.envs.make import Task
 from agilerl.envs.masks import flat_mask
 from agilerl.envs.spaces import Array, Space, flatten
@@ -128,6 +129,7 @@ class EnvPoolVecEnv(VecEnv):
             return np.zeros(0), np.zeros(0, bool), np.zeros(0, bool)
         obs, reward, terminated, truncated, info = self._pool.step(actions[indices], indices)
         self._read(obs, info)
+        self._info = info
         if self._camera and indices[0] == 0:
             self._camera.after_step()
         return reward.astype(float), terminated, terminated | truncated
@@ -135,6 +137,9 @@ class EnvPoolVecEnv(VecEnv):
     def autoreset(self, step: Step) -> None:
         if step.ended.any():
             self._read(*self._pool.reset(step.indices[step.ended].astype(np.int32)))
+
+    def info(self, index: int) -> Mapping[str, object]:
+        return row_of(self._info, self._info["env_id"].tolist().index(index))
 
     def _read(self, obs: object, info: Mapping[str, Array]) -> None:
         self._write(self.obs, info["env_id"], obs)

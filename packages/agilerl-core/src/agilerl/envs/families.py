@@ -28,6 +28,10 @@ _FAMILIES = (
     _ATARI,
     _Family("MinAtar/", "minatar.gym", "minatar", "register_envs"),
     _Family("MiniGrid-|BabyAI-", "minigrid", "minigrid"),
+    _Family("Fetch|Hand(Reach|Manip)|AdroitHand|(Point|Ant)Maze", "gymnasium_robotics", "robotics"),
+    _Family(
+        r"(highway|merge|roundabout|parking|intersection|racetrack)-", "highway_env", "highway"
+    ),
 )
 ATARI_FRAMES = gymnasium.spaces.Box(0, 255, (4, 84, 84), np.uint8)
 

@@ -21,6 +21,8 @@ from agilerl.envs.checks import (
     checked_step,
     observation_writer,
 )
+from agilerl.envs.faults import Handling
+from agilerl.envs.goals import goal_rewards
 from agilerl.envs.make import Task, close_all, refuse_repeats
 from agilerl.envs.masks import (
     NAMES,
@@ -46,10 +48,17 @@ Info = Mapping[str, Any]
 class SyncVecEnv(VecEnv):
     """Steps single environments one by one. That is faster than Gymnasium's `SyncVectorEnv`."""
 
-    def __init__(self, envs: Sequence[Env], swap_channels: bool = False) -> None:
+    def __init__(
+        self, envs: Sequence[Env], swap_channels: bool = False, task: Task | None = None
+    ) -> None:
+        """`task` is what made them, and makes another in the place of one that stays broken."""
         super().__init__(len(envs), EnvProperties.of(envs[0]), swap_channels)
         refuse_repeats(envs)
-        self.envs, observed = envs, envs[0].observation_space
+        self._task, self._handling = task, task.handling if task else Handling()
+        self.envs, observed = list(map(self._handling.wrap, envs)), envs[0].observation_space
+        self.infos: list[Info] = [{}] * len(envs)
+        self._strikes: dict[int, int] = {}
+        """By environment, the faults since it last ended an episode."""
         self._write = observation_writer(observed, swap_channels)
         self._precision = None if is_reopening() else Precision(observed)
         self._discrete = isinstance(self.action_space, spaces.Discrete)
@@ -60,8 +69,12 @@ class SyncVecEnv(VecEnv):
 
     def reset_simulator(self, indices: list[int], seeds: list[int]) -> None:
         for index, seed in zip(indices, seeds, strict=True):
-            env = self.envs[index]
-            obs, info = env.reset(seed=seed) if self._checked else checked_reset(env, seed)
+            try:
+                env = self._renewed(index) if self._strikes.get(index, 0) > 1 else self.envs[index]
+                obs, info = env.reset(seed=seed) if self._checked else checked_reset(env, seed)
+            except Exception as error:
+                self._fail(index, error, "reset")
+                continue
             self._write(self.obs, index, obs)
             if index not in self._mask_methods:
                 self._mask_methods[index] = mask_method(env, self.action_space)
@@ -71,17 +84,37 @@ class SyncVecEnv(VecEnv):
             if self._precision is not None:
                 self._watch_precision(obs, ended=False)
 
+    def _fail(self, index: int, error: Exception, method: str) -> None:
+        self.failures.append(([index], self._handling.cause_of(error, method)))
+        self._strikes[index] = self._strikes.get(index, 0) + 1
+
+    def _renewed(self, index: int) -> Env:
+        """A reset has not mended it."""
+        if self._task and not self._task.is_lent:
+            with contextlib.suppress(Exception):
+                self.envs[index].close()
+            self.envs[index] = self._handling.wrap(_made_again(self._task))
+            self._mask_methods.pop(index, None)
+            self._strikes[index] = 0
+        return self.envs[index]
+
     def step_simulator(self, indices: Array, actions: Array) -> Outcome:
         envs, rows, write, checked = self.envs, self.obs, self._write, self._checked
-        values = self._action_values(actions)
+        values, infos = self._action_values(actions), self.infos
         rewards: list[object] = []
         terminals, ends = np.zeros(len(indices), bool), np.zeros(len(indices), bool)
         for index in indices.tolist():
             env, action = envs[index], values[index]
-            obs, reward, terminated, truncated, info = (
-                env.step(action) if checked else checked_step(env, action)
-            )
+            try:
+                obs, reward, terminated, truncated, info = (
+                    env.step(action) if checked else checked_step(env, action)
+                )
+            except Exception as error:
+                self._fail(index, error, "step")
+                rewards.append(0)
+                continue
             write(rows, index, obs)
+            infos[index] = info
             if self._has_masks or (info and in_info(info)):
                 self._read_mask(index, obs, info, terminated)
             if self._precision is not None:
@@ -89,6 +122,7 @@ class SyncVecEnv(VecEnv):
             if terminated or truncated:
                 ends[len(rewards)] = True
                 terminals[len(rewards)] = bool(terminated and not info.get(OLD_TRUNCATION))
+                self._strikes.pop(index, None)
             rewards.append(reward.item() if type(reward) is np.ndarray else reward)
         self._checked = True
         return np.array(rewards, np.float64), terminals, ends
@@ -125,9 +159,23 @@ class SyncVecEnv(VecEnv):
                 )
         self.mask[index], self._has_masks = given, True
 
+    def info(self, index: int) -> Info:
+        return self.infos[index]
+
+    def goal_rewards(self, achieved: Array, desired: Array) -> Array | None:
+        return goal_rewards(self.envs[0], achieved, desired)
+
     def close(self) -> None:
         envs, self.envs = self.envs, []
-        close_all(envs)
+        close_all(() if self._task and self._task.is_lent else envs)
+
+
+def _made_again(task: Task) -> Any:
+    """It has been made before, so a failure is no fault of the user's settings."""
+    try:
+        return task.build(checked=False)
+    except UsageError as error:
+        raise error.__cause__ or error from None
 
 
 class GymnasiumVecEnv(VecEnv):
@@ -140,9 +188,17 @@ class GymnasiumVecEnv(VecEnv):
     independent = seeds_per_env = resumable = False
 
     def __init__(
-        self, env: VectorEnv, swap_channels: bool = False, properties: EnvProperties | None = None
+        self,
+        env: VectorEnv,
+        swap_channels: bool = False,
+        properties: EnvProperties | None = None,
+        task: Task | None = None,
     ) -> None:
         super().__init__(env.num_envs, properties or EnvProperties.of(env), swap_channels)
+        self._task, self._handling = task, task.handling if task else Handling()
+        self._strikes = 0  # faults since an episode last ended
+        self._info: Info = {}
+        self._ended = np.zeros(env.num_envs, bool)
         self._env, observed = env, env.single_observation_space
         self._write = observation_writer(observed, swap_channels)
         self._precision = None if is_reopening() else Precision(observed)
@@ -164,7 +220,17 @@ class GymnasiumVecEnv(VecEnv):
 
     def reset_simulator(self, indices: list[int], seeds: list[int]) -> None:
         self._running = np.arange(self.num_envs)
-        obs, info = self._env.reset(seed=seeds[0])  # one seed is all that every vector env takes
+        try:
+            if self._strikes > 1 and self._task and not self._task.is_lent:
+                with contextlib.suppress(Exception):
+                    self._handling.call(self._env.close)
+                self._env, self._strikes = _made_again(self._task), 0
+                vars(self).pop("_mask_method", None)
+            # One seed is all that every vector environment takes.
+            obs, info = self._handling.call(self._env.reset, **self._handling.seeding(seeds[0]))
+        except Exception as error:
+            self._fail(error, "reset")
+            return
         if tensor_devices := [leaf.device for leaf in flatten(obs).values() if _is_tensor(leaf)]:
             self._gives_tensors = True
             declared = any(hasattr(layer, "device") for layer in layers_of(self._env))
@@ -173,17 +239,30 @@ class GymnasiumVecEnv(VecEnv):
         self._has_masks = self._has_masks or bool(self._mask_key or self._mask_method)
         self._read(*self._received(obs, info))
 
+    def _fail(self, error: Exception, method: str) -> None:
+        self.failures.append((list(range(self.num_envs)), self._handling.cause_of(error, method)))
+        self._strikes += 1
+
     def stepping(self, active: Array) -> Array:
         return self._running
 
     def step_simulator(self, indices: Array, actions: Array) -> Outcome:
         values = vector_value(self.action_space, actions)
-        result = self._env.step(values if self._device is None else _to_torch(values, self._device))
+        given = values if self._device is None else _to_torch(values, self._device)
+        try:
+            result = self._handling.call(self._env.step, given)
+        except Exception as error:
+            self._fail(error, "step")
+            never = np.zeros(len(indices), bool)
+            return np.zeros(len(indices)), never, never
         obs, reward, terminated, truncated, info = (
             self._received(*result) if self._gives_tensors else result
         )
         terminated = np.asarray(terminated, bool)
         ended = np.logical_or(terminated, truncated)
+        self._info, self._ended = result[-1], ended
+        if self._strikes and ended.any():
+            self._strikes = 0
         if info and OLD_TRUNCATION in (final := info.get("final_info", info)):
             terminated = terminated & ~np.asarray(final[OLD_TRUNCATION], bool)
         self._read(obs, info)
@@ -214,7 +293,12 @@ class GymnasiumVecEnv(VecEnv):
         others = ~ended
         kept = self.obs[others], self.mask[others]
         reset_mask = ended.copy() if self._device is None else _to_torch(ended.copy(), self._device)
-        self._read(*self._received(*self._env.reset(options={"reset_mask": reset_mask})))
+        try:
+            result = self._handling.call(self._env.reset, options={"reset_mask": reset_mask})
+        except Exception as error:
+            self._fail(error, "reset")
+            return
+        self._read(*self._received(*result))
         self.obs[others], self.mask[others] = kept
 
     def _received(self, *result: Any) -> tuple[Any, ...]:
@@ -239,8 +323,31 @@ class GymnasiumVecEnv(VecEnv):
             return flat_mask(self.action_space, self._mask_method())
         return True
 
+    def info(self, index: int) -> Info:
+        is_final = self._mode is AutoresetMode.SAME_STEP and self._ended[index]
+        return row_of(self._info.get("final_info", self._info) if is_final else self._info, index)
+
+    def goal_rewards(self, achieved: Array, desired: Array) -> Array | None:
+        return goal_rewards(self._env, achieved, desired)
+
     def close(self) -> None:
-        self._env.close()
+        if not (self._task and self._task.is_lent):
+            self._env.close()
+
+
+def row_of(info: Info, index: int) -> Info:
+    """One environment's part of a vector environment's info. `_key` says which have `key`."""
+    row: dict[str, object] = {}
+    for key, value in info.items():
+        is_flag = isinstance(key, str) and key.startswith("_") and key[1:] in info
+        if is_flag or (f"_{key}" in info and not info[f"_{key}"][index]):
+            continue
+        if isinstance(value, Mapping):
+            row[key] = row_of(value, index)
+        else:
+            by_env = isinstance(value, list | tuple) or bool(getattr(value, "shape", ()))
+            row[key] = _to_numpy(value[index] if by_env else value)
+    return row
 
 
 def _is_tensor(value: object) -> TypeGuard["Tensor"]:

@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import gymnasium
+from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from agilerl.envs.families import quiet_loading, register_family, repeatable
+from agilerl.envs.faults import Handling
 from agilerl.envs.spaces import Env
 from agilerl.envs.wrappers import Bypass
 from agilerl.errors import MissingPluginError, UsageError
@@ -30,15 +32,29 @@ class Closable(Protocol):
     def close(self) -> None: ...
 
 
+class VectorOnlyError(UsageError):
+    """A single environment was wanted. The vector environment waits in `Task.vector_envs`."""
+
+
 @dataclass(eq=False)
 class Task:
-    """Makes a new environment at each call."""
+    """Makes a new environment at each call, unless its source is one that the user has lent."""
 
-    source: str | Callable[..., object]
+    source: str | Callable[..., object] | Env | VectorEnv
     config: dict[str, Any]
     wrappers: list[WrapperEntry]
     vectorization: str = "auto"
     bypass: Bypass | None = field(default_factory=lambda: None if is_reopening() else Bypass())
+    instances: int | None = None
+    """The most environments that may exist at once."""
+    num_envs: int = 16
+    """For an id that has only a vector environment."""
+    handling: Handling = field(default_factory=Handling)
+    vector_envs: list[VectorEnv] = field(default_factory=list)
+
+    @property
+    def is_lent(self) -> bool:
+        return isinstance(self.source, gymnasium.Env | VectorEnv)
 
     @property
     def id(self) -> str | None:
@@ -46,7 +62,13 @@ class Task:
 
     def __call__(self, *, checked: bool = True) -> Env:
         """Gymnasium's checks cost time at every step, and one environment of many can make them."""
-        env = self.build(checked)
+        env = self.vector_envs.pop() if self.vector_envs else self.build(checked)
+        if isinstance(env, VectorEnv):
+            self.vector_envs.append(env)
+            raise VectorOnlyError(
+                "The task makes a vector environment, which steps itself. Set "
+                'environment.vectorization to "sync".'
+            )
         if not isinstance(env, gymnasium.Env):
             raise UsageError(
                 f"The task made a {type(env).__name__}, not a gymnasium.Env."
@@ -62,8 +84,10 @@ class Task:
         env: object
         try:
             if isinstance(self.source, str):
-                made = make_registered(self.source, **self.config)
-                env = made if checked else _unchecked(made)
+                made = make_registered(self.source, self.num_envs, **self.config)
+                env = made if checked or isinstance(made, VectorEnv) else _unchecked(made)
+            elif isinstance(self.source, gymnasium.Env | VectorEnv):
+                env = self.source
             else:
                 env = self.source(**self.config)
             bypass = self.bypass or (lambda env: env)
@@ -81,18 +105,29 @@ class Task:
 
 
 def gymnasium_task(task: object, environment: Mapping[str, Any]) -> Task:
-    """`task` is an id, a factory, or None when the manifest gives an `entrypoint`."""
+    """`task` is an id, a factory, an environment, or None beside a manifest's `entrypoint`."""
     if entrypoint := environment.get("entrypoint"):
         task = resolve(entrypoint)
     elif isinstance(task, str) and ":" in task:
         task = _id_or_factory(task)
-    if not isinstance(task, str) and not callable(task):
+    if not isinstance(task, str | gymnasium.Env | VectorEnv) and not callable(task):
         raise UsageError(
-            "The task must be a Gymnasium id or a function that makes an environment, not "
-            f"{task!r}. A population needs several, so pass `lambda: make_my_env()`."
+            "The task must be a Gymnasium id, an environment or a function that makes one, not "
+            f"{task!r}."
         )
     config = dict(environment.get("config") or {})
-    return Task(task, config, wrappers_of(environment), environment.get("vectorization", "auto"))
+    result = Task(task, config, wrappers_of(environment), environment.get("vectorization", "auto"))
+    result.instances = environment.get("instances")
+    result.num_envs = environment.get("num_envs") or result.num_envs
+    result.handling = Handling(environment.get("seeded", True))
+    if result.is_lent:
+        if config or result.vectorization not in ("auto", "sync") or (result.instances or 1) > 1:
+            raise UsageError(
+                "An environment that is already made takes no config, vectorization or further "
+                "instances. For those, pass a function that makes one."
+            )
+        result.instances = 1
+    return result
 
 
 def _id_or_factory(path: str) -> str | Callable[..., object]:
@@ -119,7 +154,7 @@ def make_envs(task: Task, count: int, in_use: Sequence[Env] = ()) -> list[Env]:
             for space in (env.observation_space, env.action_space):  # it may sample from them
                 space.seed(random.getrandbits(31))
     except BaseException:
-        close_all(envs)
+        close_all(() if task.is_lent else envs)
         raise
     return envs
 
@@ -131,7 +166,7 @@ def refuse_repeats(envs: Iterable[Env], seen: set[int] | None = None) -> None:
         if id(env.unwrapped) in seen:
             raise UsageError(
                 "The task's function returns one environment again and again. It must make a new "
-                "one at each call."
+                "one at each call. If there is only one, pass that itself, or instances=1."
             )
         seen.add(id(env.unwrapped))
 
@@ -157,9 +192,13 @@ def register(name: str) -> None:
     register_family(name.rpartition(":")[2])
 
 
-def make_registered(name: str, /, **config: Any) -> Env:
+def make_registered(name: str, num_envs: int = 1, /, **config: Any) -> Any:
+    """An environment, or `num_envs` of them as a vector if the id has no other form."""
     register(name)
+    spec = gymnasium.registry.get(name.rpartition(":")[2])
     try:
+        if spec and spec.entry_point is None:
+            return gymnasium.make_vec(spec, config.pop("num_envs", num_envs), **config)
         with quiet_loading(name):
             return repeatable(gymnasium.make(name, **config))
     except gymnasium.error.DependencyNotInstalled as error:

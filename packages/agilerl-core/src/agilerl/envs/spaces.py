@@ -7,7 +7,7 @@ named by the prefix alone. A batch of nested values is a record array with a fie
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import gymnasium
 import numpy as np
@@ -29,6 +29,13 @@ _Leaves = list[tuple[list[str | int], object]]
 _MAX_DEPTH = 32
 
 # Nested values
+
+
+class HasSpaces(Protocol):
+    @property
+    def observation_space(self) -> Space: ...
+    @property
+    def action_space(self) -> Space: ...
 
 
 def flatten(value: object, prefix: str = "") -> dict[str, Any]:

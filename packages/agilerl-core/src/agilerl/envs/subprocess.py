@@ -1,49 +1,22 @@
-"""Environments in worker processes: the `VecEnv`, the pool, and the loop that a worker runs.
-
-`multiprocessing` would import the user's script again in each worker, so they are started directly.
-"""
+"""A `VecEnv` whose environments live in worker processes."""
 
 import contextlib
-import copy
+import dataclasses
 import functools
-import os
-import pickle
 import random
-import subprocess
-import sys
-import threading
-import time
-import traceback
-import warnings
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import ModuleType
-from typing import IO, Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
-import cloudpickle  # type: ignore[import-untyped]
-import gymnasium
 import numpy as np
-import psutil
-from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from agilerl.cores import cores
 from agilerl.envs.gymnasium_vec import SyncVecEnv
-from agilerl.envs.make import Closable, Task, close_all, make_envs
+from agilerl.envs.make import Task, close_all, make_envs
 from agilerl.envs.randomness import seed_globals
-from agilerl.envs.spaces import Array, Env, empty_actions
+from agilerl.envs.spaces import Array, empty_actions
 from agilerl.envs.vec import Outcome, VecEnv
+from agilerl.envs.workers import Failure, Workers, worker_count
 from agilerl.envs.wrappers import EnvProperties
-from agilerl.errors import RunError, UsageError, integer
 from agilerl.reopening import is_reopening, reopening
-
-_MOST_WORKERS = 16
-_SECONDS_TO_CLOSE = 5
-_IN_WORKER = "AGILERL_ENVIRONMENT_WORKER"
-"""An environment variable that is set in workers."""
-
-
-def worker_count(num_envs: int) -> int:
-    return min(num_envs, cores(), _MOST_WORKERS)
 
 
 class SubprocVecEnv(VecEnv):
@@ -55,8 +28,14 @@ class SubprocVecEnv(VecEnv):
     def __init__(self, task: Task, num_envs: int, share: bool = False) -> None:
         self._stride = shards = worker_count(num_envs)
         sizes = [len(range(shard, num_envs, shards)) for shard in range(shards)]
+        self._handling = task.handling
+        self._infos: dict[int, Mapping[str, object]] = {}
+        # A worker that hangs is killed from here.
+        remote = dataclasses.replace(
+            task, handling=dataclasses.replace(task.handling, timeout=None)
+        )
         makers = [
-            functools.partial(_Shard, task, size, random.getrandbits(31), is_reopening())
+            functools.partial(_Shard, remote, size, random.getrandbits(31), is_reopening())
             for size in sizes[share and shards > 1 :]
         ]
         self._own: _Shard | None = None
@@ -71,18 +50,33 @@ class SubprocVecEnv(VecEnv):
             self.close()
             raise
 
-    def _call(self, method: str, requests: Mapping[int, tuple[object, ...]]) -> list[list[bytes]]:
-        if self._own is None:
-            return self._workers.call(method, requests)
-        others, replies = [shard for shard in requests if shard], {}
+    def _call(self, method: str, requests: Mapping[int, tuple[object, ...]]) -> dict[int, Any]:
+        """The replies of the shards that have given one. The others' episodes are lost."""
+        first, replies = int(self._own is not None), dict[int, Any]()
 
         def meanwhile() -> None:
-            if 0 in requests:
+            if self._own and 0 in requests:
                 replies[0] = getattr(self._own, method)(*requests[0])
 
-        theirs = self._workers.call(method, {i - 1: requests[i] for i in others}, meanwhile)
-        replies |= zip(others, theirs, strict=True)
-        return [replies[shard] for shard in requests]
+        others = {shard - first: request for shard, request in requests.items() if shard >= first}
+        timeout, rows = self._handling.timeout, -(-self.num_envs // self._stride)
+        theirs = self._workers.call(
+            method, others, meanwhile, timeout and timeout * rows, self._handling.tolerant
+        )
+        for shard, reply in zip(others, theirs, strict=True):
+            if isinstance(reply, Failure):
+                held = range(shard + first, self.num_envs, self._stride)
+                self.failures.append((list(held), reply.cause))
+            else:
+                replies[shard + first] = reply
+        return replies
+
+    def _note(self, shard: int, notes: "_Notes") -> None:
+        failures, infos = notes
+        for indices, cause in failures:
+            self.failures.append(([shard + i * self._stride for i in indices], cause))
+        if infos:
+            self._infos |= {shard + i * self._stride: info for i, info in infos.items()}
 
     def _by_worker(self, indices: list[int]) -> dict[int, tuple[list[int], list[int]]]:
         """For each worker involved: its positions in `indices`, and its local indices for them."""
@@ -97,9 +91,9 @@ class SubprocVecEnv(VecEnv):
     def reset_simulator(self, indices: list[int], seeds: list[int]) -> None:
         shares = self._by_worker(indices)
         requests = {i: (local, [seeds[p] for p in at]) for i, (at, local) in shares.items()}
-        replies = self._call("reset", requests)
-        for (positions, _), reply in zip(shares.values(), replies, strict=True):
-            self._read(np.array([indices[position] for position in positions]), *reply)
+        for shard, (notes, obs, mask) in self._call("reset", requests).items():
+            self._note(shard, notes)
+            self._read(np.array([indices[position] for position in shares[shard][0]]), obs, mask)
 
     def step_simulator(self, indices: Array, actions: Array) -> Outcome:
         shares, size = self._by_worker(indices.tolist()), len(indices)
@@ -108,9 +102,9 @@ class SubprocVecEnv(VecEnv):
             for worker, (_, local) in shares.items()
         }
         outcome = np.zeros(size), np.zeros(size, bool), np.zeros(size, bool)
-        replies = self._call("step", requests)
-        for (positions, _), (obs, mask, *columns) in zip(shares.values(), replies, strict=True):
-            rows = np.array(positions)
+        for shard, (notes, obs, mask, *columns) in self._call("step", requests).items():
+            self._note(shard, notes)
+            rows = np.array(shares[shard][0])
             self._read(indices[rows], obs, mask)
             for column, data in zip(outcome, columns, strict=True):
                 column[rows] = np.frombuffer(data, column.dtype)
@@ -121,10 +115,22 @@ class SubprocVecEnv(VecEnv):
         if self.mask.size:
             self.mask[indices] = _from_bytes(mask, self.mask, len(indices))
 
+    def info(self, index: int) -> Mapping[str, object]:
+        return self._infos[index]
+
+    def goal_rewards(self, achieved: Array, desired: Array) -> Array | None:
+        if self._own:
+            return self._own.goal_rewards(achieved, desired)
+        return self._workers.call("goal_rewards", {0: (achieved, desired)})[0]
+
     def close(self) -> None:
         self._workers.close()
         if self._own:
             self._own.close()
+
+
+_Notes = tuple[list[tuple[list[int], str]], dict[int, Mapping[str, object]]]
+"""A shard's failures, and any infos, by its own indices."""
 
 
 class _Shard:
@@ -136,22 +142,27 @@ class _Shard:
         envs = make_envs(task, num_envs)
         with contextlib.ExitStack() as undo, reopening(reopened):
             undo.callback(close_all, envs)
-            self._envs = SyncVecEnv(envs)
+            self._envs = SyncVecEnv(envs, task=task)
             undo.pop_all()
+        self._sends_infos, self.goal_rewards = task.handling.sends_infos, self._envs.goal_rewards
         self._like_actions = empty_actions(self._envs.action_space, 0)
 
     def properties(self) -> EnvProperties:
         return EnvProperties.of(self._envs.envs[0])
 
-    def reset(self, indices: list[int], seeds: list[int]) -> list[bytes]:
+    def reset(self, indices: list[int], seeds: list[int]) -> list[_Notes | bytes]:
         self._envs.reset_simulator(indices, seeds)
-        return self._observed(np.array(indices))
+        return [self._notes([]), *self._observed(np.array(indices))]
 
-    def step(self, indices: list[int], data: bytes) -> list[bytes]:
+    def step(self, indices: list[int], data: bytes) -> list[_Notes | bytes]:
         rows = np.array(indices)
         actions = _from_bytes(data, self._like_actions, self._envs.num_envs)
         outcome = self._envs.step_simulator(rows, actions)
-        return self._observed(rows) + [column.tobytes() for column in outcome]
+        return [self._notes(indices), *self._observed(rows), *(x.tobytes() for x in outcome)]
+
+    def _notes(self, stepped: list[int]) -> _Notes:
+        failures, self._envs.failures = self._envs.failures, []
+        return failures, {i: self._envs.info(i) for i in stepped} if self._sends_infos else {}
 
     def _observed(self, indices: Array) -> list[bytes]:
         return [column.take(indices, 0).tobytes() for column in (self._envs.obs, self._envs.mask)]
@@ -162,311 +173,3 @@ class _Shard:
 
 def _from_bytes(data: bytes, like: Array, rows: int) -> Array:
     return np.ndarray((rows, *like.shape[1:]), like.dtype, data)
-
-
-# The pool
-
-
-class Workers:
-    """Each of `makers` is called once, in a worker, and the object that it returns stays there.
-
-    There is a process for each core, unless `processes` says otherwise. A failure in one, or its
-    death, is an error here that names the cause and closes them all. `advice` follows a death's.
-    """
-
-    def __init__(
-        self,
-        makers: Sequence[Callable[[], Closable]],
-        processes: int | None = None,
-        advice: str = "",
-    ) -> None:
-        if os.environ.get(_IN_WORKER):
-            raise UsageError(
-                "The module that defines the environment starts training when it is imported. "
-                'Put that under `if __name__ == "__main__":`.'
-            )
-        count = worker_count(len(makers)) if processes is None else integer("workers", processes)
-        (packed, specs), count = pack(*makers), min(count, len(makers))
-        self._advice, self._workers = advice, list[_Worker]()
-        self._stop = weakref.finalize(self, _stop, self._workers, os.getpid())
-        try:
-            self._workers.extend(_launch() for _ in range(count))
-            for worker in self._workers:
-                # Python's own start-up may have printed something.
-                while (line := worker.replies.readline()) and not line.endswith(_READY):
-                    pass
-                with contextlib.suppress(OSError):  # `_ask` reports a dead worker
-                    pickle.dump((list(map(str, sys.path)), os.getpid()), worker.requests)
-            numbered = list(enumerate(packed))
-            self._ask({i: ("make", dict(numbered[i::count]), specs) for i in range(count)})
-        except BaseException:
-            self.close()
-            raise
-
-    def call(
-        self,
-        method: str,
-        arguments: Mapping[int, tuple[object, ...]],
-        meanwhile: Callable[[], None] | None = None,
-    ) -> list[Any]:
-        """Call that method of the objects with these indices, and return the results in order.
-
-        `meanwhile` is called while the workers are busy.
-        """
-        shares: dict[int, dict[int, tuple[object, ...]]] = {}
-        for index, values in arguments.items():
-            shares.setdefault(index % len(self._workers), {})[index] = values
-        results = self._ask({i: ("call", method, share) for i, share in shares.items()}, meanwhile)
-        return [results[index] for index in arguments]
-
-    def close(self) -> None:
-        self._stop()
-
-    def _ask(
-        self,
-        requests: Mapping[int, tuple[object, ...]],
-        meanwhile: Callable[[], None] | None = None,
-    ) -> dict[int, object]:
-        """From requests by worker to results by object. The workers run at the same time."""
-        if not self._stop.alive:
-            raise RuntimeError("The worker processes of these environments have been closed.")
-        results: dict[int, object] = {}
-        i: int | None = None  # the worker that is being spoken to
-        try:
-            for i, request in requests.items():
-                _send(self._workers[i].requests, pickle.dumps(request, pickle.HIGHEST_PROTOCOL))
-            i = None
-            if meanwhile:
-                meanwhile()
-            for i in requests:
-                reply = _receive(self._workers[i].replies)
-                if isinstance(reply, Exception):
-                    raise reply
-                results |= reply
-        except BaseException as error:
-            # Replies may be left unread, so no later request could be trusted.
-            self.close()
-            if i is None or not isinstance(error, EOFError | OSError):
-                raise
-            code = self._workers[i].process.returncode
-            cause = f"was ended by signal {-code}" if code < 0 else f"exited with code {code}"
-            raise RunError(
-                f"A worker process that held environments {cause}. It may have crashed or run "
-                f"out of memory. {self._advice}".rstrip()
-            ) from None
-        return results
-
-
-class _Worker(NamedTuple):
-    process: subprocess.Popen[bytes]
-    requests: IO[bytes]
-    replies: IO[bytes]
-
-
-_READY = b"agilerl worker ready\n"
-# The pipes move to descriptors of their own first, so that nothing printed or read can touch them.
-_BOOTSTRAP = f"""
-import os, pickle, sys
-requests, replies = open(os.dup(0), "rb"), open(os.dup(1), "wb")
-os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-os.dup2(2 if sys.stderr else os.open(os.devnull, os.O_WRONLY), 1)
-replies.write({_READY!r})
-replies.flush()
-sys.path[:], parent = pickle.load(requests)
-from agilerl.envs.subprocess import serve
-serve(requests, replies, parent)
-"""
-
-
-def _launch() -> _Worker:
-    # In a process group of its own, a worker does not get the terminal's Ctrl-C.
-    process = subprocess.Popen(
-        [sys.executable, "-P", "-u", "-c", _BOOTSTRAP],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        env={**os.environ, _IN_WORKER: "1"},
-        start_new_session=os.name == "posix",
-        creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
-    )
-    assert process.stdin and process.stdout
-    return _Worker(process, process.stdin, process.stdout)
-
-
-def _stop(workers: list[_Worker], owner: int) -> None:
-    if os.getpid() != owner:  # a forked copy of the pool
-        return
-    for pipe in [pipe for worker in workers for pipe in (worker.requests, worker.replies)]:
-        with contextlib.suppress(OSError):
-            pipe.close()
-    deadline = time.monotonic() + _SECONDS_TO_CLOSE
-    for worker in workers:
-        try:
-            worker.process.wait(max(deadline - time.monotonic(), 0))
-        except subprocess.TimeoutExpired:
-            worker.process.kill()
-            worker.process.wait()
-
-
-def _send(pipe: IO[bytes], data: bytes) -> None:
-    pipe.write(len(data).to_bytes(8, "little") + data)
-    pipe.flush()
-
-
-def _receive(pipe: IO[bytes]) -> Any:
-    size = int.from_bytes(pipe.read(8), "little")
-    if not size or len(data := pipe.read(size)) < size:
-        raise EOFError
-    return pickle.loads(data)
-
-
-# Sending a task to another process
-
-
-def pack(*makers: Callable[[], object]) -> tuple[list[bytes], list[bytes]]:
-    """The pickled makers, for `unpack`, and Gymnasium's registry, for `register_all`."""
-    # An id that cannot be pickled is skipped, unless a maker or its argument is a task with it.
-    parts = (part for maker in makers for part in (maker, *getattr(maker, "args", ())))
-    needed = {part.id for part in parts if isinstance(part, Task)}
-    with _by_value() as local:
-        try:
-            packed = list(map(cloudpickle.dumps, makers))
-        except Exception as error:
-            raise UsageError(
-                f"The task cannot be sent to a worker process ({type(error).__name__}: {error}). "
-                'Make that object inside the function, or use no workers (vectorization "sync").'
-            ) from None
-        specs = []
-        for spec in gymnasium.registry.values():
-            try:
-                specs.append(cloudpickle.dumps(_portable(spec, local)))
-            except Exception as error:
-                if spec.id in needed:
-                    raise UsageError(
-                        f"{spec.id} cannot be sent to a worker process ({type(error).__name__}: "
-                        f'{error}). Use the vectorization "sync".'
-                    ) from None
-    return packed, specs
-
-
-def _portable(spec: EnvSpec, local: set[str]) -> EnvSpec:
-    spec = copy.copy(spec)
-    entry: object = spec.entry_point
-    vector = spec.vector_entry_point
-    if isinstance(entry, str) and entry.partition(":")[0] in local:
-        entry = load_env_creator(entry)
-    if callable(entry):
-        spec.entry_point = functools.partial(_call_pickled, cloudpickle.dumps(entry))
-    if not isinstance(vector, str) or vector.partition(":")[0] in local:
-        spec.vector_entry_point = None
-    return spec
-
-
-@contextlib.contextmanager
-def _by_value() -> Iterator[set[str]]:
-    """While this holds, the code of modules that a worker must not import is itself pickled."""
-    already = cloudpickle.list_registry_pickle_by_value()
-    local = [
-        m for name, m in list(sys.modules.items()) if name not in already and _is_local(name, m)
-    ]
-    for module in local:
-        cloudpickle.register_pickle_by_value(module)
-    try:
-        yield {"__main__", *(module.__name__ for module in local)}
-    finally:
-        for module in local:
-            cloudpickle.unregister_pickle_by_value(module)
-
-
-def _is_local(name: str, module: object) -> bool:
-    """A module that trains as it is imported, or one that was loaded from outside `sys.path`."""
-    if type(module) is not ModuleType or module.__name__ != name or name == "__main__":
-        return False
-    spec = vars(module).get("__spec__")
-    if name == "__mp_main__" or getattr(spec, "_initializing", False):  # a spawned child's script
-        return True
-    if spec is None or "." in name or not (spec.origin is None or spec.origin.endswith(".py")):
-        return False
-    finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
-    return not any(finder.find_spec(name, None) for finder in finders)
-
-
-def _call_pickled(creator: bytes, /, **options: object) -> Env:
-    """An entry point that is loaded only if its id is asked for."""
-    return _loaded(creator)(**options)
-
-
-_loaded = functools.cache(pickle.loads)
-
-
-def register_all(specs: list[bytes]) -> None:
-    # A module that registers ids does so again when it is imported here.
-    warnings.filterwarnings("ignore", ".*Overriding environment")
-    for spec in specs:
-        with contextlib.suppress(Exception):  # matters only if the task then asks for that id
-            found = pickle.loads(spec)
-            gymnasium.registry[found.id] = found
-
-
-def unpack(packed: bytes) -> Any:
-    try:
-        return pickle.loads(packed)
-    except Exception as error:
-        cause = f"{type(error).__name__}: {error}"
-        raise UsageError(f"A worker process could not load the task. {cause}") from None
-
-
-# Within a worker
-
-
-class _Server:
-    """Each method answers the request of its name, with a result for each object."""
-
-    def __init__(self) -> None:
-        self.objects: dict[int, Closable] = {}
-
-    def make(self, makers: dict[int, bytes], specs: list[bytes]) -> dict[int, object]:
-        register_all(specs)
-        self.objects |= {index: unpack(packed)() for index, packed in makers.items()}
-        return {}
-
-    def call(self, method: str, arguments: dict[int, tuple[object, ...]]) -> dict[int, object]:
-        return {i: getattr(self.objects[i], method)(*values) for i, values in arguments.items()}
-
-
-def serve(requests: IO[bytes], replies: IO[bytes], parent: int) -> None:
-    threading.Thread(target=_exit_with, args=[parent], daemon=True).start()
-    # On Linux, a worker that is woken must not push aside the parent, which has others to wake.
-    with contextlib.suppress(AttributeError, OSError):
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    if hasattr(os, "register_at_fork"):
-        # An environment's own child must not keep the pipe open after this process has died.
-        pipe, nowhere = replies.fileno(), os.open(os.devnull, os.O_WRONLY)
-        os.register_at_fork(after_in_child=lambda: os.dup2(nowhere, pipe))
-    server = _Server()
-    try:
-        while True:
-            name, *arguments = _receive(requests)
-            try:
-                # A reply may hold classes of the user's script, which arrived here by value.
-                reply = cloudpickle.dumps(getattr(server, name)(*arguments))
-            except UsageError as error:
-                reply = pickle.dumps(UsageError(str(error)))
-            except BaseException:
-                text = f"An environment failed in a worker process:\n{traceback.format_exc()}"
-                reply = pickle.dumps(RunError(text.rstrip()))
-            _send(replies, reply)
-    except (EOFError, OSError):  # the parent has closed the pipes
-        with contextlib.suppress(OSError):
-            replies.close()
-    finally:
-        close_all(server.objects.values())
-
-
-def _exit_with(parent: int) -> None:
-    """End with the parent, also from the middle of a step that never returns."""
-    with contextlib.suppress(psutil.NoSuchProcess):
-        process = psutil.Process(parent)
-        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(0.5)
-    time.sleep(1)  # a worker that is not stuck closes its environments meanwhile
-    os._exit(1)

@@ -2,12 +2,13 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from agilerl.envs.checks import RangeCheck
+from agilerl.envs.faults import Faults
 from agilerl.envs.masks import mask_width
 from agilerl.envs.players import PATH, Players, is_reserved
 from agilerl.envs.resume import ResumeLog
@@ -57,6 +58,11 @@ class Step(NamedTuple):
         return players.reward, players.terminated > 0, stopped
 
 
+def next_seed(seed: int) -> int:
+    """For an episode that takes the place of a lost one, whose seed might fail again."""
+    return int(np.random.default_rng(seed).integers(2**31))
+
+
 class VecEnv(ABC):
     """A caller resets it, and then repeats: act on `obs` and `mask`, `step`, and `reset_done`.
 
@@ -89,6 +95,13 @@ class VecEnv(ABC):
         """Whether a mask has forbidden an action since the caller last cleared this."""
         self.nonfinite_steps = 0
         """Steps within episodes whose observation held NaN or infinity."""
+        self.faults = Faults(0, num_envs)
+        """A run gives its own, which tolerates some."""
+        self.lost: list[int] = []
+        """Those whose episodes a fault has ended, in place of their last step. Reset them."""
+        self.failures: list[tuple[list[int], str]] = []
+        """Where a subclass adds the indices and the cause of each fault that it has caught."""
+        self._broken = set[int]()
         self._action_dtype = empty_actions(self.action_space, 0).dtype
         self._resume_log = ResumeLog(self.action_space, num_envs, per_episode=self.independent)
         self._range = None if is_reopening() else RangeCheck(self.observation_space) or None
@@ -122,6 +135,14 @@ class VecEnv(ABC):
     def autoreset(self, step: Step) -> None:  # noqa: B027
         """Unless `independent`: write the observations and masks that follow ended episodes."""
 
+    def info(self, index: int) -> Mapping[str, object]:
+        """What came with this environment's last step."""
+        raise UsageError(f"A {type(self).__name__} gives no infos.")
+
+    def goal_rewards(self, achieved: Array, desired: Array) -> Array | None:
+        """The simulator's `compute_reward` for each row, if it has one that works."""
+        return None
+
     # What a caller uses
 
     def reset(self, indices: Sequence[int], seeds: Sequence[int]) -> None:
@@ -133,7 +154,18 @@ class VecEnv(ABC):
             given, indices = dict(zip(indices, seeds, strict=False)), list(range(self.num_envs))
             seeds = [given.get(index, seeds[0] + index) for index in indices]
         self._resume_log.reset(indices, seeds)
+        self._broken.difference_update(indices)
         self.reset_simulator(indices, seeds)
+        if self.failures:
+            self._count_failures()
+            again = {i: seed for i, seed in zip(indices, seeds, strict=True) if i in self._broken}
+            self.reset(list(again), list(map(next_seed, again.values())))
+
+    def _count_failures(self) -> None:
+        failures, self.failures = self.failures, []
+        for indices, cause in failures:
+            self._broken.update(indices)
+            self.faults.add(cause)
 
     def reset_done(self, indices: Sequence[int], seeds: Sequence[int]) -> None:
         """Start new episodes where the last step ended one, unless the simulator has done so."""
@@ -146,7 +178,9 @@ class VecEnv(ABC):
         A vector-only simulator may step other environments than the active ones, so go by the
         result's `indices`.
         """
-        indices = self.stepping(active)
+        indices = wanted = self.stepping(active)
+        if self._broken:  # their worker died while it served others
+            indices = indices[~np.isin(indices, list(self._broken))]
         obs = self.obs.take(indices, 0)
         if self._range is not None:
             self._range.check(obs)
@@ -163,13 +197,25 @@ class VecEnv(ABC):
         next_obs, next_mask = self.obs.take(indices, 0), self.mask.take(indices, 0)
         action = actions.take(indices, 0)
         step = Step(indices, obs, action, reward, next_obs, next_mask, terminated, ended)
+        if self.failures or self._broken or self.lost:
+            step = self._without_lost(step, wanted)
         for name in self._float_leaves:
-            if 0 in np.isfinite(next_obs[name] if name else next_obs).tobytes():
+            if 0 in np.isfinite(step.next_obs[name] if name else step.next_obs).tobytes():
                 self._keep_last_finite(step)
                 break
-        if not self.independent:
+        if not self.independent and not self.lost:
             self.autoreset(step)
+            if self.failures:
+                step = self._without_lost(step, wanted)
         return step
+
+    def _without_lost(self, step: Step, wanted: Array) -> Step:
+        self._count_failures()
+        self.lost = sorted(
+            self._broken & set(wanted.tolist()) if self.independent else self._broken
+        )
+        kept = ~np.isin(step.indices, self.lost)
+        return Step(*(column[kept] for column in step))
 
     def _keep_last_finite(self, step: Step) -> None:
         """A reading of NaN or infinity keeps its last value, so that the step's reward counts."""
@@ -189,12 +235,15 @@ class VecEnv(ABC):
         """Zeros, in the form that `step` takes."""
         return empty_actions(self.action_space, rows)
 
-    def check_fits(self, observation_space: Space, action_space: Space) -> None:
-        """Refuse an agent that was built for other spaces."""
+    def fits(self, observation_space: Space, action_space: Space) -> bool:
+        """Whether an agent that was built for those spaces can act here."""
         # Dict spaces compare equal in any order, but the order decides which output means what.
         same_order = empty_actions(action_space, 0).dtype == self._action_dtype
         same_inputs = signature(observation_space) == signature(self.observation_space)
-        if not (same_inputs and same_order and action_space == self.action_space):
+        return same_inputs and same_order and action_space == self.action_space
+
+    def check_fits(self, observation_space: Space, action_space: Space) -> None:
+        if not self.fits(observation_space, action_space):
             raise UsageError(
                 f"The agent was built for observations {observation_space} and actions "
                 f"{action_space}, but the environment has {self.observation_space} and "
@@ -223,13 +272,13 @@ class VecEnv(ABC):
 
     def state_dict(self) -> State:
         if not self.resumable:
-            return {"seed": self._resume_log.seeds[0]}
+            return {"restart": list(self._resume_log.seeds)}
         return self._resume_log.state_dict() | {"obs": to_state(self.obs)}
 
     def load_state_dict(self, state: State) -> list[int]:
         """Replay the open episodes. Returns the indices that had to start new ones instead."""
-        if not self.resumable:
-            self.reset([0], [state["seed"]])
+        if not self.resumable or "restart" in state:
+            self.reset(range(self.num_envs), state.get("restart") or state["seeds"])
             return list(range(self.num_envs))
         replay, lost = self._resume_log.read(state), np.zeros(self.num_envs, bool)
         self.reset(replay.indices, replay.seeds)
@@ -237,6 +286,7 @@ class VecEnv(ABC):
             step = self.step(actions, active & ~lost)
             if self.independent:  # only open episodes were logged, so none may end
                 lost[step.indices] = step.ended
+            lost[self.lost] = True
         lost |= ~same_rows(self.obs, from_state(state["obs"], self.obs))
         if not lost.any():
             return []

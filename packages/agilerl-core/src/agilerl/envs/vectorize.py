@@ -17,12 +17,13 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from agilerl.envs.envpool import EnvPoolVecEnv, envpool_spec
 from agilerl.envs.gymnasium_vec import GymnasiumVecEnv, NativeVecEnv, NoNativeError, SyncVecEnv
-from agilerl.envs.make import EnvFactory, Task, as_task, close_all, make_envs
+from agilerl.envs.make import EnvFactory, Task, VectorOnlyError, as_task, close_all, make_envs
 from agilerl.envs.masks import mask_width
 from agilerl.envs.randomness import undisturbed
 from agilerl.envs.spaces import Array, Env, categories, empty_actions, flatten
-from agilerl.envs.subprocess import SubprocVecEnv, pack, worker_count
+from agilerl.envs.subprocess import SubprocVecEnv
 from agilerl.envs.vec import VecEnv
+from agilerl.envs.workers import pack, worker_count
 from agilerl.envs.wrappers import Bypass
 from agilerl.errors import UsageError, integer, refuse_unknown
 
@@ -38,7 +39,10 @@ _opened: weakref.WeakSet[SyncVecEnv] = weakref.WeakSet()
 
 
 def make_vec_env(task: EnvFactory, num_envs: int, kind: str, *, evaluation: bool = False) -> VecEnv:
-    """For `evaluation`, each environment takes a seed and can sit out a step."""
+    """For `evaluation`, each environment takes a seed and can sit out a step.
+
+    A task that makes a vector environment gives that, whatever its size.
+    """
     refuse_unknown("vectorization", [kind], KINDS)
     task, num_envs = as_task(task), integer("num_envs", num_envs)
     if kind == "subprocess" or (kind == "shared" and worker_count(num_envs) > 1):
@@ -47,11 +51,14 @@ def make_vec_env(task: EnvFactory, num_envs: int, kind: str, *, evaluation: bool
         return EnvPoolVecEnv(task, num_envs, announce=not evaluation)
     if kind == "native" and not evaluation:
         return NativeVecEnv(task, num_envs)
-    singles = make_envs(task, num_envs, in_use=[env for other in _opened for env in other.envs])
     try:
-        envs = SyncVecEnv(singles)
+        singles = make_envs(task, num_envs, [env for other in _opened for env in other.envs])
+    except VectorOnlyError:
+        return GymnasiumVecEnv(task.vector_envs.pop(), task=task)
+    try:
+        envs = SyncVecEnv(singles, task=task)
     except BaseException:
-        close_all(singles)
+        close_all(() if task.is_lent else singles)
         raise
     _opened.add(envs)
     return envs
@@ -85,8 +92,12 @@ def choose_vectorization(task: EnvFactory, wanted: str, num_envs: int, steps: in
     """
     refuse_unknown("vectorization", [wanted], ("auto", *KINDS))
     task, num_envs = as_task(task), integer("num_envs", num_envs)
+    if wanted == "auto" and task.handling.timeout and not (task.is_lent or task.instances):
+        return "subprocess"  # only a process can be ended from any kind of hang
+    if wanted == "auto" and (task.instances or not task.handling.seeded):
+        return "sync"
     if wanted == "auto":
-        with contextlib.suppress(NoNativeError):
+        with contextlib.suppress(NoNativeError, VectorOnlyError):
             if num_envs >= _FEWEST_NATIVE:
                 return choose_vectorization(task, "native", num_envs)
         return _by_trial(task, num_envs, steps)

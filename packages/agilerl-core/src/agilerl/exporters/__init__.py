@@ -1,10 +1,11 @@
 """`agilerl.export`, which hands an agent to the installed exporters."""
 
+import inspect
 import os
 from pathlib import Path
 from typing import Any
 
-from agilerl.errors import UsageError, refuse_unknown
+from agilerl.errors import UsageError, refuse_unknown, truth
 from agilerl.plugins.registry import agent_options, registry
 from agilerl.protocols import Algorithm
 from agilerl.storage import PathLike
@@ -14,11 +15,16 @@ _NETWORKS = ("actor_network", "critic_network", "encoder_cls")
 
 
 def export(
-    agent: Algorithm | PathLike, *, onnx: PathLike | None = None, **options: Any
+    agent: Algorithm | PathLike,
+    *,
+    onnx: PathLike | None = None,
+    deterministic: bool = True,
+    **options: Any,
 ) -> list[Path]:
     """Write an agent, or the one that `load` finds at a path, and return where.
 
     Each exporter's name is a keyword that takes a path. Any other keyword is for `load`.
+    Unless it is `deterministic`, the exported policy draws its actions.
     """
     forms = [entry.name for _, entry in registry().entries("exporter")]
     given = {key: value for key, value in {"onnx": onnx, **options}.items() if value is not None}
@@ -32,6 +38,10 @@ def export(
     if len(set(paths)) < len(paths):
         raise UsageError("Each export needs a path of its own, which is not the agent's either.")
     exporters = {form: registry().load("exporter", form) for form in targets}
+    drawing = {} if truth("deterministic", deterministic) else {"deterministic": False}
+    for form, exporter in exporters.items():
+        if not drawing.keys() <= inspect.signature(exporter).parameters.keys():
+            raise UsageError(f"The export {form} cannot be told to draw its actions.")
     if saved:
         agent = load(saved[0], **given)
     elif not hasattr(agent, "algo"):
@@ -39,7 +49,7 @@ def export(
     elif given:
         raise UsageError(f"{min(given)} is for loading, and this agent is already loaded.")
     for form, path in targets.items():
-        exporters[form](agent, path)
+        exporters[form](agent, path, **drawing)
     return list(targets.values())
 
 

@@ -1,4 +1,4 @@
-"""An agent's greedy policy as one module, and the check of a traced copy against it."""
+"""An agent's policy as one module, and the check of a traced copy against it."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +13,7 @@ from agilerl.algorithms.agent import RLAlgorithm
 from agilerl.engine.inference import run_policy
 from agilerl.envs.masks import key_in_space, mask_width
 from agilerl.envs.spaces import Array, flatten, nest, path_of
+from agilerl.networks.distributions import Draws
 
 MASK, STATE, NEXT_STATE = "action_mask", "state", "next_state"
 ROWS = 64
@@ -41,6 +42,7 @@ class GreedyPolicy(nn.Module):
         self.networks = nn.ModuleDict(networks).requires_grad_(False)
         self.scales: Tensor = nn.Buffer(learner.statistics()["observation_scales"])
         self.state_size = self.agent.state_size
+        self.deterministic = True
         recurrent = self.state_size > 0
         self.inputs = [*_leaf_names("obs", agent.observation_space), *[MASK] * masked]
         self.inputs += [STATE] * recurrent
@@ -59,7 +61,12 @@ class GreedyPolicy(nn.Module):
 
         rows = inputs[0].shape[0]
         mask = given[MASK] if MASK in given else _implied_mask(raw, agent, rows)
-        flat, state = agent.greedy_step(policy, mask, given.get(STATE, torch.zeros(rows, 0)))
+        state = given.get(STATE, torch.zeros(rows, 0))
+        if self.deterministic:
+            flat, state = agent.greedy_step(policy, mask, state)
+        else:
+            draws = Draws(lambda n: torch.rand(rows, n), lambda n: torch.randn(rows, n))
+            flat, state = agent.sampled_step(policy, mask, state, draws)
         return (*_to_env(flat, agent.action_space), state)[: len(self.outputs)]
 
 

@@ -28,7 +28,9 @@ _INSTEAD = "Use `agilerl.load` and the agent's `act`"
 _aten = torch.ops.aten
 
 
-def write(agent: Algorithm, path: PathLike, masked: bool = False) -> None:
+def write(
+    agent: Algorithm, path: PathLike, masked: bool = False, deterministic: bool = True
+) -> None:
     agent = _exportable(agent, masked)
     if agent.needs_mask and not masked:
         masked = True
@@ -43,12 +45,15 @@ def write(agent: Algorithm, path: PathLike, masked: bool = False) -> None:
         program = _trace(greedy, check.inputs)
         if fault := check.fault(program.module()):
             raise UsageError(fault)
+        if not deterministic:  # draws cannot be compared, but all else in the graph has been
+            greedy.deterministic = False
+            program = _trace(greedy, check.inputs)
         content = _translate(program, greedy)
     write_atomically(path, content)
 
 
-def write_masked(agent: Algorithm, path: PathLike) -> None:
-    write(agent, path, masked=True)
+def write_masked(agent: Algorithm, path: PathLike, deterministic: bool = True) -> None:
+    write(agent, path, True, deterministic)
 
 
 def _exportable(agent: Algorithm, masked: bool) -> RLAlgorithm:

@@ -1,7 +1,7 @@
 """From one generation to the next: asks a strategy, and builds the members that it proposes."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar, cast, get_args
 
 import numpy as np
@@ -13,6 +13,7 @@ from agilerl.hpo.strategies import History
 from agilerl.protocols import (
     DRAW_MUTATION,
     Algorithm,
+    Budget,
     Explains,
     Initializer,
     Proposal,
@@ -79,6 +80,18 @@ class Evolution:
         self._mutator, self._seed = mutator or Mutator(), seed
         self.state = StrategyState(strategy)
         self.starts_alone = isinstance(strategy, StartsAlone)
+        self._start: tuple[Budget, Callable[[int], Algorithm]] | None = None
+
+    def begin(self, budget: Budget, untrained: Callable[[int], Algorithm]) -> None:
+        """For a strategy that starts alone."""
+        if isinstance(self._strategy, StartsAlone):
+            self._start = budget, untrained
+            with self.state.setting_up():
+                self._strategy.begin(budget, untrained)
+
+    def replan(self, steps: int) -> None:
+        if self._start:
+            self.begin(replace(self._start[0], steps=steps), self._start[1])
 
     def initialize(self, members: Sequence[Algorithm]) -> None:
         if isinstance(self._strategy, Initializer):

@@ -58,6 +58,9 @@ class Leader:
     def verdict(self, history: History) -> str:
         return verdict(history, self._budget)
 
+    def _progress(self, history: History) -> Progress:
+        return Progress(history, self._budget.fitness_is_return)
+
     # Beginning a trial
 
     def _moves(self, history: History, leader: Algorithm) -> list[Move]:
@@ -86,7 +89,7 @@ class Leader:
         wait = 2 * 2**failures if past else max(_ALONE, self._own_heat)
         allowed = (_POOLED_COST if budget.pooled else _DIVIDED_COST) * budget.steps
         is_due = history[-1].generation - ended >= wait and sum(map(self._cost, past)) < allowed
-        return is_due and Progress(history).has_stalled(ended)
+        return is_due and self._progress(history).has_stalled(ended)
 
     @property
     def _heat(self) -> int:
@@ -108,7 +111,7 @@ class Leader:
         """Whether an untrained challenger could come near the leader by the first race."""
         if self._budget.pooled:
             return False
-        return 2 * self._own_heat >= Progress(history).generations_to_level()
+        return 2 * self._own_heat >= self._progress(history).generations_to_level()
 
     def _fresh(self, leader: Algorithm, index: int) -> Algorithm:
         agent, values = self._untrained(index), leader.hyperparameters()
@@ -129,7 +132,7 @@ class Leader:
             going_on = [max(going_on, key=lambda i: members[i].fitness)]
         elif leads := {i: lead.mean for i, member in enumerate(members) if (lead := member.lead)}:
             best = max(leads, key=leads.__getitem__)
-            worthwhile = _WORTHWHILE * Progress(history[: -len(rows)] or rows).gain
+            worthwhile = _WORTHWHILE * self._progress(history[: -len(rows)] or rows).gain
             going_on = _after_race(
                 trial.leads(members[best].index), worthwhile, best, self._budget.pooled
             )

@@ -16,7 +16,8 @@ _POINTS = 3
 class Progress:
     """Of each generation's first member."""
 
-    def __init__(self, history: Sequence[GenerationRecord]) -> None:
+    def __init__(self, history: Sequence[GenerationRecord], one_scale: bool = True) -> None:
+        """`one_scale` says that fitness is a return, like those of training."""
         self._now = history[-1].generation
         leaders = {row.generation: row.members[0] for row in history}
         self._fitness = {
@@ -26,7 +27,9 @@ class Progress:
         self._returns = {n: value for n, value in returns.items() if isinstance(value, float)}
         # Training episodes are the nearer to random play, unless they are too long to end early.
         firsts = [next(iter(curve.values())) for curve in (self._fitness, self._returns) if curve]
-        self._start = min(firsts, default=0.0)
+        self._start = self._returns_start = min(firsts, default=0.0)
+        if firsts and not one_scale:
+            self._start, self._returns_start = firsts[0], firsts[-1]
 
     @property
     def gain(self) -> float:
@@ -47,14 +50,17 @@ class Progress:
 
         They are read over the later two thirds of the run, and only `after` that generation.
         """
-        answers = {self._is_flat(curve, after) for curve in (self._fitness, self._returns)}
+        answers = {
+            self._is_flat(self._fitness, self._start, after),
+            self._is_flat(self._returns, self._returns_start, after),
+        }
         return True in answers and False not in answers
 
-    def _is_flat(self, curve: Mapping[int, float], after: int) -> bool | None:
+    def _is_flat(self, curve: Mapping[int, float], start: float, after: int) -> bool | None:
         points = [n for n in curve if n > after]
         points = points[-max(_POINTS, sum(n > self._now // 3 for n in points)) :]
         if len(points) < _POINTS:
             return None
         values = [curve[n] for n in points]
         slope, _ = statistics.linear_regression(list(map(math.log, points)), values)
-        return slope <= _STALLED * abs(statistics.fmean(values) - self._start)
+        return slope <= _STALLED * abs(statistics.fmean(values) - start)

@@ -1,9 +1,10 @@
 """Stores what a user's strategy remembers, as data."""
 
 import collections
+import contextlib
 import pickle
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import cast
 
 import numpy as np
@@ -31,7 +32,7 @@ class StrategyState:
 
     def __init__(self, rule: object) -> None:
         self._rule = rule
-        self._initial = {name: _fingerprint(value) for name, value in self._attributes().items()}
+        self._initial = self._fingerprints()
         if hasattr(rule, "state_dict") != hasattr(rule, "load_state_dict"):
             raise UsageError("A selection rule needs state_dict and load_state_dict, or neither.")
         try:
@@ -41,6 +42,16 @@ class StrategyState:
 
     def _attributes(self) -> dict[str, object]:
         return getattr(self._rule, "__dict__", {})
+
+    def _fingerprints(self) -> dict[str, bytes | None]:
+        return {name: _fingerprint(value) for name, value in self._attributes().items()}
+
+    @contextlib.contextmanager
+    def setting_up(self) -> Iterator[None]:
+        """What changes within this is no state, since a resumed run sets it up again."""
+        before = self._fingerprints()
+        yield
+        self._initial |= self._fingerprints().items() - before.items()
 
     def save(self) -> State:
         if hasattr(self._rule, "state_dict"):

@@ -6,8 +6,8 @@ number in the environment's own units. Noise comes in as an argument, and zero g
 
 import itertools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -24,6 +24,24 @@ NO_BOUNDS = 1e30
 _FORBIDDEN = -1e9
 """A masked logit. It is finite, so that entropy and gradients are too."""
 _UNUSED = torch.empty(0)
+
+
+class Draws(NamedTuple):
+    """Each gives [rows, width] random numbers for a width."""
+
+    uniform: Callable[[int], Tensor]
+    normal: Callable[[int], Tensor]
+
+    @classmethod
+    def of(cls, rng: np.random.Generator, rows: int) -> Self:
+        return cls(
+            lambda width: torch.from_numpy(rng.random((rows, width), np.float32)),
+            lambda width: torch.from_numpy(rng.standard_normal((rows, width), np.float32)),
+        )
+
+
+def _inner(uniform: Tensor) -> Tensor:
+    return uniform.clamp(1e-10, 1 - 1e-7)
 
 
 class DistributionInputs(NamedTuple):
@@ -58,6 +76,9 @@ class Categorical:
     def noise(self, rng: np.random.Generator, rows: int) -> Array:
         return rng.gumbel(size=(rows, self.outputs))
 
+    def drawn_noise(self, draws: Draws) -> Tensor:
+        return -(-_inner(draws.uniform(self.outputs)).log()).log()
+
     def sample(self, params: _Parameters, noise: Tensor) -> Tensor:
         # Even a network that has diverged chooses legally.
         logits = torch.where(params.output.isnan(), 0, params.output + noise).clamp(min=-1e38)
@@ -81,6 +102,10 @@ class Bernoulli:
 
     def noise(self, rng: np.random.Generator, rows: int) -> Array:
         return rng.logistic(size=(rows, self.outputs))
+
+    def drawn_noise(self, draws: Draws) -> Tensor:
+        uniform = _inner(draws.uniform(self.outputs))
+        return (uniform / (1 - uniform)).log()
 
     def sample(self, params: _Parameters, noise: Tensor) -> Tensor:
         return (params.mask & (params.output + noise > 0)).float()
@@ -115,6 +140,9 @@ class ClippedGaussian:
 
     def noise(self, rng: np.random.Generator, rows: int) -> Array:
         return rng.standard_normal((rows, self.outputs))
+
+    def drawn_noise(self, draws: Draws) -> Tensor:
+        return draws.normal(self.outputs)
 
     def sample(self, params: _Parameters, noise: Tensor) -> Tensor:
         low, high, centre, half = noise.new_tensor(self._table)
@@ -160,6 +188,10 @@ class Distribution:
 
     def noise(self, rng: np.random.Generator, rows: int) -> Array:
         return np.concatenate([f.noise(rng, rows) for f in self._factors], 1, dtype=np.float32)
+
+    def drawn_noise(self, draws: Draws) -> Tensor:
+        """`noise` on tensors alone."""
+        return torch.cat([factor.drawn_noise(draws) for factor in self._factors], 1)
 
     def _by_factor(
         self, inputs: DistributionInputs, x: Tensor, size: str

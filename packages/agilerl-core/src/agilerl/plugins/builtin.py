@@ -13,18 +13,33 @@ def agilerl_algorithms() -> list[AlgorithmEntry]:
         summary: str,
         aliases: tuple[str, ...] = (),
         population: str = AlgorithmEntry.population,
+        for_box_actions: str = "",
     ) -> AlgorithmEntry:
-        target = f"agilerl.algorithms.{module}:{name}"
-        return AlgorithmEntry(name, target, summary=summary, aliases=aliases, population=population)
+        return AlgorithmEntry(
+            name,
+            f"agilerl.algorithms.{module}:{name}",
+            summary=summary,
+            aliases=aliases,
+            population=population,
+            for_box_actions=for_box_actions,
+        )
 
     return [
         entry("DQN", "dqn", "Double deep Q-learning with n-step returns and action masks"),
         entry("RainbowDQN", "dqn_rainbow", "Distributional, noisy DQN", aliases=("Rainbow",)),
-        entry("CQN", "cqn", "Conservative Q-learning from a dataset", aliases=("CQL",)),
+        entry(
+            *("CQN", "cqn", "Conservative Q-learning from a dataset"),
+            aliases=("CQL",),
+            for_box_actions="ContinuousCQL",
+        ),
         entry("DDPG", "ddpg", "Deterministic policy gradients for Box actions"),
         entry("TD3", "td3", "DDPG with twin critics and a smoothed target"),
         entry("SAC", "sac", "Soft actor-critic for Box actions"),
         entry("PPO", "ppo", "Proximal policy optimisation for any actions", population=ON_POLICY),
+        entry("BC", "bc", "Behaviour cloning from a dataset"),
+        entry("TD3BC", "td3_bc", "TD3 that keeps near a dataset's actions", aliases=("TD3+BC",)),
+        entry("IQL", "iql", "Implicit Q-learning from a dataset, for Box actions"),
+        entry("ContinuousCQL", "continuous_cql", "Conservative Q-learning for Box actions"),
     ]
 
 

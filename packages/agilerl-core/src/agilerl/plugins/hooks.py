@@ -64,6 +64,8 @@ class AlgorithmEntry(Entry):
     """`module:attribute` of a `Population` class. The default trains any `OffPolicyAlgorithm`."""
     task_loader: str = "gymnasium"
     options: tuple[Option, ...] = ()
+    for_box_actions: str = ""
+    """The algorithm that a run trains in its place if actions are a Box."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -133,7 +133,7 @@ class ConsoleReporter(logging.Handler):
             self._start = event
             self._print(
                 f"{event['algorithm']} on {event['task']}: population {event['population']}, "
-                f"up to {event['budget']:,} steps."
+                f"{_budget(event)}."
                 + (f" A score is {event['measure']}." if "measure" in event else "")
             )
             self._live = self._start_live()
@@ -164,6 +164,12 @@ class ConsoleReporter(logging.Handler):
 
     def _print(self, message: str) -> None:
         self._console.print(Text(message), soft_wrap=True)
+
+
+def _budget(start: StartRow) -> str:
+    if seconds := start["settings"].get("training", {}).get("seconds"):
+        return f"for {seconds:,g} s, or about {start['budget']:,} steps"
+    return f"up to {start['budget']:,} steps"
 
 
 def _line(text: str, style: str = "") -> Text:

@@ -21,7 +21,10 @@ _HEADING = """\
 # Replay it with: agilerl train schedule.yaml
 """
 _OF_THE_SEARCH = ("mutation", "tournament_selection", "reporters", "plugins", "schedule")
-_OF_THE_RUN = ("target_score", "selection", "device", "engine", "threads", "workers", *FOR_WORKERS)
+_OF_THE_RUN = (
+    *("target_score", "selection", "seconds", "estimated_steps"),
+    *("device", "engine", "threads", "workers", *FOR_WORKERS),
+)
 
 
 class _Ancestor(NamedTuple):

@@ -9,7 +9,7 @@ import os
 import re
 import shlex
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Concatenate, ParamSpec, Self, TypeVar
 
@@ -53,6 +53,9 @@ class RunFolder:
         self.journal = Journal(self.path / "journal.jsonl")
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.best = self.path / "best" / "agent.safetensors"
+        self.start = self.path / "start.safetensors"
+        self.seeds = self.path / "seeds.json"
+        """Only in a folder that holds a run for each of several seeds."""
         self.report = self.path / "report.html"
         self.schedule = self.path / "schedule.yaml"
 
@@ -86,7 +89,13 @@ class RunFolder:
 
     @_on_main
     def refuse_if_taken(self) -> None:
-        parts = (self.config, self.journal.path, self.checkpoints.path, self.best.parent)
+        parts = (
+            self.config,
+            self.journal.path,
+            self.checkpoints.path,
+            self.best.parent,
+            self.seeds,
+        )
         if any(part.exists() for part in parts):
             raise UsageError(
                 f"{self.path} already holds a run. Choose another folder, or go on with: "
@@ -100,6 +109,28 @@ class RunFolder:
             storage.write_atomically(self.config, text.encode(), holds_secrets(manifest.data()))
         except yaml.YAMLError as error:
             raise UsageError(f"A setting must be plain data, not {error.args[-1]!r}.") from None
+
+    @_on_main
+    def write_seeds(self, seeds: Iterable[int]) -> None:
+        storage.write_atomically(self.seeds, json.dumps(list(seeds)).encode())
+
+    def by_seed(self) -> dict[int, Path]:
+        """The folders of its runs, if it holds several. Some may not have begun."""
+        if not os.path.isfile(self.seeds):  # noqa: PTH113, as Path raises for a long name
+            return {}
+        with storage.interpreting(self.seeds):
+            seeds = list(map(int, json.loads(self.seeds.read_bytes())))
+        return {seed: self.path / f"seed-{seed}" for seed in seeds}
+
+    def refuse_several(self) -> None:
+        if paths := self.by_seed().values():
+            first = next(iter(paths))
+            raise UsageError(f"{self.path} holds a run for each seed. Name one, such as {first}.")
+
+    @_on_main
+    def save_start(self, agent: State) -> None:
+        """A resumed run needs the agent that it started from, whose own file may be gone."""
+        storage.save(self.start, "agent", agent, private=True)
 
     def read_manifest(self) -> Manifest:
         if not self.config.is_file():

@@ -48,6 +48,8 @@ class Totals(TypedDict):
     evaluation_steps: int
     updates: int
     seconds: float
+    faults: NotRequired[int]
+    """Crashes and hangs of the simulator, if there have been any."""
 
 
 class StartRow(TypedDict):
@@ -75,6 +77,7 @@ class ResultRow(Totals):
     event: Literal["result"]
     score: float
     score_std: float
+    score_episodes: NotRequired[int]
     solved: bool
     generations: int
     seed: int

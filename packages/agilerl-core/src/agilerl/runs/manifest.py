@@ -60,6 +60,7 @@ Count = Annotated[int, _whole(1)]
 Natural = Annotated[int, _whole(0, 2**64)]
 Number = Annotated[float, BeforeValidator(lambda value: number("it", value))]
 Share = Annotated[float, BeforeValidator(lambda value: number("it", value, 0, 1))]
+Seconds = Annotated[float, BeforeValidator(lambda value: number("it", value, 0.001, 1e9))]
 Word = Annotated[str, BeforeValidator(lambda value: str(value).strip().lower())]
 Settings = Annotated[dict[str, object], BeforeValidator(plain_keys)]
 
@@ -77,23 +78,41 @@ class _Section(pydantic.BaseModel):
         return given
 
 
-class Environment(_Section):
-    name: Annotated[str, BeforeValidator(lambda value: str(value).strip())]
+class TaskSettings(_Section):
+    name: Annotated[str, BeforeValidator(lambda value: str(value).strip())] = ""
+    config: Annotated[dict[str, object], BeforeValidator(_numbers)] = {}
+    entrypoint: str | None = None
+    wrappers: Annotated[list[object], BeforeValidator(_numbers)] = []
+
+
+def _task_settings(value: object) -> object:
+    return {"name": value} if isinstance(value, str) else value
+
+
+class Environment(TaskSettings):
     num_envs: Annotated[int, _whole(1, 65_536)] | None = None
     vectorization: Word = "auto"
     dataset: str | None = None
-    config: Annotated[dict[str, object], BeforeValidator(_numbers)] = {}
-    entrypoint: str | None = None
     folder: str | None = None
-    wrappers: Annotated[list[object], BeforeValidator(_numbers)] = []
+    eval_task: Annotated[TaskSettings, BeforeValidator(_task_settings)] | None = None
+    instances: Annotated[int, _whole(1, 65_536)] | None = None
+    seeded: bool | None = None
+    timeout: Seconds | None = None
+    max_fault_rate: Share | None = None
 
 
 class Training(_Section):
     steps: Count | None = None
     max_steps: Count | None = None
+    seconds: Seconds | None = None
+    estimated_steps: Count | None = None
     evo_steps: Count | None = None
     pop_size: Annotated[int, _whole(1, 4096)] = 8
     target_score: Number | None = None
+    fitness: Annotated[str, BeforeValidator(lambda value: str(value).strip())] | None = None
+    start_from: str | None = None
+    hindsight: Annotated[Share, BeforeValidator(lambda v: 0 if v is False else v)] | None = None
+    held_out: Annotated[float, BeforeValidator(lambda v: number("it", v, 0.01, 0.9))] | None = None
     eval_steps: Count | None = None
     eval_loop: Count | None = None
     eval_episodes: Count | None = None
@@ -105,6 +124,7 @@ class Training(_Section):
     eps_end: Number | None = None
     eps_decay: Number | None = None
     seed: Natural | None = None
+    seeds: Annotated[int, _whole(2, 1000)] | None = None
     selection: str | None = None
     device: Word = "auto"
     engine: Word = "auto"
@@ -119,6 +139,8 @@ class Training(_Section):
         for one, other in ALTERNATIVES:
             if getattr(self, one) and getattr(self, other):
                 raise UsageError(f"Give {one} or {other}, not both.")
+        if self.estimated_steps and not self.seconds:
+            raise UsageError("estimated_steps has no meaning without seconds.")
         return self
 
     @pydantic.model_validator(mode="after")
@@ -131,6 +153,11 @@ class Training(_Section):
             if getattr(self, name) is not None:
                 raise UsageError(f"{name} has no meaning without workers.")
         return self
+
+    @property
+    def planned_steps(self) -> int:
+        """Once the defaults are filled in: the steps for which schedules are made."""
+        return min(filter(None, (self.steps, self.estimated_steps)))
 
     @property
     def on_workers(self) -> bool:
@@ -177,7 +204,7 @@ class Manifest(_Section):
     format: Count = FORMAT
     """The format that the run began in. A resumed run keeps that release's behaviour."""
     algorithm: Settings
-    environment: Environment
+    environment: Environment = Field(default_factory=Environment)
     training: Training = Field(default_factory=Training)
     network: Settings = {}
     mutation: Mutation = Field(default_factory=Mutation)
@@ -265,7 +292,8 @@ def override(
             if keys[0] in pair:
                 level.pop(pair[pair[0] == keys[0]], None)
         for key in keys[:-1]:
-            level[key] = dict(_mapping(level.get(key), path))
+            given = _task_settings(level.get(key)) if key == "eval_task" else level.get(key)
+            level[key] = dict(_mapping(given, path))
             level = level[key]
         level[keys[-1]] = value
     if str(changes.get("training.workers")).strip() == "0":

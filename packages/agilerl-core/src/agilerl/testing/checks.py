@@ -23,9 +23,9 @@ from agilerl.protocols import Algorithm, Mutation, MutationSettings, Trainable
 from agilerl.runs.folder import RunFolder
 from agilerl.testing.probe import Probe
 from agilerl.training import api
+from agilerl.training.building import build
 from agilerl.training.config import Config, Keywords
 from agilerl.training.populations import EnginePopulation, EpisodicPopulation
-from agilerl.training.run import build
 
 _OBSERVATIONS = spaces.Box(-1, 1, (3,))
 _ACTIONS = spaces.Discrete(3, start=1), spaces.Box(1, 5, (2,))

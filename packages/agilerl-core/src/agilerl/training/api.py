@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,8 +14,10 @@ from agilerl.protocols import Algorithm, Reporter, Selection, Strategy
 from agilerl.report.guard import as_reporters
 from agilerl.runs.folder import RunFolder
 from agilerl.runs.history import flat_rows
+from agilerl.runs.manifest import Manifest
 from agilerl.storage import DamagedFileError, PathLike, interpreting
 from agilerl.training.assessment import Assessment, Evaluation
+from agilerl.training.clock import counting
 from agilerl.training.config import (
     Config,
     Keywords,
@@ -27,7 +28,11 @@ from agilerl.training.config import (
     with_objects,
     with_options,
 )
+from agilerl.training.fitness import Trajectory
 from agilerl.training.run import Run, resume_run, start_run
+from agilerl.training.seeds import resume_seeds, start_seeds
+from agilerl.training.starting import agent_file
+from agilerl.training.tasks import evaluation_section, look_in
 
 Callback = Callable[[Mapping[str, Any]], object] | Reporter
 
@@ -37,8 +42,14 @@ def train(
     task: object = None,
     *,
     steps: int | None = None,
+    seconds: float | None = None,
     population: int | None = None,
     seed: int | None = None,
+    seeds: int | None = None,
+    fitness: str | Callable[[Trajectory], object] | None = None,
+    eval_task: object = None,
+    start_from: object = None,
+    instances: int | None = None,
     target: float | None = None,
     out: PathLike | None = None,
     device: str | torch.device | None = None,
@@ -62,9 +73,12 @@ def train(
 
     `algorithm` is a name or a manifest's path, and `task` is an id or a factory. `steps` are summed
     over the population, by default a leader and its challengers.
-    In `hyperparameters`, a value fixes one and
-    a `(min, max)` pair searches it. `settings` reaches any key of a manifest by its dotted path, as
-    in `{"training.evo_steps": 500}`. With a `dataset`, steps are updates and the task only scores.
+    `seconds` is a budget of wall-clock time. `seeds` is a number of independent runs.
+    `fitness`, a key of an episode's last info or a function, and `eval_task` judge the members.
+    `start_from` is a run or an agent. `instances` is the most environments that may exist at once.
+    In `hyperparameters`, a value fixes one and a `(min, max)` pair searches it. `settings` reaches
+    any key of a manifest by its dotted path, as in `{"training.evo_steps": 500}`.
+    With a `dataset`, steps are updates and the task only scores.
     `selection` is a name, a `Strategy` or a `Selection`.
     `workers` share the members, on this machine or on the Ray cluster at the address `ray`.
     With an `accelerator`, every launched process makes this call. `reporters` are names, such as
@@ -74,6 +88,12 @@ def train(
     keywords = Keywords(
         task=task,
         steps=steps,
+        seconds=seconds,
+        seeds=seeds,
+        fitness=fitness,
+        eval_task=eval_task,
+        start_from=start_from,
+        instances=instances,
         population=population,
         seed=seed,
         target=target,
@@ -93,16 +113,23 @@ def train(
         accelerator=accelerator,
         options=options,
     )
-    return start_run(Config.parse(algorithm, keywords), out, progress, as_reporters(callback))
+    with counting():
+        config, callbacks = Config.parse(algorithm, keywords), as_reporters(callback)
+        if config.manifest.training.seeds:
+            return start_seeds(algorithm, keywords, config, out, progress, callbacks)
+        return start_run(algorithm, keywords, out, progress, callbacks, config)
 
 
 def resume(
     folder: PathLike,
     *,
     steps: int | None = None,
+    seconds: float | None = None,
     target: float | None = None,
     device: str | torch.device | None = None,
     task: object = None,
+    eval_task: object = None,
+    fitness: Callable[[Trajectory], object] | None = None,
     actor_network: nn.Module | None = None,
     selection: Strategy | Selection | None = None,
     progress: bool = True,
@@ -116,7 +143,7 @@ def resume(
     callback: Callback | Sequence[Callback] | None = None,
     **options: object,
 ) -> Run:
-    """Go on from the last checkpoint, exactly. `steps` is the new total.
+    """Go on from the last checkpoint, exactly. `steps` or `seconds` is the new total.
 
     Whatever was given as a Python object is passed again, and so is a file that has moved. With
     another number of `workers`, or with 0, the run goes on just as well, but not in the same way.
@@ -124,6 +151,9 @@ def resume(
     keywords = Keywords(
         task=task,
         steps=steps,
+        seconds=seconds,
+        eval_task=eval_task,
+        fitness=fitness,
         target=target,
         device=device,
         selection=selection,
@@ -137,8 +167,10 @@ def resume(
         accelerator=accelerator,
         options=options,
     )
-    config = Config.parse_resumed(RunFolder(folder).manifest_to_resume(), keywords)
-    return resume_run(config, folder, progress, as_reporters(callback))
+    with counting():
+        if RunFolder(folder).by_seed():
+            return resume_seeds(RunFolder(folder), keywords, progress, as_reporters(callback))
+        return resume_run(folder, keywords, progress, as_reporters(callback))
 
 
 def load(
@@ -151,12 +183,7 @@ def load(
     **options: object,
 ) -> Any:
     """A run folder's champion, or one saved agent. No code from the file is run."""
-    path = Path(path).expanduser()
-    if path.is_dir():
-        run = RunFolder(path)
-        path = next((p for p in (run.best, path / run.best.name) if p.exists()), run.best)
-        if run.config.exists() and not path.exists():
-            raise UsageError(f"{run.path} has no champion yet. Go on with: {run.resume_command}")
+    path = agent_file(path)
     objects = objects_among(
         actor_network=actor_network, critic_network=critic_network, encoder_cls=encoder_cls
     )
@@ -186,6 +213,7 @@ def evaluate(
     seed: int = 0,
     max_steps: int | None = None,
     video: PathLike | None = None,
+    fitness: str | Callable[[Trajectory], object] | None = None,
     **options: object,
 ) -> Evaluation:
     """Play greedy episodes on a task or an environment. `max_steps` cuts each one short.
@@ -197,7 +225,7 @@ def evaluate(
     declared = {k: v for k, v in declared_options(agent.algo).items() if not v.for_agents}
     options = accepted_options(agent.algo, options, declared)
     environment = with_objects({}, declared.values(), options).get("environment", {})
-    return Assessment(agent, task, episodes, seed, max_steps).run(environment, video)
+    return Assessment(agent, task, episodes, seed, max_steps, fitness).run(environment, video)
 
 
 def evaluate_run(
@@ -206,6 +234,7 @@ def evaluate_run(
     episodes: int | None,
     seed: int,
     video: PathLike | None = None,
+    fitness: str | None = None,
     **options: Any,
 ) -> Evaluation:
     """`agilerl eval`: the champion on `task`, or on the run's environment with its wrappers."""
@@ -213,19 +242,40 @@ def evaluate_run(
     agent = load(folder, **{name: options.pop(name) for name in for_agents & options.keys()})
     manifest = run.read_manifest() if run.config.exists() else None
     declared = declared_options(agent.algo)
+    if manifest and fitness is None:
+        if "fitness" in manifest.objects:
+            raise UsageError(
+                f"{folder} does not name its fitness as data. Give --fitness, as `module:function`."
+            )
+        fitness = manifest.training.fitness
+    if manifest:
+        look_in(manifest.environment.folder)
     if task is not None:
         for name, option in declared.items():
             if option.lasting and options.get(name) is None and manifest:
                 *sections, key = option.path.split(".")
                 level = functools.reduce(lambda d, s: d.get(s, {}), sections, manifest.data())
                 options[name] = level.get(key)
-        return evaluate(agent, task, episodes=episodes, seed=seed, video=video, **options)
-    if manifest is None or "task" in manifest.objects:
+        return evaluate(
+            agent, task, episodes=episodes, seed=seed, video=video, fitness=fitness, **options
+        )
+    if manifest is None or not _names_its_task(manifest):
         cause = "does not name its task as data" if manifest else "is a saved agent, with no task"
         raise UsageError(f"{folder} {cause}. Give one with --task, as an id or `module:Class`.")
     manifest, _ = with_options(manifest, options)
     if needed := manifest.objects.keys() & declared.keys() - for_agents:
         name = min(needed)
         raise UsageError(f"{folder} does not name its {name} as data. Give one with --{name}.")
-    name, limit = manifest.environment.name, manifest.training.eval_steps
-    return Assessment(agent, name, episodes, seed, limit).run(manifest.data()["environment"], video)
+    section, limit = (
+        evaluation_section(manifest.data()["environment"]),
+        manifest.training.eval_steps,
+    )
+    return Assessment(agent, section["name"], episodes, seed, limit, fitness).run(section, video)
+
+
+def _names_its_task(manifest: Manifest) -> bool:
+    """The one on which its members were judged."""
+    environment = manifest.environment
+    is_own = environment.eval_task and environment.eval_task.name != environment.name
+    given_as = {"eval_task"} if is_own else {"task", "eval_task"}
+    return bool(environment.name) and not given_as & manifest.objects.keys()

@@ -17,7 +17,10 @@ from agilerl.errors import UsageError, integer
 from agilerl.plugins.registry import registry
 from agilerl.protocols import Algorithm, TaskTraits, average, parts_of
 from agilerl.storage import PathLike
-from agilerl.training.run import load_task, population_class, standard_deviation
+from agilerl.training.fitness import Fitness
+from agilerl.training.populations import EpisodicPopulation, play_episodes
+from agilerl.training.run import standard_deviation
+from agilerl.training.tasks import load_task, population_class
 
 Section = Mapping[str, Any]
 _NO_PICTURES = "This task has no pictures to film, as tables and language have none."
@@ -36,8 +39,15 @@ class Evaluation:
 
 class Assessment:
     def __init__(
-        self, agent: Algorithm, task: object, episodes: int | None, seed: int, limit: int | None
+        self,
+        agent: Algorithm,
+        task: object,
+        episodes: int | None,
+        seed: int,
+        limit: int | None,
+        fitness: object = None,
     ) -> None:
+        self._fitness = None if fitness is None else Fitness(fitness)
         self._agent, self._task, self._limit = agent, task, limit
         self._entry = registry().find("algorithm", agent.algo)
         self._episodes = None if episodes is None else integer("episodes", episodes)
@@ -102,4 +112,9 @@ class Assessment:
         population = population_class(self._entry, self._task)
         episodes = self._episodes or TaskTraits.of(task).episodes
         with naming_the_environment(), own_randomness([self._seed]):
-            return population.assess(self._agent, task, episodes, self._seed, self._limit)
+            given = self._agent, task, episodes, self._seed, self._limit
+            if self._fitness is None:
+                return population.assess(*given)
+            if population.assess is not EpisodicPopulation.assess:
+                raise UsageError(f"fitness has no meaning for {self._agent.algo} on this task.")
+            return play_episodes(*given, self._fitness)  # type: ignore[arg-type]

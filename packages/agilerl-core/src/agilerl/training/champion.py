@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from agilerl.protocols import Algorithm, Capabilities, Trainable
@@ -13,6 +13,8 @@ _STAGES = (FIRST_STAGE, 30, 60, 100)
 """A challenger's total episodes after each stage. It stops once its mean is below the target."""
 _MIN_EPISODES = 30
 _PLAYOFF_MEMBERS, _PLAYOFF_EPISODES = 4, 4
+LEAST_CHALLENGE = 3 * FIRST_STAGE + _PLAYOFF_MEMBERS * _PLAYOFF_EPISODES
+"""The episodes that a challenge may take even if it ends after its first stage."""
 
 
 @dataclass
@@ -73,6 +75,7 @@ def challenge(
     generation: int,
     target_only: bool = False,
     last: bool = False,
+    has_time_for: Callable[[int], bool] = lambda episodes: True,
 ) -> Champion | None:
     """Try the generation's best member on fresh episodes, and return whoever is champion then.
 
@@ -99,6 +102,8 @@ def challenge(
     )
     for stage in _STAGES:
         more = stage - len(challenger.scores)
+        if challenger.scores and not has_time_for(more + FIRST_STAGE):
+            break
         challenger.scores += population.evaluate(
             [challenger.agent], more, "confirm", [generation, stage]
         )[0]

@@ -70,6 +70,9 @@ class Writer(EpisodeState, ABC):
     def write(self, step: Step) -> None:
         """Called after the schedule has advanced, and before any environment is reset."""
 
+    def cut(self, indices: Indices) -> None:
+        """These environments failed in the step just written, so their episodes end before it."""
+
 
 class Finished(NamedTuple):
     """An episode that has ended."""
@@ -82,7 +85,7 @@ class Finished(NamedTuple):
 class Collector:
     """With `rng`, an episode that ends is followed by another, whose seed is drawn from it.
 
-    Without, the caller begins every episode with `start`.
+    Without, the caller begins every episode with `start`, also in the place of a lost one.
     """
 
     def __init__(
@@ -120,10 +123,15 @@ class Collector:
         self._returns[step.indices] += step.reward
         if len(ended := step.indices[step.ended]):
             indices = ended.tolist()
+            envs.faults.add_episodes(len(indices))
             self.finished += [Finished(i, owners.item(i), self._returns.item(i)) for i in indices]
             if self.rng is not None:
                 envs.reset_done(indices, self._seeds(len(indices)))
                 self._reset(ended)
+        if envs.lost and self.rng is not None:
+            if self._writer is not None:
+                self._writer.cut(np.array(envs.lost))
+            self.start(np.array(envs.lost), self._seeds(len(envs.lost)))
         return step
 
     def returns_by_member(self, members: int) -> list[list[float]]:

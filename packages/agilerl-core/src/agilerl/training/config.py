@@ -4,6 +4,8 @@
 that is known by then. `Config.resolved` adds what only the population can tell.
 """
 
+import contextlib
+import math
 import os
 import re
 import secrets
@@ -13,17 +15,22 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
+from gymnasium.spaces import Box
 from torch import nn
 
 from agilerl.algorithms.hyperparameter import spellings
+from agilerl.data.datasets import spaces_of
 from agilerl.distributed import Ranks
 from agilerl.envs.families import usual_preparation
+from agilerl.envs.make import Task
+from agilerl.envs.randomness import undisturbed
+from agilerl.envs.vectorize import make_vec_env
 from agilerl.errors import UsageError, nearest, refuse_unknown
 from agilerl.hpo.ranges import Choice, RLParameter, range_state
 from agilerl.plugins.extras import import_extra
 from agilerl.plugins.hooks import AlgorithmEntry, Option
 from agilerl.plugins.registry import every_option, registry
-from agilerl.protocols import Algorithm, Selection, Setup, Strategy
+from agilerl.protocols import Algorithm, Selection, Setup, State, Strategy
 from agilerl.runs.manifest import Manifest, override, plain_key, plain_keys
 from agilerl.runs.yaml import read as read_yaml
 from agilerl.storage import FORMAT, PathLike
@@ -37,12 +44,19 @@ from agilerl.training.defaults import (
     with_search_defaults,
     with_strategy,
 )
+from agilerl.training.starting import agent_file, inherited_values, read_start
+from agilerl.training.tasks import load_task
 
 Objects = Mapping[str, object]
 """By keyword: what a run was given as Python objects, which a manifest cannot hold."""
 Reporters = str | Sequence[str] | Mapping[str, object]
 _KEYWORDS = "The settings"
 """The source that errors name, unless a file is to blame."""
+UNSAVED = "an agent"
+"""As `start_from`, until the run's folder has a copy of it."""
+_COMPILES = 30
+"""The seconds from which a budget has room for a cold compile."""
+_FITNESS = Option("fitness", "training.fitness", "")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +64,13 @@ class Keywords:
     """What `train` or `resume` was given. None leaves a setting as it is."""
 
     task: object = None
+    eval_task: object = None
+    fitness: object = None
+    start_from: object = None
+    instances: int | None = None
     steps: int | None = None
+    seconds: float | None = None
+    seeds: int | None = None
     population: int | None = None
     seed: int | None = None
     target: float | None = None
@@ -85,12 +105,22 @@ class Keywords:
             critic_network=self.critic_network,
             encoder_cls=self.encoder_cls,
             task=self.task,
+            eval_task=None if isinstance(self.eval_task, Mapping) else self.eval_task,
+            fitness=self.fitness,
         )
+
+    def with_settings(self, settings: Mapping[str, object]) -> Self:
+        return replace(self, settings={**(self.settings or {}), **settings})
 
     def changes(self) -> dict[str, object]:
         """Those that each set one entry of a manifest, by its dotted path."""
         changes = {
             "training.steps": self.steps,
+            "training.seconds": self.seconds,
+            "training.seeds": self.seeds,
+            "training.fitness": _as_text(self.fitness),
+            "training.start_from": _as_text(self.start_from),
+            "environment.instances": self.instances,
             "training.pop_size": self.population,
             "training.seed": self.seed,
             "training.target_score": self.target,
@@ -123,6 +153,12 @@ class Config:
     """As in `Setup`."""
     starts_alone: bool
     """Whether the strategy does."""
+    start: State | None = None
+    """The agent that the members start from."""
+    inherited: frozenset[str] = frozenset()
+    """The hyperparameters whose defaults follow from it."""
+    needs_estimate: bool = False
+    """Whether nothing is known yet of the steps that its seconds allow."""
 
     @classmethod
     def parse(cls, algorithm: str | PathLike, keywords: Keywords) -> Self:
@@ -135,9 +171,22 @@ class Config:
         manifest, is_record = _new_manifest(algorithm, keywords)
         suggestions = _keyword_names() - {"task"} | {"out", "progress", "callback"}
         manifest = with_current_doubts(manifest, keywords.objects()) if is_record else manifest
-        config = cls._complete(manifest, keywords, suggestions)
-        wanted, lacks = manifest.training.recipe, "recipe" not in vars(config.algorithm)
-        if wanted and (lacks or config.is_offline or is_record):
+        start, training = None, manifest.training
+        given = training.start_from if keywords.start_from is None else keywords.start_from
+        if given is not None:
+            start = read_start(given)
+            if manifest.network and not is_record:
+                raise UsageError("The agent to start from brings its networks. Leave network out.")
+            where = _as_text(given) and str(agent_file(str(given)).absolute())
+            manifest = manifest.updated(training={"start_from": where or UNSAVED})
+        config = cls._complete(manifest, keywords, start, suggestions)
+        if not is_record:
+            config = replace(config, defaults=config.defaults | {"hindsight"})
+        if training.seconds and not training.estimated_steps:
+            config = replace(config, needs_estimate=True)
+        wanted, lacks = training.recipe, "recipe" not in vars(config.algorithm)
+        lacks |= config.is_offline and not AlgorithmTraits.of(config.algorithm).meant_for_datasets
+        if wanted and (lacks or is_record):
             where = " for a dataset" * config.is_offline + " for a run's own manifest" * is_record
             raise UsageError(
                 f"{config.entry.name} has no recipe{where}. Leave training.recipe out."
@@ -149,11 +198,15 @@ class Config:
     def parse_resumed(cls, saved: Manifest, keywords: Keywords) -> Self:
         """For a run whose folder holds `saved`."""
         manifest = with_current_doubts(_resumed_manifest(saved, keywords), keywords.objects())
-        return cls._complete(manifest, keywords)
+        return cls._complete(manifest, keywords, None)
 
     @classmethod
     def _complete(
-        cls, manifest: Manifest, keywords: Keywords, suggestions: Collection[str] = ()
+        cls,
+        manifest: Manifest,
+        keywords: Keywords,
+        start: State | None,
+        suggestions: Collection[str] = (),
     ) -> Self:
         manifest, option_objects = with_options(manifest, keywords.options, suggestions)
         manifest = _with_reporters(manifest, keywords.reporters)
@@ -162,10 +215,18 @@ class Config:
             seed = ranks.on_main(lambda: secrets.randbelow(2**31))
             manifest = manifest.updated(training={"seed": seed})
         _check_runnable(manifest, objects, ranks)
-        return cls.of(with_search_defaults(manifest, objects), objects, ranks)
+        if suggestions:  # a new run
+            manifest = _with_fitting_algorithm(manifest, objects)
+        return cls.of(with_search_defaults(manifest, objects), objects, ranks, start)
 
     @classmethod
-    def of(cls, manifest: Manifest, objects: Objects, ranks: Ranks | None = None) -> Self:
+    def of(
+        cls,
+        manifest: Manifest,
+        objects: Objects,
+        ranks: Ranks | None = None,
+        start: State | None = None,
+    ) -> Self:
         """From a manifest that has its seed, as a worker gets it. Adds the algorithm's defaults."""
         entry = registry().find("algorithm", str(manifest.algorithm["name"]))
         algorithm = registry().load("algorithm", entry.name)
@@ -175,7 +236,8 @@ class Config:
         offline = dataset is not None or "dataset" in objects
         if training.conservative is not None and not offline:
             raise UsageError("training.conservative has no meaning without a dataset.")
-        values, ranges, unset = search_space(algorithm, manifest, offline)
+        inherited = inherited_values(algorithm, start) if start else {}
+        values, ranges, unset = search_space(algorithm, manifest, offline, inherited)
         alone, traits = starts_alone(manifest, objects), AlgorithmTraits.of(algorithm)
         size = 1 if alone else training.pop_size
         budget, defaults = default_budget(training, size, *traits.schedule)
@@ -207,6 +269,8 @@ class Config:
             ranges,
             defaults,
             alone,
+            start,
+            frozenset(inherited),
         )
 
     def resolved(self, setup: Setup, choices: Mapping[str, Mapping[str, object]]) -> Self:
@@ -214,6 +278,8 @@ class Config:
         episodes = setup.manifest["training"]["score_episodes"]
         training = {"score_episodes": episodes, "recipe": None}  # its choices take its place
         manifest = self.manifest.updated(training=training).updated(**choices)
+        if self.manifest.training.steps is None:  # the clock ends the run
+            manifest = manifest.updated(training={"steps": None})
         if loops := manifest.training.eval_loop:
             episodes = loops * (manifest.environment.num_envs or 1)
             manifest = manifest.updated(training={"eval_episodes": episodes, "eval_loop": None})
@@ -235,7 +301,40 @@ class Config:
 
     def sections(self) -> dict[str, Any]:
         """A copy of the manifest as data, with each plugin option's object at its path."""
-        return with_objects(self.manifest.data(), self.entry.options, self.objects)
+        sections = with_objects(self.manifest.data(), [*self.entry.options, _FITNESS], self.objects)
+        sections["training"]["steps"] = self.manifest.training.planned_steps
+        return sections
+
+    @property
+    def task(self) -> object:
+        """As the user gave it. None if there is only a dataset."""
+        return _given_task(self.manifest, self.objects)
+
+    @property
+    def label(self) -> str:
+        environment = self.manifest.environment
+        return environment.name or Path(environment.dataset or "a dataset").name
+
+
+def _given_task(manifest: Manifest, objects: Objects) -> object:
+    return objects.get("task", manifest.environment.name or None)
+
+
+def _with_fitting_algorithm(manifest: Manifest, objects: Objects) -> Manifest:
+    """One name may stand for two algorithms, of which the actions tell the right one."""
+    entry = registry().find("algorithm", str(manifest.algorithm["name"]))
+    if not entry.for_box_actions:
+        return manifest
+    if (task := _given_task(manifest, objects)) is None:
+        space = spaces_of(objects.get("dataset", manifest.environment.dataset)).action_space
+    else:
+        loaded = load_task(entry, task, manifest.data()["environment"])
+        if not isinstance(loaded, Task):
+            return manifest
+        with undisturbed(), contextlib.closing(make_vec_env(loaded, 1, "sync")) as envs:
+            space = envs.action_space
+    name = entry.for_box_actions if isinstance(space, Box) else entry.name
+    return manifest.updated(algorithm={"name": name})
 
 
 def _states(ranges: Mapping[str, RLParameter | Choice]) -> dict[str, object]:
@@ -271,7 +370,7 @@ def _new_manifest(algorithm: str | PathLike, keywords: Keywords) -> tuple[Manife
             raise UsageError(f"{source} must hold the sections `algorithm` and `environment`.")
     else:
         registry().find("algorithm", str(algorithm))
-        if keywords.task is None:
+        if keywords.task is None and keywords.dataset is None:
             raise UsageError(f"{algorithm} needs a task, such as CartPole-v1 or a data file.")
         source, given = _KEYWORDS, {"algorithm": {"name": str(algorithm)}}
 
@@ -279,6 +378,11 @@ def _new_manifest(algorithm: str | PathLike, keywords: Keywords) -> tuple[Manife
     if keywords.task is not None:
         name = _object_name(keywords.task) if "task" in objects else _as_text(keywords.task)
         changes |= {"environment.name": name, "environment.entrypoint": None, "objects.task": None}
+    if (judge := keywords.eval_task) is not None:
+        given_as = _object_name(judge) if "eval_task" in objects else _as_text(judge) or judge
+        changes |= {"environment.eval_task": given_as, "objects.eval_task": None}
+    if keywords.fitness is not None:
+        changes |= {"training.fitness": _as_text(keywords.fitness), "objects.fitness": None}
     changes |= {f"objects.{keyword}": _object_name(value) for keyword, value in objects.items()}
     for prefix, entries in (
         ("network.", keywords.network or {}),
@@ -292,6 +396,15 @@ def _new_manifest(algorithm: str | PathLike, keywords: Keywords) -> tuple[Manife
     is_record, environment = "format" in manifest.model_fields_set, manifest.environment
     if not is_record and "wrappers" not in environment.model_fields_set and "task" not in objects:
         manifest = manifest.updated(environment=usual_preparation(environment.model_dump()))
+    if (judged := environment.eval_task) and not is_record:
+        judged = judged.model_copy(update={"name": judged.name or environment.name})
+        if judged.name == environment.name and not judged.entrypoint:
+            judged = judged.model_copy(update={"entrypoint": environment.entrypoint})
+        if "wrappers" not in judged.model_fields_set and "eval_task" not in objects:
+            judged = judged.model_copy(update=usual_preparation(judged.model_dump()))
+        manifest = manifest.updated(environment={"eval_task": judged})
+    if manifest.training.engine == "auto" and (manifest.training.seconds or math.inf) < _COMPILES:
+        manifest = manifest.updated(training={"engine": "plain"})
     manifest = with_strategy(manifest, objects).updated(
         format=FORMAT,  # also for a new run from an old run's config.yaml
         environment={"folder": _module_folder(manifest, Path(source).expanduser().parent)},
@@ -303,6 +416,13 @@ def _resumed_manifest(saved: Manifest, keywords: Keywords) -> Manifest:
     changes, task = keywords.changes(), _as_text(keywords.task)
     if "training.selection" in changes:
         raise UsageError("A resumed run keeps its selection rule.")
+    if keywords.seconds is not None:  # each budget that is given takes the place of the other
+        estimate = saved.training.estimated_steps or saved.training.steps
+        changes = {"training.steps": None, "training.estimated_steps": estimate} | changes
+    elif keywords.steps is not None:
+        changes |= {"training.seconds": None, "training.estimated_steps": None}
+    if "training.fitness" in changes or _as_text(keywords.eval_task):
+        raise UsageError("A resumed run keeps its fitness and eval_task. Start from it instead.")
     if "environment.dataset" in changes and saved.environment.dataset is None:
         raise UsageError("This run was not started with a dataset's name or path.")
     if task is not None and task != saved.environment.name:
@@ -328,8 +448,10 @@ def _aliases(given: Mapping[str, object], name: str) -> list[str]:
 def _module_folder(manifest: Manifest, manifest_folder: Path) -> str | None:
     """Where the user's own modules lie, so that the run finds them from anywhere."""
     environment = manifest.environment
-    paths = [environment.entrypoint or (environment.name if ":" in environment.name else "")]
-    paths += [str(next(iter(w), "") if isinstance(w, Mapping) else w) for w in environment.wrappers]
+    paths = [name for name in [manifest.training.fitness or ""] if ":" in name]
+    for task in filter(None, (environment, environment.eval_task)):
+        paths.append(task.entrypoint or (task.name if ":" in task.name else ""))
+        paths += [str(next(iter(w), "") if isinstance(w, Mapping) else w) for w in task.wrappers]
     modules = [found[0] for path in paths if (found := re.match(r"\w{1,200}", path))]
     candidates = (
         folder
@@ -372,6 +494,13 @@ def _check_runnable(manifest: Manifest, objects: Objects, ranks: Ranks) -> None:
             )
     if "name" not in manifest.algorithm:
         raise UsageError("algorithm.name is required.")
+    has_data = manifest.environment.dataset is not None or "dataset" in objects
+    if not (manifest.environment.name or has_data):
+        raise UsageError("environment.name is required.")
+    if has_data and manifest.environment.eval_task:
+        raise UsageError("With a dataset the task only scores, so give eval_task as the task.")
+    if manifest.training.seconds and ranks.count > 1:
+        raise UsageError("The processes of an accelerator must stay in step, so give steps.")
     accelerator = ranks.accelerator
     if accelerator and manifest.training.device not in ("auto", accelerator.device.type):
         raise UsageError(f"The accelerator has chosen {accelerator.device}. Leave device out.")

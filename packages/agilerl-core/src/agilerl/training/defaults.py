@@ -26,6 +26,7 @@ class AlgorithmTraits(OptionalAttributes):
     exploration_hyperparameters: tuple[str, ...] = ()
     try_first: tuple[str, ...] = ()
     prefers_halving: bool = False
+    meant_for_datasets: bool = False
 
 
 def default_budget(
@@ -37,16 +38,21 @@ def default_budget(
     """
     steps = training.max_steps * size if training.max_steps else training.steps
     given = {"steps": steps, "evo_steps": training.evo_steps}
-    steps = steps or default_steps
+    limit = steps if training.seconds else steps or default_steps
+    estimate = (training.estimated_steps or limit or default_steps) if training.seconds else None
+    steps = min(filter(None, (limit, estimate)))
     # The algorithm's default, unless that makes fewer than 5 generations or more than 200.
     member_steps = steps // size
     evo_steps = max(min(default_evo_steps, -(-member_steps // 5)), member_steps // 200, 1)
-    changes = {"steps": steps, "max_steps": None, "evo_steps": training.evo_steps or evo_steps}
+    if training.seconds:  # the plan follows the clock only between generations
+        evo_steps, given["steps"] = min(evo_steps, max(member_steps // 20, 1)), steps
+    changes = {"steps": limit, "max_steps": None, "evo_steps": training.evo_steps or evo_steps}
+    changes["estimated_steps"] = estimate
     return changes, frozenset(name for name, value in given.items() if value is None)
 
 
 def search_space(
-    algorithm: type[Algorithm], manifest: Manifest, offline: bool
+    algorithm: type[Algorithm], manifest: Manifest, offline: bool, inherited: Mapping[str, object]
 ) -> tuple[dict[str, object], dict[str, RLParameter | Choice], set[str]]:
     """The first member's hyperparameters, the ranges of those that evolve, and those left out."""
     specs, spelling = declared(algorithm), spellings(algorithm)  # a manifest's keys are lower case
@@ -71,6 +77,8 @@ def search_space(
     for name, spec in specs.items():
         if name in given and not spec.is_range(given[name]):
             values[name] = spec.check(given[name])
+        elif name in inherited and name in unset:
+            values[name] = spec.check(inherited[name])
         elif name in ranges and spec.default not in ranges[name]:
             values[name] = spec.check(ranges[name].at(0.5))
         else:

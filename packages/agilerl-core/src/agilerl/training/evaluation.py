@@ -14,12 +14,13 @@ from agilerl.engine.engine import Engine
 from agilerl.engine.inference import ActionFunction, member_by_member
 from agilerl.envs.checks import observation_writer
 from agilerl.envs.spaces import empty_observations, env_value
-from agilerl.envs.vec import Array, Step, VecEnv
+from agilerl.envs.vec import Array, Step, VecEnv, next_seed
 from agilerl.envs.vectorize import as_vec_env
 from agilerl.envs.wrappers import Bypass
 from agilerl.errors import integer
 from agilerl.protocols import Score
 from agilerl.training.collector import Actor, Collector, Schedule
+from agilerl.training.fitness import Fitness, Trajectory
 
 _log = logging.getLogger("agilerl")
 
@@ -35,14 +36,17 @@ class Episode(NamedTuple):
     by_player: Mapping[str, float]
     """Each player's return, if the agent stands for several."""
     length: int
+    fitness: float | None = None
+    """By the user's own measure, if there is one."""
 
 
 Watcher = Callable[[Step], None]
 
 
-def episode_return(episode: Episode) -> float:
-    """The default fitness."""
-    return Score(episode.total, episode.by_player)
+def _score(episode: Episode) -> float:
+    if episode.fitness is None:
+        return Score(episode.total, episode.by_player)
+    return Score(episode.fitness, {"return": episode.total})
 
 
 @runtime_checkable
@@ -61,7 +65,7 @@ class PlaysOwnEpisodes(Protocol):
 
 
 class Evaluator:
-    """Plays one episode for each agent and seed on `envs`, and turns each into a `fitness`.
+    """Plays one episode for each agent and seed on `envs`, and scores its return or its `fitness`.
 
     Every episode that starts is played out, or cut after `limit` steps, so short ones are not
     favoured.
@@ -71,7 +75,7 @@ class Evaluator:
         self,
         envs: VecEnv,
         limit: int | None = None,
-        fitness: Callable[[Episode], float] = episode_return,
+        fitness: Fitness | None = None,
     ) -> None:
         self.envs, self.fitness = envs, fitness
         self.limit = None if limit is None else integer("max_steps", limit)
@@ -91,7 +95,7 @@ class Evaluator:
             episodes = first.evaluation_episodes(self, policy, len(agents), seeds, watch)
         else:
             episodes = self.play(policy, len(agents), seeds, first.players, watch)
-        return [list(map(self.fitness, row)) for row in episodes]
+        return [list(map(_score, row)) for row in episodes]
 
     def score_agent(self, agent: RLAlgorithm, seeds: Sequence[int]) -> list[float]:
         """For one agent outside any population."""
@@ -146,7 +150,7 @@ class Evaluator:
         watch: Watcher | None = None,
     ) -> "EpisodeQueue":
         collector = Collector(self.envs, GreedyActor(policy, self.envs.num_envs))
-        queue = EpisodeQueue(collector, agents, seeds, limit, players)
+        queue = EpisodeQueue(collector, agents, seeds, limit, players, self.fitness)
         while queue.refill():
             step = collector.step(queue)
             self.steps += len(step.indices)
@@ -179,7 +183,11 @@ class EpisodeQueue(Schedule):
         seeds: Sequence[int],
         limit: float,
         players: Sequence[str],
+        fitness: Fitness | None = None,
     ) -> None:
+        self._fitness, self._trajectories = fitness, dict[int, Trajectory]()
+        self._other_seeds: dict[tuple[int, int], int] = {}
+        """Of the pairs that are played again, since a fault cost them their episode."""
         self._collector, self._seeds, self._limit, self._players = collector, seeds, limit, players
         envs = collector.envs
         self.owners, self.active = np.zeros(envs.num_envs, np.int64), np.zeros(envs.num_envs, bool)
@@ -200,9 +208,12 @@ class EpisodeQueue(Schedule):
             env, agent, total = finished.pop()
             by_player = dict(zip(self._players, self._by_player[env].tolist(), strict=True))
             length = self._clock - self._began.item(env)
-            self.episodes[agent][self._episode[env]] = Episode(total, by_player, length)
+            fitness = self._fitness(self._trajectories.pop(env)) if self._fitness else None
+            self.episodes[agent][self._episode[env]] = Episode(total, by_player, length, fitness)
             self.active[env] = False
             self._running -= 1
+        if self._clock:
+            self._requeue_lost()
         if not self._running and not self._wave and self._waves:
             self._wave = self._waves.popleft()
         if self._wave and self._running < len(self.active):
@@ -211,10 +222,28 @@ class EpisodeQueue(Schedule):
             self.owners[free], self._episode[free] = agents, episodes
             self.active[free], self._began[free], self._by_player[free] = True, self._clock, 0
             self._running += len(free)
-            self._collector.start(free, [self._seeds[episode] for episode in episodes])
+            self._trajectories |= {env: Trajectory() for env in free.tolist() if self._fitness}
+            self._collector.start(free, list(map(self._seed_of, agents, episodes)))
         return self._running > 0
 
+    def _seed_of(self, agent: int, episode: int) -> int:
+        return self._other_seeds.get((agent, episode), self._seeds[episode])
+
+    def _requeue_lost(self) -> None:
+        for env in (env for env in self._collector.envs.lost if self.active[env]):
+            pair = self.owners.item(env), self._episode.item(env)
+            self._other_seeds[pair] = next_seed(self._seed_of(*pair))
+            self._wave.append(pair)
+            self.active[env] = False
+            self._running -= 1
+
     def advance(self, step: Step) -> Step:
+        step = self._counted(step)
+        if self._fitness:
+            self._fitness.record(step, self._collector.envs, self._trajectories)
+        return step
+
+    def _counted(self, step: Step) -> Step:
         if not self._collector.envs.independent:
             step = Step(*(column[self.active[step.indices]] for column in step))
         if self._players:

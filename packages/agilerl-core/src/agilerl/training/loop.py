@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
@@ -31,7 +31,8 @@ from agilerl.protocols import (
 from agilerl.redaction import without_secret_text, without_secrets
 from agilerl.runs.history import History
 from agilerl.runs.journal import ANNEALED, Totals, jsonable
-from agilerl.training.champion import Champion, challenge, succeed
+from agilerl.training.champion import LEAST_CHALLENGE, Champion, challenge, succeed
+from agilerl.training.clock import Clock
 from agilerl.training.ranking import Referee, Scores, lead_of
 
 _log = logging.getLogger("agilerl")
@@ -58,6 +59,10 @@ class Plan:
     """Of the global generators while the loop plays and trains. None leaves them to the caller."""
     places: int | None = None
     """The most members in a generation. None is as many as the first has."""
+    most_steps: int | None = None
+    """Against the clock, `steps` is an estimate that keeps changing, and this is any limit."""
+    starts_trained: bool = False
+    """Whether the first member is champion until another does better."""
 
 
 def train_members(
@@ -93,6 +98,8 @@ class Loop:
     def __post_init__(self) -> None:
         self._full_size = self.plan.places or len(self.population.members)
         self._referee = Referee(self.population, self.plan.episodes, self.plan.steps)
+        self._had_ended, self._episode_seconds = False, 0.0  # as a checkpoint has them
+        self._timings = 0.0, 0.0  # the latest generation's training and ranking
 
     @property
     def capabilities(self) -> Capabilities:
@@ -120,39 +127,84 @@ class Loop:
         exceptions = can.fixed_episodes, can.drifting_scores, can.steps_are_updates, plan.episodes
         return plan.target is None and not any(exceptions)
 
+    def run_against(self, seconds: float, start_up: float, score_episodes: int) -> None:
+        """Keep to a budget of time, of which this process has taken `start_up` so far."""
+        steps = self.population.steps
+        each = self.seconds / steps if steps else seconds / self.plan.steps
+        self.seconds += start_up
+        if steps:  # it goes on if its last generation is still to come, or if there is more time
+            planned = steps if self._had_ended else steps + 1
+            self.plan = replace(self.plan, steps=min(planned, self.plan.most_steps or planned))
+            self._referee.planned_steps = self.plan.steps
+        self._referee.clock = Clock(
+            seconds, self.seconds, each, self._episode_seconds, score_episodes
+        )
+
+    def _replan(self, cost: float = 1) -> None:
+        """Fit the steps to the time that is left. Each member gets at least one more."""
+        if (clock := self._referee.clock) is None:
+            return
+        left = max(clock.steps_left(self._generation_steps, cost), self._full_size)
+        steps = self.population.steps + left
+        self.plan = replace(self.plan, steps=min(steps, self.plan.most_steps or steps))
+        self._referee.planned_steps = self.plan.steps
+        self.evolution.replan(self.plan.steps)
+
+    def _has_budget(self) -> bool:
+        steps, plan, clock = self.population.steps, self.plan, self._referee.clock
+        if steps < plan.steps:
+            return True
+        return bool(clock and steps < (plan.most_steps or math.inf) and clock.has_time_to_go_on())
+
     def verdict(self) -> str:
         return self.evolution.verdict(self.history, self._full_size)
 
     def run(self, checkpoint: Callable[[], None]) -> None:
         """Run generations until the steps are spent or the champion meets the target."""
-        population, plan = self.population, self.plan
         started = time.perf_counter() - self.seconds
+        if self.plan.starts_trained and not self.generation:
+            self._crown_first_member()
         # Held-out data never change, so stopping again and again to score on them would overfit.
         to_the_end = self.refutations and self.capabilities.fixed_episodes
-        while population.steps < plan.steps and (to_the_end or not self.solved):
+        while self._has_budget() and (to_the_end or not self.solved):
+            steps, began = self.population.steps, time.perf_counter()
             with self.seeded(self.generation):
                 members = self._run_generation()
             self.seconds = time.perf_counter() - started
             self.history.add(self.report("generation", self._describe(members)))
             checkpoint()
+            if clock := self._referee.clock:
+                steps = max(self.population.steps - steps, 1)
+                clock.note_generation(steps, *self._timings, time.perf_counter() - began)
+
+    def _crown_first_member(self) -> None:
+        agent = self.population.members[0].clone()
+        with self.seeded(*b"start"):
+            scores = self._referee.opening(agent)
+        if all(map(math.isfinite, scores)):
+            agent.fitness.append(average(scores))
+            self.champion = Champion(agent, scores, 0, provisional=True)
 
     def run_and_score(self, checkpoint: Callable[[], None], episodes: int) -> list[float]:
         """The champion's final scores. While they fall short of a target, training goes on."""
-        population, plan = self.population, self.plan
+        plan, clock = self.plan, self._referee.clock
+        if clock and not self._has_budget():
+            clock.allow_scoring()
         while True:
             self.run(checkpoint)
             if (champion := self.champion) is None:
                 raise RunError("Every would-be champion got NaN or infinite rewards.")
             started, key = time.perf_counter(), [self.refutations] if self.refutations else []
             with self.seeded(*b"score", *key):
-                (scores,) = population.evaluate([champion.agent], episodes, "score", key)
+                fixed = self.capabilities.fixed_episodes
+                scores = self._referee.final(champion.agent, episodes, key, fixed)
             if not all(map(math.isfinite, scores)):
                 raise RunError("The champion's final episodes got NaN or infinite rewards.")
             self.seconds += time.perf_counter() - started
             if not self.solved or plan.target is None or average(scores) >= plan.target:
                 return scores
             champion.refuted, self.refutations = plan.target, self.refutations + 1
-            if population.steps >= plan.steps:
+            if not self._has_budget():
                 return scores
             _log.info("The final score, %.4g, is short of the target.", average(scores))
             if not self.capabilities.fixed_episodes:
@@ -160,19 +212,29 @@ class Loop:
 
     def _run_generation(self) -> list[dict[str, object]]:
         """Returns each member's entry in the journal."""
-        population, plan = self.population, self.plan
+        population, size = self.population, len(self.population.members)
+        self._replan()
         proposed = self.evolution.next_generation(
             self.history, population.members, self.generation, self._full_size
         )
         population.members = proposed.members
         self.generation += 1
+        if len(proposed.members) > size and self.capabilities.pools_experience:
+            self._replan(cost=len(proposed.members) / size)
+        began = time.perf_counter()
         metrics = self._train(proposed.shares)
+        trained = time.perf_counter()
         ranking = proposed.ranking
         if ranking == "optional" and not self._saves_episodes:
             ranking = "usual"
         scores = self._rank(ranking)
-        if plan.keep_champion and any(scores):
-            self._update_champion(scores, self._saves_episodes and ranking != "usual")
+        if self.plan.keep_champion and any(scores):
+            is_rushed = not self._referee.has_time_for(LEAST_CHALLENGE)
+            is_rushed &= not self.capabilities.fixed_episodes
+            self._update_champion(
+                scores, is_rushed or (self._saves_episodes and ranking != "usual")
+            )
+        self._timings = trained - began, time.perf_counter() - trained
         if population.evaluation_steps > max(_WARNING_RATIO * population.steps, _WARNING_STEPS):
             _log.warning(
                 "Evaluation takes most of this run's steps, since its episodes are long. Raise "
@@ -193,8 +255,11 @@ class Loop:
         population, plan = self.population, self.plan
         steps = min(self._generation_steps, plan.steps - population.steps)
         annealing = self._annealing()
+        progress = (population.steps + steps / 2) / plan.steps
+        if (clock := self._referee.clock) and plan.steps != plan.most_steps:
+            progress = clock.progress(steps / 2)
         for member in annealing.values():
-            member.progress = (population.steps + steps / 2) / plan.steps
+            member.progress = progress
         metrics = list(train_members(population, steps, shares))
         for i, member in annealing.items():
             metrics[i] = {**metrics[i], **{ANNEALED + k: v for k, v in member.annealed().items()}}
@@ -217,7 +282,8 @@ class Loop:
             return
         target_only, last = self._challenge_only_for_target(), last and bool(self._annealing())
         self.champion = challenge(
-            self.champion, population, fitness, plan.target, self.generation, target_only, last
+            *(self.champion, population, fitness, plan.target, self.generation),
+            *(target_only, last, self._referee.has_time_for),
         )
 
     def seeded(self, *key: int) -> contextlib.AbstractContextManager[None]:
@@ -287,12 +353,15 @@ class Loop:
         self.report("start", fields)
 
     def totals(self) -> Totals:
-        return Totals(
+        totals = Totals(
             steps=self.population.steps,
             evaluation_steps=self.population.evaluation_steps,
             updates=self.population.updates,
             seconds=round(self.seconds, 3),
         )
+        if faults := self.capabilities.faults:
+            totals["faults"] = faults
+        return totals
 
     def _describe(self, members: Sequence[Mapping[str, object]]) -> dict[str, object]:
         champion = self.champion and {
@@ -316,11 +385,18 @@ class Loop:
             "champion": champion,
             "places": self._full_size,
             "refutations": self.refutations,
+            **self._clock_state(),
             "episode_steps": self._referee.episode_steps,
             "evolution": self.evolution.state.save(),
             "members": [member.state_dict() for member in self.population.members],
             "population": population,
         }
+
+    def _clock_state(self) -> State:
+        if (clock := self._referee.clock) is None:
+            return {}
+        ended = self.population.steps >= self.plan.steps
+        return {"ended": ended, "episode_seconds": clock.episode_seconds}
 
     def load_state_dict(self, state: State) -> None:
         def restore(saved: State) -> Algorithm:
@@ -339,6 +415,8 @@ class Loop:
         self.evolution.state.restore(state.get("evolution", {}))
         self.population.members = list(map(restore, state["members"]))
         self.population.load_state_dict(state["population"])
+        self._had_ended = state.get("ended", True)
+        self._episode_seconds = number("A saved time", state.get("episode_seconds", 0), 0)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

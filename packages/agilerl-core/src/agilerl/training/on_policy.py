@@ -24,11 +24,11 @@ from agilerl.training.collector import Actor, Collector, Schedule, Writer
 from agilerl.training.populations import (
     EpisodicPopulation,
     Quotas,
-    RunEnvs,
     Trained,
     build_members,
     run_options,
 )
+from agilerl.training.run_envs import RunEnvs
 
 _log = logging.getLogger("agilerl")
 _ENVS_PER_MEMBER = 8
@@ -71,7 +71,7 @@ class OnPolicyPopulation(EpisodicPopulation[OnPolicyAlgorithm]):
         per_member = setup.agent_options["num_envs"]
         count = setup.size * (per_member if per_member > 1 else _ENVS_PER_MEMBER)
         with RunEnvs(setup, count) as envs:
-            members = build_members(envs.fitted(setup), envs.evaluation)
+            members = build_members(envs.fitted(setup), envs.spaces)
             population = cls(
                 members, envs.open_training(), evaluation_envs=envs.evaluation, **run_options(setup)
             )
@@ -308,6 +308,17 @@ class RolloutWriter(Writer):
         self._fields.append(
             sampler.inputs | {"action": decision.action, "log_prob": decision.log_prob}
         )
+
+    def cut(self, indices: Indices) -> None:
+        if len(self._rows) > 1:
+            before, failed = self._rows[-2:]
+            cut = np.zeros_like(before.stops)
+            cut[indices] = ~before.stops[indices]
+            self._rows[-2] = before._replace(
+                stops=before.stops | cut,
+                bootstrapped=before.bootstrapped | cut,
+                final_value=np.where(cut, failed.value, before.final_value),
+            )
 
     def take_rollout(self) -> Rollout:
         rows = _Row(*map(np.stack, zip(*self._rows, strict=True)))

@@ -70,6 +70,10 @@ class PopulationWrapper:
     def caveat(self) -> str:
         return Capabilities.of(self.inner).caveat
 
+    @property
+    def faults(self) -> int:
+        return Capabilities.of(self.inner).faults
+
     def forget_experience(self) -> None:
         if forget := Capabilities.of(self.inner).forget_experience:
             forget()
@@ -143,7 +147,8 @@ class DataParallel(PopulationWrapper):
         self, agents: Sequence[Algorithm], episodes: int, purpose: Purpose, key: Sequence[int]
     ) -> Scores:
         inner, ranks = self.inner, self._ranks
-        if self.drifting_scores:  # evaluating changes its state, so every process does all of it
+        # Evaluating may change its state, and then every process does all of it.
+        if self.drifting_scores or (self.fixed_episodes and self.steps_are_updates):
             return ranks.each(inner.evaluate(agents, episodes, purpose, key))[0]
         requests = split_evaluation(len(agents), episodes, key, ranks.count, self.fixed_episodes)
         before, scores = inner.evaluation_steps, []

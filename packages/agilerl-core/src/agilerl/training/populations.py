@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import logging
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, Self, TypedDict, TypeVar
@@ -16,11 +15,12 @@ from agilerl.data.normalizer import RewardGuard
 from agilerl.data.replay import BatchRequest, Indices, ReplayStorage
 from agilerl.engine.engine import Engine, choose_path, choose_threads
 from agilerl.envs.make import Task
+from agilerl.envs.spaces import HasSpaces
 from agilerl.envs.vec import Array, VecEnv
-from agilerl.envs.vectorize import choose_vectorization, make_vec_env, trial_steps
+from agilerl.envs.vectorize import make_vec_env
 from agilerl.envs.wrappers import warn_bypassed
 from agilerl.errors import RunError, UsageError, integer
-from agilerl.protocols import Purpose, Setup, Share, State
+from agilerl.protocols import OPTIONAL_SETTINGS, Purpose, Setup, Share, State
 from agilerl.reopening import is_reopening, reopening
 from agilerl.training.evaluation import (
     SAFETY_LIMIT,
@@ -31,11 +31,11 @@ from agilerl.training.evaluation import (
     episode_seeds,
     vec_env_for,
 )
-from agilerl.training.sizing import Choices, fit_to_problem
+from agilerl.training.fitness import Fitness
+from agilerl.training.run_envs import EVALUATION_ENVS, RunEnvs
 
 _log = logging.getLogger("agilerl")
 _KEPT_SCORES = 10_000
-EVALUATION_ENVS = 16
 
 Member = TypeVar("Member", bound=RLAlgorithm)
 
@@ -229,7 +229,7 @@ class EpisodicPopulation(EnginePopulation[Member], ABC):
     ) -> None:
         for member in members:
             evaluation_envs.check_fits(member.observation_space, member.action_space)
-            adopt_statistics(member, evaluation_envs)
+            adopt_statistics(member, training_envs or evaluation_envs)
         warn_bypassed(evaluation_envs.bypassed)
         if is_reopening():  # its scores so far are of episodes that were cut there
             evaluation_envs.horizon = SAFETY_LIMIT
@@ -242,11 +242,20 @@ class EpisodicPopulation(EnginePopulation[Member], ABC):
         self._evaluation_seed = seed
         self._run_envs: RunEnvs | None = None
 
-    def take_over(self, run_envs: "RunEnvs") -> Self:
+    def take_over(self, run_envs: RunEnvs) -> Self:
         """For `create`: the population is now the one to close these environments."""
         self._run_envs, self.threads = run_envs, run_envs.threads
         self.evaluation_steps += run_envs.trial_steps
+        self.evaluator.fitness = run_envs.fitness
+        self.heeds = {name for name in OPTIONAL_SETTINGS if name.startswith("environment.")}
+        self.heeds.add("training.start_from")
+        if not self.members[0].players:
+            self.heeds.add("training.fitness")
         return self
+
+    @property
+    def faults(self) -> int:
+        return self.envs.faults.count
 
     def resolved(self) -> dict[str, dict[str, object]]:
         own, others = super().resolved(), self._run_envs.resolved() if self._run_envs else {}
@@ -324,32 +333,48 @@ class EpisodicPopulation(EnginePopulation[Member], ABC):
 
     @staticmethod
     def assess(agent: Any, task: Any, episodes: int, seed: int, limit: int | None) -> list[float]:
-        with contextlib.ExitStack() as undo:
-            undo.enter_context(reopening())  # a stored agent is scored on its task as it always was
-            if callable(task):
-                kind = "envpool" if getattr(task, "vectorization", None) == "envpool" else "sync"
-                if isinstance(task, Task):
-                    task = dataclasses.replace(task, bypass=bypass_for(agent, training=False))
-                envs = make_vec_env(task, min(episodes, EVALUATION_ENVS), kind, evaluation=True)
-                undo.callback(envs.close)
-            else:
-                envs = vec_env_for(agent, task, training=False)
-            seeds = episode_seeds(episodes, seed, *b"assess")
-            return Evaluator(envs, limit).score_agent(agent, seeds)
+        return play_episodes(agent, task, episodes, seed, limit)
 
     def state_dict(self) -> State:
         horizon = self.evaluator.envs.horizon
         return super().state_dict() | {
             "known": {} if horizon is None else {"horizon": horizon},
             "rewards": self.reward_guard.state_dict(),
+            "faults": self.envs.faults.state_dict(),
         }
 
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
         envs = self.evaluator.envs
         envs.horizon = state.get("known", {}).get("horizon", envs.horizon)
+        if "faults" in state:
+            self.envs.faults.load_state_dict(state["faults"])
         if state.get("rewards"):
             self.reward_guard.load_state_dict(state["rewards"])
+
+
+def play_episodes(
+    agent: RLAlgorithm,
+    task: object,
+    episodes: int,
+    seed: int,
+    limit: int | None,
+    fitness: Fitness | None = None,
+) -> list[float]:
+    """For one agent outside any run."""
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(reopening())  # a stored agent is scored on its task as it always was
+        if callable(task):
+            kind = "envpool" if getattr(task, "vectorization", None) == "envpool" else "sync"
+            if isinstance(task, Task):
+                task = dataclasses.replace(task, bypass=bypass_for(agent, training=False))
+            count = min(episodes, getattr(task, "instances", None) or EVALUATION_ENVS)
+            envs = make_vec_env(task, count, kind, evaluation=True)
+            undo.callback(envs.close)
+        else:
+            envs = vec_env_for(agent, task, training=False)
+        seeds = episode_seeds(episodes, seed, *b"assess")
+        return Evaluator(envs, limit, fitness).score_agent(agent, seeds)
 
 
 def apportion(total: int, weights: Sequence[float]) -> Indices:
@@ -387,7 +412,7 @@ def run_options(setup: Setup) -> RunOptions:
     )
 
 
-def build_members(setup: Setup, envs: VecEnv) -> list[Any]:
+def build_members(setup: Setup, envs: HasSpaces) -> list[Any]:
     algorithm, spaces = setup.algorithm, (envs.observation_space, envs.action_space)
     members = algorithm.population(setup.size, *spaces, seed=setup.seed, **setup.agent_options)
     defined = set(vars(algorithm))
@@ -395,59 +420,3 @@ def build_members(setup: Setup, envs: VecEnv) -> list[Any]:
         name = algorithm.__name__
         _log.warning("A run does not call %s.learn. Declare its loss in `phases`.", name)
     return members
-
-
-class RunEnvs:
-    """Opens a run's environments. If a `with` block around it fails, they are closed again."""
-
-    def __init__(self, setup: Setup, default_count: int) -> None:
-        environment = setup.manifest["environment"]
-        self.count: int = environment.get("num_envs") or default_count
-        """Of training environments, over all workers."""
-        self.threads: int | None = setup.manifest["training"].get("threads")
-        self._task, self._opened = setup.task, contextlib.ExitStack()
-        self._local_count = max(1, math.ceil(round(self.count * setup.share, 6)))
-        steps, self._automatic = (
-            setup.manifest["training"]["steps"],
-            environment["vectorization"] == "auto",
-        )
-        self._kind = choose_vectorization(
-            setup.task, environment["vectorization"], self.count, steps
-        )
-        tried = self._automatic and self._kind != "native"
-        self.trial_steps = trial_steps(self.count) if tried else 0
-        """Taken in choosing a vectorization."""
-        wanted = max(min(self._local_count, EVALUATION_ENVS), 2 * setup.size) if setup.share else 1
-        self.evaluation = self._open(min(self.count, wanted), self._kind, evaluation=True)
-        self.choices: Choices = {}
-        """What `fitted` has chosen."""
-
-    def fitted(self, setup: Setup) -> Setup:
-        """With the defaults that follow from these environments' spaces."""
-        setup, self.choices = fit_to_problem(setup, self.evaluation, self.count)
-        return setup
-
-    def open_training(self, beside_updates: bool = False) -> VecEnv:
-        """Updates that run beside the environments already use the other cores."""
-        stays = beside_updates and self._automatic and self._kind == "shared"
-        return self._open(self._local_count, "sync" if stays else self._kind, evaluation=False)
-
-    def _open(self, count: int, kind: str, evaluation: bool) -> VecEnv:
-        envs = make_vec_env(self._task, count, kind, evaluation=evaluation)
-        self._opened.callback(envs.close)
-        return envs
-
-    def resolved(self) -> Choices:
-        # The other kinds that `auto` may choose all give equal results.
-        kind = {"vectorization": "native"} if self._kind == "native" else {}
-        return self.choices | {"environment": {"num_envs": self.count, **kind}}
-
-    def close(self) -> None:
-        self._opened.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, error: type[BaseException] | None, *details: object) -> None:
-        if error is not None:
-            self.close()

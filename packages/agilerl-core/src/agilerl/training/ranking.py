@@ -2,10 +2,12 @@
 
 import math
 import statistics
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from agilerl.protocols import Algorithm, Lead, Purpose, Trainable
+from agilerl.training.clock import Clock
 
 Scores = list[list[float]]
 """For each agent, a score for each episode. All begin with the same episodes."""
@@ -36,6 +38,30 @@ class Referee:
     planned_steps: int
     episode_steps: float = 0.0
     """The mean length of the latest episodes, or 0 before any."""
+    clock: Clock | None = None
+
+    def has_time_for(self, episodes: int) -> bool:
+        return self.clock is None or episodes <= self.clock.episodes_left()
+
+    def opening(self, agent: Algorithm) -> list[float]:
+        """For an agent that was trained before the run."""
+        return self._play([agent], self.episodes or _FIRST_LOOK, "select", [0])[0]
+
+    def final(
+        self, agent: Algorithm, episodes: int, key: Sequence[int], fixed: bool
+    ) -> list[float]:
+        """Against the clock they come in growing batches, since earlier ones may have been short.
+
+        `fixed` episodes would be the same in each batch.
+        """
+        if (clock := self.clock) is None:
+            return self.population.evaluate([agent], episodes, "score", key)[0]
+        first = min(episodes, max(2, clock.episodes_left(scoring=True) // (1 if fixed else 8)))
+        (scores,) = self._play([agent], first, "score", key)
+        while not fixed and len(scores) < episodes and (left := clock.episodes_left(scoring=True)):
+            count = min(episodes - len(scores), -(-left // 2), 4 * len(scores))
+            scores += self._play([agent], count, "score", [*key, 0, len(scores)])[0]
+        return scores
 
     def usual(
         self, agents: Sequence[Algorithm], generation: int, steps: int, alone: bool
@@ -98,13 +124,16 @@ class Referee:
         return share * (population.steps * self.planned_steps) ** 0.5 - population.evaluation_steps
 
     def _affordable(self, steps: float, agents: int) -> int:
-        return int(steps / (agents * self.episode_steps) + 1e-9) if self.episode_steps else 0
+        count = int(steps / (agents * self.episode_steps) + 1e-9) if self.episode_steps else 0
+        return min(count, self.clock.episodes_left() // agents) if self.clock else count
 
     def _play(
         self, agents: Sequence[Algorithm], episodes: int, purpose: Purpose, key: Sequence[int]
     ) -> Scores:
-        before = self.population.evaluation_steps
+        before, began = self.population.evaluation_steps, time.monotonic()
         scores = self.population.evaluate(agents, episodes, purpose, key)
+        if self.clock:
+            self.clock.note_episodes(sum(map(len, scores)), time.monotonic() - began)
         cost = max(self.population.evaluation_steps - before, 1)
         self.episode_steps = cost / (len(agents) * episodes)
         return scores

@@ -27,7 +27,7 @@ _BUILT_IN = ("algorithm.name", "training.seed", "training.engine", "network.", "
 _MOVABLE = ("network.model", "network.tokenizer")
 """Among those, the paths of files that may have moved."""
 _ALWAYS_RECORDED = ("algorithm.name", "training.seed", "training.engine")
-_TASK = ("environment.", "training.eval_steps")
+_TASK = ("environment.", "training.eval_steps", "training.fitness")
 _RANGES = "mutation.rl_hp_selection."
 _ABSENT = "nothing"
 
@@ -44,7 +44,9 @@ def restore(state: State, loop: Loop, config: Config, folder: RunFolder) -> None
         with loop.seeded(*b"resume"):
             loop.load_state_dict(state)
     edits.apply(loop.population.members)
-    if loop.champion and not loop.capabilities.drifting_scores:
+    environment = config.manifest.environment
+    repeats = not environment.instances and environment.seeded is not False
+    if loop.champion and (repeats or edits.affect_task) and not loop.capabilities.drifting_scores:
         before = loop.population.evaluation_steps
         with naming_the_environment(), loop.seeded(*b"resume"):
             _check_task(loop, loop.champion, config, folder, edits.affect_task)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from agilerl.algorithms.hyperparameter import by_own_names, declared
 from agilerl.algorithms.recipes import Problem, Recipe
 from agilerl.envs.families import usual_preparation
-from agilerl.envs.vec import VecEnv
+from agilerl.envs.spaces import HasSpaces
 from agilerl.hpo.ranges import range_state
 from agilerl.protocols import Setup
 
@@ -23,13 +23,17 @@ _OWN_NETWORKS = ("net_config", "actor_network", "critic_network")
 _ENCODERS, _SIZES = ("encoder_cls", "simba", "recurrent"), {"latent_dim", "hidden_size"}
 
 
-def fit_to_problem(setup: Setup, envs: VecEnv, num_envs: int) -> tuple[Setup, Choices]:
+def fit_to_problem(
+    setup: Setup, envs: HasSpaces, num_envs: int, also_if_small: bool = False
+) -> tuple[Setup, Choices]:
     """The set-up with what follows from the spaces and the budget, and those same choices."""
     training, make = setup.manifest["training"], vars(setup.algorithm).get("recipe")
     spaces = envs.observation_space, envs.action_space
     problem = Problem(*spaces, training["steps"], training["pop_size"], num_envs)
     wanted = training.get("recipe")
-    if not (make and "recipe" in setup.defaults) or (problem.is_small and not wanted):
+    if not (make and "recipe" in setup.defaults) or (
+        problem.is_small and not (wanted or also_if_small)
+    ):
         return setup, {}
 
     choices: Choices = {}

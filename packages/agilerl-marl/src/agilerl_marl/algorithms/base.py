@@ -229,9 +229,13 @@ class MultiAgentRLAlgorithm(RLAlgorithm):
         return for_observed(observation, dict(zip(self.team.ids, by_name.values(), strict=True)))
 
     def act(  # type: ignore[override]
-        self, observation: ByAgent[object], infos: ByAgent[Info] | None = None
+        self,
+        observation: ByAgent[object],
+        infos: ByAgent[Info] | None = None,
+        *,
+        deterministic: bool = True,
     ) -> dict[AgentID, object]:
-        """Greedy actions for the agents that have an observation, ready for the environment.
+        """Actions for the agents that have an observation, ready for the environment.
 
         One that has learned with masks from infos needs those.
         """
@@ -241,7 +245,7 @@ class MultiAgentRLAlgorithm(RLAlgorithm):
         if len(next(leaves(joint))) != 1:
             raise UsageError("`act` takes one observation each. For batches, use `get_action`.")
         single = JointObservation[Array](map_leaves(lambda batch: batch[0], joint))
-        actions = self.team.legal_actions(super().act(joint), single)
+        actions = self.team.legal_actions(super().act(joint, deterministic=deterministic), single)
         return {
             agent: action
             for agent, action in for_observed(observation, actions).items()

@@ -60,6 +60,32 @@ class Dataset:
     def __len__(self) -> int:
         return len(self._linked)
 
+    def episode_numbers(self) -> Indices:
+        """For each transition. A break in the log counts as an episode's end."""
+        return np.r_[0, (~self._linked[:-1]).cumsum()]
+
+    @property
+    def done(self) -> Array:
+        """Where an episode terminated."""
+        return self._steps["done"] != 0
+
+    def part(self, chosen: Array) -> "Dataset":
+        """The transitions at which `chosen` is true."""
+        observations = {
+            k: (leaves, rows[chosen]) for k, (leaves, rows) in self._observations.items()
+        }
+        steps = {name: column[chosen] for name, column in self._steps.items()}
+        return Dataset(
+            obs=observations["obs"],
+            next_obs=observations["next_obs"],
+            action=steps["action"],
+            reward=steps["reward"],
+            done=steps["done"],
+            linked=(self._linked & np.r_[chosen[1:], False])[chosen],
+            returns=[],
+            next_mask=steps.get(MASK),
+        )
+
     def fill(self, memory: ReplayStorage) -> None:
         """Append every transition, linked to the next one of its episode."""
         if memory.max_size < len(self):

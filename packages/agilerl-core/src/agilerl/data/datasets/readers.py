@@ -4,9 +4,9 @@ import contextlib
 import math
 import os
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium import spaces
@@ -34,6 +34,7 @@ from agilerl.data.datasets.fields import (
     named_leaves,
     next_masks,
 )
+from agilerl.data.datasets.inference import Spaces, infer_spaces
 from agilerl.data.datasets.logged import LoggedSteps
 from agilerl.data.replay import refuse_beyond_memory
 from agilerl.data.tables import TABLE_SUFFIXES, suffix_of
@@ -59,6 +60,22 @@ def read_dataset(
     """Read and check all of `source`. A file that the caller opened is left open."""
     refuse_unsupported(observation_space, action_space)
     context = context or Context()
+    with _opened(source) as data:
+        read = _read_steps if isinstance(data, Mapping) else _read_episodes
+        return read(data, observation_space, action_space, context)
+
+
+def spaces_of(source: object, box_actions: bool = False) -> Spaces:
+    """Those that Minari records, or else those that the arrays suggest."""
+    with _opened(source) as data:
+        if isinstance(data, Mapping):
+            return infer_spaces(find_fields(data)[0], box_actions)
+        return Spaces(data.observation_space, data.action_space)
+
+
+@contextlib.contextmanager
+def _opened(source: object) -> Iterator[Any]:
+    """A mapping of arrays, or Minari's dataset. Errors within name the source."""
     named = isinstance(source, str | os.PathLike)
     try:
         with contextlib.ExitStack() as files:
@@ -70,10 +87,9 @@ def read_dataset(
             if isinstance(data, Mapping):
                 if hasattr(data, "id") and not data:  # how h5py says so
                     raise UsageError("The HDF5 file is closed.")
-                return _read_steps(data, observation_space, action_space, context)
-            if hasattr(data, "iterate_episodes"):
-                return _read_episodes(data, observation_space, action_space, context)
-            raise UsageError(f"Expected {_KINDS}, not a {type(source).__name__}.")
+            elif not hasattr(data, "iterate_episodes"):
+                raise UsageError(f"Expected {_KINDS}, not a {type(source).__name__}.")
+            yield data
     except UsageError as error:
         raise type(error)(f"Dataset {source}: {error}" if named else f"Dataset: {error}") from None
 

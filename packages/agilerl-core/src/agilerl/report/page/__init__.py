@@ -14,12 +14,14 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from time import monotonic
+from typing import Any
 
 from agilerl.errors import UsageError
 from agilerl.redaction import without_home
 from agilerl.report.page.digest import digest
 from agilerl.runs.folder import RunFolder
 from agilerl.runs.journal import JournalRow
+from agilerl.runs.summary import summarise
 from agilerl.storage import PathLike, write_atomically
 
 _SCRIPTS = ("elements", "charts", "family", "tree", "samples", "run", "comparison", "main")
@@ -37,18 +39,37 @@ def write_report(folders: PathLike | Iterable[PathLike], out: PathLike | None = 
     )
     if not given:
         raise UsageError("A report needs at least one run folder.")
-    runs = [RunFolder(_path("A run folder", folder)) for folder in given]
+    named = [RunFolder(_path("A run folder", folder)) for folder in given]
+    groups = [_runs_in(folder) for folder in named]
+    runs = [run for group in groups for run in group]
     for run in runs:
         if not os.path.isfile(run.journal.path):  # noqa: PTH113, as Path raises for a long name
             raise UsageError(f"{run.path} is not a run folder: it has no journal.jsonl.")
-    default = runs[0].report if len(runs) == 1 else Path("comparison.html")
+    default = named[0].report if len(named) == 1 else Path("comparison.html")
     path = default if out is None else _path("The report's file", out)
     if path.suffix.lower() not in (".html", ".htm"):  # so a slip cannot replace a run's own files
         raise UsageError(f"The report's file must end in .html, unlike {path}.")
     pairs = zip(_names(runs), runs, strict=True)
     data = [{"name": name} | digest(run.journal, detailed=len(runs) == 1) for name, run in pairs]
+    rows = iter(data)
+    for folder, group in zip(named, groups, strict=True):
+        _add_summary(folder, [next(rows) for _ in group])
     write_atomically(path, _document(data))
     return path
+
+
+def _runs_in(folder: RunFolder) -> list[RunFolder]:
+    """Those of its seeds that have begun, or else itself."""
+    runs = map(RunFolder, folder.by_seed().values())
+    return [run for run in runs if run.journal.path.is_file()] or [folder]
+
+
+def _add_summary(folder: RunFolder, runs: Sequence[dict[str, Any]]) -> None:
+    scores = [run["result"]["score"] for run in runs if run["result"]]
+    if len(scores) > 1:
+        counts = {"finished": len(scores), "planned": len(folder.by_seed())}
+        runs[0]["seeds"] = {"name": folder.path.resolve().name, **counts}
+        runs[0]["seeds"] |= summarise(scores)._asdict()
 
 
 class PageReporter:

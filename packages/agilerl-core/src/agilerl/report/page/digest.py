@@ -81,7 +81,7 @@ class _Outline:
             "champion": _numbers(champion, "index", "generation", "score") if champion else None,
             "result": result
             and _numbers(result, "score", "score_std", "steps", "seconds")
-            | {"solved": bool(result["solved"])}
+            | {"solved": bool(result["solved"]), "faults": number(result.get("faults", 0))}
             | {key: exact(result.get(key, "")) for key in ("verdict", "caveat")}
             | {"parts": [[name, number(v)] for name, v in result.get("parts", {}).items()]},
         }

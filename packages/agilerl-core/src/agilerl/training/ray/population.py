@@ -13,7 +13,7 @@ import numpy as np
 from agilerl.cores import LIMIT
 from agilerl.distributed import spans
 from agilerl.envs.make import Task
-from agilerl.envs.subprocess import pack
+from agilerl.envs.workers import pack
 from agilerl.errors import UsageError
 from agilerl.protocols import Algorithm, Divisible, Metrics, Purpose, Share, State, Trainable
 from agilerl.storage import dumps, loads
@@ -32,6 +32,7 @@ from agilerl.training.ray.worker import PopulationFactory, WorkerSpec
 _log = logging.getLogger("agilerl")
 WORKERS = "agilerl:workers"
 """The key of the workers' private states. The rest of the state suits a run with no workers."""
+_FAULTS = "agilerl:faults"
 
 
 class RayPopulation(PopulationWrapper):
@@ -62,12 +63,17 @@ class RayPopulation(PopulationWrapper):
         parts = spans(len(inner.members), cluster.workers)
         self._sizes = [max(1, span.stop - span.start) for span in parts]
         self._worker_states: Sequence[bytes] = []
+        self._faults = 0
         self._pool: WorkerPool | None = None
         self._settled = True
         """Whether the inner population has all that the workers have gained."""
         self._merged_state: State = {}
         """The inner state as the generation began. Its pieces are built only for a new worker."""
         _log.info("%d workers share the members.", cluster.workers)
+
+    @property
+    def faults(self) -> int:
+        return super().faults + self._faults
 
     def train(self, steps: int) -> Sequence[Metrics]:
         self._settle()
@@ -95,7 +101,8 @@ class RayPopulation(PopulationWrapper):
     def evaluate(
         self, agents: Sequence[Algorithm], episodes: int, purpose: Purpose, key: Sequence[int]
     ) -> Scores:
-        if self.drifting_scores:  # evaluating changes the state, which the inner population keeps
+        # Evaluating may change what only the inner population keeps.
+        if self.drifting_scores or (self.fixed_episodes and self.steps_are_updates):
             return self.inner.evaluate(agents, episodes, purpose, key)
         count, workers = len(agents), len(self._sizes)
         requests = split_evaluation(count, episodes, key, workers, self.fixed_episodes)
@@ -111,10 +118,11 @@ class RayPopulation(PopulationWrapper):
     def state_dict(self) -> State:
         self._settle()
         states = [np.frombuffer(state, np.uint8) for state in self._worker_states]
-        return super().state_dict() | {WORKERS: states}
+        return super().state_dict() | {WORKERS: states, _FAULTS: self._faults}
 
     def load_state_dict(self, state: State) -> None:
         self._worker_states = [array.tobytes() for array in state.get(WORKERS, ())]
+        self._faults = state.get(_FAULTS, 0)
         super().load_state_dict(without_workers(state))
 
     def forget_experience(self) -> None:
@@ -148,6 +156,7 @@ class RayPopulation(PopulationWrapper):
             self.steps += reply.counts.steps
             self.evaluation_steps += reply.counts.evaluation_steps
             self.updates += reply.counts.updates
+            self._faults += reply.counts.faults
         return {worker: reply.result for worker, reply in replies.items()}
 
     def _settle(self) -> None:
@@ -164,7 +173,7 @@ class RayPopulation(PopulationWrapper):
 
 
 def without_workers(state: State) -> State:
-    return {key: value for key, value in state.items() if key != WORKERS}
+    return {key: value for key, value in state.items() if key not in (WORKERS, _FAULTS)}
 
 
 def _packed(agents: Sequence[Algorithm]) -> bytes:

@@ -12,9 +12,18 @@ import torch
 
 from agilerl.envs.checks import naming_the_environment
 from agilerl.envs.randomness import seed_globals
-from agilerl.envs.subprocess import register_all, unpack
+from agilerl.envs.workers import register_all, unpack
 from agilerl.errors import RunError, UsageError
-from agilerl.protocols import Algorithm, Divisible, Metrics, Population, Purpose, Setup, State
+from agilerl.protocols import (
+    Algorithm,
+    Capabilities,
+    Divisible,
+    Metrics,
+    Population,
+    Purpose,
+    Setup,
+    State,
+)
 from agilerl.runs.manifest import Manifest
 from agilerl.storage import dumps, loads
 from agilerl.training.config import Config
@@ -43,6 +52,7 @@ class Counts(NamedTuple):
     steps: int = 0
     evaluation_steps: int = 0
     updates: int = 0
+    faults: int = 0
 
 
 class Reply(NamedTuple):
@@ -93,7 +103,8 @@ class Worker(logging.Handler):
         if not self._built:
             return Counts()
         population = self._population
-        return Counts(population.steps, population.evaluation_steps, population.updates)
+        faults = Capabilities.of(population).faults
+        return Counts(population.steps, population.evaluation_steps, population.updates, faults)
 
     def _build(self, spec: WorkerSpec, size: int, cpus: int) -> None:
         os.environ.update(spec.variables)

@@ -18,6 +18,7 @@ function comparisonPage(runs) {
       {},
       heading("h1", document.title),
       scales.size > 1 && notice("The tasks or measures differ, so the scores may not compare."),
+      runs.filter((run) => run.seeds).map(({ seeds }) => seedsSummary(seeds)),
     ),
     section("results", "Results", resultsTable(lines)),
     comparedFitness(lines),
@@ -25,6 +26,13 @@ function comparisonPage(runs) {
       section("regret", "Regret", key(regretful.map(runKey)), largeCharts(regretCharts(regretful))),
     section("settings", "Settings that differ", differences(runs)),
   ];
+}
+
+function seedsSummary({ name, finished, planned, iqm, low, high }) {
+  const seeds = finished === planned ? `${planned} seeds` : `${finished} of ${planned} seeds`;
+  const interval = `95% interval ${brief(low)} to ${brief(high)}`;
+  const text = `${name}: over ${seeds}, the interquartile mean is ${brief(iqm)} (${interval}).`;
+  return element("p", { className: "seeds" }, text);
 }
 
 const runKey = ({ run, color }) => keyEntry(run.name, color, "stroke");

@@ -43,6 +43,7 @@ function header(run) {
     !result && champion && ["Champion's score so far", brief(champion.score)],
     ["Steps", result ? brief(steps) : `${brief(steps)} of ${brief(run.budget)}`],
     ["Time", duration(result?.seconds ?? run.seconds.at(-1) ?? 0)],
+    result?.faults > 0 && ["Simulator faults", brief(result.faults)],
     ["Members", brief(run.population)],
     ["Generations", brief(run.generation.at(-1) ?? 0)],
   ];
