@@ -228,6 +228,11 @@ def _layers(env: object) -> list[object]:
     return [env, *_layers(env.env)] if isinstance(env, gymnasium.Wrapper) else [env]
 
 
+def table_spec(contexts: Contexts, arms: int) -> BanditSpec:
+    context_space = spaces.Box(-np.inf, np.inf, (contexts.width,))
+    return BanditSpec(context_space, spaces.Discrete(arms), shared=True)
+
+
 class TableRunner:
     """Like `EnvRunner`, on random `rows` of an encoded table, whose contexts need no checks.
 
@@ -236,8 +241,7 @@ class TableRunner:
 
     def __init__(self, contexts: Contexts, arms: Array, rows: Array, count: int) -> None:
         self._contexts, self._arms, self._rows = contexts, arms, rows
-        context_space = spaces.Box(-np.inf, np.inf, (contexts.width,))
-        self.spec = BanditSpec(context_space, spaces.Discrete(count), shared=True)
+        self.spec = table_spec(contexts, count)
         self.mask = self.spec.mask(None)
 
     def reset(self, seed: int | None = None) -> None:

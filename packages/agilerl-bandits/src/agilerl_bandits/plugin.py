@@ -7,6 +7,9 @@ _OPTIONS = tuple(
     Option(name, f"environment.config.{name}", text, data=True, lasting=lasting)
     for name, text, lasting in (
         ("label", "A table's column that names each row's right arm.", False),
+        ("action", "A log's column that names the arm that was pulled.", False),
+        ("reward", "A log's column with what that arm paid.", False),
+        ("propensity", "A log's column with the probability that it was pulled.", False),
         ("ignore", "Columns to leave out, with commas between.", False),
         ("categorical", "Columns to read as categories, though they look numeric.", False),
         ("numeric", "Columns to read as numbers, though they look like ids or codes.", False),

@@ -1,10 +1,9 @@
-"""Bandits that take turns to pull, and all learn from every pull. A step is a pull."""
+"""Populations of bandits: one that pulls arms itself, and one that learns from a log."""
 
 import contextlib
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Self
 
 import numpy as np
 import torch
@@ -13,7 +12,7 @@ from agilerl.plugin_api import Array, EnginePopulation, ReplayStorage, UsageErro
 from agilerl.protocols import Purpose, Setup, State
 from agilerl_bandits.algorithms import NeuralBandit, pulls_until_refit
 from agilerl_bandits.memory import History
-from agilerl_bandits.tasks import EnvTask, TableTask, as_task
+from agilerl_bandits.tasks import EnvTask, LogTask, TableTask, as_task
 
 _REPLAY_ROWS, _REPLAY_BYTES = 100_000, 10**9
 """The default replay has this many pulls, or fewer if they would take more than this."""
@@ -22,10 +21,15 @@ _PULLS_PER_LAG, _BLOCK_UPDATES = 512, 16
 `_PULLS_PER_LAG` pulls in its history, as long as that earns at most `_BLOCK_UPDATES` updates.
 """
 _KEPT_REGRETS, _KEPT_SCORES = 100_000, 10_000
+_EPOCHS, _FEWEST_UPDATES, _GENERATIONS = 20, 500, 20
+"""A log's default budget. With longer training, a network learns the noise in its rewards."""
 
 
 class BanditPopulation(EnginePopulation):
-    """With `episode_steps`, the environment is reset whenever each member has pulled that often."""
+    """Members take turns to pull, and all learn from every pull. A step is a pull.
+
+    With `episode_steps`, the environment is reset whenever each member has pulled that often.
+    """
 
     def __init__(
         self,
@@ -56,13 +60,13 @@ class BanditPopulation(EnginePopulation):
         self._resolved: dict[str, dict[str, object]] = {}
 
     @classmethod
-    def create(cls, setup: Setup) -> Self:
+    def create(cls, setup: Setup) -> "BanditPopulation | LogPopulation":
         task, training = setup.task, setup.manifest["training"]
         with contextlib.ExitStack() as undo:
             undo.callback(task.close)
             _refuse_unused(setup)
             resolved = task.open(setup.seed, setup.manifest)
-            spec, options = task.runner.spec, dict(setup.agent_options)
+            spec, options = task.spec, dict(setup.agent_options)
             if options.pop("shared_context") not in (None, spec.shared):
                 raise UsageError(f"The task gives {spec}. Leave shared_context out.")
             members = setup.algorithm.population(
@@ -72,18 +76,30 @@ class BanditPopulation(EnginePopulation):
                 member.table_encoding = task.encoding
             size = setup.manifest["replay_buffer"].get("max_size")
             size = size or min(_REPLAY_ROWS, _REPLAY_BYTES // spec.example.nbytes)
-            population = cls(
-                members,
-                task,
-                ReplayStorage(size, members[0].device),
-                seed=setup.seed,
-                planned_steps=training["steps"],
-                eval_steps=training.get("eval_steps"),
-                engine=training["engine"],
-            )
+            population: BanditPopulation | LogPopulation
+            if isinstance(task, LogTask):
+                resolved["training"] |= (budget := _log_budget(setup, task, members[0].batch_size))
+                population = LogPopulation(
+                    members,
+                    task,
+                    size,
+                    seed=setup.seed,
+                    planned_updates=budget["steps"],
+                    engine=training["engine"],
+                )
+            else:
+                population = cls(
+                    members,
+                    task,
+                    ReplayStorage(size, members[0].device),
+                    seed=setup.seed,
+                    planned_steps=training["steps"],
+                    eval_steps=training.get("eval_steps"),
+                    engine=training["engine"],
+                )
+                population._only_process = setup.share == 1
             undo.pop_all()
-        population.threads, population._only_process = training.get("threads"), setup.share == 1
-        population.pools_experience = setup.pooled
+        population.threads, population.pools_experience = training.get("threads"), setup.pooled
         population._resolved = resolved | {"replay_buffer": {"max_size": size}}
         return population
 
@@ -95,8 +111,7 @@ class BanditPopulation(EnginePopulation):
             return opened.assess(agent, episodes, seed, limit)
 
     def resolved(self) -> dict[str, dict[str, object]]:
-        usual = super().resolved()
-        return self._resolved | {"training": usual["training"] | self._resolved.get("training", {})}
+        return _merged(super().resolved(), self._resolved)
 
     def train(self, steps: int) -> list[dict[str, float]]:
         """In intervals, after each of which all share their pulls and refit their confidence."""
@@ -159,9 +174,7 @@ class BanditPopulation(EnginePopulation):
         return columns
 
     def store(self, pulls: Mapping[str, Array]) -> None:
-        """Add them to the replay, each as an episode of one step."""
-        rows, count = {k: torch.from_numpy(v) for k, v in pulls.items()}, len(pulls["reward"])
-        self.replay.append(rows | {"done": torch.ones(count)}, np.full(count, -1))
+        _store(self.replay, pulls)
 
     def _counts(self, pulls: range) -> Array:
         """Of these pulls, how many earn each member its updates."""
@@ -241,6 +254,100 @@ class BanditPopulation(EnginePopulation):
         self._task.close()
 
 
+class LogPopulation(EnginePopulation[NeuralBandit]):
+    """Members regress the logged rewards, and pull nothing. A step is an update.
+
+    The loss has no importance weights. A reward's mean, given its context and arm, does not depend
+    on how the arm was chosen, so weights would mostly add noise.
+    """
+
+    fixed_episodes = steps_are_updates = True
+
+    def __init__(
+        self,
+        members: Sequence[NeuralBandit],
+        task: LogTask,
+        replay_size: int,
+        *,
+        seed: int,
+        planned_updates: int,
+        engine: str,
+    ) -> None:
+        super().__init__(members, seed=seed, planned_updates=planned_updates, engine=engine)
+        self.caveat = ""
+        self._task, self._replay_size = task, min(replay_size, len(task.training_rows))
+        self._resolved: dict[str, dict[str, object]] = {}
+        seen = task.pulls(task.training_rows[:replay_size])
+        for member in members:
+            member.observe(seen["obs"], seen["reward"])
+
+    def resolved(self) -> dict[str, dict[str, object]]:
+        return _merged(super().resolved(), self._resolved)
+
+    def train(self, steps: int) -> list[dict[str, float]]:
+        """On all training rows, or on a new sample if the replay is too small for them."""
+        members, task = self.members, self._task
+        replay = ReplayStorage(self._replay_size, members[0].device)
+        _store(replay, task.pulls(self.rng.choice(task.training_rows, replay.max_size, False)))
+        shares = np.bincount(np.arange(steps) % len(members), minlength=len(members))
+        counts = np.full(len(members), steps) if self.pools_experience else shares
+        with self.learning() as losses:
+            for done in range(0, counts.max(), _BLOCK_UPDATES):
+                self.update(replay, (counts - done).clip(0, _BLOCK_UPDATES).tolist())
+        self.steps += steps
+        # A champion's confidence comes from the rows that it remembers.
+        history, size = History(), max(member.history_size for member in members)
+        history.add(task.pulls(task.training_rows[:size]), size)
+        for member, share in zip(members, shares.tolist(), strict=True):
+            member.set_history(history.state_dict(), from_table=True)
+            member.steps.append(member.steps[-1] + share)
+        return losses
+
+    def evaluate(
+        self, agents: Sequence[NeuralBandit], episodes: int, purpose: Purpose, key: Sequence[int]
+    ) -> list[list[float]]:
+        """It adds no `evaluation_steps`, since a row costs next to nothing beside an update."""
+        if purpose != "score":
+            return [self._task.score(agent, purpose, episodes) for agent in agents]
+        estimates = [self._task.final_estimate(agent, episodes) for agent in agents]
+        self.caveat = estimates[-1].describe()
+        return [estimate.scores() for estimate in estimates]
+
+    def state_dict(self) -> State:
+        return super().state_dict() | {"fingerprint": self._task.fingerprint}
+
+    def load_state_dict(self, state: State) -> None:
+        if state["fingerprint"] != self._task.fingerprint:
+            raise UsageError("The log has changed since this run was saved.")
+        super().load_state_dict(state)
+
+    def close(self) -> None:
+        self._task.close()
+
+
+def _log_budget(setup: Setup, task: LogTask, batch_size: int) -> dict[str, int]:
+    """`steps` and `evo_steps`, which follow the log's size unless the user gave them."""
+    steps, evo_steps = (setup.manifest["training"][name] for name in ("steps", "evo_steps"))
+    if "steps" in setup.defaults:
+        each = max(_EPOCHS * len(task.training_rows) // batch_size, _FEWEST_UPDATES)
+        steps = min(steps, each * setup.size)
+    if "evo_steps" in setup.defaults:
+        evo_steps = min(evo_steps, -(-steps // (setup.size * _GENERATIONS)))
+    return {"steps": steps, "evo_steps": evo_steps}
+
+
+def _store(replay: ReplayStorage, pulls: Mapping[str, Array]) -> None:
+    """Each as an episode of one step."""
+    rows, count = {k: torch.from_numpy(v) for k, v in pulls.items()}, len(pulls["reward"])
+    replay.append(rows | {"done": torch.ones(count)}, np.full(count, -1))
+
+
+def _merged(
+    usual: dict[str, dict[str, object]], own: dict[str, dict[str, object]]
+) -> dict[str, dict[str, object]]:
+    return own | {"training": usual["training"] | own.get("training", {})}
+
+
 def _most_experienced(members: Sequence[NeuralBandit]) -> NeuralBandit:
     return max(members, key=lambda member: member.history.count)
 
@@ -251,8 +358,10 @@ def _refuse_unused(setup: Setup) -> None:
         "dataset": setup.dataset is not None,
         "training.learning_delay": training["learning_delay"],
     }
-    if isinstance(setup.task, TableTask):
+    if isinstance(setup.task, TableTask | LogTask):
         unused |= {f"training.{name}": training.get(name) for name in ("eval_steps", "eval_loop")}
     for name, value in unused.items():
         if value:
             raise UsageError(f"{name} has no meaning for a bandit on this task.")
+    if isinstance(setup.task, LogTask) and setup.share < 1:
+        raise UsageError("A bandit learns from a log in one process. Leave workers and ray out.")

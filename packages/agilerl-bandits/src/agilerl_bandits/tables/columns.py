@@ -212,6 +212,11 @@ class ColumnParser:
         return days
 
 
+def is_numeric(column: Column) -> bool:
+    sample = column.values[:200]
+    return 2 * sum(as_number(value) is not None for value in sample) > len(sample)
+
+
 def usual_unit(cells: Array) -> str:
     return _usual_unit(list(filter(None, map(as_number, cells[:_SAMPLE]))))
 

@@ -168,6 +168,18 @@ class Contexts:
 
 
 @dataclass(frozen=True)
+class TrainingLog:
+    """What an agent knows of the log that it learned from."""
+
+    reward: str
+    propensity: str
+    """The names of those columns."""
+    rows: int
+    checksum: int
+    """By which it is recognised, since an estimate from it would be too high."""
+
+
+@dataclass(frozen=True)
 class TableEncoding:
     label: Label
     features: list[Feature]
@@ -176,6 +188,7 @@ class TableEncoding:
     spelling: dict[str, str | None]
     format: int
     """The stored format in which its run began."""
+    log: TrainingLog | None = None
 
     @classmethod
     def fit(cls, table: ParsedTable, rows: Array) -> Self:
@@ -258,16 +271,19 @@ class TableEncoding:
 
     def state_dict(self) -> State:
         features = list(map(_fields, self.features))
-        return _fields(self) | {"label": _fields(self.label), "features": features}
+        state = _fields(self) | {"label": _fields(self.label), "features": features}
+        del state["log"]
+        return state | ({"log": _fields(self.log)} if self.log else {})
 
     @classmethod
     def from_state(cls, state: State) -> Self:
         features = [Feature(**feature) for feature in state["features"]]
         label, began = Label(**state["label"]), state.get("format", 1)
-        return cls(label, features, state["order"], state["spelling"], began)
+        log = TrainingLog(**state["log"]) if "log" in state else None
+        return cls(label, features, state["order"], state["spelling"], began, log)
 
 
-def _fields(value: Label | Feature | TableEncoding) -> State:
+def _fields(value: Label | Feature | TrainingLog | TableEncoding) -> State:
     """Like `dataclasses.asdict`, whose deep copies would dominate the cost of cloning an agent."""
     fields = ((name, vars(value)[name]) for name in value.__dataclass_fields__)
     return {name: x.copy() if isinstance(x, list | dict) else x for name, x in fields}

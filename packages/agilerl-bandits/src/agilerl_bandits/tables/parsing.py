@@ -18,6 +18,7 @@ from agilerl_bandits.tables.columns import (
     has_addresses,
     is_id,
     is_named_id,
+    is_numeric,
     is_row_number,
     usual_unit,
 )
@@ -38,7 +39,7 @@ FORMAT = 2
 
 @dataclass(frozen=True)
 class Label:
-    """The column that names each row's right arm."""
+    """The column that names each row's arm: the right one, or in a log the one that was pulled."""
 
     name: str
     keys: list[str]
@@ -87,16 +88,18 @@ class Label:
             _log.warning("Arms that only one row has, perhaps by mistake: %s.", listed(lonely, 5))
 
     def arms_of(self, other: "Label") -> Array:
-        """For each of another table's arms, this one's, or -1."""
+        """For each of another table's arms, this one's, or -1. At least one must be known."""
         indices = other_spellings(self.keys) | {key: index for index, key in enumerate(self.keys)}
-        strange = [
-            arm for key, arm in zip(other.keys, other.arms, strict=True) if key not in indices
-        ]
-        if len(strange) == len(other.keys):
-            raise UsageError(f"The agent's arms are {listed(self.arms)}, not {listed(strange)}.")
-        if strange:
-            _log.warning("The agent has no arm for %s, so those rows earn 0.", listed(strange))
+        if not indices.keys() & other.keys:
+            raise UsageError(f"The agent's arms are {listed(self.arms)}, not {listed(other.arms)}.")
         return np.array([indices.get(key, -1) for key in other.keys])
+
+
+def lacks_label(label: Column) -> Array:
+    """For each row. Among other codes of two letters, NA is North America or Namibia."""
+    codes = all(len(str(value)) in (0, 2) and not str(value).isdigit() for value in label.values)
+    gaps = np.array([is_gap(value) and not (codes and value == "NA") for value in label.values])
+    return gaps[label.codes]
 
 
 def labelled_rows(table: RawTable, index: int) -> RawTable:
@@ -104,10 +107,7 @@ def labelled_rows(table: RawTable, index: int) -> RawTable:
     label, count = table.columns[index], len(table.row_numbers)
     if table.starts_with_data and label.name in label.values:
         raise UsageError(f"{table.name} seems to begin with data. Put a header row above it.")
-    codes = all(len(str(value)) in (0, 2) and not str(value).isdigit() for value in label.values)
-    # Among other codes of two letters, NA is North America or Namibia.
-    gaps = np.array([is_gap(value) and not (codes and value == "NA") for value in label.values])
-    dropped = gaps[label.codes]
+    dropped = lacks_label(label)
     for row in reversed(range(max(count - 10, 0), count)):
         row_cells = [(column, column.codes[row]) for column in table.columns]
         filled = [
@@ -147,6 +147,8 @@ class ParsedTable:
     ids: list[Column]
     """Columns that are left out, but say which rows belong together."""
     format: int
+    outcomes: list[Array]
+    """The distinct values of a log's rewards and propensities, which are no features."""
 
     @classmethod
     def of(
@@ -162,29 +164,49 @@ class ParsedTable:
         """
         if options.get("label") is None:
             names = listed([column.name for column in table.columns])
-            raise UsageError(f"Say which column names the right arm, with --label. Found: {names}.")
+            raise UsageError(
+                f"Say which column names the right arm, with --label. Found: {names}. For a log, "
+                "give --action, --reward and --propensity instead."
+            )
         index = table.find(options["label"], "for the label")
-        table, ids, keep_zeros = labelled_rows(table, index), list[Column](), format > 1
+        return cls.labelled(labelled_rows(table, index), index, options, like, format, outcomes={})
+
+    @classmethod
+    def labelled(
+        cls,
+        table: RawTable,
+        index: int,
+        options: Mapping[str, object],
+        like: "TableEncoding | None" = None,
+        format: int = FORMAT,
+        *,
+        outcomes: Mapping[int, ColumnParser],
+    ) -> Self:
+        """Every row has a label in the column `index`. `outcomes` are by column too."""
+        ids, keep_zeros, reserved = list[Column](), format > 1, {index, *outcomes}
         if like is None:
-            parsed, order, ids = _parse_features(table, index, options, format)
+            parsed, order, ids = _parse_features(table, reserved, options, format)
         else:
-            found = (table.columns[table.find(f.name, "for the agent")] for f in like.features)
-            pairs = zip(like.features, found, strict=True)
+            found = [table.find(f.name, "for the agent") for f in like.features]
             parsed = {
-                f.name: ColumnParser(table, column, f.kind, f.unit, keep_zeros)
-                for f, column in pairs
+                f.name: ColumnParser(table, table.columns[i], f.kind, f.unit, keep_zeros)
+                for f, i in zip(like.features, found, strict=True)
             }
             order = like.order
+            if outcomes:  # an interval must know which rows belong together
+                ids = _ids_among(table, reserved.union(found))
         given = {key: _choice(key, options.get(key)) for key in CHOICES}
         spelling = dict(like.spelling if like else given)
+        parsers = [*parsed.values(), *outcomes.values()]
         for key in CHOICES:
-            shown = {parser.shows[key] for parser in parsed.values()} - {None}
+            shown = {parser.shows[key] for parser in parsers} - {None}
             spelling[key] = given[key] or (shown.pop() if len(shown) == 1 else spelling[key])
         columns = {name: parser.values(spelling, given) for name, parser in parsed.items()}
         label, arms = Label.of(
             table, table.columns[index], spelling["decimal"] or "point", keep_zeros
         )
-        return cls(label, arms, columns, spelling, order, ids, format)
+        numbers = [parser.values(spelling, given).column.values for parser in outcomes.values()]
+        return cls(label, arms, columns, spelling, order, ids, format, numbers)
 
 
 def _choice(key: str, given: object) -> str | None:
@@ -196,11 +218,11 @@ def _choice(key: str, given: object) -> str | None:
 
 
 def _parse_features(
-    table: RawTable, label: int, options: Mapping[str, object], format: int
+    table: RawTable, reserved: set[int], options: Mapping[str, object], format: int
 ) -> tuple[dict[str, ColumnParser], list[str], list[Column]]:
     """The columns to learn from, those of a row without names, and the ids that are left out."""
     ignored, categorical, numeric = (
-        _named_columns(table, option, options.get(option, []))
+        named_columns(table, option, options.get(option, []))
         for option in ("ignore", "categorical", "numeric")
     )
     if both := categorical & numeric:
@@ -209,7 +231,7 @@ def _parse_features(
     wanted, order, ids = [], [], []
     for index, column in enumerate(table.columns):
         empty, kind = all(map(is_gap, column.values)), kinds.get(index, "")
-        if index == label or (empty and (index in ignored or not column.name)):
+        if index in reserved or (empty and (index in ignored or not column.name)):
             continue
         judged = format > 1 and not kind and not any(map(is_nested, column.values))
         if index in ignored:
@@ -238,10 +260,16 @@ def _parse_features(
     return dict(wanted), order, ids
 
 
-def _named_columns(table: RawTable, option: str, given: object) -> set[int]:
+def named_columns(table: RawTable, option: str, given: object) -> set[int]:
     whole = any(normalized(column.name) == normalized(given) for column in table.columns)
     names = given if isinstance(given, list | tuple) else str(given).split(",")
     return {table.find(name, f"for {option}") for name in ([given] if whole else names)}
+
+
+def _ids_among(table: RawTable, used: set[int]) -> list[Column]:
+    others = (column for index, column in enumerate(table.columns) if index not in used)
+    plain = (column for column in others if not any(map(is_nested, column.values)))
+    return [c for c in plain if _kind_of_id(c) or (hardly_recurs(c) and not is_numeric(c))]
 
 
 def _kind_of_id(column: Column) -> str | None:

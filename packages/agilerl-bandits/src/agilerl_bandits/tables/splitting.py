@@ -18,6 +18,8 @@ from agilerl_bandits.tables.values import is_gap
 
 _log = logging.getLogger("agilerl")
 _HELD_OUT, _MOST_HELD_OUT = 0.3, 20_000
+_MOST_HELD_OUT_EVENTS = 200_000
+"""A log's row says far less than a labelled one."""
 _LARGEST = 1 / 25
 """The share of a table beyond which equal rows are a usual case, which training must meet."""
 _BEYOND_CHANCE = 20
@@ -70,10 +72,49 @@ def split(table: ParsedTable, held_out: object, seed: int) -> Split:
     return Split(rows[~np.isin(groups, chosen)], select, score)
 
 
-def _count(given: object, rows: int) -> int:
+def split_events(groups: Array, held_out: object, seed: int) -> Split:
+    """Whole groups at random, and every row counts. Each part is in a random order.
+
+    Nothing is stratified, since an estimate needs a fair sample of what was logged.
+    """
+    rng, held = np.random.default_rng([seed]), _count(held_out, len(groups), _MOST_HELD_OUT_EVENTS)
+    places = rng.permutation(groups.max() + 1)[groups]
+    totals = np.bincount(places).cumsum()
+    middle = min(int(totals.searchsorted(held // 2)) + 1, len(totals) - 2)
+    end = min(max(int(totals.searchsorted(held)) + 1, middle + 1), len(totals) - 1)
+    parts = places >= end, places < middle, (middle <= places) & (places < end)
+    return Split(*(rng.permutation(np.flatnonzero(part)) for part in parts))
+
+
+def event_groups(table: ParsedTable, propensities: Array) -> Array:
+    """A number for each row of a log, which rows share if they are not independent.
+
+    Equal rows are usually separate events. But if rows with one context repeat their arm far more
+    often than their propensities allow, they were logged twice or the arm stuck to a customer.
+    """
+    count = len(table.arms)
+    groups, contexts = pd.factorize(_id_groups(table.ids, count))[0], _context_codes(table)
+    order = np.random.default_rng(0).permutation(count)  # a log may be sorted by its arm
+    order = order[np.argsort(contexts[order], kind="stable")]
+    pairs = np.stack([order[:-1], order[1:]])
+    pairs = pairs[:, contexts[pairs[0]] == contexts[pairs[1]]]
+    changes = (table.arms[pairs[0]] != table.arms[pairs[1]]).sum()
+    expected = (1 - propensities[pairs[0]]).sum()
+    if changes >= min(expected / 2, expected - 4 * expected**0.5):
+        return groups
+    _log.warning(
+        "Rows with the same context nearly always have the same arm, which their propensities do "
+        "not explain. They are taken for copies, and held out or trained on together."
+    )
+    joined = _merge_groups(groups, pairs)
+    small = np.bincount(joined)[joined] <= max(2, _LARGEST * count)
+    return pd.factorize(np.where(small, joined, groups))[0]
+
+
+def _count(given: object, rows: int, most: int = _MOST_HELD_OUT) -> int:
     wanted = number("held_out", _HELD_OUT if given is None else given, low=0)
     held = round(wanted * rows) if wanted < 1 else integer("held_out", wanted)
-    held = min(held, _MOST_HELD_OUT) if given is None else held
+    held = min(held, most) if given is None else held
     if not 2 <= held < rows:
         raise UsageError(
             f"Of {rows:,} rows, {held:,} would be held out. At least 2 must be, and 1 not."
@@ -87,12 +128,9 @@ def _first_copies(table: ParsedTable) -> Array:
     Where columns have few values, equal rows arise by chance and will again in use. They are no
     copies: to hold them out together would keep a usual case from training.
     """
-    rows = np.arange(len(table.arms))
-    contexts = np.zeros_like(rows)
-    for values in table.columns.values():
-        contexts = _pair_codes(contexts, _codes(values))
-        if contexts.max() == rows[-1]:
-            return rows
+    rows, contexts = np.arange(len(table.arms)), _context_codes(table)
+    if contexts.max() == rows[-1]:
+        return rows
     first, sizes = np.unique(contexts, return_index=True, return_counts=True)[1:]
     by_chance = np.full(len(first), float(len(rows)))
     for values in _independent(list(table.columns.values())):
@@ -106,6 +144,16 @@ def _first_copies(table: ParsedTable) -> Array:
         message = "%s rows are copies of others. None is held out while a copy of it is trained on."
         _log.warning(message, f"{copies:,}")
     return np.where(copied[contexts], first[contexts], rows)
+
+
+def _context_codes(table: ParsedTable) -> Array:
+    """Equal for rows that an agent cannot tell apart."""
+    contexts = np.zeros(len(table.arms), int)
+    for values in table.columns.values():
+        contexts = _pair_codes(contexts, _codes(values))
+        if contexts.max() == len(contexts) - 1:
+            break
+    return contexts
 
 
 def _with_near_copies(table: ParsedTable, groups: Array, rows: Array) -> Array:
