@@ -53,7 +53,7 @@ def tiny_budget(automatic=False):
             options["engine"] = options.get("engine") or "plain"
         if options.get("model"):
             steps, small = 16, _LANGUAGE_RUN
-        elif options.get("label"):
+        elif options.get("label") or options.get("propensity"):
             steps, small = _STEPS, {"training.evo_steps": _STEPS // 4}
         else:
             steps, small = _STEPS, _ENVIRONMENT_RUN | ({} if automatic else _IN_PROCESS)
