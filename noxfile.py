@@ -16,6 +16,7 @@ PEERS = ("2.7.1", "2.58.0")
 STABLE_BASELINES = "2.9.2"
 SBX = "0.28.0"
 MINATAR = "1.0.15"
+D3RLPY = "2.8.1"
 OPTUNA = "5.1.0"
 TRL = "1.20.0"
 VLLM = "0.32.0"
@@ -194,6 +195,30 @@ def evolution_families(session: nox.Session) -> None:
     session.install(_torch())
     session.install("-c", str(CONSTRAINTS), "-e", ".[bandits,llm,marl]", "mpe2", "scikit-learn")
     session.run("python", "benchmarks/evolution_families.py", *session.posargs)
+
+
+@nox.session(venv_backend="venv")
+def own_problem(session: nox.Session) -> None:
+    """A robot arm judged by success, and driving against the clock. About 35 minutes."""
+    session.install(_torch())
+    session.install("-e", ".[highway,robotics]")  # the constraints' MuJoCo is too new for the arm
+    session.run("python", "benchmarks/own_problem.py", *session.posargs)
+
+
+@nox.session(venv_backend="venv")
+def offline(session: nox.Session) -> None:
+    """TD3BC and IQL against d3rlpy. About 40 minutes a seed, but it resumes."""
+    peer = _peer(session, "d3rlpy", f"d3rlpy=={D3RLPY}", "gymnasium[mujoco]")
+    session.install(_torch())
+    session.install("-c", str(CONSTRAINTS), "-e", ".[mujoco,offline]")
+    session.run("python", "benchmarks/offline.py", "--peer", peer, *session.posargs)
+
+
+@nox.session(python=False)
+def logged_bandits(session: nox.Session) -> None:
+    """How often a log's interval covers the true value. About 4 minutes."""
+    for arguments in (("estimator", "--logs", "300"), ("runs", "--logs", "6")):
+        session.run(sys.executable, "benchmarks/logged_bandits.py", *arguments)
 
 
 @nox.session(python=False)

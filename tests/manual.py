@@ -55,6 +55,8 @@ def tiny_budget(automatic=False):
             steps, small = 16, _LANGUAGE_RUN
         elif options.get("label") or options.get("propensity"):
             steps, small = _STEPS, {"training.evo_steps": _STEPS // 4}
+        elif options.get("dataset") and not (arguments[1:] or options.get("task")):
+            steps, small = _STEPS, {"training.evo_steps": _STEPS}
         else:
             steps, small = _STEPS, _ENVIRONMENT_RUN | ({} if automatic else _IN_PROCESS)
         return train(*arguments, **options | {"steps": steps}, settings=(settings or {}) | small)

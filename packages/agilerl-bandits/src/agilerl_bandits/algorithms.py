@@ -246,8 +246,12 @@ class NeuralBandit(EngineAlgorithm):
             self._expire_pending()
             return list(self._pending)
 
-    def act(self, observation: object, action_mask: object = None) -> str | float:
+    def act(
+        self, observation: object, action_mask: object = None, *, deterministic: bool = True
+    ) -> str | float:
         """The greedy arm. A table's agent takes a raw row, and gives a label."""
+        if not deterministic:
+            raise UsageError("A bandit explores with `pull`, which expects the reward afterwards.")
         with _LOCK:
             arm = self.greedy_arm(self.encode(observation), self.spec.mask(action_mask))
             return self._label(arm + self.first_action)

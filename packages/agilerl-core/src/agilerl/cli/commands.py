@@ -45,12 +45,13 @@ _quiet = click.option("--quiet", is_flag=True, help="Show no progress.")
 
 
 def _algorithm_options() -> dict[str, str]:
-    takers: dict[str, list[str]] = {}
-    helps: dict[str, str] = {}
+    takers: dict[str, dict[str, list[str]]] = {}
     for algorithm, option in every_option():
-        takers.setdefault(option.name, []).append(algorithm)
-        helps.setdefault(option.name, option.help)
-    return {name: f"{', '.join(takers[name])}: {text}" for name, text in helps.items()}
+        takers.setdefault(option.name, {}).setdefault(option.help, []).append(algorithm)
+    return {
+        name: " ".join(f"{', '.join(algorithms)}: {text}" for text, algorithms in by_help.items())
+        for name, by_help in takers.items()
+    }
 
 
 def _exporters() -> dict[str, str]:
@@ -244,8 +245,12 @@ def _rounded(mean: float, deviation: float) -> tuple[str, str]:
     return f"{mean:.{digits}f}", f"{deviation:.{digits}f}"
 
 
+def _brief(value: float) -> str:
+    return f"{value:.3g}" if 0 < abs(value) < 0.1 else _rounded(value, 0)[0]
+
+
 def _parts(parts: Mapping[str, float]) -> str:
-    return "".join(f"\n  {name}: {_rounded(value, 0)[0]}" for name, value in parts.items())
+    return "".join(f"\n  {name}: {_brief(value)}" for name, value in parts.items())
 
 
 def _run(

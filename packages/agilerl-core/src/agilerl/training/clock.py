@@ -111,8 +111,10 @@ class Clock:
         self._budget += max(0, _SCORING * self._budget - self._left)
 
 
-def estimate_steps(population: "Trainable", budget: float) -> int:
-    """How many steps the rest of the budget allows. It trains the population to find that out."""
+def estimate_steps(population: "Trainable", budget: float, most: float) -> int:
+    """How many steps the rest of the budget allows. It trains the population to find that out, and
+    no further once they are clearly more than the `most` that are wanted.
+    """
     steps, timed, enough = len(population.members), 0.0, min(max(0.005 * budget, 0.1), 3)
     while True:
         before, began = (population.steps, population.updates), time.monotonic()
@@ -121,6 +123,8 @@ def estimate_steps(population: "Trainable", budget: float) -> int:
         # The first steps and the first updates are compiled.
         if before[0] and (before[1] or not population.updates):
             timed += seconds
-            if (population.updates and seconds >= enough) or timed >= _TRIAL * budget:
-                return max(1, int(_TRAINING * (budget - seconds_so_far()) * steps / seconds))
+            estimate = _TRAINING * (budget - seconds_so_far()) * steps / max(seconds, 1e-9)
+            is_clear = population.updates and (seconds >= enough or estimate > 2 * most)
+            if is_clear or timed >= _TRIAL * budget:
+                return max(1, int(estimate))
         steps *= 2

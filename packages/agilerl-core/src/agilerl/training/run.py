@@ -6,6 +6,7 @@ All bad input is refused before the folder is touched.
 import contextlib
 import functools
 import logging
+import math
 import signal
 import statistics
 import threading
@@ -138,7 +139,8 @@ def _estimate_steps(parse: Callable[[Mapping[str, object]], Config], config: Con
     loop, _ = build(parse({"training.learning_delay": 0, **(alone if training.on_workers else {})}))
     population = loop.population
     with contextlib.closing(population), loop.running(), naming_the_environment(), loop.seeded():
-        return estimate_steps(population, training.seconds) * (training.workers or 1)
+        steps = estimate_steps(population, training.seconds, training.steps or math.inf)
+    return steps * (training.workers or 1)
 
 
 def _try_fitness(loop: Loop, config: Config) -> None:
