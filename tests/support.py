@@ -21,7 +21,12 @@ from agilerl.runs.folder import RunFolder
 
 ROOT = Path(__file__).parents[1]
 BOX, FOUR = spaces.Box(-1, 1, (5,)), spaces.Discrete(4)
-ON_GYMNASIUM = [e.name for _, e in registry().entries("algorithm") if e.task_loader == "gymnasium"]
+FOR_DATASETS = ["BC", "TD3BC", "IQL", "ContinuousCQL"]
+ON_GYMNASIUM = [
+    entry.name
+    for _, entry in registry().entries("algorithm")
+    if entry.task_loader == "gymnasium" and entry.name not in FOR_DATASETS
+]
 SMALL_RUN = {"training.score_episodes": 3, "training.eval_episodes": 2, "environment.num_envs": 4}
 
 

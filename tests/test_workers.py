@@ -206,9 +206,10 @@ def test_every_family_trains_generations_of_any_size(name, workers, address):
 )
 def test_a_lasting_fault_on_a_worker_ends_a_run_that_can_resume(cue, cause, address):
     options = {"task": faulty.Pole, "progress": False}
+    settings = SHORT | {"environment.max_fault_rate": 0}
     Path(cue).touch()
     with pytest.raises(RuntimeError, match=cause):
-        agilerl.train("DQN", steps=800, out="run", settings=SHORT, ray=address, **options, **FEW)
+        agilerl.train("DQN", steps=800, out="run", settings=settings, ray=address, **options, **FEW)
     Path(cue).unlink()
     assert agilerl.resume("run", workers=0, **options).steps == 800
 

@@ -154,7 +154,7 @@ def assert_refused(result, cause):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ("train DQM CartPole-v1", "Did you mean 'DQN'? Available: BC_LM, CISPO, CQN"),
+        ("train DQM CartPole-v1", "Did you mean 'DQN'? Available: BC, BC_LM, CISPO, CQN"),
         ("train neuralucb x --label y", "no such file"),
         ("train ILQL x", "ILQL needs a model"),
         ("train DQN", "needs a task"),
@@ -199,7 +199,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
     ("text", "cause"),
     [
         ("", "must hold the sections"),
-        ("algorithm: {name: DQN}", "environment is required"),
+        ("algorithm: {name: DQN}", "environment.name is required"),
         ("algorithm: {lr: 1}\nenvironment: {name: x}", "algorithm.name is required"),
         (MANIFEST + "traning: {}", "Did you mean 'training'"),
         (MANIFEST + "network: {}", "line 23: 'network' is given twice"),
@@ -225,7 +225,7 @@ def test_listings(cli):
     assert cli("algorithms")[1].split()[:2] == ["DQN", "agilerl-core"]
     assert "Adam's step size" in cli("algorithms", "dqn")[1]
     offered = json.loads(cli("plugins", "--json")[1])["plugins"][0]["offers"]["algorithm"]
-    assert offered == ["DQN", "RainbowDQN", "CQN", "DDPG", "TD3", "SAC", "PPO"]
+    assert " ".join(offered) == "DQN RainbowDQN CQN DDPG TD3 SAC PPO BC TD3BC IQL ContinuousCQL"
     assert agilerl.__version__ in cli("--version")[1]
 
 

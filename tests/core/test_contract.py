@@ -9,7 +9,7 @@ from agilerl import testing
 from agilerl.algorithms import DQN, PPO
 from agilerl.hpo.mutation import Mutations
 from agilerl.plugin_api import Phase
-from support import ON_GYMNASIUM, SMALL_RUN, with_slow
+from support import FOR_DATASETS, ON_GYMNASIUM, SMALL_RUN, with_slow
 
 MIXED = spaces.Dict(
     move=spaces.Box(-2, 2, (2,)),
@@ -23,21 +23,26 @@ CASES = {name: (name, {}) for name in ON_GYMNASIUM} | {
     ),
     "shared DDPG": ("DDPG", {"hyperparameters": {"share_encoders": True}}),
 }
+CASES |= {name: (name, {"hyperparameters": {"batch_size": 16}}) for name in FOR_DATASETS}
 OF_STATE = [check for check in testing.CHECKS if check is not testing.check_engines]
 
 
 @pytest.mark.parametrize("path", ["compiled", pytest.param("stacked", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("case", with_slow(CASES, "DDPG", "CQN", "shared DDPG", "mixed shared PPO"))
+@pytest.mark.parametrize(
+    "case", with_slow(CASES, "DDPG", "CQN", "shared DDPG", "mixed shared PPO", "TD3BC")
+)
 def test_the_engines_agree(case, path):
     name, options = CASES[case]
     testing.check_engines(name, (path,), **options)
 
 
 @pytest.mark.parametrize("check", OF_STATE, ids=lambda check: check.__name__)
-@pytest.mark.parametrize("case", with_slow(CASES, "DDPG", "shared DDPG"))
+@pytest.mark.parametrize("case", with_slow(CASES, "DDPG", "shared DDPG", "TD3BC", "ContinuousCQL"))
 def test_contract(case, check):
     name, options = CASES[case]
-    if check is not testing.check_learns:  # the others need only a few updates
+    if name in FOR_DATASETS:  # a step is an update
+        options = options | {"settings": {"training.evo_steps": 32}}
+    elif check is not testing.check_learns:  # the others need only a few updates
         few = {"update_epochs": 2} if name == "PPO" else {"learn_step": 16}
         options = options | {"hyperparameters": few | options.get("hyperparameters", {})}
     check(name, **options)

@@ -164,7 +164,7 @@ def test_a_long_log_is_stale_until_the_envs_start_again(opened, monkeypatch):
     assert (ours.needs_reset, callers.needs_reset, callers.state_dict()) == (
         False,
         False,
-        {"seed": 0},
+        {"restart": [0, 1]},
     )
     walk(ours, 1)
     assert ours.needs_reset

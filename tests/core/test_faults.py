@@ -26,6 +26,7 @@ def command(algorithm, out, steps=800):
         "environment": {"name": "mine", "entrypoint": "faulty:Pole", "config": {"after": 130}},
         "training": {"pop_size": 2, "seed": 0, "evo_steps": 100, "eval_steps": 5},
     }
+    manifest["environment"]["max_fault_rate"] = 0
     Path("run.yaml").write_text(yaml.safe_dump(manifest))
     settings = [f"--set={key}={value}" for key, value in SMALL_RUN.items()]
     return ["train", "run.yaml", f"--steps={steps}", f"--out={out}", "--quiet", *settings]

@@ -121,3 +121,10 @@ def test_bad_input_is_refused_before_anything_is_written(options, message):
 def test_a_family_that_cannot_heed_one_refuses_it(option):
     with pytest.raises(UsageError, match="has no meaning for NeuralUCB"):
         agilerl.train("NeuralUCB", "simulators:Choice", **option, **QUICK)
+
+
+def test_another_fitness_in_a_resume_keeps_the_replay(caplog):
+    train(fitness=lambda episode: episode.total)
+    agilerl.resume("run", fitness=lambda episode: episode.total + 10, progress=False)
+    assert "seems to have changed" in caplog.text
+    assert "emptied" not in caplog.text

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from gymnasium.wrappers import TransformReward
 
 import agilerl
 from agilerl.data.hindsight import Hindsight
@@ -16,10 +17,10 @@ AT, GOAL = '["achieved_goal"]', '["desired_goal"]'
 
 
 def relabelled(ends_at_goal):
-    """Two walks, 0 to 3 and 10 to 12, with the goals 3 and 99. Acting costs 0.25."""
+    """Two walks, 0 to 3 and 10 to 12, with the goals 3 and 99. The step from 11 cost more."""
     at, goal = torch.tensor([0.0, 10, 1, 11, 2]), torch.tensor([3.0, 99, 3, 99, 3])
     rows = {"obs" + AT: at, "next_obs" + AT: at + 1, "obs" + GOAL: goal, "next_obs" + GOAL: goal}
-    rows |= {"action": at, "reward": (at + 1 == goal).float() - 0.25}
+    rows |= {"action": at, "reward": (at + 1 == goal).float() - 0.25 * (at == 11)}
     rows["done"] = (at + 1 == goal) & ends_at_goal
     memory = ReplayStorage(10)
     memory.append(rows, np.array([-1, -1, 0, 1, 2]))
@@ -34,9 +35,14 @@ def relabelled(ends_at_goal):
 
 @pytest.mark.parametrize("ends_at_goal", [False, True])
 def test_a_goal_comes_from_later_in_the_episode_with_its_reward_and_end(ends_at_goal):
-    reached = {(at, at + 1, 0.75, 0.5 * (not ends_at_goal)) for at in (0, 1, 2, 10, 11)}
-    ahead = {(*pair, -0.25, 0.5) for pair in ((0, 2), (0, 3), (1, 3), (10, 12))}
-    assert relabelled(ends_at_goal) == reached | ahead
+    reached = {(at, at + 1, 1, 0.5 * (not ends_at_goal)) for at in (0, 1, 2, 10)}
+    ahead = {(*pair, 0, 0.5) for pair in ((0, 2), (0, 3), (1, 3), (10, 12))}
+    assert relabelled(ends_at_goal) == reached | ahead | {(11, 99, -0.25, 0.5)}
+
+
+def test_reward_wrappers_apply_to_it():
+    env = TransformReward(TransformReward(Bits(2), lambda r: r + 3), lambda r: 10 * r)
+    assert goal_rewards(env, np.eye(2), np.array([[1, 0], [1, 0]])).tolist() == [30, 20]
 
 
 def test_a_reward_that_is_written_for_one_row_works_too():

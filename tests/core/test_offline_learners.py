@@ -109,11 +109,9 @@ def test_fitted_q_evaluation_finds_the_values_of_other_policies():
 
 def test_without_a_task_a_run_estimates_its_score_and_says_how_far_to_trust_it():
     np.savez("log.npz", **aims())
-    settings = {"training.evo_steps": 200}
+    settings = {"training.evo_steps": 400}
     run = agilerl.train("IQL", dataset="log.npz", steps=400, settings=settings, **QUICK, **SMALL)
-    obs = np.linspace(-1, 1, 21, dtype=np.float32)[:, None]
-    truth = np.mean([1 - abs(run.best.act(x) - x) for x in obs])
-    assert run.score == pytest.approx(truth, abs=0.12)
+    assert run.score == pytest.approx(agilerl.evaluate(run.best, Aim).mean, abs=0.12)
     assert "fitted Q evaluation" in run.measure
     estimate, known = map(float, re.search(r"gives (\S+), .* is (\S+)\. ", run.caveat).groups())
     assert estimate == pytest.approx(known, abs=0.05)
@@ -124,7 +122,7 @@ def test_without_a_task_a_run_estimates_its_score_and_says_how_far_to_trust_it()
 
 def test_a_policy_that_the_log_hardly_shows_is_not_trusted():
     data = read_dataset(choices(ones=0.9), Choice.observation_space, Choice.action_space)
-    _, caveat = HeldOut(data, always(0), 0.5, "plain", 0).final_values(always(0))
+    _, caveat = HeldOut(data, always(0), 0.5, "plain", 0).final_values(always(0), 100)
     assert re.search(r"Do not trust it.*takes \d+% of the logged actions", caveat)
 
 
@@ -145,6 +143,8 @@ def test_spaces_follow_from_the_arrays():
     log = choices() | {"actions": choices()["actions"] + 3.0}
     assert spaces_of(log) == (spaces.Box(-np.inf, np.inf, (1,)), spaces.Discrete(2, start=3))
     assert spaces_of(log, box_actions=True).action_space == spaces.Box(3, 4, (1,))
+    assert spaces_of(log, actions=[-5, [6]]).action_space == spaces.Box(-5, 6, (1,))
+    assert spaces_of(log, actions=7).action_space == spaces.Discrete(7)
     nested = log | {"obs": {"arm": np.zeros((800, 2)), "eye": np.zeros((800, 3, 3), np.uint8)}}
     assert spaces_of(nested).observation_space["eye"] == spaces.Box(0, 255, (3, 3), np.uint8)
 

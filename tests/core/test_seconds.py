@@ -82,3 +82,9 @@ def test_a_resume_has_what_is_left_or_a_new_total():
 def test_it_must_be_a_positive_number(seconds):
     with pytest.raises(UsageError, match=r"training.seconds must be"):
         train(seconds=seconds)
+
+
+def test_a_new_total_cannot_be_below_the_time_that_is_gone():
+    train(steps=100)
+    with pytest.raises(UsageError, match="already taken"):
+        agilerl.resume("run", task=Slow, seconds=60)

@@ -1,6 +1,7 @@
 """Simulators that are scarce, that exist only as a vector, or that crash and hang."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -17,6 +18,7 @@ from agilerl.envs.make import Task
 from agilerl.envs.vectorize import make_vec_env
 from agilerl.errors import RunError, UsageError
 from agilerl.runs.folder import RunFolder
+from agilerl.training.api import evaluate_run
 from agilerl.training.on_policy import RolloutSource
 from simulators import QUICK, Choice, Counted, Flaky
 
@@ -146,9 +148,9 @@ def test_the_replay_holds_only_steps_that_happened():
 
 
 def test_a_rollout_bootstraps_from_the_last_observation_before_a_fault():
-    task = Task(Flaky, {"share": 1}, [], handling=Handling(tolerant=True))
+    task = Task(Flaky, {"share": 1}, [], handling=Handling(fault_rate=1))
     envs, agent = make_vec_env(task, 1, "sync"), PPO(Choice.observation_space, Choice.action_space)
-    envs.faults = Faults(1, 1)
+    envs.faults = Faults(1)
     source = RolloutSource(envs, np.random.default_rng(0), RewardGuard())
     source.begin([agent])
     rollout = source.collect(member_by_member([agent.learner]), np.array([4]))
@@ -193,3 +195,45 @@ def test_past_the_rate_the_run_stops_with_the_cause(share, rate, message):
     settings = {"environment.max_fault_rate": rate, "environment.vectorization": "sync"}
     with pytest.raises(RunError, match=f"step raised ConnectionError: the socket.*{message}"):
         train("DQN", lambda: Flaky(share=share), settings)
+
+
+def test_an_outage_is_waited_for_and_counts_once(monkeypatch):
+    pauses = []
+    monkeypatch.setattr("agilerl.envs.vec.time", SimpleNamespace(sleep=pauses.append))
+
+    class Down(Counted):
+        outage = 30
+
+        def reset(self, **options):
+            if self.log.count("step") >= 50 and sum(pauses) < self.outage:
+                raise ConnectionError("refused")
+            return super().reset(**options)
+
+    assert train("DQN", Down, instances=1, steps=100).faults == 1
+    Down.outage = 1e9
+    Counted.log.clear()
+    with pytest.raises(RunError, match=r"refused.*each time that it was tried again"):
+        train("DQN", Down, instances=1, out="down")
+
+
+def test_a_vector_environments_fault_counts_all_its_episodes_toward_the_rate():
+    with pytest.raises(RunError, match="max_fault_rate"):
+        train("DQN", lambda: SyncVectorEnv([lambda: Flaky(share=0.05)] * 16), steps=2000)
+
+
+def test_rankings_wait_for_the_episodes_that_they_would_cut():
+    class Long(Choice):
+        def step(self, action):
+            self.time += 1
+            return np.zeros(1, np.float32), 0.0, self.time == 30, False, {}
+
+    settings = {"training.evo_steps": 20, "training.eval_steps": 2}
+    run = train("PPO", lambda: SyncVectorEnv([Long] * 4), settings, target=1)
+    assert sum("training_return" in row for row in run.history) == 2
+
+
+def test_eval_tolerates_what_the_run_did():
+    train("DQN", "simulators:Flaky", {"environment.vectorization": "sync"})
+    before = faults()
+    assert evaluate_run("run", None, 50, 0).returns == [4] * 50
+    assert faults() > before

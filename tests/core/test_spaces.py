@@ -58,6 +58,22 @@ def test_every_observation_space(algorithm, space):
     check_learns(algorithm, observation_space=OBSERVATIONS[space], **quick(algorithm))
 
 
+@pytest.mark.parametrize(
+    ("algorithm", "observations", "actions"),
+    [
+        ("BC", "dict with image", spaces.MultiDiscrete([2, 3], start=[1, -1])),
+        ("BC", "tuple", spaces.MultiBinary(3)),
+        ("BC", "discrete", spaces.Box(0, 8, (2,))),
+        ("IQL", "channels last", spaces.Box(0, 8, (2,))),
+    ],
+)
+def test_other_spaces_in_a_dataset(algorithm, observations, actions):
+    given = {"observation_space": OBSERVATIONS[observations], "action_space": actions}
+    values = {"batch_size": 16} | ({"lr": 5e-3} if algorithm == "BC" else {})
+    settings = {"training.evo_steps": 48, "training.recipe": False}
+    check_learns(algorithm, **given, hyperparameters=values, settings=settings, steps=480)
+
+
 @pytest.mark.parametrize("space", ACTIONS)
 @pytest.mark.parametrize("algorithm", ON_GYMNASIUM)
 def test_every_action_space(algorithm, space):

@@ -16,7 +16,7 @@ from agilerl.errors import UsageError
 from agilerl.runs.summary import summarise
 from agilerl.training.building import make_population
 from agilerl.training.config import Config, Keywords
-from simulators import FEW, QUICK, Choice
+from simulators import FEW, QUICK, Choice, with_outputs
 
 PENDULUM = gymnasium.make("Pendulum-v1")
 
@@ -71,12 +71,23 @@ def test_its_hyperparameters_are_the_defaults_but_for_the_warm_up():
 def test_a_run_goes_on_without_its_source_and_keeps_a_start_that_stays_best():
     train(out="first")
     changed = {"settings": FEW | {"environment.config.pay": -1}, "eval_task": "simulators:Choice"}
-    run = train(start_from="first", out="second", population=2, steps=1000, **changed)
+    run = train(start_from="first", out="second", population=2, steps=400, **changed)
     assert run.history[-1]["fitness"] < run.score == 4
     assert run.journal[-1]["champion"]["generation"] < run.generations
     shutil.rmtree("first")
-    assert agilerl.resume("second", steps=1100, progress=False).score == 4
-    assert agilerl.write_report("second").is_file()
+    assert agilerl.resume("second", steps=440, progress=False).score == 4
+    assert agilerl.train("second/config.yaml", steps=16, progress=False).score == 4
+
+
+def test_champions_that_drift_below_the_start_lose_to_it():
+    def noisy(episode):
+        return episode.info["ones"] + 2 * np.random.normal()  # noqa: NPY002
+
+    start = with_outputs(DQN(Choice.observation_space, Choice.action_space), [0, 0.01])
+    settings = FEW | {"environment.config.pay": -1, "training.score_episodes": 60}
+    run = train(start_from=start, fitness=noisy, population=1, steps=600, settings=settings)
+    assert any(row["champion"]["generation"] for row in run.journal)
+    assert run.parts["return"] == -4
 
 
 def test_a_run_from_an_object_can_be_repeated_from_its_manifest():

@@ -276,6 +276,8 @@ class Capabilities(OptionalAttributes):
     """If its scores are estimates: how far to trust the last final score, in a few sentences."""
     heeds: Collection[str] = ()
     """Which of `OPTIONAL_SETTINGS` take effect in it. A run refuses the others."""
+    is_mid_episode: bool = False
+    """Evaluating now would cut training episodes before any has had room to end."""
     faults: int = 0
     """How often its simulator has crashed or hung."""
 
@@ -283,7 +285,7 @@ class Capabilities(OptionalAttributes):
 OPTIONAL_SETTINGS = (
     *("training.fitness", "training.start_from", "training.hindsight", "training.held_out"),
     *("environment.eval_task", "environment.instances", "environment.seeded"),
-    *("environment.timeout", "environment.max_fault_rate"),
+    *("environment.timeout", "environment.max_fault_rate", "environment.actions"),
 )
 
 

@@ -21,7 +21,8 @@ def usable_networks(agent: "RLAlgorithm", state: State, source: type["RLAlgorith
     if (encoding.signature, actions) != (agent.encoding.signature, agent.action_space):
         raise UsageError(
             f"The agent to start from has observations {observed} and actions {actions}, but the "
-            f"task has {agent.observation_space} and {agent.action_space}."
+            f"task has {agent.observation_space} and {agent.action_space}. (An agent that "
+            "learns without a task takes its actions from environment.actions.)"
         )
     if state["own_networks"] != agent.learner.own_networks:
         advice = "Pass it again" if state["own_networks"] else "Leave actor_network out"

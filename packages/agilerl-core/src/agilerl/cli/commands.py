@@ -284,7 +284,7 @@ def _describe(run: "Run") -> str:
         f"On {where} the champion scores {score} (deviation {deviation})"
         f"{run.measure and f', as {run.measure}'}.{_parts(run.parts)}",
         f"That is from only {run.score_episodes} of them." if run.score_episodes < 30 else "",
-        f"Faults of the simulator: {run.faults:,}." if run.faults else "",
+        _faults(run),
         run.caveat,
         run.verdict,
         f"Saved in {run.out}",
@@ -295,7 +295,16 @@ def _describe(run: "Run") -> str:
 def _describe_seeds(whole: "Run") -> str:
     values = whole.score, *(whole.interval or ()), *(run.score for run in whole.runs)
     iqm, low, high, *scores = (_rounded(value, abs(whole.score))[0] for value in values)
-    return (
-        f"The champions of {len(scores)} seeds score {', '.join(scores)}.\nTheir interquartile "
-        f"mean is {iqm} (95% interval {low} to {high}).\nSaved in {whole.out}"
-    )
+    lines = [
+        f"The champions of {len(scores)} seeds score {', '.join(scores)}"
+        f"{whole.measure and f', as {whole.measure}'}.",
+        f"Their interquartile mean is {iqm} (95% interval {low} to {high}).",
+        _faults(whole),
+        whole.caveat,
+        f"Saved in {whole.out}",
+    ]
+    return "\n".join(filter(None, lines))
+
+
+def _faults(run: "Run") -> str:
+    return f"Faults of the simulator: {run.faults:,}." if run.faults else ""

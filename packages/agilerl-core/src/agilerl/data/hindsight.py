@@ -1,6 +1,7 @@
 """Hindsight experience replay (Andrychowicz et al., 2017), with its strategy "future"."""
 
 import json
+import logging
 from collections.abc import Callable
 
 import numpy as np
@@ -11,6 +12,8 @@ from agilerl.data.replay import Indices, ReplayStorage, Table
 from agilerl.envs.goals import ACHIEVED, DESIRED
 from agilerl.envs.spaces import Array
 from agilerl.errors import RunError
+
+_log = logging.getLogger("agilerl")
 
 SHARE = 0.8
 """Of a batch's rows, by default."""
@@ -44,14 +47,20 @@ class Hindsight:
         rows = indices[chosen]
         step = self._memory.windows(rows, 1, 1)
         goal = self._memory.next_obs(self._later(rows))[f"next_obs{_ACHIEVED}"]
-        reward, goes_on = self._outcome(step, goal.numpy(force=True))
+        reward, goes_on, is_known = self._outcome(step, goal.numpy(force=True))
+        if is_known.mean() < 0.5:
+            _log.warning(
+                "The task's rewards are not what its compute_reward gives, as under a wrapper "
+                "that changes them. Such steps get no goal in hindsight."
+            )
         discount = goes_on * np.broadcast_to(gamma, indices.shape)[chosen]
         step |= {"reward": torch.tensor(reward), "discount": torch.tensor(discount)}
+        chosen[chosen] = is_known
         step[f"obs{_DESIRED}"] = step[f"next_obs{_DESIRED}"] = goal
         for table in (batch, *others):
             for name, values in step.items():
                 table[name] = column = table[name].contiguous()
-                column[torch.from_numpy(chosen)] = values.to(column)
+                column[torch.from_numpy(chosen)] = values[torch.from_numpy(is_known)].to(column)
 
     def _later(self, rows: Indices) -> Indices:
         """For each row, itself or one of those that follow in its episode, all equally likely."""
@@ -64,10 +73,9 @@ class Hindsight:
             paths.append(np.where(goes_on, following, paths[-1]))
         return np.stack(paths)[self._rng.integers(lengths), np.arange(len(rows))]
 
-    def _outcome(self, step: Table, goal: Array) -> tuple[Array, Array]:
-        """The reward under the new goal, and whether the episode would have gone on.
-
-        Whatever the task pays beside `compute_reward`, such as a cost of acting, stays.
+    def _outcome(self, step: Table, goal: Array) -> tuple[Array, Array, Array]:
+        """The reward under the new goal; whether the episode would have gone on; and whether
+        `compute_reward` accounts for what the step was really paid.
         """
         achieved, desired = (step[name].numpy(force=True) for name in _JUDGED)
         before, after, success = np.split(
@@ -79,7 +87,7 @@ class Hindsight:
         self.successes += had_succeeded.sum(), (had_succeeded & ended).sum()
         if self.successes[1] > 0.9 * self.successes[0]:
             ended = (ended & ~had_succeeded) | (after == success)
-        return step["reward"].numpy(force=True) + after - before, ~ended
+        return after, ~ended, np.isclose(step["reward"].numpy(force=True), before, 1e-3, 1e-5)
 
     def _rewards(self, achieved: Array, desired: Array) -> Array:
         if (rewards := self._goal_rewards(achieved, desired)) is None:

@@ -20,7 +20,9 @@ _T = TypeVar("_T")
 FAULT_RATE = 0.2
 """The default share of episodes that faults may cost."""
 _SPARE = 5
-"""Faults beyond that share, besides one for each environment, since all may fail at once."""
+"""Faults that never stop a run."""
+PATIENCE = 120
+"""The seconds for which a simulator that has worked is tried again, while it does not reset."""
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,8 @@ class Handling:
     seeded: bool = True
     timeout: float | None = None
     """The most seconds for one step or reset."""
-    tolerant: bool = False
-    """Whether a fault costs an episode, and raises nothing."""
+    fault_rate: float = 0
+    """Above 0, a fault costs an episode and raises nothing."""
     sends_infos: bool = False
     """Whether infos are wanted, where getting them has a cost."""
 
@@ -64,7 +66,7 @@ class Handling:
 
     def cause_of(self, error: Exception, method: str) -> str:
         """For an exception from the simulator. One that is not tolerated is raised again."""
-        if not self.tolerant or isinstance(error, UsageError | RunError):
+        if not self.fault_rate or isinstance(error, UsageError | RunError):
             raise error
         frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename != __file__]
         last = next((f for f in reversed(frames) if f.name == method), frames[-1])
@@ -97,31 +99,33 @@ class _Handled(gymnasium.Wrapper[object, object, object, object]):
 class Faults:
     """Counts a run's faults, and stops it once they are too many."""
 
-    def __init__(self, rate: float, envs: int) -> None:
-        self._rate, self._spare = rate, _SPARE + envs
-        self.count = self._episodes = self._in_a_row = 0
+    def __init__(self, rate: float) -> None:
+        self._rate = rate
+        self.count = self._lost = self._ended = self._in_a_row = 0
 
     def add_episodes(self, count: int) -> None:
         """These have ended as they should."""
-        self._episodes, self._in_a_row = self._episodes + count, 0
+        self._ended, self._in_a_row = self._ended + count, 0
 
-    def add(self, cause: str) -> None:
+    def add(self, cause: str, episodes: int, envs: int) -> None:
+        """One that has cost so many `episodes`. All `envs` may fail at once, for one reason."""
         if not self._rate:
             raise RunError(cause)
         self.count, self._in_a_row = self.count + 1, self._in_a_row + 1
-        begun = self.count + self._episodes
-        if self._in_a_row > 2 * self._spare:
+        self._lost += episodes
+        begun = self._lost + self._ended
+        if self._in_a_row > 2 * (_SPARE + envs / episodes):
             raise RunError(f"{cause} The last {self._in_a_row} episodes have all failed.")
-        if self.count > self._spare + self._rate * begun:
+        if self.count > _SPARE and self._lost > _SPARE + envs + self._rate * begun:
             raise RunError(
-                f"{cause} Faults have cost {self.count:,} of {begun:,} episodes, which is over "
+                f"{cause} Faults have cost {self._lost:,} of {begun:,} episodes, which is over "
                 f"environment.max_fault_rate, {self._rate:g}."
             )
         if self.count.bit_count() == 1:  # ever more rarely
             _log.warning("%s That episode is lost. Faults so far: %d.", cause, self.count)
 
     def state_dict(self) -> State:
-        return {"count": self.count, "episodes": self._episodes}
+        return {"count": self.count, "lost": self._lost, "ended": self._ended}
 
     def load_state_dict(self, state: State) -> None:
-        self.count, self._episodes = state["count"], state["episodes"]
+        self.count, self._lost, self._ended = (state[key] for key in self.state_dict())

@@ -1,8 +1,10 @@
 """Goal-conditioned environments, which can say what any step would have paid for another goal."""
 
 import contextlib
+import itertools
 from collections.abc import Callable
 
+import gymnasium
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
@@ -22,11 +24,24 @@ def has_goals(space: Space) -> bool:
 
 
 def goal_rewards(env: Env | VectorEnv, achieved: Array, desired: Array) -> Array | None:
-    """`compute_reward` for each row, with empty infos. None if it is missing or fails on those."""
-    compute = _find(env)
-    if compute is None:
-        return None
+    """`compute_reward` for each row, with empty infos. None if it is missing or fails on those.
 
+    Reward wrappers change it as they change a step's.
+    """
+    compute = _find(env)
+    rewards = None if compute is None else _computed(compute, achieved, desired)
+    layers = layers_of(
+        getattr(env.unwrapped, "envs", [env])[0] if isinstance(env, VectorEnv) else env
+    )
+    outer = itertools.takewhile(lambda layer: not hasattr(layer, _METHOD), layers)
+    for layer in reversed(list(outer)):
+        if rewards is not None and isinstance(layer, gymnasium.RewardWrapper):
+            distinct, places = np.unique(rewards, return_inverse=True)
+            rewards = np.array(list(map(layer.reward, distinct)), np.float64)[places]
+    return rewards
+
+
+def _computed(compute: Callable[..., object], achieved: Array, desired: Array) -> Array | None:
     def row_by_row(rows: int | None = None) -> Array:
         pairs = zip(achieved[:rows], desired[:rows], strict=True)
         return np.array([compute(*pair, {}) for pair in pairs], np.float64).reshape(-1)

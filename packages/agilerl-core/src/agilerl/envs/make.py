@@ -15,7 +15,7 @@ from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from agilerl.envs.families import quiet_loading, register_family, repeatable
-from agilerl.envs.faults import Handling
+from agilerl.envs.faults import FAULT_RATE, Handling
 from agilerl.envs.spaces import Env
 from agilerl.envs.wrappers import Bypass
 from agilerl.errors import MissingPluginError, UsageError
@@ -119,7 +119,8 @@ def gymnasium_task(task: object, environment: Mapping[str, Any]) -> Task:
     result = Task(task, config, wrappers_of(environment), environment.get("vectorization", "auto"))
     result.instances = environment.get("instances")
     result.num_envs = environment.get("num_envs") or result.num_envs
-    result.handling = Handling(environment.get("seeded", True))
+    rate = environment.get("max_fault_rate", FAULT_RATE if "vectorization" in environment else 0)
+    result.handling = Handling(environment.get("seeded", True), environment.get("timeout"), rate)
     if result.is_lent:
         if config or result.vectorization not in ("auto", "sync") or (result.instances or 1) > 1:
             raise UsageError(

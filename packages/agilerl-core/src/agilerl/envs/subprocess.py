@@ -61,7 +61,7 @@ class SubprocVecEnv(VecEnv):
         others = {shard - first: request for shard, request in requests.items() if shard >= first}
         timeout, rows = self._handling.timeout, -(-self.num_envs // self._stride)
         theirs = self._workers.call(
-            method, others, meanwhile, timeout and timeout * rows, self._handling.tolerant
+            method, others, meanwhile, timeout and timeout * rows, self._handling.fault_rate > 0
         )
         for shard, reply in zip(others, theirs, strict=True):
             if isinstance(reply, Failure):

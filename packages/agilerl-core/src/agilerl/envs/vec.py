@@ -1,6 +1,7 @@
 """`VecEnv`: several copies of an environment, stepped together, that give only real transitions."""
 
 import logging
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from agilerl.envs.checks import RangeCheck
-from agilerl.envs.faults import Faults
+from agilerl.envs.faults import PATIENCE, Faults
 from agilerl.envs.masks import mask_width
 from agilerl.envs.players import PATH, Players, is_reserved
 from agilerl.envs.resume import ResumeLog
@@ -25,7 +26,7 @@ from agilerl.envs.spaces import (
     to_state,
 )
 from agilerl.envs.wrappers import EnvProperties
-from agilerl.errors import UsageError
+from agilerl.errors import RunError, UsageError
 from agilerl.protocols import State
 from agilerl.reopening import is_reopening
 
@@ -95,13 +96,13 @@ class VecEnv(ABC):
         """Whether a mask has forbidden an action since the caller last cleared this."""
         self.nonfinite_steps = 0
         """Steps within episodes whose observation held NaN or infinity."""
-        self.faults = Faults(0, num_envs)
+        self.faults = Faults(0)
         """A run gives its own, which tolerates some."""
         self.lost: list[int] = []
         """Those whose episodes a fault has ended, in place of their last step. Reset them."""
         self.failures: list[tuple[list[int], str]] = []
         """Where a subclass adds the indices and the cause of each fault that it has caught."""
-        self._broken = set[int]()
+        self._broken, self._has_worked = set[int](), False
         self._action_dtype = empty_actions(self.action_space, 0).dtype
         self._resume_log = ResumeLog(self.action_space, num_envs, per_episode=self.independent)
         self._range = None if is_reopening() else RangeCheck(self.observation_space) or None
@@ -153,19 +154,35 @@ class VecEnv(ABC):
         if not self.independent:
             given, indices = dict(zip(indices, seeds, strict=False)), list(range(self.num_envs))
             seeds = [given.get(index, seeds[0] + index) for index in indices]
-        self._resume_log.reset(indices, seeds)
-        self._broken.difference_update(indices)
-        self.reset_simulator(indices, seeds)
+        self._reset(dict(zip(indices, seeds, strict=True)))
         if self.failures:
-            self._count_failures()
-            again = {i: seed for i, seed in zip(indices, seeds, strict=True) if i in self._broken}
-            self.reset(list(again), list(map(next_seed, again.values())))
+            self._reset_again(dict(zip(indices, seeds, strict=True)))
+        self._has_worked = True
+
+    def _reset(self, seeds: Mapping[int, int]) -> None:
+        self._resume_log.reset(list(seeds), list(seeds.values()))
+        self._broken.difference_update(seeds)
+        self.reset_simulator(list(seeds), list(seeds.values()))
+
+    def _reset_again(self, seeds: Mapping[int, int]) -> None:
+        """With growing pauses, since it may be restarting. All of that is one fault."""
+        self._count_failures()
+        waited = pause = 0.0
+        while seeds := {i: next_seed(seed) for i, seed in seeds.items() if i in self._broken}:
+            time.sleep(pause)
+            waited, pause = waited + pause, min(2 * pause + 0.01, 5)
+            self._reset(seeds)
+            failures, self.failures = self.failures, []
+            for indices, cause in failures:
+                self._broken.update(indices)
+                if waited >= (PATIENCE if self._has_worked else 0.1):
+                    raise RunError(f"{cause} It has failed each time that it was tried again.")
 
     def _count_failures(self) -> None:
         failures, self.failures = self.failures, []
         for indices, cause in failures:
             self._broken.update(indices)
-            self.faults.add(cause)
+            self.faults.add(cause, len(indices), self.num_envs)
 
     def reset_done(self, indices: Sequence[int], seeds: Sequence[int]) -> None:
         """Start new episodes where the last step ended one, unless the simulator has done so."""

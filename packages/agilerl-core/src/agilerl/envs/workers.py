@@ -31,7 +31,7 @@ from agilerl.envs.spaces import Env
 from agilerl.errors import RunError, UsageError, integer
 
 _MOST_WORKERS = 16
-_SECONDS_TO_CLOSE = 5
+_SECONDS_TO_START, _SECONDS_TO_CLOSE = 300, 5
 _IN_WORKER = "AGILERL_ENVIRONMENT_WORKER"
 """An environment variable that is set in workers."""
 
@@ -99,12 +99,19 @@ class Workers:
         deaths: dict[int, str] = {}
         results = self._ask(requests, meanwhile, timeout, deaths if revive else None)
         for i, cause in deaths.items():
-            _stop([self._workers[i]], os.getpid())
-            self._workers[i] = _launch()
-            _greet(self._workers[i])
-            self._ask({i: self._making[i]})
+            self._revive(i, timeout and max(timeout, _SECONDS_TO_START))
             results |= dict.fromkeys(shares[i], Failure(cause))
         return [results[index] for index in arguments]
+
+    def _revive(self, i: int, timeout: float | None) -> None:
+        """If its objects cannot be made yet, it is left dead, and the next call tries again."""
+        _stop([self._workers[i]], os.getpid())
+        worker = self._workers[i] = _launch()
+        _greet(worker)
+        with contextlib.suppress(OSError):
+            _send(worker.requests, pickle.dumps(self._making[i]))
+        if not isinstance(_reply_of(worker, timeout), dict):
+            _kill(worker)
 
     def close(self) -> None:
         self._stop()

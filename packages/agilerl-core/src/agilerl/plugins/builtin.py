@@ -28,7 +28,9 @@ def agilerl_algorithms() -> list[AlgorithmEntry]:
         entry("DQN", "dqn", "Double deep Q-learning with n-step returns and action masks"),
         entry("RainbowDQN", "dqn_rainbow", "Distributional, noisy DQN", aliases=("Rainbow",)),
         entry(
-            *("CQN", "cqn", "Conservative Q-learning from a dataset"),
+            "CQN",
+            "cqn",
+            "Conservative Q-learning from a dataset",
             aliases=("CQL",),
             for_box_actions="ContinuousCQL",
         ),

@@ -167,7 +167,7 @@ class ConsoleReporter(logging.Handler):
 
 
 def _budget(start: StartRow) -> str:
-    if seconds := start["settings"].get("training", {}).get("seconds"):
+    if seconds := start.get("settings", {}).get("training", {}).get("seconds"):
         return f"for {seconds:,g} s, or about {start['budget']:,} steps"
     return f"up to {start['budget']:,} steps"
 

@@ -80,7 +80,8 @@ def _manifest(settings: Mapping[str, Any], ancestors: list[_Ancestor], size: int
         "learning_delay": training["learning_delay"] // size,
     }
     # Off-policy members share all the environments, and on-policy ones each have their own.
-    if registry().find("algorithm", manifest["algorithm"]["name"]).population == ON_POLICY:
+    kind = registry().find("algorithm", manifest["algorithm"]["name"]).population
+    if kind == ON_POLICY and "instances" not in environment:
         environment["num_envs"] = max(1, environment["num_envs"] // size)
     first = _in_force(ancestors[0].member)
     manifest["algorithm"] |= {name: value for name, value in first.items() if value is not None}

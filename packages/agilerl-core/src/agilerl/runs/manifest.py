@@ -95,6 +95,7 @@ class Environment(TaskSettings):
     dataset: str | None = None
     folder: str | None = None
     eval_task: Annotated[TaskSettings, BeforeValidator(_task_settings)] | None = None
+    actions: Annotated[object, BeforeValidator(lambda v: _numbers(_plain_value(v)))] = None
     instances: Annotated[int, _whole(1, 65_536)] | None = None
     seeded: bool | None = None
     timeout: Seconds | None = None

@@ -174,14 +174,17 @@ def _train_keywords(
         raise UsageError(f"Expected the name of an installed algorithm, not {algorithm!r}.")
     options = {"seed": 0, "device": "cpu", "engine": "plain", **defaults, **given}
     kind = registry().load("algorithm", algorithm)
-    if "target" not in options and issubclass(kind, OffPolicyAlgorithm):  # few updates will do
-        options["hyperparameters"] = {"learn_step": 8, **options.get("hyperparameters", {})}
     observations = options.pop("observation_space", _OBSERVATIONS)
     if (actions := options.pop("action_space", None)) is None:
         try:
             kind(observations, actions := _ACTIONS[0], seed=0)
         except UsageError:
             actions = _ACTIONS[1]
+    if issubclass(kind, OffPolicyAlgorithm):
+        if kind.needs_dataset or (kind.meant_for_datasets and isinstance(actions, spaces.Box)):
+            options["dataset"] = Probe(observations, actions).log()
+        elif "target" not in options:  # few updates will do
+            options["hyperparameters"] = {"learn_step": 8, **options.get("hyperparameters", {})}
     population = pkgutil.resolve_name(registry().find("algorithm", algorithm).population)
     usual = _ENV_SETTINGS if issubclass(population, EpisodicPopulation) else {}
     settings = {

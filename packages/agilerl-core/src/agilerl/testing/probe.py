@@ -4,7 +4,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from agilerl.envs.spaces import empty_actions, env_value, flatten, pick
+from agilerl.envs.spaces import empty_actions, env_value, flatten, nest, pick
 
 
 class Probe(gymnasium.Env[object, object]):
@@ -40,6 +40,19 @@ class Probe(gymnasium.Env[object, object]):
             misses.append(np.mean(miss if isinstance(leaf, spaces.Box) else miss > 0))
         self._steps += 1
         return self._show(), 0.5 * (1 - float(np.mean(misses))), self._steps == 2, False, {}
+
+    def log(self, episodes: int = 200) -> dict[str, object]:
+        """A dataset of play that is right 19 times in 20."""
+        rng, rows = np.random.default_rng(0), []
+        for episode in range(episodes):
+            observation, _ = self.reset(seed=episode)
+            for _ in range(2):
+                action = _example(self.action_space, self._cue ^ (rng.random() < 0.05))
+                following, reward, done, *_ = self.step(action)
+                row = {"obs": observation, "actions": action, "rewards": reward, "terminals": done}
+                rows.append(flatten(row))
+                observation = following
+        return nest({name: np.array([row[name] for row in rows]) for name in rows[0]})
 
     def _show(self) -> object:
         self._cue = int(self.np_random.integers(2))

@@ -17,7 +17,6 @@ from agilerl.hpo.mutations import NO_MUTATION, Mutator
 from agilerl.hpo.strategies import Schedule, Tournament
 from agilerl.plugins.registry import registry
 from agilerl.protocols import (
-    OPTIONAL_SETTINGS,
     Budget,
     Capabilities,
     Population,
@@ -75,6 +74,7 @@ def build(config: Config, progress: bool = False) -> tuple[Loop, Config]:
     plan = Plan(
         steps=training.planned_steps,
         most_steps=training.steps,
+        score_episodes=training.score_episodes or 1,
         starts_trained=config.start is not None,
         generation_steps=training.evo_steps * config.first_size,
         episodes=training.eval_episodes,
@@ -110,7 +110,8 @@ def _start_alone(
             name for name, weight in mutator.weights.items() if weight and name != NO_MUTATION
         ],
         try_first=try_first,
-        fitness_is_return=not {"training.fitness", "environment.eval_task"} & _optional(config),
+        fitness_is_return=not {"training.fitness", "environment.eval_task"}
+        & config.optional_settings(),
     )
     first = members[0].clone()
     evolution.begin(budget, lambda index: first.clone(index))
@@ -139,8 +140,13 @@ def make_population(config: Config, size: int | None = None) -> tuple[Population
         if "eval_task" in environment:
             own = evaluation_section(environment)
             same = given if own["name"] == environment["name"] else own["name"]
-            eval_task = load_task(config.entry, objects.get("eval_task", same), own)
-        episodes = training.score_episodes or TaskTraits.of(task).episodes
+            if not isinstance(judged := objects.get("eval_task", same), str) and not callable(
+                judged
+            ):
+                own |= {"instances": None, "vectorization": "auto"}  # it is already made
+            eval_task = load_task(config.entry, judged, own)
+        every_row = 10**9 if task is None else None
+        episodes = training.score_episodes or every_row or TaskTraits.of(task).episodes
         sections["training"]["score_episodes"] = episodes
         setup = Setup(
             algorithm=config.algorithm,
@@ -165,19 +171,14 @@ def make_population(config: Config, size: int | None = None) -> tuple[Population
             population = create(setup)
     with contextlib.ExitStack() as undo:
         undo.callback(population.close)
-        for name in sorted(_optional(config) - set(Capabilities.of(population).heeds)):
-            raise UsageError(f"{name} has no meaning for {config.entry.name} on this task.")
+        if unheeded := config.optional_settings() - set(Capabilities.of(population).heeds):
+            raise UsageError(
+                f"{min(unheeded)} has no meaning for {config.entry.name} on this task."
+            )
         if config.start:
             start_members(population.members, config.start)
         undo.pop_all()
     return population, setup
-
-
-def _optional(config: Config) -> set[str]:
-    """Those of `OPTIONAL_SETTINGS` that it has."""
-    sections = config.sections().items()
-    paths = {f"{name}.{key}" for name, part in sections if isinstance(part, dict) for key in part}
-    return paths & set(OPTIONAL_SETTINGS)
 
 
 def _create_after_gpu_trial(create: Callable[[Setup], Population], setup: Setup) -> Population:

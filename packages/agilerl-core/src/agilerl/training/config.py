@@ -30,7 +30,7 @@ from agilerl.hpo.ranges import Choice, RLParameter, range_state
 from agilerl.plugins.extras import import_extra
 from agilerl.plugins.hooks import AlgorithmEntry, Option
 from agilerl.plugins.registry import every_option, registry
-from agilerl.protocols import Algorithm, Selection, Setup, State, Strategy
+from agilerl.protocols import OPTIONAL_SETTINGS, Algorithm, Selection, Setup, State, Strategy
 from agilerl.runs.manifest import Manifest, override, plain_key, plain_keys
 from agilerl.runs.yaml import read as read_yaml
 from agilerl.storage import FORMAT, PathLike
@@ -44,7 +44,7 @@ from agilerl.training.defaults import (
     with_search_defaults,
     with_strategy,
 )
-from agilerl.training.starting import agent_file, inherited_values, read_start
+from agilerl.training.starting import inherited_values, read_start
 from agilerl.training.tasks import load_task
 
 Objects = Mapping[str, object]
@@ -52,8 +52,6 @@ Objects = Mapping[str, object]
 Reporters = str | Sequence[str] | Mapping[str, object]
 _KEYWORDS = "The settings"
 """The source that errors name, unless a file is to blame."""
-UNSAVED = "an agent"
-"""As `start_from`, until the run's folder has a copy of it."""
 _COMPILES = 30
 """The seconds from which a budget has room for a cold compile."""
 _FITNESS = Option("fitness", "training.fitness", "")
@@ -169,7 +167,6 @@ class Config:
             network = dict(network)
             keywords = replace(keywords, encoder_cls=network.pop("encoder_cls"), network=network)
         manifest, is_record = _new_manifest(algorithm, keywords)
-        suggestions = _keyword_names() - {"task"} | {"out", "progress", "callback"}
         manifest = with_current_doubts(manifest, keywords.objects()) if is_record else manifest
         start, training = None, manifest.training
         given = training.start_from if keywords.start_from is None else keywords.start_from
@@ -177,9 +174,9 @@ class Config:
             start = read_start(given)
             if manifest.network and not is_record:
                 raise UsageError("The agent to start from brings its networks. Leave network out.")
-            where = _as_text(given) and str(agent_file(str(given)).absolute())
-            manifest = manifest.updated(training={"start_from": where or UNSAVED})
-        config = cls._complete(manifest, keywords, start, suggestions)
+            # Once the run has a folder, this names its own copy.
+            manifest = manifest.updated(training={"start_from": _as_text(given) or "an agent"})
+        config = cls._complete(manifest, keywords, start, is_new=True)
         if not is_record:
             config = replace(config, defaults=config.defaults | {"hindsight"})
         if training.seconds and not training.estimated_steps:
@@ -198,7 +195,7 @@ class Config:
     def parse_resumed(cls, saved: Manifest, keywords: Keywords) -> Self:
         """For a run whose folder holds `saved`."""
         manifest = with_current_doubts(_resumed_manifest(saved, keywords), keywords.objects())
-        return cls._complete(manifest, keywords, None)
+        return cls._complete(manifest, keywords, None, is_new=False)
 
     @classmethod
     def _complete(
@@ -206,8 +203,11 @@ class Config:
         manifest: Manifest,
         keywords: Keywords,
         start: State | None,
-        suggestions: Collection[str] = (),
+        is_new: bool,
     ) -> Self:
+        suggestions = (
+            _keyword_names() - {"task"} | {"out", "progress", "callback"} if is_new else ()
+        )
         manifest, option_objects = with_options(manifest, keywords.options, suggestions)
         manifest = _with_reporters(manifest, keywords.reporters)
         objects, ranks = keywords.objects() | option_objects, Ranks(keywords.accelerator)
@@ -215,7 +215,7 @@ class Config:
             seed = ranks.on_main(lambda: secrets.randbelow(2**31))
             manifest = manifest.updated(training={"seed": seed})
         _check_runnable(manifest, objects, ranks)
-        if suggestions:  # a new run
+        if is_new:
             manifest = _with_fitting_algorithm(manifest, objects)
         return cls.of(with_search_defaults(manifest, objects), objects, ranks, start)
 
@@ -305,6 +305,14 @@ class Config:
         sections["training"]["steps"] = self.manifest.training.planned_steps
         return sections
 
+    def optional_settings(self) -> set[str]:
+        """Those of `OPTIONAL_SETTINGS` that it has."""
+        sections = self.sections().items()
+        paths = {
+            f"{name}.{key}" for name, part in sections if isinstance(part, dict) for key in part
+        }
+        return paths & set(OPTIONAL_SETTINGS)
+
     @property
     def task(self) -> object:
         """As the user gave it. None if there is only a dataset."""
@@ -326,7 +334,8 @@ def _with_fitting_algorithm(manifest: Manifest, objects: Objects) -> Manifest:
     if not entry.for_box_actions:
         return manifest
     if (task := _given_task(manifest, objects)) is None:
-        space = spaces_of(objects.get("dataset", manifest.environment.dataset)).action_space
+        dataset = objects.get("dataset", manifest.environment.dataset)
+        space = spaces_of(dataset, actions=manifest.environment.actions).action_space
     else:
         loaded = load_task(entry, task, manifest.data()["environment"])
         if not isinstance(loaded, Task):

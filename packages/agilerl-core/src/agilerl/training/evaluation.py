@@ -7,13 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
+from gymnasium.spaces import Box
 
 from agilerl.algorithms.agent import RLAlgorithm
 from agilerl.data.replay import Indices
 from agilerl.engine.engine import Engine
 from agilerl.engine.inference import ActionFunction, member_by_member
 from agilerl.envs.checks import observation_writer
-from agilerl.envs.spaces import empty_observations, env_value
+from agilerl.envs.spaces import Space, empty_observations, env_value
 from agilerl.envs.vec import Array, Step, VecEnv, next_seed
 from agilerl.envs.vectorize import as_vec_env
 from agilerl.envs.wrappers import Bypass
@@ -99,7 +100,8 @@ class Evaluator:
 
     def score_agent(self, agent: RLAlgorithm, seeds: Sequence[int]) -> list[float]:
         """For one agent outside any population."""
-        self.envs.check_fits(agent.observation_space, agent.action_space)
+        own, allowed = agent.action_space, self.envs.action_space
+        self.envs.check_fits(agent.observation_space, allowed if _lies_in(own, allowed) else own)
         return self.score([agent], agent.greedy_policy(member_by_member([agent.learner])), seeds)[0]
 
     def play(
@@ -157,6 +159,13 @@ class Evaluator:
             if watch:
                 watch(step)
         return queue
+
+
+def _lies_in(own: Space, allowed: Space) -> bool:
+    """An agent from a log alone acts only as far as the log does."""
+    if not (isinstance(own, Box) and isinstance(allowed, Box) and own.shape == allowed.shape):
+        return False
+    return bool((own.low >= allowed.low).all() and (own.high <= allowed.high).all())
 
 
 class GreedyActor(Actor):

@@ -156,8 +156,8 @@ class HeldOut:
         """For each agent and episode."""
         return self._fit([self._choices_of(agent) for agent in agents], [0] * len(agents)).tolist()
 
-    def final_values(self, agent: RLAlgorithm) -> tuple[list[float], str]:
-        """The mean of several fits, and how far to trust it."""
+    def final_values(self, agent: RLAlgorithm, most: int) -> tuple[list[float], str]:
+        """The mean of several fits for so many episodes at `most`, and how far to trust it."""
         own, logged = self._choices_of(agent), self._logged_choices()
         checks = [logged] if len(logged.rows) > len(self._rewards) / 2 else []
         fits = self._fit([*[own] * _FINAL_FITS, *checks], [*range(_FINAL_FITS), 0])
@@ -165,7 +165,7 @@ class HeldOut:
         is_near, likeness = self._likeness(own)
         is_fair, check = self._check(means[-1]) if checks else (False, _NO_CHECK)
         trust = "Trust it as a rough guide" if is_near and is_fair else "Do not trust it"
-        return fits[:_FINAL_FITS].mean(0).tolist(), (
+        return fits[:_FINAL_FITS].mean(0)[:most].tolist(), (
             f"No episode was played: the score is an estimate from {self.episodes:,} held-out "
             f"episodes. {trust}, and try the policy before you rely on it. {_FINAL_FITS} fits gave "
             f"{means[:_FINAL_FITS].min():.4g} to {means[:_FINAL_FITS].max():.4g}. {check} "
@@ -209,7 +209,10 @@ class HeldOut:
 
         rows = np.arange(len(self._rewards))
         following = act("next_obs", rows, self._steps.get(MASK))
-        return _Choices(act("obs", self._starts, None), following, rows)
+        # Only the masks after a step are kept, so the first action must be the logged one.
+        is_masked = MASK in self._steps
+        first = self._actions[self._starts] if is_masked else act("obs", self._starts, None)
+        return _Choices(first, following, rows)
 
     def _logged_choices(self) -> _Choices:
         known = (np.diff(self._episodes, append=-1) == 0) | (self._discounts == 0)

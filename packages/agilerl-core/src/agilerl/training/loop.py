@@ -62,7 +62,8 @@ class Plan:
     most_steps: int | None = None
     """Against the clock, `steps` is an estimate that keeps changing, and this is any limit."""
     starts_trained: bool = False
-    """Whether the first member is champion until another does better."""
+    """Whether the first member, as it begins, is the champion to beat."""
+    score_episodes: int = 100
 
 
 def train_members(
@@ -98,6 +99,7 @@ class Loop:
     def __post_init__(self) -> None:
         self._full_size = self.plan.places or len(self.population.members)
         self._referee = Referee(self.population, self.plan.episodes, self.plan.steps)
+        self._start = self.population.members[0].clone() if self.plan.starts_trained else None
         self._had_ended, self._episode_seconds = False, 0.0  # as a checkpoint has them
         self._timings = 0.0, 0.0  # the latest generation's training and ranking
 
@@ -127,7 +129,7 @@ class Loop:
         exceptions = can.fixed_episodes, can.drifting_scores, can.steps_are_updates, plan.episodes
         return plan.target is None and not any(exceptions)
 
-    def run_against(self, seconds: float, start_up: float, score_episodes: int) -> None:
+    def run_against(self, seconds: float, start_up: float) -> None:
         """Keep to a budget of time, of which this process has taken `start_up` so far."""
         steps = self.population.steps
         each = self.seconds / steps if steps else seconds / self.plan.steps
@@ -137,7 +139,7 @@ class Loop:
             self.plan = replace(self.plan, steps=min(planned, self.plan.most_steps or planned))
             self._referee.planned_steps = self.plan.steps
         self._referee.clock = Clock(
-            seconds, self.seconds, each, self._episode_seconds, score_episodes
+            seconds, self.seconds, each, self._episode_seconds, self.plan.score_episodes
         )
 
     def _replan(self, cost: float = 1) -> None:
@@ -162,8 +164,9 @@ class Loop:
     def run(self, checkpoint: Callable[[], None]) -> None:
         """Run generations until the steps are spent or the champion meets the target."""
         started = time.perf_counter() - self.seconds
-        if self.plan.starts_trained and not self.generation:
-            self._crown_first_member()
+        if self._start and not self.generation:
+            with self.seeded(*b"start"):
+                self._crown(self._start, self._referee.opening(self._start))
         # Held-out data never change, so stopping again and again to score on them would overfit.
         to_the_end = self.refutations and self.capabilities.fixed_episodes
         while self._has_budget() and (to_the_end or not self.solved):
@@ -177,13 +180,19 @@ class Loop:
                 steps = max(self.population.steps - steps, 1)
                 clock.note_generation(steps, *self._timings, time.perf_counter() - began)
 
-    def _crown_first_member(self) -> None:
-        agent = self.population.members[0].clone()
-        with self.seeded(*b"start"):
-            scores = self._referee.opening(agent)
+    def _crown(self, start: Algorithm, scores: list[float]) -> None:
         if all(map(math.isfinite, scores)):
-            agent.fitness.append(average(scores))
-            self.champion = Champion(agent, scores, 0, provisional=True)
+            self.champion = Champion(start.clone(), scores, 0, provisional=True)
+            self.champion.agent.fitness.append(average(scores))
+
+    def _race_the_start(self) -> None:
+        """A line of champions, each about as good as the last, may have drifted far below it."""
+        start, champion, referee = self._start, self.champion, self._referee
+        if start and champion and champion.generation and not self.solved:
+            steps = max(1, int(self.plan.score_episodes * referee.episode_steps))
+            before, after = referee.race([start, champion.agent], "confirm", 0, steps)
+            if (lead := lead_of(after, before)) and lead.mean < 0:
+                self._crown(start, before)
 
     def run_and_score(self, checkpoint: Callable[[], None], episodes: int) -> list[float]:
         """The champion's final scores. While they fall short of a target, training goes on."""
@@ -234,6 +243,8 @@ class Loop:
             self._update_champion(
                 scores, is_rushed or (self._saves_episodes and ranking != "usual")
             )
+            if population.steps >= self.plan.steps and not self.capabilities.fixed_episodes:
+                self._race_the_start()
         self._timings = trained - began, time.perf_counter() - trained
         if population.evaluation_steps > max(_WARNING_RATIO * population.steps, _WARNING_STEPS):
             _log.warning(
@@ -282,8 +293,14 @@ class Loop:
             return
         target_only, last = self._challenge_only_for_target(), last and bool(self._annealing())
         self.champion = challenge(
-            *(self.champion, population, fitness, plan.target, self.generation),
-            *(target_only, last, self._referee.has_time_for),
+            self.champion,
+            population,
+            fitness,
+            plan.target,
+            self.generation,
+            target_only=target_only,
+            last=last,
+            has_time_for=self._referee.has_time_for,
         )
 
     def seeded(self, *key: int) -> contextlib.AbstractContextManager[None]:
@@ -322,6 +339,9 @@ class Loop:
     def _play(self, agents: Sequence[Algorithm], ranking: Ranking) -> Scores | None:
         referee, generation, steps = self._referee, self.generation, self._generation_steps
         can = self.capabilities
+        can_wait = ranking != "race" and self.population.steps < self.plan.steps
+        if can.is_mid_episode and can_wait and all(agent.fitness for agent in agents):
+            return None
         if ranking == "optional":
             return referee.optional(agents, generation, steps)
         if ranking == "race" and not (can.fixed_episodes or can.drifting_scores):

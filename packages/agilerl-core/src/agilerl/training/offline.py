@@ -162,46 +162,47 @@ class HeldOutPopulation(_FromDataset):
     """Without a task. Half of the held-out episodes rank members, and half score the champion."""
 
     fixed_episodes = True
-    heeds = ("training.start_from", "training.held_out")
+    heeds = ("training.start_from", "training.held_out", "environment.actions")
     caveat = ""
-    measure: str
-    _held_out: dict[Purpose, HeldOut]
-    _choices: Choices
+
+    def __init__(
+        self, members: Sequence[OffPolicyAlgorithm], data: Dataset, setup: Setup, choices: Choices
+    ) -> None:
+        """`choices` are those of any recipe."""
+        training, engine = setup.manifest["training"], setup.manifest["training"]["engine"]
+        super().__init__(members, seed=setup.seed, planned_updates=training["steps"], engine=engine)
+        self.threads = training.get("threads")
+        train, *held = split(data, training.get("held_out", HELD_OUT), setup.seed)
+        _log.info(
+            "%s steps train, %s rank the members and %s score the champion.",
+            *(f"{len(part):,}" for part in (train, *held)),
+        )
+        memory = _filled(setup, train, members[0])
+        self._learn_from(memory, data.fingerprint, None, training.get("conservative"))
+        gamma = discount_for(data)
+        self._ranking, self._scoring = (
+            HeldOut(part, members[0], gamma, engine, setup.seed) for part in held
+        )
+        self.measure = f"the return discounted by {gamma:g}, estimated by fitted Q evaluation"
+        counts = {"eval_episodes": training.get("eval_episodes", self._ranking.episodes)}
+        if "evo_steps" in setup.defaults and "seconds" not in training:
+            counts["evo_steps"] = -(-training["steps"] // (_GENERATIONS * training["pop_size"]))
+        self._choices = choices | {"training": choices.get("training", {}) | counts}
 
     @classmethod
     def create(cls, setup: Setup) -> Self:
-        training = setup.manifest["training"]
         _refuse_unused(setup)
-        spaces = spaces_of(setup.dataset, issubclass(setup.algorithm, ContinuousAlgorithm))
+        is_continuous = issubclass(setup.algorithm, ContinuousAlgorithm)
+        spaces = spaces_of(
+            setup.dataset, is_continuous, setup.manifest["environment"].get("actions")
+        )
+        _log.info("With no task, observations are taken to be %s, and actions %s.", *spaces)
         choices: Choices = {}
         if setup.algorithm.meant_for_datasets:
             setup, choices = fit_to_problem(setup, spaces, 1)
-        members = build_members(setup, spaces)
-        data = read_dataset(setup.dataset, *spaces)
-        train, select, score = split(data, training.get("held_out", HELD_OUT), setup.seed)
-        _log.info(
-            "With no task, observations are taken to be %s, and actions %s. %s steps train, %s "
-            "rank the members and %s score the champion.",
-            *(*spaces, *(f"{len(part):,}" for part in (train, select, score))),
+        return cls(
+            build_members(setup, spaces), read_dataset(setup.dataset, *spaces), setup, choices
         )
-        population = cls(
-            members, seed=setup.seed, planned_updates=training["steps"], engine=training["engine"]
-        )
-        memory = _filled(setup, train, members[0])
-        population._learn_from(memory, data.fingerprint, None, training.get("conservative"))
-        population.threads = training.get("threads")
-        gamma = discount_for(data)
-        ranking, scoring = (
-            HeldOut(part, members[0], gamma, training["engine"], setup.seed)
-            for part in (select, score)
-        )
-        population._held_out = {"select": ranking, "confirm": ranking, "score": scoring}
-        population.measure = f"the return discounted by {gamma:g}, estimated by fitted Q evaluation"
-        counts = {"eval_episodes": ranking.episodes, "score_episodes": scoring.episodes}
-        if "evo_steps" in setup.defaults and "seconds" not in training:
-            counts["evo_steps"] = -(-training["steps"] // (_GENERATIONS * training["pop_size"]))
-        population._choices = choices | {"training": choices.get("training", {}) | counts}
-        return population
 
     def resolved(self) -> Choices:
         training = super().resolved()["training"] | self._choices["training"]
@@ -224,10 +225,9 @@ class HeldOutPopulation(_FromDataset):
         key: Sequence[int],
     ) -> list[list[float]]:
         """A score for the start of each held-out episode."""
-        held_out = self._held_out[purpose]
         if purpose != "score":
-            return held_out.values(agents)
-        scores, self.caveat = held_out.final_values(*agents)
+            return [values[:episodes] for values in self._ranking.values(agents)]
+        scores, self.caveat = self._scoring.final_values(*agents, episodes)
         return [scores]
 
     def close(self) -> None:
@@ -238,8 +238,8 @@ def _refuse_unused(setup: Setup) -> None:
     environment, training = setup.manifest["environment"], setup.manifest["training"]
     unused = [f"training.{key}" for key in ("eval_steps", "eval_loop") if key in training]
     keys = "config", "wrappers", "entrypoint", "num_envs"
-    for name in unused + [f"environment.{key}" for key in keys if environment.get(key)]:
-        raise UsageError(f"{name} has no meaning without a task.")
+    if unused := unused + [f"environment.{key}" for key in keys if environment.get(key)]:
+        raise UsageError(f"{unused[0]} has no meaning without a task.")
 
 
 def _filled(setup: Setup, data: Dataset, member: OffPolicyAlgorithm) -> ReplayStorage:

@@ -14,6 +14,7 @@ from agilerl.algorithms.agent import RLAlgorithm
 from agilerl.data.normalizer import RewardGuard
 from agilerl.data.replay import BatchRequest, Indices, ReplayStorage
 from agilerl.engine.engine import Engine, choose_path, choose_threads
+from agilerl.envs.faults import Faults
 from agilerl.envs.make import Task
 from agilerl.envs.spaces import HasSpaces
 from agilerl.envs.vec import Array, VecEnv
@@ -241,6 +242,7 @@ class EpisodicPopulation(EnginePopulation[Member], ABC):
         self.reward_guard = RewardGuard()
         self._evaluation_seed = seed
         self._run_envs: RunEnvs | None = None
+        self._since_evaluation = np.zeros(2, np.int64)  # training steps, and episodes that ended
 
     def take_over(self, run_envs: RunEnvs) -> Self:
         """For `create`: the population is now the one to close these environments."""
@@ -248,10 +250,19 @@ class EpisodicPopulation(EnginePopulation[Member], ABC):
         self.evaluation_steps += run_envs.trial_steps
         self.evaluator.fitness = run_envs.fitness
         self.heeds = {name for name in OPTIONAL_SETTINGS if name.startswith("environment.")}
+        self.heeds.remove("environment.actions")
         self.heeds.add("training.start_from")
         if not self.members[0].players:
             self.heeds.add("training.fitness")
         return self
+
+    @property
+    def is_mid_episode(self) -> bool:
+        """Where evaluation borrows a run's environments. Episodes without an end cannot wait."""
+        if self._run_envs is None or self._run_envs.evaluation is not self._run_envs.training:
+            return False
+        steps, episodes = self._since_evaluation
+        return bool(episodes < self.envs.num_envs and steps < self._run_envs.planned_steps / 3)
 
     @property
     def faults(self) -> int:
@@ -298,6 +309,7 @@ class EpisodicPopulation(EnginePopulation[Member], ABC):
         nonfinite = min(nonfinite + self.envs.nonfinite_steps - repaired, steps)
         _note_masks(self.envs, members)
         self.steps += steps
+        self._since_evaluation += steps, sum(map(len, returns))
         # A few such steps are only left out. A member that has diverged causes them itself.
         if nonfinite > max(steps / 2, 4) and all(member.is_finite() for member in members):
             raise RunError(
@@ -323,6 +335,7 @@ class EpisodicPopulation(EnginePopulation[Member], ABC):
         with self.evaluating(purpose) as watch:
             scores = evaluator.score(agents, agents[0].greedy_policy(forward), seeds, watch)
         self.evaluation_steps += evaluator.steps - before
+        self._since_evaluation[:] = 0
         _note_masks(evaluator.envs, agents)
         return scores
 
@@ -340,7 +353,7 @@ class EpisodicPopulation(EnginePopulation[Member], ABC):
         return super().state_dict() | {
             "known": {} if horizon is None else {"horizon": horizon},
             "rewards": self.reward_guard.state_dict(),
-            "faults": self.envs.faults.state_dict(),
+            **({"faults": self.envs.faults.state_dict()} if self.faults else {}),
         }
 
     def load_state_dict(self, state: State) -> None:
@@ -371,6 +384,7 @@ def play_episodes(
             count = min(episodes, getattr(task, "instances", None) or EVALUATION_ENVS)
             envs = make_vec_env(task, count, kind, evaluation=True)
             undo.callback(envs.close)
+            envs.faults = Faults(task.handling.fault_rate if isinstance(task, Task) else 0)
         else:
             envs = vec_env_for(agent, task, training=False)
         seeds = episode_seeds(episodes, seed, *b"assess")

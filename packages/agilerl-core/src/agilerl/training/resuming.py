@@ -28,6 +28,10 @@ _MOVABLE = ("network.model", "network.tokenizer")
 """Among those, the paths of files that may have moved."""
 _ALWAYS_RECORDED = ("algorithm.name", "training.seed", "training.engine")
 _TASK = ("environment.", "training.eval_steps", "training.fitness")
+_JUDGING = ("environment.eval_task", "training.fitness")
+_HANDLING = tuple(
+    f"environment.{key}" for key in ("timeout", "max_fault_rate", "seeded", "instances")
+)
 _RANGES = "mutation.rl_hp_selection."
 _ABSENT = "nothing"
 
@@ -49,7 +53,7 @@ def restore(state: State, loop: Loop, config: Config, folder: RunFolder) -> None
     if loop.champion and (repeats or edits.affect_task) and not loop.capabilities.drifting_scores:
         before = loop.population.evaluation_steps
         with naming_the_environment(), loop.seeded(*b"resume"):
-            _check_task(loop, loop.champion, config, folder, edits.affect_task)
+            _check_task(loop, loop.champion, config, folder, edits)
         loop.population.evaluation_steps = before  # an undisturbed run would not have taken them
 
 
@@ -60,7 +64,11 @@ class _Edits:
         self._path, self._config = folder.config, config
         in_force, latest = folder.journal.settings(generation), folder.journal.settings()
         self._changed = _differences(in_force, config.manifest.data()) if in_force else {}
-        self.affect_task = any(key.startswith(_TASK) for key in self._changed)
+        keys = [key for key in self._changed if not key.startswith(_HANDLING)]
+        self.affect_task = any(key.startswith(_TASK) for key in keys)
+        self.affect_training = any(
+            key.startswith(_TASK) and not key.startswith(_JUDGING) for key in keys
+        )
         # What `resume` itself was given is not in the file yet.
         edited = _differences(latest, _as_written(folder, config)) if latest else {}
         specs = declared(config.algorithm).items()
@@ -129,7 +137,7 @@ def _dotted(value: object, path: str = "") -> dict[str, object]:
 
 
 def _check_task(
-    loop: Loop, champion: Champion, config: Config, folder: RunFolder, edited: bool
+    loop: Loop, champion: Champion, config: Config, folder: RunFolder, edits: _Edits
 ) -> None:
     """Play the champion's episodes again. If the task has changed, its old score must not stand."""
     outer = loop.population
@@ -138,7 +146,9 @@ def _check_task(
         _rank_again(champion, population, loop.plan.episodes)
         return
     scores, repeatable, moved = config.ranks.on_main(lambda: _rescore(champion, population))
-    if moved and (repeatable or edited):
+    # A score by a fitness or on another task says nothing of the steps in the replay.
+    edited, is_judged_apart = edits.affect_task, bool(config.optional_settings() & set(_JUDGING))
+    if moved and (edits.affect_training if is_judged_apart else repeatable or edited):
         _warn_of_change(champion.mean, average(scores), ", and any replay is emptied")
         if forget := loop.capabilities.forget_experience:
             forget()

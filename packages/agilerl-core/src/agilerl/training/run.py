@@ -35,7 +35,7 @@ from agilerl.runs.manifest import FOR_WORKERS, Manifest
 from agilerl.storage import PathLike
 from agilerl.training.building import build
 from agilerl.training.clock import estimate_steps, seconds_so_far
-from agilerl.training.config import UNSAVED, Config, Keywords
+from agilerl.training.config import Config, Keywords
 from agilerl.training.loop import Loop
 from agilerl.training.parallel import PopulationWrapper
 from agilerl.training.resuming import restore
@@ -109,11 +109,12 @@ def start_run(
     if folder:
         folder.refuse_if_taken()  # before the slow part
     with keeping_simulators():
-        if config.needs_estimate:
+        if has_had_a_trial := config.needs_estimate:
             config = parse({"training.estimated_steps": _estimate_steps(parse, config)})
         loop, config = build(config, progress)
     with contextlib.closing(loop.population):
-        _try_fitness(loop, config)
+        if not has_had_a_trial:
+            _try_fitness(loop, config)
         reporters = [*_named_reporters(config), *callbacks]
         folder = folder or claim_folder(config)
         with folder.locked():
@@ -121,8 +122,7 @@ def start_run(
             if config.start:
                 folder.save_start(config.start)
                 own = {"start_from": str(folder.start.absolute())}
-                if config.manifest.training.start_from == UNSAVED:
-                    config = replace(config, manifest=config.manifest.updated(training=own))
+                config = replace(config, manifest=config.manifest.updated(training=own))
             folder.write_manifest(config.manifest)
             return _finish(loop, config, folder, progress, reporters)
 
@@ -139,6 +139,7 @@ def _estimate_steps(parse: Callable[[Mapping[str, object]], Config], config: Con
     loop, _ = build(parse({"training.learning_delay": 0, **(alone if training.on_workers else {})}))
     population = loop.population
     with contextlib.closing(population), loop.running(), naming_the_environment(), loop.seeded():
+        _try_fitness(loop, config)
         steps = estimate_steps(population, training.seconds, training.steps or math.inf)
     return steps * (training.workers or 1)
 
@@ -171,6 +172,11 @@ def resume_run(
                 raise UsageError(
                     f"The run has already taken {loop.population.steps:,} steps. `steps` is the "
                     f"new total, so it cannot be {limit:,}."
+                )
+            if keywords.seconds and (config.manifest.training.seconds or 0) < loop.seconds:
+                raise UsageError(
+                    f"The run has already taken {loop.seconds:,.0f} s. `seconds` is the new total, "
+                    f"so it cannot be {keywords.seconds}."
                 )
             folder.continue_from(loop.generation, config.manifest)
             return _finish(loop, config, folder, progress, reporters)
@@ -209,7 +215,7 @@ def _finish(
         loop.announce(config.label, manifest.data(), str(folder.path))
         assert manifest.training.score_episodes
         if seconds := manifest.training.seconds:
-            loop.run_against(seconds, seconds_so_far(), manifest.training.score_episodes)
+            loop.run_against(seconds, seconds_so_far())
         first_generation, was_solved = loop.generation, loop.solved
         scores = loop.run_and_score(checkpoint, manifest.training.score_episodes)
         if was_solved and loop.solved and loop.generation == first_generation:

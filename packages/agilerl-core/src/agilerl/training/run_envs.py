@@ -57,12 +57,15 @@ class RunEnvs:
         self.count: int = environment.get("num_envs") or task.instances or default_count
         """Of training environments, over all workers."""
         self._local_count = max(1, math.ceil(round(self.count * setup.share, 6)))
-        self._training: VecEnv | None = None
-        self.faults = Faults(self._rate, self.count)
+        self.training: VecEnv | None = None
+        self.faults = Faults(self._rate)
+        self.planned_steps: int = training["steps"]
         if task.instances and setup.share != 1:
             raise UsageError("Workers make their own environments, so they take no instances.")
 
         wanted = "sync" if task.is_lent or self._has_kept_vector() else environment["vectorization"]
+        if wanted in ("native", "envpool") and (task.handling.timeout or not task.handling.seeded):
+            raise UsageError(f"The vectorization {wanted} takes no timeout, and is always seeded.")
         self._kind = choose_vectorization(task, wanted, self.count, training["steps"])
         is_usual = not (task.instances or task.handling.timeout) and task.handling.seeded
         tried = wanted == "auto" and self._kind != "native" and is_usual
@@ -85,7 +88,7 @@ class RunEnvs:
         return dataclasses.replace(
             task,
             instances=task.instances or environment.get("instances"),
-            handling=Handling(seeded, timeout, self._rate > 0, self.fitness is not None),
+            handling=Handling(seeded, timeout, self._rate, self.fitness is not None),
         )
 
     def _open_evaluation(self, setup: Setup) -> VecEnv:
@@ -105,19 +108,19 @@ class RunEnvs:
             envs = self.open_training()
         elif _is_vector_only(envs := self._open("evaluation", self._task, count, self._kind)):
             self._adopt(envs)
-        if self._training and _is_vector_only(self._training) and setup.share != 1:
+        if self.training and _is_vector_only(self.training) and setup.share != 1:
             raise UsageError("A task that makes a vector environment cannot train on workers.")
         return envs
 
     def open_training(self) -> VecEnv:
-        if self._training is None:
+        if self.training is None:
             count = min(self._local_count, self._task.instances or self._local_count)
             self._adopt(self._open("training", self._task, count, self._training_kind))
-        assert self._training
-        return self._training
+        assert self.training
+        return self.training
 
     def _adopt(self, training: VecEnv) -> None:
-        self._training = training
+        self.training = training
         if self._is_scarce:
             self.count, training.resumable = training.num_envs, False
             if self._environment.get("num_envs", self.count) != self.count:
@@ -127,7 +130,7 @@ class RunEnvs:
 
     @property
     def _is_scarce(self) -> bool:
-        return bool(self._task.instances or (self._training and _is_vector_only(self._training)))
+        return bool(self._task.instances or (self.training and _is_vector_only(self.training)))
 
     def _open(self, role: str, task: Task, count: int, kind: str) -> VecEnv:
         envs = (_kept.get() or {}).pop(role, None)
@@ -136,7 +139,7 @@ class RunEnvs:
 
         def release() -> None:
             if (kept := _kept.get()) is not None and (task.instances or _is_vector_only(envs)):
-                kept["training" if envs is self._training else role] = envs
+                kept["training" if envs is self.training else role] = envs
             else:
                 envs.close()
 
@@ -146,18 +149,12 @@ class RunEnvs:
     @property
     def spaces(self) -> VecEnv:
         """Environments with the task's own spaces."""
-        return self._training or self.evaluation
+        return self.training or self.evaluation
 
     def fitted(self, setup: Setup) -> Setup:
         """With the defaults that follow from these environments' spaces."""
         is_wide = self._is_scarce and self.count >= _MANY_ENVS
         setup, self.choices = fit_to_problem(setup, self.spaces, self.count, is_wide)
-        if self.evaluation is self._training and "evo_steps" in setup.defaults:
-            # Evaluation cuts the open episodes, which must have had room to end.
-            training, chosen = setup.manifest["training"], self.choices.setdefault("training", {})
-            whole = 2 * self.count * (self.evaluation.time_limit or 0)
-            least = min(whole, training["steps"] // 10) // training["pop_size"]
-            chosen["evo_steps"] = max((training | chosen)["evo_steps"], least)
         return setup
 
     def resolved(self) -> Choices:

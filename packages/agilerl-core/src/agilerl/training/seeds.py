@@ -1,12 +1,15 @@
 """Independent runs from several seeds, one after another, and one report of them all."""
 
-from collections.abc import Sequence
+import contextlib
+import copy
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from agilerl.distributed import Ranks
 from agilerl.protocols import Reporter, Score, average, parts_of
+from agilerl.report.guard import Guarded
 from agilerl.report.page import write_report
 from agilerl.runs.folder import RunFolder
 from agilerl.runs.summary import summarise
@@ -31,14 +34,37 @@ def start_seeds(
     seeds = range(config.seed, config.seed + (config.manifest.training.seeds or 0))
     first = keywords.with_settings({"training.seed": config.seed, "training.seeds": None})
     path = folder.path / f"seed-{config.seed}"
-    run = start_run(algorithm, first, path, progress, [_OnStart(folder, seeds), *callbacks])
-    return _finish(folder, [run], _objects_of(keywords), progress, callbacks)
+    with _kept_open(callbacks) as each:
+        run = start_run(algorithm, _fresh(first), path, progress, [_OnStart(folder, seeds), *each])
+        return _finish(folder, [run], _objects_of(keywords), progress, each)
 
 
 def resume_seeds(
     folder: RunFolder, keywords: Keywords, progress: bool, callbacks: Sequence[Reporter]
 ) -> Run:
-    return _finish(folder, [], keywords, progress, callbacks)
+    with _kept_open(callbacks) as each:
+        return _finish(folder, [], keywords, progress, each)
+
+
+def _fresh(keywords: Keywords) -> Keywords:
+    """A selection rule may remember the run that it has steered."""
+    return replace(keywords, selection=copy.deepcopy(keywords.selection))
+
+
+class _Unclosed:
+    def __init__(self, reporter: Reporter) -> None:
+        self.record, self.name = reporter.record, getattr(reporter, "name", type(reporter).__name__)
+
+    def close(self) -> None:
+        """It has further runs to follow."""
+
+
+@contextlib.contextmanager
+def _kept_open(callbacks: Sequence[Reporter]) -> Iterator[list[Reporter]]:
+    with contextlib.ExitStack() as undo:
+        for callback in callbacks:
+            undo.callback(Guarded(callback).close)
+        yield list(map(_Unclosed, callbacks))
 
 
 @dataclass
@@ -78,10 +104,10 @@ def _finish(
     for seed, path in list(paths.items())[len(runs) :]:
         count_anew()
         if RunFolder(path).config.exists() or RunFolder(path).journal.path.exists():
-            runs.append(resume_run(path, keywords, progress, callbacks))
+            runs.append(resume_run(path, _fresh(keywords), progress, callbacks))
         else:
             start = first.start if first.start.exists() else None
-            own = replace(keywords, seed=seed, start_from=start)
+            own = replace(_fresh(keywords), seed=seed, start_from=start)
             runs.append(start_run(first.config, own, path, progress, callbacks))
         if Ranks(keywords.accelerator).is_main:
             write_report(folder.path)
@@ -95,6 +121,7 @@ def _finish(
         interval=(low, high),
         solved=all(run.solved for run in runs),
         runs=runs,
+        caveat="\n".join(f"Seed {run.seed}: {run.caveat}" for run in runs if run.caveat),
         out=folder.path,
         parts=parts_of(average([Score(run.score, run.parts) for run in runs])),
         **totals,

@@ -9,7 +9,7 @@ from agilerl.plugins.hooks import AlgorithmEntry, TaskEntry
 from agilerl.plugins.registry import registry
 from agilerl.protocols import Population
 
-_SHARED = ("folder", "num_envs", "instances", "seeded", "timeout")
+_SHARED = ("folder", "num_envs", "instances", "seeded", "timeout", "max_fault_rate")
 """Settings of the task that hold for the evaluation task too."""
 
 
@@ -40,6 +40,6 @@ def evaluation_section(environment: Mapping[str, Any]) -> dict[str, Any]:
     if (own := environment.get("eval_task")) is None:
         return dict(environment)
     shared = {key: environment[key] for key in _SHARED if key in environment}
-    if environment["vectorization"] in ("sync", "subprocess", "envpool"):
-        shared["vectorization"] = environment["vectorization"]
+    kind = environment["vectorization"]
+    shared["vectorization"] = kind if kind in ("sync", "subprocess", "envpool") else "auto"
     return shared | own

@@ -78,6 +78,7 @@ class SelfPlayPopulation:
         is_board = spaces.flatdim(game.observation_space) <= _BOARD_SIZE
         self._network = _BOARD_NETWORK if is_board and not configured else {}
         environment = {**setup.manifest["environment"], "vectorization": "sync"}
+        environment["max_fault_rate"] = 0  # a game that raises has a fault in its rules
         self._inner = setup.usual_population.create(
             dataclasses.replace(
                 setup,

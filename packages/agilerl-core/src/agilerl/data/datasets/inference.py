@@ -10,7 +10,7 @@ from gymnasium import spaces
 from agilerl.data.datasets.arrays import LazyArray, read_values
 from agilerl.data.datasets.fields import NamedArrays
 from agilerl.envs.spaces import Space, nest
-from agilerl.errors import UsageError
+from agilerl.errors import UsageError, integer
 
 _MOST_CHOICES = 1024
 
@@ -57,3 +57,17 @@ def _action_space(actions: LazyArray, box_actions: bool) -> Space:
     if is_choice and (count := int(high.item() - low.item()) + 1) <= _MOST_CHOICES:
         return spaces.Discrete(count, start=int(low.item()))
     return spaces.Box(low, high)
+
+
+def stated_actions(given: object, inferred: Space) -> Space:
+    """`given` is a number of choices, or the lower and the upper bound."""
+    if not isinstance(given, list):
+        return spaces.Discrete(integer("environment.actions", given))
+    try:
+        low, high = (np.broadcast_to(np.float32(bound), inferred.shape or (1,)) for bound in given)
+        return spaces.Box(low.copy(), high.copy())
+    except (TypeError, ValueError):
+        raise UsageError(
+            "environment.actions is a number of choices, or [low, high] with one number or one for "
+            f"each action in both, not {given!r}."
+        ) from None

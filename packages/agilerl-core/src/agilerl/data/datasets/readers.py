@@ -34,7 +34,7 @@ from agilerl.data.datasets.fields import (
     named_leaves,
     next_masks,
 )
-from agilerl.data.datasets.inference import Spaces, infer_spaces
+from agilerl.data.datasets.inference import Spaces, infer_spaces, stated_actions
 from agilerl.data.datasets.logged import LoggedSteps
 from agilerl.data.replay import refuse_beyond_memory
 from agilerl.data.tables import TABLE_SUFFIXES, suffix_of
@@ -65,12 +65,16 @@ def read_dataset(
         return read(data, observation_space, action_space, context)
 
 
-def spaces_of(source: object, box_actions: bool = False) -> Spaces:
-    """Those that Minari records, or else those that the arrays suggest."""
+def spaces_of(source: object, box_actions: bool = False, actions: object = None) -> Spaces:
+    """Those that Minari records or the arrays suggest, but for any `actions` that are stated."""
     with _opened(source) as data:
         if isinstance(data, Mapping):
-            return infer_spaces(find_fields(data)[0], box_actions)
-        return Spaces(data.observation_space, data.action_space)
+            found = infer_spaces(find_fields(data)[0], box_actions)
+        else:
+            found = Spaces(data.observation_space, data.action_space)
+    if actions is None:
+        return found
+    return Spaces(found.observation_space, stated_actions(actions, found.action_space))
 
 
 @contextlib.contextmanager
