@@ -135,7 +135,7 @@ def faults():
 def test_a_fault_costs_an_episode_and_is_counted(algorithm, task, settings):
     run = train(algorithm, task, {f"environment.{key}": value for key, value in settings.items()})
     assert (run.steps, run.score, run.score_std) == (400, 4, 0)
-    assert run.faults == faults() > 0
+    assert 0 < run.faults <= faults()  # a reset that is tried again counts once
 
 
 def test_the_replay_holds_only_steps_that_happened():
@@ -229,7 +229,8 @@ def test_rankings_wait_for_the_episodes_that_they_would_cut():
 
     settings = {"training.evo_steps": 20, "training.eval_steps": 2}
     run = train("PPO", lambda: SyncVectorEnv([Long] * 4), settings, target=1)
-    assert sum("training_return" in row for row in run.history) == 2
+    # The first ranking cuts them at 5 steps, and then they end after each further 30.
+    assert [row["steps"] for row in run.history if "training_return" in row] == [140, 260, 380]
 
 
 def test_eval_tolerates_what_the_run_did():

@@ -80,12 +80,14 @@ def test_a_run_goes_on_without_its_source_and_keeps_a_start_that_stays_best():
 
 
 def test_champions_that_drift_below_the_start_lose_to_it():
-    def noisy(episode):
-        return episode.info["ones"] + 2 * np.random.normal()  # noqa: NPY002
+    def forgiving(episode):
+        """Until training is nearly over, it cannot tell the agents apart."""
+        return episode.info["ones"] * (len(rows) >= 4)
 
-    start = with_outputs(DQN(Choice.observation_space, Choice.action_space), [0, 0.01])
-    settings = FEW | {"environment.config.pay": -1, "training.score_episodes": 60}
-    run = train(start_from=start, fitness=noisy, population=1, steps=600, settings=settings)
+    start, rows = with_outputs(DQN(Choice.observation_space, Choice.action_space), [0, 0.01]), []
+    settings = FEW | {"environment.config.pay": -1}
+    options = {"population": 1, "steps": 600, "settings": settings, "callback": rows.append}
+    run = train(start_from=start, fitness=forgiving, **options)
     assert any(row["champion"]["generation"] for row in run.journal)
     assert run.parts["return"] == -4
 

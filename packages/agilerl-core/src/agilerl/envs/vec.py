@@ -175,7 +175,7 @@ class VecEnv(ABC):
             failures, self.failures = self.failures, []
             for indices, cause in failures:
                 self._broken.update(indices)
-                if waited >= (PATIENCE if self._has_worked else 0.1):
+                if waited >= (PATIENCE if self._has_worked else 1):
                     raise RunError(f"{cause} It has failed each time that it was tried again.")
 
     def _count_failures(self) -> None:
