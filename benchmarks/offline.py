@@ -42,7 +42,7 @@ def describe(name: str) -> dict[str, float]:
     return {"steps": int(data.total_steps), "return": statistics.fmean(returns)}
 
 
-def run(side: str, algorithm: str, task: str, kind: str, seed: int, peer: str) -> dict[str, float]:
+def run(side: str, algorithm: str, task: str, kind: str, seed: int, peer: str) -> object:
     name, options = dataset_id(task, kind), {"updates": _UPDATES, "seed": seed}
     make_datasets(task)
     with tempfile.TemporaryDirectory() as scratch:

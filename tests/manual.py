@@ -59,6 +59,8 @@ def tiny_budget(automatic=False):
             steps, small = _STEPS, {"training.evo_steps": _STEPS}
         else:
             steps, small = _STEPS, _ENVIRONMENT_RUN | ({} if automatic else _IN_PROCESS)
+        if options.get("instances") or not all(isinstance(given, str) for given in arguments):
+            small = {key: value for key, value in small.items() if key != "environment.num_envs"}
         return train(*arguments, **options | {"steps": steps}, settings=(settings or {}) | small)
 
     with mock.patch.multiple(

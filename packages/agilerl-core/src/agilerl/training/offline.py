@@ -227,7 +227,7 @@ class HeldOutPopulation(_FromDataset):
         """A score for the start of each held-out episode."""
         if purpose != "score":
             return [values[:episodes] for values in self._ranking.values(agents)]
-        scores, self.caveat = self._scoring.final_values(*agents, episodes)
+        scores, self.caveat = self._scoring.final_values(agents[0], episodes)
         return [scores]
 
     def close(self) -> None:
