@@ -133,13 +133,13 @@ def test_a_leader_resumes_exactly_within_a_trial(name, address, killing, caplog)
     options |= {"settings": settings, "selection": "leader", "seed": 0, "ray": address}
     options |= objects | {"steps": 16 * settings["training.evo_steps"], "progress": False}
     run = agilerl.train(name, **options, out="whole")
-    assert [len(row["members"]) > 1 for row in run.journal[4:8]] == [False, True, True, True]
+    assert [len(row["members"]) > 1 for row in run.journal[1:5]] == [False, True, True, True]
 
     def stop(row):
-        if row["generation"] == 8:
+        if row["generation"] == 4:
             raise Stop
 
-    killing.update(settle=6)
+    killing.update(settle=3)
     with pytest.raises(Stop):
         agilerl.train(name, **options, out="parts", callback=stop)
     assert caplog.text.count("has died") == 1
