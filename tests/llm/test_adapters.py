@@ -277,10 +277,8 @@ def test_members_share_one_copy_of_the_base_weights():
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("use_dora", True),
         ("bias", "all"),
         ("lora_bias", True),
-        ("modules_to_save", ["lm_head"]),
         ("rank_pattern", {"q_proj": 2}),
         ("alpha_pattern", {"q_proj": 2}),
         ("init_lora_weights", "pissa"),

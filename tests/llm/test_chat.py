@@ -217,10 +217,10 @@ def test_preferences_in_each_usual_layout_are_the_same():
         {"chosen": start + good, "rejected": start + bad},
     ]:
         assert taught(row, kind=PreferenceGym, side="chosen_") == [
-            f"{before}<|assistant|>«rain({{}})<|end|>»\n<|tool|>wet<|end|>\n<|assistant|>«yes<|end|>»"
+            f"{before}<|assistant|>«rain({{}})<|end|>»\n<|tool|>wet<|end|>\n<|assistant|>«yes<|end|>\n»"
         ]
         assert taught(row, kind=PreferenceGym, side="rejected_") == [
-            f"{before}<|assistant|>«no<|end|>»"
+            f"{before}<|assistant|>«no<|end|>\n»"
         ]
     with pytest.raises(ValueError, match="no column 'prompt'"):
         batch_of({"question": "a", "chosen": good, "rejected": bad}, kind=PreferenceGym)

@@ -71,7 +71,7 @@ def test_init_hp_describes_the_adapter():
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"model_config": {"dtype": "bf16"}}, "Cannot load"),
+        ({"model_config": {"dtype": "bf16"}}, "dtype is bfloat16"),
         ({"model_config": "x"}, "model_config is a mapping"),
         ({"lora_config": {"target_modules": "*proj"}}, "regular expression"),
         ({"lora_config": {"layers_to_transform": "0,1"}}, "layers_to_transform must be a number"),
@@ -169,8 +169,8 @@ def test_rows_that_an_agents_own_limit_empties_are_counted(caplog):
 
 
 def test_a_group_too_large_to_keep_is_checkpointed_and_not_split(monkeypatch):
-    def learned():
-        member = shaken(agent(GRPO, min_output_tokens=6))
+    def learned(**options):
+        member = shaken(agent(GRPO, min_output_tokens=6, **options))
         rows = [{"question": letter * 30, "answer": ""} for letter in "ab"]
         rollout, widths = experience(member, gym(GRPO, rows)), []
         embedding = member.backbone.model.get_input_embeddings()
@@ -178,10 +178,9 @@ def test_a_group_too_large_to_keep_is_checkpointed_and_not_split(monkeypatch):
             return member.learn(rollout)["grad_norm"], widths
 
     whole, one_pass = learned()
-    monkeypatch.setattr(scoring, "_KEPT_BYTES", 45 * agent(GRPO).backbone.token_bytes)
     monkeypatch.setattr(scoring, "_FEWEST_TOKENS", 1)
     monkeypatch.setattr(scoring, "_TRIMMED_BYTES", 1)
-    norm, passes = learned()
+    norm, passes = learned(pass_memory=45 * agent(GRPO).backbone.token_bytes / 2**30)
     # The two prompts share only <user>, which each pass now computes.
     assert len(passes) == 2 and sum(passes) == one_pass[0] + 1
     assert norm == pytest.approx(whole, rel=1e-4)

@@ -54,7 +54,7 @@ def inputs_of(ids, masks):
 def test_both_paths_sample_the_same_tokens_and_learn_the_same(family):
     options = {"group_size": 3, "beta": 0.2, "temperature": 0.8, "max_output_tokens": 8}
     tuned, plain = (shaken(agent(GRPO, family, share_prompts=s, **options)) for s in (True, False))
-    assert tuned.backbone.shares_prefixes == (family not in ("gemma2", "bloom", "lfm2"))
+    assert tuned.backbone.shares_prefixes == (family not in ("bloom", "lfm2"))
     prompts = gym(GRPO).reset()
     rollout = tuned.get_action(prompts)
     assert_same(rollout, plain.get_action(prompts))
@@ -159,7 +159,7 @@ def test_passes_that_would_keep_too_much_are_split_and_recomputed(monkeypatch):
     whole = shaken(agent(GRPO, group_size=3, loss_type="dapo"))
     split, batch = whole.clone(), batch_for(whole)
     _, expected = learned(whole, batch)
-    monkeypatch.setattr(scoring, "_KEPT_BYTES", 1)
+    split.pass_memory = 1e-9
     monkeypatch.setattr(scoring, "_RECOMPUTED_TOKENS", 40)
     with work() as (passes, _):
         assert_same(learned(split, batch)[1], expected, atol=1e-5)

@@ -234,7 +234,7 @@ def test_bad_sources_name_the_cause(monkeypatch):
         ("owner/name", "owner/name, which is no file or folder here, from the Hugging Face hub"),
         ([], "no rows in the data"),
         (dataset.select([]), "no rows in the data"),
-        (dataset.to_iterable_dataset(), "not streamed"),
+        (dataset.to_iterable_dataset(), "can be streamed"),
         (datasets.DatasetDict(a=dataset, b=dataset), "no 'train' split.*'a', 'b'"),
     ]:
         with pytest.raises(UsageError, match=message):

@@ -72,7 +72,7 @@ def test_a_rewards_parameters_get_what_they_are_named_for(reward, expected):
         (lambda completion, level: 0, "not clear what `level`"),
         (lambda answer, truth, question: 0, "not clear what `truth`"),
         (lambda question, answer, expected: 0, "not clear what `expected`"),
-        (lambda completions, **columns: 0, "one completion at a time"),
+        (lambda completions, **columns: 0, "returned 0 in place of a list of 1"),
         (lambda question, answer: 0, "no parameter for the completion"),
     ],
 )

@@ -1,9 +1,14 @@
 """The processes of a data-parallel run. Each holds the same population and runs the same code."""
 
+import contextlib
+import math
 import os
+import tempfile
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import distributed
@@ -19,6 +24,15 @@ def spans(length: int, parts: int) -> list[slice]:
     return list(map(slice, cuts, cuts[1:]))
 
 
+@dataclass(frozen=True)
+class Shard:
+    """In a state: this process's rows of a tensor that is divided as `torch.chunk` divides it."""
+
+    local: torch.Tensor
+    rows: int
+    """Of the whole tensor."""
+
+
 class Ranks:
     """The processes of an `accelerate.Accelerator`, or without one this process alone.
 
@@ -31,8 +45,10 @@ class Ranks:
             return
         if not hasattr(accelerator, "distributed_type"):
             raise UsageError(f"accelerator must be an accelerate.Accelerator, not {accelerator!r}.")
-        if (kind := accelerator.distributed_type.value) in ("FSDP", "MEGATRON_LM", "XLA"):
-            raise UsageError(f"The accelerator can be data-parallel or DeepSpeed, not {kind}.")
+        if (kind := accelerator.distributed_type.value) in ("MEGATRON_LM", "XLA"):
+            raise UsageError(
+                f"The accelerator can be data-parallel, FSDP or DeepSpeed, not {kind}."
+            )
         if accelerator.gradient_accumulation_steps != 1:
             warnings.warn(
                 "The accelerator's gradient_accumulation_steps is not used. batch_size is the "
@@ -48,6 +64,14 @@ class Ranks:
     @property
     def is_main(self) -> bool:
         return self.index == 0
+
+    @property
+    def wants_fsdp(self) -> bool:
+        return self.accelerator is not None and self.accelerator.distributed_type.value == "FSDP"
+
+    def refuse_fsdp(self) -> None:
+        if self.wants_fsdp:
+            raise UsageError("FSDP divides only language models. Launch this without it.")
 
     def spans(self, length: int) -> list[slice]:
         return spans(length, self.count)
@@ -90,6 +114,44 @@ class Ranks:
         self.add_up([flat])
         parts = flat.split([tensor.numel() for tensor in tensors])
         return [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)]
+
+    @contextlib.contextmanager
+    def gathered(self, state: T, folder: Path) -> Iterator[T]:
+        """On the main process, `state` with a whole tensor for each `Shard`. They are mapped from
+        files in `folder`, so that no process needs the memory for them.
+        """
+        wholes: dict[int, torch.Tensor] = {}
+
+        def visit(value: object) -> object:
+            if isinstance(value, dict):
+                return {key: visit(item) for key, item in value.items()}
+            if isinstance(value, list | tuple):
+                return list(map(visit, value))
+            if not isinstance(value, Shard):
+                return value
+            if (key := id(value.local)) not in wholes:
+                wholes[key] = self._whole(value, str(Path(scratch, str(key))))
+            return wholes[key]
+
+        with contextlib.ExitStack() as undo:
+            scratch = ""
+            if self.is_main:
+                folder.mkdir(parents=True, exist_ok=True)
+                made = tempfile.TemporaryDirectory(".writing", ".shards", folder, True)
+                scratch = undo.enter_context(made)
+            yield cast(T, visit(state))
+
+    def _whole(self, shard: Shard, file: str) -> torch.Tensor:
+        local, each = shard.local.detach(), -(-shard.rows // self.count)
+        padded = local.new_zeros((each, *local.shape[1:]))
+        padded[: len(local)] = local
+        parts = [torch.empty_like(padded) for _ in range(self.count)] if self.is_main else None
+        distributed.gather(padded, parts)
+        if parts is None:
+            return local
+        shape = (shard.rows, *local.shape[1:])
+        whole = torch.from_file(file, True, math.prod(shape), dtype=local.dtype).view(shape)
+        return whole.copy_(torch.cat(parts)[: shard.rows])
 
     def wait(self) -> None:
         self.each(None)

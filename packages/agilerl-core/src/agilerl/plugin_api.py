@@ -36,7 +36,7 @@ if TYPE_CHECKING:
         read_text as read_text,
         suffix_of as suffix_of,
     )
-    from agilerl.distributed import Ranks as Ranks
+    from agilerl.distributed import Ranks as Ranks, Shard as Shard
     from agilerl.engine.inference import ActionFunction as ActionFunction
     from agilerl.engine.optim import Adam as Adam, Optimizer as Optimizer
     from agilerl.engine.phase import (
@@ -72,7 +72,12 @@ if TYPE_CHECKING:
         refuse_unknown as refuse_unknown,
         truth as truth,
     )
-    from agilerl.hpo.ranges import Choice as Choice, RLParameter as RLParameter, Wide as Wide
+    from agilerl.hpo.ranges import (
+        Choice as Choice,
+        RLParameter as RLParameter,
+        Wide as Wide,
+        range_state as range_state,
+    )
     from agilerl.networks.builder import Part as Part
     from agilerl.networks.last_layer import last_layer as last_layer
     from agilerl.plugins.extras import import_extra as import_extra
@@ -112,7 +117,7 @@ _MODULES = {
     "compat.generations": "ClassicCall run_generations",
     "data.replay": "ReplayStorage",
     "data.tables": "TABLE_SUFFIXES read_csv read_table read_text suffix_of",
-    "distributed": "Ranks",
+    "distributed": "Ranks Shard",
     "engine.inference": "ActionFunction",
     "engine.optim": "Adam Optimizer",
     "engine.phase": "Critic Loss Network Phase Policy",
@@ -124,7 +129,7 @@ _MODULES = {
     "envs.vec": "Step VecEnv",
     "envs.vectorize": "as_vec_env",
     "errors": "RunError UsageError integer number refuse_unbuilt refuse_unknown truth",
-    "hpo.ranges": "Choice RLParameter Wide",
+    "hpo.ranges": "Choice RLParameter Wide range_state",
     "networks.builder": "Part",
     "networks.last_layer": "last_layer",
     "plugins.extras": "import_extra",

@@ -199,6 +199,10 @@ class Setup:
     """
     eval_task: object = None
     """What the task loader returned for `environment.eval_task`."""
+    places: int | None = None
+    """If the strategy starts alone, the most members that it may have. To lower that, `resolved`
+    gives `training.pop_size`.
+    """
 
 
 class Trainable(Protocol):
@@ -280,6 +284,8 @@ class Capabilities(OptionalAttributes):
     """Evaluating now would cut training episodes before any has had room to end."""
     faults: int = 0
     """How often its simulator has crashed or hung."""
+    is_sharded: bool = False
+    """Its members' states hold a `Shard`, so every process takes part in saving one."""
 
 
 OPTIONAL_SETTINGS = (

@@ -92,15 +92,20 @@ def read(
     kind: str,
     read_piece: Callable[[str], object] | None = None,
     crc32: str | None = None,
+    mapped: bool = False,
 ) -> dict[str, Any]:
-    """`read_piece` loads a named piece. With `crc32`, the file must be the one that had it."""
+    """`read_piece` loads a named piece. With `crc32`, the file must be the one that had it.
+
+    If `mapped`, tensors stay in the file until they are used, for a reader that keeps only a part.
+    """
     if not Path(path).is_file():
         raise UsageError(f"There is no saved {kind} at {path}.")
     try:
         with safetensors.safe_open(path, framework="pt") as file:
             header = file.metadata() or {}
             # Cloned, since a tensor that maps the file would change with it.
-            tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+            keep = (lambda tensor: tensor) if mapped else torch.clone
+            tensors = {key: keep(file.get_tensor(key)) for key in file.keys()}  # noqa: SIM118
         version, found = int(header["format"]), header["kind"]
         text = header["state"] if "state" in header else _as_text(tensors.pop("state"))
     except (safetensors.SafetensorError, *_LAYOUT_ERRORS) as error:

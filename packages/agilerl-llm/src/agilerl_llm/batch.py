@@ -65,6 +65,8 @@ class RolloutBatch:
     returns: Tensor  # [prompts, group]
     rewards: list[np.ndarray]
     """Each sample's, one for each of its turns."""
+    unscored: Tensor | None = None  # [prompts, group]
+    """Where no reward applies. Such a sample has its group's mean, and teaches nothing."""
 
     @classmethod
     def of(

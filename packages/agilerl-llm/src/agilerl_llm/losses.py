@@ -15,12 +15,19 @@ from torch.nn.functional import logsigmoid
 _SMALLEST_DEVIATION = 1e-4
 
 
-def group_advantages(rewards: Tensor, scaled: bool) -> Tensor:
-    """[prompts, completions]. A group of equal rewards gets exactly zero."""
+def group_advantages(rewards: Tensor, scaled: bool, unscored: Tensor | None = None) -> Tensor:
+    """[prompts, completions]. A group of equal rewards gets exactly zero. Those that are
+    `unscored` stand at their group's mean, and do not count in its deviation.
+    """
     rewards = rewards.double()
     advantages = rewards - rewards.mean(1, keepdim=True)
     if scaled:
-        advantages = advantages / (rewards.std(1, keepdim=True) + _SMALLEST_DEVIATION)
+        deviation, size = rewards.std(1, keepdim=True), rewards.shape[1]
+        if unscored is not None:
+            deviation *= (
+                (size - 1) / (size - 1 - unscored.sum(1, keepdim=True)).clamp(min=1)
+            ).sqrt()
+        advantages = advantages / (deviation + _SMALLEST_DEVIATION)
     return advantages.masked_fill(all_equal(rewards)[:, None], 0).float()
 
 

@@ -15,6 +15,17 @@ _OPTIONS = (
     Option("tokenizer", "network.tokenizer", "The same, if it is not the model's."),
     Option("model_config", "network.model_config", "As in {dtype: bfloat16}.", data=True),
     _backend("use_liger_loss", "true takes Liger's losses."),
+    _backend("lora", "false trains all weights. Or LoRA's settings."),
+    _backend("quantization", "4bit (QLoRA) or 8bit, through bitsandbytes."),
+    _backend("fsdp", "true divides the model among the launched processes."),
+    _backend("memory", "The GB that a process may take, if not all of its device's."),
+    Option(
+        "epochs",
+        f"{_DATA}.epochs",
+        "Passes over the data, in place of steps.",
+        data=True,
+        is_budget=True,
+    ),
     Option("test", f"{_DATA}.test", "Held-out rows, if they are apart from the others."),
     Option("held_out", f"{_DATA}.held_out", "Else how many to hold out, or what share.", data=True),
     Option(
@@ -24,14 +35,29 @@ _OPTIONS = (
     Option("template", f"{_DATA}.template", "Text with {question} in it, or a file.", data=True),
     Option("chat", f"{_DATA}.chat", "false leaves out the model's chat template.", data=True),
 )
-_REWARD = Option(
-    "reward", f"{_DATA}.reward", "FILE.py:FUNCTION of (completion, answer, question).", lasting=True
+
+
+def _lasting(name: str, text: str) -> Option:
+    return Option(name, f"{_DATA}.{name}", text, data=True, lasting=True)
+
+
+_STREAMING = Option(
+    "streaming", f"{_DATA}.streaming", "true reads the data as it is needed.", data=True
 )
-_MAX_TURNS = Option(
-    "max_turns", f"{_DATA}.max_turns", "Of an episode in an environment.", data=True, lasting=True
+_TOOLS = _lasting("tools", "FILE.py:FUNCTION,... that the model may call.")
+_SUPERVISED = (
+    _STREAMING,
+    _TOOLS,
+    _lasting("assistant_only_loss", "false learns all of a conversation's tokens, as TRL does."),
 )
+_MAX_TURNS = _lasting("max_turns", "Of an episode in an environment, or with tools.")
 _SAMPLING = (
-    _REWARD,
+    _lasting("reward", "FILE.py:FUNCTION, in our manner or TRL's, or a reward model; or several."),
+    _lasting("reward_weights", "One for each reward, as in 1,0.5."),
+    _lasting("environment_factory", "FILE.py:CLASS whose methods are tools, as in TRL."),
+    _lasting("overlap", "false keeps slow rewards, tools and environments in the main thread."),
+    _STREAMING,
+    _TOOLS,
     _MAX_TURNS,
     _backend("use_vllm", "true generates with vLLM."),
     _backend("vllm_config", "As in {sleep_mode: true}."),
@@ -67,8 +93,8 @@ def agilerl_algorithms() -> list[AlgorithmEntry]:
         entry("CISPO", "GRPO that caps the ratio and keeps every token", *_SAMPLING),
         entry("LLMPPO", "PPO for a language model, with a value head", *_SAMPLING),
         entry("LLMREINFORCE", "The same with no value head", *_SAMPLING),
-        entry("DPO", "A language model learns from preferences"),
-        entry("SFT", "A language model learns from examples"),
+        entry("DPO", "A language model learns from preferences", *_SUPERVISED),
+        entry("SFT", "A language model learns from examples", *_SUPERVISED),
         entry("ILQL", "A language model learns from scored dialogues", _MAX_TURNS),
         entry("BC_LM", "A language model imitates dialogues", _MAX_TURNS),
     ]

@@ -164,7 +164,11 @@ class EvolvableAlgorithm(ABC):
         return twin
 
     def save_checkpoint(self, path: storage.PathLike) -> None:
-        state = self.state_dict()  # an encoder's settings may have a secret, which loading needs
+        self.write_state(self.state_dict(), path)
+
+    @staticmethod
+    def write_state(state: State, path: storage.PathLike) -> None:
+        # An encoder's settings may have a secret, which loading needs.
         storage.save(path, "agent", state, private=holds_secrets(state.get("net_config")))
 
     def load_checkpoint(self, path: storage.PathLike) -> None:

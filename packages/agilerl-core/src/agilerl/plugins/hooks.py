@@ -45,7 +45,9 @@ class Option:
     help: str
     _: KW_ONLY
     data: bool = False
-    """Its lists, mappings and numbers are stored too."""
+    """Its lists, mappings and numbers are stored too, unless they hold other objects."""
+    is_budget: bool = False
+    """The population turns it into `training.steps`, so a resume that gives it has a new total."""
     lasting: bool = False
     """It also holds when `agilerl eval` scores the run's champion on another task."""
     exported: bool = True

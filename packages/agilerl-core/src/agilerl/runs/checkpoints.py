@@ -54,13 +54,15 @@ class Checkpoints:
             shutil.rmtree(abandoned, ignore_errors=True)
         self.current, self._known = newest, used
 
-    def read(self, reached: int) -> State | None:
-        """The newest intact one, or None to begin again. `reached` is the journal's generation."""
+    def read(self, reached: int, mapped: bool = False) -> State | None:
+        """The newest intact one, or None to begin again. `reached` is the journal's generation.
+        `mapped` is as in `storage.read`.
+        """
         failures, saved = list[str](), self._saved()
         for path in saved:
             self._known = {}
             try:
-                state = storage.read(path, "checkpoint", self._piece)
+                state = storage.read(path, "checkpoint", self._piece, mapped=mapped)
             except DamagedFileError as failure:
                 if str(failure) not in failures:
                     failures.append(str(failure))

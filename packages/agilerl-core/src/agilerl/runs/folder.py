@@ -157,14 +157,19 @@ class RunFolder:
 
     def read_checkpoint(self) -> State | None:
         reached = max(map(generation_of, self.journal), default=0)
-        return self.checkpoints.read(reached)
+        return self.checkpoints.read(reached, mapped=self._ranks.count > 1)
 
-    @_on_main
-    def save_checkpoint(self, generation: int, state_dict: Callable[[], State]) -> None:
-        self.checkpoints.save(generation, state_dict())
+    def save_checkpoint(
+        self, generation: int, state_dict: Callable[[], State], is_sharded: bool = False
+    ) -> None:
+        if is_sharded:
+            with self._ranks.gathered(state_dict(), self.path) as state:
+                self.save_checkpoint(generation, lambda: state)
+        else:
+            self._ranks.on_main(lambda: self.checkpoints.save(generation, state_dict()))
 
-    def save_best(self, agent: Algorithm) -> None:
-        if self._ranks.is_main:
+    def save_best(self, agent: Algorithm, is_sharded: bool = False) -> None:
+        if self._ranks.is_main or is_sharded:
             agent.save_checkpoint(self.best)
 
     def continue_from(self, generation: int, manifest: Manifest) -> None:

@@ -161,9 +161,12 @@ def make_population(config: Config, size: int | None = None) -> tuple[Population
             defaults=config.defaults - config.inherited - ({"recipe"} if claimant else set()),
             pooled=config.starts_alone and not training.on_workers,
             eval_task=eval_task,
+            places=training.pop_size if config.starts_alone else None,
         )
         create = population_class(config.entry, given).create
         chosen_for_user = training.device == "auto" and device.type != "cpu" and not accelerator
+        if issubclass(config.algorithm, RLAlgorithm):
+            config.ranks.refuse_fsdp()
         if chosen_for_user and issubclass(config.algorithm, RLAlgorithm):
             with keeping_simulators():
                 population = _create_after_gpu_trial(create, setup)

@@ -6,6 +6,7 @@ that is known by then. `Config.resolved` adds what only the population can tell.
 
 import contextlib
 import math
+import numbers
 import os
 import re
 import secrets
@@ -33,7 +34,7 @@ from agilerl.plugins.registry import every_option, registry
 from agilerl.protocols import OPTIONAL_SETTINGS, Algorithm, Selection, Setup, State, Strategy
 from agilerl.runs.manifest import Manifest, override, plain_key, plain_keys
 from agilerl.runs.yaml import read as read_yaml
-from agilerl.storage import FORMAT, PathLike
+from agilerl.storage import FORMAT, MAX_DEPTH, PathLike
 from agilerl.training.defaults import (
     EPSILON,
     AlgorithmTraits,
@@ -362,6 +363,14 @@ def _as_text(value: object) -> str | None:
     return os.fspath(value) if isinstance(value, str | os.PathLike) else None
 
 
+def _is_data(value: object, depth: int = 0) -> bool:
+    """What nests too deeply counts, so that the manifest's own check refuses it."""
+    if isinstance(value, Mapping | list | tuple):
+        items = value.values() if isinstance(value, Mapping) else value
+        return depth > MAX_DEPTH or all(_is_data(item, depth + 1) for item in items)
+    return isinstance(value, str | numbers.Number | None)
+
+
 def _object_name(value: object) -> str:
     return getattr(value, "__name__", type(value).__name__)
 
@@ -430,6 +439,8 @@ def _resumed_manifest(saved: Manifest, keywords: Keywords) -> Manifest:
         changes = {"training.steps": None, "training.estimated_steps": estimate} | changes
     elif keywords.steps is not None:
         changes |= {"training.seconds": None, "training.estimated_steps": None}
+    elif any(o.is_budget and keywords.options.get(o.name) is not None for _, o in every_option()):
+        changes |= dict.fromkeys(("training.steps", "training.seconds", "training.estimated_steps"))
     if "training.fitness" in changes or _as_text(keywords.eval_task):
         raise UsageError("A resumed run keeps its fitness and eval_task. Start from it instead.")
     if "environment.dataset" in changes and saved.environment.dataset is None:
@@ -557,7 +568,7 @@ def with_options(
         data["algorithm"].pop(name, None)
         if (value := given.get(name, manifest.algorithm.get(name))) is None:
             continue
-        if (text := _as_text(value)) is not None or option.data:
+        if (text := _as_text(value)) is not None or (option.data and _is_data(value)):
             changes |= {option.path: value if text is None else text, f"objects.{name}": None}
         else:
             objects[name] = value

@@ -191,17 +191,17 @@ def _finish(
     loop: Loop, config: Config, folder: RunFolder, progress: bool, reporters: Sequence[Reporter]
 ) -> Run:
     """Run the remaining generations, with a checkpoint after each, and score the champion."""
-    manifest, saved = config.manifest, None
+    manifest, saved, is_sharded = config.manifest, None, loop.capabilities.is_sharded
 
     def save_champion() -> None:
         nonlocal saved
         if loop.champion is not None and loop.champion is not saved:
-            folder.save_best(loop.champion.agent)
+            folder.save_best(loop.champion.agent, is_sharded)
             saved = loop.champion
 
     def checkpoint() -> None:
         save_champion()
-        folder.save_checkpoint(loop.generation, loop.state_dict)
+        folder.save_checkpoint(loop.generation, loop.state_dict, is_sharded)
 
     loop.history = folder.history(loop.generation)
     if config.ranks.is_main:

@@ -23,23 +23,27 @@ from agilerl.plugin_api import (
     UsageError,
     refuse_unknown,
 )
-from agilerl.protocols import Algorithm, State
+from agilerl.protocols import Algorithm, Score, State
 from agilerl_llm.algorithms.export import save_merged_model, save_peft_folder
 from agilerl_llm.algorithms.processor import TextProcessor, TokenizerSource, several_prompts
 from agilerl_llm.algorithms.rollout import RolloutRequest, Sampler, collect_rollouts
 from agilerl_llm.backends.backend import BACKEND_KEYWORDS, Backend
+from agilerl_llm.backends.fsdp import FSDPShards
 from agilerl_llm.backends.liger import Liger
 from agilerl_llm.backends.vllm import VLLMConfig
 from agilerl_llm.batch import DatasetBatch, Sample, Tokens
+from agilerl_llm.data.episodes import PromptEpisode, ToolUse
 from agilerl_llm.data.formats import ChatFormat
 from agilerl_llm.data.loaders import DataLoader
 from agilerl_llm.data.rows import Row
-from agilerl_llm.model.generation import GenerationRequest, Generator, LogitBias, SamplingParams
+from agilerl_llm.data.tools import Toolbox
+from agilerl_llm.model.generation import GenerationRequest, Generator, LogitBias
 from agilerl_llm.model.loading import AGENT_FILE, ModelSource, PathLike, locate, model_settings
-from agilerl_llm.model.lora import Lora
+from agilerl_llm.model.lora import Lora, merge_lora
 from agilerl_llm.model.networks import Adapter, TrainableModule
 from agilerl_llm.model.origin import settings_to_reopen
 from agilerl_llm.model.peft import as_peft_model, is_unmerged
+from agilerl_llm.model.sampling import SamplingParams
 from agilerl_llm.model.scoring import DUMMY_SAMPLE, ForwardPass, Scorer
 
 if TYPE_CHECKING:
@@ -48,6 +52,8 @@ if TYPE_CHECKING:
 _log = logging.getLogger("agilerl")
 _DEFAULT_OUTPUT_TOKENS = 256
 _EVALUATED_AT_ONCE = 128
+FULL_LR_SHARE = 0.1
+"""Of LoRA's step size, what suits full fine-tuning (Biderman et al., 2024)."""
 _T = TypeVar("_T")
 LossFn = Callable[[ForwardPass, slice], Mapping[str, Tensor]]
 """From a micro-batch's output, and its slice of the step's samples, to its share of each metric.
@@ -68,7 +74,8 @@ class LLMAlgorithm(EvolvableAlgorithm):
     """A LoRA adapter on a frozen model, given by `model_name` or as `actor_network`.
 
     Agents on the same model share it. One that comes with an adapter starts from that adapter, and
-    keeps a copy as its reference. `model_config` holds keywords of `from_pretrained`.
+    keeps a copy as its reference. `model_config` holds keywords of `from_pretrained`. With
+    `lora_config=False` it trains a copy of all the weights.
     """
 
     schedule = (4096, 64)
@@ -100,8 +107,9 @@ class LLMAlgorithm(EvolvableAlgorithm):
         None, "Completions or rows in one pass. If unset, by size.", low=1, kind=int
     )
     gradient_checkpointing = Hyperparameter[bool | None](
-        None, "If unset, where a pass would keep over 2 GiB.", kind=bool
+        None, "If unset, where a pass would keep too much.", kind=bool
     )
+    pass_memory = Hyperparameter(2.0, "GiB for a pass's activations, or keys and values.", above=0)
     reduce_memory_peak = Hyperparameter(False, "Take one prompt or completion at a time.")
     share_prompts = Hyperparameter(True, "Compute each prefix once, if the model allows.")
 
@@ -112,17 +120,18 @@ class LLMAlgorithm(EvolvableAlgorithm):
         actor_network: ModelSource | None = None,
         model_config: Mapping[str, object] | None = None,
         tokenizer: TokenizerSource | None = None,
-        lora_config: LoraConfig | Mapping[str, object] | None = None,
+        lora_config: LoraConfig | Mapping[str, object] | bool | None = None,
         net_config: Mapping[str, object] | None = None,
         device: str | torch.device | None = None,
         accelerator: "Accelerator | None" = None,
         use_vllm: bool = False,
         vllm_config: VLLMConfig | Mapping[str, object] | None = None,
         use_liger_loss: bool = False,
+        fsdp: bool = False,
         seed: int | None = 42,
         **options: Any,
     ) -> None:
-        backend = self.backend = Backend(accelerator, use_vllm, vllm_config, use_liger_loss)
+        backend = self.backend = Backend(accelerator, use_vllm, vllm_config, use_liger_loss, fsdp)
         if backend.vllm and not self.on_policy:
             raise UsageError(
                 f"{self.algo} generates nothing to learn from, so it takes no use_vllm."
@@ -137,9 +146,12 @@ class LLMAlgorithm(EvolvableAlgorithm):
         if self.warmup_proportion and self.schedule_steps is None:
             raise UsageError("warmup_proportion is a share of schedule_steps, which is not set.")
 
-        loaded = backend.load(model, model_config, self.device)
+        loaded = backend.load(model, model_config, self.device, full=lora_config is False)
         self.backbone = loaded.backbone
         self.adapter, self.initial_lora = loaded.new_adapter(lora_config, net_config, self.rng)
+        backend.check(self.adapter.lora)
+        if self.adapter.lora.is_full and not options.keys() & {"lr", "lr_actor"}:
+            self.lr *= FULL_LR_SHARE
         self.reference_lora = self.initial_lora
         """Both are frozen. None is the bare model."""
         self.reference_epoch = 0
@@ -175,14 +187,28 @@ class LLMAlgorithm(EvolvableAlgorithm):
         return self.backend.ranks
 
     @property
+    def _shards(self) -> FSDPShards | None:
+        """If this process has only some rows of the agent's own weights."""
+        shards = self.backbone.shards
+        return shards if isinstance(shards, FSDPShards) and shards.base else None
+
+    @property
+    def is_sharded(self) -> bool:
+        return self._shards is not None
+
+    @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
         """The one that it was given or trained with, or else the model's."""
         return self.processor.tokenizer
 
     @property
     def actor(self) -> PeftModel:
-        """A `PeftModel` on this agent's live weights, until its rank changes or it loads others."""
+        """A `PeftModel` on this agent's live weights, until its rank changes or it loads others.
+        In full fine-tuning it is a plain model with the present weights.
+        """
         adapter, view = self.adapter, self._peft_view
+        if adapter.lora.is_full:
+            return merge_lora(self.backbone.whole_model(), adapter.lora)
         identity = [(p.data_ptr(), p.shape) for p in adapter.parameters()]
         if view is None or view[0] != identity or not is_unmerged(view[1]):
             model = as_peft_model(self.backbone.whole_model(), adapter.lora, adapter.dropout)
@@ -195,18 +221,28 @@ class LLMAlgorithm(EvolvableAlgorithm):
         self,
         observation: object,
         *,
-        tools: Sequence[Mapping[str, object]] | None = None,
+        tools: Sequence[Mapping[str, object] | Callable[..., object]] | None = None,
         chat_template_kwargs: Mapping[str, object] | None = None,
     ) -> str | list[str]:
         """The greedy answer to text or a list of messages, formatted as in training. A list of
         either gets a list of answers. The keywords are as the columns of those names, and default
-        to what all training rows had there.
+        to what all training rows had there. If `tools` are functions, its calls of them are made,
+        and the answer is its last turn.
         """
         format, several = self.processor.format(), several_prompts(observation)
         sampler = self.sampler(format)
         given = [observation] if several is None else several
-        prompts = self.processor.encode(format, given, tools, chat_template_kwargs)
-        self.check_prompts(sampler, prompts)
+        toolbox = (
+            Toolbox(tools) if isinstance(tools, Sequence) and any(map(callable, tools)) else None
+        )
+        rows = self.processor.rows(
+            format, given, toolbox.schemas if toolbox else tools, chat_template_kwargs
+        )
+        self.check_prompts(sampler, prompts := [row.prompt for row in rows])
+        if toolbox:
+            use = ToolUse(toolbox, format, None)
+            answers = [sampler.converse(PromptEpisode(row, format, use)) for row in rows]
+            return answers[0] if several is None else answers
         completions = [completion.tokens for completion in sampler.generate(prompts)]
         ends, limit = sampler.settings.sampling.end_tokens, _DEFAULT_OUTPUT_TOKENS
         cut = any(len(tokens) == limit and tokens[-1] not in ends for tokens in completions)
@@ -235,7 +271,8 @@ class LLMAlgorithm(EvolvableAlgorithm):
         settings = GenerationRequest(
             self.adapter.lora,
             self.sampling_params(ends),
-            share_prefixes=self.share_prompts and self.backbone.shares_prefixes,
+            share_prefixes=self.share_prompts,
+            cache_bytes=int(self.pass_memory * 2**30),
             one_at_a_time=self.reduce_memory_peak,
             logit_bias=self.logit_bias(),
         )
@@ -294,6 +331,7 @@ class LLMAlgorithm(EvolvableAlgorithm):
             samples_per_row=samples_per_row,
             samples_per_pass=rows and rows * samples_per_row,
             recompute=self.gradient_checkpointing,
+            kept_bytes=int(self.pass_memory * 2**30),
         )
 
     def minibatches(self, count: int, block: int = 1) -> Iterator[np.ndarray]:
@@ -318,7 +356,7 @@ class LLMAlgorithm(EvolvableAlgorithm):
             micro_batch = samples[part] if part else [DUMMY_SAMPLE]
             with scorer.forward_with_grad(adapter.lora, micro_batch, dropout) as output:
                 parts += [loss_fn(output, part)] if part else []
-                (parts[-1]["loss"] if part else 0 * output.features.sum()).backward()
+                (parts[-1]["loss"] if part else 0 * output.logprobs.sum()).backward()
         metrics, factor = self.sum_metrics(parts), self._lr_factor()
         norms = [self.backend.step(net, lr * factor, self.max_grad_norm) for net, lr in trainable]
         return metrics | {"grad_norm": norms[0], "lr": self.lr * factor}
@@ -351,7 +389,7 @@ class LLMAlgorithm(EvolvableAlgorithm):
 
     def state_dict(self) -> State:
         """Its moments and references are shared, not copied. Nothing ever writes to those."""
-        return super().state_dict() | {
+        state = super().state_dict() | {
             **self.processor.state_dict(),
             "model": self.backbone.identity() | {"ends": list(self._end_tokens)},
             "adapter": self.adapter.state(),
@@ -360,11 +398,13 @@ class LLMAlgorithm(EvolvableAlgorithm):
             "reference_pass": self.reference_epoch,
             "place": [self.data_fingerprint, self.data_position],
         }
+        return self._shards.as_shards(state) if self._shards else state
 
     def load_state_dict(self, state: State) -> None:
         if state["algo"] == self.algo:
             self.backbone.check_identity(state["model"])
         super().load_state_dict(state)
+        state = self._shards.own_rows(state) if self._shards else state
         self.processor.load_state_dict(state)
         self.adapter, self._peft_view = Adapter.from_state(state["adapter"], self.device), None
         self.initial_lora, self.reference_lora = (
@@ -395,11 +435,15 @@ class LLMAlgorithm(EvolvableAlgorithm):
                     "again, as model=..."
                 )
             given = model_settings(objects.get("model_config"))
+            if "changes" not in state["model"] and str(device) == "cpu":  # as format 1 had it
+                given = {"dtype": state["model"]["settings"].get("dtype", "float32")} | given
             objects["model_config"] = settings_to_reopen(locate(model), state["model"], given)
+        if not state["adapter"]["lora"]["groups"]:
+            objects["lora_config"] = False
         return cls(actor_network=model, device=device, **objects)
 
     def save_checkpoint(self, path: PathLike, weights_only: bool = False) -> None:
-        """`path` becomes a folder: `agent.safetensors`, and `adapter/` in peft's format.
+        """`path` becomes a folder: `agent.safetensors`, and any `adapter/` in peft's format.
 
         `weights_only` leaves out the optimiser, which starts anew after loading.
         """
@@ -410,7 +454,13 @@ class LLMAlgorithm(EvolvableAlgorithm):
             saved = self.clone()
             for network, _ in saved.trainable().values():
                 network.moments = []
-        EvolvableAlgorithm.save_checkpoint(saved, file)
+        if self._shards:
+            with self.ranks.gathered(saved.state_dict(), file.parent) as state:
+                self.ranks.on_main(lambda: self.write_state(state, file))
+        else:
+            EvolvableAlgorithm.save_checkpoint(saved, file)
+        if self.adapter.lora.is_full:
+            return
         generation = self._generation_config(self.processor.end_tokens)
         folder = file.with_name("adapter")
         save_peft_folder(folder, self.backbone, self.adapter, self.processor, generation)
@@ -464,7 +514,9 @@ def evaluate_agents(
         requests = [RolloutRequest(s, rows[start : start + _EVALUATED_AT_ONCE]) for s in samplers]
         rollouts = collect_rollouts(requests, env, agents[0].ranks)
         for returns, trajectories in zip(scores, rollouts, strict=True):
-            returns += [sum(trajectory.rewards) for trajectory in trajectories]
+            returns += [
+                Score(sum(t.rewards), t.judgement and t.judgement.parts) for t in trajectories
+            ]
     return scores
 
 

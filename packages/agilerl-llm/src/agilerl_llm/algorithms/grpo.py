@@ -22,7 +22,11 @@ class GRPO(PolicyGradient):
         return losses.POLICY_LOSSES[self.loss_type]
 
     def advantages(self, batch: RolloutBatch) -> Advantages:
-        advantages = losses.group_advantages(batch.returns, self.loss.scaled).flatten().tolist()
+        advantages = (
+            losses.group_advantages(batch.returns, self.loss.scaled, batch.unscored)
+            .flatten()
+            .tolist()
+        )
         lengths = [len(sample.scored) for sample in batch.samples]
         return Advantages(list(map(np.full, lengths, advantages)))
 

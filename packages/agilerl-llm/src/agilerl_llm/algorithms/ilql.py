@@ -39,6 +39,8 @@ class ILQL(BC_LM):
     cql_weight = Hyperparameter(0.01, "Of the term that lowers Q for tokens not logged.", low=0)
 
     def build_networks(self) -> None:
+        if self.backend.fsdp:
+            raise UsageError("ILQL reads the whole output layer, so it does not go with FSDP.")
         layer = self.backbone.output_layer(self.algo)
         self._q_table = token_values(layer)
         outputs, seed = [1, self._q_table.width, self._q_table.width], int(self.rng.integers(2**63))

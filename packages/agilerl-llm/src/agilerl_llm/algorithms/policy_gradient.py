@@ -3,9 +3,10 @@
 They differ in how they estimate each token's advantage.
 """
 
+import statistics
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import ClassVar, NotRequired, Self, TypedDict
 
@@ -28,8 +29,9 @@ from agilerl_llm.algorithms.rollout import (
 from agilerl_llm.batch import RolloutBatch, Sample
 from agilerl_llm.data.environments import EnvLoader
 from agilerl_llm.data.loaders import DataLoader, PromptLoader
+from agilerl_llm.data.rewards import Judgement
 from agilerl_llm.data.rows import Row
-from agilerl_llm.model.generation import SamplingParams
+from agilerl_llm.model.sampling import SamplingParams
 from agilerl_llm.model.scoring import ForwardPass
 
 _SHOWN_CHARACTERS = 2000
@@ -125,10 +127,11 @@ class PolicyGradient(LLMAlgorithm):
             rows = [row for row in batch for _ in range(agent.group_size)]
             seeds = agent.draw_seeds(len(rows)) if agent.training else None
             sampler = agent.sampler(env.format, env.max_context_length)
-            requests.append(RolloutRequest(sampler, rows, seeds))
+            requests.append(RolloutRequest(sampler, rows, seeds, agent.updates))
         rollouts = collect_rollouts(requests, env, agents[0].ranks)
         for agent, trajectories in zip(agents, rollouts, strict=True):
             agent.record_logprobs((t.sample, t.logprobs) for t in trajectories)
+            _fill_unscored(trajectories, agent.group_size)
         return rollouts
 
     def record_logprobs(self, generated: Iterable[tuple[Sample, ArrayLike]]) -> None:
@@ -154,13 +157,18 @@ class PolicyGradient(LLMAlgorithm):
 
     def train_on(self, trajectories: Sequence[Trajectory]) -> dict[str, float]:
         samples, rewards = [t.sample for t in trajectories], list(padded_rewards(trajectories))
-        return self.update(RolloutBatch.of(samples, rewards, self.group_size, self.max_length()))
+        batch = RolloutBatch.of(samples, rewards, self.group_size, self.max_length())
+        unscored = torch.tensor([not t.is_scored for t in trajectories]).view_as(batch.returns)
+        return self.update(replace(batch, unscored=unscored) if unscored.any() else batch)
 
     def update(self, batch: RolloutBatch) -> dict[str, float]:
         """Learn it `update_epochs` times, in steps of `batch_size` completions."""
         samples, returns = batch.samples, batch.returns
         self.backbone.check_tokens(sample.tokens for sample in samples)
         advantages = self.advantages(batch)
+        if batch.unscored is not None:
+            pairs = zip(advantages.per_token, batch.unscored.flatten().tolist(), strict=True)
+            advantages = replace(advantages, per_token=[own * (not no) for own, no in pairs])
         # With no other term, a completion whose advantage is zero adds nothing to any loss.
         always = bool(self.beta or advantages.value_loss)
         active = np.array([len(a) > 0 and (always or a.any()) for a in advantages.per_token])
@@ -265,6 +273,16 @@ class PolicyGradient(LLMAlgorithm):
         self._sampled = state["sampled"]
 
 
+def _fill_unscored(trajectories: Sequence[Trajectory], group_size: int) -> None:
+    """They get their group's mean, or else the batch's, and so move no baseline."""
+    for start in range(0, len(trajectories), group_size):
+        group = trajectories[start : start + group_size]
+        known = [t for t in group if t.is_scored] or [t for t in trajectories if t.is_scored]
+        for trajectory in group if known else ():
+            if not trajectory.is_scored:
+                trajectory.rewards[-1] = statistics.mean(sum(t.rewards) for t in known)
+
+
 def _summary(
     metrics: Mapping[str, float], trajectories: Sequence[Trajectory], group_size: int
 ) -> TrainResult:
@@ -275,6 +293,9 @@ def _summary(
         summary["turns"] = float(turns)
     if share := np.mean([trajectory.out_of_context for trajectory in trajectories]):
         summary["out_of_context"] = float(share)
+    if share := np.mean([not trajectory.is_scored for trajectory in trajectories]):
+        summary["unscored"] = float(share)
+    summary |= mean_metrics(map(_details, trajectories))
     start = len(trajectories) - group_size if group_size > 1 else 0
     extremes = {start + int(pick(returns[start:])) for pick in (np.argmax, np.argmin)}
     summary["samples"] = [
@@ -282,7 +303,21 @@ def _summary(
             "prompt": trajectories[i].prompt_text[-_SHOWN_CHARACTERS:],
             "completion": trajectories[i].transcript[:_SHOWN_CHARACTERS],
             "reward": float(returns[i]),
+            **_notes(trajectories[i].judgement),
         }
         for i in sorted(extremes)
     ]
     return TrainResult(summary, returns)
+
+
+def _details(trajectory: Trajectory) -> dict[str, float]:
+    details = {name: float(count) for name, count in trajectory.counts.items()}
+    if judgement := trajectory.judgement:
+        details |= {f"rewards/{name}": value for name, value in judgement.parts.items()}
+        details |= {f"logged/{name}": value for name, value in judgement.logged.items()}
+    return details
+
+
+def _notes(judgement: Judgement | None) -> dict[str, object]:
+    notes = {**judgement.parts, **judgement.extras} if judgement else {}
+    return {"notes": notes} if notes else {}

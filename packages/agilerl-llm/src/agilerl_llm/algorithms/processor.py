@@ -10,10 +10,10 @@ from transformers import PreTrainedTokenizerBase
 
 from agilerl.plugin_api import UsageError
 from agilerl.protocols import State
-from agilerl_llm.batch import Tokens
 from agilerl_llm.data.format_1 import format_class
 from agilerl_llm.data.formats import ChatFormat
 from agilerl_llm.data.messages import TemplateOptions, options_of
+from agilerl_llm.data.rows import Row
 from agilerl_llm.model.loading import (
     LoadedModel,
     PathLike,
@@ -95,14 +95,18 @@ class TextProcessor:
         self._tokenizer, self.settings = format.tokenizer, format.state()
         self._traits = tokenizer_traits(format.tokenizer)
 
-    def encode(
+    def rows(
         self, format: ChatFormat, prompts: Sequence[object], tools: object, keywords: object
-    ) -> list[Tokens]:
+    ) -> list[Row]:
         """`tools` and the chat template's `keywords` replace the default options."""
         options = self.default_options | options_of({"chat_template_kwargs": keywords})
         default_tools = options.pop("tools", None)
         row = {"tools": default_tools if tools is None else tools, "chat_template_kwargs": options}
-        return [format.prompt(_checked_prompt(prompt), row).tokens for prompt in prompts]
+        rows = []
+        for number, question in enumerate(map(_checked_prompt, prompts), 1):
+            prompt, values = format.prompt(question, row), row | {"question": question}
+            rows.append(Row(f"prompt {number}", values, prompt.text, prompt.tokens, ()))
+        return rows
 
     def warn_if_changed(self) -> None:
         """Compared with the agent whose adapter this one started from."""

@@ -1,18 +1,31 @@
 """Rollouts: episodes run side by side, a turn at a time, for one member or for several."""
 
+import collections
 import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent import futures
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from agilerl.plugin_api import Ranks, UsageError
 from agilerl_llm.batch import Sample, Tokens
-from agilerl_llm.data.loaders import DataLoader, Episode
+from agilerl_llm.data.calls import Pending
+from agilerl_llm.data.episodes import Episode, Outcome, PromptEpisode
+from agilerl_llm.data.formats import Prompt
+from agilerl_llm.data.loaders import DataLoader
+from agilerl_llm.data.rewards import Judgement, Response
 from agilerl_llm.data.rows import Row
-from agilerl_llm.model.generation import Completion, GenerationRequest, Generator
+from agilerl_llm.data.transcript import NO_TOKENS
+from agilerl_llm.model.generation import GenerationRequest, Generator
+from agilerl_llm.model.sampling import Completion
 from agilerl_llm.model.trie import padded
+
+_PATIENCE = 0.5
+"""The seconds for which ready episodes wait for the others. Rounding depends on what shares a
+batch, so a run repeats exactly as long as no call is later than this.
+"""
 
 
 @dataclass(frozen=True)
@@ -39,6 +52,17 @@ class Sampler:
         with self.generator.ready():
             return self.generator.generate([self.request(prompts, seeds)])[0]
 
+    def converse(self, episode: PromptEpisode) -> str:
+        """Greedily, to its end. Returns the last turn's text."""
+        trajectory = Trajectory(episode.reset(0).result().tokens, 0, "")
+        goes_on = True
+        while goes_on:
+            (completion,) = self.generate([trajectory.prompt])
+            trajectory.add_turn(completion)
+            outcome = episode.step(completion.tokens, 0).result()
+            goes_on = trajectory.add_outcome(outcome, self.max_length)
+        return episode.answer
+
     def check(self, prompt: Tokens, what: str) -> None:
         if not len(prompt):
             raise UsageError(f"{what} is empty.")
@@ -55,6 +79,8 @@ class RolloutRequest:
     sampler: Sampler
     rows: Sequence[Row]
     seeds: Sequence[int] | None = None
+    updates: int | None = None
+    """The member's so far, if it is training."""
 
 
 @dataclass(eq=False)
@@ -71,6 +97,14 @@ class Trajectory:
     restarts: list[int] = field(default_factory=list)
     """Where the whole prompt begins again, since the chat template rewrote earlier turns."""
     out_of_context: bool = False
+    counts: dict[str, int] = field(default_factory=dict)
+    """As its episode has them."""
+    judgement: Judgement | None = None
+    """By reward functions, whose total is in the last of `rewards`."""
+
+    @property
+    def is_scored(self) -> bool:
+        return self.judgement is None or self.judgement.total is not None
 
     @property
     def prompt(self) -> Tokens:
@@ -81,14 +115,15 @@ class Trajectory:
     def sample(self) -> Sample:
         return Sample(self.tokens, np.array(self.scored, np.int64), tuple(self.restarts))
 
-    def step(self, episode: Episode, completion: Completion, max_length: int | None) -> bool:
-        """Add a turn. Returns whether another follows."""
+    def add_turn(self, completion: Completion) -> None:
         self.scored += range(len(self.tokens), len(self.tokens) + len(completion.tokens))
         self.tokens = np.concatenate([self.tokens, completion.tokens])
         self.logprobs += completion.logprobs.tolist()
-        reward, following = episode.step(completion.tokens)
+
+    def add_outcome(self, outcome: Outcome, max_length: int | None) -> bool:
+        """Returns whether another turn follows."""
+        reward, following = outcome
         self.rewards.append(reward)
-        self.transcript = episode.transcript
         if following is None:
             return False
         length = len(following.tokens) + (0 if following.restarts else len(self.prompt))
@@ -111,51 +146,125 @@ def collect_rollouts(
     generator, as members share vLLM, go through it together.
     """
     groups = itertools.groupby(requests, lambda request: id(request.sampler.generator))
-    return [ranks.joined(local) for _, group in groups for local in _run(list(group), env, ranks)]
+    played = (_Rollouts(list(group), env, ranks).run() for _, group in groups)
+    return [ranks.joined(local) for by_request in played for local in by_request]
 
 
-def _run(
-    requests: Sequence[RolloutRequest], env: DataLoader, ranks: Ranks
-) -> list[list[Trajectory]]:
-    generator = requests[0].sampler.generator
-    with contextlib.ExitStack() as stack:
-        live = [_reset(request, env, ranks, stack) for request in requests]
-        results = [[trajectory for _, trajectory in running] for running in live]
-        stack.enter_context(generator.ready())
-        for turn in itertools.count():
-            if not any(ranks.each(any(live))):
-                break
-            prompts = [
-                request.sampler.request(
-                    [trajectory.prompt for _, trajectory in running],
-                    request.seeds and [trajectory.seed + turn for _, trajectory in running],
+@dataclass(eq=False)
+class _Play:
+    """One of this process's episodes."""
+
+    request: int
+    place: int
+    row: Row
+    group_seed: int
+    trajectory: Trajectory
+    held: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    episode: Episode = field(init=False)
+    pending: Pending[Prompt] | Pending[Outcome] = field(init=False)
+
+
+class _Rollouts:
+    """In rounds: every episode whose next prompt is there takes a turn. A turn's environment,
+    tools and rewards are called as soon as it ends, while the others are still being generated.
+    """
+
+    def __init__(self, requests: Sequence[RolloutRequest], env: DataLoader, ranks: Ranks) -> None:
+        self._requests, self._env, self._ranks = requests, env, ranks
+        self._plays = [list(self._plan(i, request)) for i, request in enumerate(requests)]
+        self._unstarted = collections.deque(itertools.chain(*self._plays))
+        self._waiting: list[_Play] = []
+        self._room = env.instances or len(self._unstarted)
+        self._judgings = [
+            env.rewards.judging([play.row for play in plays], request.updates)
+            for plays, request in zip(self._plays, requests, strict=True)
+            if env.rewards
+        ]
+
+    def _plan(self, index: int, request: RolloutRequest) -> Iterator[_Play]:
+        rows, seeds = request.rows, request.seeds or [0] * len(request.rows)
+        firsts = dict(zip(reversed(rows), reversed(seeds), strict=True))
+        for place, i in enumerate(range(len(rows))[self._ranks.span(len(rows))]):
+            yield _Play(index, place, rows[i], firsts[rows[i]], Trajectory(NO_TOKENS, seeds[i], ""))
+
+    def run(self) -> list[list[Trajectory]]:
+        generator = self._requests[0].sampler.generator
+        with contextlib.ExitStack() as stack:
+            for play in self._unstarted:
+                stack.enter_context(play.held)
+            stack.enter_context(generator.ready())
+            while any(self._ranks.each(any(due := self._next_round()))):
+                generator.generate(
+                    list(map(self._turn, self._requests, due)),
+                    lambda i, ended: self._step({due[i][j]: ended[j] for j in sorted(ended)}),
                 )
-                for request, running in zip(requests, live, strict=True)
-            ]
-            generated = generator.generate(prompts)
-            for request, running, completions in zip(requests, live, generated, strict=True):
-                running[:] = [
-                    (episode, trajectory)
-                    for (episode, trajectory), completion in zip(running, completions, strict=True)
-                    if trajectory.step(episode, completion, request.sampler.max_length)
-                ]
-    if any(trajectory.out_of_context for trajectory in itertools.chain(*results)):
-        env.format.warn_once(
-            "An episode was cut short, since it filled the model's context. Raise max_model_len, "
-            "or lower max_output_tokens."
-        )
-    return results
+            for judging, plays in zip(self._judgings, self._plays, strict=False):
+                for play, judgement in zip(plays, judging.results(), strict=True):
+                    play.trajectory.judgement = judgement
+                    play.trajectory.rewards[-1] += judgement.total or 0.0
+        if any(play.trajectory.out_of_context for play in itertools.chain(*self._plays)):
+            self._env.format.warn_once(
+                "An episode was cut short, since it filled the model's context. Raise "
+                "max_model_len, or lower max_output_tokens."
+            )
+        return [[play.trajectory for play in plays] for plays in self._plays]
+
+    def _next_round(self) -> list[list[_Play]]:
+        """For each request, the episodes that take a turn. None do only if all have ended."""
+        due = list[_Play]()
+        while not due and (self._waiting or self._unstarted):
+            while self._unstarted and self._room:
+                play, self._room = self._unstarted.popleft(), self._room - 1
+                play.episode = play.held.enter_context(self._env.episode(play.row))
+                play.pending = play.episode.reset(play.group_seed)
+                self._waiting.append(play)
+            while not any(play.pending.is_ready() for play in self._waiting):
+                calls = (call for play in self._waiting for call in play.pending.calls)
+                futures.wait([c for c in calls if not c.done()], _PATIENCE, futures.FIRST_COMPLETED)
+            futures.wait([c for play in self._waiting for c in play.pending.calls], _PATIENCE)
+            due = self._settle([play for play in self._waiting if play.pending.is_ready()])
+        due.sort(key=lambda play: play.place)
+        return [[play for play in due if play.request == i] for i in range(len(self._requests))]
+
+    def _turn(self, request: RolloutRequest, plays: Sequence[_Play]) -> GenerationRequest:
+        prompts = [play.trajectory.prompt for play in plays]
+        return request.sampler.request(prompts, request.seeds and list(map(_turn_seed, plays)))
+
+    def _step(self, turns: dict[_Play, Completion]) -> None:
+        for play, completion in turns.items():
+            play.trajectory.add_turn(completion)
+            play.pending = play.episode.step(completion.tokens, _turn_seed(play))
+            self._waiting.append(play)
+        # A turn that has called nothing was the last one.
+        self._settle([play for play in turns if not play.pending.calls])
+
+    def _settle(self, ready: Sequence[_Play]) -> list[_Play]:
+        """Take in what their calls gave. Returns those that go on."""
+        self._waiting = [play for play in self._waiting if play not in ready]
+        going, responses = [], collections.defaultdict[int, dict[int, Response]](dict)
+        for play in ready:
+            sampler, trajectory = self._requests[play.request].sampler, play.trajectory
+            if isinstance(result := play.pending.result(), Prompt):
+                sampler.check(result.tokens, f"The prompt of {play.row.where}")
+                trajectory.tokens, trajectory.prompt_text = (
+                    result.tokens.astype(np.int64),
+                    result.text,
+                )
+            elif not trajectory.add_outcome(result, sampler.max_length):
+                trajectory.transcript = play.episode.transcript
+                trajectory.counts = dict(play.episode.counts)
+                if isinstance(play.episode, PromptEpisode):  # it is held until it has been judged
+                    said = trajectory.tokens[trajectory.scored[0] :]
+                    responses[play.request][play.place] = play.episode.response(said)
+                else:
+                    play.held.close()
+                    self._room += 1
+                continue
+            going.append(play)
+        for index, ended in responses.items():
+            self._judgings[index].add(ended)
+        return going
 
 
-def _reset(
-    request: RolloutRequest, env: DataLoader, ranks: Ranks, stack: contextlib.ExitStack
-) -> list[tuple[Episode, Trajectory]]:
-    """Start this process's episodes. `stack` ends them."""
-    started = []
-    for i in range(len(request.rows))[ranks.span(len(request.rows))]:
-        episode = stack.enter_context(env.episode(request.rows[i]))
-        request.sampler.check(episode.prompt, f"The prompt of {request.rows[i].where}")
-        seed = request.seeds[i] if request.seeds else 0
-        trajectory = Trajectory(episode.prompt.astype(np.int64), seed, episode.prompt_text)
-        started.append((episode, trajectory))
-    return started
+def _turn_seed(play: _Play) -> int:
+    return play.trajectory.seed + len(play.trajectory.rewards)

@@ -8,7 +8,8 @@ from agilerl.plugin_api import RLParameter
 from agilerl_llm.algorithms.base import LLMAlgorithm, LossFn
 from agilerl_llm.algorithms.supervised import SupervisedAlgorithm
 from agilerl_llm.batch import DatasetBatch
-from agilerl_llm.data.loaders import DataLoader, DialogueLoader, SFTLoader
+from agilerl_llm.data.dialogues import DialogueLoader
+from agilerl_llm.data.loaders import DataLoader, SFTLoader
 from agilerl_llm.model.scoring import ForwardPass
 
 

@@ -46,5 +46,4 @@ class SupervisedAlgorithm(LLMAlgorithm):
         """The metrics of `update`, without a step."""
         self.backbone.check_tokens(sample.tokens for sample in batch.samples)
         loss_fn, scorer = self.loss_fn(batch), self.scorer(self.samples_per_row)
-        outputs = scorer.forward(self.adapter.lora, batch.samples)
-        return self.sum_metrics([loss_fn(output, part) for part, output in outputs])
+        return self.sum_metrics(scorer.forward(self.adapter.lora, batch.samples, loss_fn))

@@ -13,15 +13,15 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from agilerl.plugin_api import Ranks, import_extra, truth
+from agilerl.plugin_api import Ranks, UsageError, import_extra, truth
 from agilerl_llm.backends.deepspeed import zero_of
+from agilerl_llm.backends.fsdp import FSDPSharder
 from agilerl_llm.backends.vllm import VLLMConfig, VLLMEngine, vllm_config_of
 from agilerl_llm.batch import Sample
-from agilerl_llm.model.backbone import Backbone
+from agilerl_llm.model.backbone import Backbone, Sharder
 from agilerl_llm.model.generation import (
     GenerationRequest,
     Generator,
-    SamplingParams,
     TorchGenerator,
 )
 from agilerl_llm.model.loading import (
@@ -31,15 +31,17 @@ from agilerl_llm.model.loading import (
     load_model,
     model_settings,
 )
+from agilerl_llm.model.lora import Lora
 from agilerl_llm.model.networks import Adapter, TrainableModule
 from agilerl_llm.model.peft import lora_config_of, new_lora
+from agilerl_llm.model.sampling import SamplingParams
 from agilerl_llm.model.scoring import Scorer
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
 
 _log = logging.getLogger("agilerl")
-BACKEND_KEYWORDS = ("accelerator", "use_vllm", "vllm_config", "use_liger_loss")
+BACKEND_KEYWORDS = ("accelerator", "use_vllm", "vllm_config", "use_liger_loss", "fsdp")
 _PRECISIONS = {"bf16": "bfloat16", "fp16": "float16"}
 _CPU = torch.device("cpu")
 _TOLERANCES = {"float32": 0.02, "bfloat16": 0.2}
@@ -57,10 +59,19 @@ class Backend:
         use_vllm: bool,
         vllm_config: VLLMConfig | Mapping[str, object] | None,
         use_liger_loss: bool,
+        fsdp: bool = False,
     ) -> None:
         self.ranks, self._zero = Ranks(accelerator), zero_of(accelerator)
         self.vllm = vllm_config_of(vllm_config) if truth("use_vllm", use_vllm) else None
         self.use_liger = truth("use_liger_loss", use_liger_loss)
+        self.fsdp = (truth("fsdp", fsdp) or self.ranks.wants_fsdp) and self.ranks.count > 1
+        if truth("fsdp", fsdp) and accelerator is None:
+            raise UsageError(
+                "FSDP divides a model among launched processes. Give --accelerate or accelerator=."
+            )
+        others = {"DeepSpeed": self._zero, "vLLM": self.vllm, "Liger": self.use_liger}
+        if self.fsdp and any(others.values()):
+            raise UsageError(f"FSDP does not go with {next(k for k, v in others.items() if v)}.")
         if vllm_config is not None and self.vllm is None:
             warnings.warn("vllm_config is not used without use_vllm=True.", stacklevel=4)
 
@@ -72,7 +83,7 @@ class Backend:
             import_extra("liger_kernel", "use_liger_loss", "liger")
 
     def choose_device(
-        self, given: str | torch.device | None, model: ModelSource, quiet: bool
+        self, given: str | torch.device | None, model: ModelSource | None, quiet: bool
     ) -> str | torch.device:
         """With "auto", a GPU is taken only if it trains as the CPU does."""
         if accelerator := self.ranks.accelerator:
@@ -89,17 +100,43 @@ class Backend:
             )
         return "cpu" if fault else "cuda"
 
-    def load(self, model: ModelSource, config: object, device: torch.device) -> LoadedModel:
+    def load(
+        self, model: ModelSource, config: object, device: torch.device, full: bool
+    ) -> LoadedModel:
+        """`full` says that members train the model's own weights."""
         settings, zero = model_settings(config), self._zero
-        dtype = _PRECISIONS.get(getattr(self.ranks.accelerator, "mixed_precision", ""))
-        if dtype and not isinstance(model, nn.Module):
-            settings = {"dtype": dtype} | settings
+        dtype = self.with_precision({}).get("dtype")
+        settings = settings if isinstance(model, nn.Module) else self.with_precision(settings)
         with zero.loading() if zero else contextlib.nullcontext():
-            shard = zero.shard if zero and zero.stage == 3 else None
+            shard: Sharder | None = zero.shard if zero and zero.stage == 3 else None
+            shard = FSDPSharder(device, full) if self.fsdp else shard
             loaded = load_model(model, settings, device, shard)
-        if dtype and (actual := loaded.backbone.model.dtype) != getattr(torch, dtype):
+        if dtype and (actual := loaded.backbone.dtype) != getattr(torch, str(dtype)):
             warnings.warn(f"The model stays {actual}, whatever mixed_precision says.", stacklevel=4)
         return loaded
+
+    def with_precision(self, settings: Mapping[str, object]) -> dict[str, object]:
+        """With the accelerator's type, unless they have one."""
+        dtype = _PRECISIONS.get(getattr(self.ranks.accelerator, "mixed_precision", ""))
+        return ({"dtype": dtype} if dtype else {}) | dict(settings)
+
+    @property
+    def parts(self) -> int:
+        """Among how many processes the model is divided."""
+        return self.ranks.count if self.fsdp or (self._zero and self._zero.stage == 3) else 1
+
+    def check(self, lora: Lora) -> None:
+        """Refuse what one of the libraries would leave out of a member's weights."""
+        kind = "DoRA" if lora.magnitudes else "modules_to_save"
+        kind = "full fine-tuning" if lora.is_full else kind
+        unable = {
+            "vLLM": self.vllm,
+            "Liger": self.use_liger and lora.replaced,
+            "DeepSpeed": self._zero and (lora.is_full or self._zero.stage == 3),
+            "FSDP": self.fsdp and not lora.is_full,
+        }
+        if not lora.is_plain and any(unable.values()):
+            raise UsageError(f"{next(k for k, v in unable.items() if v)} does not go with {kind}.")
 
     def generator(self, backbone: Backbone, max_rank: int, max_length: int | None) -> Generator:
         if self.vllm:
@@ -110,6 +147,10 @@ class Backend:
         """On the sum of every process's gradient. Returns its norm."""
         if self._zero:
             return self._zero.step(network, lr, max_norm)
+        if self.fsdp and isinstance(network, Adapter) and network.lora.is_full:
+            squares = nn.utils.get_total_norm(network.gradients()).square()  # FSDP has summed it
+            self.ranks.add_up([squares])
+            return network.step(lr, max_norm, squares.sqrt())
         self.ranks.add_up(network.gradients())
         return network.step(lr, max_norm)
 

@@ -7,7 +7,7 @@ there is an engine for each size, and each step copies a member's weights and mo
 import contextlib
 import functools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -19,6 +19,8 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from agilerl.plugin_api import Ranks, UsageError, import_extra
 from agilerl.protocols import State
+from agilerl_llm.model.backbone import Shards, replaced_forward
+from agilerl_llm.model.lora import Lora
 from agilerl_llm.model.networks import ADAM, TrainableModule
 
 if TYPE_CHECKING:
@@ -77,9 +79,7 @@ class Zero:
         finally:
             self._plugin.set_deepspeed_weakref()
 
-    def shard(self, layers: Sequence[nn.Module]) -> "_Shards":
-        if not layers:
-            raise UsageError("ZeRO stage 3 finds no layers to divide in this model. Use stage 2.")
+    def shard(self, model: nn.Module, layers: Iterable[nn.Module]) -> "_Shards":
         return _Shards(layers, self._library.zero, self._config, self._device)
 
     def step(self, network: TrainableModule, lr: float, max_norm: float) -> float:
@@ -141,11 +141,11 @@ class _Slot(nn.Module):
         return self.weight @ gradient
 
 
-class _Shards:
+class _Shards(Shards):
     """The layers keep only the shapes of their weights, which is all that LoRA needs of them."""
 
     def __init__(
-        self, layers: Sequence[nn.Module], zero: ModuleType, config: State, device: torch.device
+        self, layers: Iterable[nn.Module], zero: ModuleType, config: State, device: torch.device
     ) -> None:
         self._zero = zero
         self._parts: dict[nn.Module, dict[str, nn.Parameter]] = {}
@@ -159,9 +159,29 @@ class _Shards:
             zero.Init(
                 holder, config_dict_or_path=config, remote_device=offload, dtype=holder[0].dtype
             )
+        if not self._parts:
+            raise UsageError("ZeRO stage 3 finds no layers to divide in this model. Use stage 2.")
+        self._layers = list(self._parts)
 
     @contextlib.contextmanager
-    def gathered(self, layers: Sequence[nn.Module]) -> Iterator[None]:
+    def using(self, lora: Lora | None) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            for layer in self._layers:
+                gathering = functools.partial(self._run, layer, layer.forward)
+                undo.enter_context(replaced_forward(layer, gathering))
+            yield
+
+    def gathered(self) -> contextlib.AbstractContextManager[None]:
+        return self._gathered(self._layers)
+
+    def _run(
+        self, layer: nn.Module, forward: Callable[..., object], *args: object, **kwargs: object
+    ) -> object:
+        with self._gathered([layer]):
+            return forward(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _gathered(self, layers: Sequence[nn.Module]) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
             for layer in filter(self._parts.__contains__, layers):
                 parts = self._parts.pop(layer)

@@ -26,11 +26,12 @@ from agilerl.plugin_api import (
 )
 from agilerl_llm.data.user_code import isolated_rng
 from agilerl_llm.model.backbone import Backbone
-from agilerl_llm.model.generation import Completion, GenerationRequest, TorchGenerator
+from agilerl_llm.model.generation import Finished, GenerationRequest, TorchGenerator
 from agilerl_llm.model.loading import default_dtype
 from agilerl_llm.model.lora import Lora
 from agilerl_llm.model.origin import QUANTISATION
 from agilerl_llm.model.peft import peft_config_of, save_adapter
+from agilerl_llm.model.sampling import Completion
 
 if TYPE_CHECKING:
     from vllm import LLM, CompletionOutput
@@ -219,13 +220,15 @@ class VLLMEngine:
             if self.config.sleep_mode:
                 self._llm.sleep(level=1)  # level 2 would drop the weights
 
-    def generate(self, requests: Sequence[GenerationRequest]) -> list[list[Completion]]:
+    def generate(
+        self, requests: Sequence[GenerationRequest], finished: Finished | None = None
+    ) -> list[list[Completion]]:
         backbone = self._backbone
         exact = self._same_weights and self._dtype == backbone.model.dtype
         if not exact and all(request.seeds is None for request in requests):
             # Scores are greedy, and must be those of the model that a champion is loaded on.
             with (trainer := TorchGenerator(backbone)).ready():
-                return trainer.generate(requests)
+                return trainer.generate(requests, finished)
         for request in requests:
             if (layers := repr(request.lora.groups)) not in self._verified:
                 limits = self._room - 1, self._same_weights, exact and backbone.full_precision
@@ -248,6 +251,9 @@ class VLLMEngine:
             completions[row.request].append(
                 Completion(np.array(output.token_ids, np.int64), logprobs)
             )
+        for index, found in enumerate(completions):
+            if finished and found:
+                finished(index, dict(enumerate(found)))
         return completions
 
     def _run(

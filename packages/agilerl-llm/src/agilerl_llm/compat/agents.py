@@ -81,7 +81,7 @@ class LLMAlgorithm(base.LLMAlgorithm):
         model_name: str | None = None,
         actor_network: ModelSource | None = None,
         model_config: Mapping[str, object] | None = None,
-        lora_config: LoraConfig | Mapping[str, object] | None = None,
+        lora_config: LoraConfig | Mapping[str, object] | bool | None = None,
         batch_size: int | None = None,
         lr: float | None = None,
         max_grad_norm: float | None = None,

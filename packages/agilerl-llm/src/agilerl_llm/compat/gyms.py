@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -12,16 +13,17 @@ from torch import Tensor
 
 from agilerl.plugin_api import Ranks, UsageError, integer
 from agilerl_llm.compat.tensors import PaddedBatch, padded_prompt, padded_rows
+from agilerl_llm.data.dialogues import DialogueLoader
 from agilerl_llm.data.environments import SEEDS_PER_EPOCH, EnvLoader
+from agilerl_llm.data.episodes import PromptEpisode
 from agilerl_llm.data.formats import ChatFormat, DialogueFormat
 from agilerl_llm.data.loaders import (
     DataLoader,
-    DialogueLoader,
     PreferenceLoader,
     PromptLoader,
     SFTLoader,
 )
-from agilerl_llm.data.rewards import RewardFn, compute_reward, load_reward_fn
+from agilerl_llm.data.rewards import Response, RewardFn, Rewards
 from agilerl_llm.data.rows import Row
 from agilerl_llm.data.user_code import brief
 
@@ -109,10 +111,10 @@ class ReasoningGym(Gym, PromptLoader):
         min_completion_length: int | None = None,
         return_raw_completions: bool = True,
     ) -> None:
-        reward_fn = load_reward_fn(reward_fn)
+        rewards = Rewards(reward_fn)
         format = ChatFormat(tokenizer, conversation_template, chat)
         options = (max_context_length, seed, columns, min_completion_length)
-        super().__init__(train_dataset, test_dataset, format, *options, reward_fn=reward_fn)
+        super().__init__(train_dataset, test_dataset, format, *options, rewards=rewards)
         self._start_serving(data_batch_size_per_gpu, accelerator)
 
     def reset(self, reset_dataloaders: bool = False) -> list[PaddedBatch]:
@@ -126,15 +128,30 @@ class ReasoningGym(Gym, PromptLoader):
         if len(completion_ids) != len(rows):
             counts = f"{len(completion_ids)} of {len(rows)}"
             raise UsageError(f"There are completions for {counts} prompts.")
-        rewards = list(map(self._group_rewards, rows, completion_ids))
+        groups = list(map(self._responses, rows, completion_ids))
+        responses = [response for group in groups for response in group]
+        judging = self.rewards.judging([response.row for response in responses], None)
+        judging.add(dict(enumerate(responses)))
+        totals = iter([judgement.total for judgement in judging.results()])
+        rewards = [_filled([next(totals) for _ in group]) for group in groups]
         return self.reset(), torch.tensor(rewards, dtype=torch.float64)
 
-    def _group_rewards(self, row: Row, group: Tensor) -> list[float]:
+    def _responses(self, row: Row, group: Tensor) -> list[Response]:
         tokens, length = np.atleast_2d(torch.as_tensor(group).cpu().numpy()), len(row.prompt)
         if tokens.shape[1] < length or (tokens[:, :length] != row.prompt).any():
             raise UsageError(f"The completions for {row.where} do not begin with its prompt.")
-        texts = map(self.format.decode, tokens[:, length:])
-        return [compute_reward(self.reward_fn, text, row) for text in texts]
+        responses, ends = [], list(self.format.ends | self.format.model_ends)
+        for said in tokens[:, length:]:
+            said = said[: np.flatnonzero(np.isin(said, ends)).min(initial=len(said)) + 1]
+            (episode := PromptEpisode(row, self.format, None)).step(said, 0)
+            responses.append(episode.response(said))
+        return responses
+
+
+def _filled(group: Sequence[float | None]) -> list[float]:
+    """Where no reward applies, the mean of the others."""
+    mean = statistics.mean([reward for reward in group if reward is not None] or [0.0])
+    return [mean if reward is None else reward for reward in group]
 
 
 class _DatasetGym(Gym):

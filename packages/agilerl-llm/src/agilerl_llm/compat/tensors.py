@@ -11,7 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from agilerl.plugin_api import Ranks, UsageError
 from agilerl_llm.batch import DatasetBatch, RolloutBatch, Sample, Tokens
-from agilerl_llm.data.loaders import DataLoader, DialogueLoader, PreferenceLoader, response_batch
+from agilerl_llm.data.dialogues import DialogueLoader
+from agilerl_llm.data.loaders import DataLoader, PreferenceLoader, response_batch
 from agilerl_llm.data.rows import Row
 from agilerl_llm.data.transcript import LEARNED, RESTART, Transcript
 from agilerl_llm.model.trie import padded

@@ -37,7 +37,7 @@ PLACEHOLDER = "\ue000turn\ue000"
 _USER_PROBE: Message = {"role": "user", "content": "\ue000asked\ue000"}
 _ASSISTANT_PROBE: Message = {"role": "assistant", "content": PLACEHOLDER}
 _ARGUMENTS = '{"key":  "value"}'
-_CALL_ID = "123456789"
+CALL_ID = "123456789"
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _DATE = datetime.datetime(2025, 1, 1)
 """For chat templates that print today's, under which no run could be repeated or resumed."""
@@ -127,6 +127,16 @@ class ChatTemplate:
             ends |= {t for t in last if t in self.special and text.endswith(self.spelling(t))}
         return frozenset(end for end in ends if end is not None)
 
+    def defused(self, text: str) -> str:
+        """With a space in each special token that it spells."""
+        for spelt in self._special_spellings:
+            text = text.replace(spelt, f"{spelt[0]} {spelt[1:]}") if spelt in text else text
+        return text
+
+    @functools.cached_property
+    def _special_spellings(self) -> list[str]:
+        return [s for s in map(self.spelling, sorted(self.special)) if s and len(s) > 1]
+
     def has_special(self, text: str) -> bool:
         return not self.special.isdisjoint(self._added_in(text))
 
@@ -176,7 +186,7 @@ class ChatTemplate:
     def _drops_objects(self) -> bool:
         """Whether it writes a tool's result only if that is text."""
         form = self._call_forms[0] if self._call_forms else ("", False)
-        result = {"role": "tool", "name": "called_tool", "tool_call_id": _CALL_ID}
+        result = {"role": "tool", "name": "called_tool", "tool_call_id": CALL_ID}
         as_text, as_object = (
             "its_result" in self._probe_call(*form, result | {"content": content})
             for content in ("its_result", {"key": "its_result"})
@@ -197,7 +207,7 @@ class ChatTemplate:
     def _probe_call(self, blank: str | None, as_text: bool, *after: Message) -> str:
         arguments = _ARGUMENTS if as_text else json.loads(_ARGUMENTS)
         function = {"name": "called_tool", "arguments": arguments}
-        call = {"id": _CALL_ID, "type": "function", "function": function}
+        call = {"id": CALL_ID, "type": "function", "function": function}
         parameters = {"type": "object", "properties": {}, "required": []}
         listed = {"name": "listed_tool", "description": "A tool.", "parameters": parameters}
         messages = [

@@ -9,20 +9,22 @@ import numbers
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from agilerl.plugin_api import RunError, UsageError, integer
-from agilerl_llm.data.formats import ChatFormat, DialogueFormat, NextPrompt
-from agilerl_llm.data.loaders import DataLoader, Episode
+from agilerl_llm.data.calls import Caller, Pending
+from agilerl_llm.data.episodes import Episode, Outcome
+from agilerl_llm.data.formats import ChatFormat, DialogueFormat, Prompt
+from agilerl_llm.data.loaders import DataLoader
 from agilerl_llm.data.rewards import NOT_A_NUMBER, as_reward
 from agilerl_llm.data.rows import Row
+from agilerl_llm.data.suites import as_text_env, factory_named
 from agilerl_llm.data.transcript import NO_TOKENS
-from agilerl_llm.data.user_code import brief, describe_error, import_code, isolated_rng
+from agilerl_llm.data.user_code import brief, describe_error, import_code
 
 _log = logging.getLogger("agilerl")
-_T = TypeVar("_T")
 _MOST_WRAPPERS = 16
 _STRIDE = 2_654_435_761
 """Between the seeds of two turns. It is odd and large, so that they meet no other episode's."""
@@ -37,11 +39,13 @@ class TextEnv:
     """Holds the user's environment to its interface, and isolates its randomness.
 
     Before each call the global generators are seeded from the episode's seed and its turn.
+    `callers` has one for `reset` and one for `step`, which all of a kind share.
     """
 
-    def __init__(self, factory: Callable[[], Any]) -> None:
-        self._seed, self._turn, self._where = 0, 0, ""
-        self.env = self._call("factory", factory)
+    def __init__(self, factory: Callable[[], Any], callers: Mapping[str, Caller]) -> None:
+        self._seed, self._turn, self._where, self._callers = 0, 0, "", callers
+        self.made = self._call("factory", factory).result()
+        self.env = self._call("factory", lambda: as_text_env(self.made)).result()
         if not all(callable(getattr(self.env, name, None)) for name in ("reset", "step")):
             raise UsageError(
                 f"The factory must give an environment with reset() and step(text), not "
@@ -52,19 +56,23 @@ class TextEnv:
             parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()
         )
 
-    def reset(self, seed: int) -> str:
+    def reset(self, seed: int) -> Pending[str]:
         self._seed, self._turn, self._where = seed, 0, f" with seed {seed}"
         reset = functools.partial(self.env.reset, seed=seed) if self.takes_seed else self._reseeded
-        result = self._call("reset", reset)
+        return self._call("reset", reset).then(self._first_text)
+
+    def step(self, action: str) -> Pending[tuple[float, str | None]]:
+        """The reward, and the next observation unless the episode is over."""
+        self._turn += 1
+        self._where = f" in turn {self._turn} with seed {self._seed}, for {brief(action)}"
+        return self._call("step", lambda: self.env.step(action)).then(self._outcome)
+
+    def _first_text(self, result: object) -> str:
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise self._failure("reset", f"must return (text, info), but gave {brief(result)}")
         return self._text("reset", *result)
 
-    def step(self, action: str) -> tuple[float, str | None]:
-        """The reward, and the next observation unless the episode is over."""
-        self._turn += 1
-        self._where = f" in turn {self._turn} with seed {self._seed}, for {brief(action)}"
-        result = self._call("step", lambda: self.env.step(action))
+    def _outcome(self, result: object) -> tuple[float, str | None]:
         if not isinstance(result, tuple | list) or len(result) != 5:
             form = "(text, reward, terminated, truncated, info)"
             raise self._failure("step", f"must return {form}, but gave {brief(result)}")
@@ -85,7 +93,7 @@ class TextEnv:
 
     def close(self) -> None:
         if callable(close := getattr(self.env, "close", None)):
-            self._call("close", close)
+            self._call("close", close).result()
 
     def _reseeded(self) -> object:
         for i, held in enumerate(getattr(self.env, "__dict__", {}).values()):
@@ -104,13 +112,18 @@ class TextEnv:
         parts = (info.get("prefix"), text, info.get("suffix"))
         return "\n".join(part for part in parts if part and isinstance(part, str))
 
-    def _call(self, method: str, work: Callable[[], _T]) -> _T:
-        try:
-            with isolated_rng(self._seed + self._turn * _STRIDE):
-                return work()
-        except Exception as error:
-            failure = self._failure(method, describe_error(error))
-            raise (failure if method == "factory" else RunError(str(failure))) from error
+    def _call(self, method: str, work: Callable[[], object]) -> Pending[Any]:
+        caller = self._callers.get(method) or Caller(method, overlap=False)
+        call = caller(work, self._seed + self._turn * _STRIDE)
+
+        def result() -> object:
+            try:
+                return call.result()
+            except Exception as error:
+                failure = self._failure(method, describe_error(error))
+                raise (failure if method == "factory" else RunError(str(failure))) from error
+
+        return Pending([call], result)
 
     def _failure(self, method: str, what: str) -> UsageError:
         return UsageError(f"The environment's {method} {what}{self._where}.")
@@ -136,14 +149,21 @@ class EnvLoader(DataLoader):
         seed: int,
         env_config: Mapping[str, object] | None,
         held_out: int,
+        overlap: bool = True,
+        instances: int | None = None,
     ) -> None:
         super().__init__(format, max_context_length, seed)
+        self.instances = instances
+        self._callers = {
+            method: Caller(f"The environment's {method}", overlap, one_at_a_time=False)
+            for method in ("reset", "step")
+        }
         self.max_turns = max_turns
         if max_turns is not None:
             self.max_turns = integer("max_turns", max_turns, high=100_000)
         factory = env_factory
         if isinstance(factory, str):
-            factory = import_code(factory, "environment")
+            factory = factory_named(factory) or import_code(factory, "environment")
         if not callable(factory):
             raise UsageError(
                 "Episodes run side by side, so give a function or class that makes an "
@@ -158,13 +178,17 @@ class EnvLoader(DataLoader):
         self._idle: list[TextEnv] = []
         self.train_rows = _rows(range(SEEDS_PER_EPOCH))
         self.test_rows = _rows(range(integer("held_out", held_out, high=_FRESH)))
-        with self.episode(self.test_rows[0]) as first, self.episode(self.test_rows[0]) as twin:
-            self._first_row = replace(self.test_rows[0], prompt=first.prompt)
-            if first.prompt_text != twin.prompt_text:
-                _log.warning(
-                    "Two environments began differently from one seed. Groups and members will "
-                    "meet unlike episodes, and the run cannot be repeated. Use reset's seed."
-                )
+        with contextlib.ExitStack() as held:
+            first = held.enter_context(self.episode(self.test_rows[0])).reset(0).result()
+            if instances == 1:
+                held.close()
+            twin = held.enter_context(self.episode(self.test_rows[0])).reset(0).result()
+        self._first_row = replace(self.test_rows[0], prompt=first.tokens)
+        if first.text != twin.text:
+            _log.warning(
+                "Two environments began differently from one seed. Groups and members will "
+                "meet unlike episodes, and the run cannot be repeated. Use reset's seed."
+            )
 
     @property
     def scoring_env(self) -> DataLoader:
@@ -192,16 +216,14 @@ class EnvLoader(DataLoader):
     @contextlib.contextmanager
     def episode(self, row: Row) -> Iterator[Episode]:
         if not self._idle:
-            new = TextEnv(self._factory)
-            if any(new.env is other.env for other in self._envs):
+            new = TextEnv(self._factory, self._callers)
+            if any(new.made is other.made for other in self._envs):
                 raise UsageError("The factory gave the same environment twice. Make a new one.")
             self._envs.append(new)
             self._idle.append(new)
         environment = self._idle.pop()
-        try:
-            yield _EnvEpisode(self, environment, row)
-        finally:
-            self._idle.append(environment)
+        yield _EnvEpisode(self, environment, row)
+        self._idle.append(environment)  # not after an error, when a call may be under way
 
     def close(self) -> None:
         envs, self._envs, self._idle = self._envs, [], []
@@ -211,18 +233,31 @@ class EnvLoader(DataLoader):
 
 class _EnvEpisode:
     def __init__(self, data: EnvLoader, environment: TextEnv, row: Row) -> None:
-        self._data, self._environment, self._turns = data, environment, 0
-        self._prompt = first = data.format.begin(environment.reset(row.seed))
-        if not len(first.tokens):
-            raise UsageError(f"The first observation of {row.where} is empty.")
-        self.prompt, self.prompt_text, self.transcript = first.tokens, first.text, ""
+        self._data, self._environment, self._row, self._turns = data, environment, row, 0
+        self.transcript, self.counts = "", dict[str, int]()
+
+    def reset(self, seed: int) -> Pending[Prompt]:
+        return self._environment.reset(self._row.seed).then(self._begin)
+
+    def _begin(self, observation: str) -> Prompt:
+        data, environment = self._data, self._environment
+        self._prompt = data.format.begin(observation)
+        if not len(self._prompt.tokens):
+            raise UsageError(f"The first observation of {self._row.where} is empty.")
         hints = map(environment.limit, ("max_steps", "max_episode_steps", "_max_episode_steps"))
         self._limit = data.max_turns or environment.limit("max_turns") or max(_MOST_TURNS, *hints)
+        return self._prompt
 
-    def step(self, completion: np.ndarray) -> tuple[float, NextPrompt | None]:
+    def step(self, completion: np.ndarray, seed: int) -> Pending[Outcome]:
+        reply = self._data.format.decode(completion)
+        return self._environment.step(reply).then(
+            lambda seen: self._go_on(completion, reply, *seen)
+        )
+
+    def _go_on(
+        self, completion: np.ndarray, reply: str, reward: float, observation: str | None
+    ) -> Outcome:
         format = self._data.format
-        reply = format.decode(completion)
-        reward, observation = self._environment.step(reply)
         self._turns += 1
         self.transcript += reply
         if observation is None:

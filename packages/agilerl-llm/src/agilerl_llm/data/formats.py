@@ -27,7 +27,7 @@ from agilerl_llm.data.messages import (
     text_of,
     without_prompt,
 )
-from agilerl_llm.data.transcript import NO_TOKENS, MarkedText, Span, Transcript
+from agilerl_llm.data.transcript import NO_TOKENS, MarkedText, Span, Transcript, shared_length
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -37,6 +37,8 @@ _FIELDS = re.compile(r"\{(question|answer)\}")
 _LIKE_A_FIELD = re.compile(r"(?<![\w{])\{([A-Za-z_]\w*)\}")
 Values = Mapping[str, object]
 """A row's, by column."""
+JOINED = "joined"
+"""Is true among a row's values if a response is encoded together with its prompt, as in TRL."""
 _SPACE = re.compile(r"\s*")
 
 
@@ -62,7 +64,16 @@ class _Plain:
     responses: list[str]
 
 
-ExampleText = Example | _Plain | list[tuple[str, MarkedText]]
+@dataclass(frozen=True)
+class _Joined:
+    """All is learned from where the tokens part from the prompt's. Without one, from the second."""
+
+    prompt: str
+    wholes: list[str]
+    is_plain: bool
+
+
+ExampleText = Example | _Plain | _Joined | list[tuple[str, MarkedText]]
 """An example, or its text: plain, or for each response its first prompt and its sequences."""
 DialogueText = Transcript | MarkedText
 """A dialogue's tokens, or its text."""
@@ -93,6 +104,8 @@ class ChatFormat:
                 set(_LIKE_A_FIELD.findall(text_of(message))) - {"question", "answer"}
             ):
                 _log.warning("Only {question} and {answer} are filled in, so {%s} stays.", name)
+        self.assistant_only = True
+        """Otherwise all of a conversation's tokens are learned, or all after a row's prompt."""
         self.model_ends = set[int]()
         """Further tokens at which a model stops. The agents that generate for it add theirs."""
         self.chat_template = ChatTemplate(tokenizer)
@@ -142,13 +155,20 @@ class ChatFormat:
         messages = self.prompt_messages(question, given, values or {})
         return self._prompt(messages, options, self.chat or given is not None)
 
+    def prompt_of(self, messages: Messages, options: TemplateOptions) -> Prompt:
+        """Of messages that have been through `prompt_messages`."""
+        return self._prompt(messages, options, True)
+
     def examples(self, rows: Sequence[ExampleText]) -> list[Example]:
         """Many rows are encoded much faster together than one by one."""
         texts = [marked for row in rows if isinstance(row, list) for _, marked in row]
         transcripts, examples = iter(self.encode.transcripts(texts)), []
         plain = iter(self._plain([row for row in rows if isinstance(row, _Plain)]))
+        joined = iter(self._joined([row for row in rows if isinstance(row, _Joined)]))
         for row in rows:
-            if isinstance(row, list):
+            if isinstance(row, _Joined):
+                examples.append(next(joined))
+            elif isinstance(row, list):
                 responses = [next(transcripts) for _ in row]
                 examples.append(Example(row[0][0], responses[0].prompt, responses))
             else:
@@ -163,33 +183,47 @@ class ChatFormat:
             alone = self.prompt(question, values)
             return Example(alone.text, alone.tokens, [])
         asked = self.prompt_messages(question, given, values)
+        is_whole = len(responses) == 1 and question == values[responses[0]]
+        if values.get(JOINED) and given is None and is_whole:
+            if self.chat or self.template:
+                raise UsageError("A `text` is learned as it is, so it takes no chat or template.")
+            return _Joined("", [self._ended(str(question))], True)
+        # TRL also counts the white space that the template puts after the last turn.
+        trails = bool(values.get(JOINED)) or len(responses) > 1
         if given and any(question == values[column] for column in responses):
             wholes = [messages_in(values[column], "A response") or [] for column in responses]
             if not given[1:] or all(whole[:1] == given[:1] for whole in wholes):
                 first = first_difference(wholes)
-                return [self._marked_text(whole, first, options) for whole in wholes]
+                if not self.assistant_only:
+                    return self._every_token(wholes, 0 if is_whole else first, options)
+                return [self._marked_text(whole, first, options, "", trails) for whole in wholes]
             asked = given = given[:-1]
         forms = [asked, given or as_messages(str(question), "A prompt")]
         replies = [_response(values[column], forms) for column in responses]
         if given is None and not self.chat:
             if any(len(reply) > 1 for reply in replies):
                 raise _needs_chat("A response of several messages")
-            return _Plain(plain_text(asked, options), [plain_text(reply, {}) for reply in replies])
+            text, texts = plain_text(asked, options), [plain_text(reply, {}) for reply in replies]
+            if values.get(JOINED) and all(map(str.strip, texts)):
+                return _Joined(text, [self._ended(text + reply) for reply in texts], True)
+            return _Plain(text, texts)
+        if not self.assistant_only and asked[-1]["role"] != "assistant":
+            return self._every_token([[*asked, *reply] for reply in replies], len(asked), options)
         found = []
         for reply in replies:
             whole, begun = join_response(asked, reply)
-            found.append(self._marked_text(whole, len(whole) - len(reply), options, begun))
+            found.append(self._marked_text(whole, len(whole) - len(reply), options, begun, trails))
         return found
 
     def decode(self, tokens: Sequence[int] | np.ndarray) -> str:
         """A completion's text up to the end of its turn, with any tags that are special tokens."""
-        text, end = self._until_end(tokens)
+        text, end = self.until_end(tokens)
         closing = self.chat_template.closing
         if self.chat_template.end is not None:
             closing = closing.partition(self.chat_template.spelling(self.chat_template.end))[0]
         return text.removesuffix(closing.rstrip()) if end is not None else text
 
-    def _until_end(self, tokens: Sequence[int] | np.ndarray) -> tuple[str, int | None]:
+    def until_end(self, tokens: Sequence[int] | np.ndarray) -> tuple[str, int | None]:
         tokenizer, ends, kept = self.tokenizer, self.ends | self.model_ends, []
         silent, end = {tokenizer.pad_token_id, tokenizer.bos_token_id, tokenizer.unk_token_id}, None
         for token in np.asarray(tokens).tolist():
@@ -224,13 +258,41 @@ class ChatFormat:
         return Prompt(text, self.encode(text), messages)
 
     def _marked_text(
-        self, messages: Messages, first: int, options: TemplateOptions, begun: str = ""
+        self, messages: Messages, first: int, options: TemplateOptions, begun: str, trails: bool
     ) -> tuple[str, MarkedText]:
         replies = (m for m in messages[first:] if m["role"] == "assistant")
         if all(is_blank(m | {"content": text_of(m).removeprefix(begun)}) for m in replies):
             return "", []
         self._refuse_templated(messages[:first][-1:])
-        return self._turns.split(messages, first, options, begun)
+        prompt, sequences = self._turns.split(messages, first, options, begun)
+        if trails and sequences:
+            (text, spans), closing = sequences[-1], self.chat_template.closing
+            if text.endswith(closing.rstrip()):
+                sequences[-1] = text + closing.removeprefix(closing.rstrip()), spans
+        return prompt, sequences
+
+    def _every_token(self, wholes: list[Messages], first: int, options: TemplateOptions) -> _Joined:
+        """From message `first` on."""
+        prompt = self._turns.prompt(wholes[0][:first], options) if first else ""
+        template = self.chat_template
+        return _Joined(
+            prompt, [template(template.adapt_messages(w), options) for w in wholes], False
+        )
+
+    def _ended(self, text: str) -> str:
+        return text.removesuffix(self.tokenizer.eos_token) + self.tokenizer.eos_token
+
+    def _joined(self, rows: Sequence[_Joined]) -> Iterator[Example]:
+        texts = [text for row in rows for text in (row.prompt, *row.wholes)]
+        encoded = zip(texts, self.encode.batch(texts), strict=True)
+        for row in rows:
+            own = itertools.islice(encoded, 1 + len(row.wholes))
+            prompt, *wholes = (
+                self.encode.started(*pair) if row.is_plain else pair[1] for pair in own
+            )
+            start = max(shared_length(prompt.tolist(), *(w.tolist() for w in wholes)), 1)
+            responses = [Transcript.alternating(np.split(whole, [start])) for whole in wholes]
+            yield Example(row.prompt or row.wholes[0], wholes[0][:start], responses)
 
     def _refuse_templated(self, messages: Messages) -> None:
         cue = self.chat_template.cue.strip()
@@ -391,7 +453,7 @@ class DialogueFormat(ChatFormat):
         """What `text` has after the prompt and completion, if it begins with their text."""
         if not text.startswith(asked):
             return None
-        reply, end = self._until_end(completion)
+        reply, end = self.until_end(completion)
         at = len(asked)
         for word in reply.split() + ([] if end is None else [self.chat_template.spelling(end)]):
             at = space.end() if (space := _SPACE.match(text, at)) else at

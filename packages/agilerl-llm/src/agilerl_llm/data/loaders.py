@@ -2,58 +2,36 @@
 
 import contextlib
 import functools
-import itertools
 import logging
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import ClassVar, Protocol
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import ClassVar
 
 import numpy as np
 
 from agilerl.plugin_api import UsageError, integer
-from agilerl_llm.batch import DatasetBatch, RolloutBatch, Sample, Tokens
-from agilerl_llm.data.formats import ChatFormat, DialogueFormat, DialogueText, NextPrompt, Values
-from agilerl_llm.data.messages import (
-    OPTION_COLUMNS,
-    SYSTEM,
-    Messages,
-    as_messages,
-    messages_in,
-    parsed,
-    with_system,
-    without_other_tools,
-    without_padding,
-)
-from agilerl_llm.data.rewards import NOT_A_NUMBER, RewardFn, as_reward, compute_reward
+from agilerl_llm.batch import DatasetBatch, Sample
+from agilerl_llm.data.episodes import Episode, PromptEpisode, ToolUse
+from agilerl_llm.data.formats import ChatFormat
+from agilerl_llm.data.layouts import EXAMPLES, PREFERENCES, PROMPTS, Layout, read_layout
+from agilerl_llm.data.messages import Message
+from agilerl_llm.data.rewards import Rewards
 from agilerl_llm.data.rows import (
-    ENCODED_AT_ONCE,
+    NoUsableRow,
     Row,
     encode_rows,
     fingerprint,
     has_answer,
     hash_order,
-    warn_of_dropped,
     warn_of_overlap,
     without_copies,
 )
-from agilerl_llm.data.tables import MissingColumn, Table, read_splits
+from agilerl_llm.data.streams import Records, RowStream, Stream
+from agilerl_llm.data.tables import EVERY_COLUMN, Table, read_splits
+from agilerl_llm.data.tools import Toolbox
 from agilerl_llm.data.transcript import Transcript
-from agilerl_llm.data.user_code import brief
 
 _log = logging.getLogger("agilerl")
-
-
-class Episode(Protocol):
-    """An environment's episode, in tokens. A prompt with a reward function has one turn."""
-
-    prompt: Tokens
-    prompt_text: str
-    transcript: str
-    """All that came after the prompt, as text."""
-
-    def step(self, completion: Tokens) -> tuple[float, NextPrompt | None]:
-        """The reward, and unless that was the last turn, the prompt for the next one."""
 
 
 class DataLoader:
@@ -64,6 +42,12 @@ class DataLoader:
     name: str
     train_rows: Sequence[Row]
     test_rows: Sequence[Row]
+    stream: RowStream | None = None
+    """If there is one, `train_rows` are only its first."""
+    rewards: Rewards | None = None
+    """What judges its episodes once they have ended, if anything does."""
+    instances: int | None = None
+    """The most episodes that may be under way at once."""
 
     def __init__(self, format: ChatFormat, max_context_length: int | None, seed: int) -> None:
         self.format, self.pad_token_id = format, format.pad_token_id()
@@ -80,11 +64,18 @@ class DataLoader:
 
     def rows_at(self, position: int, count: int) -> list[Row]:
         """`position` counts rows over all epochs. An epoch's last batch may be shorter."""
+        if self.stream:
+            return self.stream.rows_at(position, count)
         epoch, start = divmod(position, len(self.train_rows))
         if epoch != self._epoch:
             rng = np.random.default_rng([self.seed, epoch])
             self._epoch, self._order = epoch, rng.permutation(len(self.train_rows))
         return [self.train_rows[i] for i in self._order[start : start + count]]
+
+    def epoch_at(self, position: int) -> int:
+        if self.stream:
+            return self.stream.bookmark(position).epoch
+        return position // len(self.train_rows)
 
     def known_rows(self) -> list[Row]:
         """Those whose tokens can be checked before training."""
@@ -114,8 +105,9 @@ class TableLoader(DataLoader):
     prompt_column: ClassVar[str] = "prompt"
     response_columns: ClassVar[tuple[str, ...]] = ()
     optional_columns: ClassVar[tuple[str, ...]] = ()
-    other_layouts: ClassVar[tuple[Mapping[str, str], ...]] = ()
-    """The `columns` of other usual layouts, which are tried if a column is missing."""
+    layouts: ClassVar[Sequence[Layout]]
+    streams: ClassVar[bool] = True
+    """Whether it can do without having all rows at once."""
 
     def __init__(
         self,
@@ -126,11 +118,17 @@ class TableLoader(DataLoader):
         seed: int,
         columns: Mapping[str, str] | None = None,
         min_completion_length: int | None = None,
+        *,
+        tool_schemas: Sequence[Message] = (),
     ) -> None:
         super().__init__(format, max_context_length, seed)
+        self.tool_schemas = list(tool_schemas)
         self._min_completion_length = integer("min_completion_length", min_completion_length or 1)
-        train = self.read(train_dataset, columns, "the training data")[0]
-        whole, test_split = self.read(test_dataset, columns, "the held-out data")
+        read = functools.partial(
+            self.read, every_column=bool(self.rewards and self.rewards.read_columns)
+        )
+        train = read(train_dataset, columns, "the training data")[0]
+        whole, test_split = read(test_dataset, columns, "the held-out data")
         test = test_split or whole
         same = test is train
         if "answer" in train.rows[0] and "answer" not in test.rows[0]:
@@ -142,7 +140,8 @@ class TableLoader(DataLoader):
             test = without_copies(train, test, self.prompt_column)
         elif not same:
             warn_of_overlap(train, test, self.prompt_column)
-        self._needs_answer = format.version > 1 and any(map(has_answer, train.rows))
+        is_answered = any(map(has_answer, train.rows)) and EVERY_COLUMN not in train.rows[0]
+        self._needs_answer = format.version > 1 and is_answered
         self.train_rows = self._encode(train, "the held-out data" if same else "the training data")
         held_out = self.train_rows if same else self._encode(test, "the held-out data")
         if format.version > 1:  # conversations with one opening are shuffled too
@@ -160,39 +159,34 @@ class TableLoader(DataLoader):
         name: str,
         subset: str | None = None,
         version: int = ChatFormat.version,
+        every_column: bool = False,
     ) -> tuple[Table, Table | None]:
         """The training table, and the held-out one if the source has its own."""
         if isinstance(source, Table):
             return source, None
-        read = functools.partial(
-            read_splits,
-            source,
-            (cls.prompt_column, *cls.response_columns),
-            subset=subset,
-            name=name,
+        optional = cls.optional_columns
+        if version > 1:
+            return read_layout(source, cls.layouts, optional, columns, name, subset, every_column)
+        required = (cls.prompt_column, *cls.response_columns)
+        return read_splits(
+            source, required, optional, columns=columns, subset=subset, name=name, every_row=True
         )
-        if version == 1:
-            return read(cls.optional_columns, columns=columns, every_row=True)
-        optional = (*cls.optional_columns, *OPTION_COLUMNS)
-        try:
-            train, test = read(optional, columns=columns)
-        except MissingColumn as missing:
-            for names in cls.other_layouts:
-                with contextlib.suppress(MissingColumn):
-                    others = {k: (columns or {}).get(v, v) for k, v in names.items()}
-                    train, test = read((*optional, SYSTEM), columns=others | dict(columns or {}))
-                    messages = messages_in(train.rows[0][cls.prompt_column], "A conversation") or []
-                    if any(message["role"] == "user" for message in messages):
-                        break
-            else:
-                raise missing from None
-            conversations = (cls.prompt_column, *cls.response_columns)
-            train = with_system(train, conversations)
-            test = test and with_system(test, conversations)
-        train = without_other_tools(without_padding(train))
-        return train, test and without_other_tools(without_padding(test))
+
+    def go_on_with(self, stream: Stream, read: Callable[[Records, int], Table]) -> None:
+        """Its training rows came from that stream's first chunk. `read` gives a further one's."""
+
+        def encode(records: Records, start: int) -> list[Row]:
+            with contextlib.suppress(NoUsableRow):
+                table = read(records, start)
+                return self._encode(table, "the training data") if table else []
+            _log.warning("None of the rows from %d on in %s fit.", start + 1, stream.name)
+            return []
+
+        self.stream = RowStream(stream, encode, list(self.train_rows), self.seed)
 
     def _encode(self, table: Table, role: str) -> list[Row]:
+        if self.tool_schemas:
+            table = replace(table, rows=[row | {"tools": self.tool_schemas} for row in table.rows])
         if self.format.version > 1 and "answer" in table.rows[0]:
             rows = [row if has_answer(row) else row | {"answer": None} for row in table.rows]
             table = replace(table, rows=rows)
@@ -230,7 +224,7 @@ class SFTLoader(TableLoader):
 
     public_name = "SFTGym"
     response_columns = ("target",)
-    other_layouts = tuple({"prompt": n, "target": n} for n in ("messages", "conversations"))
+    layouts = EXAMPLES
 
 
 class PreferenceLoader(TableLoader):
@@ -238,14 +232,15 @@ class PreferenceLoader(TableLoader):
 
     public_name = "PreferenceGym"
     response_columns = ("chosen", "rejected")
-    other_layouts = ({"prompt": "chosen", "chosen": "chosen"},)
+    layouts = PREFERENCES
 
 
 class PromptLoader(TableLoader):
     """Rows of `question` and `answer`, scored by `reward_fn(completion, answer, question)`."""
 
     public_name = "ReasoningGym"
-    prompt_column, optional_columns = "question", ("answer",)
+    prompt_column, optional_columns, layouts = "question", ("answer",), PROMPTS
+    rewards: Rewards
 
     def __init__(
         self,
@@ -257,12 +252,17 @@ class PromptLoader(TableLoader):
         columns: Mapping[str, str] | None = None,
         min_completion_length: int | None = None,
         *,
-        reward_fn: RewardFn,
+        rewards: Rewards,
+        toolbox: Toolbox | None = None,
+        max_turns: int | None = None,
     ) -> None:
-        self.reward_fn = reward_fn
+        self.rewards, self._tools = rewards, toolbox and ToolUse(toolbox, format, max_turns)
         options = (max_context_length, seed, columns, min_completion_length)
-        super().__init__(train_dataset, test_dataset, format, *options)
-        if not any(has_answer(row.values) for row in self.train_rows):
+        schemas = toolbox.schemas if toolbox else ()
+        super().__init__(train_dataset, test_dataset, format, *options, tool_schemas=schemas)
+        for row in (self.train_rows[0], self.test_rows[0]):
+            rewards.check_columns(row, ["environments"] * bool(toolbox and toolbox.has_environment))
+        if not rewards.read_columns and not any(has_answer(row.values) for row in self.train_rows):
             _log.warning(
                 "The data has no `answer`, so the reward gets None. If it has another name, "
                 'give columns={"answer": "NAME"} or --columns answer=NAME.'
@@ -272,150 +272,17 @@ class PromptLoader(TableLoader):
     def scoring_env(self) -> DataLoader:
         return self
 
-    def episode(self, row: Row) -> contextlib.AbstractContextManager[Episode]:
-        return contextlib.nullcontext(_SingleTurn(self, row))
+    def check_tools(self) -> None:
+        """Once the format knows where the model ends its turns."""
+        if self._tools:
+            self._tools.parser(self.train_rows[0])
 
-
-class _SingleTurn:
-    def __init__(self, data: PromptLoader, row: Row) -> None:
-        self._data, self._row = data, row
-        self.prompt, self.prompt_text, self.transcript = row.prompt, row.text, ""
-
-    def step(self, completion: Tokens) -> tuple[float, None]:
-        self.transcript = self._data.format.decode(completion)
-        return compute_reward(self._data.reward_fn, self.transcript, self._row), None
-
-
-@dataclass(frozen=True)
-class _Dialogue:
-    where: str
-    messages: Messages
-    text: DialogueText
-    message_rewards: list[float]
-    reward: float
-    scored: bool
-    """Whether any reward was given."""
-
-
-class DialogueLoader(TableLoader):
-    """Rows of `messages`. The row's `reward` goes to the assistant's last turn, and a message's own
-    `reward` to the latest turn so far. A dialogue over `max_context_length` is dropped.
-
-    An agent's score is its return in `env`, which replaces `test_dataset`. Without one, it is the
-    agent's log-probability per token of the held-out dialogues that did at least as well as their
-    mean.
-    """
-
-    public_name = "DialogueGym"
-    prompt_column, optional_columns = "messages", ("reward",)
-    format: DialogueFormat
-
-    def __init__(
-        self,
-        train_dataset: object,
-        test_dataset: object,
-        format: ChatFormat,
-        max_context_length: int | None,
-        seed: int,
-        columns: Mapping[str, str] | None = None,
-        *,
-        env: DataLoader | None = None,
-    ) -> None:
-        self._env = env
-        if env is None:
-            super().__init__(train_dataset, test_dataset, format, max_context_length, seed, columns)
-            returns = _returns(self.test_rows)
-            least = min(returns.mean(), returns.max())  # a mean of equals can round upwards
-            self.test_rows = list(itertools.compress(self.test_rows, returns >= least))
-        else:
-            if env.format != format:
-                raise UsageError("The dialogues and env need the same chat setting and template.")
-            table = self.read(train_dataset, columns, "the training data")[0]
-            super().__init__(table, table, format, max_context_length, seed, columns)
-            self.test_rows, self.dropped = env.test_rows, len(table) - len(self.train_rows)
-        returns = _returns(self.train_rows)
-        self.return_mean = float(returns.mean())
-        self.return_std = float((returns - returns[0]).std())  # exactly 0 if they are equal
-
-    @property
-    def scoring_env(self) -> DataLoader | None:
-        return self._env
-
-    def _encode(self, table: Table, role: str) -> list[Row]:
-        rows, dropped, limit = list[Row](), {}, self.max_context_length or math.inf
-        unscored = []
-        for dialogue, transcript in self._transcripts(table):
-            where = dialogue.where
-            if not transcript.turns or not len(transcript.prompt):
-                dropped[where] = "it has no prompt with a reply of the assistant"
-            elif transcript.longest > limit:
-                dropped[where] = f"it has {transcript.longest} tokens, and the limit is {limit}"
-            else:
-                messages = dialogue.messages[: transcript.turns[-1] + 1]
-                text = repr([message["content"] for message in messages])
-                rewards = _by_turn(transcript.turns, dialogue.message_rewards, dialogue.reward)
-                answer = {"answer": rewards.tolist()}  # for the fingerprint
-                rows.append(Row(where, answer, text, transcript.prompt, (transcript,), rewards))
-                unscored += [where] * (not dialogue.scored)
-        warn_of_dropped(dropped, table, role)
-        if 0 < len(unscored) < len(rows):
-            notice = "%d dialogues have no reward, so they count as 0. The first is %s."
-            _log.warning(notice, len(unscored), unscored[0])
-        return rows
-
-    def _transcripts(self, table: Table) -> Iterator[tuple[_Dialogue, Transcript]]:
-        dialogues = (self._dialogue(row, table.where(i)) for i, row in enumerate(table.rows))
-        while part := list(itertools.islice(dialogues, ENCODED_AT_ONCE)):
-            transcripts = self.format.dialogues([dialogue.text for dialogue in part])
-            yield from zip(part, transcripts, strict=True)
-
-    def _dialogue(self, values: Values, where: str) -> _Dialogue:
-        try:
-            messages = _messages(values["messages"])
-            scored = any(item.get("reward") not in (None, "") for item in (values, *messages))
-            earned = [_reward(message.pop("reward", None)) for message in messages]
-            text = self.format.dialogue_text(messages, values) if messages else []
-            return _Dialogue(where, messages, text, earned, _reward(values.get("reward")), scored)
-        except UsageError as error:
-            raise UsageError(f"In {where}: {error}") from None
-
-    def known_rows(self) -> list[Row]:
-        return [*self.train_rows, *self._env.known_rows()] if self._env else super().known_rows()
-
-    def batch(self, rows: Sequence[Row], limit: int | None) -> DatasetBatch:
-        dialogues = (row.responses[0] for row in rows)
-        samples = [Sample.of_mask(dialogue.tokens, dialogue.marks[1:]) for dialogue in dialogues]
-        rewards = RolloutBatch.of(samples, [row.rewards for row in rows], 1, limit).rewards
-        return DatasetBatch(samples, rewards, self.return_mean, self.return_std)
+    @contextlib.contextmanager
+    def episode(self, row: Row) -> Iterator[PromptEpisode]:
+        tools = self._tools
+        with tools.toolbox.environment() if tools else contextlib.nullcontext() as environment:
+            yield PromptEpisode(row, self.format, tools, environment)
 
     def close(self) -> None:
-        if self._env:
-            self._env.close()
-
-
-def _returns(rows: Sequence[Row]) -> np.ndarray:
-    return np.array([row.rewards.sum() for row in rows])
-
-
-def _messages(given: object) -> Messages:
-    listed = parsed(given) if isinstance(given, str) else given  # as in a CSV cell
-    if not isinstance(listed, list):
-        raise UsageError(f"messages must be a list, or its JSON, not {brief(given)}.")
-    return as_messages(listed, "messages") if listed else []
-
-
-def _by_turn(turns: Sequence[int], earned: Sequence[float], last: float) -> np.ndarray:
-    """From the position of each turn among the messages, and from each message's reward."""
-    edges = [0, *turns[1:], len(earned)]
-    rewards = np.array([sum(earned[start:stop]) for start, stop in itertools.pairwise(edges)])
-    rewards[-1] += last
-    return rewards
-
-
-def _reward(given: object) -> float:
-    if isinstance(given, str):
-        with contextlib.suppress(ValueError):
-            given = float(given.strip() or 0)
-    if (reward := 0.0 if given is None else as_reward(given)) is None:
-        raise UsageError(f"The reward {brief(given)} is {NOT_A_NUMBER}.")
-    return reward
+        if self._tools:
+            self._tools.toolbox.close()

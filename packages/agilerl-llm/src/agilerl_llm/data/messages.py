@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any, cast
 
 from agilerl.plugin_api import UsageError
-from agilerl_llm.data.tables import Table
+from agilerl_llm.data.tables import EVERY_COLUMN, Table
 from agilerl_llm.data.transcript import shared_length
 from agilerl_llm.data.user_code import brief
 
@@ -121,7 +121,7 @@ def messages_in(value: object, what: str) -> Messages | None:
             raise UsageError(f"{what} looks like messages, but is not valid JSON: {brief(value)}.")
         if isinstance(found, list) and any(_is_message(item) for item in found):
             return as_messages(found, what)
-    if isinstance(value, Mapping) and "role" in value:
+    if isinstance(value, Mapping) and ("role" in value or value.keys() >= _SHAREGPT.keys()):
         return as_messages([value], what)
     if isinstance(value, list | tuple) and any(isinstance(part, Mapping) for part in value):
         return as_messages(value, what)
@@ -197,7 +197,10 @@ def without_padding(table: Table) -> Table:
 
     if not table.padded:
         return table
-    rows = [{k: v if k == "answer" else clean(k, v) for k, v in row.items()} for row in table.rows]
+    rows = [
+        {k: v if k in ("answer", EVERY_COLUMN) else clean(k, v) for k, v in row.items()}
+        for row in table.rows
+    ]
     return replace(table, rows=rows, padded=False)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from agilerl.plugin_api import UsageError
 from agilerl_llm.data.formats import ChatFormat, Example
 from agilerl_llm.data.messages import messages_in, text_of
-from agilerl_llm.data.tables import Table
+from agilerl_llm.data.tables import EVERY_COLUMN, Table
 from agilerl_llm.data.transcript import Transcript
 from agilerl_llm.data.user_code import brief
 
@@ -21,6 +21,10 @@ _ROWS_NAMED = 3
 ENCODED_AT_ONCE = 64
 _Utterances = tuple[tuple[str, str], ...]
 _Key = Callable[[Mapping[str, object], str], Hashable]
+
+
+class NoUsableRow(UsageError):
+    """All of a table's rows were dropped."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,7 +119,7 @@ def warn_of_dropped(dropped: Mapping[str, str], table: Table, role: str) -> None
     named = "; ".join(f"{where} ({why})" for where, why in list(dropped.items())[:_ROWS_NAMED])
     named += ", and more" * (len(dropped) > _ROWS_NAMED)
     if len(dropped) == len(table):
-        raise UsageError(f"No row of {table.name} can be used: {named}.")
+        raise NoUsableRow(f"No row of {table.name} can be used: {named}.")
     if dropped:
         _log.warning("Dropped %d of %d rows of %s: %s.", len(dropped), len(table), role, named)
 
@@ -153,7 +157,9 @@ def _prompt(row: Mapping[str, object], column: str) -> Hashable:
 
 
 def _whole(row: Mapping[str, object], column: str) -> Hashable:
-    return tuple(_utterances(value) for name, value in row.items() if name != "reward")
+    return tuple(
+        _utterances(value) for name, value in row.items() if name not in ("reward", EVERY_COLUMN)
+    )
 
 
 def hash_order(keys: Iterable[bytes]) -> list[int]:
@@ -209,6 +215,13 @@ def _divided(table: Table, held_out: Sequence[int]) -> tuple[Table, Table]:
 def _not_in(table: Table, other: Table, column: str, key: _Key) -> Table:
     known = {key(row, column) for row in other.rows}
     return table.take([i for i, row in enumerate(table.rows) if key(row, column) not in known])
+
+
+def held_out_filter(train: Table, test: Table, column: str) -> Callable[[Table], Table]:
+    """It keeps further rows apart from `test` as strictly as `train` is."""
+    apart = (k for k in (_opening, _prompt) if len(_not_in(train, test, column, k)) == len(train))
+    key = next(apart, _whole)
+    return lambda table: _not_in(table, test, column, key)
 
 
 def warn_of_overlap(train: Table, test: Table, column: str) -> None:

@@ -36,6 +36,8 @@ _FILES = (*_JSON, ".csv", ".tsv", ".parquet", ".arrow", ".txt", ".xls", ".xlsx",
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 MAX_DEPTH = 100
+EVERY_COLUMN = "every column"
+"""The key under which a row keeps all of the source's values, by the source's names."""
 _Records = Iterator[tuple[int, object]]
 """Each with its number in the source."""
 _T = TypeVar("_T")
@@ -48,6 +50,8 @@ class Table:
     numbers: list[int]  # by which a user finds each row in the source, from 1
     unit: str = "row"  # what those numbers count
     padded: bool = False  # by Arrow, which gives every nested dict all keys, with None if absent
+    is_plain: bool = False  # its text is meant to be used as it is, without a chat template
+    template: str | None = None  # for its prompts, if the model has no chat template
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -60,8 +64,21 @@ class Table:
         return replace(self, rows=rows, numbers=numbers)
 
 
+@dataclass(frozen=True)
+class Chunk:
+    """A source that is some of a stream's records."""
+
+    records: Sequence[object]
+    start: int  # how many come before them
+    padded: bool
+
+
 class MissingColumn(UsageError):
     """A source lacks a column that is required."""
+
+
+class TooLarge(UsageError):
+    """A source cannot be held in memory."""
 
 
 @dataclass(frozen=True)
@@ -72,12 +89,13 @@ class Columns:
     optional: Sequence[str]
     renamed: Mapping[str, str]  # from our name to the source's
     every_row: bool = False
+    every_column: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.renamed, Mapping):
+            first = [*self.required, *self.optional][0]
             raise UsageError(
-                f'columns must be a dict such as {{"{self.required[0]}": "NAME"}}, '
-                f"not {self.renamed!r}."
+                f'columns must be a dict such as {{"{first}": "NAME"}}, not {self.renamed!r}.'
             )
         refuse_unknown("column", self.renamed, [*self.required, *self.optional])
 
@@ -111,6 +129,11 @@ class Columns:
                 )
         return {column: matches[0] for column, matches in found.items()}
 
+    def used(self, names: Sequence[str], source: str) -> list[str]:
+        """Those that have to be read. With nothing required, one is, so that rows are counted."""
+        matched = self.match(names, source).values()
+        return list(names if self.every_column or not matched else dict.fromkeys(matched))
+
 
 def read_splits(
     source: object,
@@ -121,42 +144,43 @@ def read_splits(
     subset: str | None = None,
     name: str = "the data",
     every_row: bool = False,
+    every_column: bool = False,
 ) -> tuple[Table, Table | None]:
     """The training rows, and the held-out rows if the source has its own.
 
     `name` stands in messages for a source in memory. A missing optional value is None. With
     `every_row`, a table's units, totals and notes stay in, as in a run that began in format 1.
     """
-    wanted = Columns(required, optional, columns or {}, every_row)
+    wanted = Columns(required, optional, columns or {}, every_row, every_column)
     if isinstance(source, str | os.PathLike):
         tables = _named(source, subset, wanted)
     else:
-        _refuse_subset(subset, name)
+        refuse_subset(subset, name)
         tables = _in_memory(source, name, wanted)
     return tables[0], tables[1] if len(tables) > 1 else None
 
 
 def _named(source: str | os.PathLike[str], subset: str | None, wanted: Columns) -> list[Table]:
     given = os.fspath(source)
-    with _reading(given):
+    with reading(given):
         path = Path(given).expanduser()
         if given and path.is_dir():
             return _repository(path.resolve(), path.resolve().name, subset, wanted)
         if path.is_file():
-            _refuse_subset(subset, path.name)
+            refuse_subset(subset, path.name)
             return [_file(path, path.name, wanted)]
     is_file = suffix_of(given) in _FILES
     if is_file or not isinstance(source, str) or not _HUB_ID.fullmatch(source):
         hint = "" if is_file else " A dataset on the hub is a string such as 'openai/gsm8k'."
         raise UsageError(f"There is no such file or folder: {str(path.absolute())!r}.{hint}")
-    with _reading(f"{source}, which is no file or folder here, from the Hugging Face hub"):
+    with reading(f"{source}, which is no file or folder here, from the Hugging Face hub"):
         return _repository(source, source, subset, wanted)
 
 
 def _file(path: Path, name: str, wanted: Columns) -> Table:
     suffix = suffix_of(name)
+    _refuse_size(name, size=path.stat().st_size)
     if suffix == ".parquet":
-        _refuse_size(name, size=path.stat().st_size)
         with gzip.open(path) if name.lower().endswith(".gz") else path.open("rb") as file:
             return _parquet(file, name, wanted)
     if suffix in TABLE_SUFFIXES:
@@ -192,8 +216,8 @@ def _parquet(file: IO[bytes] | gzip.GzipFile, name: str, wanted: Columns) -> Tab
     # Dataset.from_parquet would take the name for a glob pattern, and copy the file to a cache.
     parquet = ParquetFile(file)
     _refuse_size(name, rows=parquet.metadata.num_rows)
-    used = set(wanted.match(parquet.schema_arrow.names, name).values())
-    return _dataset(datasets.Dataset(parquet.read(list(used)), fingerprint="0"), name, wanted)
+    used = wanted.used(parquet.schema_arrow.names, name)
+    return _dataset(datasets.Dataset(parquet.read(used), fingerprint="0"), name, wanted)
 
 
 def _repository(
@@ -209,7 +233,7 @@ def _repository(
                 datasets.disable_progress_bars()
                 stack.callback(datasets.enable_progress_bars)
             if (location / "state.json").exists() or (location / "dataset_dict.json").exists():
-                _refuse_subset(subset, name)
+                refuse_subset(subset, name)
                 return _in_memory(datasets.load_from_disk(str(location)), name, wanted)
             cache = stack.enter_context(TemporaryDirectory())  # so that it is never stale
             # `datasets` would take such a name for a pattern.
@@ -217,7 +241,7 @@ def _repository(
                 location = shutil.copytree(location, Path(cache, "links"), copy_function=os.symlink)
         builder = datasets.load_dataset_builder(str(location), subset, cache_dir=cache)
         if builder.name in ("csv", "json"):  # whose readers change values: see _json_lines
-            splits = _splits(builder.config.data_files, name)
+            splits = splits_of(builder.config.data_files, name)
             return [_shards(files, label, wanted) for label, files in splits]
         for split in (builder.info.splits or {}).values():
             _refuse_size(name, rows=split.num_examples or 0)
@@ -240,6 +264,9 @@ def _shards(files: Sequence[str], name: str, wanted: Columns) -> Table:
 
 
 def _in_memory(source: object, name: str, wanted: Columns) -> list[Table]:
+    if isinstance(source, Chunk):
+        table = _table(enumerate(source.records, source.start + 1), name, wanted)
+        return [replace(table, padded=source.padded)]
     if isinstance(source, list | tuple):
         _refuse_size(name, rows=len(source))
         return [_table(enumerate(source, 1), name, wanted)]
@@ -248,14 +275,14 @@ def _in_memory(source: object, name: str, wanted: Columns) -> list[Table]:
     if isinstance(source, datasets.Dataset):
         return [_dataset(source, name, wanted)]
     if isinstance(source, dict) and {type(part) for part in source.values()} == {datasets.Dataset}:
-        return [_dataset(part, label, wanted) for label, part in _splits(source, name)]
+        return [_dataset(part, label, wanted) for label, part in splits_of(source, name)]
     raise UsageError(
         f"Cannot read {name} from this {type(source).__name__}. Give a path, a hub id, a list of "
-        "dicts, or a Dataset or DatasetDict that is not streamed."
+        "dicts, or a Dataset or DatasetDict. Only a run's training data can be streamed."
     )
 
 
-def _splits(parts: Mapping[str, _T], name: str) -> list[tuple[str, _T]]:
+def splits_of(parts: Mapping[str, _T], name: str) -> list[tuple[str, _T]]:
     """The training part and any held-out part, each with its name for messages."""
     if len(parts) == 1:
         return [(name, part) for part in parts.values()]
@@ -272,8 +299,8 @@ def _dataset(dataset: "Dataset", name: str, wanted: Columns) -> Table:
     _refuse_size(name, rows=len(dataset))
     if not len(dataset):
         return _table(iter(()), name, wanted)
-    used = set(wanted.match(dataset.column_names, name).values())
-    table = _table(enumerate(dataset.with_format(None, list(used)), 1), name, wanted)
+    used = wanted.used(dataset.column_names, name)
+    table = _table(enumerate(dataset.with_format(None, used), 1), name, wanted)
     return replace(table, padded=True)
 
 
@@ -286,7 +313,7 @@ def _table(records: _Records, name: str, wanted: Columns, unit: str = "row") -> 
             raise UsageError(f"Expected named columns in {table.where(-1)}, not {record!r:.60}.")
         if not record.keys() <= is_used.keys():
             is_used |= {key: bool(wanted.candidates([key])) for key in record}
-        table.rows.append({key: value for key, value in record.items() if is_used[key]})
+        table.rows.append({k: v for k, v in record.items() if is_used[k] or wanted.every_column})
         _refuse_size(name, rows=len(table))
     if not table:
         raise UsageError(f"There are no rows in {name}.")
@@ -299,12 +326,18 @@ def _table(records: _Records, name: str, wanted: Columns, unit: str = "row") -> 
         for column, value in row.items():
             if value is None or value != value:  # NaN is how pandas writes a gap
                 if column in wanted.required:
-                    raise UsageError(
-                        f"There is no value for {names[column]!r} in {where}. "
-                        "Fill it in, or remove the row."
-                    )
+                    raise no_value(names[column], where)
                 row[column] = None
+        if wanted.every_column:  # a shard's rows have been through here before
+            whole = record.get(EVERY_COLUMN) or {key: record.get(key) for key in is_used}
+            row[EVERY_COLUMN] = _plain(whole, where, -1)
     return table
+
+
+def no_value(column: str, where: str) -> UsageError:
+    return UsageError(
+        f"There is no value for {column!r} in {where}. Fill it in, or remove the row."
+    )
 
 
 def _plain(value: object, where: str, depth: int = 0) -> object:
@@ -328,16 +361,16 @@ def _plain(value: object, where: str, depth: int = 0) -> object:
 def _refuse_size(name: str, rows: int = 0, size: int = 0) -> None:
     if rows > MAX_ROWS or size > MAX_BYTES:
         limit = f"{MAX_ROWS:,} rows" if rows > MAX_ROWS else f"{MAX_BYTES / 2**30:g} GiB"
-        raise UsageError(f"Cannot hold {name} in memory: it has over {limit}. Use a part of it.")
+        raise TooLarge(f"Cannot hold {name} in memory: it has over {limit}. Use a part of it.")
 
 
-def _refuse_subset(subset: str | None, name: str) -> None:
+def refuse_subset(subset: str | None, name: str) -> None:
     if subset is not None:
         raise UsageError(f"There are no subsets in {name}. Leave out subset={subset!r}.")
 
 
 @contextmanager
-def _reading(what: str) -> Iterator[None]:
+def reading(what: str) -> Iterator[None]:
     try:
         yield
     except (UsageError, MemoryError):
@@ -374,7 +407,7 @@ def _json_lines(text: str, name: str) -> _Records:
     # Not splitlines(), which also breaks at characters that JSON strings may hold.
     for number, line in enumerate(io.StringIO(text, newline=None), 1):
         if line.strip():
-            yield number, _parse(line.rstrip(), name, number)
+            yield number, parse_json(line.rstrip(), name, number)
 
 
 def _is_json_lines(text: str, suffix: str) -> bool:
@@ -389,7 +422,7 @@ def _is_json_lines(text: str, suffix: str) -> bool:
 
 
 def _json_document(text: str, name: str, columns: Columns) -> _Records:
-    data = _parse(text, name) if text.strip() else []
+    data = parse_json(text, name) if text.strip() else []
     if isinstance(data, dict):
         data = _unpack(data, name, columns)
     return enumerate(data if isinstance(data, list) else [data], 1)
@@ -415,10 +448,12 @@ def _unpack(data: dict[str, Any], name: str, columns: Columns) -> list[object]:
     lengths = {key: len(column) for key, column in used.items()}
     if len(set(lengths.values())) > 1:
         raise UsageError(f"The columns of {name} differ in length: {lengths}.")
+    if columns.every_column:
+        used |= {k: v for k, v in data.items() if type(v) is list and len(v) in lengths.values()}
     return [dict(zip(used, row, strict=True)) for row in zip(*used.values(), strict=True)]
 
 
-def _parse(text: str, name: str, line: int | None = None) -> object:
+def parse_json(text: str, name: str, line: int | None = None) -> object:
     where = f"line {line} of {name}" if line else name
     try:
         return json.loads(text)

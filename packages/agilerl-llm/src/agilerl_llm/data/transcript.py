@@ -112,6 +112,11 @@ class Encoder:
             texts = list(map(self.without_start, texts))
         return [np.concatenate([self._start, tokens]) for tokens in self.batch(texts)]
 
+    def started(self, text: str, tokens: np.ndarray) -> np.ndarray:
+        """As `plain`, for a text that has been encoded without those."""
+        spelt = text.lstrip().startswith(self._tokenizer.bos_token or ())
+        return self.plain([text])[0] if spelt else np.concatenate([self._start, tokens])
+
     def without_start(self, text: str) -> str:
         start = self._tokenizer.bos_token
         return text.lstrip().removeprefix(start) if text.lstrip().startswith(start or ()) else text

@@ -7,7 +7,7 @@ import random
 import reprlib
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -34,8 +34,17 @@ def locate_code(name: str, what: str) -> str:
     return f"{Path(source).expanduser().absolute() if is_file else source}:{attribute}"
 
 
-def import_code(name: str, what: str) -> object:
-    """This runs its file."""
+def named_items(given: object) -> list[object]:
+    """One thing, a list of them, or their names with commas between."""
+    if isinstance(given, str):
+        is_one = names_code(given) and Path(given.rpartition(":")[0]).expanduser().is_file()
+        return [given] if is_one else [part.strip() for part in given.split(",") if part.strip()]
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
+def import_code(name: str, what: str, files: dict[Path, str] | None = None) -> object:
+    """This runs its file, unless that is among `files`, to which it is added."""
+    files = {} if files is None else files
     name = locate_code(name, what)
     source, _, attribute = name.rpartition(":")
     file = Path(source) if source.lower().endswith(".py") else None
@@ -45,12 +54,14 @@ def import_code(name: str, what: str) -> object:
     if (folder := str(file.parent if file else Path.cwd())) not in sys.path:
         sys.path.append(folder)
     try:
-        if file:
-            spec = importlib.util.spec_from_file_location(source := f"_agilerl_{what}", file)
+        if file and file not in files:
+            source = f"_agilerl_{what}_{len(files)}"
+            spec = importlib.util.spec_from_file_location(source, file)
             assert spec is not None and spec.loader is not None
             module = sys.modules[source] = importlib.util.module_from_spec(spec)
             spec.loader.exec_module(module)
-        return pkgutil.resolve_name(f"{source}:{attribute}")
+            files[file] = source
+        return pkgutil.resolve_name(f"{files[file] if file else source}:{attribute}")
     except Exception as error:
         if isinstance(error, AttributeError) and error.name == attribute:
             raise UsageError(f"{file or source} has no function {attribute}.") from None
@@ -65,15 +76,28 @@ def describe_error(error: Exception, remark: str = "") -> str:
     return f"raised {type(error).__name__}: {error} (at {location}{remark})"
 
 
+def name_of(function: object) -> str:
+    function = getattr(function, "func", function)  # of a partial
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _generator_states() -> tuple[object, ...]:
+    _, numbers, *rest = np.random.get_state()  # noqa: NPY002
+    return random.getstate(), bytes(numbers), *rest, torch.get_rng_state().numpy().tobytes()  # type: ignore[arg-type]
+
+
 @contextlib.contextmanager
-def isolated_rng(seed: int) -> Iterator[None]:
-    """Seeds the global generators within the block, and restores them afterwards."""
+def isolated_rng(seed: int) -> Iterator[Callable[[], bool]]:
+    """Seeds the global generators within the block, and restores them afterwards. It gives a
+    function that says whether any has been used.
+    """
     before = random.getstate(), np.random.get_state(), torch.get_rng_state()  # noqa: NPY002
     random.seed(seed)
     np.random.seed(seed % 2**32)  # noqa: NPY002
     torch.default_generator.manual_seed(seed)
+    seeded = _generator_states()
     try:
-        yield
+        yield lambda: _generator_states() != seeded
     finally:
         random.setstate(before[0])
         np.random.set_state(before[1])  # noqa: NPY002

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 import transformers
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PretrainedConfig, PreTrainedModel
@@ -20,13 +21,12 @@ from transformers.utils import ModelOutput
 from agilerl.plugin_api import UsageError
 from agilerl.protocols import State
 from agilerl_llm.batch import Tokens
-from agilerl_llm.model.lora import Lora, lora_hook
+from agilerl_llm.model.lora import Lora, adapted, changed_lengths, replacements, weight_of
 from agilerl_llm.model.origin import QUANTISATION, Origin, attention_of, without_home
 from agilerl_llm.model.trie import Trie
 
 _log = logging.getLogger("agilerl")
 _ATTENTION = "agilerl_shared"
-_SMALL_BATCH = 32
 _SAVED_WIDTHS = 20
 """About how many vectors of the model's width a layer keeps of each token for the backward pass."""
 
@@ -35,29 +35,52 @@ class AttentionLayout(Protocol):
     """Says which tokens of a packed row attend to which."""
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
-    ) -> Tensor: ...
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+        cap: float | None = None,
+    ) -> Tensor:
+        """`cap` bounds the scores softly, as in Gemma 2."""
 
 
-class Shards(Protocol):
-    """Holds the weights of a model's layers in parts, one on each process."""
+class Shards:
+    """Holds a model's weights in parts, one on each process. Every process enters each block."""
 
-    def gathered(self, layers: Sequence[nn.Module]) -> contextlib.AbstractContextManager[None]:
-        """Within this block, these layers have their weights. Every process must enter it."""
+    base: Mapping[str, Tensor] = {}
+    """This process's part of the weights as they were loaded, if members train those."""
+
+    def using(self, lora: Lora | None) -> contextlib.AbstractContextManager[None]:
+        """Within this block the model runs, if all processes make as many passes."""
+        raise NotImplementedError
+
+    def gathered(self) -> contextlib.AbstractContextManager[None]:
+        """Around any passes that the processes do not make in step."""
+        return contextlib.nullcontext()
+
+    def out_of_step(self, idle: Callable[[], object]) -> contextlib.AbstractContextManager[None]:
+        """The same, inside `using`. `idle` makes a pass for the other processes' sake."""
+        return contextlib.nullcontext()
 
 
-Sharder = Callable[[Sequence[nn.Module]], Shards]
+Sharder = Callable[[PreTrainedModel, Iterable[nn.Module]], Shards]
+"""Of a model, and its layers. It is done with each of those before it takes the next."""
 
 
 def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: object, **options: Any
 ) -> tuple[Tensor, None]:
-    for name in ("softcap", "s_aux", "position_bias"):
+    for name in ("s_aux", "position_bias"):
         if options.get(name) is not None:
             raise NotImplementedError(f"attention with {name}")
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     parts = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
-    return options["token_layout"].attend(*parts, scale, options.get("sliding_window"))[None], None
+    cap = options.get("softcap") if options["caps_scores"] else None
+    return options["token_layout"].attend(*parts, scale, options.get("sliding_window"), cap)[
+        None
+    ], None
 
 
 transformers.AttentionInterface.register(_ATTENTION, _attention)
@@ -92,12 +115,15 @@ class Backbone:
         settings: Mapping[str, object],
         device: torch.device,
         shard: Sharder | None,
+        dtype: torch.dtype | None = None,
     ) -> None:
+        """With a `dtype`, each layer gets it just before it is divided."""
+        dtype = dtype or model.dtype
         self.model, self.settings = shallow_copy(model), dict(settings)
         self.name: str = model.name_or_path
-        self.fingerprint, self.origin = _fingerprint(model), Origin.of(model, settings)
+        self.fingerprint, self.origin = _fingerprint(model), Origin.of(model, settings, dtype)
         self.layers = [m for m in self.model.modules() if isinstance(m, GradientCheckpointingLayer)]
-        self.shards = shard and shard(self.layers)
+        self.shards = shard and shard(self.model, _cast(self.model, self.layers, dtype))
         self.device: torch.device = self.model.to(device).device
         config = model.config.get_text_config()
         self.vocabulary: int = model.get_input_embeddings().weight.shape[0]
@@ -105,13 +131,16 @@ class Backbone:
         ends = (model.generation_config.eos_token_id, getattr(config, "eos_token_id", None))
         self.end_tokens = {int(t) for end in ends if end is not None for t in np.ravel(end)}
         self.token_bytes = _SAVED_WIDTHS * config.hidden_size * config.num_hidden_layers
-        self.token_bytes *= model.dtype.itemsize
-        self.full_precision: bool = model.dtype.itemsize >= 4
-        if model.dtype == torch.float16:
+        self.token_bytes *= dtype.itemsize
+        self.cached_bytes = cached_bytes(config, dtype)
+        self.dtype, self.full_precision = dtype, dtype.itemsize >= 4
+        if dtype == torch.float16:
             _log.warning("Small gradients vanish in float16. Prefer bfloat16 or float32.")
         self.logprob_cache: dict[tuple[object, ...], list[Tensor]] = {}
         """Log-probabilities under frozen adapters, which are the same for every member."""
         self._body = self.model.get_decoder()
+        self._caps_scores = attention_of(self._body.config) != "sdpa"  # which leaves any cap out
+        self._squares: dict[str, Tensor] = {}
         self._output: type[ModelOutput] | None = None
         with torch.no_grad(), self.with_adapter(None):
             self.shares_prefixes = self._probe(config)
@@ -123,8 +152,8 @@ class Backbone:
         """A copy that runs without the other processes."""
         if self.shards:
             raise UsageError(
-                "Under ZeRO stage 3 no process has the whole model. Save the agent, and load it "
-                "without the accelerator."
+                "Under FSDP or ZeRO stage 3 no process has the whole model. Save the agent, and "
+                "load it without the accelerator."
             )
         return self.copy()
 
@@ -158,24 +187,48 @@ class Backbone:
     ) -> Iterator[None]:
         """Run with an adapter. With `recompute`, the backward pass belongs inside the block too."""
         with contextlib.ExitStack() as undo:
-            for i, (name, down, up) in enumerate(lora.layers(self.model.dtype) if lora else ()):
-                assert lora is not None
-                seeded = dropout and (dropout[0], dropout[1] + i)
-                hook = functools.partial(lora_hook, down, up, lora.scaling, seeded)
-                undo.enter_context(self.model.get_submodule(name).register_forward_hook(hook))
             if self.shards:
-                for layer in self.layers:
-                    gathering = functools.partial(_gathering, self.shards, layer, layer.forward)
-                    undo.enter_context(_replaced(layer, gathering))
+                undo.enter_context(self.shards.using(lora))
+            elif lora:
+                for module, attribute, tensor in replacements(self.model, lora):
+                    vars(module)[attribute] = tensor  # which hides the parameter
+                    undo.callback(vars(module).pop, attribute)
+            magnitudes = lora.magnitudes_by_layer() if lora else {}
+            for i, (name, down, up) in enumerate(lora.layers(self.dtype) if lora else ()):
+                assert lora is not None
+                layer, stretch = self.model.get_submodule(name), None
+                if magnitudes:  # DoRA takes no gradient through the lengths
+                    lengths = changed_lengths(layer, self._squares_of(name), down, up, lora.scaling)
+                    stretch = (magnitudes[name] / lengths - 1).to(self.dtype)
+                seeded = dropout and (dropout[0], dropout[1] + i)
+                bound = layer, layer.forward, down, up, lora.scaling, seeded, stretch
+                undo.enter_context(replaced_forward(layer, functools.partial(adapted, *bound)))
             # The model's own switch works only in training mode, which also turns on dropout.
             for layer in self.layers if recompute else ():
                 again = functools.partial(checkpoint, layer.forward, use_reentrant=False)
-                undo.enter_context(_replaced(layer, again))
+                undo.enter_context(replaced_forward(layer, again))
             yield
 
+    def _squares_of(self, name: str) -> Tensor:
+        if name not in self._squares:
+            self._squares[name] = weight_of(self.model.get_submodule(name)).square().sum(1)
+        return self._squares[name]
+
     def gathered(self) -> contextlib.AbstractContextManager[None]:
-        """Within this block, a process can run the model without the others."""
-        return self.shards.gathered(self.layers) if self.shards else contextlib.nullcontext()
+        return self.shards.gathered() if self.shards else contextlib.nullcontext()
+
+    def out_of_step(self) -> contextlib.AbstractContextManager[None]:
+        """Within `gathered` and `with_adapter`: each process makes as many passes as it needs."""
+        if not self.shards:
+            return contextlib.nullcontext()
+        token = torch.ones((1, 1), dtype=torch.int64, device=self.device)
+        return self.shards.out_of_step(lambda: self.features(token, token))
+
+    @property
+    def head_learns(self) -> bool:
+        """With the present adapter."""
+        head = self.model.get_output_embeddings()
+        return self._output is not None and head is not None and head.weight.requires_grad
 
     @contextlib.contextmanager
     def packed_attention(self, shared: bool = True) -> Iterator[None]:
@@ -188,17 +241,6 @@ class Backbone:
         finally:
             config._attn_implementation = usual
 
-    @contextlib.contextmanager
-    def small_batch(self, rows: int) -> Iterator[None]:
-        """For a few rows, a CPU multiplies about a quarter faster with the weights on the left."""
-        with contextlib.ExitStack() as undo:
-            for layer in (
-                self.model.modules() if self.device.type == "cpu" and rows <= _SMALL_BATCH else ()
-            ):
-                if type(layer) is nn.Linear and "forward" not in vars(layer):
-                    undo.enter_context(_replaced(layer, functools.partial(_weights_first, layer)))
-            yield
-
     def features(self, tokens: Tensor, mask: Tensor) -> Tensor:
         """[rows, length] to [rows, length, width], for rows padded on the right."""
         part = self.model if self._output is None else self._body
@@ -208,7 +250,8 @@ class Backbone:
         """[nodes] to [nodes, width]."""
         inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
-        return self._body(**inputs, use_cache=False, token_layout=layout)[0].squeeze(0)
+        ours = {"token_layout": layout, "caps_scores": self._caps_scores}
+        return self._body(**inputs, use_cache=False, **ours)[0].squeeze(0)
 
     @contextlib.contextmanager
     def capture_features(self) -> Iterator[list[Tensor]]:
@@ -238,12 +281,16 @@ class Backbone:
             return features.float()
         output = self._output(last_hidden_state=features[None])
         unused = torch.zeros((1, len(features)), dtype=torch.int64, device=self.device)
-        with _replaced(self._body, lambda *_, **__: output):
+        with replaced_forward(self._body, lambda *_, **__: output):
             return self.model(input_ids=unused, use_cache=False).logits.squeeze(0).float()
+
+    def trial_tokens(self, numbers: ArrayLike) -> np.ndarray:
+        """Ordinary ones. A vocabulary begins with unused ones, on which rounding runs wild."""
+        return (300 + 97 * np.asarray(numbers)) % self.vocabulary
 
     def _probe(self, config: PretrainedConfig) -> bool:
         """Find by trial whether the head runs apart, and whether packed rows give the same."""
-        rows = np.array([[3, 4, 5, 6, 7], [3, 4, 8, 9, 7]]) % self.vocabulary
+        rows = self.trial_tokens([[3, 4, 5, 6, 7], [3, 4, 8, 9, 7]])
         tokens = torch.from_numpy(rows).to(self.device)
         mask = torch.ones_like(tokens)
         expected = self.features(tokens, mask).flatten(0, 1).float()
@@ -288,29 +335,36 @@ def _fingerprint(model: nn.Module) -> int:
     return total
 
 
-def _gathering(
-    shards: Shards,
-    layer: nn.Module,
-    forward: Callable[..., object],
-    *args: object,
-    **kwargs: object,
-) -> object:
-    with shards.gathered([layer]):
-        return forward(*args, **kwargs)
+def cached_bytes(config: PretrainedConfig, dtype: torch.dtype) -> int:
+    """Of one token's keys and values."""
+    heads = getattr(config, "num_attention_heads", None) or 1
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    heads = getattr(config, "num_key_value_heads", None) or heads
+    return 2 * heads * width * config.num_hidden_layers * dtype.itemsize
 
 
-def _weights_first(layer: nn.Linear, x: Tensor) -> Tensor:
-    output = (layer.weight @ x.flatten(0, -2).T).T.contiguous().unflatten(0, x.shape[:-1])
-    return output if layer.bias is None else output.add_(layer.bias)
+def _cast(model: nn.Module, layers: Sequence[nn.Module], dtype: torch.dtype) -> Iterator[nn.Module]:
+    """The layers, each as it is asked for. What lies outside them comes first."""
+    inside = {id(p) for layer in layers for p in layer.parameters()}
+    stored = model.dtype
+
+    def cast(parameters: Iterable[nn.Parameter]) -> None:
+        for parameter in parameters:
+            if parameter.dtype == stored:
+                parameter.data = parameter.data.to(dtype)
+
+    cast(p for p in model.parameters() if id(p) not in inside)
+    for layer in layers:
+        cast(layer.parameters())
+        yield layer
 
 
 @contextlib.contextmanager
-def _replaced(module: nn.Module, forward: Callable[..., object]) -> Iterator[None]:
-    previous = vars(module).get("forward")
-    module.forward = forward
+def replaced_forward(module: nn.Module, forward: Callable[..., object]) -> Iterator[None]:
+    previous, vars(module)["forward"] = vars(module).get("forward"), forward
     try:
         yield
     finally:
-        del module.forward
+        del vars(module)["forward"]
         if previous is not None:
             module.forward = previous

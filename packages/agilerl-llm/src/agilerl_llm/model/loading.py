@@ -20,15 +20,15 @@ import transformers
 import yaml
 from peft import LoraConfig, PeftModel
 from torch import nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import find_adapter_config_file
 
-from agilerl.plugin_api import UsageError, integer, read_agent
+from agilerl.plugin_api import UsageError, import_extra, integer, read_agent
 from agilerl.protocols import State
 from agilerl_llm.model.backbone import Backbone, Sharder, shallow_copy
 from agilerl_llm.model.lora import Lora
 from agilerl_llm.model.networks import Adapter
-from agilerl_llm.model.origin import LOCATION_KEYS, QUANTISATION, settings_to_reopen
+from agilerl_llm.model.origin import LOCATION_KEYS, QUANTISATION, saved_config, settings_to_reopen
 from agilerl_llm.model.peft import (
     lora_config_of,
     new_lora,
@@ -64,6 +64,8 @@ class LoadedModel:
     ) -> tuple[Adapter, Lora | None]:
         """A member's adapter, and the frozen weights that it starts as. None is the bare model."""
         settings = dict(net_config or {})
+        if lora_config is False or (self.lora and self.lora.is_full):
+            return self._full_adapter(settings or lora_config)
         low, high = settings.pop("min_rank", None), settings.pop("max_rank", None)
         if settings and lora_config is not None:
             raise UsageError(f"With a lora_config, set {next(iter(settings))} there.")
@@ -83,13 +85,31 @@ class LoadedModel:
                     stacklevel=4,
                 )
             config = self.lora_config
-        initial = None if lora.equals(None) else lora
+        is_new = self.lora is None and config.init_lora_weights
+        initial = None if is_new or lora.equals(None) else lora
         if low is None:  # below the rank of its start, a member could not hold its reference
             low = lora.rank if initial else min(_MIN_RANK, lora.rank)
         if high is None:
             high = max(_MAX_RANK, lora.rank)
         bounds = integer("min_rank", low, 1, lora.rank), integer("max_rank", high, lora.rank, 4096)
         return Adapter(lora, config.lora_dropout, *bounds), initial
+
+    def _full_adapter(self, lora_settings: object) -> tuple[Adapter, Lora | None]:
+        model, lora = self.backbone.model, self.lora
+        if lora and (lora_settings or not lora.is_full):
+            raise UsageError(
+                "Training cannot go over between LoRA and all weights. Export the merged model, "
+                "and start from that."
+            )
+        if lora_settings:
+            raise UsageError("Full fine-tuning has no LoRA, so it takes none of LoRA's settings.")
+        if getattr(model, "is_quantized", False):
+            raise UsageError("A quantised model's own weights cannot be trained. Use LoRA.")
+        if lora is None:
+            shards = self.backbone.shards
+            weights = shards.base if shards else dict(model.named_parameters())
+            lora = Lora([], [], [], 1.0, (), {k: p.detach().float() for k, p in weights.items()})
+        return Adapter(lora, 0.0, 0, 0), self.lora
 
 
 def locate(source: _Source) -> _Source | str:
@@ -141,9 +161,53 @@ def load_model(
         raise _unreadable("causal language model", name, error) from error
 
 
-def default_dtype(device: torch.device) -> str:
-    half = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+def default_dtype(device: torch.device, stored: object = None) -> str:
+    """A CPU takes bfloat16 only for a model that is `stored` so, and loses nothing by it."""
+    if device.type == "cpu":
+        can = torch.cpu.get_capabilities()
+        half = stored == torch.bfloat16 and any(map(can.get, ("avx512_bf16", "amx_bf16", "bf16")))
+    else:
+        half = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return "bfloat16" if half else "float32"
+
+
+def dtype_for(
+    config: PretrainedConfig | None, settings: Mapping[str, object], device: torch.device
+) -> torch.dtype:
+    """The one that a model of this configuration is loaded in."""
+    stored = getattr(config, "dtype", None)
+    given = settings.get("dtype") or default_dtype(device, stored)
+    dtype = stored or torch.float32 if given == "auto" else getattr(torch, str(given), given)
+    if not isinstance(dtype, torch.dtype):
+        raise UsageError(f"dtype is bfloat16, float16, float32 or auto, not {given!r}.")
+    return dtype
+
+
+def with_quantisation(settings: Mapping[str, object], bits: object) -> dict[str, object]:
+    """QLoRA's settings for `bits`, which is 4bit or 8bit."""
+    word = re.sub(r"[\s_-]|bits?", "", str(bits).lower())
+    if word not in ("4", "8") or QUANTISATION in settings:
+        raise UsageError(
+            f"quantization is 4bit or 8bit, in place of a {QUANTISATION}, not {bits!r}."
+        )
+    import_extra("bitsandbytes", "quantization", "qlora")
+    method = {"quant_method": "bitsandbytes", f"load_in_{word}bit": True}
+    if word == "4":
+        method |= {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+        method["bnb_4bit_compute_dtype"] = str(settings["dtype"]).removeprefix("torch.")
+    return {**settings, QUANTISATION: method}
+
+
+def base_of(name: str, settings: Mapping[str, object]) -> tuple[str, dict[str, object], bool]:
+    """The base model's name and settings, and whether `name` is an agent that was trained whole."""
+    if state := _agent_in(name := locate(name)):
+        base = locate(state["model"]["name"] or "")
+        reopening = _settings_to_go_on(base, state["model"], settings)
+        return base, reopening, not state["adapter"]["lora"]["groups"]
+    with contextlib.suppress(Exception):  # loading says what is wrong
+        if adapter := _adapter_of(name, settings):
+            name = locate(peft.PeftConfig.from_pretrained(adapter).base_model_name_or_path or "")
+    return name, dict(settings), False
 
 
 def _unreadable(what: str, name: str, error: Exception, remedy: str = "") -> UsageError:
@@ -180,17 +244,23 @@ def _load_agent(
         raise UsageError(f"The agent in {name} names no base model. Give a PeftModel.")
     if not Path(base).is_dir() and base.startswith(("~", os.sep)):
         raise UsageError(f"The base model of {name} is no longer in {base}. Give a PeftModel.")
-    reopening = settings_to_reopen(base, stored, settings)
-    if "dtype" not in settings and not reopening.get(QUANTISATION):
-        reopening.pop("dtype", None)
-    backbone = _load_by_name(base, reopening, device, shard)
-    adapter = Adapter.from_state(state["adapter"], backbone.device)
-    lora = adapter.lora.frozen()
+    if shard and not state["adapter"]["lora"]["groups"]:
+        raise UsageError(f"To divide the model that {name} trained, export it and start from that.")
+    backbone = _load_by_name(base, _settings_to_go_on(base, stored, settings), device, shard)
+    lora = Lora.from_state(state["adapter"]["lora"], backbone.device)
     if backbone.fingerprint != stored["fingerprint"]:
         _log.warning("The adapter in %s was trained on other base weights than %s has.", name, base)
     folder = Path(name, "best" if Path(name, "best").is_dir() else "", "adapter")
-    config = peft_config_of(backbone.model, lora, adapter.dropout)
+    dropout = state["adapter"]["settings"]["dropout"]
+    config = None if lora.is_full else peft_config_of(backbone.model, lora, dropout)
     return LoadedModel(backbone, lora, config, _with_tokenizer(folder), state["format"])
+
+
+def _settings_to_go_on(base: str, stored: State, given: Mapping[str, object]) -> dict[str, object]:
+    settings = settings_to_reopen(base, stored, given)
+    if "dtype" not in given and not settings.get(QUANTISATION):
+        settings.pop("dtype", None)
+    return settings
 
 
 def _with_tokenizer(adapter: str | Path) -> str | None:
@@ -208,7 +278,8 @@ def _adapter_of(name: str, settings: Mapping[str, object]) -> str | None:
 def _load_by_name(
     name: str, settings: Mapping[str, object], device: torch.device, shard: Sharder | None
 ) -> Backbone:
-    options = {"dtype": default_dtype(device), "trust_remote_code": False, **settings}
+    dtype = dtype_for(saved_config(name, settings, offline=False), settings, device)
+    options = {"trust_remote_code": False, **settings, "dtype": dtype}
     files = Path(name).iterdir() if Path(name).is_dir() else ()
     written = max((file.stat().st_mtime_ns for file in files), default=0)
     key = (name, written, repr(sorted(options.items())), device, shard)
@@ -217,8 +288,12 @@ def _load_by_name(
             if not sys.stderr.isatty() and transformers.logging.is_progress_bar_enabled():
                 transformers.logging.disable_progress_bar()  # it would litter a log file
                 undo.callback(transformers.logging.enable_progress_bar)
+            if shard:  # in the files' own type the weights are only mapped, until they are divided
+                options["dtype"] = "auto"
+            elif QUANTISATION in options:  # it is quantised as it arrives, and cannot move later
+                options.setdefault("device_map", {"": device})
             model = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
-        backbone = _in_use[key] = Backbone(model, settings, device, shard)
+        backbone = _in_use[key] = Backbone(model, settings, device, shard, dtype)
     return backbone
 
 

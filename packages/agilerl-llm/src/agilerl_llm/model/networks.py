@@ -60,10 +60,14 @@ class TrainableModule(EvolvableModule):
         self.adam_steps, self.updates = self.adam_steps + 1, self.updates + 1
 
     @torch.no_grad()
-    def step(self, lr: float, max_norm: float) -> float:
-        """Clip the gradient, take Adam's step and drop the gradient. Returns its norm."""
+    def step(self, lr: float, max_norm: float, norm: Tensor | None = None) -> float:
+        """Clip the gradient, take Adam's step and drop the gradient. Returns its `norm`, which is
+        given if this process has only a part of it.
+        """
         parameters, gradients = list(self.parameters()), self.gradients()
-        norm = nn.utils.clip_grad_norm_(parameters, max_norm)
+        norm = nn.utils.get_total_norm(gradients) if norm is None else norm
+        # As NaN, an overflow in one part of the gradient reaches every process.
+        nn.utils.clip_grads_with_norm_(parameters, max_norm, norm + 0 * norm)
         self.count_step()
         rate, count = torch.tensor(lr, dtype=torch.float64), torch.tensor(self.adam_steps)
         for i, (parameter, gradient) in enumerate(zip(parameters, gradients, strict=True)):
@@ -75,7 +79,7 @@ class TrainableModule(EvolvableModule):
 
 
 class Adapter(TrainableModule):
-    """LoRA weights whose rank can mutate, along with their moments."""
+    """A member's weights, with their moments. LoRA's rank can mutate."""
 
     def __init__(self, lora: Lora, dropout: float, min_rank: int, max_rank: int) -> None:
         super().__init__()
@@ -83,11 +87,16 @@ class Adapter(TrainableModule):
         self.min_rank, self.max_rank = min_rank, max_rank
         self.down = nn.ParameterList(tensor.clone() for tensor in lora.down)
         self.up = nn.ParameterList(tensor.clone() for tensor in lora.up)
+        self.magnitudes = nn.ParameterList(tensor.clone() for tensor in lora.magnitudes)
+        self.replaced = nn.ParameterList(tensor.clone() for tensor in lora.replaced.values())
+        self.replaced_names = list(lora.replaced)
 
     @property
     def lora(self) -> Lora:
         """The live weights."""
-        return Lora(self.groups, list(self.down), list(self.up), self.scaling)
+        replaced = dict(zip(self.replaced_names, self.replaced, strict=True))
+        factors = list(self.down), list(self.up)
+        return Lora(self.groups, *factors, self.scaling, list(self.magnitudes), replaced)
 
     @property
     def init_dict(self) -> State:
@@ -113,7 +122,7 @@ class Adapter(TrainableModule):
         for i, (down, up) in enumerate(zip(self.down, self.up, strict=True)):
             new = init_down((len(down), added, down.shape[2]), generator).to(down)
             self.down[i], self.up[i] = torch.cat([down, new], 1), nn.functional.pad(up, (0, added))
-        for i, (mean, square) in enumerate(self.moments):
+        for i, (mean, square) in enumerate(self.moments[: 2 * len(self.down)]):
             axis = 1 if i < len(self.down) else 2
             # Adam's bias correction has long faded, so zero here would mean huge steps.
             typical = square.mean(axis, keepdim=True).repeat_interleave(added, axis)

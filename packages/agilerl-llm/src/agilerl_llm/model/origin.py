@@ -45,10 +45,10 @@ class Origin:
     """
 
     @classmethod
-    def of(cls, model: PreTrainedModel, given: Mapping[str, object]) -> Self:
-        saved, config = _saved_config(model.name_or_path, given), model.config
+    def of(cls, model: PreTrainedModel, given: Mapping[str, object], dtype: torch.dtype) -> Self:
+        saved, config = saved_config(model.name_or_path, given), model.config
         settings: State = {key: str(given[key]) for key in _STORED if given.get(key)}
-        settings["dtype"] = str(model.dtype).removeprefix("torch.")
+        settings["dtype"] = str(dtype).removeprefix("torch.")
         capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
         if capped and attention_of(config) == "eager":  # some of the others leave the cap out
             settings["attn_implementation"] = "eager"
@@ -68,7 +68,8 @@ class Origin:
         return cls(settings, changes, _as_keywords(saved, changes), (loaded, in_files))
 
     def checkpoint_name(self, layer: str) -> str:
-        return self.decoder[1] + layer.removeprefix(self.decoder[0])
+        loaded, in_files = self.decoder
+        return in_files + layer.removeprefix(loaded) if layer.startswith(loaded) else layer
 
     def state(self) -> State:
         return _plain({"settings": self.settings, "changes": self.changes})
@@ -103,7 +104,7 @@ def settings_to_reopen(name: str, stored: State, given: Mapping[str, object]) ->
             f"the same again, as model_config={{'{QUANTISATION}': ...}} or as model=..."
         )
     settings |= given
-    if stored.get("changes") and (saved := _saved_config(name, settings, offline=False)):
+    if stored.get("changes") and (saved := saved_config(name, settings, offline=False)):
         known = _entries(saved).keys() - given.keys()
         changes = {key: value for key, value in stored["changes"].items() if key in known}
         settings = _as_keywords(saved, changes) | settings
@@ -131,7 +132,7 @@ def for_peft(name: str) -> str | None:
     return os.path.relpath(name) if short != name and without_home(here) != here else short or None
 
 
-def _saved_config(
+def saved_config(
     name: str, given: Mapping[str, object], offline: bool = True
 ) -> PretrainedConfig | None:
     """None for a model that has no files."""

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,16 +15,17 @@ import torch
 from peft import PeftModel
 from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import check_target_module_exists
-from torch import nn
+from peft.utils import ModulesToSaveWrapper
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from agilerl.plugin_api import UsageError, integer, number, refuse_unknown, truth, write_atomically
-from agilerl_llm.model.lora import LINEAR, Lora, init_down, layer_shape
+from agilerl_llm.model.lora import LINEAR, Lora, init_down, layer_shape, weight_of
 
 _ALL = "all-linear"
 _SUPPORTED = (
-    *("r", "lora_alpha", "lora_dropout", "use_rslora"),
+    *("r", "lora_alpha", "lora_dropout", "use_rslora", "use_dora", "modules_to_save"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
 )
 _DESCRIPTIVE = (
@@ -35,6 +36,8 @@ _READERS: dict[str, Callable[..., object]] = {
     "lora_alpha": number,
     "lora_dropout": number,
     "use_rslora": truth,
+    "use_dora": truth,
+    "modules_to_save": lambda name, given: given and list(map(str, np.ravel(given))),
     "layers_to_transform": lambda name, given: [integer(name, n, 0) for n in np.ravel(given)],
 }
 
@@ -86,6 +89,11 @@ def new_lora(model: PreTrainedModel, config: peft.LoraConfig, seed: int) -> Lora
         raise UsageError(
             f"LoRA's modules are a list of names, or a regular expression: {error}."
         ) from None
+    replaced = _parameters_to_save(model, config.modules_to_save or ())
+    if not (names := [name for name in names if f"{name}.weight" not in replaced]):
+        raise UsageError(
+            "modules_to_save leaves LoRA no layer. To train them all, give lora=False."
+        )
     for name in names:
         inputs, outputs = layer_shape(model.get_submodule(name))
         down, up = init_down((rank, inputs), generator), torch.zeros(outputs, rank)
@@ -94,7 +102,37 @@ def new_lora(model: PreTrainedModel, config: peft.LoraConfig, seed: int) -> Lora
         elif not config.init_lora_weights:
             up = init_down(up.shape, generator)
         layers[name] = (down.to(model.device), up.to(model.device))
-    return Lora.stack(layers, alpha / (rank**0.5 if config.use_rslora else rank))
+    lora = Lora.stack(layers, alpha / (rank**0.5 if config.use_rslora else rank))
+    if config.use_dora:
+        weights = (
+            (n, weight_of(model.get_submodule(n)), down, up) for n, down, up in lora.layers()
+        )
+        lora = lora.with_magnitudes(
+            {name: (w + lora.scaling * up @ down).norm(dim=1) for name, w, down, up in weights}
+        )
+    return dataclasses.replace(lora, replaced=replaced)
+
+
+def trained_size(model: PreTrainedModel, config: peft.LoraConfig) -> int:
+    """The numbers in `new_lora`'s result, about. The model needs no weights for this."""
+    with contextlib.suppress(UsageError, re.error, TypeError, AttributeError):  # as that will say
+        layers = (model.get_submodule(name) for name in _targets(model, config))
+        whole = _parameters_to_save(model, config.modules_to_save or ()).values()
+        return sum(config.r * sum(layer_shape(m)) for m in layers) + sum(map(torch.numel, whole))
+    return 0
+
+
+def _parameters_to_save(model: PreTrainedModel, endings: Sequence[str]) -> dict[str, Tensor]:
+    found = {}
+    for ending in endings:
+        modules = {n: m for n, m in model.named_modules() if f".{n}".endswith(f".{ending}")}
+        own = {k: p for n, m in modules.items() for k, p in m.named_parameters(prefix=n)}
+        if not own:
+            raise UsageError(f"modules_to_save names {ending!r}, but no such module has weights.")
+        if any(type(parameter) is not nn.Parameter for parameter in own.values()):
+            raise UsageError(f"modules_to_save names {ending!r}, which is quantised.")
+        found |= {name: parameter.detach().float() for name, parameter in own.items()}
+    return found
 
 
 def _targets(model: PreTrainedModel, config: peft.LoraConfig) -> list[str]:
@@ -157,13 +195,25 @@ def take_lora(
         for n, m in active_layers.items()
     }
     scaling = next(iter(active_layers.values())).scaling[active[0]]
+    lora = Lora.stack(weights, scaling)
+    if config.use_dora:
+        lora = lora.with_magnitudes(
+            {n: m.lora_magnitude_vector[active[0]].weight for n, m in active_layers.items()}
+        )
+    replaced = {}
+    for name, saved in list(model.named_modules()):
+        if isinstance(saved, ModulesToSaveWrapper):
+            if active[0] in saved.modules_to_save:
+                replaced |= dict(saved.modules_to_save[active[0]].named_parameters(prefix=name))
+            model.set_submodule(name, saved.original_module)
+    lora = dataclasses.replace(lora, replaced=replaced).map(lambda tensor: tensor.detach().float())
     with contextlib.suppress(ValueError):  # unless transformers itself loaded them
         model.delete_adapter(list(configs))
     for name, layer in wrapped.items():
         model.set_submodule(name, layer.get_base_layer())
     vars(model).pop("peft_config", None)
     _refuse_others(list(active_layers), _adaptable(model))
-    return model, Lora.stack(weights, scaling), config
+    return model, lora, config
 
 
 def peft_config_of(model: PreTrainedModel, lora: Lora, dropout: float) -> peft.LoraConfig:
@@ -179,15 +229,33 @@ def peft_config_of(model: PreTrainedModel, lora: Lora, dropout: float) -> peft.L
         lora_alpha=int(alpha) if alpha.is_integer() else alpha,
         lora_dropout=dropout,
         target_modules=sorted(endings if matched == set(names) else names),
+        use_dora=bool(lora.magnitudes),
+        modules_to_save=_saved_modules(lora) or None,
         fan_in_fan_out=isinstance(model.get_submodule(names[0]), Conv1D),
     )
+
+
+def _saved_modules(lora: Lora) -> list[str]:
+    """The outermost ones that have a replaced parameter."""
+    owners = {name.rpartition(".")[0] for name in lora.replaced}
+    return sorted(n for n in owners if not any(n.startswith(f"{other}.") for other in owners))
 
 
 def as_peft_model(model: PreTrainedModel, lora: Lora, dropout: float) -> peft.PeftModel:
     """Wrap `model`, in place, in layers that share `lora`'s memory."""
     wrapped = peft.get_peft_model(
-        model, peft_config_of(model, lora, dropout), low_cpu_mem_usage=True
+        model, peft_config_of(model, lora, dropout), low_cpu_mem_usage=lora.is_plain
     )
+    for name, magnitude in lora.magnitudes_by_layer().items():
+        vector = model.get_submodule(name).lora_magnitude_vector["default"]
+        vector.weight = nn.Parameter(magnitude.detach())
+    for owner in _saved_modules(lora):
+        module = model.get_submodule(owner).modules_to_save["default"]
+        own = {
+            k: lora.replaced[f"{owner}.{k}"].detach().to(p.dtype)
+            for k, p in module.named_parameters()
+        }
+        module.load_state_dict(own, strict=False, assign=True)
     for name, down, up in lora.layers():
         layer = model.get_submodule(name)
         layer.lora_A["default"].weight = nn.Parameter(down.detach())
@@ -210,11 +278,13 @@ def save_adapter(
     folder: Path, lora: Lora, config: peft.LoraConfig, *namings: Callable[[str], str]
 ) -> None:
     """Each layer is written under every name that `namings` give it."""
+    named = {f"{name}.lora_magnitude_vector": m for name, m in lora.magnitudes_by_layer().items()}
+    for name, down, up in lora.layers():
+        named |= {f"{name}.lora_A.weight": down, f"{name}.lora_B.weight": up}
     tensors = {
-        f"base_model.model.{name}.lora_{part}.weight": weight.detach().to("cpu", copy=True)
-        for layer, down, up in lora.layers()
-        for name in {naming(layer) for naming in namings}
-        for part, weight in (("A", down), ("B", up))
+        f"base_model.model.{alias}": weight.detach().to("cpu", copy=True)
+        for name, weight in {**named, **lora.replaced}.items()
+        for alias in {naming(name) for naming in namings}
     }
     write = functools.partial(safetensors.torch.save_file, tensors, metadata={"format": "pt"})
     write_atomically(folder / "adapter_model.safetensors", write)

@@ -6,25 +6,27 @@ import functools
 import platform
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from agilerl.plugin_api import Ranks
-from agilerl_llm.batch import Sample
+from agilerl_llm.batch import Sample, Tokens
 from agilerl_llm.model.backbone import Backbone
 from agilerl_llm.model.lora import Lora
 from agilerl_llm.model.trie import Trie, common_length, padded, rows_of
 
-_CHUNK = 2**23
-"""Logits that exist at one time."""
-_KEPT_BYTES = 2**31
-"""What a pass may keep for its backward pass, unless the user sets its size."""
+_CHUNK = 2**22
+"""Logits that exist at one time. glibc would fetch twice as many anew from the system each time."""
 _TRIMMED_BYTES = 2**29
 _RECOMPUTED_TOKENS, _FEWEST_TOKENS = 4096, 512
 _CACHED_BATCHES = 256
+_FREE_PADDING = 32
+"""Tokens in a row that cost less than a further pass would."""
+_T = TypeVar("_T")
 Head = Callable[[Tensor], Tensor]
 
 
@@ -46,7 +48,9 @@ class ForwardPass:
     def logprobs(self) -> Tensor:
         """[rows]"""
         head = (self.backbone.logits, self.backbone.vocabulary)
-        return target_logprobs(self.features, self.targets, *head, self.temperature)
+        learns = torch.is_grad_enabled() and self.backbone.head_learns
+        compute = _recomputed_logprobs if learns else target_logprobs
+        return compute(self.features, self.targets, *head, self.temperature)
 
     @property
     def logp(self) -> Tensor:
@@ -90,6 +94,8 @@ class Scorer:
     samples_per_pass: int | None = None
     recompute: bool | None = None
     """Gradient checkpointing. None is for passes that would otherwise keep too much."""
+    kept_bytes: int = 2**31
+    """What a pass may keep for its backward pass, unless its size is set."""
 
     def micro_batches(self, samples: Sequence[Sample]) -> list[slice | None]:
         """This process's. None is a dummy pass, in which it only sends its shards to the others."""
@@ -113,7 +119,7 @@ class Scorer:
             start = end
 
     def _fitting(self, samples: Sequence[Sample]) -> int:
-        room = _KEPT_BYTES // self.backbone.token_bytes
+        room = self.kept_bytes // self.backbone.token_bytes
         if self.recompute or (self.recompute is None and room < _FEWEST_TOKENS):
             room = _RECOMPUTED_TOKENS
         # Checkpointing costs less than computing a long prompt again in another pass.
@@ -141,7 +147,7 @@ class Scorer:
         """One pass with gradient. The backward pass belongs inside the block."""
         kept = max(self._sizes(samples)) * self.backbone.token_bytes
         # Without checkpointing, a pass would keep the weights of every layer that it gathered.
-        large = kept > _KEPT_BYTES or bool(self.backbone.shards)
+        large = kept > self.kept_bytes or bool(self.backbone.shards)
         recompute = large if self.recompute is None else self.recompute
         trims = self.backbone.device.type == "cpu" and kept > _TRIMMED_BYTES
         with (
@@ -152,27 +158,26 @@ class Scorer:
         ):
             yield self._score(samples)
 
-    def forward(
-        self, lora: Lora | None, samples: Sequence[Sample]
-    ) -> Iterator[tuple[slice, ForwardPass]]:
-        """This process's passes, without gradient."""
-        for part in self.micro_batches(samples):
-            with (
-                torch.no_grad(),
-                self.backbone.with_adapter(lora),
-                self.backbone.packed_attention(self.share_prefixes),
-            ):
-                output = self._score(samples[part] if part else [DUMMY_SAMPLE])
-            if part:
-                yield part, output
-
     @torch.no_grad()
+    def forward(
+        self, lora: Lora | None, samples: Sequence[Sample], read: Callable[[ForwardPass, slice], _T]
+    ) -> list[_T]:
+        """What `read` takes from each of this process's passes, without gradient."""
+        found = []
+        with self.backbone.with_adapter(lora), self.backbone.packed_attention(self.share_prefixes):
+            for part in self.micro_batches(samples):
+                output = self._score(samples[part] if part else [DUMMY_SAMPLE])
+                found += [read(output, part)] if part else []
+        return found
+
     def per_sample(
         self, lora: Lora | None, samples: Sequence[Sample], read: Readout = _logprobs
     ) -> list[Tensor]:
         """Each sample's rows, whichever process ran it. By default its log-probabilities."""
-        passes = self.forward(lora, samples)
-        local = [row.clone() for _, output in passes for row in output.split(read(output).cpu())]
+        if not samples:
+            return []
+        passes = self.forward(lora, samples, lambda output, _: output.split(read(output).cpu()))
+        local = [row.clone() for rows in passes for row in rows]
         return [row.to(self.backbone.device) for row in self.ranks.joined(local)]
 
     def cached_logprobs(self, frozen: Lora | None, samples: Sequence[Sample]) -> list[Tensor]:
@@ -183,7 +188,13 @@ class Scorer:
         """
         cache = self.backbone.logprob_cache
         settings = (self.share_prefixes, self.temperature, self.ranks.count, self.samples_per_pass)
-        key = (frozen and frozen.checksum, *settings, self.recompute, *(s.key for s in samples))
+        key = (
+            frozen and frozen.checksum,
+            *settings,
+            self.recompute,
+            self.kept_bytes,
+            *(s.key for s in samples),
+        )
         cache[key] = cache.pop(key) if key in cache else self.per_sample(frozen, samples)
         if len(cache) > _CACHED_BATCHES:
             del cache[next(iter(cache))]
@@ -203,15 +214,42 @@ class Scorer:
                 trie.paths,
             )
         else:
-            tokens, mask = padded(inputs), padded([np.ones_like(row) for row in inputs], 0)
-            features = backbone.features(tensor(tokens), tensor(mask)).flatten(0, 1)
-            paths = list(np.arange(tokens.size).reshape(tokens.shape))
+            features, paths = self._padded_features(inputs)
         nodes = np.concatenate([p[s.scored - 1] for p, s in zip(paths, sequences, strict=True)])
         features = rows_of(features, tensor(nodes))
         targets = np.concatenate([sample.tokens[sample.scored] for sample in samples])
         lengths = np.array([len(sample.scored) for sample in samples])
         scored = tensor(np.arange(lengths.max()) < lengths[:, None])
         return ForwardPass(backbone, self.temperature, features, tensor(targets), scored)
+
+    def _padded_features(self, inputs: Sequence[Tokens]) -> tuple[Tensor, list[np.ndarray]]:
+        """As a trie gives them. Rows of like length go together, so that little is padding."""
+        backbone, parts, paths = self.backbone, [], list(inputs)
+        order, taken = sorted(range(len(inputs)), key=lambda i: -len(inputs[i])), 0
+        while order:
+            # Shards need every process to make as many passes.
+            least = 0 if backbone.shards else len(inputs[order[0]]) * 0.75 - _FREE_PADDING
+            chosen = [i for i in order if len(inputs[i]) >= least]
+            rows, order = [inputs[i] for i in chosen], order[len(chosen) :]
+            both = padded(rows), padded(list(map(np.ones_like, rows)), 0)
+            tokens, mask = (torch.from_numpy(part).to(backbone.device) for part in both)
+            parts.append(backbone.features(tokens, mask).flatten(0, 1))
+            for i in chosen:
+                paths[i], taken = taken + np.arange(len(inputs[i])), taken + tokens.shape[1]
+        return torch.cat(parts), paths
+
+
+def _recomputed_logprobs(
+    features: Tensor, targets: Tensor, head: Head, vocabulary: int, temperature: float
+) -> Tensor:
+    """As `target_logprobs`, for a head that learns. The backward pass makes the logits again."""
+
+    def of(chunk: Tensor, chosen: Tensor) -> Tensor:
+        return (head(chunk) / temperature).log_softmax(-1).gather(1, chosen[:, None])[:, 0]
+
+    rows = max(1, 8 * _CHUNK // vocabulary)  # each chunk adds up a gradient of the head's size
+    pairs = zip(features.split(rows), targets.split(rows), strict=True)
+    return torch.cat([checkpoint(of, *pair, use_reentrant=False) for pair in pairs])
 
 
 def target_logprobs(
@@ -244,20 +282,24 @@ class _TargetLogprobs(torch.autograd.Function):
         vocabulary: int,
         temperature: float,
     ) -> Tensor:
-        values, slopes, wanted = [], [], ctx.needs_input_grad[0]
-        rows = max(1, _CHUNK // vocabulary)
-        for chunk, chosen in zip(features.split(rows), targets[:, None].split(rows), strict=True):
+        # Made first, since small tensors between the chunks would keep their memory from reuse.
+        values, wanted = features.new_empty(len(features), dtype=torch.float32), ctx.needs_input_grad[0]
+        slopes, rows = torch.empty_like(features) if wanted else features, max(1, _CHUNK // vocabulary)
+        for part in (slice(start, start + rows) for start in range(0, len(features), rows)):
+            chosen = targets[part, None]
             with torch.set_grad_enabled(wanted):
-                chunk = chunk.detach().requires_grad_(wanted)
+                chunk = features[part].detach().requires_grad_(wanted)
                 logits = head(chunk)
             logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
-            values.append(logprobs.gather(1, chosen)[:, 0])
+            values[part] = logprobs.gather(1, chosen)[:, 0]
             if wanted:  # the slope in the logits is (one-hot - probabilities) / temperature
-                excess = logprobs.exp_().scatter_(1, chosen, values[-1].expm1()[:, None])
-                slopes.append(torch.autograd.grad(logits, chunk, excess)[0] / -temperature)
+                excess = logprobs.exp_().scatter_(1, chosen, values[part].expm1()[:, None])
+                slopes[part] = torch.autograd.grad(logits, chunk, excess)[0] / -temperature
+                del excess
+            del logits, logprobs
         if wanted:
-            ctx.save_for_backward(torch.cat(slopes))
-        return torch.cat(values)
+            ctx.save_for_backward(slopes)
+        return values
 
     @staticmethod
     def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, None, None, None, None]:

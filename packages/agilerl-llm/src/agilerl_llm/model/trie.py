@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from agilerl_llm.batch import Tokens
 
+_SCORES = 2**24
 _PIECE = 256
 """Attention takes a branch in pieces this long, each with only the keys up to its own end."""
 
@@ -46,14 +47,25 @@ class _Bucket:
     biases: dict[tuple[int | None, int], Tensor] = field(default_factory=dict)
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+        cap: float | None = None,
     ) -> Tensor:
         # The heads that share a key head go along the query axis, so no key is repeated.
         groups, repeats = key.shape[1], query.shape[1] // key.shape[1]
         q = rows_of(query, self.queries).unflatten(2, (groups, repeats)).transpose(1, 2)
         k, v = (rows_of(part, self.keys).transpose(1, 2) for part in (key, value))
         bias = self._bias(window, repeats, query.dtype)
-        out = scaled_dot_product_attention(q.flatten(2, 3), k, v, bias, scale=scale)
+        # A CPU's fused kernel takes half precision slower than two products do.
+        is_quicker = q.is_cpu and q.itemsize < 4 and groups * bias.numel() <= _SCORES
+        if cap or is_quicker:
+            out = attention_weights((q.flatten(2, 3) * scale) @ k.mT, bias, cap) @ v
+        else:
+            out = scaled_dot_product_attention(q.flatten(2, 3), k, v, bias, scale=scale)
         return out.unflatten(2, (-1, repeats)).transpose(1, 2).flatten(0, 1)
 
     def _bias(self, window: int | None, repeats: int, dtype: torch.dtype) -> Tensor:
@@ -102,12 +114,18 @@ class Trie:
         """Those that attention has been asked for."""
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+        cap: float | None = None,
     ) -> Tensor:
         """Each node attends to its ancestors. All are [nodes, heads, width], as is the result."""
         self.windows.add(window)
         # A prompt's keys are gathered once for each branch, which is too much to keep.
-        arguments = (query, key, value, scale, window)
+        arguments = (query, key, value, scale, window, cap)
         outputs = [checkpoint(b.attend, *arguments, use_reentrant=False) for b in self._buckets]
         return torch.cat(outputs).flatten(1, 2).index_select(0, self._output_rows)
 
@@ -115,3 +133,8 @@ class Trie:
 def rows_of(tensor: Tensor, index: Tensor) -> Tensor:
     """`tensor[index]`, whose gradient on a CPU does not depend on the timing of threads."""
     return tensor.index_select(0, index.flatten()).unflatten(0, index.shape)
+
+
+def attention_weights(scores: Tensor, bias: Tensor, cap: float | None) -> Tensor:
+    scores = (scores / cap).tanh() * cap if cap else scores
+    return (scores + bias).softmax(-1)

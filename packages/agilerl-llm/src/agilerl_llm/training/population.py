@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Self
@@ -13,17 +14,19 @@ from agilerl.plugin_api import UsageError
 from agilerl.protocols import Purpose, Setup, State
 from agilerl_llm.algorithms.base import LLMAlgorithm, TrainResult, evaluate_agents, mean_metrics
 from agilerl_llm.data.environments import EnvLoader
-from agilerl_llm.data.loaders import DataLoader
+from agilerl_llm.data.loaders import DataLoader, PromptLoader
 from agilerl_llm.data.messages import TemplateOptions, options_of
 from agilerl_llm.data.rows import Row, split_held_out
-from agilerl_llm.model.loading import locate
+from agilerl_llm.data.streams import Bookmark
+from agilerl_llm.training.members import make_members
 from agilerl_llm.training.task import Task
 
 _log = logging.getLogger("agilerl")
 RANKING_ROWS = 64
 _KEPT_SCORES, _MOST_GENERATIONS = 100, 200
-_KEYWORDS = ("model", "tokenizer", "model_config", "use_vllm", "vllm_config", "use_liger_loss")
-"""Under `network`, where the rest describes the adapter."""
+_COUNTS = ("steps", "evaluation_steps", "updates", "position")
+_FULL_GENERATIONS = 10
+"""In full fine-tuning, whose checkpoints take long to write."""
 
 
 class LanguagePopulation:
@@ -58,33 +61,25 @@ class LanguagePopulation:
                 "Several processes were launched, but each will train alone. To share the work, "
                 "give --accelerate or accelerator=."
             )
+        if isinstance(data, PromptLoader):
+            self.members[0].sampler(data.format)  # which tells the format of the model's end tokens
+            data.check_tools()
+        self.is_sharded = self.members[0].is_sharded
+        self.heeds = ["environment.instances"] * isinstance(data.scoring_env, EnvLoader)
         options = _common_options(data)
         for member in self.members:
             member.processor.adopt(data.format)
             member.processor.default_options = options
             if member.data_fingerprint == self._fingerprint:  # it was saved part of the way through
                 self.position = max(self.position, member.data_position)
-            member.reference_epoch = min(
-                member.reference_epoch, self.position // len(data.train_rows)
-            )
+            if member.reference_epoch:
+                member.reference_epoch = min(member.reference_epoch, data.epoch_at(self.position))
 
     @classmethod
     def create(cls, setup: Setup) -> Self:
         training, task = setup.manifest["training"], setup.task
-        options = dict(setup.agent_options)
-        network = options["net_config"] = dict(options.get("net_config") or {})
-        parts = {name: network.pop(name) for name in _KEYWORDS if name in network}
-        if (model := parts.pop("model", None)) is not None:
-            if "actor_network" in options:
-                raise UsageError("Give model or actor_network, not both.")
-            options["actor_network"] = model
-        elif "actor_network" not in options:
-            raise UsageError(f"{setup.algorithm.algo} needs a model: model=... or --model NAME.")
         _refuse_unused(setup)
-        if training["device"] == "auto" and options["device"].type != "cpu":
-            options["device"] = "auto"  # so that the agents try it first
-        options["share_prompts"] &= training["engine"] != "plain"
-        members = setup.algorithm.population(setup.size, seed=setup.seed, **options, **parts)
+        members, choices = make_members(setup)
         wanted = training.get("eval_episodes", RANKING_ROWS)
         held_out_seeds = 2 * max(2 * wanted, training["score_episodes"])
         data = task.training_data(
@@ -106,10 +101,17 @@ class LanguagePopulation:
         members[0].processor.warn_if_changed()
         _log.info(
             "%s train, %d rank the members and %d score the champion.",
-            "New episodes" if isinstance(data, EnvLoader) else f"{len(data.train_rows):,} rows",
+            "New episodes"
+            if isinstance(data, EnvLoader)
+            else "Streamed rows"
+            if data.stream
+            else f"{len(data.train_rows):,} rows",
             *(ranking_rows, score_rows),
         )
-        budget = _budget(setup, data)
+        budget = _budget(setup, data, members[0].adapter.lora.is_full)
+        if data.rewards:
+            per_update = members[0].rows_per_step() * training["pop_size"]
+            data.rewards.planned_updates = -(-budget["steps"] // per_update)
         if (batch := members[0].rows_per_step()) > budget["evo_steps"]:
             _log.warning(
                 "A batch of %d rows is cut to the %d that a member learns in a generation. For "
@@ -117,11 +119,16 @@ class LanguagePopulation:
                 *(batch, budget["evo_steps"]),
             )
         threads = training.get("threads") or torch.get_num_threads()
-        named = {"model": model, "tokenizer": parts.get("tokenizer")}
-        stored = {k: v for k, v in task.config.items() if k not in setup.manifest["objects"]}
-        population._resolved = {
-            "training": {"threads": threads, "eval_episodes": ranking_rows, **budget},
-            "network": {k: locate(v) for k, v in named.items() if isinstance(v, str)},
+        stored = {
+            k: v for k, v in task.config.items() if k not in (*setup.manifest["objects"], "epochs")
+        }
+        population._resolved = choices | {
+            "training": {
+                "threads": threads,
+                "eval_episodes": ranking_rows,
+                **budget,
+                **choices["training"],
+            },
             "environment": {"config": stored}
             | ({task.key: task.source} if isinstance(task.source, str) else {}),
         }
@@ -176,7 +183,7 @@ class LanguagePopulation:
         member.set_training_mode(True)
         while position < end and member.is_finite():
             if member.use_separate_reference_adapter:
-                member.set_reference_policy(position // len(self.data.train_rows))
+                member.set_reference_policy(self.data.epoch_at(position))
             rows = self.data.rows_at(position, min(self.rows_per_batch(member), end - position))
             yield rows
             position += len(rows)
@@ -194,7 +201,7 @@ class LanguagePopulation:
         self, agents: Sequence[LLMAlgorithm], episodes: int, purpose: Purpose, key: Sequence[int]
     ) -> list[list[float]]:
         rows = self._held_out[purpose][:episodes]
-        if purpose == "score" and not isinstance(self.data, EnvLoader):
+        if purpose == "score" and not (isinstance(self.data, EnvLoader) or self.data.stream):
             seen, count = agents[0].data_position, len(self.data.train_rows)
             if seen < count <= self.position:
                 _log.warning(
@@ -215,13 +222,17 @@ class LanguagePopulation:
         self.position = max(delta["position"] for delta in news)
 
     def state_dict(self) -> State:
-        counts = {k: getattr(self, k) for k in ("steps", "evaluation_steps", "updates", "position")}
-        return counts | {"fingerprint": self._fingerprint}
+        counts = {name: getattr(self, name) for name in _COUNTS}
+        stream = self.data.stream
+        bookmark = {"bookmark": list(stream.bookmark(self.position))} if stream else {}
+        return counts | {"fingerprint": self._fingerprint} | bookmark
 
     def load_state_dict(self, state: State) -> None:
         if state["fingerprint"] != self._fingerprint:
             raise UsageError("The data has changed since the run, or its order or template.")
-        vars(self).update({k: state[k] for k in self.state_dict() if k != "fingerprint"})
+        vars(self).update({name: state[name] for name in _COUNTS})
+        if self.data.stream and "bookmark" in state:
+            self.data.stream.restore(Bookmark(*state["bookmark"]))
 
     @functools.cached_property
     def _fingerprint(self) -> str:
@@ -241,20 +252,33 @@ def _common_options(data: DataLoader) -> TemplateOptions:
     return common
 
 
-def _budget(setup: Setup, data: DataLoader) -> dict[str, int]:
+def _budget(setup: Setup, data: DataLoader, is_full: bool) -> dict[str, int]:
     """By default every member, and so whichever becomes the champion, is served every row."""
-    training = setup.manifest["training"]
+    training, epochs = setup.manifest["training"], setup.task.config.get("epochs")
     steps, evo_steps, size = (training[key] for key in ("steps", "evo_steps", "pop_size"))
-    rows = 0 if isinstance(data, EnvLoader) else len(data.train_rows)
-    if steps < rows * size and "steps" in setup.defaults:
+    is_open = "steps" in setup.defaults
+    if epochs and not is_open:
+        raise UsageError("epochs is a budget in place of steps and seconds. Give only one.")
+    if data.stream:
+        rows = data.stream.source.count(bool(epochs)) if is_open else 0
+    else:
+        rows = 0 if isinstance(data, EnvLoader) and not epochs else len(data.train_rows)
+    if epochs:
+        steps = size * math.ceil(round(epochs * rows, 6))
+        evo_steps = (
+            min(evo_steps, -(-steps // (5 * size))) if "evo_steps" in setup.defaults else evo_steps
+        )
+    elif is_open and steps < rows * size:
         steps = rows * size
-        if "evo_steps" in setup.defaults:
-            evo_steps = max(evo_steps, rows // _MOST_GENERATIONS)
         _log.info("So that each member learns from every row, steps is %s.", f"{steps:,}")
     elif steps < rows * size:
         _log.warning(
             "Each member learns from only %s of the %s rows. For all, leave steps out or give %s.",
             *(f"{count:,}" for count in (-(-steps // size), rows, rows * size)),
+        )
+    if "evo_steps" in setup.defaults and not training.get("seconds"):
+        evo_steps = max(
+            evo_steps, steps // (size * (_FULL_GENERATIONS if is_full else _MOST_GENERATIONS))
         )
     return {"steps": steps, "evo_steps": evo_steps}
 

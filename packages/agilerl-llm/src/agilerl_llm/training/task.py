@@ -1,6 +1,7 @@
 """From a task and a manifest's `environment` section to a data loader."""
 
 import functools
+import logging
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -13,17 +14,24 @@ import yaml
 
 from agilerl.plugin_api import UsageError, integer, number, read_text, refuse_unknown, truth
 from agilerl_llm.algorithms.base import LLMAlgorithm
+from agilerl_llm.data.dialogues import DialogueLoader
 from agilerl_llm.data.environments import EnvLoader
 from agilerl_llm.data.format_1 import format_class
 from agilerl_llm.data.formats import ChatFormat
-from agilerl_llm.data.loaders import DataLoader, DialogueLoader, PromptLoader, TableLoader
-from agilerl_llm.data.rewards import load_reward_fn
-from agilerl_llm.data.rows import Row, hold_out, remove_overlap, split_held_out
-from agilerl_llm.data.user_code import locate_code, names_code
+from agilerl_llm.data.loaders import DataLoader, PromptLoader, TableLoader
+from agilerl_llm.data.rewards import Rewards
+from agilerl_llm.data.rows import Row, split_held_out
+from agilerl_llm.data.suites import names_suite
+from agilerl_llm.data.tables import Table
+from agilerl_llm.data.tool_calls import with_tool_support
+from agilerl_llm.data.tools import Toolbox
+from agilerl_llm.data.user_code import locate_code, named_items, names_code
 from agilerl_llm.model.loading import locate
+from agilerl_llm.training.splits import TableSource
 
-_MOST_HELD_OUT = 264
-"""Enough by default to rank the members, to confirm a target and to score the champion."""
+_log = logging.getLogger("agilerl")
+_OF_AN_ENVIRONMENT = ("chat", "template", "max_turns", "overlap", "epochs")
+_OF_PROMPTS = ("reward", "reward_weights", "environment_factory", "overlap")
 
 
 @dataclass
@@ -36,6 +44,7 @@ class Task:
     is_env: bool
     key: str
     """Under which the manifest names the source."""
+    instances: int | None = None
 
     def training_data(
         self, agent: LLMAlgorithm, seed: int, dataset: object, held_out_seeds: int, run_format: int
@@ -77,18 +86,39 @@ class Task:
         return [rows[i] for i in sorted(chosen)]
 
     def _format(
-        self, agent: LLMAlgorithm, turns: bool, version: int, default: bool | None = None
+        self,
+        agent: LLMAlgorithm,
+        turns: bool,
+        version: int,
+        default: bool | None = None,
+        table: Table | None = None,
+        has_tools: bool = False,
     ) -> ChatFormat:
+        """`default` is for `chat`, if neither the user, the agent nor the table's layout says."""
         chat = self.config.get("chat", agent.processor.settings["chat"])
         template = self.config.get("template", agent.processor.settings["template"])
-        kind = format_class(turns, version)
-        return kind(agent.tokenizer, template, default if chat is None else chat)
+        tokenizer = with_tool_support(agent.tokenizer) if has_tools else agent.tokenizer
+        if table and chat is None and template is None and not has_tools:
+            if table.is_plain:
+                chat = False
+                _log.info(
+                    "As in TRL, the text of %s is used as it is. To put it in the chat template, "
+                    "give chat=True (--chat true).",
+                    table.name,
+                )
+            elif table.template and not tokenizer.chat_template:
+                chat, template = False, table.template
+        format = format_class(turns, version)(
+            tokenizer, template, default if chat is None else chat
+        )
+        format.assistant_only = self.config.get("assistant_only_loss", True)
+        return format
 
     def _env_loader(
         self, agent: LLMAlgorithm, seed: int, version: int, held_out: int, others: Sequence[str]
     ) -> EnvLoader:
         config = self.config
-        if unused := config.keys() & _READERS.keys() - {"chat", "template", "max_turns", *others}:
+        if unused := config.keys() & _READERS.keys() - {*_OF_AN_ENVIRONMENT, *others}:
             raise UsageError(f"{min(unused)} has no meaning for an environment.")
         return EnvLoader(
             self.source,
@@ -98,6 +128,8 @@ class Task:
             env_config={key: value for key, value in config.items() if key not in _READERS},
             held_out=held_out,
             seed=seed,
+            overlap=config.get("overlap", True),
+            instances=self.instances,
         )
 
     def _table_loader(
@@ -109,31 +141,48 @@ class Task:
             return self.source
         kind, config = agent.loaders[0], self.config
         assert issubclass(kind, TableLoader)
-        make: Callable[..., TableLoader] = kind
-        if "max_turns" in config and split:
-            raise UsageError("max_turns has no meaning for a dataset.")
-        if kind is PromptLoader:
-            make = functools.partial(PromptLoader, reward_fn=load_reward_fn(config.get("reward")))
-        elif "reward" in config:
-            raise UsageError(f"{agent.algo} learns from its data alone, and takes no reward.")
-        format = self._format(agent, kind is DialogueLoader, version, kind is PromptLoader or None)
+        make, toolbox, every_column = self._loader_maker(agent, kind, split)
+        source = TableSource(kind, self.source, config, version, every_column)
+        turns, chat = kind is DialogueLoader, kind is PromptLoader or None
+        format = self._format(agent, turns, version, chat, source.train, toolbox is not None)
+        train, test = source.split(format, trains=split, of_a_run=self.of_a_run)
+        loader = make(train if split else test, test, format, agent.max_length(), seed)
+        if source.stream and split:
+            loader.go_on_with(source.stream, source.further_rows(train, test))
+        return loader
 
-        columns = config.get("columns")
-        train, test = kind.read(self.source, columns, "the data", config.get("subset"), version)
-        if "test" in config:
-            whole, test_split = kind.read(
-                config["test"], columns, "the held-out data", None, version
+    def _loader_maker(
+        self, agent: LLMAlgorithm, kind: type[TableLoader], trains: bool
+    ) -> tuple[Callable[..., TableLoader], Toolbox | None, bool]:
+        """With the user's code. Also any tools, and whether that code reads other columns."""
+        config, files = self.config, dict[Path, str]()
+        unused = {*_OF_PROMPTS} if kind is not PromptLoader else {"assistant_only_loss"}
+        unused |= {"tools", "assistant_only_loss", "streaming"} if kind is DialogueLoader else set()
+        if "reward" in unused & config.keys():
+            raise UsageError(f"{agent.algo} learns from its data alone, and takes no reward.")
+        if unused := unused & config.keys():
+            raise UsageError(f"{min(unused)} has no meaning for {agent.algo}.")
+        overlap, toolbox = config.get("overlap", True), None
+        if config.keys() & {"tools", "environment_factory"}:
+            toolbox = Toolbox(
+                config.get("tools"), config.get("environment_factory"), overlap, files
             )
-            test = test_split or whole
-        if split and test is not None and "held_out" in config:
-            raise UsageError(f"held_out does not apply, since {test.name} is held out.")
-        if test is None and (split or "held_out" in config):
-            config["held_out"] = _count(config.get("held_out"), len(train))
-            train, test = hold_out(train, kind.prompt_column, config["held_out"], format)
-        elif test and version > 1 and (split or self.of_a_run):
-            train, test = remove_overlap(train, test, kind.prompt_column)
-        test = test or train
-        return make(train if split else test, test, format, agent.max_length(), seed)
+        if "max_turns" in config and trains and not (toolbox and kind is PromptLoader):
+            raise UsageError("max_turns has no meaning for a dataset, unless tools are called.")
+        if kind is not PromptLoader:
+            more = {"tool_schemas": toolbox.schemas} if toolbox else {}
+            return functools.partial(kind, **more), toolbox, False
+        rewards = Rewards(
+            config.get("reward"),
+            config.get("reward_weights"),
+            own=toolbox.rewards if toolbox else (),
+            overlap=overlap,
+            device=agent.device,
+            files=files,
+        )
+        parts = {"rewards": rewards, "toolbox": toolbox, "max_turns": config.get("max_turns")}
+        every_column = rewards.read_columns or bool(toolbox and toolbox.has_environment)
+        return functools.partial(PromptLoader, **parts), toolbox, every_column
 
 
 def load_task(task: object, environment: Mapping[str, Any]) -> Task:
@@ -143,7 +192,9 @@ def load_task(task: object, environment: Mapping[str, Any]) -> Task:
             raise UsageError(f"environment.{key} has no meaning for a language model.")
     key = "entrypoint" if environment.get("entrypoint") else "name"
     source = environment["entrypoint"] if key == "entrypoint" else locate(task)
-    if isinstance(source, str):
+    if isinstance(source, str) and names_suite(source):
+        is_env = True
+    elif isinstance(source, str):
         is_env = key == "entrypoint" or (names_code(source) and not Path(source).exists())
         source = locate_code(source, "environment") if is_env else source
     else:
@@ -155,15 +206,30 @@ def load_task(task: object, environment: Mapping[str, Any]) -> Task:
     if not is_env:
         refuse_unknown("option of the data", config, _READERS)
     config = {k: _READERS[k](v) if k in _READERS else v for k, v in config.items()}
-    return Task(source, config, "name" in environment, is_env, key)
+    return Task(source, config, "name" in environment, is_env, key, environment.get("instances"))
 
 
 def _plain(key: object) -> str:
     return "_".join(str(key).lower().replace("-", " ").split())
 
 
-def _reward(reward: object) -> object:
-    return locate_code(reward, "reward") if isinstance(reward, str) else reward
+def _located(what: str, given: object) -> object:
+    """Code, or for a reward also a model; one or several."""
+    items = [
+        item
+        if not isinstance(item, str | os.PathLike)
+        else locate(item)
+        if what == "reward" and not names_code(os.fspath(item)) and not str(item).endswith(".py")
+        else locate_code(os.fspath(item), what)
+        for item in named_items(given)
+    ]
+    return items[0] if len(items) == 1 and not isinstance(given, list | tuple) else items
+
+
+def _epochs(given: object) -> float:
+    if (epochs := number("epochs", given, 0, 10**6)) == 0:
+        raise UsageError("epochs must be above 0.")
+    return epochs
 
 
 def _columns(given: object) -> dict[str, str]:
@@ -194,7 +260,15 @@ def _template(given: object) -> object:
 
 
 _READERS: dict[str, Callable[[object], object]] = {
-    "reward": _reward,
+    "reward": functools.partial(_located, "reward"),
+    "reward_weights": lambda value: [number("A reward's weight", w) for w in named_items(value)],
+    "tools": functools.partial(_located, "tool"),
+    "environment_factory": functools.partial(_located, "factory"),
+    "epochs": _epochs,
+    **{
+        name: functools.partial(truth, name)
+        for name in ("overlap", "streaming", "assistant_only_loss")
+    },
     "test": locate,
     "held_out": lambda value: number("held_out", value),
     "columns": _columns,
@@ -203,11 +277,3 @@ _READERS: dict[str, Callable[[object], object]] = {
     "template": _template,
     "chat": lambda value: truth("chat", value),
 }
-
-
-def _count(held_out: float | None, rows: int) -> int:
-    if held_out is None:
-        return max(2, min(rows // 5, _MOST_HELD_OUT))
-    if 0 < held_out < 1:
-        return max(2, round(held_out * rows))
-    return integer("held_out", held_out, low=2)

@@ -10,7 +10,9 @@ function runPage(run) {
   if (!run.generation.length) return [header(run), settings];
   const family = new Family(run);
   const isLoss = ({ name }) => /(^|[^a-z])loss([^a-z]|$)/.test(name);
-  const others = run.metrics.filter((own) => !isLoss(own) && !(run.regrets && isRegret(own)));
+  const isReward = ({ name }) => name.startsWith("rewards/");
+  const isApart = (own) => isReward(own) || (run.regrets && isRegret(own));
+  const rest = run.metrics.filter((own) => !isApart(own));
   return [
     header(run),
     fitnessSection(run),
@@ -19,9 +21,10 @@ function runPage(run) {
     samplesSection(run),
     regretSection(run),
     bandsSection(run, "parts", "Parts of the fitness", run.parts),
+    bandsSection(run, "rewards", "Each reward in training", run.metrics.filter(isReward)),
     hyperparametersSection(run),
-    bandsSection(run, "losses", "Losses", run.metrics.filter(isLoss), 100),
-    bandsSection(run, "metrics", "Other measures of training", others),
+    bandsSection(run, "losses", "Losses", rest.filter(isLoss), 100),
+    bandsSection(run, "metrics", "Other measures of training", rest.filter((own) => !isLoss(own))),
     settings,
   ];
 }

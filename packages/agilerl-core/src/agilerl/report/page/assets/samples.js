@@ -22,10 +22,16 @@ function completions({ generation, member, on_line: onLine, samples }) {
   const source = `member ${member}, ${onLine ? "on the champion's line" : "the fittest"}`;
   const card = (className, title, text) =>
     element("div", { className }, note(title), element("pre", {}, text));
+  const shown = (value) =>
+    typeof value === "string" ? value : typeof value === "number" ? brief(value) : "not finite";
+  const listed = (notes) => {
+    const entries = Object.entries(notes ?? {}).map(([name, value]) => `${name} ${shown(value)}`);
+    return entries.length ? ` (${clipped(entries.join(", "), 400)})` : "";
+  };
   const bestFirst = [...samples].sort((a, b) => b.reward - a.reward);
-  const cards = bestFirst.flatMap(({ prompt, completion, reward }, i) => [
+  const cards = bestFirst.flatMap(({ prompt, completion, reward, notes }, i) => [
     prompt !== bestFirst[i - 1]?.prompt && card("sample prompt", "Prompt", prompt),
-    card("sample", `Reward ${reward === null ? "not finite" : brief(reward)}`, completion),
+    card("sample", `Reward ${shown(reward)}${listed(notes)}`, completion),
   ]);
   return [heading("h3", `Generation ${brief(generation)}`, source), ...cards.filter(Boolean)];
 }
