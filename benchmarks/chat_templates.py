@@ -1,4 +1,5 @@
-"""Compare the tokens that SFT learns with `apply_chat_template`, under real models' templates.
+"""Compare the tokens that SFT learns with `apply_chat_template`, under real models' templates,
+and read back the tool calls that those write.
 
 The templates are those that TRL ships. The tokenizer is SmolLM2's, with each template's own marks
 added as special tokens.
@@ -15,9 +16,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from agilerl_llm.compat.gyms import SFTGym
+from agilerl_llm.data.chat_template import ChatTemplate
+from agilerl_llm.data.tool_calls import CallParser
+from agilerl_llm.data.tool_template import with_tool_support
 
 MARKS = re.compile(
     r"<[|\uff5c][^<>\s]+>|<\w+\|>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]|</?assistant>"
@@ -113,6 +117,40 @@ def templated(tokenizer: Any, row: dict[str, Any], stop: int) -> list[int]:
         return []
 
 
+CALLS = [
+    [CALL],
+    [{"name": "get_weather", "arguments": {"city": "12", "days": 3, "units": ["C", "mm"]}}],
+    [{"name": "get_weather", "arguments": {"city": 'St. John\'s, "NL" (x=1)\nCanada', "on": True}}],
+    [{"name": "get_time", "arguments": {}}],
+    [CALL, {"name": "get_time", "arguments": {"hour": 1.5}}],
+]
+
+
+def read_back(tokenizer: PreTrainedTokenizerBase) -> str:
+    extended = with_tool_support(tokenizer)
+    template, properties = ChatTemplate(extended), {"get_weather": PARAMETERS["properties"]}
+    ends = list(map(template.spelling, template.ends))
+    try:
+        parser = CallParser(template, {}, ends)
+    except ValueError:
+        return "refused"
+    for calls in CALLS:
+        listed = [{"id": "abcdefghi", "type": "function", "function": call} for call in calls]
+        if not (turn := parser.written(*listed)) or calls[-1]["name"] not in turn:
+            continue  # it takes one call at a time
+        message, is_malformed = parser.parse(turn, properties)
+        if is_malformed and re.search(r"=(['\"])St. John's, \"", turn):
+            continue  # the template does not escape its own quotes
+        found = message.get("tool_calls", [])
+        if [call["function"] for call in found] != calls:
+            return f"WRONG: {turn!r} gave {found}"
+    if "tool_calls" in parser.parse("It is (x=1) in {Oslo}, or [so].", properties)[0]:
+        return "WRONG: plain text is a call"
+    return "read back" + " in the added format" * (
+        "<tool_call>" not in tokenizer.chat_template and "<tool_call>" in extended.chat_template
+    )
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer", default=sys.executable, help="a Python that has TRL")
@@ -129,6 +167,7 @@ def main() -> int:
         special = {"bos_token": "<s>", "eos_token": "</s>", "extra_special_tokens": marks}
         tokenizer.add_special_tokens(special)
         tokenizer.chat_template = TODAY.sub("'2025-01-01'", source)
+        found["calls", read_back(tokenizer)].append(file.stem)
         for name, (row, taught) in ROWS.items():
             found[name, outcome(tokenizer, row, taught)].append(file.stem)
     for (name, result), templates in sorted(found.items()):

@@ -16,7 +16,7 @@ _CALLS = (
 _THOUGHT = "<think>{{ m.reasoning_content or '' }}</think>"
 
 
-def _template(body, end="<|end|>{{ '\n' }}", cue="<|assistant|>", before=_TOOLS, after=""):
+def template(body, end="<|end|>{{ '\n' }}", cue="<|assistant|>", before=_TOOLS, after=""):
     return (
         f"{before}{{% for m in messages %}}<|{{{{ m.role }}}}|>{body}{end}{{% endfor %}}"
         f"{{% if add_generation_prompt %}}{cue}{{% else %}}{after}{{% endif %}}"
@@ -33,30 +33,30 @@ _TEXT = "{{ m.content or '' }}"
 _ANSWER = "{{ m.content.split('</think>')[-1] }}"
 _ANY_THOUGHT = f"{{% if m.reasoning_content %}}{_THOUGHT}{{% endif %}}"
 TEMPLATES = {
-    "keeps all": _template(_ANY_THOUGHT + _TEXT + _CALLS),
-    "thinks last": _template(_said(_THOUGHT) + _TEXT + _CALLS),
-    "ends the text": _template(_ANY_THOUGHT + _TEXT + _CALLS, after="</s>"),
-    "ends the last apart": _template(
+    "keeps all": template(_ANY_THOUGHT + _TEXT + _CALLS),
+    "thinks last": template(_said(_THOUGHT) + _TEXT + _CALLS),
+    "ends the text": template(_ANY_THOUGHT + _TEXT + _CALLS, after="</s>"),
+    "ends the last apart": template(
         _ANY_THOUGHT + _TEXT + _CALLS,
         end="{% if m.tool_calls %}<|call|>{% elif m.role == 'assistant' and loop.last %}<|done|>"
         "{% else %}<|end|>{% endif %}",
     ),
-    "always cues": _template(_ANY_THOUGHT + _TEXT + _CALLS, after="<|assistant|>"),
-    "has no end": _template(_ANY_THOUGHT + _TEXT + _CALLS, end=""),
-    "text only": _template("{{ m.content }}", before=""),
-    "trims": _template("{{ m.content | trim }}"),
-    "drops thinking": _template(_ANSWER),
-    "opens thinking": _template(_ANSWER, cue="<|assistant|><think>{{ '\n' }}"),
-    "closes thinking": _template(
+    "always cues": template(_ANY_THOUGHT + _TEXT + _CALLS, after="<|assistant|>"),
+    "has no end": template(_ANY_THOUGHT + _TEXT + _CALLS, end=""),
+    "text only": template("{{ m.content }}", before=""),
+    "trims": template("{{ m.content | trim }}"),
+    "drops thinking": template(_ANSWER),
+    "opens thinking": template(_ANSWER, cue="<|assistant|><think>{{ '\n' }}"),
+    "closes thinking": template(
         _said("</think>", "</think>") + _ANSWER, cue="<|assistant|></think>"
     ),
-    "has a switch": _template(_TEXT, before="{% if brief %}<|system|>Be brief.<|end|>{% endif %}"),
-    "has a channel": _template(_said("<|final|>", "<|final|>") + _TEXT),
-    "adds to text": _template(
+    "has a switch": template(_TEXT, before="{% if brief %}<|system|>Be brief.<|end|>{% endif %}"),
+    "has a channel": template(_said("<|final|>", "<|final|>") + _TEXT),
+    "adds to text": template(
         "{{ '' + m.content }}{% for c in m.tool_calls or [] %}"
         "{{ c.function.name + '(' + c.function.arguments + ')' }}{% endfor %}"
     ),
-    "writes one call": _template(
+    "writes one call": template(
         _TEXT + "{% if m.tool_calls %}{{ m.tool_calls[0].function | tojson }}{% endif %}"
     ),
     "moves the system": (

@@ -1,6 +1,6 @@
 """What each process of a launch runs, and what one process runs to compare it with.
 
-The arguments are ZeRO stages, where 0 is plain data parallelism.
+The arguments are ZeRO stages, where 0 is plain data parallelism; or the word fsdp.
 """
 
 import os
@@ -88,6 +88,59 @@ def loop(out, accelerator=None):
     return [(member.index, member.mut, member.lr, member.fitness) for member in pop]
 
 
+def divided(out, accelerator=None):
+    """Full fine-tuning, and LoRA, on a model that FSDP divides if there is an accelerator."""
+    options, results = {"accelerator": accelerator, "fsdp": bool(accelerator)}, {}
+    dealing = {"accelerator": accelerator, "data_batch_size_per_gpu": 2 if accelerator else 4}
+    for name, lora in (("GRPO", False), ("DPO", False), ("LLMPPO", {"r": 4})):
+        algorithm, own = (
+            getattr(algorithms, name),
+            {"max_output_tokens": 3, "lr": 1e-3, **CASES[name]},
+        )
+        member = algorithm(model_name="tiny", lora_config=lora, **own, **options)
+        env = (
+            language.games(**dealing)
+            if hasattr(member, "play")
+            else language.gym(algorithm, **dealing)
+        )
+        other = member.clone()
+        results[name] = [
+            one.learn(language.experience(one, env)) for one in (member, other, member)
+        ]
+
+    def train(steps, out):
+        given = {"model": "gpt2", "lora": False, "population": 2, "seed": 0, "progress": False}
+        few = {"training.evo_steps": 5, "training.eval_episodes": 3, "training.score_episodes": 3}
+        values = {"lr": (1e-3, 3e-3)}
+        return agilerl.train(
+            "SFT",
+            "rows.jsonl",
+            steps=steps,
+            out=out,
+            hyperparameters=values,
+            settings=few,
+            **given,
+            **options,
+        )
+
+    run = train(30, out)
+    history = [
+        [(m["fitness"], m["metrics"], m["mut"]) for m in row["members"]] for row in run.journal
+    ]
+    if accelerator:
+        train(20, f"{out}-resumed")
+        agilerl.resume(f"{out}-resumed", steps=30, accelerator=accelerator, progress=False)
+    held = sum(p.numel() for p in run.best.networks()["adapter"].parameters())
+    return {"updates": results, "history": history, "score": run.score}, held
+
+
+def main_of_fsdp():
+    from accelerate import Accelerator
+
+    torch.save(divided("shared", Accelerator(cpu=True)), f"found-{os.environ['RANK']}.pt")
+    torch.distributed.destroy_process_group()
+
+
 def main(stages):
     import deepspeed
     from accelerate import Accelerator, DeepSpeedPlugin
@@ -109,4 +162,7 @@ def main(stages):
 
 
 if __name__ == "__main__":
-    main(list(map(int, sys.argv[1:])))
+    if sys.argv[1:] == ["fsdp"]:
+        main_of_fsdp()
+    else:
+        main(list(map(int, sys.argv[1:])))

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import dataclasses
+import itertools
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import language
 from agilerl.algorithms import DPO, GRPO, SFT
-from agilerl_llm.model import scoring
+from agilerl_llm.model import generation, scoring
 from agilerl_llm.model.trie import Trie
 from language import FAMILIES, VOCABULARY, agent, experience, gym, shaken
 from support import assert_same
@@ -251,3 +253,47 @@ def test_bfloat16_roughly_agrees(share_prompts):
     assert half.backbone.shares_prefixes
     assert_learn_alike(half, full, batch_for(half), tolerance=0.15)
     assert {p.dtype for p in half.networks()["adapter"].parameters()} == {torch.float32}
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "lfm2"])
+@pytest.mark.parametrize("seed", range(3))
+def test_rows_that_leave_and_enter_get_what_they_would_alone(family, seed, monkeypatch):
+    rng, sampler = np.random.default_rng(seed), shaken(agent(GRPO, family)).sampler(None)
+    stems = [rng.integers(2, VOCABULARY, rng.integers(1, 12)) for _ in range(8)]
+    prompts = [stem for stem in stems for _ in range(rng.integers(1, 5))]
+    request = sampler.request(prompts, range(len(prompts)))
+    request = dataclasses.replace(request, limits=[int(stem[0]) for stem in prompts])
+    (alone,) = sampler.generator.generate([dataclasses.replace(request, share_prefixes=False)])
+    sampler.generate(prompts[:1])  # any trial of the architecture
+    monkeypatch.setattr(generation, "_ROWS", 6)
+    with work() as (_, logits):
+        (found,) = sampler.generator.generate([request])
+    assert_same(
+        [list(vars(c).values()) for c in found], [list(vars(c).values()) for c in alone], atol=1e-4
+    )
+    assert max(logits) <= 6 and sum(logits) <= sum(len(c.tokens) for c in found)
+    if family != "lfm2":  # places are filled again while others are still taken
+        assert any(1 < before < after for before, after in itertools.pairwise(logits))
+
+
+def test_gemma_2_s_cap_on_attention_applies_where_transformers_applies_it():
+    model = copy.deepcopy(language.model("gemma2"))
+    model.set_attn_implementation("eager")
+    for layer in model.model.layers:
+        layer.self_attn.attn_logit_softcapping = 0.05
+    options = {"actor_network": model, "group_size": 3}
+    tuned, plain = (shaken(agent(GRPO, share_prompts=s, **options)) for s in (True, False))
+    assert tuned.backbone.shares_prefixes
+    assert_same(rollout := tuned.get_action(gym(GRPO).reset()), plain.get_action(gym(GRPO).reset()))
+    assert_learn_alike(tuned, plain, (*rollout, REWARDS))
+
+
+def test_a_hybrid_model_computes_a_prompt_once_for_its_group_in_generation():
+    for member in (
+        agent(GRPO, "lfm2"),
+        GRPO(model_name=language.saved_multimodal(), max_output_tokens=6),
+    ):
+        member.get_action(prompts := [{"input_ids": np.arange(6, 26)}])
+        with work() as (passes, _):
+            _, (mask,) = member.get_action(prompts)
+        assert passes[0] == 20 and sum(passes[1:]) == mask.sum() - 8

@@ -40,6 +40,7 @@ from agilerl_llm.data.tools import Toolbox
 from agilerl_llm.model.generation import GenerationRequest, Generator, LogitBias
 from agilerl_llm.model.loading import AGENT_FILE, ModelSource, PathLike, locate, model_settings
 from agilerl_llm.model.lora import Lora, merge_lora
+from agilerl_llm.model.memory import pass_bytes
 from agilerl_llm.model.networks import Adapter, TrainableModule
 from agilerl_llm.model.origin import settings_to_reopen
 from agilerl_llm.model.peft import as_peft_model, is_unmerged
@@ -109,7 +110,9 @@ class LLMAlgorithm(EvolvableAlgorithm):
     gradient_checkpointing = Hyperparameter[bool | None](
         None, "If unset, where a pass would keep too much.", kind=bool
     )
-    pass_memory = Hyperparameter(2.0, "GiB for a pass's activations, or keys and values.", above=0)
+    pass_memory = Hyperparameter[float | None](
+        None, "GiB that a pass may keep. If unset, 1 on a CPU and else 2.", above=0
+    )
     reduce_memory_peak = Hyperparameter(False, "Take one prompt or completion at a time.")
     share_prompts = Hyperparameter(True, "Compute each prefix once, if the model allows.")
 
@@ -272,7 +275,7 @@ class LLMAlgorithm(EvolvableAlgorithm):
             self.adapter.lora,
             self.sampling_params(ends),
             share_prefixes=self.share_prompts,
-            cache_bytes=int(self.pass_memory * 2**30),
+            cache_bytes=pass_bytes(self.pass_memory, self.device),
             one_at_a_time=self.reduce_memory_peak,
             logit_bias=self.logit_bias(),
         )
@@ -331,7 +334,7 @@ class LLMAlgorithm(EvolvableAlgorithm):
             samples_per_row=samples_per_row,
             samples_per_pass=rows and rows * samples_per_row,
             recompute=self.gradient_checkpointing,
-            kept_bytes=int(self.pass_memory * 2**30),
+            kept_bytes=pass_bytes(self.pass_memory, self.device),
         )
 
     def minibatches(self, count: int, block: int = 1) -> Iterator[np.ndarray]:

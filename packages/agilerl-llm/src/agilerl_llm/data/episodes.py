@@ -134,7 +134,7 @@ class PromptEpisode:
         self.transcript += "".join(f"\n> {message['content']}" for message in messages) + "\n"
         # A result is data: a special token that it spells must not end or open a turn.
         inert = [m | {"content": format.chat_template.defused(m["content"])} for m in messages]
-        text = self._tools.parser(self._row).after_call(inert)
+        text = self._tools.parser(self._row).after_calls(inert)
         last = format.tokenizer.decode(completion[-1:].tolist())
         self._prompt = NextPrompt(text, format.encode.after(last, text), [])
         return self._prompt

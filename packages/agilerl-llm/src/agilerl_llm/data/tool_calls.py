@@ -2,146 +2,35 @@
 
 import ast
 import contextlib
-import copy
+import functools
 import json
-import logging
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
 
 from agilerl.plugin_api import UsageError
 from agilerl_llm.data.chat_template import CALL_ID, ChatTemplate
 from agilerl_llm.data.messages import Message, Messages, TemplateOptions
+from agilerl_llm.data.tool_template import (
+    ASKED,
+    KEYS,
+    NAME,
+    RESULT,
+    TEXTS,
+    call_of,
+    calling,
+    rendered,
+)
 from agilerl_llm.data.transcript import shared_length
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
-_log = logging.getLogger("agilerl")
-_ASKED, _RESULT, _NAME, _LISTED = "probe_question", "probe_result", "probe_tool", "probe_purpose"
-_KEYS = ("alpha_key", "omega_key")
-_TEXTS, _NUMBERS = ("first_text", "second_text"), (7351, 9173)
-_AWKWARD = 'a "quoted" word,\nand more'
-_SCHEMA = {
-    "type": "function",
-    "function": {
-        "name": _NAME,
-        "description": _LISTED,
-        "parameters": {
-            "type": "object",
-            "properties": {key: {"type": "string", "description": "A value."} for key in _KEYS},
-            "required": list(_KEYS),
-        },
-    },
-}
+Properties = Mapping[str, Mapping[str, object]]
+"""The schema of each of a tool's parameters."""
+_Reader = Callable[[str, int, Properties], tuple[object, int]]
+"""From a text and where a call's arguments begin, to those and where they end; or ValueError."""
+_NUMBERS = (7351, 9173)
+_TRIALS = ({KEYS[0]: "a b", KEYS[1]: 12}, {KEYS[0]: "one line,\nand more"})
 _END_OF_REASONING = re.compile(r"</think>|\[/THINK\]")
 _WORD = r"[\w.-]+"
-
-# What a template gets in front if it lacks a part of tool use. It is Hermes's format.
-_WRITES_CALLS = r"""
-{%- set rewritten = namespace(messages=[]) -%}
-{%- for message in messages -%}
-  {%- set turn = namespace(text=message.content or '') -%}
-  {%- for call in message.tool_calls or [] -%}
-    {%- set turn.text = turn.text ~ ('\n' if turn.text else '') ~ '<tool_call>\n'
-        ~ {'name': call.function.name, 'arguments': call.function.arguments} | tojson
-        ~ '\n</tool_call>' -%}
-  {%- endfor -%}
-  {%- if message.role == 'tool' -%}
-    {%- set text = '<tool_response>\n' ~ turn.text ~ '\n</tool_response>' -%}
-    {%- if loop.previtem is defined and loop.previtem.role == 'tool' -%}
-      {%- set text = rewritten.messages[-1].content ~ '\n' ~ text -%}
-      {%- set rewritten.messages = rewritten.messages[:-1] -%}
-    {%- endif -%}
-    {%- set message = {'role': 'user', 'content': text} -%}
-  {%- elif message.tool_calls -%}
-    {%- set message = {'role': message.role, 'content': turn.text} -%}
-  {%- endif -%}
-  {%- set rewritten.messages = rewritten.messages + [message] -%}
-{%- endfor -%}
-{%- set messages = rewritten.messages -%}
-{%- set how_to_call = '\nTo call one, write:\n<tool_call>\n'
-    ~ '{"name": NAME, "arguments": {KEY: VALUE}}\n</tool_call>' -%}
-"""
-_LISTS_TOOLS = r"""
-{%- if tools -%}
-  {%- set listing = 'You have these tools:\n'
-      ~ tools | map(attribute='function') | map('tojson') | join('\n')
-      ~ how_to_call | default('') -%}
-  {%- set messages = [{'role': messages[0].role, 'content': listing ~ '\n\n' ~ messages[0].content}]
-      + messages[1:] -%}
-  {%- set tools = none -%}
-{%- endif -%}
-"""
-
-
-def _call(arguments: Mapping[str, object], name: str = _NAME) -> Message:
-    return {"id": CALL_ID, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def _rendered(
-    template: ChatTemplate, options: TemplateOptions, *after: Message, **how: bool
-) -> str:
-    messages = template.adapt_messages([{"role": "user", "content": _ASKED}, *after])
-    return template.attempt(messages, options | {"tools": [_SCHEMA]}, **how)
-
-
-def _calling(*calls: Message) -> Message:
-    return {"role": "assistant", "content": "", "tool_calls": list(calls)}
-
-
-def with_tool_support(tokenizer: "PreTrainedTokenizerBase") -> "PreTrainedTokenizerBase":
-    """It, or a copy whose chat template also lists tools and writes calls and their results."""
-    template = ChatTemplate(tokenizer)
-    template.require()
-    result = {"role": "tool", "name": _NAME, "tool_call_id": CALL_ID, "content": _RESULT}
-    text = _rendered(template, {}, _calling(_call({_KEYS[0]: _TEXTS[0]})), result)
-    writes_calls = _TEXTS[0] in text and _RESULT in text
-    if writes_calls and _LISTED in text:
-        return tokenizer
-    if not writes_calls:
-        _log.warning(
-            "The model's chat template has no tool calls, so it gets <tool_call> tags with JSON, "
-            "which the export keeps. A model that does not know them needs SFT on some calls first."
-        )
-    extended = copy.copy(tokenizer)
-    own = tokenizer.get_chat_template(tools=[_SCHEMA])
-    extended.chat_template = (_WRITES_CALLS * (not writes_calls) + _LISTS_TOOLS).lstrip() + own
-    return extended
-
-
-def _pattern(literal: str) -> str:
-    """That text, with any white space where it has some or may have some, and any call's id."""
-    pieces = re.findall(r"\w+|[^\w\s]", literal)
-    return r"\s*".join(_WORD if piece == CALL_ID else re.escape(piece) for piece in pieces)
-
-
-def _between(text: str, *marks: object) -> list[str]:
-    """What lies before, between and after these marks. ValueError if one is not there."""
-    pieces = []
-    for mark in map(str, marks):
-        pieces.append(text[: text.index(mark)])
-        text = text[len(pieces[-1]) + len(mark) :]
-    return [*pieces, text]
-
-
-def _shared_start(one: str, other: str) -> str:
-    return one[: shared_length(one, other)]
-
-
-def _shared_end(one: str, other: str) -> str:
-    return _shared_start(one[::-1], other[::-1])[::-1]
-
-
-@dataclass(frozen=True)
-class _Values:
-    """What stands around the values of one kind, in a format that writes keys and values itself."""
-
-    before_first: str
-    after_key: str
-    before_next: str
-    after_last: str
+_CONSTANTS = {"true": True, "false": False, "null": None}
 
 
 class CallParser:
@@ -150,172 +39,200 @@ class CallParser:
     def __init__(
         self, template: ChatTemplate, options: TemplateOptions, ends: Sequence[str]
     ) -> None:
-        self._template, self._options, self._ends = template, options, ends
+        self._render, self._ends = functools.partial(rendered, template, options), ends
+        self._keys: tuple[str, str] | None = None
+        """Of the name and the arguments, if a whole call is a JSON object."""
         try:
             self._learn()
-            trials = [_call({_KEYS[0]: "a b", _KEYS[1]: 12}, "f"), _call({_KEYS[0]: _AWKWARD}, "g")]
-            for trial in trials:
-                found = self.parse(self._turn(trial), {})[0].get("tool_calls", [{}])[0]
-                if found.get("function") != trial["function"]:
-                    raise ValueError(trial)
-            self.after_call([{"role": "tool", "name": _NAME, "content": _RESULT}]).index(_RESULT)
+            for call in map(call_of, _TRIALS):
+                found = self.parse(self.written(call), {})[0].get("tool_calls", [])
+                if [one["function"] for one in found] != [call["function"]]:
+                    raise ValueError(call)
+            self.after_calls([{"role": "tool", "name": NAME, "content": RESULT}]).index(RESULT)
         except ValueError:
             raise UsageError(
                 "The tool calls that the model's chat template writes cannot be read back. Give a "
                 "tokenizer with another chat_template."
             ) from None
 
-    def _turn(self, *calls: Message) -> str:
-        """As the model would write it, up to its end token."""
-        text = _rendered(self._template, self._options, _calling(*calls)).partition(_ASKED)[2]
-        cue = _rendered(self._template, self._options, add_generation_prompt=True)
-        shared = _shared_start(text, cue.partition(_ASKED)[2])
-        text = text[len(re.sub(r"[<\[][^<>\[\]\s]*\Z", "", shared)) :]
-        last = max(text.rfind(call["function"]["name"]) for call in calls)
+    def written(self, *calls: Message) -> str:
+        """A turn as the model would write it, up to its end token."""
+        text = self._render(calling(*calls)).partition(ASKED)[2]
+        cue = _shared_start(text, self._render(add_generation_prompt=True).partition(ASKED)[2])
+        text = text[len(re.sub(r"[<\[][^<>\[\]\s]*\Z", "", cue)) :]  # not within a tag
+        last = text.rfind(calls[-1]["function"]["name"])
         return text[: min((at for e in self._ends if (at := text.find(e, last)) > 0), default=None)]
 
     def _learn(self) -> None:
-        texts, numbers = (dict(zip(_KEYS, values, strict=True)) for values in (_TEXTS, _NUMBERS))
-        turn = self._turn(_call(texts))
-        opening, rest = _between(turn, _NAME)
-        opening = _END_OF_REASONING.split(opening)[-1]
-        _, _, later = self._turn(_call(texts), _call(texts)).partition(_TEXTS[1])
-        further = _shared_end(opening, later.partition(_NAME)[0]) if _NAME in later else opening
-        if further.strip() and further != opening:  # not from the middle of a tag
-            starts = [m.start() for m in re.finditer(r"[<\[{]", opening)]
-            further = opening[
-                min(
-                    (i for i in starts if i >= len(opening) - len(further)),
-                    default=len(opening) - len(further),
-                ) :
-            ]
-        self._values: list[_Values] = []
-        self._key = None
-        as_json = re.search(r"\{\s*" + _pattern(json.dumps(texts)[1:]), rest)
-        if as_json and (named := re.search(r'\{\s*"(\w+)":\s*"\Z', opening)):
-            # The whole call is an object, whose keys a model may put in any order.
-            self._key = named[1], re.findall(r"\w+", rest[: as_json.start()])[-1]
-            opening, further = (t[: max(0, len(t) - len(named[0]))] for t in (opening, further))
-            start = r'(?=\{\s*"(?:%s|%s)")' % self._key if not opening.strip() else ""  # noqa: UP031
-            self._first, self._further = (
-                re.compile(_pattern(t) + r"\s*" + (start if t is opening else r"(?=\{)"))
-                for t in (opening, further)
-            )
-            return
-        if as_json:
-            after_name = _pattern(rest[: as_json.start()]) + r"\s*"
+        arguments = dict(zip(KEYS, TEXTS, strict=True))
+        call = call_of(arguments)
+        head, key, tail = self.written(call).partition(KEYS[0])
+        *before, after_name = head.split(NAME)  # some name the tool twice
+        opening, rest = _END_OF_REASONING.split(_last(before))[-1], after_name + key + tail
+        second = self.written(call, call).partition(TEXTS[1])[2].partition(KEYS[0])[0].split(NAME)
+        further = _shared_end(opening, second[-2]) if second[1:] else opening
+        further = further[found.start() :] if (found := re.search(r"[<\[{]", further)) else further
+
+        self._read: _Reader = _json
+        named = rf"\s*(?P<name>{_WORD})\s*"
+        if as_json := re.search(_pattern(json.dumps(arguments)), rest):
+            named += _pattern(rest[: as_json.start()]) + r"\s*"
+            if first_key := re.search(r'\{\s*"(\w+)":\s*"\Z', opening):  # a model may reorder them
+                self._keys = first_key[1], _last(re.findall(r"\w+", rest[: as_json.start()]))
+                opening, further = (text.removesuffix(first_key[0]) for text in (opening, further))
+                named = r'\s*(?=\{\s*"(?:' + "|".join(self._keys) + ')")'
+        elif after_name == "(":
+            self._read, named = _keywords, named + r"(?=\()"
+        elif after_name == "{":
+            quote = _between(tail, TEXTS[0])[0].removeprefix(":")
+            self._read, named = functools.partial(_bare_keys, quote), named + r"(?=\{)"
         else:
-            for arguments in (texts, numbers):
-                marks = [mark for pair in arguments.items() for mark in pair]
-                own = self._turn(_call(arguments)).partition(_NAME)[2]
-                first, after_key, before_next, _, after_last = _between(own, *marks)
-                twice = self._turn(_call(arguments), _call(arguments)).partition(str(marks[-1]))[2]
-                after_last = _shared_start(after_last, twice) or after_last
-                self._values.append(_Values(first, after_key, before_next, after_last))
-            bare = self._turn(_call({})).partition(_NAME)[2]
-            self._bare, after_name = _pattern(bare)[:] if bare.strip() else "", ""
-            self._escapes = _AWKWARD not in self._turn(_call({_KEYS[0]: _AWKWARD}))
-        self._first, self._further = (
-            re.compile(rf"{_pattern(text)}\s*(?P<name>{_WORD})\s*{after_name}")
-            for text in (opening, further)
-        )
+            numbered = self.written(call_of(dict(zip(KEYS, _NUMBERS, strict=True))))
+            self._read = _Tags(rest, _between(numbered, KEYS[0], str(_NUMBERS[0]))[1])
+        self._first, self._further = (re.compile(_pattern(t) + named) for t in (opening, further))
+        # Without a mark of its own, text that fails to be a call is only text.
+        self._mark = re.compile(_pattern(opening)) if opening.strip() else self._first
 
-    def parse(self, text: str, schemas: Mapping[str, Mapping[str, object]]) -> tuple[Message, bool]:
-        """The assistant's message, and whether it has a call that cannot be read.
-
-        `schemas` has each tool's properties, by which a value is known to be text.
-        """
+    def parse(self, text: str, tools: Mapping[str, Properties]) -> tuple[Message, bool]:
+        """The assistant's message, and whether it began a call that cannot be read."""
         *thoughts, text = _END_OF_REASONING.split(text)
         message: Message = {"role": "assistant", "content": text.lstrip() if thoughts else text}
         if thoughts:
-            message["reasoning_content"] = re.sub(
-                r"\A\s*[<\[]\w+[>\]]", "", "".join(thoughts)
-            ).strip()
-        calls, found = [], self._first.search(text)
-        start = found.start() if found else 0
-        try:
+            thought = re.sub(r"\A\s*[<\[]\w+[>\]]", "", "".join(thoughts))
+            message["reasoning_content"] = thought.strip()
+        calls, first = [], self._first.search(text)
+        found = first
+        with contextlib.suppress(ValueError, RecursionError):
             while found:
-                call, end = self._read(text, found, schemas)
-                calls.append({"type": "function", "function": call})
-                found = self._further.search(text, end)
-        except (ValueError, RecursionError):
-            if not calls:
-                return message, True
-        if calls:
-            message |= {"content": text[:start].strip(), "tool_calls": calls}
-        return message, False
-
-    def _read(
-        self, text: str, found: re.Match[str], schemas: Mapping[str, Mapping[str, object]]
-    ) -> tuple[Message, int]:
-        """One call, and where it ends."""
-        if self._values:
-            arguments, end = self._pairs(text, found.end(), schemas.get(found["name"], {}))
-            return {"name": found["name"], "arguments": arguments}, end
-        value, end = json.JSONDecoder(strict=False).raw_decode(text, found.end())
-        if self._key and isinstance(value, dict):
-            name, value = value.get(self._key[0]), value.get(self._key[1], {})
-        else:
-            name = found.groupdict().get("name")
-        value = json.loads(value) if isinstance(value, str) else value
-        if not isinstance(name, str) or not isinstance(value, dict):
-            raise ValueError(text)
-        return {"name": name, "arguments": value}, end
-
-    def _pairs(self, text: str, at: int, properties: Mapping[str, object]) -> tuple[Message, int]:
-        arguments: Message = {}
-        keyed = "|".join(_pattern(kind.after_key) for kind in self._values)
-        if not (
-            opened := re.compile(
-                rf"\s*{_pattern(self._values[0].before_first)}\s*(?={_WORD}\s*(?:{keyed}))"
-            ).match(text, at)
-        ):
-            closing = re.compile(rf"\s*{self._bare}").match(text, at)
-            if not closing and not re.match(r"\s*(\(\)|\{\})", text[at:]):
-                raise ValueError(text)
-            return arguments, at
-        at = opened.end()
-        while True:
-            for kind in self._values:
-                ending = _pattern(kind.after_last) or r"\Z"
-                pair = re.compile(
-                    rf"({_WORD})\s*{_pattern(kind.after_key)}(.*?)"
-                    rf"(?:(?P<more>{_pattern(kind.before_next)})\s*(?={_WORD}\s*(?:{keyed}))|{ending})",
-                    re.DOTALL,
-                ).match(text, at)
-                if pair:
+                name = found.groupdict().get("name")
+                arguments, end = self._read(text, found.end(), tools.get(name or "", {}))
+                if self._keys and isinstance(arguments, dict):
+                    name, arguments = arguments.get(self._keys[0]), arguments.get(self._keys[1], {})
+                arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+                if not isinstance(name, str) or not isinstance(arguments, dict):
                     break
-            else:
-                raise ValueError(text)
-            schema = properties.get(pair[1])
-            is_text = isinstance(schema, Mapping) and schema.get("type") == "string"
-            is_quoted = kind is self._values[0] and kind.after_key != self._values[1].after_key
-            arguments[pair[1]] = self._value(pair[2], is_text, is_quoted, kind)
-            at = pair.end()
-            if pair["more"] is None:
-                return arguments, at
+                calls.append(
+                    {"type": "function", "function": {"name": name, "arguments": arguments}}
+                )
+                found = self._further.search(text, end)
+        if first and calls:
+            return message | {"content": text[: first.start()].strip(), "tool_calls": calls}, False
+        return message, bool(self._mark.search(text))
 
-    def _value(self, text: str, is_text: bool, is_quoted: bool, kind: _Values) -> object:
-        if is_quoted:
-            with contextlib.suppress(ValueError, SyntaxError):
-                quote = kind.after_key[-1]
-                return ast.literal_eval(f"{quote}{text}{quote}") if self._escapes else text
-            return text
-        text = text.removeprefix("\n").removesuffix("\n")
-        for read in () if is_text else (json.loads, ast.literal_eval):
-            with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError):
-                return read(text.strip())
-        return text
-
-    def after_call(self, results: Messages) -> str:
+    def after_calls(self, results: Messages) -> str:
         """What follows the end token of a turn with calls: their results, and the next cue."""
-        calls = [_call({_KEYS[0]: _TEXTS[0]}, result["name"]) for result in results]
-        calls[-1] = _call({_KEYS[0]: _TEXTS[1]}, results[-1]["name"])
         ids = [str(int(CALL_ID) + i) for i in range(len(results))]
-        calls = [call | {"id": id} for call, id in zip(calls, ids, strict=True)]
-        results = [result | {"tool_call_id": id} for result, id in zip(results, ids, strict=True)]
-        how = {"add_generation_prompt": True}
-        text = _rendered(self._template, self._options, _calling(*calls), *results, **how)
-        rest = _between(text, _TEXTS[1])[1]
-        at, end = min((rest.index(end), end) for end in self._ends if end in rest)
-        return rest[at + len(end) :]
+        calls = [call_of({KEYS[0]: TEXTS[0]}, result["name"]) for result in results[:-1]]
+        calls.append(call_of({KEYS[0]: TEXTS[1]}, results[-1]["name"]))
+        calls = [call | {"id": own} for call, own in zip(calls, ids, strict=True)]
+        answers = [result | {"tool_call_id": own} for result, own in zip(results, ids, strict=True)]
+        if not (text := self._render(calling(*calls), *answers, add_generation_prompt=True)):
+            # It takes one call at a time, so that has all the results.
+            joined = results[-1] | {"content": "\n".join(result["content"] for result in results)}
+            return self.after_calls([joined]) if results[1:] else ""
+        rest, own = (whole.partition(TEXTS[1])[2] for whole in (text, self.written(*calls)))
+        rest = rest[len(re.sub(r"<[^<>\s]*\Z", "", _shared_start(rest, own))) :]
+        return next((rest.removeprefix(end) for end in self._ends if rest.startswith(end)), rest)
+
+
+def _json(text: str, at: int, properties: Properties) -> tuple[object, int]:
+    return json.JSONDecoder(strict=False).raw_decode(text, at)
+
+
+def _keywords(text: str, at: int, properties: Properties) -> tuple[object, int]:
+    """As in f(city="Oslo", days=3). Nothing is run."""
+
+    class Constants(ast.NodeTransformer):
+        def visit_Name(self, node: ast.Name) -> ast.expr:
+            return ast.Constant(_CONSTANTS[node.id]) if node.id in _CONSTANTS else node
+
+    for closing in re.compile(r"\)").finditer(text, at):
+        with contextlib.suppress(SyntaxError, TypeError, MemoryError):
+            source = text[at : closing.end()].replace("\n", "\\n")  # some leave them as they are
+            call = ast.parse(f"f{source}", mode="eval").body
+            if isinstance(call, ast.Call) and not call.args and all(k.arg for k in call.keywords):
+                values = {
+                    k.arg: ast.literal_eval(Constants().visit(k.value)) for k in call.keywords
+                }
+                return values, closing.end()
+    raise ValueError(text)
+
+
+def _bare_keys(quote: str, text: str, at: int, properties: Properties) -> tuple[object, int]:
+    """JSON with no quotes around its keys, and with `quote` around texts, which have no escapes."""
+    for closing in re.compile(r"\}").finditer(text, at):
+        pieces = text[at : closing.end()].split(quote)
+        pieces[1::2] = map(json.dumps, pieces[1::2])
+        pieces[::2] = [re.sub(rf"([{{,]\s*)({_WORD})\s*:", r'\1"\2":', p) for p in pieces[::2]]
+        with contextlib.suppress(ValueError):
+            return json.loads("".join(pieces)), closing.end()
+    raise ValueError(text)
+
+
+class _Tags:
+    """Each key and value stands between marks, as in <parameter=city>Oslo</parameter>.
+
+    `example` is what follows the name in a call with two texts.
+    """
+
+    def __init__(self, example: str, before_number: str) -> None:
+        first, before_text, between, _, last = _between(
+            example, KEYS[0], TEXTS[0], KEYS[1], TEXTS[1]
+        )
+        opening = _from_a_tag(_shared_end(first, between))
+        closing = between.removesuffix(opening)
+        self._start = re.compile(r"\s*" + _pattern(first.removesuffix(opening)))
+        self._end = re.compile(
+            r"\s*" + _pattern("".join(last.removeprefix(closing.rstrip()).split()[:1]))
+        )
+        after_key = "|".join(map(_pattern, (before_text, before_number)))
+        pair = rf"\s*{_pattern(opening)}\s*({_WORD})\s*(?:{after_key})(.*?){_pattern(closing)}"
+        self._pair, self._is_padded = re.compile(pair, re.DOTALL), before_text.endswith("\n")
+
+    def __call__(self, text: str, at: int, properties: Properties) -> tuple[object, int]:
+        arguments, start = {}, self._start.match(text, at)
+        at = start.end() if start else len(text)
+        while pair := self._pair.match(text, at):
+            key, value, at = pair[1], pair[2], pair.end()
+            arguments[key] = (
+                value.removeprefix("\n").removesuffix("\n") if self._is_padded else value
+            )
+            is_text = properties.get(key, {}).get("type") == "string"
+            for read in () if is_text else (ast.literal_eval, json.loads):
+                with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError):
+                    arguments[key] = read(value.strip())
+        if not (start and self._end.match(text, at)):
+            raise ValueError(text)
+        return arguments, at
+
+
+def _pattern(literal: str) -> str:
+    """That text, with any white space between its words and marks, and with any call's id."""
+    pieces = re.findall(r"\w+|[^\w\s]", literal)
+    return r"\s*".join(_WORD if piece == CALL_ID else re.escape(piece) for piece in pieces)
+
+
+def _between(text: str, *marks: str) -> list[str]:
+    """What lies before, between and after these marks. ValueError if one is not there."""
+    pieces = []
+    for mark in marks:
+        pieces.append(text[: text.index(mark)])
+        text = text[len(pieces[-1]) + len(mark) :]
+    return [*pieces, text]
+
+
+def _last(items: Sequence[str]) -> str:
+    *_, last = items  # ValueError if there is none
+    return last
+
+
+def _from_a_tag(text: str) -> str:
+    return text[max(text.find("<"), 0) :]
+
+
+def _shared_start(one: str, other: str) -> str:
+    return one[: shared_length(one, other)]
+
+
+def _shared_end(one: str, other: str) -> str:
+    return _shared_start(one[::-1], other[::-1])[::-1]

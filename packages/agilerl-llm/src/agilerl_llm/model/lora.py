@@ -165,7 +165,10 @@ def adapted(
         kept = torch.empty_like(x).bernoulli_(1 - dropout[0], generator=generator)
         x = x * kept / (1 - dropout[0])
     hidden = nn.functional.linear(x, down)
-    output = torch.addmm(output, hidden, up.T, alpha=scaling)
+    add = (
+        Tensor.addmm_ if type(layer) is nn.Linear else Tensor.addmm
+    )  # others may keep their output
+    output = add(output, hidden, up.T, alpha=scaling)
     if stretch is not None:
         whole = torch.addmm(forward(x), hidden, up.T, alpha=scaling) if dropout else output
         output = output.addcmul(stretch, whole if layer.bias is None else whole - layer.bias)

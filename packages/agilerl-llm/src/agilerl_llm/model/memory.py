@@ -90,3 +90,8 @@ def device_memory(device: torch.device, processes: int) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return psutil.virtual_memory().total // processes
+
+
+def pass_bytes(gibibytes: float | None, device: torch.device) -> int:
+    """For activations in training, and for keys and values in generation."""
+    return int((gibibytes or (1 if device.type == "cpu" else 2)) * 2**30)

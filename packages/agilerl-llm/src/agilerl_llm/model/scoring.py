@@ -283,8 +283,14 @@ class _TargetLogprobs(torch.autograd.Function):
         temperature: float,
     ) -> Tensor:
         # Made first, since small tensors between the chunks would keep their memory from reuse.
-        values, wanted = features.new_empty(len(features), dtype=torch.float32), ctx.needs_input_grad[0]
-        slopes, rows = torch.empty_like(features) if wanted else features, max(1, _CHUNK // vocabulary)
+        values, wanted = (
+            features.new_empty(len(features), dtype=torch.float32),
+            ctx.needs_input_grad[0],
+        )
+        slopes, rows = (
+            torch.empty_like(features) if wanted else features,
+            max(1, _CHUNK // vocabulary),
+        )
         for part in (slice(start, start + rows) for start in range(0, len(features), rows)):
             chosen = targets[part, None]
             with torch.set_grad_enabled(wanted):

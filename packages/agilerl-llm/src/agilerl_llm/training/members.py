@@ -14,7 +14,7 @@ from agilerl.protocols import Setup
 from agilerl_llm.algorithms.base import FULL_LR_SHARE, LLMAlgorithm
 from agilerl_llm.backends.backend import BACKEND_KEYWORDS, Backend
 from agilerl_llm.model.loading import base_of, dtype_for, locate, model_settings, with_quantisation
-from agilerl_llm.model.memory import LEAST_PASS, Footprint, device_memory
+from agilerl_llm.model.memory import LEAST_PASS, Footprint, device_memory, pass_bytes
 from agilerl_llm.model.origin import saved_config
 from agilerl_llm.model.peft import lora_config_of
 
@@ -141,12 +141,10 @@ def _fit(
     if members < wanted:
         choices["training"]["pop_size"] = members
         _log.warning("Memory has room for %d of %d members, so there are no more.", members, wanted)
-    left = max(room - need.total(members, 0), LEAST_PASS) / 2**30
-    if "pass_memory" in setup.defaults and left < options["pass_memory"]:
-        choices["algorithm"]["pass_memory"] = options["pass_memory"] = int(100 * left) / 100
+    left = max(room - need.total(members, 0), LEAST_PASS)
+    each_pass = pass_bytes(options.get("pass_memory"), options["device"])
+    if left < each_pass and not options.get("pass_memory"):
+        choices["algorithm"]["pass_memory"] = options["pass_memory"] = 100 * left // 2**30 / 100
         _log.info("So that the run fits in memory, pass_memory is %s GiB.", options["pass_memory"])
-    _log.info(
-        "It may need %.1f GB of %.1f.",
-        need.total(members, int(options["pass_memory"] * 2**30)) / 1e9,
-        room / 1e9,
-    )
+    total = need.total(members, min(left, each_pass))
+    _log.info("It may need %.1f GB of memory, out of %.1f.", total / 1e9, room / 1e9)

@@ -23,7 +23,7 @@ from agilerl_llm.data.rewards import Rewards
 from agilerl_llm.data.rows import Row, split_held_out
 from agilerl_llm.data.suites import names_suite
 from agilerl_llm.data.tables import Table
-from agilerl_llm.data.tool_calls import with_tool_support
+from agilerl_llm.data.tool_template import with_tool_support
 from agilerl_llm.data.tools import Toolbox
 from agilerl_llm.data.user_code import locate_code, named_items, names_code
 from agilerl_llm.model.loading import locate
