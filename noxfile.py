@@ -122,6 +122,8 @@ def abilities(session: nox.Session) -> None:
 def language(session: nox.Session) -> None:
     """Run the language examples on a real model. About an hour."""
     session.run(sys.executable, "benchmarks/language.py", *session.posargs)
+    with tempfile.TemporaryDirectory() as scratch, session.chdir(scratch):
+        session.run(sys.executable, ROOT / "examples/llm/calculator.py")
 
 
 @nox.session(python=False)
@@ -244,7 +246,7 @@ def solving(session: nox.Session) -> None:
 
 @nox.session(python=False)
 def grpo_step(session: nox.Session) -> None:
-    """Time a GRPO step against TRL, and weigh each further member. About an hour."""
+    """Time GRPO, SFT and DPO against TRL, and weigh each further member. About an hour."""
     peer = _peer(session, "trl", f"trl=={TRL}", "peft")
     session.run(sys.executable, "benchmarks/grpo_step.py", "--peer", peer, *session.posargs)
 
@@ -254,6 +256,28 @@ def trl_losses(session: nox.Session) -> None:
     """Compare the language-model losses and their gradients with TRL's. About a minute."""
     peer = _peer(session, "trl", f"trl=={TRL}", "peft")
     session.run(sys.executable, "benchmarks/trl_losses.py", "--peer", peer, *session.posargs)
+
+
+@nox.session(python=False)
+def trl_jobs(session: nox.Session) -> None:
+    """Run the same files and rewards here and in TRL, and compare a first step. Five minutes."""
+    peer = _peer(session, "trl", f"trl=={TRL}", "peft")
+    session.run(sys.executable, "benchmarks/trl_jobs.py", "--peer", peer, *session.posargs)
+
+
+@nox.session(python=False)
+def whole_runs(session: nox.Session) -> None:
+    """Train, resume and load a real model with QLoRA and with all its weights. Ten minutes."""
+    session.run(sys.executable, "benchmarks/whole_runs.py", *session.posargs)
+
+
+@nox.session(venv_backend="venv")
+def environments(session: nox.Session) -> None:
+    """Train in GEM's and OpenEnv's own environments, the latter also from a server on loopback."""
+    session.install(_torch())
+    session.install("-e", ".[gem,openenv]", "pytest", _torch())
+    local = {"GRADIO_ANALYTICS_ENABLED": "False", "FASTMCP_CHECK_FOR_UPDATES": "off"}
+    session.run("pytest", "tests/llm/test_suites.py", *session.posargs, env=local)
 
 
 @nox.session(python=False)

@@ -1,9 +1,9 @@
-"""A GRPO step against TRL's, in turns on the same cores, and what a further member costs.
+"""A step of GRPO, SFT and DPO against TRL's, in turns on the same cores, and what a further member costs.
 
     python benchmarks/grpo_step.py --peer PATH/TO/python
 
-A step generates 8 completions for each of 2 prompts, scores them and updates a LoRA adapter of
-rank 16 once, in float32. Each run is a process of its own, whose first step is reported apart.
+A GRPO step generates 8 completions for each of 2 prompts, scores them and updates a LoRA adapter of
+rank 16 once. Each run is a process of its own, whose first step is reported apart.
 
 `nox -s grpo_step` builds the peer's environment first. Run nothing else meanwhile.
 """
@@ -12,15 +12,17 @@ import argparse
 import statistics
 import sys
 
-from grpo_step_workload import MODEL, OURS, SET_UPS, WORKLOADS
+from grpo_step_workload import MODEL, OURS, SET_UPS, SUPERVISED, WORKLOADS
 from measuring import Runs, measure, span
 
 MEMBERS = 5
-SPEED_TARGET, MEMBER_TARGET = 2, 5
+SPEED_TARGETS, MEMBER_TARGET = {"short": 4, "long": 4, "sft": 2, "dpo": 2}, 5
 # Without checkpointing the peer keeps about 3.5 MB a token, too much for a whole long batch.
 USUAL_SET_UPS = {
-    "short": ["default", "batch-16", "static-8", "checkpointed-1"],
-    "long": ["default", "batch-2", "static-4", "checkpointed-1"],
+    "short": ["batch-16", "batch-16-bf16", "checkpointed-1", "checkpointed-1-bf16"],
+    "long": ["static-4", "static-4-bf16", "checkpointed-1"],
+    "sft": ["batch-1", "batch-1-bf16", "batch-8-bf16", "checkpointed-1"],
+    "dpo": ["batch-1", "batch-1-bf16", "batch-4-bf16", "checkpointed-1"],
 }
 
 
@@ -75,7 +77,7 @@ def ratio_row(workload: str, own: str, runs: dict[str, Runs]) -> list[str]:
         own,
         speed_up if same_work(runs[own], runs[fastest]) else f"{speed_up}, **unequal work**",
         fastest,
-        str(SPEED_TARGET),
+        str(SPEED_TARGETS[workload]),
         f"{peak(runs[own]) / peak(runs[fastest]):.2f}",
         f"{peak(runs[own]) / peak(runs[leanest]):.2f}",
         leanest,
@@ -84,9 +86,9 @@ def ratio_row(workload: str, own: str, runs: dict[str, Runs]) -> list[str]:
 
 def same_work(*sides: Runs) -> bool:
     """The sides draw different samples, so a few completions may end early on only one."""
-    tokens = [statistics.mean(warm(runs, "completion_tokens")) for runs in sides]
-    models = {(run["adapter_bytes"], *run["dtypes"]) for runs in sides for run in runs}
-    return len(models) == 1 and min(tokens) >= 0.95 * max(tokens)
+    tokens = [statistics.mean(warm(runs, "completion_tokens") or [0]) for runs in sides]
+    adapters = {run["adapter_bytes"] for runs in sides for run in runs}
+    return len(adapters) == 1 and min(tokens) >= 0.95 * max(tokens)
 
 
 def member_rows(model: str) -> list[list[str]]:
@@ -122,14 +124,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    names = [*WORKLOADS, "members"]
+    names = [*WORKLOADS, *SUPERVISED, "members"]
     parser.add_argument("--peer", help="an interpreter with TRL and peft; not for `members`")
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
     parser.add_argument(
         "--set-ups",
         nargs="+",
         choices=SET_UPS,
-        help="the peer's; unless given, its default and some that are fast or lean",
+        help="the peer's; unless given, some that are fast or lean",
     )
     parser.add_argument("--peer-threads", type=int, help="one for each core, unless given")
     parser.add_argument("--steps", type=int, default=3, help="in each run, after the first")
@@ -138,8 +140,8 @@ def main() -> None:
     options = parser.parse_args()
     if options.steps < 1 or options.repeats < 1:
         parser.error("--steps and --repeats must be above 0")
-    if not options.peer and set(options.workloads) & set(WORKLOADS):
-        parser.error(f"--peer is needed for {' and '.join(WORKLOADS)}")
+    if not options.peer and set(options.workloads) & set(USUAL_SET_UPS):
+        parser.error(f"--peer is needed for {', '.join(USUAL_SET_UPS)}")
 
     steps, ratios, members, failed = [], [], [], False
     for workload in options.workloads:

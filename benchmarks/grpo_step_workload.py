@@ -1,4 +1,4 @@
-"""Timed GRPO steps, here or in TRL, or the memory of our members. Prints a JSON object.
+"""Timed steps of GRPO, SFT or DPO, here or in TRL, or the memory of our members. Prints a JSON object.
 
 Each side imports its library only when it runs, so the same file runs in either's environment.
 `grpo_step.py` drives it.
@@ -36,21 +36,25 @@ class Workload:
 
 
 WORKLOADS = {"short": Workload(45, 0, 16), "long": Workload(256, 128, 128)}
+SUPERVISED = {"sft": 8, "dpo": 4}
+"""The rows in a step. Their prompts and responses each have from 16 to 192 words."""
 
 _KINDS: dict[str, dict[str, Any]] = {
     "batch": {"gradient_checkpointing": False},
     "static": {"gradient_checkpointing": False, "cache_implementation": "static"},
     "checkpointed": {},
 }
+_TYPES: dict[str, dict[str, Any]] = {"": {}, "-bf16": {"model_init_kwargs": {"dtype": "bfloat16"}}}
 SET_UPS: dict[str, dict[str, Any]] = {"default": {}} | {
-    f"{kind}-{size}": settings | {"per_device_train_batch_size": size}
+    f"{kind}-{size}{suffix}": settings | dtype | {"per_device_train_batch_size": size}
     for kind, settings in _KINDS.items()
     for size in (1, 2, 4, 8, 16)
+    for suffix, dtype in _TYPES.items()
 }
-"""The peer's. The number is the completions in one forward and backward pass."""
+"""The peer's, in float32 unless named. The number is the rows in one forward and backward pass."""
 OURS: dict[str, dict[str, Any]] = {
     "ours": {},
-    "ours-checkpointed": {"gradient_checkpointing": True},
+    "ours-float32": {"model_config": {"dtype": "float32"}},
 }
 
 
@@ -212,12 +216,21 @@ def whole_run(model: str, algorithm: str, members: int) -> dict[str, Any]:
     return {"updates": done.updates}
 
 
-def peer(model: str, workload: Workload, steps: int, overrides: dict[str, Any]) -> dict[str, Any]:
-    from datasets import Dataset
-    from transformers import TrainerCallback
-    from trl import GRPOConfig, GRPOTrainer
+_COMMON: dict[str, Any] = {
+    "learning_rate": LEARNING_RATE,
+    "model_init_kwargs": {"dtype": "float32"},
+    "bf16": False,
+    "use_cpu": True,
+    "seed": 0,
+    "save_strategy": "no",
+    "logging_strategy": "no",
+    "disable_tqdm": True,
+    "report_to": "none",
+}
 
-    record, tokenizer = Record(), load_tokenizer(model)
+
+def clock(record: Record) -> object:
+    from transformers import TrainerCallback
 
     class Clock(TrainerCallback):
         def on_train_begin(self, *_: object, **__: object) -> None:
@@ -225,6 +238,15 @@ def peer(model: str, workload: Workload, steps: int, overrides: dict[str, Any]) 
 
         def on_step_end(self, *_: object, **__: object) -> None:
             record.lap()
+
+    return Clock()
+
+
+def peer(model: str, workload: Workload, steps: int, overrides: dict[str, Any]) -> dict[str, Any]:
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    record, tokenizer = Record(), load_tokenizer(model)
 
     def rewards(completions: Any, completion_ids: list[list[int]], **_: object) -> list[float]:
         record.completion_tokens.append(sum(map(len, completion_ids)))
@@ -238,18 +260,11 @@ def peer(model: str, workload: Workload, steps: int, overrides: dict[str, Any]) 
         "loss_type": "grpo",
         "beta": 0.0,
         "temperature": 1.0,
-        "learning_rate": LEARNING_RATE,
         "max_steps": steps,
-        "model_init_kwargs": {"dtype": "float32"},
-        "bf16": False,
-        "use_cpu": True,
         "shuffle_dataset": False,
-        "seed": 0,
-        "save_strategy": "no",
-        "logging_strategy": "no",
-        "disable_tqdm": True,
-        "report_to": "none",
-    } | overrides
+        **_COMMON,
+        **overrides,
+    }
     micro_batches = PROMPTS * GROUP // settings["per_device_train_batch_size"]
     asked = questions(tokenizer, workload, PROMPTS * steps)
     with tempfile.TemporaryDirectory() as out:
@@ -258,7 +273,66 @@ def peer(model: str, workload: Workload, steps: int, overrides: dict[str, Any]) 
             rewards,
             GRPOConfig(out, gradient_accumulation_steps=micro_batches, **settings),
             Dataset.from_list([{"prompt": chat(question)} for question in asked]),
-            callbacks=[Clock()],
+            callbacks=[clock(record)],
+            peft_config=lora(),
+        )
+        trainer.train()
+    return describe(record, trainer.model) | {"version": version("trl")}
+
+
+def supervised_rows(workload: str) -> list[dict[str, object]]:
+    draw = random.Random(0)
+
+    def said(role: str) -> list[dict[str, str]]:
+        words = draw.choices(WORDS, k=round(16 * 12 ** draw.random()))
+        return [{"role": role, "content": " ".join(words)}]
+
+    columns = ("completion",) if workload == "sft" else ("chosen", "rejected")
+    return [
+        {"prompt": said("user")} | {column: said("assistant") for column in columns}
+        for _ in range(SUPERVISED[workload])
+    ]
+
+
+def our_supervised(
+    model: str, workload: str, steps: int, settings: dict[str, Any]
+) -> dict[str, Any]:
+    from agilerl import algorithms, llm_envs  # type: ignore[attr-defined]
+
+    kind, gym = (
+        (algorithms.SFT, llm_envs.SFTGym)
+        if workload == "sft"
+        else (algorithms.DPO, llm_envs.PreferenceGym)
+    )
+    size, rows, record = SUPERVISED[workload], supervised_rows(workload), Record()
+    agent = kind(
+        model_name=model, lora_config=lora(), lr=LEARNING_RATE, batch_size=size, **settings
+    )
+    env = gym(rows, rows, load_tokenizer(model), size, chat=True)
+    record.start()
+    for _ in range(steps):
+        agent.learn(env.step())
+        agent.backbone.logprob_cache.clear()  # as if the rows were new
+        record.lap()
+    return describe(record, agent.actor)
+
+
+def peer_supervised(
+    model: str, workload: str, steps: int, overrides: dict[str, Any]
+) -> dict[str, Any]:
+    """Its packing needs flash attention to keep rows apart, and so a GPU."""
+    import trl
+    from datasets import Dataset
+
+    size, record, name = SUPERVISED[workload], Record(), workload.upper()
+    settings = _COMMON | {"per_device_train_batch_size": size, "max_steps": steps} | overrides
+    settings["gradient_accumulation_steps"] = size // settings["per_device_train_batch_size"]
+    with tempfile.TemporaryDirectory() as out:
+        trainer = getattr(trl, f"{name}Trainer")(
+            model,
+            args=getattr(trl, f"{name}Config")(out, **settings),
+            train_dataset=Dataset.from_list(supervised_rows(workload)),
+            callbacks=[clock(record)],
             peft_config=lora(),
         )
         trainer.train()
@@ -286,16 +360,25 @@ def peak_bytes() -> int:
 def run(options: argparse.Namespace) -> dict[str, Any]:
     if options.workload == "members":
         return steady_memory(options.model, options.members)
+    side = options.side
+    if options.workload in SUPERVISED:
+        job = options.model, options.workload, options.steps
+        return (
+            our_supervised(*job, OURS[side])
+            if side in OURS
+            else peer_supervised(*job, SET_UPS[side])
+        )
     if options.workload not in WORKLOADS:
         return whole_run(options.model, options.workload, options.members)
     work = options.model, WORKLOADS[options.workload], options.steps
-    side = options.side
     return ours(*work, OURS[side]) if side in OURS else peer(*work, SET_UPS[side])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workload", required=True, choices=[*WORKLOADS, "members", "SFT", "GRPO"])
+    parser.add_argument(
+        "--workload", required=True, choices=[*WORKLOADS, *SUPERVISED, "members", "SFT", "GRPO"]
+    )
     parser.add_argument("--side", default="ours", choices=[*OURS, *SET_UPS])
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--members", type=int, default=1)

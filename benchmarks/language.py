@@ -15,6 +15,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
+import agilerl
 from agilerl_llm.model.trie import Trie
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "llm"
@@ -56,7 +57,7 @@ def check(name: str, seed: int, out: Path) -> bool:
     rows = example.get("further") or [{"prompt": example["opening"]}]
     base = AutoModelForCausalLM.from_pretrained(example["options"]["model"], dtype=torch.float32)
     plain = PeftModel.from_pretrained(base, out / "best" / "adapter")
-    error = logit_error(run.best, plain, rows[:8])
+    error = logit_error(agilerl.load(out, model_config={"dtype": "float32"}), plain, rows[:8])
     mutations = [m["mut"] for row in run.journal for m in row["members"] if m["mut"]]
     print(
         f"{name}, seed {seed}: {example['errors']:.1f} standard errors; score {run.score:.3f}; "

@@ -61,7 +61,8 @@ def tiny_budget(automatic=False):
             steps, small = _STEPS, _ENVIRONMENT_RUN | ({} if automatic else _IN_PROCESS)
         if options.get("instances") or not all(isinstance(given, str) for given in arguments):
             small = {key: value for key, value in small.items() if key != "environment.num_envs"}
-        return train(*arguments, **options | {"steps": steps}, settings=(settings or {}) | small)
+        budget = {"steps": steps} | ({"epochs": None} if "epochs" in options else {})
+        return train(*arguments, **options | budget, settings=(settings or {}) | small)
 
     with mock.patch.multiple(
         agilerl,

@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 
 import agilerl
+import chats
 import language
 from agilerl.cli import listings
 from agilerl.plugins.registry import registry
@@ -76,6 +77,18 @@ def test_a_language_example_runs(name, monkeypatch, capsys):
     with tiny_budget():
         runpy.run_path(str(ROOT / f"examples/llm/{name}.py"), run_name="__main__")
     assert "standard error" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_calculator_example_runs(monkeypatch, capsys):
+    words = chats.tokenizer("text only")
+    chats.model(words).save_pretrained(REAL_MODEL)
+    words.save_pretrained(REAL_MODEL)
+    monkeypatch.syspath_prepend(ROOT / "examples/llm")
+    monkeypatch.setattr(sys, "argv", ["calculator"])
+    with tiny_budget():
+        runpy.run_path(str(ROOT / "examples/llm/calculator.py"), run_name="__main__")
+    assert "under transformers" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", [entry.name for _, entry in registry().entries("algorithm")])

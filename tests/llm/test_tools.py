@@ -116,7 +116,7 @@ def caller(tmp_path_factory):
     """A folder with a tiny model that has learned to call `up`, and to repeat its result."""
     folder, words = tmp_path_factory.mktemp("caller"), copy.copy(tokenizer("keeps all"))
     words.chat_template = words.chat_template.replace(
-        "tools | tojson", "tools[0].function.description"
+        "tools | tojson", "tools[0].function.name, tools[0].function.description"
     )
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
     config = transformers.LlamaConfig(
@@ -204,13 +204,16 @@ def test_an_object_s_methods_are_tools_and_it_gives_a_reward(caller):
 def test_a_run_with_tools_resumes_exactly_and_its_champion_calls_them(caller):
     def train(steps):
         rows = [{"prompt": [user(str(n))]} for n in range(4)]
-        values = {"max_output_tokens": 20, "group_size": 4, "temperature": 2.0}
+        values = {"max_output_tokens": 20, "group_size": 4, "temperature": 1.5, "batch_size": 8}
         options = {"test": rows, "population": 1, "seed": 0, "settings": {"training.evo_steps": 4}}
         return rows, agilerl.train(
             "GRPO", rows, model=caller, steps=steps, hyperparameters=values, **options, **code
         )
 
-    code = {"tools": [up], "reward": right, "progress": False}
+    def short(completion_ids):
+        return [-len(ids) for ids in completion_ids]
+
+    code = {"tools": [up], "reward": [right, short], "progress": False}
     (rows, part), (_, whole) = train(4), train(8)
     resumed = agilerl.resume(part.out, steps=8, task=rows, test=rows, **code)
     assert whole.updates and whole.journal[0]["members"][0]["metrics"]["tool_calls"] > 0
