@@ -1,4 +1,4 @@
-"""A step of GRPO, SFT and DPO against TRL's, in turns on the same cores, and what a further member costs.
+"""Steps of GRPO, SFT and DPO against TRL's, in turns on the same cores, and a member's memory.
 
     python benchmarks/grpo_step.py --peer PATH/TO/python
 

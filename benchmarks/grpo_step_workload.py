@@ -1,4 +1,4 @@
-"""Timed steps of GRPO, SFT or DPO, here or in TRL, or the memory of our members. Prints a JSON object.
+"""Timed steps of GRPO, SFT or DPO, here or in TRL, or our members' memory. Prints JSON.
 
 Each side imports its library only when it runs, so the same file runs in either's environment.
 `grpo_step.py` drives it.
