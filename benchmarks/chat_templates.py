@@ -20,6 +20,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from agilerl_llm.compat.gyms import SFTGym
 from agilerl_llm.data.chat_template import ChatTemplate
+from agilerl_llm.data.messages import Message
 from agilerl_llm.data.tool_calls import CallParser
 from agilerl_llm.data.tool_template import with_tool_support
 
@@ -117,7 +118,7 @@ def templated(tokenizer: Any, row: dict[str, Any], stop: int) -> list[int]:
         return []
 
 
-CALLS = [
+CALLS: list[list[Message]] = [
     [CALL],
     [{"name": "get_weather", "arguments": {"city": "12", "days": 3, "units": ["C", "mm"]}}],
     [{"name": "get_weather", "arguments": {"city": 'St. John\'s, "NL" (x=1)\nCanada', "on": True}}],
@@ -128,7 +129,7 @@ CALLS = [
 
 def read_back(tokenizer: PreTrainedTokenizerBase) -> str:
     extended = with_tool_support(tokenizer)
-    template, properties = ChatTemplate(extended), {"get_weather": PARAMETERS["properties"]}
+    template, properties = ChatTemplate(extended), {"get_weather": {"city": {"type": "string"}}}
     ends = list(map(template.spelling, template.ends))
     try:
         parser = CallParser(template, {}, ends)

@@ -297,7 +297,7 @@ def supervised_rows(workload: str) -> list[dict[str, object]]:
 def our_supervised(
     model: str, workload: str, steps: int, settings: dict[str, Any]
 ) -> dict[str, Any]:
-    from agilerl import algorithms, llm_envs  # type: ignore[attr-defined]
+    from agilerl import algorithms, llm_envs
 
     kind, gym = (
         (algorithms.SFT, llm_envs.SFTGym)

@@ -518,7 +518,8 @@ def evaluate_agents(
         rollouts = collect_rollouts(requests, env, agents[0].ranks)
         for returns, trajectories in zip(scores, rollouts, strict=True):
             returns += [
-                Score(sum(t.rewards), t.judgement and t.judgement.parts) for t in trajectories
+                Score(sum(t.rewards), t.judgement.parts if t.judgement else None)
+                for t in trajectories
             ]
     return scores
 

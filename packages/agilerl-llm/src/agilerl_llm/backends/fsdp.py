@@ -8,11 +8,13 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor, distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 
 from agilerl.plugin_api import Shard, UsageError
 from agilerl.protocols import State
@@ -53,28 +55,32 @@ class FSDPShards(Shards):
         policy = MixedPrecisionPolicy(reduce_dtype=torch.float32, cast_forward_inputs=False)
         shard = functools.partial(fully_shard, mesh=mesh, mp_policy=policy)
         model.requires_grad_(trains)
-        self._layers = [shard(layer, reshard_after_forward=True) for layer in layers]
+        self._layers: list[nn.Module] = []
+        for layer in layers:
+            shard(layer, reshard_after_forward=True)
+            self._layers.append(layer)
         if not self._layers:
             raise UsageError("FSDP finds no layers to divide in this model.")
-        self._root = shard(_Root(model), reshard_after_forward=False)
+        self._root = _Root(model)
+        self._reshard = shard(self._root, reshard_after_forward=False).reshard
         self._slots = dict(model.named_parameters()) if trains else {}
-        self.base = {name: p.detach().to_local().clone() for name, p in self._slots.items()}
+        self.base = {name: _local(p.detach()).clone() for name, p in self._slots.items()}
 
     @contextlib.contextmanager
     def using(self, lora: Lora | None) -> Iterator[None]:
         own = lora.replaced if lora and lora.replaced else self.base
         with torch.no_grad():
             for name, slot in self._slots.items():
-                slot.to_local().copy_(own[name])
+                _local(slot).copy_(own[name])
         self._root()
         try:
             yield
             for name, slot in self._slots.items():
                 if slot.grad is not None:  # FSDP has taken the mean over the processes
-                    gradient, before = self._count * slot.grad.to_local().float(), own[name].grad
+                    gradient, before = self._count * _local(slot.grad).float(), own[name].grad
                     own[name].grad = gradient if before is None else before.add_(gradient)
         finally:
-            self._root.reshard()
+            self._reshard()
             for slot in self._slots.values():
                 slot.grad = None
 
@@ -109,6 +115,10 @@ class FSDPShards(Shards):
             return given[distributed.get_rank() * rows :][:rows].to(self._device, copy=True)
 
         return _map_replaced(state, take)
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return cast(DTensor, tensor).to_local()
 
 
 def _map_replaced(state: State, change: Callable[..., object]) -> State:

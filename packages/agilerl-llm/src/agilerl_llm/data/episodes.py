@@ -23,8 +23,10 @@ Outcome = tuple[float, NextPrompt | None]
 class Episode(Protocol):
     transcript: str
     """All that came after the prompt, as text."""
-    counts: Mapping[str, int]
-    """Of what happened in it, for the journal."""
+
+    @property
+    def counts(self) -> Mapping[str, int]:
+        """Of what happened in it, for the journal."""
 
     def reset(self, seed: int) -> Pending[Prompt]:
         """The seed is its group's. An episode whose row is a seed needs no other."""

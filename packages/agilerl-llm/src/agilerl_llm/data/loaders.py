@@ -256,7 +256,8 @@ class PromptLoader(TableLoader):
         toolbox: Toolbox | None = None,
         max_turns: int | None = None,
     ) -> None:
-        self.rewards, self._tools = rewards, toolbox and ToolUse(toolbox, format, max_turns)
+        self.rewards = rewards
+        self._tools = ToolUse(toolbox, format, max_turns) if toolbox else None
         options = (max_context_length, seed, columns, min_completion_length)
         schemas = toolbox.schemas if toolbox else ()
         super().__init__(train_dataset, test_dataset, format, *options, tool_schemas=schemas)

@@ -27,7 +27,10 @@ Properties = Mapping[str, Mapping[str, object]]
 _Reader = Callable[[str, int, Properties], tuple[object, int]]
 """From a text and where a call's arguments begin, to those and where they end; or ValueError."""
 _NUMBERS = (7351, 9173)
-_TRIALS = ({KEYS[0]: "a b", KEYS[1]: 12}, {KEYS[0]: "one line,\nand more"})
+_TRIALS: Sequence[Mapping[str, object]] = (
+    {KEYS[0]: "a b", KEYS[1]: 12},
+    {KEYS[0]: "one line,\nand more"},
+)
 _END_OF_REASONING = re.compile(r"</think>|\[/THINK\]")
 _WORD = r"[\w.-]+"
 _CONSTANTS = {"true": True, "false": False, "null": None}

@@ -1,5 +1,6 @@
 """The functions that a model may call, and objects whose methods those are."""
 
+import asyncio
 import contextlib
 import functools
 import inspect
@@ -8,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Protocol, cast
 
 from transformers.utils import get_json_schema
 
@@ -17,6 +19,13 @@ from agilerl_llm.data.messages import Message
 from agilerl_llm.data.user_code import brief, describe_error, import_code, name_of, named_items
 
 _NO_TOOLS = ("reset", "get_reward", "close")
+
+
+class _Environment(Protocol):
+    """What we call of one. It need not have `get_reward`."""
+
+    reset: Callable[..., object]
+    get_reward: Callable[[], Any]
 
 
 @dataclass(frozen=True)
@@ -70,7 +79,7 @@ class Toolbox:
         if "reset" not in names:
             raise UsageError(f"environment_factory gave {brief(environment)}, which has no reset.")
         if "get_reward" in names:
-            self.rewards.append(_own_reward(type(environment)))
+            self.rewards.append(_own_reward(cast(_Environment, environment)))
         return [getattr(environment, n) for n in names if n[0] != "_" and n not in _NO_TOOLS]
 
     @contextlib.contextmanager
@@ -90,7 +99,7 @@ class Toolbox:
         self, environment: object, columns: Mapping[str, object], where: str, seed: int
     ) -> Pending[str]:
         """What it adds to the prompt."""
-        reset = environment.reset  # type: ignore[attr-defined]
+        reset = cast(_Environment, environment).reset
         parameters = inspect.signature(reset).parameters
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             columns = {key: value for key, value in columns.items() if key in parameters}
@@ -141,15 +150,15 @@ class Toolbox:
                 Caller("close")(close).result()
 
 
-def _own_reward(kind: type) -> Callable[..., object]:
-    def each(environments: Sequence[object]) -> list[object]:
-        return [environment.get_reward() for environment in environments]  # type: ignore[attr-defined]
+def _own_reward(first: _Environment) -> Callable[..., object]:
+    def each(environments: Sequence[_Environment]) -> list[object]:
+        return [environment.get_reward() for environment in environments]
 
-    async def awaited(environments: Sequence[object]) -> list[object]:
-        return [await reward for reward in each(environments)]  # type: ignore[misc]
+    async def awaited(environments: Sequence[_Environment]) -> list[object]:
+        return await asyncio.gather(*(environment.get_reward() for environment in environments))
 
-    function = awaited if inspect.iscoroutinefunction(kind.get_reward) else each  # type: ignore[attr-defined]
-    function.__name__ = kind.__name__
+    function = awaited if inspect.iscoroutinefunction(first.get_reward) else each
+    function.__name__ = type(first).__name__
     return function
 
 

@@ -148,7 +148,7 @@ class _Run:
         if bias := self.request.logit_bias:
             logits = logits + bias(features)
         tokens, goes_on = self._decoding.extend(self.tensor(rows), logits)
-        live, ended = goes_on.cpu().numpy(), {}
+        live, ended = goes_on.cpu().numpy(), dict[int, Completion]()
         for row in rows[~live].tolist():
             ended |= dict.fromkeys(self._twins.get(row, [row]), self._decoding.completion(row))
         self._found.update(ended)

@@ -171,8 +171,12 @@ def adapted(
     output = add(output, hidden, up.T, alpha=scaling)
     if stretch is not None:
         whole = torch.addmm(forward(x), hidden, up.T, alpha=scaling) if dropout else output
-        output = output.addcmul(stretch, whole if layer.bias is None else whole - layer.bias)
+        output = output.addcmul(stretch, _without_bias(layer, whole))
     return output.unflatten(0, given.shape[:-1])
+
+
+def _without_bias(layer: nn.Module, output: Tensor) -> Tensor:
+    return output - layer.bias if isinstance(layer.bias, Tensor) else output
 
 
 def weight_of(layer: nn.Module) -> Tensor:
@@ -186,8 +190,7 @@ def changed_lengths(
     layer: nn.Module, squares: Tensor, down: Tensor, up: Tensor, scaling: float
 ) -> Tensor:
     """Of the rows of W + scaling * up @ down, without forming it. `squares` are those of W's."""
-    projected = layer(down).float()  # [rank, outputs]
-    projected = projected if layer.bias is None else projected - layer.bias
+    projected = _without_bias(layer, layer(down).float())  # [rank, outputs]
     up, down = scaling * up.float(), down.float()
     return (
         (squares + ((2 * projected.T + up @ (down @ down.T)) * up).sum(1)).clamp(min=1e-12).sqrt()

@@ -1,6 +1,7 @@
 """What a run will need of one process's memory, worked out before any weight is loaded."""
 
 import contextlib
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
@@ -52,15 +53,21 @@ class Footprint:
                 return None
             dtype, remote = dtype_for(config, settings, device), settings.get("trust_remote_code")
             method = settings.get(QUANTISATION) or getattr(config, QUANTISATION, None) or {}
-            method = method if isinstance(method, Mapping) else method.to_dict()  # type: ignore[union-attr]
+            method = (
+                method
+                if isinstance(method, Mapping)
+                else vars(method) | {key: getattr(method, key, None) for key in _BITS}
+            )
             with contextlib.suppress(ValueError), torch.device("meta"):
                 make = transformers.AutoModelForCausalLM.from_config
                 model = make(config, dtype=dtype, trust_remote_code=bool(remote))
             if isinstance(model, str):
                 return None
             bits = next((b for key, b in _BITS.items() if method.get(key)), method.get("bits"))
-        else:
+        elif hasattr(model, "get_decoder"):
             bits = None
+        else:
+            return None
         head = model.get_output_embeddings()
         linear = [m.weight for m in model.modules() if isinstance(m, LINEAR) and m is not head]
         weights = sum(p.nbytes for p in model.parameters())
@@ -89,7 +96,9 @@ def device_memory(device: torch.device, processes: int) -> int:
     """The whole of it and not what is free now, so that one machine always makes one plan."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return psutil.virtual_memory().total // processes
+    return psutil.virtual_memory().total // min(
+        processes, int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    )
 
 
 def pass_bytes(gibibytes: float | None, device: torch.device) -> int:

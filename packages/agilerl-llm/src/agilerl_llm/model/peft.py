@@ -123,7 +123,7 @@ def trained_size(model: PreTrainedModel, config: peft.LoraConfig) -> int:
 
 
 def _parameters_to_save(model: PreTrainedModel, endings: Sequence[str]) -> dict[str, Tensor]:
-    found = {}
+    found: dict[str, Tensor] = {}
     for ending in endings:
         modules = {n: m for n, m in model.named_modules() if f".{n}".endswith(f".{ending}")}
         own = {k: p for n, m in modules.items() for k, p in m.named_parameters(prefix=n)}
@@ -200,7 +200,7 @@ def take_lora(
         lora = lora.with_magnitudes(
             {n: m.lora_magnitude_vector[active[0]].weight for n, m in active_layers.items()}
         )
-    replaced = {}
+    replaced: dict[str, Tensor] = {}
     for name, saved in list(model.named_modules()):
         if isinstance(saved, ModulesToSaveWrapper):
             if active[0] in saved.modules_to_save:

@@ -1,5 +1,6 @@
 """A run's first members, fitted to the memory that there is."""
 
+import contextlib
 import dataclasses
 import logging
 import os
@@ -7,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import yaml
 from peft import LoraConfig
 
 from agilerl.plugin_api import RLParameter, UsageError, number, range_state, truth
@@ -21,82 +23,72 @@ from agilerl_llm.model.peft import lora_config_of
 _log = logging.getLogger("agilerl")
 Choices = dict[str, dict[str, object]]
 """Entries of a manifest, by section."""
-_KEYWORDS = ("model", "tokenizer", "model_config", *BACKEND_KEYWORDS)
-"""Under `network`. But for `lora`, `quantization` and `memory`, the rest is the adapter's."""
+_KEYWORDS = ("tokenizer", "model_config", *BACKEND_KEYWORDS)
+_OF_A_RUN = ("model", "lora", "quantization", "memory")
+"""Both are under `network`, where the rest describes the adapter."""
 
 
 def make_members(setup: Setup) -> tuple[list[LLMAlgorithm], Choices]:
-    training, options = setup.manifest["training"], dict(setup.agent_options)
-    network = options["net_config"] = dict(options.get("net_config") or {})
-    options |= {name: network.pop(name) for name in _KEYWORDS if name in network}
-    lora, bits, memory = (network.pop(name, None) for name in ("lora", "quantization", "memory"))
-    if (model := options.pop("model", None)) is not None:
-        if "actor_network" in options:
-            raise UsageError("Give model or actor_network, not both.")
-        options["actor_network"] = model
-    elif "actor_network" not in options:
-        raise UsageError(f"{setup.algorithm.algo} needs a model: model=... or --model NAME.")
-    options["share_prompts"] &= training["engine"] != "plain"
-    if isinstance(lora, Mapping | LoraConfig):
-        options["lora_config"] = lora
-    elif lora is not None and not truth("lora", lora):
-        options["lora_config"] = False
-    named = {"model": model, "tokenizer": options.get("tokenizer")}
-    choices: Choices = {
-        "network": {k: locate(v) for k, v in named.items() if isinstance(v, str)},
-        **{section: {} for section in ("algorithm", "mutation", "training")},
-    }
-
+    options, own = _constructor_options(setup)
+    choices: Choices = {name: {} for name in ("network", "algorithm", "mutation", "training")}
+    named = {"model": own.get("model"), "tokenizer": options.get("tokenizer")}
+    choices["network"] = {k: locate(v) for k, v in named.items() if isinstance(v, str)}
     backend = Backend(options.get("accelerator"), False, None, False, options.get("fsdp", False))
-    is_auto = training["device"] == "auto" and options["device"].type != "cpu"
+    is_auto = setup.manifest["training"]["device"] == "auto" and options["device"].type != "cpu"
     device = backend.choose_device("auto" if is_auto else options["device"], None, quiet=False)
     options["device"] = device = torch.device(device)
-    source, settings = options["actor_network"], model_settings(options.get("model_config"))
-    base, base_settings, is_full = source, settings, False
-    if isinstance(source, str | os.PathLike):
-        base, base_settings, is_full = base_of(os.fspath(source), settings)
-        base_settings = _with_dtype(setup, base, backend.with_precision(base_settings), device)
-        settings |= {"dtype": base_settings["dtype"]}
+
+    base, settings, is_full = options["actor_network"], dict[str, object](), False
+    if isinstance(base, str | os.PathLike):
+        given = model_settings(options.get("model_config"))
+        base, settings, is_full = base_of(os.fspath(base), given)
+        dtype = {"dtype": _dtype(setup, base, backend.with_precision(settings), device)}
+        given, settings = given | dtype, settings | dtype
         if device.type == "cpu" and "model_config" not in setup.manifest["objects"]:
-            choices["network"]["model_config"] = dict(
-                settings
-            )  # or a resume elsewhere would differ
-        if bits is not None:
-            settings, base_settings = (
-                with_quantisation(s, bits) for s in (settings, base_settings)
-            )
-        options["model_config"] = settings
-    elif bits is not None:
+            choices["network"]["model_config"] = given  # for a resume on another processor
+        if "quantization" in own:
+            given, settings = (with_quantisation(s, own["quantization"]) for s in (given, settings))
+        options["model_config"] = given
+    elif "quantization" in own:
         raise UsageError("quantization applies to a model that is loaded by name.")
 
-    is_full |= options.get("lora_config") is False
-    if is_full:
+    if is_full := is_full or options.get("lora_config") is False:
         _lower_lr(setup, options, choices)
-    shape = {k: v for k, v in network.items() if k not in ("min_rank", "max_rank")}
+    shape = {k: v for k, v in options["net_config"].items() if k not in ("min_rank", "max_rank")}
     adapter = None if is_full else lora_config_of(shape or options.get("lora_config"))
-    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if backend.ranks.count > 1 else 1
-    room = (
-        device_memory(device, processes)
-        if memory is None
-        else int(1e9 * number("memory", memory, 0.001))
-    )
-    is_known = isinstance(base, str) or hasattr(base, "get_decoder")
-    if (
-        setup.share
-        and is_known
-        and (need := Footprint.of(base, base_settings, adapter, device, backend.parts))
-    ):
+    room = device_memory(device, backend.ranks.count)
+    room = int(1e9 * number("memory", own["memory"], 0.001)) if "memory" in own else room
+    if setup.share and (need := Footprint.of(base, settings, adapter, device, backend.parts)):
         _fit(setup, need, room, is_full, options, choices)
     return setup.algorithm.population(setup.size, seed=setup.seed, **options), choices
 
 
-def _with_dtype(
-    setup: Setup, base: str, settings: Mapping[str, object], device: torch.device
-) -> dict[str, object]:
+def _constructor_options(setup: Setup) -> tuple[dict[str, Any], dict[str, object]]:
+    """And the run's own options from under `network`."""
+    options = dict(setup.agent_options)
+    network = options["net_config"] = dict(options.get("net_config") or {})
+    options |= {name: network.pop(name) for name in _KEYWORDS if name in network}
+    own = {name: value for name in _OF_A_RUN if (value := network.pop(name, None)) is not None}
+    if "model" in own and "actor_network" in options:
+        raise UsageError("Give model or actor_network, not both.")
+    if options.setdefault("actor_network", own.get("model")) is None:
+        raise UsageError(f"{setup.algorithm.algo} needs a model: model=... or --model NAME.")
+    options["share_prompts"] &= setup.manifest["training"]["engine"] != "plain"
+    if isinstance(lora := own.get("lora", True), str):
+        with contextlib.suppress(yaml.YAMLError):
+            lora = yaml.safe_load(lora)
+    if isinstance(lora, Mapping | LoraConfig):
+        options["lora_config"] = lora
+    elif not truth("lora", lora):
+        options["lora_config"] = False
+    return options, own
+
+
+def _dtype(setup: Setup, base: str, settings: Mapping[str, object], device: torch.device) -> str:
     if setup.manifest["format"] == 1 and device.type == "cpu":  # as it was then
         settings = {"dtype": "float32", **settings}
     dtype = dtype_for(saved_config(base, settings, offline=False), settings, device)
-    return {**settings, "dtype": str(dtype).removeprefix("torch.")}
+    return str(dtype).removeprefix("torch.")
 
 
 def _lower_lr(setup: Setup, options: dict[str, Any], choices: Choices) -> None:

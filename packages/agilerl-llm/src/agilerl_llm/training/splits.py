@@ -43,7 +43,7 @@ class TableSource:
             if not kind.streams or config.get("streaming") is False:
                 raise UsageError("This data is a stream, but here all of it has to be in memory.")
             self.stream, test = open_streams(source, config.get("subset"), "the data")
-            self.train, self.test = self._first(self.stream), test and self._first(test)
+            self.train, self.test = self._first(self.stream), self._first(test) if test else None
         if is_streamed(test_source := config.get("test")):
             whole, part = open_streams(test_source, None, "the held-out data")
             self.test = self._first(part or whole)

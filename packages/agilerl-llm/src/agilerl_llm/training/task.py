@@ -170,8 +170,8 @@ class Task:
         if "max_turns" in config and trains and not (toolbox and kind is PromptLoader):
             raise UsageError("max_turns has no meaning for a dataset, unless tools are called.")
         if kind is not PromptLoader:
-            more = {"tool_schemas": toolbox.schemas} if toolbox else {}
-            return functools.partial(kind, **more), toolbox, False
+            listing = functools.partial(kind, tool_schemas=toolbox.schemas) if toolbox else kind
+            return listing, toolbox, False
         rewards = Rewards(
             config.get("reward"),
             config.get("reward_weights"),
@@ -180,9 +180,11 @@ class Task:
             device=agent.device,
             files=files,
         )
-        parts = {"rewards": rewards, "toolbox": toolbox, "max_turns": config.get("max_turns")}
+        make = functools.partial(
+            PromptLoader, rewards=rewards, toolbox=toolbox, max_turns=config.get("max_turns")
+        )
         every_column = rewards.read_columns or bool(toolbox and toolbox.has_environment)
-        return functools.partial(PromptLoader, **parts), toolbox, every_column
+        return make, toolbox, every_column
 
 
 def load_task(task: object, environment: Mapping[str, Any]) -> Task:
@@ -215,14 +217,15 @@ def _plain(key: object) -> str:
 
 def _located(what: str, given: object) -> object:
     """Code, or for a reward also a model; one or several."""
-    items = [
-        item
-        if not isinstance(item, str | os.PathLike)
-        else locate(item)
-        if what == "reward" and not names_code(os.fspath(item)) and not str(item).endswith(".py")
-        else locate_code(os.fspath(item), what)
-        for item in named_items(given)
-    ]
+
+    def located(item: object) -> object:
+        if not isinstance(item, str | os.PathLike):
+            return item
+        name = os.fspath(item)
+        is_model = what == "reward" and not names_code(name) and not name.endswith(".py")
+        return locate(name) if is_model else locate_code(name, what)
+
+    items = list(map(located, named_items(given)))
     return items[0] if len(items) == 1 and not isinstance(given, list | tuple) else items
 
 
