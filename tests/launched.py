@@ -92,12 +92,13 @@ def divided(out, accelerator=None):
     """Full fine-tuning, and LoRA, on a model that FSDP divides if there is an accelerator."""
     options, results = {"accelerator": accelerator, "fsdp": bool(accelerator)}, {}
     dealing = {"accelerator": accelerator, "data_batch_size_per_gpu": 2 if accelerator else 4}
-    for name, lora in (("GRPO", False), ("DPO", False), ("LLMPPO", {"r": 4})):
+    for name, lora in (("GRPO", False), ("DPO", False), ("LLMPPO", None)):
         algorithm, own = (
             getattr(algorithms, name),
             {"max_output_tokens": 3, "lr": 1e-3, **CASES[name]},
         )
-        member = algorithm(model_name="tiny", lora_config=lora, **own, **options)
+        model = "tiny" if lora is False else "start/adapter"
+        member = algorithm(model_name=model, lora_config=lora, **own, **options)
         env = (
             language.games(**dealing)
             if hasattr(member, "play")

@@ -10,12 +10,13 @@ import torch
 import agilerl
 import language
 import launched
+from agilerl.algorithms import SFT
 from agilerl.runs.folder import RunFolder
 from support import assert_close, assert_same, launch
 
 
 def test_two_processes_do_what_one_does_and_resume_exactly():
-    language.saved_model()
+    language.shaken(SFT(model_name=language.saved_model())).save_checkpoint("start")
     language.saved_model("gpt2", "gpt2")
     Path("rows.jsonl").write_text("\n".join(map(json.dumps, language.rows())))
     with ThreadPoolExecutor(1) as pool:

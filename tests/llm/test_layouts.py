@@ -120,6 +120,8 @@ def test_a_layout_is_the_same_from_every_file():
     [
         ([{"words": "a"}], {}, "no column 'prompt'.*prompt and completion; messages;.*text"),
         ([{"text": "a"}, {"text": None}], {}, "no value for 'text' in row 2"),
+        ([{"text": "a", "summary": "b"}], {"columns": "target=summary"}, "no column 'prompt'"),
+        ([{"messages": [user("a"), assistant("b")], "images": ["a.png"]}], {}, "has images"),
         ([{"text": "a"}], {"chat": True}, "learned as it is"),
         ([{"instruction": "a", "output": "b", "history": [1]}], {}, "row 1.*pairs of texts"),
     ],
@@ -127,3 +129,15 @@ def test_a_layout_is_the_same_from_every_file():
 def test_what_fits_no_layout_is_named(rows, config, message):
     with pytest.raises(ValueError, match=message):
         taught(SFT, rows, **config)
+
+
+def test_two_answers_that_begin_alike_do_not_hide_their_question():
+    with pytest.raises(ValueError, match="no column 'prompt'"):
+        taught(DPO, {"question": "2+3?", "chosen": "the sum is 5", "rejected": "the sum is 4"})
+
+
+def test_a_history_may_be_messages():
+    row = {"instruction": "c", "output": "d"}
+    assert taught(SFT, row | {"history": [user("a"), assistant("b")]}) == taught(
+        SFT, row | {"history": [["a", "b"]]}
+    )

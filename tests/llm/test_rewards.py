@@ -35,7 +35,8 @@ def play(reward, rows=ROWS[:4], group=3, **config):
     member = language.agent(GRPO, tokenizer=language.tokenizer(), max_output_tokens=30)
     data = load_task(rows, {"config": {"reward": reward, **config}}).evaluation_data(member, 0)
     rows = [row for row in data.test_rows for _ in range(group)]
-    request = RolloutRequest(member.sampler(data.format), rows, range(len(rows)), 7)
+    request = RolloutRequest(member.sampler(data.format), rows, range(len(rows)))
+    data.rewards.step, data.rewards.max_steps = 7, 9
     return rows, collect_rollouts([request], data, member.ranks)[0]
 
 
@@ -195,10 +196,49 @@ def test_generation_goes_on_while_a_slow_reward_waits():
     assert all(trajectory.rewards == [1.0] for trajectory in played)
 
 
-@pytest.mark.parametrize(("pause", "config"), [(0, {}), (0.15, {"overlap": False})])
-def test_a_reward_may_use_signals(pause, config):
+@pytest.mark.skipif(not hasattr(signal, "alarm"), reason="needs timers that signal")
+def test_a_slow_reward_that_times_itself_by_a_signal_keeps_the_main_thread(caplog):
     def reward(completion):
-        time.sleep(pause)
-        return signal.signal(signal.SIGINT, signal.getsignal(signal.SIGINT)) is not None
+        time.sleep(0.15)
+        try:
+            signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))
+        except ValueError:
+            return 0
+        return 1 + signal.alarm(0)
 
-    assert [t.rewards for t in play(reward, group=1, **config)[1]] == [[1.0]] * 4
+    assert [t.rewards for t in play(reward, group=1)[1]] == [[1.0]] * 4
+    assert "uses signals" in caplog.text
+
+
+def test_without_overlap_everything_stays_in_the_main_thread():
+    def reward(completion):
+        time.sleep(0.15)
+        return threading.current_thread() is threading.main_thread()
+
+    assert [t.rewards for t in play(reward, group=1, overlap=False)[1]] == [[1.0]] * 4
+
+
+@pytest.mark.parametrize(
+    "reward",
+    [
+        lambda completion, level: level,
+        lambda completion, answer, level: level,
+        lambda completion, level, tags: level * len(tags),
+        lambda completions, answer, question: question == "asked",
+    ],
+)
+def test_a_parameter_with_a_column_s_name_gets_it(reward):
+    rows, played = play(reward, [ROWS[1] | {"question": "asked", "answer": "b"}], group=1)
+    assert played[0].rewards == [1] and rows[0].values["question"] == "asked"
+
+
+def test_trainer_state_counts_batches_whatever_is_learned():
+    seen = []
+
+    def reward(completions, trainer_state):
+        seen.append((trainer_state.global_step, trainer_state.max_steps))
+        return [None if len(seen) == 1 and i == 0 else 0 for i in range(len(completions))]
+
+    run = train(reward, steps=8, settings={"training.evo_steps": 8})
+    assert list(dict.fromkeys(seen)) == [(step, 4) for step in range(5)]
+    assert run.journal[0]["members"][0]["metrics"]["unscored"] == 1 / 32

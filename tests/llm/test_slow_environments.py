@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import sqlite3
 import threading
 import time
 
@@ -15,7 +16,9 @@ from support import assert_same
 
 
 def play(factory, count=4):
-    return agent(GRPO, group_size=2).play(games(factory, data_batch_size_per_gpu=count))
+    return agent(GRPO, group_size=2).play(
+        games(factory, data_batch_size_per_gpu=count, overlap=True)
+    )
 
 
 def test_the_others_play_to_their_end_while_one_is_stuck():
@@ -68,6 +71,48 @@ def test_a_slow_one_that_draws_from_a_global_generator_still_repeats(caplog):
     expected, Dice.pause = play(Dice), 0.06
     assert_same(play(Dice), expected)
     assert "cannot overlap" in caplog.text
+
+
+def test_coroutines_are_seeded_too():
+    class Dice(Digits):
+        def step(self, action):
+            return "", random.random() + random.random(), True, False, {}
+
+    class Awaited(Digits):
+        async def step(self, action):
+            first = random.random()
+            await asyncio.sleep(0.01)
+            return "", first + random.random(), True, False, {}
+
+    assert_same(play(Awaited), play(Dice))
+
+
+def test_a_slow_one_that_holds_sqlite_stays_in_its_thread(caplog):
+    class Stored(Digits):
+        def __init__(self):
+            self.database = sqlite3.connect(":memory:")
+
+        def step(self, action):
+            time.sleep(0.06)
+            return "", self.database.execute("select 2").fetchone()[0], True, False, {}
+
+    assert play(Stored)[2].sum() == 16 and "uses SQLite" in caplog.text
+
+
+def test_a_factory_keeps_a_parameter_with_the_name_of_an_option():
+    given = []
+
+    def factory(tools, epochs):
+        given.append((tools, epochs))
+        return Digits()
+
+    settings = {"environment.config": {"tools": ["hammer"], "epochs": 3}, "max_output_tokens": 2}
+    settings |= {"training.eval_episodes": 2, "training.score_episodes": 2}
+    run = agilerl.train(
+        "GRPO", factory, model=language.saved_model(), steps=1, settings=settings, progress=False
+    )
+    agilerl.resume(run.out, task=factory, progress=False)
+    assert given and all(pair == (["hammer"], 3) for pair in given)
 
 
 @pytest.mark.parametrize("instances", [1, 3])

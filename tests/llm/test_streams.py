@@ -12,7 +12,7 @@ import yaml
 
 import agilerl
 import language
-from agilerl.algorithms import SFT
+from agilerl.algorithms import DPO, GRPO, SFT
 from agilerl.runs.folder import RunFolder
 from agilerl_llm.data import streams, tables
 from agilerl_llm.training.task import load_task
@@ -118,3 +118,25 @@ def test_epochs_are_a_budget():
     for options, message in [({"steps": 4, "epochs": 1}, "only one"), ({"epochs": 0}, "above 0")]:
         with pytest.raises(ValueError, match=message):
             train(ROWS, **options)
+
+
+def test_nothing_beyond_the_budget_is_read():
+    write(rows=[*ROWS[:10], {"prompt": "say"}])
+    assert train("rows.jsonl", streaming=True, steps=8).steps == 8
+
+
+def test_the_first_chunk_settles_the_layout():
+    pairs = [{"chosen": f"say {n} yes", "rejected": f"say {n} no"} for n in range(10)]
+    pairs += [{"chosen": "a", "rejected": "b"}] * 9 + [{"chosen": "so yes", "rejected": "so no"}]
+    agent = DPO(actor_network=language.model(), tokenizer=language.tokenizer())
+    data = load_task(stream(pairs), {}).training_data(agent, 0, None, 0, 2)
+    assert [row.text for row in data.rows_at(8, 5)] == ["so"]
+
+
+def test_rows_with_one_prompt_differ_by_their_other_columns():
+    rows = [{"prompt": "play", "secret": n} for n in range(30)]
+    agent = GRPO(actor_network=language.model(), tokenizer=language.tokenizer())
+    config = {"reward": lambda completions, secret: secret}
+    data = load_task(stream(rows), {"config": config}).training_data(agent, 0, None, 0, 2)
+    found = [data.rows_at(position, 1)[0] for position in range(28)] + data.test_rows
+    assert sorted(row.values["every column"]["secret"] for row in found) == list(range(30))

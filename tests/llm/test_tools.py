@@ -67,6 +67,8 @@ def test_calls_are_read_back_in_the_template_s_own_format(format):
     expected = assistant("Let me see.", reasoning_content=turn, tool_calls=CALLS)
     assert parser.parse(f"<think>{turn}</think>Let me see. {turn}", tools) == (expected, False)
     assert parser.parse("rain(days=3) {so}", tools) == (assistant("rain(days=3) {so}"), False)
+    later = turn[: turn.rindex("12")]
+    assert parser.parse(later, tools)[0]["tool_calls"] == CALLS[:2]
     cut = turn[: turn.index("John")]
     assert parser.parse(cut, tools) == (assistant(cut), True)
 
@@ -178,6 +180,18 @@ def test_a_result_cannot_end_its_turn_and_calls_have_a_limit(caller):
     assert learned(played).count("<|user|>") == 0 and "< |user|>" in learned(played)
     (cut,) = play(caller, [2], max_turns=1)
     assert (cut.rewards, cut.counts) == ([0], {"tool_calls": 1, "tool_errors": 1})
+
+
+@pytest.mark.parametrize(("result", "errors"), [(9**9999, 1), ("\ud83d", 0)], ids=["long", "half"])
+def test_a_result_that_is_no_text_does_no_harm(caller, result, errors):
+    (played,) = play(caller, [2], tools=[functools.wraps(up)(lambda n: result)], max_turns=2)
+    assert played.counts["tool_errors"] >= errors and len(played.rewards) == 2
+
+
+def test_a_reward_never_takes_an_unseen_result_for_the_answer(caller):
+    tools = [functools.wraps(up)(lambda n: "3" * 3000)]
+    (played,) = play(caller, [2], tools=tools, reward=lambda completions: [len(completions[0])])
+    assert played.out_of_context and played.rewards == [1]
 
 
 def test_an_object_s_methods_are_tools_and_it_gives_a_reward(caller):

@@ -121,7 +121,11 @@ def _files():
 @pytest.mark.usefixtures("_files")
 @pytest.mark.parametrize(
     "options",
-    [{"quantization": "4bit"}, {"quantization": "4bit", "lora": KINDS["dora"]}, {"lora": False}],
+    [
+        {"quantization": "4bit"},
+        {"quantization": "8bit", "lora": "{r: 4, use_dora: true}"},
+        {"lora": False},
+    ],
     ids=str,
 )
 def test_a_run_learns_resumes_exactly_and_loads_with_its_score(options, capsys):
@@ -141,7 +145,8 @@ def test_a_run_learns_resumes_exactly_and_loads_with_its_score(options, capsys):
 
 @pytest.mark.usefixtures("_files")
 def test_full_fine_tuning_has_a_tenth_of_lora_s_step_size():
-    assert SFT(model_name="tiny", lora_config=False).lr == pytest.approx(3e-5)
+    member = SFT(model_name="tiny", lora_config=False)
+    assert (member.lr, member.hp_config["lr"].max) == (3e-5, 2e-4)
     run = train(16, lora="false")
     saved = yaml.safe_load((run.out / "config.yaml").read_text())
     bounds = saved["mutation"]["rl_hp_selection"]["lr"]
@@ -194,8 +199,10 @@ def test_a_run_shrinks_to_fit_and_keeps_that_plan(caplog):
     memory = (need.total(2) + 1000) / 1e9
     run = train(32, lora=False, memory=memory)
     assert "room for 2 of 4 members" in caplog.text and run.best.pass_memory == 0.25
-    assert agilerl.resume(run.out, steps=48, memory=100, progress=False).best.pass_memory == 0.25
+    assert agilerl.resume(run.out, steps=48, memory=0.5, progress=False).best.pass_memory == 0.25
     assert yaml.safe_load((run.out / "config.yaml").read_text())["training"]["pop_size"] == 2
+    with pytest.raises(ValueError, match="keeps its lora"):
+        agilerl.resume(run.out, lora=True)
     with pytest.raises(ValueError, match="Try fewer members"):
         train(32, lora=False, memory=memory, population=4)
 
@@ -207,6 +214,7 @@ def test_a_run_shrinks_to_fit_and_keeps_that_plan(caplog):
         ({"lora": False, "network": {"r": 4}}, "none of LoRA's settings"),
         ({"network": {"modules_to_save": ["nothing"]}}, "no such module"),
         ({"quantization": "3bit"}, "4bit or 8bit"),
+        ({"quantization": "4bit", "lora": False}, "does not go with full|qlora"),
         ({"fsdp": True}, "--accelerate"),
     ],
 )
@@ -225,3 +233,12 @@ def test_a_cpu_takes_bfloat16_for_a_model_that_is_stored_so(has_it, monkeypatch)
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": not has_it})
     for champion in (run.best, agilerl.load(run.out), agilerl.resume(run.out, progress=False).best):
         assert champion.backbone.dtype == dtype
+
+
+@pytest.mark.usefixtures("_files")
+def test_a_quantised_run_goes_on_with_the_same_option():
+    pytest.importorskip("bitsandbytes")
+    first = train(16, quantization="4bit")
+    assert train(16, model=first.out, quantization="4bit").best.backbone.model.is_quantized
+    with pytest.raises(ValueError, match="quantised otherwise"):
+        train(16, model=first.out, quantization="8bit")

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import shutil
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,7 +14,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import distributed
 
-from agilerl.errors import UsageError
+from agilerl.errors import UsageError, WriteError
 
 T = TypeVar("T")
 
@@ -137,6 +138,8 @@ class Ranks:
             scratch = ""
             if self.is_main:
                 folder.mkdir(parents=True, exist_ok=True)
+                for abandoned in folder.glob(".shards*.writing"):
+                    shutil.rmtree(abandoned, ignore_errors=True)
                 made = tempfile.TemporaryDirectory(".writing", ".shards", folder, True)
                 scratch = undo.enter_context(made)
             yield cast(T, visit(state))
@@ -150,6 +153,10 @@ class Ranks:
         if parts is None:
             return local
         shape = (shard.rows, *local.shape[1:])
+        try:  # on a full disk, writing to a mapped file would end the process with no message
+            Path(file).write_bytes(bytes(math.prod(shape) * local.itemsize))
+        except OSError as error:
+            raise WriteError.of(Path(file), error) from error
         whole = torch.from_file(file, True, math.prod(shape), dtype=local.dtype).view(shape)
         return whole.copy_(torch.cat(parts)[: shard.rows])
 

@@ -203,6 +203,8 @@ class Setup:
     """If the strategy starts alone, the most members that it may have. To lower that, `resolved`
     gives `training.pop_size`.
     """
+    is_resumed: bool = False
+    """Whether the run has begun before, so that what `resolved` chose then has to stand."""
 
 
 class Trainable(Protocol):

@@ -6,8 +6,8 @@ REQUIRES_API = 2
 _DATA = "environment.config"
 
 
-def _backend(name: str, text: str) -> Option:
-    return Option(name, f"network.{name}", text, data=True, exported=False)
+def _backend(name: str, text: str, is_fixed: bool = False) -> Option:
+    return Option(name, f"network.{name}", text, data=True, is_fixed=is_fixed, exported=False)
 
 
 _OPTIONS = (
@@ -15,8 +15,8 @@ _OPTIONS = (
     Option("tokenizer", "network.tokenizer", "The same, if it is not the model's."),
     Option("model_config", "network.model_config", "As in {dtype: bfloat16}.", data=True),
     _backend("use_liger_loss", "true takes Liger's losses."),
-    _backend("lora", "false trains all weights. Or LoRA's settings."),
-    _backend("quantization", "4bit (QLoRA) or 8bit, through bitsandbytes."),
+    _backend("lora", "false trains all weights. Or LoRA's settings.", is_fixed=True),
+    _backend("quantization", "4bit (QLoRA) or 8bit, through bitsandbytes.", is_fixed=True),
     _backend("fsdp", "true divides the model among the launched processes."),
     _backend("memory", "The GB that a process may take, if not all of its device's."),
     Option(

@@ -48,6 +48,8 @@ class Option:
     """Its lists, mappings and numbers are stored too, unless they hold other objects."""
     is_budget: bool = False
     """The population turns it into `training.steps`, so a resume that gives it has a new total."""
+    is_fixed: bool = False
+    """A resume may not change it."""
     lasting: bool = False
     """It also holds when `agilerl eval` scores the run's champion on another task."""
     exported: bool = True

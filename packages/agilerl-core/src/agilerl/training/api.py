@@ -1,6 +1,5 @@
 """The short way: `train`, `resume`, `load` and `evaluate`."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -25,6 +24,7 @@ from agilerl.training.config import (
     accepted_options,
     declared_options,
     objects_among,
+    option_value,
     with_objects,
     with_options,
 )
@@ -253,9 +253,7 @@ def evaluate_run(
     if task is not None:
         for name, option in declared.items():
             if option.lasting and options.get(name) is None and manifest:
-                *sections, key = option.path.split(".")
-                level = functools.reduce(lambda d, s: d.get(s, {}), sections, manifest.data())
-                options[name] = level.get(key)
+                options[name] = option_value(manifest, option)
         return evaluate(
             agent, task, episodes=episodes, seed=seed, video=video, fitness=fitness, **options
         )

@@ -161,6 +161,7 @@ def make_population(config: Config, size: int | None = None) -> tuple[Population
             defaults=config.defaults - config.inherited - ({"recipe"} if claimant else set()),
             pooled=config.starts_alone and not training.on_workers,
             eval_task=eval_task,
+            is_resumed=config.is_resumed,
             places=training.pop_size if config.starts_alone else None,
         )
         create = population_class(config.entry, given).create

@@ -5,6 +5,7 @@ that is known by then. `Config.resolved` adds what only the population can tell.
 """
 
 import contextlib
+import functools
 import math
 import numbers
 import os
@@ -158,6 +159,7 @@ class Config:
     """The hyperparameters whose defaults follow from it."""
     needs_estimate: bool = False
     """Whether nothing is known yet of the steps that its seconds allow."""
+    is_resumed: bool = False
 
     @classmethod
     def parse(cls, algorithm: str | PathLike, keywords: Keywords) -> Self:
@@ -196,7 +198,13 @@ class Config:
     def parse_resumed(cls, saved: Manifest, keywords: Keywords) -> Self:
         """For a run whose folder holds `saved`."""
         manifest = with_current_doubts(_resumed_manifest(saved, keywords), keywords.objects())
-        return cls._complete(manifest, keywords, None, is_new=False)
+        config = cls._complete(manifest, keywords, None, is_new=False)
+        for option in config.entry.options:
+            if option.is_fixed and option_value(saved, option) != option_value(
+                config.manifest, option
+            ):
+                raise UsageError(f"A resumed run keeps its {option.name}. Leave that out.")
+        return replace(config, is_resumed=True)
 
     @classmethod
     def _complete(
@@ -535,6 +543,13 @@ def _check_runnable(manifest: Manifest, objects: Objects, ranks: Ranks) -> None:
 
 def declared_options(algorithm: object) -> dict[str, Option]:
     return {option.name: option for option in registry().find("algorithm", str(algorithm)).options}
+
+
+def option_value(manifest: Manifest, option: Option) -> object:
+    *sections, key = option.path.split(".")
+    return functools.reduce(lambda level, name: level.get(name, {}), sections, manifest.data()).get(
+        key
+    )
 
 
 def accepted_options(taker: str, given: Objects, known: Collection[str]) -> dict[str, object]:

@@ -5,7 +5,7 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
@@ -42,7 +42,7 @@ from agilerl_llm.model.loading import AGENT_FILE, ModelSource, PathLike, locate,
 from agilerl_llm.model.lora import Lora, merge_lora
 from agilerl_llm.model.memory import pass_bytes
 from agilerl_llm.model.networks import Adapter, TrainableModule
-from agilerl_llm.model.origin import settings_to_reopen
+from agilerl_llm.model.origin import QUANTISATION, settings_to_reopen
 from agilerl_llm.model.peft import as_peft_model, is_unmerged
 from agilerl_llm.model.sampling import SamplingParams
 from agilerl_llm.model.scoring import DUMMY_SAMPLE, ForwardPass, Scorer
@@ -53,8 +53,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger("agilerl")
 _DEFAULT_OUTPUT_TOKENS = 256
 _EVALUATED_AT_ONCE = 128
-FULL_LR_SHARE = 0.1
-"""Of LoRA's step size, what suits full fine-tuning (Biderman et al., 2024)."""
+_Rate = TypeVar("_Rate", float, RLParameter)
 _T = TypeVar("_T")
 LossFn = Callable[[ForwardPass, slice], Mapping[str, Tensor]]
 """From a micro-batch's output, and its slice of the step's samples, to its share of each metric.
@@ -149,12 +148,29 @@ class LLMAlgorithm(EvolvableAlgorithm):
         if self.warmup_proportion and self.schedule_steps is None:
             raise UsageError("warmup_proportion is a share of schedule_steps, which is not set.")
 
+        wanted: dict[str, object] = dict.fromkeys(("use_dora", "modules_to_save"))
+        for source in (getattr(lora_config, "__dict__", lora_config), net_config):
+            wanted |= source if isinstance(source, Mapping) else {}
+        is_quantised = QUANTISATION in model_settings(model_config)
+        backend.check(
+            lora_config is False,
+            bool(wanted["use_dora"]),
+            bool(wanted["modules_to_save"]),
+            is_quantised,
+        )
         loaded = backend.load(model, model_config, self.device, full=lora_config is False)
         self.backbone = loaded.backbone
         self.adapter, self.initial_lora = loaded.new_adapter(lora_config, net_config, self.rng)
-        backend.check(self.adapter.lora)
+        lora = self.adapter.lora  # which may have come with the model
+        is_quantised = getattr(self.backbone.model, "is_quantized", False)
+        backend.check(lora.is_full, bool(lora.magnitudes), bool(lora.replaced), is_quantised)
         if self.adapter.lora.is_full and not options.keys() & {"lr", "lr_actor"}:
-            self.lr *= FULL_LR_SHARE
+            self.lr = for_all_weights(self.lr)
+            for name in {"lr", "lr_actor"} & self.hp_config.keys():
+                if options.get("hp_config") is None and isinstance(
+                    own := self.hp_config[name], RLParameter
+                ):
+                    self.hp_config = {**self.hp_config, name: for_all_weights(own)}
         self.reference_lora = self.initial_lora
         """Both are frozen. None is the bare model."""
         self.reference_epoch = 0
@@ -463,6 +479,8 @@ class LLMAlgorithm(EvolvableAlgorithm):
         else:
             EvolvableAlgorithm.save_checkpoint(saved, file)
         if self.adapter.lora.is_full:
+            for name in ("adapter_config.json", "adapter_model.safetensors"):  # an earlier agent's
+                (file.with_name("adapter") / name).unlink(missing_ok=True)
             return
         generation = self._generation_config(self.processor.end_tokens)
         folder = file.with_name("adapter")
@@ -503,6 +521,13 @@ class LLMAlgorithm(EvolvableAlgorithm):
         self._peft_view = None
         self.backbone.logprob_cache.clear()
         super().clean_up()
+
+
+def for_all_weights(lr: _Rate) -> _Rate:
+    """From LoRA's step size, or its range. Full fine-tuning does best with about a tenth."""
+    if isinstance(lr, RLParameter):
+        return replace(lr, min=for_all_weights(lr.min), max=for_all_weights(lr.max))
+    return float(f"{lr / 10:g}")
 
 
 def evaluate_agents(

@@ -127,7 +127,7 @@ class PolicyGradient(LLMAlgorithm):
             rows = [row for row in batch for _ in range(agent.group_size)]
             seeds = agent.draw_seeds(len(rows)) if agent.training else None
             sampler = agent.sampler(env.format, env.max_context_length)
-            requests.append(RolloutRequest(sampler, rows, seeds, agent.updates))
+            requests.append(RolloutRequest(sampler, rows, seeds))
         rollouts = collect_rollouts(requests, env, agents[0].ranks)
         for agent, trajectories in zip(agents, rollouts, strict=True):
             agent.record_logprobs((t.sample, t.logprobs) for t in trajectories)
@@ -291,10 +291,8 @@ def _summary(
     returns = np.array([sum(trajectory.rewards) for trajectory in trajectories])
     if (turns := np.mean([len(trajectory.rewards) for trajectory in trajectories])) > 1:
         summary["turns"] = float(turns)
-    if share := np.mean([trajectory.out_of_context for trajectory in trajectories]):
-        summary["out_of_context"] = float(share)
-    if share := np.mean([not trajectory.is_scored for trajectory in trajectories]):
-        summary["unscored"] = float(share)
+    summary["out_of_context"] = float(np.mean([t.out_of_context for t in trajectories]))
+    summary["unscored"] = float(np.mean([not t.is_scored for t in trajectories]))
     summary |= mean_metrics(map(_details, trajectories))
     start = len(trajectories) - group_size if group_size > 1 else 0
     extremes = {start + int(pick(returns[start:])) for pick in (np.argmax, np.argmin)}

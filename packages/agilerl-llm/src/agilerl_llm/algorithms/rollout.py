@@ -79,8 +79,6 @@ class RolloutRequest:
     sampler: Sampler
     rows: Sequence[Row]
     seeds: Sequence[int] | None = None
-    updates: int | None = None
-    """The member's so far, if it is training."""
 
 
 @dataclass(eq=False)
@@ -176,7 +174,7 @@ class _Rollouts:
         self._waiting: list[_Play] = []
         self._room = env.instances or len(self._unstarted)
         self._judgings = [
-            env.rewards.judging([play.row for play in plays], request.updates)
+            env.rewards.judging([play.row for play in plays], request.seeds is not None)
             for plays, request in zip(self._plays, requests, strict=True)
             if env.rewards
         ]

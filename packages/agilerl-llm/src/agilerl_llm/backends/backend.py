@@ -31,7 +31,6 @@ from agilerl_llm.model.loading import (
     load_model,
     model_settings,
 )
-from agilerl_llm.model.lora import Lora
 from agilerl_llm.model.networks import Adapter, TrainableModule
 from agilerl_llm.model.peft import lora_config_of, new_lora
 from agilerl_llm.model.sampling import SamplingParams
@@ -125,18 +124,22 @@ class Backend:
         """Among how many processes the model is divided."""
         return self.ranks.count if self.fsdp or (self._zero and self._zero.stage == 3) else 1
 
-    def check(self, lora: Lora) -> None:
-        """Refuse what one of the libraries would leave out of a member's weights."""
-        kind = "DoRA" if lora.magnitudes else "modules_to_save"
-        kind = "full fine-tuning" if lora.is_full else kind
-        unable = {
-            "vLLM": self.vllm,
-            "Liger": self.use_liger and lora.replaced,
-            "DeepSpeed": self._zero and (lora.is_full or self._zero.stage == 3),
-            "FSDP": self.fsdp and not lora.is_full,
+    def check(self, is_full: bool, has_dora: bool, saves_modules: bool, is_quantised: bool) -> None:
+        """Refuse what one of the libraries would get wrong."""
+        is_divided = self.fsdp or (self._zero and self._zero.stage == 3)
+        divider = "FSDP" if self.fsdp else "ZeRO stage 3"
+        kind = "full fine-tuning" if is_full else "DoRA" if has_dora else "modules_to_save"
+        is_plain = not (is_full or has_dora or saves_modules)
+        clashes = {
+            ("vLLM", kind): self.vllm and not is_plain,
+            ("Liger", kind): self.use_liger and (is_full or saves_modules),
+            ("DeepSpeed", kind): self._zero and is_full,
+            (divider, kind): is_divided and not (is_plain or is_full),
+            (divider, "a quantised model"): is_divided and is_quantised,
+            ("Quantisation", kind): is_quantised and is_full,
         }
-        if not lora.is_plain and any(unable.values()):
-            raise UsageError(f"{next(k for k, v in unable.items() if v)} does not go with {kind}.")
+        if clash := next((pair for pair, applies in clashes.items() if applies), None):
+            raise UsageError(" does not go with ".join(clash) + ".")
 
     def generator(self, backbone: Backbone, max_rank: int, max_length: int | None) -> Generator:
         if self.vllm:

@@ -15,6 +15,7 @@ from torch import Tensor, distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
 
 from agilerl.plugin_api import Shard, UsageError
 from agilerl.protocols import State
@@ -27,7 +28,7 @@ class FSDPSharder:
     device: torch.device
     trains_model: bool
 
-    def __call__(self, model: nn.Module, layers: Iterable[nn.Module]) -> "FSDPShards":
+    def __call__(self, model: PreTrainedModel, layers: Iterable[nn.Module]) -> "FSDPShards":
         return FSDPShards(model, layers, self.device, self.trains_model)
 
 
@@ -46,10 +47,12 @@ class _Root(nn.Module):
 
 class FSDPShards(Shards):
     def __init__(
-        self, model: nn.Module, layers: Iterable[nn.Module], device: torch.device, trains: bool
+        self,
+        model: PreTrainedModel,
+        layers: Iterable[nn.Module],
+        device: torch.device,
+        trains: bool,
     ) -> None:
-        if getattr(model, "is_quantized", False):
-            raise UsageError("FSDP cannot divide a quantised model. Leave one of the two out.")
         self._device, self._count = device, distributed.get_world_size()
         mesh = init_device_mesh(device.type, (self._count,))
         policy = MixedPrecisionPolicy(reduce_dtype=torch.float32, cast_forward_inputs=False)
@@ -61,6 +64,8 @@ class FSDPShards(Shards):
             self._layers.append(layer)
         if not self._layers:
             raise UsageError("FSDP finds no layers to divide in this model.")
+        inside = set(model.get_decoder().modules())  # not a vision tower's
+        self._first = next(layer for layer in self._layers if layer in inside)
         self._root = _Root(model)
         self._reshard = shard(self._root, reshard_after_forward=False).reshard
         self._slots = dict(model.named_parameters()) if trains else {}
@@ -96,7 +101,7 @@ class FSDPShards(Shards):
         def announce(layer: nn.Module, arguments: object) -> None:
             anyone_runs(True)
 
-        with self._layers[0].register_forward_pre_hook(announce, prepend=True):
+        with self._first.register_forward_pre_hook(announce, prepend=True):
             yield
         while anyone_runs(False):
             idle()

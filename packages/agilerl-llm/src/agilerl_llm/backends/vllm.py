@@ -24,7 +24,7 @@ from agilerl.plugin_api import (
     refuse_unknown,
     truth,
 )
-from agilerl_llm.data.user_code import isolated_rng
+from agilerl_llm.data.user_code import OwnGenerators
 from agilerl_llm.model.backbone import Backbone
 from agilerl_llm.model.generation import Finished, GenerationRequest, TorchGenerator
 from agilerl_llm.model.loading import default_dtype
@@ -199,7 +199,7 @@ class VLLMEngine:
         os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         try:
-            with isolated_rng(0):  # it reseeds the global generators
+            with OwnGenerators(0):  # it reseeds the global generators
                 self._llm = self._vllm.LLM(**defaults | options | _FIXED)
         except (TypeError, ValueError) as error:
             raise UsageError(f"vLLM does not start with these settings: {error}") from error

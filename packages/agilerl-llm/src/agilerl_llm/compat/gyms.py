@@ -110,8 +110,9 @@ class ReasoningGym(Gym, PromptLoader):
         chat: bool = True,
         min_completion_length: int | None = None,
         return_raw_completions: bool = True,
+        overlap: bool = False,
     ) -> None:
-        rewards = Rewards(reward_fn)
+        rewards = Rewards(reward_fn, overlap=overlap)
         format = ChatFormat(tokenizer, conversation_template, chat)
         options = (max_context_length, seed, columns, min_completion_length)
         super().__init__(train_dataset, test_dataset, format, *options, rewards=rewards)
@@ -130,7 +131,11 @@ class ReasoningGym(Gym, PromptLoader):
             raise UsageError(f"There are completions for {counts} prompts.")
         groups = list(map(self._responses, rows, completion_ids))
         responses = [response for group in groups for response in group]
-        judging = self.rewards.judging([response.row for response in responses], None)
+        self.rewards.step = self.batch_start // self.data_batch_size_per_gpu
+        self.rewards.max_steps = max(
+            self.rewards.step, len(self.train_rows) // self.data_batch_size_per_gpu, 1
+        )
+        judging = self.rewards.judging([one.row for one in responses], not self.evaluation_mode)
         judging.add(dict(enumerate(responses)))
         totals = iter([judgement.total for judgement in judging.results()])
         rewards = [_filled([next(totals) for _ in group]) for group in groups]
@@ -234,9 +239,10 @@ class MultiTurnGym(Gym, EnvLoader):
         chat: bool | None = None,
         conversation_template: Template | None = None,
         held_out: int = SEEDS_PER_EPOCH,
+        overlap: bool = False,
     ) -> None:
         format = DialogueFormat(tokenizer, conversation_template, chat)
-        options = (max_turns, max_context_length, seed, env_config, held_out)
+        options = (max_turns, max_context_length, seed, env_config, held_out, overlap)
         super().__init__(env_factory, format, *options)
         self._start_serving(data_batch_size_per_gpu, accelerator)
 

@@ -64,7 +64,7 @@ class PromptEpisode:
             self._asked = format.prompt_messages(question, given, row.values)
         self._prompt = Prompt(row.text, row.prompt, [])
         self._said, self._text, self._turns = list[Message](), "", 0
-        self._seed = zlib.crc32(row.prompt.tobytes())
+        self._seed = zlib.crc32(row.prompt.tobytes() + row.where.partition(" of ")[0].encode())
         self.transcript = ""
         self.counts = collections.Counter(
             dict.fromkeys(("tool_calls", "tool_errors") if tools else (), 0)
@@ -120,7 +120,7 @@ class PromptEpisode:
                 return {"role": "assistant", "content": "", **message}, False
             except (ValueError, TypeError, LookupError, AttributeError):
                 return {"role": "assistant", "content": self._text}, True
-        if tools:
+        if tools and tools.toolbox.schemas:
             text = self._format.until_end(completion)[0]
             message, is_malformed = tools.parser(self._row).parse(text, tools.toolbox.properties)
             if "tool_calls" in message or "reasoning_content" in message or is_malformed:
@@ -147,7 +147,10 @@ class PromptEpisode:
 
     def response(self, tokens: Tokens) -> Response:
         """`tokens` are all that follow the prompt's."""
-        completion = self._said[0]["content"] if isinstance(self._asked, str) else self._said
+        said = list(self._said)
+        while said[-1]["role"] == "tool":  # there was no room for it, so the model never saw it
+            said.pop()
+        completion = said[0]["content"] if isinstance(self._asked, str) else said
         return Response(
             self._row, self._text, tokens.tolist(), self._asked, completion, self._environment
         )

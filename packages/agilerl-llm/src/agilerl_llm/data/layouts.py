@@ -10,18 +10,22 @@ from agilerl_llm.data.formats import JOINED
 from agilerl_llm.data.messages import (
     OPTION_COLUMNS,
     SYSTEM,
+    Message,
+    Messages,
     messages_in,
     parsed,
     with_system,
     without_other_tools,
     without_padding,
 )
-from agilerl_llm.data.tables import EVERY_COLUMN, MissingColumn, Table, no_value, read_splits
+from agilerl_llm.data.tables import EVERY_COLUMN, Chunk, MissingColumn, Table, no_value, read_splits
 from agilerl_llm.data.transcript import shared_length
 from agilerl_llm.data.user_code import brief
 
 Splits = tuple[Table, Table | None]
 _ALPACA = ("input", "history", SYSTEM)
+_LIKE_A_PROMPT = ("question", "query", "problem", "input", "context")
+_PICTURES = ("image", "images")
 _ALPACA_TEMPLATE = "### Instruction:\n{question}\n\n### Response:\n"
 
 
@@ -33,8 +37,12 @@ class Layout:
     is_joined: bool = False
     """As in TRL, text is used as it is, and a response is encoded together with its prompt."""
 
-    def fits(self, first: Mapping[str, object]) -> bool:
-        return first.keys() >= set(self.sources.values())
+    def fits(self, table: Table) -> bool:
+        return table.rows[0].keys() >= set(self.sources.values())
+
+    def settled(self, table: Table) -> "Layout":
+        """With all that depends on the rows decided by these, for further rows too."""
+        return self
 
     def convert(self, table: Table, optional: Sequence[str]) -> Table:
         rows = []
@@ -49,7 +57,7 @@ class Layout:
             except UsageError as error:
                 raise UsageError(f"In {table.where(position)}: {error}") from None
         is_text = not _has_messages(rows[0][next(iter(self.sources))])
-        return replace(table, rows=rows, is_plain=self.is_joined and is_text)
+        return replace(table, rows=rows, is_plain=self.is_joined and is_text, layout=self)
 
     def columns_of(self, row: Mapping[str, object]) -> dict[str, object]:
         return {column: row[source] for column, source in self.sources.items()}
@@ -58,10 +66,10 @@ class Layout:
 class Conversations(Layout):
     """The prompt's column has messages, perhaps with their system message in another."""
 
-    def fits(self, first: Mapping[str, object]) -> bool:
-        prompt = first.get(next(iter(self.sources.values())))
+    def fits(self, table: Table) -> bool:
+        prompt = table.rows[0].get(next(iter(self.sources.values())))
         messages = messages_in(prompt, "A conversation") or []
-        return super().fits(first) and any(message["role"] == "user" for message in messages)
+        return super().fits(table) and any(message["role"] == "user" for message in messages)
 
     def convert(self, table: Table, optional: Sequence[str]) -> Table:
         prompt = next(iter(self.sources.values()))
@@ -81,22 +89,38 @@ class Instructions(Layout):
     def columns_of(self, row: Mapping[str, object]) -> dict[str, object]:
         parts = (str(row[key]) for key in ("instruction", "input") if row.get(key) is not None)
         asked = "\n\n".join(part for part in parts if part.strip())
-        history = parsed(cell) if isinstance(cell := row.get("history"), str) else cell
-        said = [(SYSTEM, row[SYSTEM])] if str(row.get(SYSTEM) or "").strip() else []
-        try:
-            for question, answer in history or ():  # type: ignore[attr-defined]
-                said += [("user", question), ("assistant", answer)]
-        except (TypeError, ValueError):
-            raise UsageError(f"history is a list of pairs of texts, not {brief(cell)}.") from None
-        messages = [{"role": role, "content": text} for role, text in [*said, ("user", asked)]]
-        return super().columns_of(row) | {next(iter(self.sources)): messages if said else asked}
+        messages = [_said(SYSTEM, row[SYSTEM])] if str(row.get(SYSTEM) or "").strip() else []
+        messages += _history(row.get("history"))
+        prompt = [*messages, _said("user", asked)] if messages else asked
+        return super().columns_of(row) | {next(iter(self.sources)): prompt}
+
+
+def _said(role: str, text: object) -> Message:
+    return {"role": role, "content": text}
+
+
+def _history(cell: object) -> Messages:
+    """From pairs of a question and its answer, or from messages."""
+    if not (given := parsed(cell) if isinstance(cell, str) else cell):
+        return []
+    if messages := messages_in(given, "history"):
+        return messages
+    if isinstance(given, list) and all(isinstance(p, list | tuple) and len(p) == 2 for p in given):
+        return [
+            _said(*turn) for pair in given for turn in zip(("user", "assistant"), pair, strict=True)
+        ]
+    raise UsageError(f"history is a list of pairs of texts, not {brief(cell)}.")
 
 
 class SharedStart(Layout):
     """Two whole texts. Their prompt is what they begin with alike, but for a last space."""
 
-    def fits(self, first: Mapping[str, object]) -> bool:
-        return super().fits(first) and bool(str(self.columns_of(first)["prompt"]).strip())
+    def fits(self, table: Table) -> bool:
+        """Not if the prompt is plainly elsewhere, or if most pairs have no start in common."""
+        if not super().fits(table) or table.rows[0].keys() & set(_LIKE_A_PROMPT):
+            return False
+        prompts = (str(self.columns_of(row)["prompt"]) for row in table.rows)
+        return 2 * sum(bool(prompt.strip()) for prompt in prompts) >= len(table)
 
     def columns_of(self, row: Mapping[str, object]) -> dict[str, object]:
         chosen, rejected = str(row["chosen"]), str(row["rejected"])
@@ -108,13 +132,13 @@ class SharedStart(Layout):
 class Continuations(Layout):
     """Responses that begin with a space are no turn of a chat. They go on from their prompt."""
 
-    def convert(self, table: Table, optional: Sequence[str]) -> Table:
+    def settled(self, table: Table) -> Layout:
         is_joined = all(
             isinstance(text := row.get(column), str) and text[:1].isspace()
             for row in table.rows
             for column in _PAIR
         ) and not _has_messages(table.rows[0]["prompt"])
-        return Layout(self.sources, is_joined).convert(table, optional)
+        return Layout(self.sources, is_joined)
 
 
 def _has_messages(value: object) -> bool:
@@ -156,35 +180,46 @@ def read_layout(
     name: str,
     subset: str | None,
     every_column: bool = False,
+    prompt_first: bool = False,
 ) -> Splits:
-    """`every_column` is for code in TRL's manner, to which a `prompt` comes before a `question`."""
+    """`prompt_first` is for code in TRL's manner, to which a `prompt` comes before a `question`."""
     own, optional = layouts[0], (*optional, *OPTION_COLUMNS)
     read = functools.partial(
         read_splits, source, columns=columns, subset=subset, name=name, every_column=every_column
     )
     sources = [source for layout in layouts for source in layout.sources.values()]
-    others = tuple(dict.fromkeys((*sources, *optional, *_ALPACA * (len(layouts) > 1))))
-    named = set(columns) if isinstance(columns, Mapping) else set()
+    hints = (*_ALPACA, *_LIKE_A_PROMPT, *_PICTURES) if layouts[1:] else ()
+    named = set(columns) - set(optional) if isinstance(columns, Mapping) else set()
+    known = source.layout if isinstance(source, Chunk) else None
     missing, layout = None, None
-    if every_column and not named & set(own.sources):
+    if prompt_first and not named & set(own.sources):
         layouts = [layouts[1], own, *layouts[2:]]
-    elif named <= {*own.sources, *optional}:
+    elif named <= set(own.sources) and (known is None or known.sources == own.sources):
         try:
-            splits, layout = read(list(own.sources), optional), own
+            splits, layout = read(list(own.sources), optional), known or own
         except MissingColumn as error:
             missing = error
     if layout is None:
         try:
-            splits = read((), others)
+            splits = read((), tuple(dict.fromkeys((*sources, *optional, *hints))))
         except UsageError:
             if missing:
                 raise missing from None
             raise
-        layout = next((layout for layout in layouts if layout.fits(splits[0].rows[0])), None)
+        first, meant = (
+            splits[0],
+            (one for one in layouts if named <= {*one.sources.values(), *_ALPACA}),
+        )
+        layout = known or next((one for one in meant if one.fits(first)), None)
+        if any(row.get(column) for row in first.rows for column in _PICTURES):
+            raise UsageError(
+                f"{first.name} has images, but only text is learned. Remove that column."
+            )
     if layout is None:
         shapes = dict.fromkeys(" and ".join(dict.fromkeys(one.sources.values())) for one in layouts)
         cause = missing or f"The columns of {splits[0].name} are not those of this algorithm."
         raise MissingColumn(f"{cause} These need no such mapping: {'; '.join(shapes)}.")
+    layout = layout.settled(splits[0])
     train, test = (
         table and without_other_tools(layout.convert(without_padding(table), optional))
         for table in splits

@@ -27,7 +27,7 @@ from agilerl_llm.data.rows import (
     without_copies,
 )
 from agilerl_llm.data.streams import Records, RowStream, Stream
-from agilerl_llm.data.tables import EVERY_COLUMN, Table, read_splits
+from agilerl_llm.data.tables import Table, read_splits
 from agilerl_llm.data.tools import Toolbox
 from agilerl_llm.data.transcript import Transcript
 
@@ -124,9 +124,10 @@ class TableLoader(DataLoader):
         super().__init__(format, max_context_length, seed)
         self.tool_schemas = list(tool_schemas)
         self._min_completion_length = integer("min_completion_length", min_completion_length or 1)
-        read = functools.partial(
-            self.read, every_column=bool(self.rewards and self.rewards.read_columns)
+        uses = (
+            (self.rewards.read_columns, self.rewards.take_lists) if self.rewards else (False, False)
         )
+        read = functools.partial(self.read, every_column=uses[0], prompt_first=uses[1])
         train = read(train_dataset, columns, "the training data")[0]
         whole, test_split = read(test_dataset, columns, "the held-out data")
         test = test_split or whole
@@ -140,7 +141,9 @@ class TableLoader(DataLoader):
             test = without_copies(train, test, self.prompt_column)
         elif not same:
             warn_of_overlap(train, test, self.prompt_column)
-        is_answered = any(map(has_answer, train.rows)) and EVERY_COLUMN not in train.rows[0]
+        is_answered = any(map(has_answer, train.rows)) and not (
+            self.rewards and self.rewards.need_columns
+        )
         self._needs_answer = format.version > 1 and is_answered
         self.train_rows = self._encode(train, "the held-out data" if same else "the training data")
         held_out = self.train_rows if same else self._encode(test, "the held-out data")
@@ -160,13 +163,16 @@ class TableLoader(DataLoader):
         subset: str | None = None,
         version: int = ChatFormat.version,
         every_column: bool = False,
+        prompt_first: bool = False,
     ) -> tuple[Table, Table | None]:
         """The training table, and the held-out one if the source has its own."""
         if isinstance(source, Table):
             return source, None
         optional = cls.optional_columns
         if version > 1:
-            return read_layout(source, cls.layouts, optional, columns, name, subset, every_column)
+            return read_layout(
+                source, cls.layouts, optional, columns, name, subset, every_column, prompt_first
+            )
         required = (cls.prompt_column, *cls.response_columns)
         return read_splits(
             source, required, optional, columns=columns, subset=subset, name=name, every_row=True
@@ -263,7 +269,7 @@ class PromptLoader(TableLoader):
         super().__init__(train_dataset, test_dataset, format, *options, tool_schemas=schemas)
         for row in (self.train_rows[0], self.test_rows[0]):
             rewards.check_columns(row, ["environments"] * bool(toolbox and toolbox.has_environment))
-        if not rewards.read_columns and not any(has_answer(row.values) for row in self.train_rows):
+        if not rewards.need_columns and not any(has_answer(row.values) for row in self.train_rows):
             _log.warning(
                 "The data has no `answer`, so the reward gets None. If it has another name, "
                 'give columns={"answer": "NAME"} or --columns answer=NAME.'
@@ -275,7 +281,7 @@ class PromptLoader(TableLoader):
 
     def check_tools(self) -> None:
         """Once the format knows where the model ends its turns."""
-        if self._tools:
+        if self._tools and self.tool_schemas:
             self._tools.parser(self.train_rows[0])
 
     @contextlib.contextmanager

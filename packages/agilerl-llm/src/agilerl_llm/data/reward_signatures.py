@@ -2,8 +2,10 @@
 
 import collections
 import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from inspect import Parameter
+from typing import Self
 
 from agilerl.plugin_api import UsageError
 
@@ -41,40 +43,55 @@ def is_batched(signature: inspect.Signature | None) -> bool:
     """Whether it takes lists, as TRL's do."""
     if signature is None or "completion" in signature.parameters:
         return False
-    named = set(BATCHED) & signature.parameters.keys()
-    return bool(named & set(required(signature)) or (named and not required(signature))) or (
-        "environments" in required(signature)
-    )
+    needs, (*_, last) = required(signature), signature.parameters or [""]
+    if len(signature.parameters) == len(_NAMES) and _SYNONYMS.get(last, last) == "question":
+        return False  # without **kwargs, TRL could not call it
+    return bool({*BATCHED, "environments"} & set(needs or signature.parameters))
 
 
-def called_by_name(function: Callable[..., object]) -> tuple[Callable[..., object], list[str]]:
-    """As a function of the three in their order, and of the columns that it names, by keyword.
+@dataclass(frozen=True)
+class Binding:
+    """Calls a function of one completion."""
 
-    A parameter is taken for a column only if it can stand for none of the three.
-    """
-    if (signature := signature_of(function)) is None:
-        return function, []
-    fixed, columns = getattr(function, "keywords", {}), []
-    try:
-        call = _call(signature, fixed)
-    except UsageError:
-        named = _by_name(list(signature.parameters.values()))
-        if "completion" not in named.values():
-            raise
-        columns = [name for name in required(signature) if name not in named]
-        call = _call(signature, [*fixed, *columns])
+    function: Callable[..., object]
+    arguments: inspect.BoundArguments | None
+    columns: Sequence[str] = ()
+    """Parameters that can stand for none of the three, and so for a column."""
+    guessed: Sequence[str] = ()
+    """Those that get the answer or question by position, unless a column has their name."""
 
-    def by_name(*values: object, **more: object) -> object:
+    @classmethod
+    def of(cls, function: Callable[..., object]) -> Self:
+        if (signature := signature_of(function)) is None:
+            return cls(function, None)
+        fixed, named = getattr(function, "keywords", {}), _by_name([*signature.parameters.values()])
+        try:
+            call = _call(signature, fixed)
+        except UsageError:
+            if "completion" not in named.values():
+                raise
+            call = signature.bind_partial()
+            call.arguments.update((parameter, _Name(name)) for parameter, name in named.items())
+            return cls(function, call, [name for name in required(signature) if name not in named])
+        filled = (
+            k for k, v in call.arguments.items() if isinstance(v, _Name) and v != "completion"
+        )
+        return cls(function, call, guessed=[name for name in filled if name not in named])
+
+    def __call__(self, values: Sequence[object], columns: Mapping[str, object]) -> object:
+        """`values` are the three, in their order."""
+        if self.arguments is None:
+            return self.function(*values)
+
         def filled(argument: object) -> object:
             return values[_NAMES.index(argument)] if isinstance(argument, _Name) else argument
 
-        if columns:
-            return function(
-                **{k: filled(v) for k, v in call.arguments.items() if k in named}, **more
-            )
-        return function(*map(filled, call.args), **{k: filled(v) for k, v in call.kwargs.items()})
-
-    return by_name, columns
+        own = {name: columns[name] for name in (*self.columns, *self.guessed) if name in columns}
+        arguments = collections.OrderedDict(self.arguments.arguments | own)
+        call = inspect.BoundArguments(self.arguments.signature, arguments)
+        return self.function(
+            *map(filled, call.args), **{k: filled(v) for k, v in call.kwargs.items()}
+        )
 
 
 def _call(signature: inspect.Signature, fixed: Collection[str]) -> inspect.BoundArguments:

@@ -5,6 +5,7 @@ import copy
 import functools
 import itertools
 import math
+import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -21,7 +22,7 @@ from agilerl_llm.data.reward_model import RewardModel
 from agilerl_llm.data.reward_signatures import (
     BATCHED,
     FORM,
-    called_by_name,
+    Binding,
     is_batched,
     required,
     signature_of,
@@ -86,13 +87,19 @@ class _Function:
         self.name, self.weight, self.call = name, weight, Caller(f"The reward {name}", overlap)
         signature = signature_of(function)
         self.is_batched = is_batched(signature)
+        self.function, self.may_read_columns = function, True
         if signature and self.is_batched:
-            self.function = function
-            self.columns = [name for name in required(signature) if name not in _SUPPLIED]
+            self.columns: Sequence[str] = [
+                name for name in required(signature) if name not in _SUPPLIED
+            ]
             takes_all = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
             self._takes = None if takes_all else signature.parameters.keys()
         else:
-            self.function, self.columns = called_by_name(function)
+            self._binding = binding = Binding.of(function)
+            self.columns, self.may_read_columns = (
+                binding.columns,
+                bool(binding.columns or binding.guessed),
+            )
 
     def start(
         self, responses: Sequence[Response], judged: Sequence[Judgement], state: TrainerState
@@ -101,7 +108,7 @@ class _Function:
             (response,) = responses
             values, columns = response.row.values, columns_of(response.row)
             given = response.text, values.get("answer"), values["question"]
-            return self.call(lambda: self.function(*given, **{k: columns[k] for k in self.columns}))
+            return self.call(lambda: self._binding(given, columns))
 
         def log_metric(name: str, value: float) -> None:
             for judgement in judged:
@@ -152,6 +159,8 @@ class _Function:
         except Exception as error:
             has_answer = self.is_batched or "answer" in responses[0].row.values
             remark = "" if has_answer else ", with no `answer` column"
+            if isinstance(error, KeyError) and error.args and str(error.args[0]) in BATCHED:
+                remark = ", since it gets lists only if it names a parameter `completions`"
             raise failure(describe_error(error, remark)) from error
         if self.is_batched:
             found = found.tolist() if hasattr(found, "tolist") else found
@@ -160,7 +169,9 @@ class _Function:
                 raise failure(f"returned {gave} in place of a list of {len(responses)}")
         values = cast(Sequence[object], found) if self.is_batched else [found]
         for at, value in enumerate(values):
-            is_nan = self.is_batched and isinstance(value, float) and math.isnan(value)  # as in TRL
+            is_nan = (
+                self.is_batched and isinstance(value, numbers.Real) and value != value
+            )  # as in TRL
             is_absent = is_nan or (value is None and (self.is_batched or not is_alone))
             if as_reward(value) is None and not is_absent:
                 raise failure(f"returned {brief(value)} ({NOT_A_NUMBER})", at)
@@ -205,13 +216,22 @@ class Rewards:
             counts[name := name_of(function).strip("<>")] += 1
             name += f"_{counts[name]}" * (counts[name] > 1)
             self.functions.append(_Function(function, name, weight, overlap))
-        self.planned_updates = 1
-        """A run's, for `trainer_state`."""
+        self.step, self.max_steps = 1, 1
+        """Batches so far and in all, for `trainer_state`. Whatever serves the batches sets them."""
+
+    @property
+    def take_lists(self) -> bool:
+        return any(function.is_batched for function in self.functions)
+
+    @property
+    def need_columns(self) -> bool:
+        """Whether any surely takes more of a row than its question and answer."""
+        return self.take_lists or any(function.columns for function in self.functions)
 
     @property
     def read_columns(self) -> bool:
-        """Whether any takes more of a row than its question and answer."""
-        return any(function.is_batched or function.columns for function in self.functions)
+        """Whether any may."""
+        return any(function.may_read_columns for function in self.functions)
 
     def check_columns(self, row: Row, more: Sequence[str] = ()) -> None:
         names = [*columns_of(row), *more]
@@ -222,11 +242,11 @@ class Rewards:
                     f"the data has no such column, only {', '.join(map(str, names)) or 'a prompt'}."
                 )
 
-    def judging(self, rows: Sequence[Row], updates: int | None) -> "Judging":
-        """Of one response to each row. Without `updates`, as at the end of the run."""
-        step = self.planned_updates if updates is None else updates
+    def judging(self, rows: Sequence[Row], trains: bool) -> "Judging":
+        """Of one response to each row. Scores are always as at the end of the run."""
+        step = min(self.step, self.max_steps) if trains else self.max_steps
         return Judging(
-            self.functions, rows, TrainerState(global_step=step, max_steps=self.planned_updates)
+            self.functions, rows, TrainerState(global_step=step, max_steps=self.max_steps)
         )
 
 

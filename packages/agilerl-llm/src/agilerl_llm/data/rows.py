@@ -12,7 +12,7 @@ import numpy as np
 from agilerl.plugin_api import UsageError
 from agilerl_llm.data.formats import ChatFormat, Example
 from agilerl_llm.data.messages import messages_in, text_of
-from agilerl_llm.data.tables import EVERY_COLUMN, Table
+from agilerl_llm.data.tables import Table
 from agilerl_llm.data.transcript import Transcript
 from agilerl_llm.data.user_code import brief
 
@@ -157,9 +157,7 @@ def _prompt(row: Mapping[str, object], column: str) -> Hashable:
 
 
 def _whole(row: Mapping[str, object], column: str) -> Hashable:
-    return tuple(
-        _utterances(value) for name, value in row.items() if name not in ("reward", EVERY_COLUMN)
-    )
+    return tuple(_utterances(value) for name, value in row.items() if name != "reward")
 
 
 def hash_order(keys: Iterable[bytes]) -> list[int]:

@@ -133,6 +133,10 @@ def _of_files(files: list[str], name: str) -> Stream:
 
     def records() -> Iterator[Mapping[str, object]]:
         for number, line in enumerate(lines, 1):
+            if number == 1 and line["text"].lstrip().startswith("["):
+                raise UsageError(
+                    f"{name} is one list, which cannot be streamed. Save it as JSON Lines."
+                )
             if line["text"].strip():
                 yield parse_json(line["text"], name, number)  # type: ignore[misc]
 
@@ -186,6 +190,10 @@ class RowStream:
                 (bookmark.epoch + 1, 0) if has_ended else (bookmark.epoch, bookmark.chunk + 1)
             )
             self._bookmarks.insert(at + 1, Bookmark(bookmark.position + len(rows), epoch, chunk))
+
+    def known_bookmark(self, position: int) -> Bookmark:
+        """Of the latest chunk that has served a row before this position. It reads nothing."""
+        return max(mark for mark in self._bookmarks if mark.position < max(position, 1))
 
     def restore(self, bookmark: Bookmark) -> None:
         """So that the chunks before it need not be encoded again."""

@@ -27,6 +27,8 @@ from agilerl.plugin_api import (
 if TYPE_CHECKING:
     from datasets import Dataset
 
+    from agilerl_llm.data.layouts import Layout
+
 MAX_ROWS = 5_000_000
 MAX_BYTES = 2**31
 _HELD_OUT = ("test", "validation", "valid", "dev", "eval")
@@ -52,6 +54,7 @@ class Table:
     padded: bool = False  # by Arrow, which gives every nested dict all keys, with None if absent
     is_plain: bool = False  # its text is meant to be used as it is, without a chat template
     template: str | None = None  # for its prompts, if the model has no chat template
+    layout: "Layout | None" = None  # by which its rows were converted
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -71,6 +74,7 @@ class Chunk:
     records: Sequence[object]
     start: int  # how many come before them
     padded: bool
+    layout: "Layout | None"  # that of the first chunk
 
 
 class MissingColumn(UsageError):

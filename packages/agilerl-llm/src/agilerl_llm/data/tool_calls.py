@@ -119,7 +119,9 @@ class CallParser:
                 )
                 found = self._further.search(text, end)
         if first and calls:
-            return message | {"content": text[: first.start()].strip(), "tool_calls": calls}, False
+            return message | {"content": text[: first.start()].strip(), "tool_calls": calls}, bool(
+                found and self._mark.match(text, found.start())
+            )
         return message, bool(self._mark.search(text))
 
     def after_calls(self, results: Messages) -> str:

@@ -65,7 +65,7 @@ class Toolbox:
             schema["function"]["name"]: schema["function"]["parameters"]["properties"]
             for schema in self.schemas
         }
-        if len(self.properties) < len(listed) or not listed:
+        if len(self.properties) < len(listed):
             raise UsageError(
                 f"Tools need names of their own, and these are {[*map(name_of, listed)]}."
             )
@@ -136,10 +136,15 @@ class Toolbox:
             started.append(self._callers[name](work, seed + place))
 
         def result(call: Message, outcome: Future[object]) -> ToolResult:
-            error = outcome.exception()
-            content = {"error": str(error)} if error else outcome.result()
-            message = {"role": "tool", "name": call["function"]["name"], "content": str(content)}
-            return ToolResult(message, error is not None)
+            try:
+                content, failed = str(outcome.result()), False
+            except Exception as error:
+                content, failed = str({"error": str(error)}), True
+            message = {"role": "tool", "name": call["function"]["name"], "content": content}
+            # The model can write half a character, on which tokenizers fail.
+            return ToolResult(
+                {k: v.encode(errors="replace").decode() for k, v in message.items()}, failed
+            )
 
         return Pending(started, lambda: list(map(result, calls, started)))
 

@@ -1,14 +1,14 @@
 """The user's own code: finding it by name, isolating its randomness, and describing its errors."""
 
-import contextlib
 import importlib.util
 import pkgutil
 import random
 import reprlib
 import sys
+import threading
 import traceback
-from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import torch
@@ -81,24 +81,48 @@ def name_of(function: object) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
-def _generator_states() -> tuple[object, ...]:
-    _, numbers, *rest = np.random.get_state()  # noqa: NPY002
-    return random.getstate(), bytes(numbers), *rest, torch.get_rng_state().numpy().tobytes()  # type: ignore[arg-type]
-
-
-@contextlib.contextmanager
-def isolated_rng(seed: int) -> Iterator[Callable[[], bool]]:
-    """Seeds the global generators within the block, and restores them afterwards. It gives a
-    function that says whether any has been used.
+class OwnGenerators:
+    """A context in which the global generators have states of their own, seeded at first. It can
+    be entered again and again, and from any thread.
     """
-    before = random.getstate(), np.random.get_state(), torch.get_rng_state()  # noqa: NPY002
-    random.seed(seed)
-    np.random.seed(seed % 2**32)  # noqa: NPY002
-    torch.default_generator.manual_seed(seed)
-    seeded = _generator_states()
-    try:
-        yield lambda: _generator_states() != seeded
-    finally:
-        random.setstate(before[0])
-        np.random.set_state(before[1])  # noqa: NPY002
-        torch.set_rng_state(before[2])
+
+    _lock = threading.RLock()
+
+    def __init__(self, seed: int) -> None:
+        self._seed, self.has_drawn = seed, False
+        self._states: _GeneratorStates | None = None
+
+    def __enter__(self) -> Self:
+        self._lock.acquire()
+        self._outer = _GeneratorStates()
+        if self._states:
+            self._states.restore()
+        else:
+            random.seed(self._seed)
+            np.random.seed(self._seed % 2**32)  # noqa: NPY002
+            torch.default_generator.manual_seed(self._seed)
+            self._states = _GeneratorStates()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        before, self._states = self._states, _GeneratorStates()
+        self.has_drawn |= not (before and before.equals(self._states))
+        self._outer.restore()
+        self._lock.release()
+
+
+class _GeneratorStates:
+    """As they are now."""
+
+    def __init__(self) -> None:
+        self._python, self._torch = random.getstate(), torch.get_rng_state()
+        self._numpy = np.random.get_state()  # noqa: NPY002
+
+    def equals(self, other: Self) -> bool:
+        same_numpy = all(map(np.array_equal, self._numpy, other._numpy))
+        return same_numpy and self._python == other._python and self._torch.equal(other._torch)
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)  # noqa: NPY002
+        torch.set_rng_state(self._torch)

@@ -119,6 +119,8 @@ class Backbone:
     ) -> None:
         """With a `dtype`, each layer gets it just before it is divided."""
         dtype = dtype or model.dtype
+        if shard and getattr(model, "is_quantized", False):
+            raise UsageError("Neither FSDP nor ZeRO stage 3 can divide a quantised model.")
         self.model, self.settings = shallow_copy(model), dict(settings)
         self.name: str = model.name_or_path
         self.fingerprint, self.origin = _fingerprint(model), Origin.of(model, settings, dtype)

@@ -152,8 +152,10 @@ def load_model(
             raise UsageError(f"The adapter {adapter} names no base model. Give a PeftModel.")
         backbone = _load_by_name(locate(base), settings, device, shard)
         with torch.random.fork_rng([]):  # peft first fills the adapter from the global generator
-            wrapped = peft.PeftModel.from_pretrained(backbone.copy(), adapter)
+            bare = _mapped(locate(base), settings) if shard else backbone.copy()
+            wrapped = peft.PeftModel.from_pretrained(bare, adapter)
         _, lora, config = take_lora(wrapped)
+        lora = lora and lora.map(lambda tensor: tensor.to(device))
         return LoadedModel(backbone, lora, config, _with_tokenizer(adapter))
     except UsageError:
         raise
@@ -183,16 +185,19 @@ def dtype_for(
     return dtype
 
 
-def with_quantisation(settings: Mapping[str, object], bits: object) -> dict[str, object]:
-    """QLoRA's settings for `bits`, which is 4bit or 8bit."""
-    word = re.sub(r"[\s_-]|bits?", "", str(bits).lower())
-    if word not in ("4", "8") or QUANTISATION in settings:
-        raise UsageError(
-            f"quantization is 4bit or 8bit, in place of a {QUANTISATION}, not {bits!r}."
-        )
+def quantisation_bits(given: object) -> int:
+    """From 4bit or 8bit; or 0, from nothing or false."""
+    word = re.sub(r"[\s_-]|bits?", "", str(given).lower())
+    if word not in ("4", "8", "none", "false"):
+        raise UsageError(f"quantization is 4bit or 8bit, not {given!r}.")
+    return int(word) if word.isdigit() else 0
+
+
+def with_quantisation(settings: Mapping[str, object], bits: int) -> dict[str, object]:
+    """With 4 bits, as in QLoRA."""
     import_extra("bitsandbytes", "quantization", "qlora")
-    method = {"quant_method": "bitsandbytes", f"load_in_{word}bit": True}
-    if word == "4":
+    method = {"quant_method": "bitsandbytes", f"load_in_{bits}bit": True}
+    if bits == 4:
         method |= {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
         method["bnb_4bit_compute_dtype"] = str(settings["dtype"]).removeprefix("torch.")
     return {**settings, QUANTISATION: method}
@@ -288,13 +293,18 @@ def _load_by_name(
             if not sys.stderr.isatty() and transformers.logging.is_progress_bar_enabled():
                 transformers.logging.disable_progress_bar()  # it would litter a log file
                 undo.callback(transformers.logging.enable_progress_bar)
-            if shard:  # in the files' own type the weights are only mapped, until they are divided
-                options["dtype"] = "auto"
-            elif QUANTISATION in options:  # it is quantised as it arrives, and cannot move later
+            if QUANTISATION in options:  # it is quantised as it arrives, and cannot move later
                 options.setdefault("device_map", {"": device})
-            model = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
+            load = transformers.AutoModelForCausalLM.from_pretrained
+            model = _mapped(name, settings) if shard else load(name, **options)
         backbone = _in_use[key] = Backbone(model, settings, device, shard, dtype)
     return backbone
+
+
+def _mapped(name: str, settings: Mapping[str, object]) -> PreTrainedModel:
+    """In the files' own type, a weight takes no memory until it is copied."""
+    options = {"trust_remote_code": False, **settings, "dtype": "auto"}
+    return transformers.AutoModelForCausalLM.from_pretrained(name, **options)
 
 
 def _wrap_object(given: nn.Module, device: torch.device, shard: Sharder | None) -> LoadedModel:

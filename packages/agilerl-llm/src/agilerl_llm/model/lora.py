@@ -4,10 +4,10 @@ import functools
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Self, cast
 
 import torch
-from peft.utils.integrations import dequantize_module_weight
+from peft.utils.integrations import dequantize_bnb_weight
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -181,7 +181,12 @@ def _without_bias(layer: nn.Module, output: Tensor) -> Tensor:
 
 def weight_of(layer: nn.Module) -> Tensor:
     """[outputs, inputs] in float32. For a quantised layer, the values that it stands for."""
-    weight = dequantize_module_weight(layer).detach().float()
+    weight = cast(Tensor, layer.weight)
+    if type(weight).__module__.startswith("bitsandbytes"):
+        weight = dequantize_bnb_weight(weight, getattr(layer, "state", None))
+    elif not weight.is_floating_point():
+        raise UsageError("DoRA needs the weights' values, which this quantisation does not give.")
+    weight = weight.detach().float()
     return weight.T if isinstance(layer, Conv1D) else weight
 
 

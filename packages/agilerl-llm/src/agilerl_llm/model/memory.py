@@ -53,17 +53,12 @@ class Footprint:
                 return None
             dtype, remote = dtype_for(config, settings, device), settings.get("trust_remote_code")
             method = settings.get(QUANTISATION) or getattr(config, QUANTISATION, None) or {}
-            method = (
-                method
-                if isinstance(method, Mapping)
-                else vars(method) | {key: getattr(method, key, None) for key in _BITS}
-            )
             with contextlib.suppress(ValueError), torch.device("meta"):
                 make = transformers.AutoModelForCausalLM.from_config
                 model = make(config, dtype=dtype, trust_remote_code=bool(remote))
             if isinstance(model, str):
                 return None
-            bits = next((b for key, b in _BITS.items() if method.get(key)), method.get("bits"))
+            bits = _bits(method)
         elif hasattr(model, "get_decoder"):
             bits = None
         else:
@@ -86,10 +81,17 @@ class Footprint:
         return cls(weights + _LIBRARIES.get(device.type, _CONTEXT) + _LOGITS, 4 * trained)
 
     def total(self, members: int, pass_bytes: int = LEAST_PASS) -> int:
-        """Each member and the champion has weights, two moments and a copy in a checkpoint. The
-        one that learns adds a gradient, and its weights in the model's type.
+        """Each member and the champion has weights, two moments and a copy in a checkpoint. Then
+        come a gradient, the weights in the model's type, and the first member as it began.
         """
-        return self.model + (4 * (members + 1) + 2) * self.trained + pass_bytes
+        return self.model + (4 * (members + 1) + 3) * self.trained + pass_bytes
+
+
+def _bits(method: object) -> float | None:
+    """For each quantised weight, from a `quantization_config`. In doubt it is the fewer."""
+    get = method.get if isinstance(method, Mapping) else lambda key: getattr(method, key, None)
+    known = next((bits for key, bits in _BITS.items() if get(key)), get("bits"))
+    return known or (8 if "8" in str(get("quant_method")) else 4) if method else None
 
 
 def device_memory(device: torch.device, processes: int) -> int:

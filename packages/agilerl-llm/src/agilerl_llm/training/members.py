@@ -1,7 +1,6 @@
 """A run's first members, fitted to the memory that there is."""
 
 import contextlib
-import dataclasses
 import logging
 import os
 from collections.abc import Mapping
@@ -13,11 +12,18 @@ from peft import LoraConfig
 
 from agilerl.plugin_api import RLParameter, UsageError, number, range_state, truth
 from agilerl.protocols import Setup
-from agilerl_llm.algorithms.base import FULL_LR_SHARE, LLMAlgorithm
+from agilerl_llm.algorithms.base import LLMAlgorithm, for_all_weights
 from agilerl_llm.backends.backend import BACKEND_KEYWORDS, Backend
-from agilerl_llm.model.loading import base_of, dtype_for, locate, model_settings, with_quantisation
+from agilerl_llm.model.loading import (
+    base_of,
+    dtype_for,
+    locate,
+    model_settings,
+    quantisation_bits,
+    with_quantisation,
+)
 from agilerl_llm.model.memory import LEAST_PASS, Footprint, device_memory, pass_bytes
-from agilerl_llm.model.origin import saved_config
+from agilerl_llm.model.origin import QUANTISATION, saved_config
 from agilerl_llm.model.peft import lora_config_of
 
 _log = logging.getLogger("agilerl")
@@ -44,16 +50,28 @@ def make_members(setup: Setup) -> tuple[list[LLMAlgorithm], Choices]:
         base, settings, is_full = base_of(os.fspath(base), given)
         dtype = {"dtype": _dtype(setup, base, backend.with_precision(settings), device)}
         given, settings = given | dtype, settings | dtype
-        if device.type == "cpu" and "model_config" not in setup.manifest["objects"]:
+        trains_here = setup.share or setup.manifest["training"]["device"] == "cpu"
+        if device.type == "cpu" and trains_here and "model_config" not in setup.manifest["objects"]:
             choices["network"]["model_config"] = given  # for a resume on another processor
-        if "quantization" in own:
-            given, settings = (with_quantisation(s, own["quantization"]) for s in (given, settings))
+        if bits := quantisation_bits(own.get("quantization")):
+            if QUANTISATION in given:
+                raise UsageError(f"Give quantization or model_config's {QUANTISATION}, not both.")
+            if not (inherited := settings.get(QUANTISATION)):
+                given, settings = (with_quantisation(part, bits) for part in (given, settings))
+            elif not (isinstance(inherited, Mapping) and inherited.get(f"load_in_{bits}bit")):
+                raise UsageError(
+                    "That run's model was quantised otherwise. Leave quantization out."
+                )
         options["model_config"] = given
-    elif "quantization" in own:
+    elif quantisation_bits(own.get("quantization")):
         raise UsageError("quantization applies to a model that is loaded by name.")
 
     if is_full := is_full or options.get("lora_config") is False:
         _lower_lr(setup, options, choices)
+        if backend.fsdp and (setup.manifest["mutation"].get("probabilities") or {}).get(
+            "params_mut"
+        ):
+            raise UsageError("params_mut does not go with full fine-tuning under FSDP.")
     shape = {k: v for k, v in options["net_config"].items() if k not in ("min_rank", "max_rank")}
     adapter = None if is_full else lora_config_of(shape or options.get("lora_config"))
     room = device_memory(device, backend.ranks.count)
@@ -94,12 +112,9 @@ def _dtype(setup: Setup, base: str, settings: Mapping[str, object], device: torc
 def _lower_lr(setup: Setup, options: dict[str, Any], choices: Choices) -> None:
     """What the user has left to us was chosen for LoRA."""
     for name in {"lr", "lr_actor"} & setup.defaults & options.keys():
-        choices["algorithm"][name] = options[name] = float(f"{options[name] * FULL_LR_SHARE:g}")
+        choices["algorithm"][name] = options[name] = for_all_weights(options[name])
         if isinstance(bounds := options["hp_config"].get(name), RLParameter):
-            low, high = (float(f"{end * FULL_LR_SHARE:g}") for end in (bounds.min, bounds.max))
-            options["hp_config"] = options["hp_config"] | {
-                name: dataclasses.replace(bounds, min=low, max=high)
-            }
+            options["hp_config"] = options["hp_config"] | {name: for_all_weights(bounds)}
             ranges = {key: range_state(value) for key, value in options["hp_config"].items()}
             choices["mutation"]["rl_hp_selection"] = ranges
 
@@ -114,6 +129,11 @@ def _fit(
 ) -> None:
     """A leader has fewer challengers if need be, and passes get what is left."""
     members = wanted = setup.places or setup.size
+    if setup.is_resumed:  # it has fitted before, and its plan has to stand
+        if need.total(members) > room:
+            notice = "This run may need %.1f GB of memory, and a process has %.1f."
+            _log.warning(notice, need.total(members) / 1e9, room / 1e9)
+        return
     while setup.places and members > 1 and need.total(members) > room:
         members -= 1
     if need.total(members) > room:

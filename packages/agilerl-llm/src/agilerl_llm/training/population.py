@@ -24,6 +24,8 @@ from agilerl_llm.training.task import Task
 _log = logging.getLogger("agilerl")
 RANKING_ROWS = 64
 _KEPT_SCORES, _MOST_GENERATIONS = 100, 200
+_RARE = ("out_of_context", "unscored")
+"""Metrics that are left out while they are zero."""
 _COUNTS = ("steps", "evaluation_steps", "updates", "position")
 _FULL_GENERATIONS = 10
 """In full fine-tuning, whose checkpoints take long to write."""
@@ -111,7 +113,7 @@ class LanguagePopulation:
         budget = _budget(setup, data, members[0].adapter.lora.is_full)
         if data.rewards:
             per_update = members[0].rows_per_step() * training["pop_size"]
-            data.rewards.planned_updates = -(-budget["steps"] // per_update)
+            data.rewards.max_steps = -(-budget["steps"] // per_update)
         if (batch := members[0].rows_per_step()) > budget["evo_steps"]:
             _log.warning(
                 "A batch of %d rows is cut to the %d that a member learns in a generation. For "
@@ -129,7 +131,7 @@ class LanguagePopulation:
                 **budget,
                 **choices["training"],
             },
-            "environment": {"config": stored}
+            "environment": {"config": stored | {**task.factory_config}}
             | ({task.key: task.source} if isinstance(task.source, str) else {}),
         }
         return population
@@ -176,7 +178,9 @@ class LanguagePopulation:
             for i, result in zip(due, results, strict=True):
                 records[i].append(self._record(self.members[i], result))
         self.updates += sum(member.updates for member in self.members) - before
-        return list(map(mean_metrics, records))
+        return [
+            {k: v for k, v in mean_metrics(own).items() if v or k not in _RARE} for own in records
+        ]
 
     def _batches(self, member: LLMAlgorithm, quota: int) -> Iterator[list[Row]]:
         position, end = self.position, self.position + quota
@@ -185,6 +189,8 @@ class LanguagePopulation:
             if member.use_separate_reference_adapter:
                 member.set_reference_policy(self.data.epoch_at(position))
             rows = self.data.rows_at(position, min(self.rows_per_batch(member), end - position))
+            if self.data.rewards:
+                self.data.rewards.step = position // self.rows_per_batch(member)
             yield rows
             position += len(rows)
         member.steps.append(member.steps[-1] + quota)
@@ -224,7 +230,7 @@ class LanguagePopulation:
     def state_dict(self) -> State:
         counts = {name: getattr(self, name) for name in _COUNTS}
         stream = self.data.stream
-        bookmark = {"bookmark": list(stream.bookmark(self.position))} if stream else {}
+        bookmark = {"bookmark": list(stream.known_bookmark(self.position))} if stream else {}
         return counts | {"fingerprint": self._fingerprint} | bookmark
 
     def load_state_dict(self, state: State) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from agilerl.plugin_api import UsageError, integer
 from agilerl_llm.data.formats import ChatFormat
+from agilerl_llm.data.layouts import Layout
 from agilerl_llm.data.loaders import TableLoader
 from agilerl_llm.data.rows import held_out_filter, hold_out, remove_overlap
 from agilerl_llm.data.streams import Records, Stream, is_streamed, open_streams
@@ -27,9 +28,10 @@ class TableSource:
         config: dict[str, Any],
         version: int,
         every_column: bool,
+        prompt_first: bool,
     ) -> None:
         self._kind, self._config = kind, config
-        self._options = version, every_column
+        self._options = version, every_column, prompt_first
         self.stream: Stream | None = None
         if not config.get("streaming") and not is_streamed(source):
             try:
@@ -69,16 +71,16 @@ class TableSource:
         """It reads a later chunk of the stream, without what repeats a held-out row."""
         stream, apart = self.stream, held_out_filter(train, test, self._kind.prompt_column)
         assert stream
-        return lambda records, start: apart(self._chunk(stream, records, start))
+        return lambda records, start: apart(self._chunk(stream, records, start, train.layout))
 
     def _read(self, source: object, name: str, subset: str | None) -> tuple[Table, Table | None]:
         return self._kind.read(source, self._config.get("columns"), name, subset, *self._options)
 
     def _first(self, stream: Stream) -> Table:
-        return self._chunk(stream, next(stream.chunks(), []), 0)
+        return self._chunk(stream, next(stream.chunks(), []), 0, None)
 
-    def _chunk(self, stream: Stream, records: Records, start: int) -> Table:
-        return self._read(Chunk(records, start, stream.padded), stream.name, None)[0]
+    def _chunk(self, stream: Stream, records: Records, start: int, layout: Layout | None) -> Table:
+        return self._read(Chunk(records, start, stream.padded, layout), stream.name, None)[0]
 
 
 def _count(held_out: float | None, rows: int) -> int:

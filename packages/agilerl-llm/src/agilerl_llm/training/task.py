@@ -5,7 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,18 +19,20 @@ from agilerl_llm.data.environments import EnvLoader
 from agilerl_llm.data.format_1 import format_class
 from agilerl_llm.data.formats import ChatFormat
 from agilerl_llm.data.loaders import DataLoader, PromptLoader, TableLoader
+from agilerl_llm.data.reward_signatures import signature_of
 from agilerl_llm.data.rewards import Rewards
 from agilerl_llm.data.rows import Row, split_held_out
 from agilerl_llm.data.suites import names_suite
 from agilerl_llm.data.tables import Table
 from agilerl_llm.data.tool_template import with_tool_support
 from agilerl_llm.data.tools import Toolbox
-from agilerl_llm.data.user_code import locate_code, named_items, names_code
+from agilerl_llm.data.user_code import import_code, locate_code, named_items, names_code
 from agilerl_llm.model.loading import locate
 from agilerl_llm.training.splits import TableSource
 
 _log = logging.getLogger("agilerl")
 _OF_AN_ENVIRONMENT = ("chat", "template", "max_turns", "overlap", "epochs")
+_MAY_BE_THEIRS = ("epochs", "overlap", "tools", "streaming", "reward_weights")
 _OF_PROMPTS = ("reward", "reward_weights", "environment_factory", "overlap")
 
 
@@ -45,6 +47,8 @@ class Task:
     key: str
     """Under which the manifest names the source."""
     instances: int | None = None
+    factory_config: Mapping[str, object] = field(default_factory=dict)
+    """What an environment's factory takes under the name of one of our options."""
 
     def training_data(
         self, agent: LLMAlgorithm, seed: int, dataset: object, held_out_seeds: int, run_format: int
@@ -125,10 +129,11 @@ class Task:
             self._format(agent, True, version),
             config.get("max_turns"),
             max_context_length=agent.max_length(),
-            env_config={key: value for key, value in config.items() if key not in _READERS},
+            env_config={k: v for k, v in config.items() if k not in _READERS}
+            | {**self.factory_config},
             held_out=held_out,
             seed=seed,
-            overlap=config.get("overlap", True),
+            overlap=config.get("overlap", version > 1),
             instances=self.instances,
         )
 
@@ -141,10 +146,12 @@ class Task:
             return self.source
         kind, config = agent.loaders[0], self.config
         assert issubclass(kind, TableLoader)
-        make, toolbox, every_column = self._loader_maker(agent, kind, split)
-        source = TableSource(kind, self.source, config, version, every_column)
+        make, toolbox, uses = self._loader_maker(agent, kind, split, version)
+        source = TableSource(kind, self.source, config, version, *uses)
         turns, chat = kind is DialogueLoader, kind is PromptLoader or None
-        format = self._format(agent, turns, version, chat, source.train, toolbox is not None)
+        format = self._format(
+            agent, turns, version, chat, source.train, bool(toolbox and toolbox.schemas)
+        )
         train, test = source.split(format, trains=split, of_a_run=self.of_a_run)
         loader = make(train if split else test, test, format, agent.max_length(), seed)
         if source.stream and split:
@@ -152,9 +159,9 @@ class Task:
         return loader
 
     def _loader_maker(
-        self, agent: LLMAlgorithm, kind: type[TableLoader], trains: bool
-    ) -> tuple[Callable[..., TableLoader], Toolbox | None, bool]:
-        """With the user's code. Also any tools, and whether that code reads other columns."""
+        self, agent: LLMAlgorithm, kind: type[TableLoader], trains: bool, version: int
+    ) -> tuple[Callable[..., TableLoader], Toolbox | None, tuple[bool, bool]]:
+        """With the user's code. Also any tools, and `every_column` and `prompt_first`."""
         config, files = self.config, dict[Path, str]()
         unused = {*_OF_PROMPTS} if kind is not PromptLoader else {"assistant_only_loss"}
         unused |= {"tools", "assistant_only_loss", "streaming"} if kind is DialogueLoader else set()
@@ -162,8 +169,8 @@ class Task:
             raise UsageError(f"{agent.algo} learns from its data alone, and takes no reward.")
         if unused := unused & config.keys():
             raise UsageError(f"{min(unused)} has no meaning for {agent.algo}.")
-        overlap, toolbox = config.get("overlap", True), None
-        if config.keys() & {"tools", "environment_factory"}:
+        overlap, toolbox = config.get("overlap", version > 1), None
+        if config.get("tools") or "environment_factory" in config:
             toolbox = Toolbox(
                 config.get("tools"), config.get("environment_factory"), overlap, files
             )
@@ -171,7 +178,7 @@ class Task:
             raise UsageError("max_turns has no meaning for a dataset, unless tools are called.")
         if kind is not PromptLoader:
             listing = functools.partial(kind, tool_schemas=toolbox.schemas) if toolbox else kind
-            return listing, toolbox, False
+            return listing, toolbox, (False, False)
         rewards = Rewards(
             config.get("reward"),
             config.get("reward_weights"),
@@ -183,8 +190,8 @@ class Task:
         make = functools.partial(
             PromptLoader, rewards=rewards, toolbox=toolbox, max_turns=config.get("max_turns")
         )
-        every_column = rewards.read_columns or bool(toolbox and toolbox.has_environment)
-        return make, toolbox, every_column
+        is_trl = rewards.take_lists or bool(toolbox and toolbox.has_environment)
+        return make, toolbox, (is_trl or rewards.read_columns, is_trl)
 
 
 def load_task(task: object, environment: Mapping[str, Any]) -> Task:
@@ -204,11 +211,25 @@ def load_task(task: object, environment: Mapping[str, Any]) -> Task:
             callable(source) or hasattr(source, "step")
         )
     given = {k: v for k, v in (environment.get("config") or {}).items() if v is not None}
+    theirs = _of_the_factory(source, given) if is_env else {}
+    given = {key: value for key, value in given.items() if key not in theirs}
     config = {_plain(k) if _plain(k) in _READERS or not is_env else k: v for k, v in given.items()}
     if not is_env:
         refuse_unknown("option of the data", config, _READERS)
     config = {k: _READERS[k](v) if k in _READERS else v for k, v in config.items()}
-    return Task(source, config, "name" in environment, is_env, key, environment.get("instances"))
+    instances = environment.get("instances")
+    return Task(source, config, "name" in environment, is_env, key, instances, theirs)
+
+
+def _of_the_factory(factory: object, config: Mapping[str, object]) -> dict[str, object]:
+    """Entries with the name of one of our options, if the factory has such a parameter."""
+    if not (shared := config.keys() & _MAY_BE_THEIRS) or (
+        isinstance(factory, str) and names_suite(factory)
+    ):
+        return {}
+    factory = import_code(factory, "environment") if isinstance(factory, str) else factory
+    signature = signature_of(factory) if callable(factory) else None
+    return {key: config[key] for key in shared if signature and key in signature.parameters}
 
 
 def _plain(key: object) -> str:
