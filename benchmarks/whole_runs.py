@@ -16,6 +16,7 @@ import torch
 import agilerl
 from agilerl.algorithms import SFT
 from agilerl.training.api import evaluate_run
+from agilerl.training.run import Run
 
 MODEL, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 48
 KINDS: dict[str, dict[str, object]] = {"qlora": {"quantization": "4bit"}, "full": {"lora": False}}
@@ -37,7 +38,7 @@ def check(kind: str, folder: Path) -> bool:
     data.write_text("\n".join(lines[:STEPS]))
     test.write_text("\n".join(lines[STEPS:]))
 
-    def train(steps: int) -> agilerl.Run:
+    def train(steps: int) -> Run:
         return agilerl.train(
             *("SFT", str(data)),
             model=MODEL,
