@@ -15,7 +15,8 @@ from agilerl.components.multi_agent_replay_buffer import MultiAgentReplayBuffer
 from agilerl.plugin_api import Phase
 from agilerl.self_play import SelfPlay
 from agilerl.utils.utils import make_multi_agent_vect_envs
-from agilerl_marl.envs.joint import Scoring, TeamStepper, joint_env
+from agilerl_marl.envs.joint import Form, Scoring, joint_env
+from agilerl_marl.envs.stepper import TeamStepper
 from agilerl_marl.self_play.game import Game
 from support import assert_same
 from teams import BOX, FIELDS, HEAD, SMALL_RUN, THREE, Nim, Ruled, Scripted, Team, built, gather
@@ -180,7 +181,7 @@ class Wrecked(Scripted):
 
 
 def test_an_agent_that_is_wrecked_or_waits_keeps_its_last_sound_observation():
-    env = joint_env(Wrecked(), False, Scoring("sum"))
+    env = joint_env(Wrecked(), Form(), Scoring("sum"))
     env.reset()
     seen, reward, *_ = env.step({"a": 0, "b": 0})
     assert reward == 11 and [own.tolist() for own in seen["agents"].values()] == [[1, 0], [1, 0]]
@@ -283,7 +284,7 @@ def test_a_subclass_trains_by_its_own_phases_or_hears_why_not():
 
 def test_no_illegal_action_reaches_the_environment():
     inner = Ruled(dictates=False)
-    env = joint_env(inner, False, Scoring())
+    env = joint_env(inner, Form(), Scoring())
     env.reset(seed=0)
     for _ in range(3):
         assert env.step({"chooser": 1 + inner.mask.argmin(), "mover": np.zeros(2, "f")})[1] == 1.5

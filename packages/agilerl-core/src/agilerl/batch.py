@@ -54,6 +54,23 @@ class ReplayBatch(Batch):
         return torch.where(self.next_action_mask.bool(), values, otherwise)
 
 
+class SequenceBatch(Batch):
+    """Stretches of episodes from a replay, for a recurrent agent. Fields are [sequences, steps].
+
+    `obs` has one more step, where the last action led, and is encoded as one row for each.
+    """
+
+    action: Tensor
+    reward: Tensor
+    """The discounted sum over up to `n_step` steps, within the stretch."""
+    ahead: Tensor
+    """The step that those lead to."""
+    discount: Tensor
+    """The weight of the value there."""
+    learned: Tensor
+    """False for padding, and for the steps that only fill the memory."""
+
+
 class PolicyBatch(Batch):
     """What an on-policy agent acts on."""
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from agilerl.algorithms.agent import RLAlgorithm as RLAlgorithm
     from agilerl.algorithms.base import EvolvableAlgorithm as EvolvableAlgorithm
+    from agilerl.algorithms.dqn import epsilon_greedy as epsilon_greedy
     from agilerl.algorithms.hyperparameter import (
         AsTensors as AsTensors,
         ByRow as ByRow,
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
         PolicyBatch as PolicyBatch,
         ReplayBatch as ReplayBatch,
         RolloutBatch as RolloutBatch,
+        SequenceBatch as SequenceBatch,
     )
     from agilerl.compat.final_obs import AfterReset as AfterReset
     from agilerl.compat.generations import (
@@ -37,7 +39,7 @@ if TYPE_CHECKING:
         suffix_of as suffix_of,
     )
     from agilerl.distributed import Ranks as Ranks, Shard as Shard
-    from agilerl.engine.inference import ActionFunction as ActionFunction
+    from agilerl.engine.inference import ActionFunction as ActionFunction, infer as infer
     from agilerl.engine.optim import Adam as Adam, Optimizer as Optimizer
     from agilerl.engine.phase import (
         Critic as Critic,
@@ -108,17 +110,18 @@ if TYPE_CHECKING:
 _MODULES = {
     "algorithms.agent": "RLAlgorithm",
     "algorithms.base": "EvolvableAlgorithm",
+    "algorithms.dqn": "epsilon_greedy",
     "algorithms.hyperparameter": "AsTensors ByRow Hyperparameter",
     "algorithms.off_policy": "OffPolicyAlgorithm",
     "algorithms.recipes": "Problem Recipe",
     "algorithms.supervised": "EngineAlgorithm",
-    "batch": "Batch Observation PolicyBatch ReplayBatch RolloutBatch",
+    "batch": "Batch Observation PolicyBatch ReplayBatch RolloutBatch SequenceBatch",
     "compat.final_obs": "AfterReset",
     "compat.generations": "ClassicCall run_generations",
     "data.replay": "ReplayStorage",
     "data.tables": "TABLE_SUFFIXES read_csv read_table read_text suffix_of",
     "distributed": "Ranks Shard",
-    "engine.inference": "ActionFunction",
+    "engine.inference": "ActionFunction infer",
     "engine.optim": "Adam Optimizer",
     "engine.phase": "Critic Loss Network Phase Policy",
     "envs.make": "gymnasium_task resolve wrappers_of",

@@ -270,6 +270,8 @@ class Capabilities(OptionalAttributes):
     """
     drifting_scores: bool = False
     """Its episodes change as it trains, so its champion is scored anew in each generation."""
+    assemble: Callable[[Algorithm], Algorithm] | None = None
+    """A method that gives the run's last champion any parts in which others have done better."""
     measure: str = ""
     """What a score is, in words, unless it is simply a return."""
     forget_experience: Callable[[], None] | None = None

@@ -27,6 +27,8 @@ _PATHS = {
     "algorithms.matd3": "algorithms.maddpg",
     "algorithms.ippo": "algorithms.ippo",
     "algorithms.mappo": "algorithms.ippo",
+    "algorithms.qmix": "algorithms.qmix",
+    "algorithms.vdn": "algorithms.qmix",
     "algorithms.core.MultiAgentRLAlgorithm": "algorithms.base:MultiAgentRLAlgorithm",
     "components.multi_agent_replay_buffer": "compat.replay",
     "self_play": "self_play",
@@ -41,22 +43,24 @@ _GAME = re.compile(r"selfplay:.+|(classic|butterfly|sisl|atari)/.+|(pettingzoo|m
 
 @hookimpl
 def agilerl_algorithms() -> list[AlgorithmEntry]:
-    def entry(name: str, module: str, summary: str, loader: str, population: str) -> AlgorithmEntry:
+    def entry(name: str, module: str, summary: str, population: str) -> AlgorithmEntry:
         return AlgorithmEntry(
             name,
             f"agilerl_marl.algorithms.{module}:{name}",
             summary=summary,
             options=_OPTIONS,
-            task_loader=loader,
+            task_loader="pettingzoo",
             population=f"agilerl_marl.population:{population}",
         )
 
-    off_policy, on_policy = ("pettingzoo-flat", "OffPolicyTeams"), ("pettingzoo", "OnPolicyTeams")
+    off_policy, on_policy = "OffPolicyTeams", "OnPolicyTeams"
     return [
-        entry("MADDPG", "maddpg", "DDPG for several agents, with central critics", *off_policy),
-        entry("MATD3", "maddpg", "TD3 for several agents, with central critics", *off_policy),
-        entry("IPPO", "ippo", "PPO for each of several agents", *on_policy),
-        entry("MAPPO", "ippo", "IPPO whose critics see what every agent does", *on_policy),
+        entry("MADDPG", "maddpg", "DDPG for several agents, with central critics", off_policy),
+        entry("MATD3", "maddpg", "TD3 for several agents, with central critics", off_policy),
+        entry("VDN", "qmix", "DQN for a team, whose value is the sum of its agents'", off_policy),
+        entry("QMIX", "qmix", "VDN with a monotonic mixer in place of the sum", off_policy),
+        entry("IPPO", "ippo", "PPO for each of several agents", on_policy),
+        entry("MAPPO", "ippo", "IPPO whose critics see what every agent does", on_policy),
     ]
 
 
@@ -64,7 +68,6 @@ def agilerl_algorithms() -> list[AlgorithmEntry]:
 def agilerl_task_loaders() -> list[Entry]:
     return [
         Entry("pettingzoo", "agilerl_marl.envs.tasks:load_team_task"),
-        Entry("pettingzoo-flat", "agilerl_marl.envs.tasks:load_flat_team_task"),
         TaskEntry(
             "self-play",
             "agilerl_marl.self_play.game:load_task",

@@ -15,8 +15,8 @@ from agilerl.plugin_api import (
 )
 from agilerl.protocols import Purpose, Score, Setup, State
 from agilerl_marl.algorithms.base import MultiAgentRLAlgorithm
-from agilerl_marl.envs.joint import Scoring
-from agilerl_marl.envs.tasks import LoadedTask, TeamTask, load_team_task
+from agilerl_marl.envs.joint import Form, Scoring, joint_env
+from agilerl_marl.envs.tasks import MadeTask, TeamTask, load_team_task
 from agilerl_marl.sides import (
     Sides,
     describe_sides,
@@ -36,9 +36,8 @@ class TeamPopulation(EpisodicPopulation):
 
     @classmethod
     def create(cls, setup: Setup) -> Self:
-        if isinstance(setup.task, TeamTask) and setup.manifest["format"] > 1:
-            task = replace(setup.task, scoring=replace(setup.task.scoring, strict=True))
-            setup = replace(setup, task=task)
+        tasks = [task and _formed(task, setup) for task in (setup.task, setup.eval_task)]
+        setup = replace(setup, task=tasks[0], eval_task=tasks[1])
         population: Self = super().create(setup)  # type: ignore[misc]
         try:
             population._find_sides(setup)
@@ -62,6 +61,7 @@ class TeamPopulation(EpisodicPopulation):
             steps = self.evaluator.steps
             sides, self._constant_returns = first.detect_sides(self.evaluator)
             self.evaluation_steps += self.evaluator.steps - steps
+        first.check_sides(sides)
         self._first_sides = sides
         self._set_sides(sides)
 
@@ -88,14 +88,18 @@ class TeamPopulation(EpisodicPopulation):
     def assess(
         agent: MultiAgentRLAlgorithm, task: object, episodes: int, seed: int, limit: int | None
     ) -> list[float]:
-        if not isinstance(task, LoadedTask):  # the core passes a Gymnasium environment on unloaded
-            task = load_team_task(task, {}, agent.flat_actions)
+        if not isinstance(task, TeamTask | MadeTask):  # the core passes a Gymnasium one on unloaded
+            task = load_team_task(task, {})
+        if isinstance(task, TeamTask):
+            env: object = replace(task, form=replace(agent.form, ids=None))
+        else:
+            env = joint_env(task.env, replace(agent.form, ids=None), task.scoring)
         before = agent.side_indices, agent.needs_infos
         given, agent.aggregate = task.scoring.sides, task.scoring.aggregate
         known = agent.side_indices or one_side(agent.n_agents)
         agent.side_indices = known if given is None else read_sides(given, agent.players)
         try:
-            return EpisodicPopulation.assess(agent, task, episodes, seed, limit)
+            return EpisodicPopulation.assess(agent, env, episodes, seed, limit)
         finally:
             agent.side_indices, agent.needs_infos = before
 
@@ -144,9 +148,23 @@ class TeamPopulation(EpisodicPopulation):
         self._set_sides(max(sides, self._first_sides, key=len))
 
 
+def _formed(task: TeamTask | MadeTask, setup: Setup) -> TeamTask:
+    if isinstance(task, MadeTask):
+        raise UsageError(
+            "A run needs several environments, so pass a function that makes one, as in "
+            "`lambda: make_my_env()`."
+        )
+    options, is_new = setup.agent_options, setup.manifest["format"] > 1
+    state = options.get("global_state", False)
+    if state is None and (not is_new or options.get("critic_network") is not None):
+        state = False
+    form = Form(setup.algorithm.flat_actions, state)
+    return replace(task, form=form, scoring=replace(task.scoring, strict=is_new))
+
+
 class OnPolicyTeams(TeamPopulation, OnPolicyPopulation):
     """For IPPO and MAPPO."""
 
 
 class OffPolicyTeams(TeamPopulation, OffPolicyPopulation):
-    """For MADDPG and MATD3."""
+    """For MADDPG, MATD3, VDN and QMIX."""

@@ -5,7 +5,7 @@ import logging
 import math
 import pkgutil
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -14,7 +14,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from agilerl.algorithms.base import EvolvableAlgorithm, resolve_device
-from agilerl.algorithms.hyperparameter import Hyperparameter, declared
+from agilerl.algorithms.hyperparameter import Hyperparameter, declared, saved_values
 from agilerl.algorithms.recipes import Problem, Recipe
 from agilerl.algorithms.transfer import usable_networks
 from agilerl.batch import Batch, Observation
@@ -26,7 +26,15 @@ from agilerl.engine.phase import Network, Phase, Policy
 from agilerl.envs.encoding import Encoding
 from agilerl.envs.masks import flat_mask, in_observation, key_in_space, mask_width
 from agilerl.envs.randomness import own_randomness
-from agilerl.envs.spaces import Array, Space, env_value, restore_space, space_state, widest_action
+from agilerl.envs.spaces import (
+    Array,
+    Space,
+    env_value,
+    restore_space,
+    signature,
+    space_state,
+    widest_action,
+)
 from agilerl.envs.text import with_words
 from agilerl.errors import UsageError, number, truth
 from agilerl.modules.init import weight_limit
@@ -162,7 +170,6 @@ class RLAlgorithm(EvolvableAlgorithm):
         self._net_config = self._builder.config_as_data()
         del self._builder
 
-        self._trained = list(networks)
         self._make_learner(networks, encoding, own_networks=not encoding.arrange)
         if origin:
             self.learner.normalizer.load_state_dict(origin.normalizer.state_dict())
@@ -181,6 +188,7 @@ class RLAlgorithm(EvolvableAlgorithm):
     def _make_learner(
         self, networks: dict[str, nn.Module], encoding: Encoding, own_networks: bool
     ) -> None:
+        self._trained = [name for name in networks if not name.endswith("_target")]
         self.learner = learner = Learner(
             networks,
             self.active_phases(),
@@ -240,6 +248,11 @@ class RLAlgorithm(EvolvableAlgorithm):
             )
         return self._builder.of(part).critic(actions, False if part else shared, outputs)
 
+    def build_with_memory(self) -> None:
+        """Before the first network: they get LSTMs if `recurrent` is true here or in net_config."""
+        self._values["recurrent"] |= self._builder.config.get("recurrent") is True
+        self._builder.remembers = self._values["recurrent"]
+
     def active_phases(self) -> tuple[Phase, ...]:
         """Override it where a fixed hyperparameter chooses between losses."""
         return self.phases
@@ -267,6 +280,7 @@ class RLAlgorithm(EvolvableAlgorithm):
 
     @property
     def reward_shape(self) -> tuple[int, ...]:
+        """Empty also for `players` who learn from one reward, the environment's."""
         return (len(self.players),) if self.players else ()
 
     def structure(self) -> dict[str, object]:
@@ -279,6 +293,7 @@ class RLAlgorithm(EvolvableAlgorithm):
             "set of networks": self._trained,
             "sharing of encoders": self.learner.wiring,
             "max_seq_len": self.sequence_length,
+            "size of memory": self.state_size,
         }
 
     # Acting
@@ -476,7 +491,7 @@ class RLAlgorithm(EvolvableAlgorithm):
         observed, actions = (restore_space(state[k]) for k in ("observation_space", "action_space"))
         encoding = Encoding(observed, state["normalize_images"], not state["own_networks"])
         encoding.strict = state.get("strict", False)
-        if (encoding.signature, actions) != (self.encoding.signature, self.action_space):
+        if (encoding.signature, actions) != (signature(self.observation_space), self.action_space):
             raise UsageError(
                 f"The saved agent has observations {observed} and actions {actions}, but this "
                 f"one has {self.observation_space} and {self.action_space}."
@@ -499,7 +514,8 @@ class RLAlgorithm(EvolvableAlgorithm):
     def start_from(self, state: State, source: type["RLAlgorithm"]) -> None:
         """Take the networks and statistics of a saved `source`. All else stays its own."""
         names, present = usable_networks(self, state, source), self.learner.networks
-        networks = {k: v for k, v in present.items() if k.removesuffix("_target") not in names}
+        others = {} if source.algo == self.algo else present
+        networks = {k: v for k, v in others.items() if k.removesuffix("_target") not in names}
         for name in (name for name in names if name in present):
             restored = restore_network(name, state["networks"][name], present[name])
             networks[name] = restored.to(self.device)
@@ -512,6 +528,18 @@ class RLAlgorithm(EvolvableAlgorithm):
         self.learner.normalizer.load_state_dict(state["scales"])
         self.needs_mask = bool(state.get("masked"))
 
+    def take_from(self, other: Self, networks: Collection[str], leaves: Collection[str]) -> None:
+        """Copy some networks of a member like it, and the statistics of the leaves they read."""
+        own, theirs = self.state_dict(), other.state_dict()
+        for part in ("networks", "moments"):
+            for key, value in theirs[part].items():
+                name = key.partition("/")[2] if part == "moments" else key.removesuffix("_target")
+                own[part][key] = value if name in networks else own[part][key]
+        self.load_state_dict(own)
+        widths = {path: leaf.features for path, leaf in self.encoding.leaves.items()}
+        features = np.repeat([path in leaves for path in widths], list(widths.values()))
+        self.learner.normalizer.take_features(other.learner.normalizer, features)
+
     def blank(self) -> Self:
         """Attributes that a subclass or a script has added come along."""
         twin, containers = object.__new__(type(self)), (list, dict, set, np.ndarray)
@@ -523,7 +551,7 @@ class RLAlgorithm(EvolvableAlgorithm):
     def blank_for(cls, state: State, device: str | torch.device, **objects: object) -> Self:
         observed, actions = (restore_space(state[k]) for k in ("observation_space", "action_space"))
         specs = declared(cls)
-        fixed = {k: v for k, v in state["hyperparameters"].items() if specs[k].fixed}
+        fixed = {k: v for k, v in saved_values(cls, state).items() if specs[k].fixed}
         options = objects_for(state["networks"], state["net_config"], objects)
         return cls(observed, actions, device=device, seed=0, **fixed, **options)
 

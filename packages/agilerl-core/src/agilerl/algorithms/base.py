@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from agilerl import storage
-from agilerl.algorithms.hyperparameter import by_own_names, declared
+from agilerl.algorithms.hyperparameter import by_own_names, declared, saved_values
 from agilerl.data.replay import refuse_beyond_memory
 from agilerl.errors import UsageError, integer, refuse_unbuilt
 from agilerl.hpo.ranges import HyperparameterConfig, range_state, restore_range
@@ -147,7 +147,7 @@ class EvolvableAlgorithm(ABC):
     def load_state_dict(self, state: State) -> None:
         self._check_kind(state)
         defaults = {name: field.default for name, field in declared(type(self)).items()}
-        for name, value in (defaults | state["hyperparameters"]).items():
+        for name, value in (defaults | saved_values(type(self), state)).items():
             self._values[name] = getattr(type(self), name).check(value)
         self.hp_config = {name: restore_range(value) for name, value in state["search"].items()}
         self.rng.bit_generator.state = state["rng"]

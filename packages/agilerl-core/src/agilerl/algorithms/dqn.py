@@ -18,6 +18,7 @@ from agilerl.algorithms.hyperparameter import STEP_SIZE, AsTensors, ByRow, Hyper
 from agilerl.algorithms.off_policy import OffPolicyAlgorithm
 from agilerl.batch import ReplayBatch
 from agilerl.engine.phase import Network, Phase
+from agilerl.envs.players import widened
 from agilerl.envs.spaces import Array
 from agilerl.errors import UsageError
 from agilerl.hpo.ranges import RLParameter, Wide
@@ -125,18 +126,27 @@ class DQN(OffPolicyAlgorithm):
         memory: dict[str, Array],
         rng: np.random.Generator,
     ) -> Array:
-        rows = len(output)
-        action = memory.get("action", np.zeros(rows, np.int64))
-        holding = memory.get("exploring", np.zeros(rows, bool)) & mask[np.arange(rows), action]
-        epsilon = np.maximum(hp.eps_end, hp.eps_start * hp.eps_decay**hp.age)
-        # Held actions start more rarely, so that epsilon is still the share of random steps.
-        chance = epsilon / (epsilon + hp.eps_hold * (1 - epsilon))
-        release, start = rng.random((2, rows))
-        holding &= release * hp.eps_hold >= 1
-        memory["exploring"] = holding | (start < chance)
-        preference = np.where((start < chance)[:, None], rng.random(output.shape), output)
-        memory["action"] = np.where(holding, action, _best(preference, mask))
-        return memory["action"] + self.first_action
+        return epsilon_greedy(output, mask, hp, memory, rng) + self.first_action
+
+
+def epsilon_greedy(
+    values: Array, mask: Array, hp: ByRow, memory: dict[str, Array], rng: np.random.Generator
+) -> Array:
+    """Choices along the last axis. A row with a further axis makes several, each by itself."""
+    shape = values.shape[:-1]
+    action = memory.get("action", np.zeros(shape, np.int64))
+    is_legal = mask.reshape(action.size, -1)[np.arange(action.size), action.ravel()].reshape(shape)
+    holding = memory.get("exploring", np.zeros(shape, bool)) & is_legal
+    epsilon = widened(np.maximum(hp.eps_end, hp.eps_start * hp.eps_decay**hp.age), action)
+    hold = widened(hp.eps_hold, action)
+    # Held actions start more rarely, so that epsilon is still the share of random steps.
+    chance = epsilon / (epsilon + hold * (1 - epsilon))
+    release, start = rng.random((2, *shape))
+    holding &= release * hold >= 1
+    memory["exploring"] = holding | (start < chance)
+    preference = np.where((start < chance)[..., None], rng.random(values.shape), values)
+    memory["action"] = np.where(holding, action, _best(preference, mask))
+    return memory["action"]
 
 
 class Hyperparameters(AsTensors, DQN):

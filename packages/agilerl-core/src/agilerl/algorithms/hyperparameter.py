@@ -13,6 +13,7 @@ from torch import Tensor
 
 from agilerl.errors import UsageError, integer, number, refuse_unknown, truth, unknown
 from agilerl.hpo.ranges import Choice, RLParameter, Wide, range_state, restore_range
+from agilerl.protocols import State
 
 T = TypeVar("T")
 _RANGE_KEYS = [field.name for field in dataclasses.fields(RLParameter)]
@@ -48,7 +49,8 @@ class Hyperparameter(Generic[T]):
     goes by `wide` instead, if there is one. One whose default is None has the type `kind`, and
     while it is unset reads as NaN in a loss. A `fixed` one is used in building an agent, so it
     cannot change afterwards. Text is one of `words`. A second attribute that holds the same
-    declaration is another name for it.
+    declaration is another name for it. `unsaved` is its value in an agent that was saved without
+    it, if that is not the default.
     """
 
     name = ""
@@ -66,7 +68,9 @@ class Hyperparameter(Generic[T]):
         kind: type = float,
         fixed: bool = False,
         words: Sequence[str] = (),
+        unsaved: T | None = None,
     ) -> None:
+        self.unsaved = unsaved
         self._kind, self.fixed = kind if default is None else type(default), fixed
         self.default, self.help, self.search, self.wide = default, help, search, wide
         self.low, self.high, self.above, self._words = low, high, above, words
@@ -205,6 +209,13 @@ class Ratio(Hyperparameter[float]):
 
 def declared(algorithm: type) -> dict[str, Hyperparameter[Any]]:
     return {field.name: field for field in _attributes(algorithm).values()}
+
+
+def saved_values(algorithm: type, state: State) -> State:
+    """A saved agent's hyperparameters, with any that have an `unsaved` value."""
+    fields = declared(algorithm).items()
+    unsaved = {name: field.unsaved for name, field in fields if field.unsaved is not None}
+    return unsaved | state["hyperparameters"]
 
 
 def spellings(algorithm: type) -> dict[str, str]:

@@ -1,7 +1,8 @@
 """The base of algorithms that learn from a replay buffer."""
 
+import functools
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -11,6 +12,8 @@ from agilerl.algorithms.agent import RLAlgorithm
 from agilerl.algorithms.hyperparameter import DISCOUNT, ByRow, Hyperparameter, Ratio
 from agilerl.batch import ReplayBatch
 from agilerl.data.normalizer import Observed, RunningMeanStd, reward_moments
+from agilerl.engine.inference import ActionFunction, Forward, infer
+from agilerl.engine.learner import Tensors
 from agilerl.envs.spaces import Array, field_of, leaves_of
 from agilerl.hpo.ranges import RLParameter, Wide
 from agilerl.protocols import State
@@ -24,7 +27,11 @@ class Prioritised(NamedTuple):
 
 
 class OffPolicyAlgorithm(RLAlgorithm):
-    """A subclass adds `explore`. Its losses get a `ReplayBatch`."""
+    """A subclass adds `explore`. Its losses get a `ReplayBatch`.
+
+    With a `state_size` it is recurrent: its policy gets a `state` and appends the next one to its
+    output, and its losses get a `SequenceBatch` of `sequence_length` steps.
+    """
 
     batch_type: ClassVar[type[ReplayBatch]] = ReplayBatch
     prioritised_replay: ClassVar[Prioritised | None] = None
@@ -36,6 +43,7 @@ class OffPolicyAlgorithm(RLAlgorithm):
     exploration_hyperparameters: ClassVar[tuple[str, ...]] = ("learn_step",)
     action_noise: Array | None = None
     """The state of any noise process, between a hand-written loop's calls of `get_action`."""
+    _memory: Array | float = 0.0
 
     batch_size = Hyperparameter(64, "Transitions in one update.", low=1, high=1_000_000)
     learn_step = Ratio(
@@ -92,6 +100,46 @@ class OffPolicyAlgorithm(RLAlgorithm):
         return {}
 
     @property
+    def burn_in(self) -> int:
+        """Steps at the start of a sequence that only fill a recurrent agent's memory."""
+        return self.sequence_length // 4
+
+    def reset_memory(self) -> None:
+        """Tell a recurrent agent's `act` that a new episode begins."""
+        self._memory = 0.0
+
+    def remembering(self, policy: Callable[..., Array], state: Array) -> tuple[Array, Array]:
+        """The output of `policy`, which is given any `state`, and the next state."""
+        if not (size := state.shape[1]):
+            return policy(), state
+        output = policy(state=state)
+        return output[:, :-size], output[:, -size:]
+
+    def next_output(self, inputs: Tensors) -> Array:
+        """For one observation, which a recurrent agent then remembers."""
+        state = np.zeros((1, self.state_size), np.float32) + self._memory
+        output, self._memory = self.remembering(
+            lambda **more: infer(self.learner, inputs | more), state
+        )
+        return output
+
+    def _act(self, inputs: Tensors, mask: Array) -> Array:
+        return self.choose(self.next_output(inputs), mask)
+
+    def greedy_policy(self, forward: Forward) -> ActionFunction:
+        if not self.state_size:
+            return super().greedy_policy(forward)
+        state = np.zeros((1, self.state_size), np.float32)
+
+        def policy(owners: Array, obs: Array, mask: Array, starts: Array) -> Array:
+            nonlocal state
+            before = np.where(starts[:, None], 0, state)
+            output, state = self.remembering(functools.partial(forward, owners, obs), before)
+            return self.choose(output, mask)
+
+        return policy
+
+    @property
     def needs_first_steps(self) -> bool:
         """Whether the loss also reads each window's first step, as `first_reward` and so on."""
         return False
@@ -113,6 +161,7 @@ class OffPolicyAlgorithm(RLAlgorithm):
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
         self.action_noise = state["noise"].copy() if "noise" in state else None
+        self.reset_memory()
 
 
 def first_steps(single: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -161,8 +161,7 @@ class OnPolicyAlgorithm(RLAlgorithm):
     def make_networks(
         self, distribution: Distribution, actor: Part | None, critic: Part | None
     ) -> dict[str, nn.Module]:
-        self._values["recurrent"] |= self._builder.config.get("recurrent") is True
-        self._builder.remembers = self.recurrent
+        self.build_with_memory()
         networks = {"actor": self.make_actor(distribution.outputs, soft=True, part=actor)}
         if distribution.masks > 1 and self._builder.of(actor).gives_probabilities():
             message = "actor_network seems to end in a softmax. Its outputs are read as logits, so"
@@ -175,9 +174,6 @@ class OnPolicyAlgorithm(RLAlgorithm):
     @property
     def sequence_length(self) -> int:
         return self.max_seq_len if self.recurrent else 1
-
-    def structure(self) -> dict[str, object]:
-        return super().structure() | {"size of memory": self.get_initial_hidden_state(1).shape}
 
     def value_scale(self) -> tuple[float, float]:
         """A value is the first plus the second times the critic's output."""

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from agilerl.algorithms.hyperparameter import declared
+from agilerl.algorithms.hyperparameter import declared, saved_values
 from agilerl.envs.encoding import Encoding
 from agilerl.envs.spaces import restore_space
 from agilerl.errors import UsageError
@@ -29,7 +29,7 @@ def usable_networks(agent: "RLAlgorithm", state: State, source: type["RLAlgorith
         has = "an actor_network of your own" if state["own_networks"] else "its own networks"
         raise UsageError(f"The agent to start from has {has}. {advice}.")
 
-    saved, own = state["hyperparameters"], agent.hyperparameters()
+    saved, own = saved_values(source, state), agent.hyperparameters()
     is_alike = source.algo == agent.algo
     if not is_alike:
         theirs, ours = source.network_roles(saved), agent.network_roles(own)

@@ -232,8 +232,8 @@ def _update(
     single = batch = _table(agent, experiences, 1)
     if n_step_batch is not None:
         batch = single | _table(agent, n_step_batch, agent.n_step)
-    elif (agent.n_step > 1 or agent.players) and isinstance(experiences, Sample):
-        windows = experiences.lengthened(agent.n_step, agent.gamma)
+    elif (agent.n_step > 1 or agent.reward_shape) and isinstance(experiences, Sample):
+        windows = experiences.lengthened(agent.n_step, agent.gamma, bool(agent.reward_shape))
         batch = single | {name: value.to(agent.device) for name, value in windows.items()}
         if (key := key_in_space(agent.observation_space, agent.action_space)) and windows:
             reached = as_mask(nest(batch, "next_obs")[key])
@@ -267,7 +267,7 @@ def _table(agent: OffPolicyAlgorithm, given: _Experiences, steps: int) -> Tensor
         table |= {name + path: x for path, x in agent.encoding.batch(given[name]).items()}
     if (key := key_in_space(agent.observation_space, agent.action_space)) and MASK not in table:
         table[MASK] = torch.from_numpy(as_mask(given["next_obs"][key]))
-    if agent.players:
+    if agent.reward_shape:
         after = Players.of(table[f"next_obs{PATH}"])
         table["reward"], table["discount"] = after.reward, agent.gamma * (1 - after.terminated)
     return {name: value.to(agent.device) for name, value in table.items()}

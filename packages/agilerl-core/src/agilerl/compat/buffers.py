@@ -82,7 +82,7 @@ class Sample(dict[str, Any]):
         self.update(_nested({name: value.to(device) for name, value in _flat(self).items()}))
         return self
 
-    def lengthened(self, n_step: int, gamma: float) -> dict[str, Tensor]:
+    def lengthened(self, n_step: int, gamma: float, by_player: bool) -> dict[str, Tensor]:
         """The fields, by flat name, that change when each step becomes a window of `n_step`."""
         current = _flat(self)
         for name, value in self.buffer.rows(self.indices).items():
@@ -91,7 +91,7 @@ class Sample(dict[str, Any]):
                 message = f"`{name}` was changed after sampling, so the batch is learned as single"
                 warnings.warn(f"{message} steps, whatever n_step is.", stacklevel=1)
                 return {}
-        window = self.buffer.windows(self.indices, n_step, gamma)
+        window = self.buffer.windows(self.indices, n_step, gamma, by_player=by_player)
         return {name: v for name, v in window.items() if field_of(name) not in ("obs", "action")}
 
 

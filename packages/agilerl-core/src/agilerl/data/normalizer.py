@@ -188,6 +188,12 @@ class Normalizer:
             self._moments[name] = self._moments[name].merge(new, keep)
         self._tensors = {}
 
+    def take_features(self, other: "Normalizer", features: NDArray[np.bool_]) -> None:
+        """Use its statistics for the observed features that are marked."""
+        own, theirs = self._moments["observations"], other._moments["observations"]
+        self._moments["observations"] = RunningMeanStd(*np.where(features, theirs, own))
+        self._extent, self._tensors = Extent(*np.where(features, other._extent, self._extent)), {}
+
     @property
     def transitions(self) -> float:
         return float(self._moments["rewards"].rows[0])

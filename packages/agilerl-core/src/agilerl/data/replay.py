@@ -106,17 +106,27 @@ class ReplayStorage:
         """Each row's next one in its episode. It is negative where there is none."""
         return self._links.successor.take(indices)
 
+    def predecessors(self, indices: Indices) -> Indices:
+        """Each row's last one in its episode. It is negative where none is held."""
+        before = self._links.predecessor.take(indices)
+        return np.where(self.successors(before) == indices, before, -1)
+
     def windows(
-        self, indices: ArrayLike, n_step: ArrayLike, gamma: ArrayLike, all_columns: bool = False
+        self,
+        indices: ArrayLike,
+        n_step: ArrayLike,
+        gamma: ArrayLike,
+        all_columns: bool = False,
+        by_player: bool = True,
     ) -> Table:
         """The n-step transitions that start at `indices`, with which the next two broadcast.
 
         `reward` is the discounted sum, and `discount` weighs the value of `next_obs`. A window
         stops early at the end of its episode, or at the newest step. `done` and the caller's own
-        fields come only with `all_columns`.
+        fields come only with `all_columns`. If there are players, both are `by_player`.
         """
         first = np.asarray(indices)
-        follow = self._follow_players if _PLAYERS in self.columns else self._follow
+        follow = self._follow_players if by_player and _PLAYERS in self.columns else self._follow
         last, reward, discount = follow(first, np.asarray(n_step), np.asarray(gamma, np.float32))
         names = [n for n in self.columns if all_columns or field_of(n) in ("obs", "action", MASK)]
         return self._gather(names, first, last) | {
@@ -431,6 +441,8 @@ class _NStepIndex:
     def clear(self) -> None:
         self.successor = np.zeros(self._capacity, np.int64)
         """By index: the successor's index or, if negative, the complement of the row's slot."""
+        self.predecessor = np.zeros(self._capacity, np.int32)
+        """By index: the row that last led here. It still does only if `successor` agrees."""
         self._pool.clear()
 
     def write(
@@ -439,7 +451,7 @@ class _NStepIndex:
         """Note that `rows` now lie at `indices`, and that `sources` lead to `targets`."""
         self._pool.release(self.successor[np.concatenate([indices, sources])])
         self.successor[indices] = -1
-        self.successor[sources] = targets
+        self.successor[sources], self.predecessor[targets] = targets, sources
         ends = (self.successor[indices] < 0).nonzero()[0]
         last = {name: take(rows[name], ends) for name in self.pool}
         self.successor[indices[ends]] = ~self._pool.add(last, len(ends))
@@ -473,17 +485,18 @@ class _NStepIndex:
     def restore(self, successor: Indices, ends: Mapping[str, Tensor]) -> None:
         indices = (successor < 0).nonzero()[0]
         self.successor[: len(successor)] = successor
+        self.predecessor[successor[successor >= 0]] = (successor >= 0).nonzero()[0]
         self.successor[indices] = ~self._pool.add(ends, len(indices))
 
 
 def row_bytes(example: Mapping[str, Tensor | np.ndarray]) -> int:
-    """What a buffer needs for one row of this table. `next_obs` costs only its link."""
+    """What a buffer needs for one row of this table. `next_obs` costs only its links."""
     sizes = (
         math.prod(value.shape[1:]) * (4 if name in _SCALARS else value.dtype.itemsize)
         for name, value in example.items()
         if field_of(name) != "next_obs"
     )
-    return sum(sizes) + 8
+    return sum(sizes) + 12
 
 
 def refuse_beyond_memory(

@@ -62,6 +62,9 @@ class SyncVecEnv(VecEnv):
         self._write = observation_writer(observed, swap_channels)
         self._precision = None if is_reopening() else Precision(observed)
         self._discrete = isinstance(self.action_space, spaces.Discrete)
+        named = self.action_space if isinstance(self.action_space, spaces.Dict) else {}
+        are_choices = all(isinstance(part, spaces.Discrete) for part in named.values())
+        self._choices = list(named.keys()) if are_choices else []
         self._mask_key = key_in_space(observed, self.action_space)
         self._mask_methods: dict[int, Callable[[], object] | None] = {}
         self._has_masks = bool(self._mask_key)  # until a mask is seen, none needs clearing
@@ -133,6 +136,8 @@ class SyncVecEnv(VecEnv):
             return actions.tolist()
         if actions.ndim > 1:
             return actions.copy()
+        if self._choices:
+            return [dict(zip(self._choices, row, strict=True)) for row in actions.tolist()]
         return [env_value(self.action_space, row) for row in actions]
 
     def _watch_precision(self, obs: object, ended: bool) -> None:

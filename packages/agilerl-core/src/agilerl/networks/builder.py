@@ -31,6 +31,10 @@ class Part:
     net_config: Mapping[str, object] | None = None
     actor_network: nn.Module | None = None
     critic_network: nn.Module | Sequence[nn.Module] | None = None
+    extra_inputs: int = 0
+    """Numbers that a built-in network takes as a second argument, after any action's."""
+    has_memory: bool = True
+    """Whether its networks have an LSTM where the agent is recurrent."""
 
 
 class Builder:
@@ -52,6 +56,7 @@ class Builder:
         self._factory: NetworkFactory | None = None
         self.remembers = False
         """Set before the first network, for networks that carry an LSTM's state."""
+        self._extra_inputs = 0
         self._parts: dict[Part, Builder] = {}
 
     def of(self, part: Part | None) -> "Builder":
@@ -61,8 +66,9 @@ class Builder:
             whole = self.encoding
             encoding = Encoding(part.observation_space, whole.normalize_images, whole.arrange)
             given = part.net_config, part.actor_network, part.critic_network
-            self._parts[part] = Builder(encoding, *given, self._rng)
-            self._parts[part].remembers = self.remembers
+            self._parts[part] = builder = Builder(encoding, *given, self._rng)
+            builder.remembers = self.remembers and part.has_memory
+            builder._extra_inputs = part.extra_inputs
         return self._parts[part]
 
     @property
@@ -81,7 +87,9 @@ class Builder:
         if self._given_actor is not None:
             self._actor = self._checked("actor", self._given_actor, outputs, meaning=meaning)
         else:
-            self._actor = actor = self.factory.network(outputs, self._seed(), head=head_options)
+            self._actor = actor = self.factory.network(
+                outputs, self._seed(), actions=self._extra_inputs, head=head_options
+            )
             if soft:
                 actor.soften(0.05)
         return self._actor
@@ -98,6 +106,7 @@ class Builder:
                 built_in = self.encoding.arrange and self._given_actor is None
                 shared = built_in and self.encoding.has_image
             actor = self._actor if shared and isinstance(self._actor, EncoderHead) else None
+            actions += self._extra_inputs
             return self.factory.network(
                 outputs, self._seed(), actions=actions, encoder_of=actor, evolve_depth=False
             )

@@ -12,6 +12,7 @@ What differs between its uses is given to it in three parts:
 The off-policy parts are here. The others are in `on_policy.py` and `evaluation.py`.
 """
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -234,6 +235,8 @@ class Explorer(Actor):
         values = [member.hyperparameters() for member in members]
         self._by_member = {name: np.array([row[name] for row in values]) for name in values[0]}
         self._owners: Indices | None = None
+        if size := members[0].state_size:
+            self._memory.setdefault("state", np.zeros((len(schedule.active), size), np.float32))
 
     def act(self, owners: Indices, obs: Array, mask: Array) -> Array:
         if owners is not self._owners:
@@ -241,7 +244,13 @@ class Explorer(Actor):
             self._hp = ByRow(**{name: values[owners] for name, values in self._by_member.items()})
         self._hp.age = (self._final_steps - self._schedule.remaining)[owners] / self.total_envs
         agent = self._members[0]
-        output = self._engine.forward(owners, obs, **agent.acting_noise(self._members, self._rng))
+        noise = agent.acting_noise(self._members, self._rng)
+        if (state := self._memory.get("state")) is None:
+            output = self._engine.forward(owners, obs, **noise)
+        else:
+            forward = functools.partial(self._engine.forward, owners, obs, **noise)
+            output, following = agent.remembering(forward, state)
+            np.copyto(state, following, where=self._schedule.active[:, None])
         return agent.explore(output, mask, self._hp, self._memory, self._rng)
 
     def reset(self, indices: Indices) -> None:

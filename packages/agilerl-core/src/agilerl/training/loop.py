@@ -40,6 +40,8 @@ _COSTLY_EVALUATION, _CHALLENGE_INTERVAL = 0.25, 4
 """Above this ratio of evaluation to training steps, a run with a target challenges less often."""
 _WARNING_RATIO, _WARNING_STEPS = 8, 10_000
 """Evaluation that exceeds both is worth a warning."""
+_PLAYOFF = 200
+"""The episodes for which there must be time, if a champion is to be assembled from parts."""
 
 
 @dataclass(frozen=True)
@@ -194,6 +196,11 @@ class Loop:
             if (lead := lead_of(after, before)) and lead.mean < 0:
                 self._crown(start, before)
 
+    def _assemble_champion(self) -> None:
+        assemble, champion = self.capabilities.assemble, self.champion
+        if assemble and champion and not self.solved and self._referee.has_time_for(_PLAYOFF):
+            champion.agent = assemble(champion.agent)
+
     def run_and_score(self, checkpoint: Callable[[], None], episodes: int) -> list[float]:
         """The champion's final scores. While they fall short of a target, training goes on."""
         plan, clock = self.plan, self._referee.clock
@@ -245,6 +252,7 @@ class Loop:
             )
             if population.steps >= self.plan.steps and not self.capabilities.fixed_episodes:
                 self._race_the_start()
+                self._assemble_champion()
         self._timings = trained - began, time.perf_counter() - trained
         if population.evaluation_steps > max(_WARNING_RATIO * population.steps, _WARNING_STEPS):
             _log.warning(

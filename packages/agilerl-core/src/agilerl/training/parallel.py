@@ -78,6 +78,10 @@ class PopulationWrapper:
         if forget := Capabilities.of(self.inner).forget_experience:
             forget()
 
+    @property
+    def assemble(self) -> Callable[[Algorithm], Algorithm] | None:
+        return Capabilities.of(self.inner).assemble
+
     def resolved(self) -> dict[str, dict[str, object]]:
         return self.inner.resolved()
 

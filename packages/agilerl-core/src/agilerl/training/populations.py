@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -430,7 +431,7 @@ def build_members(setup: Setup, envs: HasSpaces) -> list[Any]:
     algorithm, spaces = setup.algorithm, (envs.observation_space, envs.action_space)
     members = algorithm.population(setup.size, *spaces, seed=setup.seed, **setup.agent_options)
     defined = set(vars(algorithm))
-    if "learn" in defined and not {"phases", "build_networks"} & defined:
+    if inspect.isfunction(vars(algorithm).get("learn")) and not {"phases", "build_networks"} & defined:
         name = algorithm.__name__
         _log.warning("A run does not call %s.learn. Declare its loss in `phases`.", name)
     return members

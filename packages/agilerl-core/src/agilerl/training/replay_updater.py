@@ -5,13 +5,15 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from agilerl.algorithms.hyperparameter import declared
 from agilerl.algorithms.off_policy import OffPolicyAlgorithm, first_steps
 from agilerl.batch import WEIGHT_NOISE
 from agilerl.data.hindsight import Hindsight
 from agilerl.data.priorities import PrioritizedSampler
-from agilerl.data.replay import ReplayStorage
+from agilerl.data.replay import ReplayStorage, Table
+from agilerl.data.sequences import sequences
 from agilerl.engine.engine import Engine
 from agilerl.envs.vec import Array
 from agilerl.modules.layers import corner
@@ -75,16 +77,25 @@ class ReplayUpdater:
             indices, extras["weight"] = self.prioritized.sample_indices(requests, rows, betas)
         extras |= self._draw_noise(counts, rows)
 
-        batches = memory.windows(indices, self._n_step, self._gamma)
+        first, horizon = members[0], (self._n_step, self._gamma)
+        if first.state_size:
+            batches = sequences(memory, indices, first.sequence_length, first.burn_in, *horizon)
+        else:
+            batches = self._windows(indices, *horizon)
         needs_first = any(member.needs_first_steps for member in members)
-        single = [memory.windows(indices, 1, self._gamma)] if needs_first else []
+        single = [self._windows(indices, 1, self._gamma)] if needs_first else []
         if self.hindsight:
             self.hindsight.relabel(batches, indices, self._gamma, *single)
         batches |= first_steps(*single) if single else {}
-        batches["action"] = members[0].network_actions(batches["action"], *indices.shape)
+        shape = (*indices.shape, first.sequence_length) if first.state_size else indices.shape
+        batches["action"] = first.network_actions(batches["action"], *shape)
         batches |= {name: torch.from_numpy(value) for name, value in extras.items()}
         device = members[0].device
         self._engine.update({name: value.to(device) for name, value in batches.items()}, counts)
+
+    def _windows(self, indices: Array, n_step: ArrayLike, gamma: ArrayLike) -> Table:
+        by_player = bool(self._members[0].reward_shape)
+        return self._memory.windows(indices, n_step, gamma, by_player=by_player)
 
     def _draw_noise(self, counts: Sequence[int], rows: int) -> dict[str, Array]:
         """The members' `draw_noise`, padded with zeros to [updates, members, rows, ...]."""
@@ -116,7 +127,7 @@ class ReplayUpdater:
             return
         indices = self._memory.indices_since(self._measured)
         for part in np.array_split(indices, -(-len(indices) // _STATISTICS_EVERY)):
-            steps = self._memory.windows(part, 1, 1)
+            steps = self._windows(part, 1, 1)
             if self.hindsight:  # the task's own rewards may never show what a success pays
                 self.hindsight.relabel(steps, part, 1)
             observations, rewards = self._members[0].measure(steps)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from agilerl import storage
 from agilerl.algorithms.agent import RLAlgorithm
-from agilerl.algorithms.hyperparameter import declared
+from agilerl.algorithms.hyperparameter import declared, saved_values
 from agilerl.errors import UsageError
 from agilerl.plugins.registry import registry
 from agilerl.protocols import Algorithm, State
@@ -51,7 +51,7 @@ def inherited_values(algorithm: type[Algorithm], start: State) -> dict[str, obje
         )
     with storage.interpreting("The agent to start from"):
         registry().require("algorithm", start["algo"], start.get("plugin"))
-        saved = dict(start["hyperparameters"])
+        saved = saved_values(algorithm, start)
     if start["algo"] == algorithm.algo:
         values = {name: value for name, value in saved.items() if name not in _OF_THE_BUDGET}
     else:

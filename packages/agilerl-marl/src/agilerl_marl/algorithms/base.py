@@ -1,8 +1,8 @@
 """What makes one of the core's algorithms a team's: dicts by agent outside, joint values inside."""
 
-import functools
 import pkgutil
 import warnings
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
 
@@ -26,15 +26,15 @@ from agilerl.plugin_api import (
     space_state,
 )
 from agilerl.protocols import State
-from agilerl_marl.algorithms.groups import (
-    Group,
+from agilerl_marl.algorithms.configuration import (
     UserNetworks,
     central_config,
     configs_by_group,
-    make_groups,
     networks_by_group,
     restore_encoders,
 )
+from agilerl_marl.algorithms.groups import Group, as_agent, make_groups
+from agilerl_marl.envs.joint import Form
 from agilerl_marl.envs.spaces import (
     AgentID,
     ByAgent,
@@ -48,6 +48,7 @@ from agilerl_marl.envs.spaces import (
 from agilerl_marl.envs.tasks import ProbeTeamEnv
 from agilerl_marl.envs.team import (
     AGENTS,
+    STATE,
     JointObservation,
     JointSpace,
     TeamSpec,
@@ -57,6 +58,7 @@ from agilerl_marl.envs.team import (
 from agilerl_marl.sides import (
     Detection,
     Sides,
+    describe_sides,
     detect_sides,
     one_side,
     play_against_random,
@@ -67,6 +69,14 @@ _Value = TypeVar("_Value")
 _NEEDS_INFOS = (
     "This team has learned with action masks, so it knows nothing of illegal actions. Give "
     'them too, as in `act(observations, infos)`, with each under `infos[agent]["action_mask"]`.'
+)
+GLOBAL_STATE = Hyperparameter[bool | None](
+    None,
+    "Whether central networks also read `env.state()`. Unset: yes, unless it is huge or "
+    "critic_network is given.",
+    kind=bool,
+    fixed=True,
+    unsaved=False,
 )
 
 
@@ -99,6 +109,11 @@ class MultiAgentRLAlgorithm(RLAlgorithm):
     init_hp_keywords: ClassVar[Mapping[str, str]] = {"agent_ids": "agent_ids"}
     flat_actions: ClassVar[bool] = False
     """Whether its joint action is a flat vector, rather than a dict of the agents' actions."""
+    local_roles: ClassVar[tuple[str, ...]] = ("actor",)
+    """The networks that read only one agent's observation, and any identity."""
+    has_one_reward: ClassVar[bool] = False
+    """Whether all its agents learn from the score, so that it can have no opposed sides."""
+    policy_groups: list[Group]
     side_indices: Sides | None = None
     """`sides`, with each agent as its index."""
     aggregate = "mean"
@@ -111,6 +126,14 @@ class MultiAgentRLAlgorithm(RLAlgorithm):
         "Whether agents with one prefix, as in speaker_0 and speaker_1, and equal spaces share "
         "their networks.",
         fixed=True,
+    )
+    identify_agents = Hyperparameter[bool | None](
+        None,
+        "Whether shared networks are told which agent they serve. Unset: yes, but for networks "
+        "of your own.",
+        kind=bool,
+        fixed=True,
+        unsaved=False,
     )
 
     if not TYPE_CHECKING:
@@ -144,13 +167,36 @@ class MultiAgentRLAlgorithm(RLAlgorithm):
         )
         del self._given
 
-    # For a subclass's `build_networks`
+    # What a subclass defines, and what it calls in doing so
 
-    @functools.cached_property
-    def policy_groups(self) -> list[Group]:
-        return make_groups(self.team, self.share_policies)
+    def build_networks(self) -> dict[str, nn.Module]:
+        has_own = any(given is not None for given in self._given[1:])
+        has_state = self.team.state_space is not None
+        if self.identify_agents and has_own:
+            raise UsageError("Networks of your own take no identity. Leave identify_agents out.")
+        if self._values.get("global_state") and not has_state:
+            raise UsageError(
+                "Only a run gives a team the environment's state. Leave global_state out."
+            )
+        self._values["identify_agents"] = not has_own and self.identify_agents is not False
+        self._values |= {"global_state": has_state} if "global_state" in self._values else {}
+        self.policy_groups = make_groups(self.team, self.share_policies, bool(self.identify_agents))
+        networks = self.build_groups(self._group_parts())
+        self.connect(tuple(networks))
+        return networks
 
-    def group_parts(self) -> list[GroupParts]:
+    @abstractmethod
+    def build_groups(self, parts: Sequence[GroupParts]) -> dict[str, nn.Module]:
+        """The trained networks by name. Refuse an unsupported action space here."""
+
+    @abstractmethod
+    def connect(self, networks: tuple[str, ...]) -> None:
+        """Set `phases` and `policy` for these networks, which may be those of a saved team."""
+
+    def network_names(self, *roles: str) -> tuple[str, ...]:
+        return tuple(group.network_name(role) for group in self.policy_groups for role in roles)
+
+    def _group_parts(self) -> list[GroupParts]:
         team, groups, (net_config, actors, critics) = self.team, self.policy_groups, self._given
         given = zip(
             groups,
@@ -164,16 +210,31 @@ class MultiAgentRLAlgorithm(RLAlgorithm):
             if config and actor is not None and critic is not None:
                 raise UsageError("Pass net_config, or networks of your own, not both.")
             space = team.observation_spaces[team.ids[group.indices[0]]]
-            actor_part = Part(space, config if actor is None else None, actor)
-            critic_part = Part(space, config if critic is None else None, None, critic)
+            actor_part = Part(
+                space, config if actor is None else None, actor, None, group.identities
+            )
+            critic_part = Part(
+                space, config if critic is None else None, None, critic, group.identities
+            )
             parts.append(GroupParts(group, actor_part, critic_part))
         return parts
 
-    def centralised(self, critic: Part, with_own: bool = False) -> Part:
-        """For a critic that reads every agent's observation, perhaps after its own agent's."""
-        space = self.team.joint_spaces(self.flat_actions)[0][AGENTS]
-        space = spaces.Tuple([critic.observation_space, space]) if with_own else space
-        return Part(space, central_config(critic.net_config or {}), None, critic.critic_network)
+    def centralised(self, critic: Part, with_own: bool = False, has_memory: bool = True) -> Part:
+        """For a network that reads a `central_view`, perhaps after its own agent's observation."""
+        team = self.team
+        seen = list(zip(team.names, team.observation_spaces.values(), strict=True))
+        whole = spaces.Dict(
+            seen + ([] if team.state_space is None else [(STATE, team.state_space)])
+        )
+        space = spaces.Tuple([critic.observation_space, whole]) if with_own else whole
+        config = central_config(critic.net_config or {}, has_memory)
+        return Part(space, config, None, critic.critic_network, has_memory=has_memory)
+
+    @property
+    def form(self) -> Form:
+        """That of an environment in which it is only to act."""
+        state = self.team.state_space
+        return Form(self.flat_actions, False if state is None else state, self.team.ids)
 
     @classmethod
     def probe_task(cls, make: Callable[[], gymnasium.Env[object, object]]) -> ProbeTeamEnv:
@@ -215,8 +276,13 @@ class MultiAgentRLAlgorithm(RLAlgorithm):
 
     def networks_by_agent(self, role: str) -> dict[AgentID, nn.Module]:
         """`role` is a network's name in the single-agent algorithm, such as `critic_target`."""
-        names = {i: group.network_name(role) for group in self.policy_groups for i in group.indices}
-        return {agent: getattr(self, names[i]) for i, agent in enumerate(self.team.ids)}
+        found = {}
+        for group in self.policy_groups:
+            network = getattr(self, group.network_name(role))
+            is_told = group.identities and role.removesuffix("_target") in self.local_roles
+            for place, index in enumerate(group.indices):
+                found[index] = as_agent(network, place, group.identities) if is_told else network
+        return {agent: found[index] for index, agent in enumerate(self.team.ids)}
 
     # Acting
 
@@ -294,6 +360,13 @@ class MultiAgentRLAlgorithm(RLAlgorithm):
             self.team, sides, self.aggregate, evaluator, noting_limits, agents, seeds
         )
 
+    def check_sides(self, sides: Sides) -> None:
+        if self.has_one_reward and len(sides) > 1:
+            raise UsageError(
+                f"{self.algo} learns one value for the whole team, but its interests are opposed: "
+                f"{describe_sides(sides, self.players)}. Use MAPPO or MATD3, or give sides=one."
+            )
+
     def detect_sides(self, evaluator: Evaluator) -> Detection:
         evaluator.envs.check_fits(self.observation_space, self.action_space)
         return detect_sides(self.team, evaluator, self.note_limits)
@@ -317,10 +390,25 @@ class MultiAgentRLAlgorithm(RLAlgorithm):
                     f"The saved agents have the actions {actions} and share_policies={shared}, "
                     f"but these have {self.action_spaces} and {self.share_policies}."
                 )
+            self._take_structure(state, _saved_team(state).state_space)
         super().load_state_dict(state)
         self.needs_infos = bool(state.get("needs_masks"))
         sides = state.get("sides", one_side(self.n_agents))  # format 1 scored all as one
         self.side_indices = sides and tuple(map(tuple, sides))
+
+    def start_from(self, state: State, source: type[RLAlgorithm]) -> None:
+        if source.algo == self.algo and set(_trained(state)) < set(self.networks()):
+            self._take_structure(state, self.team.state_space)
+        super().start_from(state, source)
+
+    def _take_structure(self, state: State, state_space: Space | None) -> None:
+        """A saved team may differ from this one in what its networks read."""
+        saved = state_space, _trained(state), bool(state["hyperparameters"].get("identify_agents"))
+        if saved != (self.team.state_space, tuple(self.networks()), self.identify_agents):
+            self.team = self.team.with_state(state_space)
+            self.observation_space = self.team.joint_spaces(self.flat_actions)[0]
+            self.policy_groups = make_groups(self.team, self.share_policies, saved[2])
+            self.connect(saved[1])
 
     @classmethod
     def blank_for(cls, state: State, device: str | torch.device, **objects: object) -> Self:
@@ -344,7 +432,13 @@ def _require_masks(infos: ByAgent[Info] | None) -> None:
 
 def _saved_team(state: State) -> TeamSpec:
     joint = restore_space(state["observation_space"])
-    observations = joint[AGENTS] if isinstance(joint, spaces.Dict) else None
+    assert isinstance(joint, spaces.Dict)
+    observations = joint[AGENTS]
     assert isinstance(observations, spaces.Dict)
     actions = list(map(restore_space, state["action_spaces"]))
-    return TeamSpec(list(observations.values()), actions, state["agent_ids"])
+    team = TeamSpec(list(observations.values()), actions, state["agent_ids"])
+    return team.with_state(joint.spaces.get(STATE))
+
+
+def _trained(state: State) -> tuple[str, ...]:
+    return tuple(name for name in state["networks"] if not name.endswith("_target"))

@@ -1,30 +1,23 @@
-"""Groups of agents that share networks: their configuration, and what their networks read.
+"""Groups of agents that share networks, and what those read.
 
 A group's rows are its agents' batches, one after the other, so that one forward pass serves all.
 """
 
-import inspect
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+import copy
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from agilerl.modules import EvolvableCNN, EvolvableLSTM, EvolvableMLP
-from agilerl.plugin_api import Observation, UsageError, refuse_unknown
-from agilerl.protocols import State
-from agilerl_marl.envs.spaces import AgentID, expand_like, map_leaves
-from agilerl_marl.envs.team import JointObservation, TeamSpec, prefix
-
-_SECTIONS = ("encoder_config", "head_config", "encoder_cls")
-
+from agilerl.modules import EvolvableLSTM
+from agilerl.plugin_api import Observation, UsageError
+from agilerl_marl.envs.spaces import expand_like, leaves, map_leaves
+from agilerl_marl.envs.team import STATE, JointObservation, TeamSpec, prefix
 
 _Value = TypeVar("_Value")
-UserNetworks = (
-    nn.Module | list[nn.Module] | tuple[nn.Module, ...] | Mapping[AgentID, nn.Module] | None
-)
-"""One network for all, a list by agent, or a dict by agent or prefix."""
 
 
 class Group(NamedTuple):
@@ -32,6 +25,15 @@ class Group(NamedTuple):
     indices: tuple[int, ...]
     """Of its agents within the team."""
     agents: tuple[str, ...]
+    identities: int = 0
+    """The width of the one-hot vector that tells its networks which agent they serve, if any."""
+
+    @property
+    def runs(self) -> list[range]:
+        """Its stretches of neighbours within the team, each of which is read in one piece."""
+        grouped = itertools.groupby(enumerate(self.indices), lambda pair: pair[1] - pair[0])
+        stretches = ([index for _, index in pairs] for _, pairs in grouped)
+        return [range(indices[0], indices[-1] + 1) for indices in stretches]
 
     def network_name(self, role: str) -> str:
         """`role` is the network's name in the single-agent algorithm, and may be a target."""
@@ -42,13 +44,49 @@ class Group(NamedTuple):
         """From the networks that a loss or a policy is given."""
         return getattr(networks, self.network_name(role))
 
+    def for_agents(self, networks: object, role: str, *context: Tensor) -> Callable[..., Tensor]:
+        """That network, for the group's rows. It is given each agent's identity, and any `context`
+        [batch, width] that holds for them all.
+        """
+        network, size = self.network(networks, role), len(self.indices)
+
+        def call(obs: Observation, **state: Tensor) -> Tensor:
+            like, extras = next(leaves(obs)), [x.expand(size, -1, -1) for x in context]
+            if self.identities:
+                hot = torch.eye(size, device=like.device)[:, None]
+                extras.insert(0, hot.expand(-1, len(like) // size, -1))
+            return network(obs, torch.cat(extras, 2).flatten(0, 1), **state)
+
+        return call if self.identities or context else network
+
     def observations(self, obs: JointObservation[Tensor]) -> Observation:
         """[agents * batch, ...]"""
         return concatenate([obs.agents[name] for name in self.agents])
 
-    def rows(self, joint: Tensor, columns: Sequence[int | slice]) -> Tensor:
-        """[agents * batch, ...] from [batch, ..., joint width], given every agent's `columns`."""
-        return concatenate([joint[..., columns[index]] for index in self.indices])
+    def rows(self, joint: Tensor, columns: Sequence[slice] | None = None) -> Tensor:
+        """[agents * batch, ..., width] from [batch, ..., joint width], given every agent's
+        `columns`. Without those each has one, and the result lacks the last axis.
+        """
+
+        def of(run: range) -> Tensor:
+            if columns is None:
+                return joint[..., run.start : run.stop].movedim(-1, 0).flatten(0, 1)
+            own = joint[..., columns[run[0]].start : columns[run[-1]].stop]
+            return own.unflatten(-1, (len(run), -1)).movedim(-2, 0).flatten(0, 1)
+
+        return concatenate(list(map(of, self.runs)))
+
+
+def as_agent(network: nn.Module, place: int, size: int) -> nn.Module:
+    """The same parameters, as a module that adds one agent's identity to what it is given."""
+    view = copy.copy(network)
+    vars(view)["forward"] = functools.partial(_identified, network, torch.eye(size)[place])
+    return view
+
+
+def _identified(network: nn.Module, identity: Tensor, obs: Observation, **state: Tensor) -> Tensor:
+    like = next(leaves(obs))
+    return network(obs, identity.to(like.device).expand(len(like), -1), **state)
 
 
 def concatenate(parts: Sequence[_Value]) -> _Value:
@@ -56,131 +94,50 @@ def concatenate(parts: Sequence[_Value]) -> _Value:
     return map_leaves(lambda *batches: torch.cat(batches), *parts) if len(parts) > 1 else parts[0]
 
 
-def all_observations(obs: JointObservation[Tensor], present: Tensor) -> Observation:
-    """Every agent's, and zeros where it is not `present`, which is [batch, agents]."""
-    return {
+def side_by_side(groups: Sequence[Group], rows: Iterable[Tensor]) -> Tensor:
+    """[batch, joint width] in the team's order, from each group's [agents * batch, ...]."""
+    pieces = {}
+    for group, joined in zip(groups, rows, strict=True):
+        size, runs = len(group.indices), group.runs
+        by_agent = joined.reshape(size, len(joined) // size, -1).split(list(map(len, runs)))
+        pieces |= {
+            r.start: x.transpose(0, 1).flatten(1) for r, x in zip(runs, by_agent, strict=True)
+        }
+    ordered = [pieces[start] for start in sorted(pieces)]
+    return torch.cat(ordered, 1) if len(ordered) > 1 else ordered[0]
+
+
+def central_view(obs: JointObservation[Tensor], present: Tensor) -> Observation:
+    """Every agent's observation, or zeros where it is not `present`, and then any state."""
+    seen = {
         name: map_leaves(lambda x, flags=flags: x * expand_like(flags, x), value)
         for (name, value), flags in zip(obs.agents.items(), present.unbind(1), strict=True)
     }
+    return seen | ({STATE: obs[STATE]} if STATE in obs else {})
 
 
-def split_by_agent(groups: Sequence[Group], rows: Iterable[Tensor]) -> list[Tensor]:
-    """Each group's rows, taken apart again and in the team's order."""
-    found = {
-        index: batch
-        for group, joined in zip(groups, rows, strict=True)
-        for index, batch in zip(group.indices, joined.chunk(len(group.indices)), strict=True)
-    }
-    return [found[index] for index in range(len(found))]
+def memory_size(networks: Iterable[object]) -> int:
+    """Of one agent's state in one of these networks. It is 0 if none is recurrent."""
+    memories = (getattr(network, "memory", None) for network in networks)
+    sizes = {memory.state_size for memory in memories if isinstance(memory, EvolvableLSTM)}
+    if len(sizes) > 1:
+        raise UsageError("Every agent needs the same size of memory. Give all one LSTM config.")
+    return sum(sizes)
 
 
-# Building the groups, and reading the user's configuration for each
-
-
-def make_groups(team: TeamSpec, share: bool) -> list[Group]:
+def make_groups(team: TeamSpec, share: bool, identify: bool) -> list[Group]:
     """Agents share if their prefix and spaces are the same. Any other is a group by itself."""
     kinds = [(team.observation_spaces[agent], team.action_spaces[agent]) for agent in team.ids]
-    groups: dict[str, list[int]] = {}
-    for index, name in enumerate(team.names):
-        same_prefix = [i for i, other in enumerate(team.names) if prefix(other) == prefix(name)]
-        alike = share and all(kinds[i] == kinds[index] for i in same_prefix)
-        groups.setdefault(prefix(name) if alike else name, []).append(index)
-    return [
-        Group(name, tuple(indices), tuple(team.names[i] for i in indices))
-        for name, indices in groups.items()
-    ]
-
-
-def configs_by_group(
-    net_config: object, team: TeamSpec, groups: Sequence[Group]
-) -> list[dict[str, object]]:
-    """Each group's `net_config`. An entry for an agent or a prefix overrides the common keys.
-
-    The common `encoder_cls` may itself be a dict by agent or prefix.
-    """
-    if not isinstance(net_config, Mapping | None):
-        raise UsageError(f"net_config must be a mapping of settings, not {net_config!r}.")
-    known = {_key(spelling) for name in team.names for spelling in (name, prefix(name))}
-    by_key = {_key(k): v for k, v in (net_config or {}).items() if _key(k) in known}
-    common = {k: v for k, v in (net_config or {}).items() if _key(k) not in known}
-    for name, config in by_key.items():
-        if not isinstance(config, Mapping):
-            raise UsageError(f"{name}'s net_config must be a mapping of settings, not {config!r}.")
-    sections = (k for k, v in common.items() if isinstance(v, Mapping))
-    refuse_unknown("agent or section in net_config", sections, [*_SECTIONS, *known])
-    classes = {}
-    if isinstance(common.get("encoder_cls"), Mapping):
-        classes = {_key(name): kind for name, kind in common.pop("encoder_cls").items()}
-        refuse_unknown("agent in encoder_cls", classes, known)
-
-    def merged(group: Group) -> dict[str, object]:
-        given = {"encoder_cls": _group_entry("encoder_cls", classes, group)}
-        given |= _group_entry("net_config", by_key, group) or {}
-        return common | {k: v for k, v in given.items() if v is not None}
-
-    return list(map(merged, groups))
-
-
-def restore_encoders(saved: State, given: object) -> tuple[State, object]:
-    """A saved `net_config` without its agents' `encoder_cls`, and `given` for those who had one."""
-    common = saved.get("encoder_cls")
-    owners = [k for k, v in saved.items() if isinstance(v, Mapping) and "encoder_cls" in v]
-    rest = {k: {i: v for i, v in saved[k].items() if i != "encoder_cls"} for k in owners}
-    owners += list(common) if isinstance(common, Mapping) else []
-    for_all = "encoder_cls" in saved and not isinstance(common, Mapping)
-    as_given = for_all or isinstance(given, Mapping)
-    return {**saved, **rest}, given if as_given else dict.fromkeys(owners, given)
-
-
-def networks_by_group(
-    keyword: str, given: UserNetworks, team: TeamSpec, groups: Sequence[Group]
-) -> list[nn.Module | None]:
-    """`keyword` is the one under which the user gave them."""
-    if isinstance(given, list | tuple | nn.ModuleList):
-        names = team.names if len(given) == len(team.names) else [group.name for group in groups]
-        if len(given) != len(names):
-            raise UsageError(f"{keyword} lists {len(given)} networks for {list(team.names)}.")
-        given = dict(zip(names, given, strict=True))
-    if not isinstance(given, Mapping | nn.ModuleDict):
-        return [given] * len(groups)
-    by_key = {_key(name): network for name, network in given.items()}
-    refuse_unknown(
-        f"agent in {keyword}", by_key, map(_key, (*team.names, *map(prefix, team.names)))
-    )
-    found = [_group_entry(keyword, by_key, group) for group in groups]
-    for group, network in zip(groups, found, strict=True):
-        if network is None:
-            raise UsageError(f"{keyword} has none for {group.name}. Give one for every agent.")
-    return found
-
-
-def central_config(config: Mapping[str, Any]) -> dict[str, object]:
-    """A group's `net_config`, for a critic that reads every agent's observation."""
-    encoder = config.get("encoder_config") or {}
-    lstm = {key: encoder[key] for key in encoder if key in _special_keys(EvolvableLSTM)}
-    if config.get("encoder_cls"):  # it was made for one observation
-        encoder = lstm
-    elif _special_keys(EvolvableCNN) & set(encoder):
-        encoder = lstm | {"cnn_config": {k: v for k, v in encoder.items() if k not in lstm}}
-    rest = {k: v for k, v in config.items() if k not in ("encoder_cls", "encoder_config")}
-    return rest | ({"encoder_config": encoder} if encoder else {})
-
-
-def _special_keys(kind: type) -> set[str]:
-    """The settings that this block has and an MLP lacks."""
-    return set(inspect.signature(kind).parameters) - set(inspect.signature(EvolvableMLP).parameters)
-
-
-def _key(name: object) -> str:
-    """As a manifest spells it."""
-    return re.sub(r"[\s-]+", "_", str(name).strip()).lower()
-
-
-def _group_entry(keyword: str, by_key: Mapping[str, _Value], group: Group) -> _Value | None:
-    first, *rest = (by_key.get(_key(name), by_key.get(_key(prefix(name)))) for name in group.agents)
-    if any(other != first for other in rest):
-        raise UsageError(
-            f"{', '.join(group.agents)} share a policy, but {keyword} differs between them. Give "
-            f"one for {group.name!r}, or set share_policies to false."
+    prefixes = list(map(prefix, team.names))
+    last = dict(zip(prefixes, kinds, strict=True))
+    mixed = {name for name, kind in zip(prefixes, kinds, strict=True) if kind != last[name]}
+    members: dict[str, list[int]] = {}
+    for index, (name, common) in enumerate(zip(team.names, prefixes, strict=True)):
+        members.setdefault(common if share and common not in mixed else name, []).append(index)
+    groups = []
+    for name, indices in members.items():
+        identities = len(indices) if identify and len(indices) > 1 else 0
+        groups.append(
+            Group(name, tuple(indices), tuple(team.names[i] for i in indices), identities)
         )
-    return first
+    return groups

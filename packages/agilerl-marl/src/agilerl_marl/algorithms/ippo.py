@@ -6,9 +6,9 @@ The policy and the loss are PPO's, called for each group on a view of its agents
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -23,11 +23,21 @@ from agilerl.plugin_api import (
     RolloutBatch,
     UsageError,
 )
-from agilerl_marl.algorithms.base import LoopMethod, MultiAgentRLAlgorithm
-from agilerl_marl.algorithms.groups import Group, all_observations, concatenate, split_by_agent
+from agilerl_marl.algorithms import recipes
+from agilerl_marl.algorithms.base import GLOBAL_STATE, GroupParts, LoopMethod, MultiAgentRLAlgorithm
+from agilerl_marl.algorithms.groups import (
+    Group,
+    central_view,
+    concatenate,
+    memory_size,
+    side_by_side,
+)
 from agilerl_marl.envs.team import JointObservation, TeamSpec, slices
 
 __all__ = ["IPPO", "MAPPO"]
+
+_CONTEXT = 32
+_ROLES = "actor", "critic", "log_std", "context"
 
 
 class TeamRollout(RolloutBatch):
@@ -46,7 +56,7 @@ class GroupPPO:
     group: Group
     central_critic: bool
     roles: tuple[str, ...]
-    """Its networks' names in PPO."""
+    """Its networks' names in PPO, and perhaps `context`."""
     single_policy: Callable[..., Tensor]
     single_loss: Callable[..., tuple[Tensor, Tensor]]
 
@@ -59,13 +69,13 @@ class GroupPPO:
         self, networks: object, batch: TeamRollout, hp: Hyperparameters
     ) -> tuple[Tensor, Tensor]:
         team, group, obs = self.team, self.group, JointObservation[Tensor](batch.obs)
-        agents, size, rows = range(len(team.ids)), len(group.indices), self._inputs(batch)
+        size, rows = len(group.indices), self._inputs(batch)
         rows.action = group.rows(batch.action, slices([a.action_dim for a in team.actions]))
         rows.log_prob, rows.advantage, rows.target = (
-            group.rows(x, agents) for x in (batch.log_prob, batch.advantage, batch.target)
+            group.rows(x) for x in (batch.log_prob, batch.advantage, batch.target)
         )
-        acting = group.rows(obs.players.acting, agents)
-        rows.real = acting.view(len(rows.action), -1)  # [rows, steps of a sequence]
+        acting = group.rows(obs.players.acting)
+        rows.real = acting.reshape(len(rows.action), -1)  # [rows, steps of a sequence]
         if batch.starts is not None and batch.real is not None:
             rows.starts = concatenate([batch.starts] * size)
             rows.real = rows.real * concatenate([batch.real] * size)
@@ -88,11 +98,15 @@ class GroupPPO:
         return rows
 
     def _networks(self, networks: object, batch: TeamRollout) -> SimpleNamespace:
-        view = {role: self.group.network(networks, role) for role in self.roles}
-        if self.central_critic:
-            obs, critic = JointObservation[Tensor](batch.obs), view["critic"]
-            seen = all_observations(obs, obs.players.present)
-            everyone = concatenate([seen] * len(self.group.indices))
+        group, obs = self.group, JointObservation[Tensor](batch.obs)
+        view = {role: group.network(networks, role) for role in self.roles}
+        view |= {role: group.for_agents(networks, role) for role in ("actor", "critic")}
+        if "context" in view:
+            context = view["context"](central_view(obs, obs.players.present))
+            view["critic"] = group.for_agents(networks, "critic", context)
+        elif self.central_critic:
+            everyone = concatenate([central_view(obs, obs.players.present)] * len(group.indices))
+            critic = view["critic"]
             view["critic"] = lambda local, **state: critic((local, everyone), **state)
         return SimpleNamespace(**view)
 
@@ -107,19 +121,22 @@ class TeamPPO:
 
     def policy(self, networks: object, batch: TeamRollout) -> Tensor:
         """All the agents' actions, then their log-probabilities, entropies, values and states."""
-        outputs = split_by_agent(self.groups, (part.policy(networks, batch) for part in self.parts))
-        fields = [
-            output.split([actions.action_dim, 1, 1, 1, output.shape[1] - actions.action_dim - 3], 1)
-            for output, actions in zip(outputs, self.team.actions, strict=True)
-        ]
-        return torch.cat([x for field in zip(*fields, strict=True) for x in field if x.shape[1]], 1)
+        by_group = []
+        for part in self.parts:
+            output, width = (
+                part.policy(networks, batch),
+                self.team.actions[part.group.indices[0]].action_dim,
+            )
+            by_group.append(output.split([width, 1, 1, 1, output.shape[1] - width - 3], 1))
+        fields = (field for field in zip(*by_group, strict=True) if field[0].shape[1])
+        return torch.cat([side_by_side(self.groups, field) for field in fields], 1)
 
     def loss(
         self, networks: object, batch: TeamRollout, hp: Hyperparameters
     ) -> tuple[Tensor, Tensor]:
         """The loss and the divergence, each [batch, agents]."""
         results = zip(*(part.loss(networks, batch, hp) for part in self.parts), strict=True)
-        loss, divergence = (torch.stack(split_by_agent(self.groups, rows), 1) for rows in results)
+        loss, divergence = (side_by_side(self.groups, rows) for rows in results)
         return loss, divergence
 
 
@@ -130,6 +147,8 @@ class IPPO(MultiAgentRLAlgorithm, PPO):
     schedule = (1_000_000, 4_096)
     prefers_halving = False
     central_critics: ClassVar[bool] = False
+    local_roles: ClassVar[tuple[str, ...]] = ("actor", "critic")
+    recipe = staticmethod(recipes.on_policy)
 
     share_policies = MultiAgentRLAlgorithm.share_policies.with_default(True)
     gamma = PPO.gamma.with_default(
@@ -141,45 +160,58 @@ class IPPO(MultiAgentRLAlgorithm, PPO):
     if not TYPE_CHECKING:
         get_action, learn = LoopMethod("ippo_get_action"), LoopMethod("ippo_learn")
 
-    def build_networks(self) -> dict[str, nn.Module]:
-        team, networks, parts = self.team, dict[str, nn.Module](), []
-        for group, actor, critic in self.group_parts():
-            critic = self.centralised(critic, with_own=True) if self.central_critics else critic
-            space = team.actions[group.indices[0]].space
+    def build_groups(self, parts: Sequence[GroupParts]) -> dict[str, nn.Module]:
+        networks, self._singles = dict[str, nn.Module](), []
+        for group, actor, critic in parts:
+            context = None
+            if self.central_critics and critic.critic_network is None:
+                context = self.centralised(critic, has_memory=False)
+                critic = replace(critic, extra_inputs=critic.extra_inputs + _CONTEXT)
+            elif self.central_critics:
+                critic = self.centralised(critic, with_own=True)
+            space = self.team.actions[group.indices[0]].space
             by_role, policy, loss = self.make_actor_critic(space, actor, critic)
+            if context:
+                by_role["context"] = self.make_critic(outputs=_CONTEXT, part=context)
             networks |= {group.network_name(role): network for role, network in by_role.items()}
-            parts.append(GroupPPO(team, group, self.central_critics, tuple(by_role), policy, loss))
-        if len(_state_sizes(networks)) > 1:
-            raise UsageError("Every agent needs the same size of memory. Give all one LSTM config.")
+            self._singles.append((policy, loss))
+        memory_size(networks.values())
+        return networks
+
+    def connect(self, networks: tuple[str, ...]) -> None:
+        team, parts = self.team, []
+        for group, (policy, loss) in zip(self.policy_groups, self._singles, strict=True):
+            roles = tuple(role for role in _ROLES if group.network_name(role) in networks)
+            parts.append(GroupPPO(team, group, self.central_critics, roles, policy, loss))
         ppo = TeamPPO(team, self.policy_groups, parts)
-        phase = Phase("loss", tuple(networks), ppo.loss, clip="max_grad_norm")
-        self.learn_by(IPPO, (phase,), Policy(ppo.policy, tuple(networks)))
-        if unknown := {name for phase in self.phases for name in phase.trains} - networks.keys():
+        phase = Phase("loss", networks, ppo.loss, clip="max_grad_norm")
+        self.learn_by(IPPO, (phase,), Policy(ppo.policy, networks))
+        if unknown := {name for phase in self.phases for name in phase.trains} - set(networks):
             raise UsageError(
                 f"{type(self).__name__}'s phases train {min(unknown)!r}, but a team's networks "
                 f"are {list(networks)}."
             )
-        return networks
 
     @property
     def state_size(self) -> int:
         """Of the whole team: every agent's actor and critic."""
-        return 2 * self.n_agents * sum(_state_sizes(self.networks()))
+        return 2 * self.n_agents * memory_size(self.networks().values())
 
 
 class MAPPO(IPPO):
-    """IPPO whose critics read every agent's observation, after that of the agent they value."""
+    """IPPO whose critics also read every agent's observation, and any state.
+
+    A `context` network sums those up once for all the agents of a group, so that the cost grows
+    only linearly with them. A critic without one reads them whole, after its agent's observation.
+    """
 
     algo = "MAPPO"
     central_critics = True
+    local_roles = ("actor",)
+    recipe = staticmethod(recipes.on_policy)
+
+    global_state = GLOBAL_STATE
 
 
 class Hyperparameters(AsTensors, IPPO):
     """As the loss reads them."""
-
-
-def _state_sizes(networks: Mapping[str, Any]) -> set[int]:
-    recurrent = (
-        net for net in networks.values() if hasattr(getattr(net, "memory", 0), "state_size")
-    )
-    return {network.memory.state_size for network in recurrent}

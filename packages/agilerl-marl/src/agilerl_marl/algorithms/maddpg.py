@@ -29,8 +29,9 @@ from agilerl.plugin_api import (
     RLParameter,
     UsageError,
 )
-from agilerl_marl.algorithms.base import LoopMethod, MultiAgentRLAlgorithm
-from agilerl_marl.algorithms.groups import Group, all_observations, concatenate, split_by_agent
+from agilerl_marl.algorithms import recipes
+from agilerl_marl.algorithms.base import GLOBAL_STATE, GroupParts, LoopMethod, MultiAgentRLAlgorithm
+from agilerl_marl.algorithms.groups import Group, central_view, concatenate, side_by_side
 from agilerl_marl.envs.spaces import FlatActions
 from agilerl_marl.envs.team import JointObservation, TeamSpec
 
@@ -169,7 +170,7 @@ class CentralisedCritics:
     ) -> Tensor:
         obs = JointObservation[Tensor](batch.obs)
         acted = obs.players.acting
-        seen, stored = all_observations(obs, acted), self._actions(batch.action, obs, acted)
+        seen, stored = central_view(obs, acted), self._actions(batch.action, obs, acted)
         sampling = (batch.gumbel, hp.temperature) if self.relaxed.has_discrete else None
 
         def values(group: Group, _: Observation, outputs: Tensor) -> Tensor:
@@ -184,16 +185,18 @@ class CentralisedCritics:
 
         def loss(group: Group) -> Tensor:
             critic = {self.critics[0]: functools.partial(values, group)}
-            view = SimpleNamespace(actor=group.network(networks, "actor"), **critic)
+            view = SimpleNamespace(actor=group.for_agents(networks, "actor"), **critic)
             return single(view, ReplayBatch(obs=group.observations(obs)), hp)
 
-        return torch.stack(split_by_agent(self.groups, map(loss, self.groups)), 1) * acted
+        return side_by_side(self.groups, map(loss, self.groups)) * acted
 
     def _outputs(self, networks: object, role: str, obs: Mapping[str, Observation]) -> Tensor:
         """All the actors', as [batch, joint width]."""
         joint = JointObservation[Tensor](obs)
-        rows = (group.network(networks, role)(group.observations(joint)) for group in self.groups)
-        return torch.cat(split_by_agent(self.groups, rows), 1)
+        rows = (
+            group.for_agents(networks, role)(group.observations(joint)) for group in self.groups
+        )
+        return side_by_side(self.groups, rows)
 
     def _actions(
         self, outputs: Tensor, obs: JointObservation[Tensor], present: Tensor
@@ -207,7 +210,7 @@ class CentralisedCritics:
         self, networks: object, obs: JointObservation[Tensor], present: Tensor
     ) -> Callable[[str, Observation, Tensor], Tensor]:
         """The critics of a role, at `obs`, as one critic that gives [agents * batch, 1]."""
-        seen = all_observations(obs, present)
+        seen = central_view(obs, present)
 
         @functools.cache  # twin critics are given the same outputs
         def joint_action(outputs: Tensor) -> Tensor:
@@ -216,7 +219,7 @@ class CentralisedCritics:
         def values(role: str, _: Observation, outputs: Tensor) -> Tensor:
             critics = (group.network(networks, role) for group in self.groups)
             rows = (critic(seen, joint_action(outputs)).mT.flatten() for critic in critics)
-            return torch.cat(split_by_agent(self.groups, rows))[:, None]
+            return side_by_side(self.groups, rows).mT.reshape(-1, 1)
 
         return values
 
@@ -226,7 +229,9 @@ class MADDPG(MultiAgentRLAlgorithm, DDPG):
 
     algo = "MADDPG"
     flat_actions = True
+    recipe = staticmethod(recipes.actor_critic)
 
+    global_state = GLOBAL_STATE
     num_atoms = 1  # no hyperparameter: an output is one agent's value
     action_repeat = 1.0  # nor this: the next step's mask may forbid the action
     gamma = DDPG.gamma.with_default(
@@ -242,10 +247,10 @@ class MADDPG(MultiAgentRLAlgorithm, DDPG):
     if not TYPE_CHECKING:
         get_action, learn = LoopMethod("maddpg_get_action"), LoopMethod("maddpg_learn")
 
-    def build_networks(self) -> dict[str, nn.Module]:
+    def build_groups(self, parts: Sequence[GroupParts]) -> dict[str, nn.Module]:
         if len(self.phases) != 2:
             raise UsageError(f"{self.algo}'s phases must be a critic's and then an actor's.")
-        team, (critic_phase, actor_phase) = self.team, self.phases
+        team, self._single_phases = self.team, self.phases
         for agent, actions in zip(team.ids, team.actions, strict=True):
             if not np.isfinite(actions.bounds).all():
                 raise UsageError(
@@ -253,30 +258,34 @@ class MADDPG(MultiAgentRLAlgorithm, DDPG):
                     f"{actions.space} needs finite bounds. IPPO and MAPPO take any."
                 )
         networks = {}
-        for group, actor, critic in self.group_parts():
+        for group, actor, critic in parts:
             width, critic = team.widths[group.indices[0]], self.centralised(critic)
             networks[group.network_name("actor")] = self.make_actor(width, soft=True, part=actor)
-            for role in critic_phase.trains:
+            for role in self.phases[0].trains:
                 network = self.make_critic(team.width, outputs=len(group.indices), part=critic)
                 networks[group.network_name(role)] = network
+        self._relaxed = RelaxedActions(team)
+        return networks
 
-        def names(roles: Sequence[str]) -> tuple[str, ...]:
-            return tuple(group.network_name(role) for group in self.policy_groups for role in roles)
+    def connect(self, networks: tuple[str, ...]) -> None:
+        team, (critic_phase, actor_phase), names = (
+            self.team,
+            self._single_phases,
+            self.network_names,
+        )
 
         def for_team(phase: Phase, loss: Callable[..., Tensor]) -> Phase:
-            trains, targets = names(phase.trains), names(phase.targets)
+            trains, targets = names(*phase.trains), names(*phase.targets)
             wrapped = functools.partial(loss, phase.loss)
             return replace(phase, trains=trains, targets=targets, loss=wrapped)
 
-        self._relaxed = RelaxedActions(team)
         central = CentralisedCritics(team, self.policy_groups, self._relaxed, critic_phase.trains)
-        self.learn_by(MADDPG, self.phases, Policy(central.policy, names(["actor"])))
+        self.learn_by(MADDPG, self.phases, Policy(central.policy, names("actor")))
         # A subclass's phases are written for one agent too, and so are wrapped in the same way.
         self.phases = (
             for_team(critic_phase, central.critic_loss),
             for_team(actor_phase, central.actor_loss),
         )
-        return networks
 
     def choose(self, output: Array, mask: Array) -> Array:
         return super().choose(self._relaxed.hardened(output), mask)
@@ -304,6 +313,7 @@ class MATD3(MADDPG, TD3):
     """MADDPG with twin critics and a smoothed target."""
 
     algo = "MATD3"
+    recipe = staticmethod(recipes.actor_critic)
     smooth_actor = False  # no hyperparameter: it needs both critics
 
 

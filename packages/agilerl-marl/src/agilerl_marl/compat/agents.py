@@ -3,17 +3,19 @@
 Each converts dicts by agent to joint values, and calls the single-agent algorithm's method.
 """
 
+import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from pettingzoo import ParallelEnv
 
-from agilerl.plugin_api import PLAYERS, AfterReset, Array, Players, UsageError
+from agilerl.plugin_api import PLAYERS, AfterReset, Array, Players, UsageError, infer, number
 from agilerl.protocols import Score
 from agilerl_marl.algorithms.base import MultiAgentRLAlgorithm, for_observed
 from agilerl_marl.algorithms.ippo import IPPO
 from agilerl_marl.algorithms.maddpg import MADDPG
+from agilerl_marl.algorithms.qmix import VDN
 from agilerl_marl.compat.replay import ROLES, TeamSample, as_rows
 from agilerl_marl.compat.vector_env import (
     hide_nonfinite,
@@ -59,12 +61,21 @@ def scored_env(
 ) -> JointEnv | JointVectorEnv:
     """`env` as a joint one. The agent is told how that aggregates returns."""
     agent.aggregate = "sum" if sum_scores else "mean"
-    return joint_env(env, agent.flat_actions, Scoring(agent.aggregate), agent.team.ids)
+    return joint_env(env, agent.form, Scoring(agent.aggregate))
 
 
 def returns_by_agent(agent: MultiAgentRLAlgorithm, score: float) -> Array:
     parts = score.parts if isinstance(score, Score) else {}
     return np.array([parts.get(name, score) for name in agent.players])
+
+
+def warn_of_blank_state(agent: MultiAgentRLAlgorithm) -> None:
+    if agent.team.state_space is not None:
+        warnings.warn(
+            "This team's central networks have learned with `env.state()`, which only a run gives "
+            "them, so they must now learn to do without. To keep it, use start_from.",
+            stacklevel=3,
+        )
 
 
 def _check_fields(experiences: object, names: Collection[str]) -> Sequence[ByAgent[object]]:
@@ -74,7 +85,7 @@ def _check_fields(experiences: object, names: Collection[str]) -> Sequence[ByAge
     return fields
 
 
-# MADDPG and MATD3
+# MADDPG, MATD3, VDN and QMIX
 
 
 def maddpg_get_action(
@@ -84,10 +95,48 @@ def maddpg_get_action(
 
     Those are flat, with each choice one-hot, and NaN where the agent is absent.
     """
-    team = self.team
-    joint = team.observe_batch(restore_marks(obs), infos)
-    self.note_limits(joint)
-    actions = team.legal_actions(super(MADDPG, self).get_action(joint, training), joint)
+    joint = _observed(self, obs, infos)
+    return _both_forms(self.team, obs, joint, super(MADDPG, self).get_action(joint, training))
+
+
+def vdn_get_action(
+    self: VDN, obs: ByAgent[object], infos: ByAgent[Info] | None = None, epsilon: float = 0.0
+) -> tuple[dict[AgentID, object], dict[AgentID, Array]]:
+    """As MADDPG's. Each agent takes a random legal action with the chance `epsilon`."""
+    _refuse_memory(self)
+    joint = _observed(self, obs, infos)
+    output = infer(self.learner, self.read_inputs(joint, None)[0])
+    epsilon = number("epsilon", epsilon, 0, 1) * self.training
+    return _both_forms(self.team, obs, joint, self.explore_at(epsilon, output))
+
+
+def vdn_learn(self: VDN, experiences: object) -> float:
+    """One update on what MADDPG's `learn` takes. Returns the team's loss."""
+    _refuse_memory(self)
+    warn_of_blank_state(self)
+    return super(VDN, self).learn(_joint_batch(self.team, experiences))
+
+
+def _refuse_memory(agent: VDN) -> None:
+    if agent.recurrent:
+        raise UsageError(
+            f"A recurrent {agent.algo} learns from whole stretches of episodes. Use agilerl.train "
+            "or train_multi_agent_off_policy, and `act` to play."
+        )
+
+
+def _observed(
+    agent: MultiAgentRLAlgorithm, obs: ByAgent[object], infos: ByAgent[Info] | None
+) -> JointObservation[Array]:
+    joint = agent.team.observe_batch(restore_marks(obs), infos)
+    agent.note_limits(joint)
+    return joint
+
+
+def _both_forms(
+    team: TeamSpec, obs: ByAgent[object], joint: JointObservation[Array], chosen: Array
+) -> tuple[dict[AgentID, object], dict[AgentID, Array]]:
+    actions = team.legal_actions(chosen, joint)
     acting = joint.players.acting > 0
     flat = {
         agent: np.where(acting[:, [index]], team.actions[index].flatten(actions[agent]), np.nan)
@@ -101,6 +150,7 @@ def maddpg_learn(self: MADDPG, experiences: object) -> dict[AgentID, tuple[float
 
     Returns each agent's actor loss, if that was due, and its critics' loss.
     """
+    warn_of_blank_state(self)
     actor_losses, critic_losses = super(MADDPG, self).learn(_joint_batch(self.team, experiences))
     pairs = zip(actor_losses or [None] * self.n_agents, critic_losses, strict=True)
     return dict(zip(self.team.ids, pairs, strict=True))
@@ -109,7 +159,7 @@ def maddpg_learn(self: MADDPG, experiences: object) -> dict[AgentID, tuple[float
 def _joint_batch(team: TeamSpec, experiences: object) -> Mapping[str, object]:
     """What DDPG's `learn` takes, from a buffer's sample or any tuple of dicts like it."""
     if isinstance(experiences, TeamSample):
-        if experiences.matches(team):
+        if team.state_space is None and experiences.matches(team):
             return experiences.joint
         experiences = experiences.in_order()
     obs, actions, rewards, next_obs, dones = _check_fields(experiences, ROLES)
@@ -225,6 +275,7 @@ def ippo_get_action(
 
 def ippo_learn(self: IPPO, experiences: object = None) -> dict[AgentID, float]:
     """Run the epochs on PPO's tuple, of dicts by agent. Returns each agent's loss."""
+    warn_of_blank_state(self)
     losses = super(IPPO, self).learn(_joint_rollout(self.team, experiences, _action_log(self)))
     self.scratch.pop("team_actions", None)
     return dict(zip(self.team.ids, losses, strict=True))

@@ -13,7 +13,7 @@ from agilerl.plugin_api import Array, Evaluator, OffPolicyAlgorithm, UsageError,
 from agilerl.training.train_off_policy import train_off_policy
 from agilerl.training.train_on_policy import train_on_policy
 from agilerl_marl.algorithms.base import MultiAgentRLAlgorithm
-from agilerl_marl.compat.agents import returns_by_agent, scored_env
+from agilerl_marl.compat.agents import returns_by_agent, scored_env, warn_of_blank_state
 from agilerl_marl.compat.replay import MultiAgentReplayBuffer
 
 __all__ = ["train_multi_agent_off_policy", "train_multi_agent_on_policy"]
@@ -60,7 +60,7 @@ def train_multi_agent_off_policy(
     their mean ranks the members and meets `target`.
     """
     arguments = dict(locals())
-    _check_members(pop, OffPolicyAlgorithm, "MADDPG or MATD3")
+    _check_members(pop, OffPolicyAlgorithm, "MADDPG or QMIX")
     if not isinstance(memory, MultiAgentReplayBuffer):
         raise UsageError(f"`memory` must be a MultiAgentReplayBuffer, not {memory!r}.")
     arguments["memory"] = memory.joint_buffer(pop[0].team)
@@ -119,10 +119,12 @@ def _train(
 ) -> tuple[list[_Agent], _Fitnesses]:
     first = pop[0]
     joint = scored_env(first, env, sum_scores)
+    warn_of_blank_state(first)
     if len(known := {member.side_indices for member in pop} - {None}) > 1:
         raise UsageError("The members have different `sides`, so their scores would not compare.")
     evaluator = Evaluator(as_vec_env(joint, swap_channels), eval_steps)
     sides = known.pop() if known else first.detect_sides(evaluator).sides
+    first.check_sides(sides)
     for member in pop:
         member.side_indices, member.aggregate = sides, first.aggregate
     members, rows = loop(joint, pop=pop, swap_channels=swap_channels, eval_steps=eval_steps, **rest)

@@ -23,7 +23,7 @@ from agilerl.plugin_api import (
     Workers,
     integer,
 )
-from agilerl_marl.envs.joint import Options, TeamStep, TeamStepper, final_observations
+from agilerl_marl.envs.joint import final_observations
 from agilerl_marl.envs.spaces import (
     AgentID,
     ByAgent,
@@ -32,6 +32,7 @@ from agilerl_marl.envs.spaces import (
     leaves,
     map_leaves,
 )
+from agilerl_marl.envs.stepper import Options, TeamStep, TeamStepper
 from agilerl_marl.envs.tasks import EnvFactory
 from agilerl_marl.envs.team import ABSENT, FINAL_INFO, TeamSpec, VectorObservations
 

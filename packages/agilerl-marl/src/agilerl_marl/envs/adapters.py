@@ -20,6 +20,7 @@ _log = logging.getLogger("agilerl")
 _TIME_LIMITS = ("max_cycles", "max_steps", "max_episode_steps")
 _MASK_METHODS = ("action_masks", "action_mask", "get_action_mask", "get_avail_actions")
 _MEAN, _VARIANCE = re.compile(r"mean|(^|_)mu$"), re.compile(r"(^|_)(var|std|m2|sigma)", re.I)
+_RESULTS = ("observations", "rewards", "terminations", "truncations")
 _CHECKED_STEPS, _SEARCH_DEPTH = 8, 4
 
 MaskGetter = Callable[[Sequence[AgentID]], ByAgent[object]]
@@ -101,6 +102,7 @@ class _GymnasiumToParallel(ParallelEnv):
         self.observation_spaces = _agent_parts(env.observation_space)
         self.action_spaces = _agent_parts(env.action_space)
         self.possible_agents = list(self.observation_spaces)
+        self._is_keyed = isinstance(env.action_space, Mapping)
         self._idle = {
             agent: map_leaves(blank, space) for agent, space in self.action_spaces.items()
         }
@@ -119,31 +121,32 @@ class _GymnasiumToParallel(ParallelEnv):
         return self._by_agent("observations", observations), self._infos(info)
 
     def step(self, actions: ByAgent[object]) -> tuple[ByAgent[object], ...]:
-        joint = {a: actions.get(a, self._idle[a]) for a in self.possible_agents}
-        keyed = isinstance(self.env.action_space, Mapping)
-        *results, info = self.env.step(joint if keyed else tuple(joint.values()))
-        kinds = ("observations", "rewards", "terminations", "truncations")
-        if len(results) != len(kinds):
-            raise UsageError(f"`step` must return {', '.join(kinds)} and an info.")
-        observations, rewards, terminated, truncated = map(self._by_agent, kinds, results)
-        observations = {agent: observations.get(agent) for agent in self.agents}
-        self.agents = [
-            agent for agent in self.agents if not (terminated.get(agent) or truncated.get(agent))
-        ]
+        joint = {**self._idle, **actions}
+        *results, info = self.env.step(joint if self._is_keyed else tuple(joint.values()))
+        if len(results) != len(_RESULTS):
+            raise UsageError(f"`step` must return {', '.join(_RESULTS)} and an info.")
+        observations, rewards, terminated, truncated = map(self._by_agent, _RESULTS, results)
+        if len(self.agents) < len(joint):
+            observations = {agent: observations.get(agent) for agent in self.agents}
+        if any(terminated.values()) or any(truncated.values()):
+            self.agents = [a for a in self.agents if not (terminated.get(a) or truncated.get(a))]
         return observations, rewards, terminated, truncated, self._infos(info)
 
     def _by_agent(self, kind: str, values: Any) -> ByAgent[object]:
-        if isinstance(values, Mapping):
-            return values
-        if not isinstance(values, list | tuple) and not np.ndim(values):
-            return dict.fromkeys(self.possible_agents, values)
+        if not isinstance(values, list | tuple):
+            if not isinstance(values, bool | float) and isinstance(values, Mapping):
+                return values
+            if not getattr(values, "ndim", 0):
+                return dict.fromkeys(self.possible_agents, values)
         if len(values) != len(self.possible_agents):
             raise UsageError(
                 f"The environment gave {len(values)} {kind} for {len(self.possible_agents)} agents."
             )
-        return dict(zip(self.possible_agents, values, strict=True))
+        return dict(zip(self.possible_agents, values, strict=False))
 
     def _infos(self, info: object) -> ByAgent[object]:
+        if isinstance(info, dict) and not info:
+            return {}
         if not isinstance(info, Mapping):
             return self._by_agent("infos", info)
         if any(agent in info for agent in self.possible_agents):
@@ -174,7 +177,7 @@ def mask_getter(env: ParallelEnv | AECEnv, turn_based: bool) -> MaskGetter | Non
     A method may take the agent. Otherwise it gives every agent's mask, or the current player's.
     """
     found = (
-        (layer, name) for layer in layers(env) for name in _MASK_METHODS if _defines(layer, name)
+        (layer, name) for layer in layers(env) for name in _MASK_METHODS if defines(layer, name)
     )
     holder, name = next(found, (None, ""))
     if holder is None:
@@ -200,7 +203,7 @@ def mask_getter(env: ParallelEnv | AECEnv, turn_based: bool) -> MaskGetter | Non
     return lambda agents: masks(agents) if agents else {}
 
 
-def _defines(layer: object, name: str) -> bool:
+def defines(layer: object, name: str) -> bool:
     """Whether the layer has this itself, rather than by forwarding `__getattr__`."""
     found = inspect.getattr_static(layer, name, None)
     return callable(found) or isinstance(found, property | staticmethod | Mapping)

@@ -1,9 +1,7 @@
 """PettingZoo's environments as Gymnasium's, whose one agent is the whole team."""
 
-import copy
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import gymnasium
 import numpy as np
@@ -11,186 +9,27 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from pettingzoo import ParallelEnv
 
-from agilerl.plugin_api import Array, Players, UsageError
-from agilerl_marl.envs.adapters import RunningStatsCheck, as_parallel, mask_getter, turn_based_env
-from agilerl_marl.envs.spaces import AgentID, ByAgent, Info, is_finite, map_leaves, mask_in
-from agilerl_marl.envs.team import FINAL_INFO, JointObservation, TeamSpec, stack_agents
+from agilerl.plugin_api import Array, Players, Space
+from agilerl_marl.envs.spaces import AgentID, ByAgent, blank, map_leaves
+from agilerl_marl.envs.state import GlobalState, global_state
+from agilerl_marl.envs.stepper import Options, TeamStep, TeamStepper
+from agilerl_marl.envs.team import FINAL_INFO, STATE, JointObservation, TeamSpec, stack_agents
 
-_ALL = "__all__"
-"""RLlib's key for a flag that holds for every agent."""
-_NOBODY: Set[AgentID] = frozenset()
 AGGREGATES: dict[str, Callable[..., Array]] = {"mean": np.mean, "sum": np.sum}
 
-Options = dict[str, object] | None
-Flags = ByAgent[bool] | bool
-"""Terminations or truncations: by agent, or one for all."""
 
+@dataclass(frozen=True)
+class Form:
+    """What an algorithm needs of joint observations and actions."""
 
-class TeamStep(NamedTuple):
-    """The result of a parallel environment's `reset` or `step`."""
-
-    observations: ByAgent[object]
-    """Only of the agents that have one."""
-    infos: ByAgent[Info]
-    table: Array
-    """[fields of `Players`, agents]. One array pickles faster than four."""
-    over: bool
-
-    @property
-    def players(self) -> Players:
-        return Players(*self.table)
-
-
-class TeamStepper:
-    """Steps one environment, and tracks which agents are alive, which act, and when it is over.
-
-    A live agent that gets no observation does not act in that step.
+    flat: bool = False
+    """Whether an action is a flat vector, rather than a dict of the agents' actions."""
+    state: bool | Space | None = False
+    """Whether observations hold the environment's state; None if it has one of a fair size. A space
+    stands for blanks, which do for acting.
     """
-
-    def __init__(
-        self, env: ParallelEnv, ids: Sequence[AgentID] | None = None, strict: bool = False
-    ) -> None:
-        self.env = as_parallel(env)
-        self._statistics = RunningStatsCheck(self.env, strict)
-        self.team, self._turn_based = TeamSpec.of(self.env, ids), turn_based_env(self.env)
-        self._masks = mask_getter(self.env, turn_based=self._turn_based is not None)
-        self._known = set(self.team.ids)
-        self._alive: set[AgentID] = set()
-        self._ended: set[AgentID] = set()
-        """Agents that have ended, but that the environment still lists."""
-        self._to_act: list[AgentID] | None = None
-
-    def reset(self, seed: int | None = None, options: Options = None) -> TeamStep:
-        self._alive, self._ended = set(), set()
-        result = self.env.reset(seed=seed, options=options)
-        if not isinstance(result, tuple) or len(result) != 2:
-            raise UsageError("The environment's `reset` must return observations and infos.")
-        return self._result(result[0], {}, {}, {}, result[1])
-
-    def step(self, actions: ByAgent[object]) -> TeamStep:
-        if self._to_act is None:
-            raise UsageError("Call `reset` before the first `step`.")
-        if lacking := [agent for agent in self._to_act if agent not in actions]:
-            raise UsageError(f"There is no action for {lacking[0]!r}, whose turn it is.")
-        result = self.env.step({agent: actions[agent] for agent in self._to_act})
-        if len(result) != 5:
-            raise UsageError(
-                "The environment's `step` must return observations, rewards, terminations, "
-                f"truncations and infos, not {len(result)} values."
-            )
-        if self._statistics.steps_left > 0:
-            self._statistics.check()
-        return self._result(*result)
-
-    def _result(
-        self,
-        observations: ByAgent[object],
-        rewards: ByAgent[float],
-        terminations: Flags,
-        truncations: Flags,
-        infos: ByAgent[Info],
-    ) -> TeamStep:
-        # Checking for dict is far quicker than checking for Mapping.
-        if not (isinstance(observations, dict) and isinstance(rewards, dict)):
-            _refuse_unless_by_agent(observations=observations, rewards=rewards)
-        playing = set(self.env.agents)
-        if not (self._known >= playing and self._known.issuperset(rewards)):
-            rewards = self._checked_rewards(playing, rewards)
-        seen = {a: observations[a] for a in self.team.ids if observations.get(a) is not None}
-        terminated = truncated = _NOBODY
-        flagged = _may_flag(terminations) or _may_flag(truncations)
-        if flagged or self._ended or playing != self._alive:
-            ends = self._read_ends(terminations, truncations, infos)
-            terminated, truncated = self._remove_ended(playing, seen, *ends)
-        self._to_act = [agent for agent in self.env.agents if agent in playing and agent in seen]
-        if self._turn_based is not None:
-            present = {agent for agent in self._to_act if agent == self._turn_based.agent_selection}
-        else:
-            present = {a for a in self._to_act if (infos.get(a) or {}).get("active_agent", a) == a}
-        if self._masks:
-            infos = self._with_masks([a for a in self._to_act if a in present], infos)
-        if truncated:
-            present |= truncated & seen.keys()
-        rows = [
-            (_number(rewards.get(a, 0)), a in terminated, a in truncated, a in present)
-            for a in self.team.ids
-        ]
-        return TeamStep(seen, infos, np.array(rows, np.float64).T, not playing)
-
-    def _checked_rewards(self, listed: set[AgentID], rewards: ByAgent[float]) -> ByAgent[float]:
-        if unknown := (listed | (rewards.keys() - {_ALL})) - self._known:
-            raise UsageError(f"{unknown.pop()!r} is not among the environment's possible_agents.")
-        return dict.fromkeys(self._alive, rewards[_ALL]) if len(rewards) == 1 else rewards
-
-    def _remove_ended(
-        self,
-        playing: set[AgentID],
-        seen: dict[AgentID, object],
-        terminated: set[AgentID],
-        truncated: set[AgentID],
-    ) -> tuple[Set[AgentID], Set[AgentID]]:
-        """Takes those who have ended out of `playing`, and returns who ended in this step."""
-        self._ended = (self._ended - seen.keys() | terminated | truncated) & playing
-        playing -= self._ended
-        for agent in seen.keys() - playing:
-            if not is_finite(seen[agent]):  # nobody acts on it, and it must not spoil the step
-                del seen[agent]
-        # Some environments repeat the flags of those who have left. Others give none.
-        terminated, truncated = terminated & self._alive, truncated & self._alive
-        if not playing:
-            (truncated if truncated else terminated).update(self._alive - terminated - truncated)
-        self._alive = (self._alive | playing) - terminated - truncated
-        return terminated, truncated
-
-    def _read_ends(
-        self, terminations: Flags, truncations: Flags, infos: ByAgent[Info]
-    ) -> tuple[set[AgentID], set[AgentID]]:
-        """Who is terminated, and who is truncated. An agent's flag overrides one for all."""
-        terminated, all_terminated = self._flagged(terminations)
-        truncated, all_truncated = self._flagged(truncations)
-        if all_truncated:  # at a time limit, `__all__` is often set in both
-            truncated = set(self._known)
-        elif all_terminated:
-            terminated |= self._known - truncated
-        timed_out = {a for a in terminated if (infos.get(a) or {}).get("TimeLimit.truncated")}
-        return terminated - timed_out, truncated - terminated | timed_out
-
-    def _flagged(self, flags: Flags) -> tuple[set[AgentID], bool]:
-        if not isinstance(flags, Mapping):
-            if np.ndim(flags):
-                raise UsageError(f"Expected an episode's ends in a dict by agent, not {flags!r}.")
-            return set(), bool(flags)
-        raised = {key for key, flag in flags.items() if flag}
-        if unknown := raised - self._known - {_ALL}:
-            raise UsageError(
-                f"The environment flags an end for {unknown.pop()!r}, which is neither among its "
-                f"possible_agents nor {_ALL!r}."
-            )
-        return raised - {_ALL}, _ALL in raised
-
-    def _with_masks(self, acting: Sequence[AgentID], infos: ByAgent[Info]) -> ByAgent[Info]:
-        assert self._masks
-        lacking = [a for a in acting if mask_in(infos.get(a) or {}) is None]
-        masks = self._masks(lacking)
-        return {**infos} | {
-            agent: {**(infos.get(agent) or {}), "action_mask": copy.deepcopy(masks[agent])}
-            for agent in lacking
-            if masks.get(agent) is not None
-        }
-
-
-def _refuse_unless_by_agent(**given: object) -> None:
-    for kind, values in given.items():
-        if not isinstance(values, Mapping):
-            raise UsageError(f"Expected {kind} in a dict by agent, not {values!r}.")
-
-
-def _may_flag(flags: object) -> bool:
-    return not isinstance(flags, dict) or any(flags.values())
-
-
-def _number(reward: float | Array) -> float:
-    return reward.item() if isinstance(reward, np.ndarray) else reward
+    ids: Sequence[AgentID] | None = None
+    """The agents' order, if not the environment's own."""
 
 
 @dataclass(frozen=True)
@@ -203,44 +42,50 @@ class Scoring:
     """Whether a new run will rank members by it, so that what would mislead that is refused."""
 
 
-def joint_env(
-    env: ParallelEnv, flat: bool, scoring: Scoring, ids: Sequence[AgentID] | None = None
-) -> "JointEnv | JointVectorEnv":
+def joint_env(env: ParallelEnv, form: Form, scoring: Scoring) -> "JointEnv | JointVectorEnv":
     """A single or a vector environment. Its reward is the `aggregate` of the agents' own."""
-    return (JointVectorEnv if hasattr(env, "num_envs") else JointEnv)(env, flat, scoring, ids)
+    return (JointVectorEnv if hasattr(env, "num_envs") else JointEnv)(env, form, scoring)
 
 
 class JointEnv(gymnasium.Env[object, Array | Mapping[str, object]]):
-    def __init__(
-        self, env: ParallelEnv, flat: bool, scoring: Scoring, ids: Sequence[AgentID] | None
-    ) -> None:
-        self._stepper, self.scoring = TeamStepper(env, ids, scoring.strict), scoring
-        self._team = team = self._stepper.team
+    def __init__(self, env: ParallelEnv, form: Form, scoring: Scoring) -> None:
+        self._stepper, self.scoring = TeamStepper(env, form.ids, scoring.strict), scoring
+        team, self._state = self._stepper.team, None
+        if not isinstance(form.state, bool | None):
+            blanks = map_leaves(blank, form.state)
+            self._state = GlobalState(form.state, lambda: blanks)
+        elif form.state is not False:
+            observed = list(team.observation_spaces.values())
+            self._state = global_state(self._stepper.env, observed, required=bool(form.state))
+        self._team = team = team.with_state(self._state.space if self._state else None)
         self._weight = AGGREGATES[scoring.aggregate](np.ones(len(team.ids))) / len(team.ids)
-        self.observation_space, self.action_space = team.joint_spaces(flat)
+        self.observation_space, self.action_space = team.joint_spaces(form.flat)
 
     def reset(
         self, *, seed: int | None = None, options: Options = None
     ) -> tuple[JointObservation[Array], dict[str, object]]:
         self._latest = dict(zip(self._team.ids, self._team.blanks.values(), strict=True))
-        return self._observe(self._stepper.reset(seed, options)), {}
+        return self._observe(self._stepper.reset(seed, options), terminated=False), {}
 
     def step(
         self, action: Array | Mapping[str, object]
     ) -> tuple[JointObservation[Array], float, bool, bool, dict[str, object]]:
         result = self._stepper.step(self._team.legal_actions(action, self._obs))
         truncated = result.over and bool(result.players.truncated.any())
-        reward = self._weight * result.players.reward.sum()
-        return self._observe(result), reward, result.over and not truncated, truncated, {}
+        terminated, reward = result.over and not truncated, sum(result.table[0].tolist())
+        return self._observe(result, terminated), self._weight * reward, terminated, truncated, {}
 
-    def _observe(self, result: TeamStep) -> JointObservation[Array]:
+    def _observe(self, result: TeamStep, terminated: bool) -> JointObservation[Array]:
         # An absent agent keeps its last observation, whose array the environment may reuse.
         for agent, obs in result.observations.items():
             self._latest[agent] = (
                 obs.copy() if type(obs) is np.ndarray else map_leaves(_copied, obs)
             )
-        self._obs = self._team.observe(self._latest, result.infos, result.players)
-        return self._obs
+        joint = self._team.observe_one(self._latest, result.infos, result.table)
+        if self._state:  # a terminal state has no value, and the environment may no longer have one
+            joint[STATE] = self._obs[STATE] if terminated else self._state.read()
+        self._obs = joint
+        return joint
 
     @property
     def unwrapped(self) -> ParallelEnv:
@@ -256,13 +101,13 @@ class JointVectorEnv(VectorEnv[object, Array | Mapping[str, object], Array]):
 
     metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}  # noqa: RUF012
 
-    def __init__(
-        self, env: ParallelEnv, flat: bool, scoring: Scoring, ids: Sequence[AgentID] | None
-    ) -> None:
-        self._env, self._team, self.scoring = env, TeamSpec.of(env, ids), scoring
+    def __init__(self, env: ParallelEnv, form: Form, scoring: Scoring) -> None:
+        blanks = None if isinstance(form.state, bool) else form.state
+        self._team = TeamSpec.of(env, form.ids).with_state(blanks)
+        self._env, self.scoring = env, scoring
         self._aggregate = AGGREGATES[scoring.aggregate]
         self.num_envs = env.num_envs
-        self.single_observation_space, self.single_action_space = self._team.joint_spaces(flat)
+        self.single_observation_space, self.single_action_space = self._team.joint_spaces(form.flat)
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
 

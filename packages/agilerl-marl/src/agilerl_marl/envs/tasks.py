@@ -19,7 +19,7 @@ from agilerl.plugin_api import (
     wrappers_of,
 )
 from agilerl_marl.envs.adapters import is_team
-from agilerl_marl.envs.joint import AGGREGATES, JointEnv, JointVectorEnv, Scoring, joint_env
+from agilerl_marl.envs.joint import AGGREGATES, Form, JointEnv, Scoring
 from agilerl_marl.envs.spaces import ByAgent
 
 _FORMS = (
@@ -109,21 +109,26 @@ class TeamTask:
     """Makes a Gymnasium environment for the whole team at each call."""
 
     make: EnvFactory
-    flat: bool
+    form: Form
     scoring: Scoring
 
     def __call__(self) -> JointEnv:
         if hasattr(env := self.make(), "num_envs"):
             env.close()
             raise UsageError("The task must make one environment, not a vector of them.")
-        return JointEnv(env, self.flat, self.scoring, None)
+        return JointEnv(env, self.form, self.scoring)
 
 
-LoadedTask = TeamTask | JointEnv | JointVectorEnv
+@dataclass(frozen=True, eq=False)
+class MadeTask:
+    """An environment that is already made, and so can only be evaluated on."""
+
+    env: ParallelEnv
+    scoring: Scoring
 
 
-def load_team_task(task: object, environment: Mapping[str, Any], flat: bool = False) -> LoadedTask:
-    """An environment that is already made can only be evaluated on."""
+def load_team_task(task: object, environment: Mapping[str, Any]) -> TeamTask | MadeTask:
+    """The population, or the agent that is scored, then gives it a `Form`."""
     if environment.get("dataset"):
         raise UsageError("A team learns only by playing its environment. Leave the dataset out.")
     config = dict(environment.get("config") or {})
@@ -131,12 +136,8 @@ def load_team_task(task: object, environment: Mapping[str, Any], flat: bool = Fa
     refuse_unknown("aggregate", [aggregate], AGGREGATES)
     scoring = Scoring(aggregate, config.pop("team_sides", None))
     if not isinstance(task, type) and is_team(task):
-        return joint_env(task, flat, scoring)
-    return TeamTask(EnvFactory.of(task, {**environment, "config": config}), flat, scoring)
-
-
-def load_flat_team_task(task: object, environment: Mapping[str, Any]) -> LoadedTask:
-    return load_team_task(task, environment, flat=True)
+        return MadeTask(task, scoring)
+    return TeamTask(EnvFactory.of(task, {**environment, "config": config}), Form(), scoring)
 
 
 class ProbeTeamEnv(ParallelEnv):

@@ -3,6 +3,7 @@
 So the core's environments, buffers and engine serve a team unchanged.
 """
 
+import copy
 import itertools
 import json
 import math
@@ -32,10 +33,11 @@ from agilerl_marl.envs.spaces import (
 if TYPE_CHECKING:
     from agilerl.plugin_api import Observation
 
-AGENTS, LIMITS = "agents", "agilerl:limits"
+AGENTS, STATE, LIMITS = "agents", "env.state", "agilerl:limits"
 ABSENT, FINAL_INFO = "absent", "final_info"
 """Keys in an agent's info from a vector environment: where it does not act, and its last info."""
 MAX_AGENTS = 1024
+_RULES = frozenset(["action_mask", "action_masks", "env_defined_actions"])
 _RECORD_FIELDS = {key: json.dumps([key]) for key in (PLAYERS, LIMITS)}
 _Leaf = TypeVar("_Leaf")
 
@@ -88,6 +90,9 @@ class VectorObservations(dict[AgentID, object]):
 class TeamSpec:
     """The agents' ids and spaces, and the conversions between dicts by agent and joint values."""
 
+    state_space: Space | None = None
+    _blank_state: Mapping[str, object] = {}
+
     def __init__(
         self, observations: object, actions: object, ids: Iterable[AgentID] | None = None
     ) -> None:
@@ -114,6 +119,22 @@ class TeamSpec:
             str(agent): map_leaves(blank, space) for agent, space in self.observation_spaces.items()
         }
         """By name, what stands for the observation of an agent that has had none."""
+        self._observes_masks = any(map(_holds_mask, self.observation_spaces.values()))
+        self._free = no_limits((), self.width).ravel()
+        self._free.flags.writeable = False
+        self.options: Array | None = None
+        """If all actions are Discrete, their entries as [agents, most], padded by the last."""
+        if all(isinstance(space, spaces.Discrete) for space in self.action_spaces.values()):
+            first, last = np.array([[e.start, e.stop - 1] for e in self.entries]).T[..., None]
+            self.options = np.minimum(first + np.arange(max(self.widths)), last)
+            self._starts = np.array([vars(s)["start"] for s in self.action_spaces.values()], int)
+
+    def with_state(self, space: Space | None) -> Self:
+        """The same team, whose joint observations also hold a state of the environment."""
+        twin = copy.copy(self)
+        twin.state_space = space
+        twin._blank_state = {} if space is None else {STATE: map_leaves(blank, space)}
+        return twin
 
     @classmethod
     def of(cls, env: ParallelEnv, ids: Sequence[AgentID] | None = None) -> Self:
@@ -140,10 +161,25 @@ class TeamSpec:
         )
         players = spaces.Box(-np.inf, np.inf, (len(Players._fields) * len(self.ids),))
         limits = spaces.Box(-np.inf, np.inf, (2 * self.width,))
-        joint = JointSpace([(AGENTS, observations), (PLAYERS, players), (LIMITS, limits)])
+        state = [] if self.state_space is None else [(STATE, self.state_space)]
+        joint = JointSpace([(AGENTS, observations), *state, (PLAYERS, players), (LIMITS, limits)])
         joint.team = self
         low, high = np.concatenate([agent.bounds for agent in self.actions], 1)
         return joint, spaces.Box(low, high) if flat else actions
+
+    def observe_one(
+        self, observations: ByAgent[object], infos: ByAgent[Info], table: Array
+    ) -> JointObservation[Array]:
+        """`observe` for one environment. Both the observations and `table`, which holds the fields
+        of `Players`, are in the team's order.
+        """
+        if self._observes_masks or not all(
+            map(_RULES.isdisjoint, filter(None, map(infos.get, self.ids)))
+        ):
+            return self.observe(observations, infos, Players(*table))
+        by_name = dict(zip(self.names, observations.values(), strict=False))
+        flags = table.astype(np.float32).ravel()
+        return JointObservation({AGENTS: by_name, PLAYERS: flags, LIMITS: self._free})
 
     def observe(
         self, observations: ByAgent[object], infos: ByAgent[Info], players: Players
@@ -172,7 +208,7 @@ class TeamSpec:
         """A batch from a user's dicts, of single observations or of batches.
 
         Who is present follows from them and from the `outcome` of the step. A missing observation
-        is replaced by the `previous` one, or else by a blank.
+        is replaced by the `previous` one, or else by a blank. Any state is blank.
         """
         batches, infos = self._batches(observations), infos or infos_of(observations) or {}
         rows = len(next(leaves(batches)))
@@ -186,7 +222,9 @@ class TeamSpec:
                 filler = (previous or self.blanks)[name]
                 batches[agent] = _filled(unseen, batches.get(agent), filler, self.blanks[name])
         present *= outcome.present * (1 - outcome.terminated)
-        return self.observe(batches, infos, outcome._replace(present=present))
+        joint = self.observe(batches, infos, outcome._replace(present=present))
+        joint.update(map_leaves(lambda x: np.repeat(x[None], rows, 0), self._blank_state))
+        return joint
 
     def _batches(self, observations: ByAgent[object]) -> dict[AgentID, object]:
         if not isinstance(observations, Mapping):
@@ -210,8 +248,7 @@ class TeamSpec:
         # The row of an environment that has not been reset holds only zeros.
         forbidden = (limits[0] == 0) & (limits[1] == 0) & limits[0].any(-1, keepdims=True)
         return any(
-            forbidden[..., entries].any()
-            and not (isinstance(space, Mapping) and mask_in(space) is not None)
+            forbidden[..., entries].any() and not _holds_mask(space)
             for space, entries in zip(self.observation_spaces.values(), self.entries, strict=True)
         )
 
@@ -219,6 +256,16 @@ class TeamSpec:
         self, action: Array | Mapping[str, object], observation: JointObservation[Array]
     ) -> dict[AgentID, object]:
         """By agent, from a joint action in either form, or a batch of them."""
+        is_free = observation[LIMITS] is self._free
+        if isinstance(action, np.ndarray) and self.options is not None:
+            # A forced choice is the only one that is allowed.
+            legal = action if is_free else np.where(observation.limits[0], action, -np.inf)
+            chosen = legal.take(self.options, -1).argmax(-1) + self._starts
+            return dict(
+                zip(self.ids, chosen.T if chosen.ndim > 1 else chosen.tolist(), strict=False)
+            )
+        if is_free and isinstance(action, dict):
+            return dict(zip(self.ids, map(action.__getitem__, self.names), strict=False))
         limits, result = observation.limits, {}
         forced, masked = limits[1].any(), limits.ndim == 2 and not limits[0].all()
         for agent, actions, entries in zip(self.ids, self.actions, self.entries, strict=True):
@@ -231,6 +278,10 @@ class TeamSpec:
                 chosen = actions.unflatten(actions.flatten(chosen).reshape(part[0].shape), part)
             result[agent] = chosen
         return result
+
+
+def _holds_mask(space: Space) -> bool:
+    return isinstance(space, Mapping) and mask_in(space) is not None
 
 
 def no_limits(shape: tuple[int, ...], width: int) -> Array:
