@@ -1,73 +1,144 @@
-"""Do the multi-agent defaults learn, and does self-play make a good Connect Four player?
+"""What teams learn with no tuning: foraging, two particle tasks, tag, and Connect Four.
 
-Each team trains as `agilerl train ALGORITHM TASK --target X` would, and its champion is then judged
-on fresh episodes. Exits with 1 if any run misses its mark.
+Each run is `agilerl train ALGORITHM TASK`, with only a budget given for foraging. Its result joins
+a file, and runs that are already there are not repeated.
 """
 
 import argparse
 import json
 import runpy
-import sys
+import statistics
 import tempfile
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from measuring import span
+from teams_scripted import SCRIPTS, mean_return
 
 import agilerl
+from agilerl.runs.folder import RunFolder
+from agilerl_marl.algorithms.base import MultiAgentRLAlgorithm
+from agilerl_marl.champions import take_sides
 
-TEAMS = ["MADDPG", "MATD3", "IPPO", "MAPPO"]
+Figures = dict[str, float]
+TEAMS = ["MADDPG", "MATD3", "VDN", "QMIX", "IPPO", "MAPPO"]
 EPISODES = 300
-# The target at which a run stops, the mark, and by how many standard errors it must be passed.
-TASKS = {
-    "mpe2.simple_speaker_listener_v4": (-18, -20, 0),
-    "mpe2.simple_spread_v4": (-23, -26.5, 3),
-}
+MAPS = [f"lbforaging:Foraging-{name}-v3" for name in ("8x8-2p-2f-coop", "10x10-3p-3f")]
+FORAGING_STEPS = {"VDN": 2_000_000, "QMIX": 2_000_000, "IPPO": 5_000_000, "MAPPO": 5_000_000}
 CONNECT_FOUR = Path(__file__).parents[1] / "examples" / "marl" / "connect_four.py"
-WINS = {"random_player": 0.95, "blocker": 0.7}
+RESULTS = Path(__file__).with_name("results") / "teams.jsonl"
 
 
-def team(algorithm: str, task: str, seed: int) -> dict[str, Any]:
-    target, mark, errors = TASKS[task]
-    with tempfile.TemporaryDirectory() as out:
-        run = agilerl.train(algorithm, task, target=target, seed=seed, out=out, progress=False)
-    fresh = agilerl.evaluate(run.best, task, episodes=EPISODES, seed=1)
-    margin = (fresh.mean - mark) / (fresh.std / EPISODES**0.5)
-    figures = {"steps": run.steps / 1000, "seconds": run.seconds, "return": fresh.mean}
-    return figures | {"standard errors": margin, "passed": margin > errors}
+def foraging(algorithm: str, task: str, seed: int, out: str) -> Figures:
+    steps = FORAGING_STEPS[algorithm]
+    run = agilerl.train(
+        algorithm, task, steps=steps, aggregate="sum", seed=seed, out=out, progress=False
+    )
+    draws, run.best.draws_actions = run.best.draws_actions, False
+    greedy = agilerl.evaluate(run.best, task, episodes=100, aggregate="sum").mean
+    return _costs(run) | {"return": run.score, "draws": draws, "never drawing": greedy}
 
 
-def self_play(seed: int) -> dict[str, Any]:
+def particles(algorithm: str, task: str, seed: int, out: str) -> Figures:
+    if algorithm not in TEAMS:
+        return {
+            "return": mean_return(
+                task, SCRIPTS[task] if algorithm == "scripted" else None, EPISODES
+            )
+        }
+    run = agilerl.train(algorithm, task, seed=seed, out=out, progress=False)
+    return _costs(run) | {"return": mean_return(task, run.best.act, EPISODES)}
+
+
+def opposed(algorithm: str, task: str, seed: int, out: str) -> Figures:
+    """How far each side's champion leads its first generation, against three kinds of opponent."""
+    run = agilerl.train(algorithm, task, steps=400_000, seed=seed, out=out, progress=False)
+    checkpoint, first = RunFolder(out).read_checkpoint(), run.best.clone()
+    assert checkpoint
+    first.load_state_dict(checkpoint["population"]["champions"]["teams"][0][1])
+    figures = _costs(run)
+    for side in run.best.side_indices:
+        name = run.best.players[side[0]]
+        for kind, opponents in {"random": None, "first": first, "champion": run.best}.items():
+            for label, team in {"first": first, "champion": run.best}.items():
+                figures[f"{name}, {label}, against {kind}"] = _side_return(
+                    task, team, side, opponents
+                )
+    return figures
+
+
+def _side_return(
+    task: str,
+    team: MultiAgentRLAlgorithm,
+    side: tuple[int, ...],
+    opponents: MultiAgentRLAlgorithm | None,
+) -> float:
+    playing = (opponents or team).clone()
+    take_sides(playing, team, [side])
+    playing.sides = playing.sides if opponents is None else "one"
+    parts = agilerl.evaluate(playing, task, episodes=EPISODES).parts
+    return statistics.fmean(parts[team.players[index]] for index in side)
+
+
+def self_play(algorithm: str, task: str, seed: int, out: str) -> Figures:
     example = runpy.run_path(str(CONNECT_FOUR))
-    with tempfile.TemporaryDirectory() as out:
-        run = example["train"](seed=seed, out=out, progress=False)
-    wins = {name: example["wins"](run.best, example[name]) for name in WINS}
-    figures = {"steps": run.steps / 1000, "seconds": run.seconds}
-    passed = all(wins[name] >= least for name, least in WINS.items())
-    return figures | {name: 100 * share for name, share in wins.items()} | {"passed": passed}
+    run = example["train"](seed=seed, out=out, progress=False)
+    players = "random_player", "blocker"
+    return _costs(run) | {f"wins, {n}": example["wins"](run.best, example[n]) for n in players}
 
 
-def report(label: str, runs: list[dict[str, Any]]) -> bool:
-    print(label, json.dumps(runs), file=sys.stderr, flush=True)
-    passed = [run.pop("passed") for run in runs]
-    cells = [f"{key} {span([run[key] for run in runs], '.1f')}" for key in runs[0]]
-    print(f"| {label} | {sum(passed)} of {len(runs)} | {' | '.join(cells)} |", flush=True)
-    return all(passed)
+def _costs(run: agilerl.Run) -> Figures:
+    return {"steps": run.steps, "evaluation steps": run.evaluation_steps, "seconds": run.seconds}
+
+
+class Case(NamedTuple):
+    run: Callable[[str, str, int, str], Figures]
+    algorithms: list[str]
+    tasks: list[str]
+
+
+CASES = {
+    "foraging": Case(foraging, list(FORAGING_STEPS), MAPS),
+    "particles": Case(particles, ["random", "scripted", *TEAMS], list(SCRIPTS)),
+    "opposed": Case(opposed, ["MAPPO"], ["mpe2.simple_tag_v4", "mpe2.simple_adversary_v3"]),
+    "self-play": Case(self_play, ["PPO"], ["Connect Four"]),
+}
+
+
+def chosen(options: argparse.Namespace) -> Iterator[tuple[Case, str, str]]:
+    for case in map(CASES.__getitem__, options.cases):
+        for task in (task for task in case.tasks if options.task in task):
+            wanted = options.algorithms or case.algorithms
+            yield from ((case, name, task) for name in case.algorithms if name in wanted)
+
+
+def stored(path: Path, algorithm: str, task: str) -> Mapping[int, Figures]:
+    rows = map(json.loads, path.read_text().splitlines() if path.exists() else ())
+    return {
+        r["seed"]: r["figures"] for r in rows if (r["algorithm"], r["task"]) == (algorithm, task)
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    names = [*TEAMS, "self-play"]
-    parser.add_argument("--algorithms", nargs="+", choices=names, default=names)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--algorithms", nargs="+", choices=[*TEAMS, "PPO", "random", "scripted"])
+    parser.add_argument("--task", default="", help="a part of the names of the tasks to run")
+    parser.add_argument("--seeds", type=int, nargs="*", default=[0, 1, 2])
+    parser.add_argument("--results", type=Path, default=RESULTS)
     options = parser.parse_args()
-    passed = []
-    for name in options.algorithms:
-        for task in TASKS if name in TEAMS else ():
-            passed.append(report(f"{name} | {task}", [team(name, task, s) for s in options.seeds]))
-        if name not in TEAMS:
-            passed.append(report(name, [self_play(seed) for seed in options.seeds]))
-    sys.exit(not all(passed))
+    for case, algorithm, task in chosen(options):
+        for seed in (s for s in options.seeds if s not in stored(options.results, algorithm, task)):
+            with tempfile.TemporaryDirectory() as out:
+                row = {"algorithm": algorithm, "task": task, "seed": seed}
+                row["figures"] = case.run(algorithm, task, seed, out)
+            with options.results.open("a") as file:
+                print(json.dumps(row), file=file)
+        runs = list(stored(options.results, algorithm, task).values())
+        cells = (
+            f"{key}: {', '.join(f'{run[key]:.4g}' for run in runs)}" for key in next(iter(runs), ())
+        )
+        print(f"| {algorithm} | {task} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

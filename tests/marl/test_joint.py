@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from agilerl_marl.algorithms.groups import all_observations, make_groups, split_by_agent
+from agilerl_marl.algorithms.groups import central_view, make_groups, side_by_side
 from agilerl_marl.envs.spaces import map_leaves
 from agilerl_marl.envs.team import JointObservation, TeamSpec
 
@@ -27,11 +27,11 @@ def test_a_joint_observation_holds_presence_masks_and_forced_actions():
 
 def test_a_groups_rows_are_its_agents_batches_one_after_the_other():
     joint = JointObservation(map_leaves(torch.tensor, TEAM.observe_batch(OBSERVATIONS)))
-    groups = make_groups(TEAM, share=True)
+    groups = make_groups(TEAM, share=True, identify=False)
     rows = [group.observations(joint) for group in groups]
     assert [x.ravel().tolist() for x in rows] == [[1, 2, 5, 6], [3, 0]]
-    assert [x.ravel().tolist() for x in split_by_agent(groups, rows)] == [[1, 2], [3, 0], [5, 6]]
+    assert side_by_side(groups, rows).tolist() == [[1, 3, 5], [2, 0, 6]]
     by_agent = torch.tensor([[10, 20, 30], [11, 21, 31]])
-    assert groups[0].rows(by_agent, range(3)).tolist() == [10, 11, 30, 31]
-    seen = all_observations(joint, torch.tensor([[1, 1, 0], [0, 1, 1]]))
+    assert groups[0].rows(by_agent).tolist() == [10, 11, 30, 31]
+    seen = central_view(joint, torch.tensor([[1, 1, 0], [0, 1, 1]]))
     assert [x.ravel().tolist() for x in seen.values()] == [[1, 0], [3, 0], [0, 6]]

@@ -106,8 +106,12 @@ def test_only_mappos_critics_and_no_actors_read_the_other_agents(kind, recurrent
     assert before[3]["scout_1"] != after[3]["scout_1"]
 
 
-def test_agents_that_share_a_policy_act_alike_on_one_observation():
+def test_agents_that_share_a_policy_differ_only_by_their_identities():
     obs = dict.fromkeys(["a_0", "a_1"], np.ones(3))
-    for shared in (True, False):
-        agent = MATD3([BOX] * 2, [WIDE] * 2, list(obs), net_config=HEAD, share_policies=shared)
-        assert np.array_equal(*agent.act(obs).values()) == shared
+    for shared, told, alike in ((True, False, True), (True, None, False), (False, False, False)):
+        options = {"net_config": HEAD, "share_policies": shared, "identify_agents": told}
+        agent = MATD3([BOX] * 2, [WIDE] * 2, list(obs), **options)
+        assert np.array_equal(*agent.act(obs).values()) == alike
+        for name, actor in agent.actors.items():
+            output = actor(torch.ones(1, 3))[0].tanh()
+            assert (2 + 2 * output).tolist() == pytest.approx(agent.act(obs)[name].tolist())

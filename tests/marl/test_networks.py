@@ -80,7 +80,7 @@ def test_agents_share_by_prefix_if_their_spaces_are_equal():
     ids, actions = ["a_0", "b_0", "a_1", "b_1", "c", "a_x"], [THREE] * 3 + [BOX] * 3
     agent = IPPO([BOX] * 6, actions, ids, net_config=NET)
     assert agent.groups == {"a": ["a_0", "a_1"]} | {name: [name] for name in ids[1:2] + ids[3:]}
-    assert agent.actors["a_0"] is agent.actors["a_1"] is not agent.actors["b_0"]
+    assert agent.actors["a_0"].head is agent.actors["a_1"].head is not agent.actors["b_0"].head
     assert list(built(IPPO, Team(), share_policies=False).groups) == Team().possible_agents
     assert len(built(MADDPG, Team()).groups) == 3
 

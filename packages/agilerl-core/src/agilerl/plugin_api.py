@@ -15,7 +15,11 @@ if TYPE_CHECKING:
         Hyperparameter as Hyperparameter,
     )
     from agilerl.algorithms.off_policy import OffPolicyAlgorithm as OffPolicyAlgorithm
-    from agilerl.algorithms.recipes import Problem as Problem, Recipe as Recipe
+    from agilerl.algorithms.recipes import (
+        Problem as Problem,
+        Recipe as Recipe,
+        network_for as network_for,
+    )
     from agilerl.algorithms.supervised import EngineAlgorithm as EngineAlgorithm
     from agilerl.batch import (
         Batch as Batch,
@@ -39,7 +43,11 @@ if TYPE_CHECKING:
         suffix_of as suffix_of,
     )
     from agilerl.distributed import Ranks as Ranks, Shard as Shard
-    from agilerl.engine.inference import ActionFunction as ActionFunction, infer as infer
+    from agilerl.engine.inference import (
+        ActionFunction as ActionFunction,
+        Forward as Forward,
+        infer as infer,
+    )
     from agilerl.engine.optim import Adam as Adam, Optimizer as Optimizer
     from agilerl.engine.phase import (
         Critic as Critic,
@@ -113,7 +121,7 @@ _MODULES = {
     "algorithms.dqn": "epsilon_greedy",
     "algorithms.hyperparameter": "AsTensors ByRow Hyperparameter",
     "algorithms.off_policy": "OffPolicyAlgorithm",
-    "algorithms.recipes": "Problem Recipe",
+    "algorithms.recipes": "Problem Recipe network_for",
     "algorithms.supervised": "EngineAlgorithm",
     "batch": "Batch Observation PolicyBatch ReplayBatch RolloutBatch SequenceBatch",
     "compat.final_obs": "AfterReset",
@@ -121,7 +129,7 @@ _MODULES = {
     "data.replay": "ReplayStorage",
     "data.tables": "TABLE_SUFFIXES read_csv read_table read_text suffix_of",
     "distributed": "Ranks Shard",
-    "engine.inference": "ActionFunction infer",
+    "engine.inference": "ActionFunction Forward infer",
     "engine.optim": "Adam Optimizer",
     "engine.phase": "Critic Loss Network Phase Policy",
     "envs.make": "gymnasium_task resolve wrappers_of",

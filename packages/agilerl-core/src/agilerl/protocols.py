@@ -270,8 +270,10 @@ class Capabilities(OptionalAttributes):
     """
     drifting_scores: bool = False
     """Its episodes change as it trains, so its champion is scored anew in each generation."""
-    assemble: Callable[[Algorithm], Algorithm] | None = None
-    """A method that gives the run's last champion any parts in which others have done better."""
+    assemble: Callable[[Algorithm, float], Algorithm] | None = None
+    """A method that returns a run's last champion, or a better agent that it has made from that and
+    others. It is also told the steps that one score costs.
+    """
     measure: str = ""
     """What a score is, in words, unless it is simply a return."""
     forget_experience: Callable[[], None] | None = None

@@ -1,36 +1,47 @@
 """The core's populations, for teams. They know whether the agents' interests are opposed."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Self
 
 import numpy as np
 
 from agilerl.plugin_api import (
+    ActionFunction,
+    Array,
     EpisodicPopulation,
     OffPolicyPopulation,
     OnPolicyPopulation,
     UsageError,
 )
-from agilerl.protocols import Purpose, Score, Setup, State
+from agilerl.protocols import Purpose, Score, Setup, State, parts_of
 from agilerl_marl.algorithms.base import MultiAgentRLAlgorithm
-from agilerl_marl.envs.joint import Form, Scoring, joint_env
+from agilerl_marl.champions import PastChampions, separable, take_sides
+from agilerl_marl.envs.joint import AGGREGATES, Form, Scoring, joint_env
 from agilerl_marl.envs.tasks import MadeTask, TeamTask, load_team_task
+from agilerl_marl.opponents import play_sides, with_rivals
 from agilerl_marl.sides import (
     Sides,
     describe_sides,
     one_side,
     read_sides,
+    side_name,
     sides_from_returns,
     warn_of_sides,
 )
 
 _log = logging.getLogger("agilerl")
+_PLAYOFF_SHARE, _LEAST_EPISODES, _MOST_EPISODES = 0.04, 16, 100
+"""A playoff at a run's end may take this share of its steps, in so many episodes for each team."""
 
 
 class TeamPopulation(EpisodicPopulation):
-    """Finds the sides by random play before training or, if that earns nothing, in a ranking."""
+    """Finds the sides by random play before training or, if that earns nothing, in a ranking.
+
+    Opposed sides are ranked against random opponents and past champions. The final score is against
+    random ones alone, so that it compares between runs, and so is every score if there is a target.
+    """
 
     drifting_scores = False
 
@@ -53,6 +64,7 @@ class TeamPopulation(EpisodicPopulation):
         self._constant_returns = np.full(len(team.ids), np.nan)
         training = setup.manifest["training"]
         self._only_process = not (training.get("workers", training.get("ray")) or first.accelerator)
+        self._champions = None if "target_score" in training else PastChampions()
         if self._scoring.sides is not None:
             sides = read_sides(self._scoring.sides, team.names)
         elif setup.manifest["format"] == 1:
@@ -68,7 +80,8 @@ class TeamPopulation(EpisodicPopulation):
     def _set_sides(self, sides: Sides) -> None:
         self._sides = sides
         # A champion from before the sides were found has a score that does not compare.
-        self.drifting_scores = len(sides) > len(self._first_sides)
+        self._meets_champions = len(sides) > 1 and self._champions is not None
+        self.drifting_scores = self._meets_champions or len(sides) > len(self._first_sides)
         self._update_agents(self.members)
 
     def _update_agents(self, agents: Sequence[MultiAgentRLAlgorithm]) -> None:
@@ -82,7 +95,8 @@ class TeamPopulation(EpisodicPopulation):
         if len(self._sides) == 1:
             return cooperative
         sides = describe_sides(self._sides, self._team.names)
-        return f"{cooperative}, each side's against opponents that act at random ({sides})"
+        text = f"{cooperative}, each side's against opponents that act at random ({sides})"
+        return text + "; rankings are also against past champions" * self._meets_champions
 
     @staticmethod
     def assess(
@@ -111,6 +125,10 @@ class TeamPopulation(EpisodicPopulation):
         key: Sequence[int],
     ) -> list[list[float]]:
         self._update_agents(agents)
+        if len({agent.draws_actions for agent in agents}) > 1:  # they play by different policies
+            return [self.evaluate([agent], episodes, purpose, key)[0] for agent in agents]
+        if self._meets_champions and purpose != "score":
+            return self._rank_sides(agents, episodes, purpose, key)
         scores = super().evaluate(agents, episodes, purpose, key)
         # Only at the start of a ranking, so that all its scores compare.
         starts_ranking = purpose == "select" and len(key) == 1
@@ -118,8 +136,108 @@ class TeamPopulation(EpisodicPopulation):
             return self.evaluate(agents, episodes, purpose, key)
         return scores
 
+    def _rank_sides(
+        self,
+        agents: Sequence[MultiAgentRLAlgorithm],
+        episodes: int,
+        purpose: Purpose,
+        key: Sequence[int],
+    ) -> list[list[float]]:
+        """An episode's score is the mean over the kinds of opponent, and its parts are by side."""
+        champions, aggregate = self._champions, AGGREGATES[self._scoring.aggregate]
+        assert champions
+        if purpose == "select" and len(key) == 1:
+            champions.begin_ranking()
+        played = self._against_all(agents, episodes, purpose, key)
+        by_side = self._by_side(played)
+        if purpose == "select":
+            champions.note(key[0], agents, by_side.mean(2), self._sides)
+        names = [side_name(side, self._team.names) for side in self._sides]
+        kinds = ("random play", "past champions")[: played.shape[2]]
+        labels = [f"{name} against {kind}" for kind in kinds for name in names]
+        totals, parts = aggregate(played.mean(2), 2), by_side.reshape(len(agents), episodes, -1)
+        return [
+            [
+                Score(total, dict(zip(labels, own, strict=True)))
+                for total, own in zip(*rows, strict=True)
+            ]
+            for rows in zip(totals.tolist(), parts.tolist(), strict=True)
+        ]
+
+    def _against_all(
+        self,
+        agents: Sequence[MultiAgentRLAlgorithm],
+        episodes: int,
+        purpose: Purpose,
+        key: Sequence[int],
+    ) -> Array:
+        """Returns as [members, episodes, kinds of opponent, agents]."""
+        scores = super().evaluate(agents, episodes, purpose, key)
+        kinds = [[[list(parts_of(score).values()) for score in row] for row in scores]]
+        if self._meets_champions and self._champions and (rivals := self._champions.teams):
+            team, evaluator, before = self._team, self.evaluator, self.evaluator.steps
+            forward = self.engine.forward_for([agent.learner for agent in (*agents, *rivals)])
+            seeds = self.episode_seeds(episodes, purpose, key)
+            places = range(len(agents), len(agents) + len(rivals))
+
+            def opposed(others: Collection[int]) -> ActionFunction:
+                own, theirs = (agent.greedy_policy(forward) for agent in (agents[0], rivals[0]))
+                return with_rivals(team, own, others, seeds, theirs, places)
+
+            played = play_sides(team, self._sides, "mean", evaluator, opposed, len(agents), seeds)
+            kinds.append([[list(episode.by_player.values()) for episode in row] for row in played])
+            self.evaluation_steps += evaluator.steps - before
+        return np.array(kinds).transpose(1, 2, 0, 3)
+
+    def _by_side(self, returns: Array) -> Array:
+        aggregate = AGGREGATES[self._scoring.aggregate]
+        return np.stack([aggregate(returns[..., side], -1) for side in self._sides], -1)
+
+    def assemble(
+        self, champion: MultiAgentRLAlgorithm, episode_steps: float
+    ) -> MultiAgentRLAlgorithm:
+        self._affordable = _PLAYOFF_SHARE * self.steps / max(episode_steps, 1)
+        return self._drawing_if_better(self._with_best_sides(champion))
+
+    def _with_best_sides(self, champion: MultiAgentRLAlgorithm) -> MultiAgentRLAlgorithm:
+        """Each side comes from whoever plays it clearly better, of the members and champions."""
+        if not (self._meets_champions and self._champions):
+            return champion
+        others = (team for team in (*self.members, *self._champions.teams) if team.is_finite())
+        if (returns := self._playoff(teams := [champion, *others], 0)) is None:
+            return champion
+        for part in separable(champion, self._sides):
+            if best := _clear_winner(self._by_side(returns)[..., part].sum(2)):
+                champion = champion.clone()
+                take_sides(champion, teams[best], [self._sides[i] for i in part])
+        return champion
+
+    def _drawing_if_better(self, champion: MultiAgentRLAlgorithm) -> MultiAgentRLAlgorithm:
+        """Agents that always take their best action can block each other, or go round for ever."""
+        if type(champion).drawing is MultiAgentRLAlgorithm.drawing:
+            return champion
+        leader = max(self.members, key=lambda member: member.fitness[-1])
+        teams = [champion, champion.clone(), *([] if len(self._sides) > 1 else [leader.clone()])]
+        for team in teams[1:]:
+            team.draws_actions = True
+        returns = self._playoff(teams, 1)
+        if returns is None or not (best := _clear_winner(returns.sum(2))):
+            return champion
+        _log.info("The champion scores clearly higher when it draws its actions, so it does.")
+        return teams[best]
+
+    def _playoff(self, teams: Sequence[MultiAgentRLAlgorithm], number: int) -> Array | None:
+        """Returns as [teams, episodes, agents], or None if the run is too short to pay for them."""
+        if (episodes := min(int(self._affordable / len(teams)), _MOST_EPISODES)) < _LEAST_EPISODES:
+            return None
+        self._update_agents(teams)
+        key = [0, number]
+        return np.concatenate(
+            [self._against_all([t], episodes, "confirm", key) for t in teams]
+        ).mean(2)
+
     def _split_if_opposed(self, scores: Sequence[Sequence[float]]) -> bool:
-        if np.isnan(self._constant_returns).all():
+        if np.isnan(self._constant_returns).all() or self.members[0].has_one_reward:
             return False
         episodes = [score for row in scores for score in row if isinstance(score, Score)]
         returns = np.array([list(score.parts.values()) for score in episodes])
@@ -137,15 +255,25 @@ class TeamPopulation(EpisodicPopulation):
         return True
 
     def state_dict(self) -> State:
-        return super().state_dict() | {"sides": list(map(list, self._sides))}
+        state = super().state_dict() | {"sides": list(map(list, self._sides))}
+        return state | ({"champions": self._champions.state_dict()} if self._champions else {})
 
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
         sides = tuple(map(tuple, state.get("sides", one_side(len(self._team.ids)))))
         if self._scoring.sides is not None and sides != self._sides:
             raise UsageError("A resumed run keeps its sides, since its scores depend on them.")
+        if self._champions and "champions" in state:
+            self._champions.load_state_dict(state["champions"], self.members[0])
         # The task may have changed, so that random play now shows sides.
         self._set_sides(max(sides, self._first_sides, key=len))
+
+
+def _clear_winner(returns: Array) -> int:
+    """Of [teams, episodes], the best of those that lead the first by two standard errors, or 0."""
+    leads = np.nan_to_num(returns - returns[0], nan=0, posinf=0, neginf=0)
+    mean, error = leads.mean(1), leads.std(1, ddof=1) / leads.shape[1] ** 0.5
+    return int(np.argmax(np.where(mean > 2 * error, mean, 0)))
 
 
 def _formed(task: TeamTask | MadeTask, setup: Setup) -> TeamTask:

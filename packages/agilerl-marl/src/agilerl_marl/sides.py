@@ -1,29 +1,27 @@
-"""Teams whose agents' interests are opposed: who is against whom, and how they are scored.
+"""Teams whose agents' interests are opposed: who is against whom.
 
 The sum of opposed agents' returns says nothing about how well they play. So the sides are read from
-the user or inferred from the rewards of random play, and each is scored against random opponents.
+the user or inferred from the rewards of random play, and each is scored apart.
 """
 
 import collections
 import logging
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from agilerl.plugin_api import (
-    ActionFunction,
     Array,
-    Episode,
     Evaluator,
     Step,
     UsageError,
     refuse_unknown,
 )
-from agilerl_marl.envs.joint import AGGREGATES
-from agilerl_marl.envs.spaces import leaves
-from agilerl_marl.envs.team import JointObservation, TeamSpec, from_records, prefix, slices
+from agilerl_marl.envs.team import JointObservation, TeamSpec, from_records, prefix
+from agilerl_marl.opponents import Sides as Sides
+from agilerl_marl.opponents import with_random_agents
 
 _log = logging.getLogger("agilerl")
 _STEP_CORRELATION, _EPISODE_CORRELATION = -0.3, -0.5
@@ -41,9 +39,6 @@ _EPISODE_COUNTS = (2, 8, 16, 32, 64, 128)
 """Of random play, after which the rewards are tested."""
 _MAX_STEPS, _MAX_LENGTH = 4000, 500
 """Of all those episodes, and of one."""
-
-Sides = tuple[tuple[int, ...], ...]
-"""The indices of each side's agents. A cooperative team has one side."""
 
 
 def one_side(count: int) -> Sides:
@@ -71,6 +66,13 @@ def read_sides(given: object, names: Sequence[str]) -> Sides:
         sides.append(members)
         remaining -= members
     return tuple(sorted(tuple(sorted(side)) for side in (*sides, remaining) if side))
+
+
+def side_name(side: Sequence[int], names: Sequence[str]) -> str:
+    """As `read_sides` takes it, with a prefix in place of all who have it."""
+    others = {prefix(name) for index, name in enumerate(names) if index not in side}
+    words = (names[i] if prefix(names[i]) in others else prefix(names[i]) for i in side)
+    return "+".join(dict.fromkeys(words))
 
 
 def describe_sides(sides: Sides, names: Sequence[str]) -> str:
@@ -220,7 +222,7 @@ def detect_sides(
     for count in _EPISODE_COUNTS if agents > 1 else ():
         affordable = _MAX_STEPS * len(episodes) // steps if steps else count
         seeds = range(len(episodes), min(count, affordable))
-        policy = _with_random_agents(team, idle, range(agents), seeds)
+        policy = with_random_agents(team, idle, range(agents), seeds)
         evaluator.play(policy, 1, seeds, team.names, record, limit)
         steps = evaluator.steps - steps_before
         last = count == _EPISODE_COUNTS[-1] or steps + steps / len(episodes) > _MAX_STEPS
@@ -244,65 +246,7 @@ def detect_sides(
 
 def warn_of_sides(sides: Sides, team: TeamSpec) -> None:
     _log.warning(
-        "The rewards show opposed interests: %s. So each side is scored against opponents that "
-        "act at random. To score them as one team, give sides=one.",
+        "The rewards show opposed interests: %s. So each side is scored apart. To "
+        "score them as one team, give sides=one.",
         describe_sides(sides, team.names),
     )
-
-
-def play_against_random(
-    team: TeamSpec,
-    sides: Sides,
-    aggregate: str,
-    evaluator: Evaluator,
-    policy: ActionFunction,
-    members: int,
-    seeds: Sequence[int],
-) -> list[list[Episode]]:
-    """Each side plays every seed against random opponents, which gives its agents' returns."""
-    returns = np.zeros((members, len(seeds), len(team.ids)))
-    lengths = np.zeros((members, len(seeds)), int)
-    for side in sides:
-        others = [index for index in range(len(team.ids)) if index not in side]
-        mixed = _with_random_agents(team, policy, others, seeds)
-        played = evaluator.play(mixed, members, seeds, team.names)
-        table = np.array([[list(e.by_player.values()) for e in episodes] for episodes in played])
-        returns[..., side] = table[..., side]
-        lengths += [[episode.length for episode in episodes] for episodes in played]
-
-    def combined(parts: list[float], length: int) -> Episode:
-        by_player = dict(zip(team.names, parts, strict=True))
-        return Episode(float(AGGREGATES[aggregate](parts)), by_player, length // len(sides))
-
-    rows = zip(returns.tolist(), lengths.tolist(), strict=True)
-    return [list(map(combined, *row)) for row in rows]
-
-
-def _with_random_agents(
-    team: TeamSpec, policy: ActionFunction, indices: Collection[int], seeds: Sequence[int]
-) -> ActionFunction:
-    """`policy`, but for the agents at `indices`, whose draws depend on the episode's seed alone."""
-    started = collections.Counter[int]()
-    generators = collections.defaultdict[int, np.random.Generator](lambda: np.random.default_rng(0))
-    fields = slices([len(list(leaves(actions.space))) for actions in team.actions])
-
-    def mixed(owners: Array, obs: Array, mask: Array, starts: Array) -> Array:
-        for env in starts.nonzero()[0].tolist():  # a member's episodes begin in the seeds' order
-            seed = seeds[started[owners[env]] % len(seeds)]
-            generators[env] = np.random.default_rng([seed, *b"opponents"])
-            started[owners[env]] += 1
-        joint = policy(owners, obs, mask, starts).copy()
-        uniform = np.array([generators[env].random(team.width) for env in range(len(obs))])
-        limits = from_records(obs).limits
-        for index in indices:
-            actions, entries = team.actions[index], team.entries[index]
-            flat = actions.from_uniform(uniform[:, entries])
-            if joint.dtype.names is None:  # the environment makes a flat action legal
-                joint[:, entries] = flat
-                continue
-            drawn = leaves(actions.unflatten(flat, limits[..., entries]))
-            for name, leaf in zip(joint.dtype.names[fields[index]], drawn, strict=True):
-                joint[name] = leaf
-        return joint
-
-    return mixed

@@ -78,7 +78,7 @@ def _continuous(problem: Problem, **own: object) -> Recipe:
     }
     ranges = {"n_step": (1, 3), "lr_critic": (3e-4, 2e-3), "tau": (0.005, 0.03)}
     return Recipe(
-        _shared(problem) | values | own, ranges, _network(problem, 128, reads_actions=True)
+        _shared(problem) | values | own, ranges, network_for(problem, 128, reads_actions=True)
     )
 
 
@@ -95,12 +95,12 @@ def td3(problem: Problem) -> Recipe:
 
 
 def bc(problem: Problem) -> Recipe:
-    return Recipe(_shared(problem) | {"batch_size": 256}, network=_network(problem, 128))
+    return Recipe(_shared(problem) | {"batch_size": 256}, network=network_for(problem, 128))
 
 
 def offline_actor_critic(problem: Problem) -> Recipe:
     values = {"batch_size": 256, "tau": 0.02, "lr_actor": 1e-3, "lr_critic": 1e-3}
-    network = _network(problem, 128, reads_actions=True)
+    network = network_for(problem, 128, reads_actions=True)
     return Recipe(_shared(problem) | values, {"lr_critic": (3e-4, 2e-3)}, network)
 
 
@@ -118,7 +118,7 @@ def dqn(problem: Problem) -> Recipe:
     }
     ranges = {"lr": (lr / 4, lr * 1.5), "eps_end": (0.01, 0.1)}
     ranges["eps_decay"] = round(decay**3, 8), round(decay**0.5, 8)
-    return Recipe(_shared(problem) | values, ranges, _network(problem, 64))
+    return Recipe(_shared(problem) | values, ranges, network_for(problem, 64))
 
 
 def rainbow(problem: Problem) -> Recipe:
@@ -137,7 +137,7 @@ def ppo(problem: Problem) -> Recipe:
         ranges.clear()
     if (rollout := _LEAST_ROLLOUT * problem.num_envs // problem.members) > 2048:
         values |= {"learn_step": rollout, "batch_size": rollout // 16}
-    return Recipe(_shared(problem) | values, ranges, _network(problem, 64))
+    return Recipe(_shared(problem) | values, ranges, network_for(problem, 64))
 
 
 def _shared(problem: Problem) -> dict[str, object]:
@@ -149,7 +149,7 @@ def _steps_per_update(problem: Problem, usual: float) -> float:
     return usual * 2 ** min(max(round(math.log2(problem.steps / _USUAL_STEPS) / 2), -1), 2)
 
 
-def _network(problem: Problem, width: int, reads_actions: bool = False) -> dict[str, object]:
+def network_for(problem: Problem, width: int, reads_actions: bool = False) -> dict[str, object]:
     """Mutations keep a population near these widths, and so in few shapes. One agent may grow.
 
     A critic that `reads_actions` gets them after any convolutions, so it needs a layer there.

@@ -31,7 +31,7 @@ from agilerl.protocols import (
 from agilerl.redaction import without_secret_text, without_secrets
 from agilerl.runs.history import History
 from agilerl.runs.journal import ANNEALED, Totals, jsonable
-from agilerl.training.champion import LEAST_CHALLENGE, Champion, challenge, succeed
+from agilerl.training.champion import FIRST_STAGE, LEAST_CHALLENGE, Champion, challenge, succeed
 from agilerl.training.clock import Clock
 from agilerl.training.ranking import Referee, Scores, lead_of
 
@@ -40,7 +40,7 @@ _COSTLY_EVALUATION, _CHALLENGE_INTERVAL = 0.25, 4
 """Above this ratio of evaluation to training steps, a run with a target challenges less often."""
 _WARNING_RATIO, _WARNING_STEPS = 8, 10_000
 """Evaluation that exceeds both is worth a warning."""
-_PLAYOFF = 200
+_PLAYOFF = 300
 """The episodes for which there must be time, if a champion is to be assembled from parts."""
 
 
@@ -199,7 +199,11 @@ class Loop:
     def _assemble_champion(self) -> None:
         assemble, champion = self.capabilities.assemble, self.champion
         if assemble and champion and not self.solved and self._referee.has_time_for(_PLAYOFF):
-            champion.agent = assemble(champion.agent)
+            if (agent := assemble(champion.agent, self._referee.episode_steps)) is champion.agent:
+                return
+            key = [self.generation, FIRST_STAGE]
+            (scores,) = self.population.evaluate([agent], FIRST_STAGE, "confirm", key)
+            self.champion = Champion(agent, scores, self.generation)
 
     def run_and_score(self, checkpoint: Callable[[], None], episodes: int) -> list[float]:
         """The champion's final scores. While they fall short of a target, training goes on."""

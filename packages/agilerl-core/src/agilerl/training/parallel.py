@@ -79,7 +79,7 @@ class PopulationWrapper:
             forget()
 
     @property
-    def assemble(self) -> Callable[[Algorithm], Algorithm] | None:
+    def assemble(self) -> Callable[[Algorithm, float], Algorithm] | None:
         return Capabilities.of(self.inner).assemble
 
     def resolved(self) -> dict[str, dict[str, object]]:

@@ -331,7 +331,7 @@ class EpisodicPopulation(EnginePopulation[Member], ABC):
         self, agents: Sequence[Member], episodes: int, purpose: Purpose, key: Sequence[int]
     ) -> list[list[float]]:
         forward = self.engine.forward_for([agent.learner for agent in agents])
-        seeds = episode_seeds(episodes, self._evaluation_seed, *purpose.encode(), *key)
+        seeds = self.episode_seeds(episodes, purpose, key)
         evaluator, before = self.evaluator, self.evaluator.steps
         with self.evaluating(purpose) as watch:
             scores = evaluator.score(agents, agents[0].greedy_policy(forward), seeds, watch)
@@ -339,6 +339,9 @@ class EpisodicPopulation(EnginePopulation[Member], ABC):
         self._since_evaluation[:] = 0
         _note_masks(evaluator.envs, agents)
         return scores
+
+    def episode_seeds(self, episodes: int, purpose: Purpose, key: Sequence[int]) -> list[int]:
+        return episode_seeds(episodes, self._evaluation_seed, *purpose.encode(), *key)
 
     @contextlib.contextmanager
     def evaluating(self, purpose: Purpose) -> Iterator[Watcher | None]:
@@ -431,7 +434,10 @@ def build_members(setup: Setup, envs: HasSpaces) -> list[Any]:
     algorithm, spaces = setup.algorithm, (envs.observation_space, envs.action_space)
     members = algorithm.population(setup.size, *spaces, seed=setup.seed, **setup.agent_options)
     defined = set(vars(algorithm))
-    if inspect.isfunction(vars(algorithm).get("learn")) and not {"phases", "build_networks"} & defined:
+    if (
+        inspect.isfunction(vars(algorithm).get("learn"))
+        and not {"phases", "build_networks"} & defined
+    ):
         name = algorithm.__name__
         _log.warning("A run does not call %s.learn. Declare its loss in `phases`.", name)
     return members

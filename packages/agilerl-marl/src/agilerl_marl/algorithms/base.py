@@ -1,5 +1,6 @@
 """What makes one of the core's algorithms a team's: dicts by agent outside, joint values inside."""
 
+import functools
 import pkgutil
 import warnings
 from abc import abstractmethod
@@ -7,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
 
 import gymnasium
+import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
@@ -16,6 +18,7 @@ from agilerl.plugin_api import (
     Array,
     Episode,
     Evaluator,
+    Forward,
     Hyperparameter,
     Part,
     RLAlgorithm,
@@ -55,13 +58,13 @@ from agilerl_marl.envs.team import (
     from_records,
     infos_of,
 )
+from agilerl_marl.opponents import play_sides, with_random_agents
 from agilerl_marl.sides import (
     Detection,
     Sides,
     describe_sides,
     detect_sides,
     one_side,
-    play_against_random,
     read_sides,
 )
 
@@ -78,6 +81,7 @@ GLOBAL_STATE = Hyperparameter[bool | None](
     fixed=True,
     unsaved=False,
 )
+WEIGHT_DECAY = Hyperparameter(0.0, "Adam's decoupled weight decay.", low=0)
 
 
 class LoopMethod:
@@ -118,6 +122,8 @@ class MultiAgentRLAlgorithm(RLAlgorithm):
     """`sides`, with each agent as its index."""
     aggregate = "mean"
     """How the environment on which it is about to be scored combines the agents' returns."""
+    draws_actions = False
+    """Whether it draws its actions in play too. A run sets it if that scores clearly higher."""
     needs_infos = False
     """Whether it has met masks that its observations do not hold."""
 
@@ -299,12 +305,14 @@ class MultiAgentRLAlgorithm(RLAlgorithm):
         observation: ByAgent[object],
         infos: ByAgent[Info] | None = None,
         *,
-        deterministic: bool = True,
+        deterministic: bool | None = None,
     ) -> dict[AgentID, object]:
         """Actions for the agents that have an observation, ready for the environment.
 
-        One that has learned with masks from infos needs those.
+        One that has learned with masks from infos needs those. Unless told, it is `deterministic`
+        if it does not have `draws_actions`.
         """
+        deterministic = not self.draws_actions if deterministic is None else deterministic
         joint = self.team.observe_batch(observation, infos)
         if self.needs_infos:
             _require_masks(infos_of(observation) if infos is None else infos)
@@ -317,6 +325,14 @@ class MultiAgentRLAlgorithm(RLAlgorithm):
             for agent, action in for_observed(observation, actions).items()
             if not is_missing(map_leaves(lambda x: as_array(x)[None], observation[agent]))
         }
+
+    def drawing(self, forward: Forward, rng: np.random.Generator) -> Forward:
+        """`forward` with the noise that turns greedy actions into draws, if it has any."""
+        return forward
+
+    def greedy_policy(self, forward: Forward) -> ActionFunction:
+        rng = np.random.default_rng(0)
+        return super().greedy_policy(self.drawing(forward, rng) if self.draws_actions else forward)
 
     def note_limits(self, joint: JointObservation[Array]) -> None:
         """Remember whether it has met masks that come from infos."""
@@ -356,9 +372,8 @@ class MultiAgentRLAlgorithm(RLAlgorithm):
         sides = self.side_indices = self.side_indices or self.detect_sides(evaluator).sides
         if len(sides) == 1:
             return evaluator.play(noting_limits, agents, seeds, self.players, watch)
-        return play_against_random(
-            self.team, sides, self.aggregate, evaluator, noting_limits, agents, seeds
-        )
+        opposed = functools.partial(with_random_agents, self.team, noting_limits, seeds=seeds)
+        return play_sides(self.team, sides, self.aggregate, evaluator, opposed, agents, seeds)
 
     def check_sides(self, sides: Sides) -> None:
         if self.has_one_reward and len(sides) > 1:
@@ -377,6 +392,7 @@ class MultiAgentRLAlgorithm(RLAlgorithm):
         return super().state_dict() | {
             "sides": self.side_indices and list(map(list, self.side_indices)),
             "needs_masks": self.needs_infos,
+            "draws_actions": self.draws_actions,
             "agent_ids": self.agent_ids,
             "action_spaces": [space_state(space) for space in self.team.action_spaces.values()],
         }
@@ -393,6 +409,7 @@ class MultiAgentRLAlgorithm(RLAlgorithm):
             self._take_structure(state, _saved_team(state).state_space)
         super().load_state_dict(state)
         self.needs_infos = bool(state.get("needs_masks"))
+        self.draws_actions = bool(state.get("draws_actions"))
         sides = state.get("sides", one_side(self.n_agents))  # format 1 scored all as one
         self.side_indices = sides and tuple(map(tuple, sides))
 

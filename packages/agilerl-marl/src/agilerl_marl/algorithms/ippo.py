@@ -10,12 +10,16 @@ from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from agilerl.algorithms import PPO
 from agilerl.plugin_api import (
+    Adam,
+    Array,
     AsTensors,
+    Forward,
     Observation,
     Phase,
     Policy,
@@ -24,7 +28,13 @@ from agilerl.plugin_api import (
     UsageError,
 )
 from agilerl_marl.algorithms import recipes
-from agilerl_marl.algorithms.base import GLOBAL_STATE, GroupParts, LoopMethod, MultiAgentRLAlgorithm
+from agilerl_marl.algorithms.base import (
+    GLOBAL_STATE,
+    WEIGHT_DECAY,
+    GroupParts,
+    LoopMethod,
+    MultiAgentRLAlgorithm,
+)
 from agilerl_marl.algorithms.groups import (
     Group,
     central_view,
@@ -156,6 +166,7 @@ class IPPO(MultiAgentRLAlgorithm, PPO):
     )
     lr = PPO.lr.with_default(1e-3, search=RLParameter(2e-4, 2e-3, 0.5, 2), wide=PPO.lr.wide)
     noise_hold = PPO.noise_hold.with_default(1.0, search=None)
+    weight_decay = WEIGHT_DECAY
 
     if not TYPE_CHECKING:
         get_action, learn = LoopMethod("ippo_get_action"), LoopMethod("ippo_learn")
@@ -184,13 +195,27 @@ class IPPO(MultiAgentRLAlgorithm, PPO):
             roles = tuple(role for role in _ROLES if group.network_name(role) in networks)
             parts.append(GroupPPO(team, group, self.central_critics, roles, policy, loss))
         ppo = TeamPPO(team, self.policy_groups, parts)
-        phase = Phase("loss", networks, ppo.loss, clip="max_grad_norm")
+        phase = Phase(
+            "loss",
+            networks,
+            ppo.loss,
+            clip="max_grad_norm",
+            optimizer=Adam(weight_decay="weight_decay"),
+        )
         self.learn_by(IPPO, (phase,), Policy(ppo.policy, networks))
         if unknown := {name for phase in self.phases for name in phase.trains} - set(networks):
             raise UsageError(
                 f"{type(self).__name__}'s phases train {min(unknown)!r}, but a team's networks "
                 f"are {list(networks)}."
             )
+
+    def drawing(self, forward: Forward, rng: np.random.Generator) -> Forward:
+        def noisy(owners: Array, obs: Array, **inputs: Array) -> Array:
+            return forward(
+                owners, obs, **inputs | {"noise": self.distribution.noise(rng, len(obs))}
+            )
+
+        return noisy
 
     @property
     def state_size(self) -> int:

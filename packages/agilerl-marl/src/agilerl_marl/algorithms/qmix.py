@@ -17,9 +17,11 @@ from torch.nn import functional
 
 from agilerl.algorithms import DQN, PPO
 from agilerl.plugin_api import (
+    Adam,
     Array,
     AsTensors,
     ByRow,
+    Forward,
     Hyperparameter,
     Observation,
     Phase,
@@ -28,10 +30,17 @@ from agilerl.plugin_api import (
     RLParameter,
     SequenceBatch,
     UsageError,
+    Wide,
     epsilon_greedy,
 )
 from agilerl_marl.algorithms import recipes
-from agilerl_marl.algorithms.base import GLOBAL_STATE, GroupParts, LoopMethod, MultiAgentRLAlgorithm
+from agilerl_marl.algorithms.base import (
+    GLOBAL_STATE,
+    WEIGHT_DECAY,
+    GroupParts,
+    LoopMethod,
+    MultiAgentRLAlgorithm,
+)
 from agilerl_marl.algorithms.groups import Group, central_view, memory_size, side_by_side
 from agilerl_marl.envs.team import JointObservation, TeamSpec, slices
 
@@ -40,18 +49,21 @@ __all__ = ["QMIX", "VDN"]
 _FORBIDDEN = -1e9
 _UNITS = 32
 """In the mixer's hidden layer."""
+_MEAN_REWARD, _LARGEST_REWARD = 0.4, 32
+"""Rewards are scaled to that size in a step, as far as this allows."""
 
 
 def mix(values: Tensor, coefficients: Tensor) -> Tensor:
     """[batch] from [batch, agents], by a network whose weights are given for each row.
 
     Those by which a value is multiplied are made positive, so the result never falls as one rises.
+    The network adds to the values' sum, so that it begins as VDN.
     """
     first, bias, second, offset = coefficients.split(
         [values.shape[1] * _UNITS, _UNITS, _UNITS, 1], 1
     )
     hidden = (values[:, :, None] * first.abs().unflatten(1, (-1, _UNITS))).sum(1) + bias
-    return (functional.elu(hidden) * second.abs()).sum(1) + offset[:, 0]
+    return values.sum(1) + (functional.elu(hidden) * second.abs()).mean(1) + offset[:, 0]
 
 
 class TeamBatch(ReplayBatch):
@@ -72,6 +84,10 @@ class TeamValues:
     team: TeamSpec
     groups: Sequence[Group]
     has_mixer: bool
+    is_built_in: bool
+    """Whether a network gives a state's value and then its actions' advantages (Wang et al., 2016).
+    One of the user's own gives the actions' values.
+    """
 
     def policy(self, networks: object, batch: TeamBatch) -> Tensor:
         """The value of every entry of the flat joint action, and then any next states."""
@@ -94,7 +110,7 @@ class TeamValues:
         with torch.no_grad():
             later = (self._values(networks, role, next_obs) for role in ("actor", "actor_target"))
             best = self._best(networks, next_obs, *later, hp=hp)
-        return (taken - batch.reward * hp.gain - batch.discount * best) ** 2
+        return (taken - batch.reward / self._unit(hp) - batch.discount * best) ** 2
 
     def sequence_loss(self, networks: object, batch: TeamSequences, hp: Hyperparameters) -> Tensor:
         obs, count = JointObservation[Tensor](batch.obs), len(batch.action)
@@ -106,11 +122,31 @@ class TeamValues:
         with torch.no_grad():
             target, _ = self._unrolled(networks, "actor_target", obs, blank)
             best = self._best(networks, obs, online, target, hp=hp).view(count, -1)
-        errors = taken - batch.reward * hp.gain - batch.discount * best.gather(1, batch.ahead)
+        errors = (
+            taken - batch.reward / self._unit(hp) - batch.discount * best.gather(1, batch.ahead)
+        )
         return (errors**2 * batch.learned).mean(1)
 
     def _values(self, networks: object, role: str, obs: JointObservation[Tensor]) -> list[Tensor]:
-        return [group.for_agents(networks, role)(group.observations(obs)) for group in self.groups]
+        outputs = (
+            group.for_agents(networks, role)(group.observations(obs)) for group in self.groups
+        )
+        return list(map(self._of_actions, outputs))
+
+    def _of_actions(self, output: Tensor) -> Tensor:
+        if not self.is_built_in:
+            return output
+        value, advantages = output[:, :1], output[:, 1:]
+        return value + advantages - advantages.mean(1, keepdim=True)
+
+    def _unit(self, hp: Hyperparameters) -> Tensor:
+        """Of rewards. Unless rare ones are enlarged, the gaps between actions' values are smaller
+        than the noise of an update.
+        """
+        usual, largest = hp.mean_rewards.abs().sum(), hp.extreme_rewards.abs().amax()
+        unit = (usual / _MEAN_REWARD).maximum(largest / _LARGEST_REWARD)
+        rescales = hp.rescale != 0 if self.is_built_in else hp.rescale == 1  # unset, it is NaN
+        return torch.where(rescales & (unit > 0), unit, 1)
 
     def _unrolled(
         self, networks: object, role: str, obs: JointObservation[Tensor], states: Sequence[Tensor]
@@ -122,7 +158,7 @@ class TeamValues:
             starts = state.new_zeros(len(state), steps, dtype=torch.bool)
             network = group.for_agents(networks, role)
             output, state = network(group.observations(obs), state=state, starts=starts)
-            values.append(output)
+            values.append(self._of_actions(output))
             after.append(state)
         return values, after
 
@@ -176,14 +212,22 @@ class VDN(MultiAgentRLAlgorithm, DQN):
     algo = "VDN"
     flat_actions = has_one_reward = True
     batch_type = TeamBatch
-    schedule = (1_000_000, 4_000)
     recipe = staticmethod(recipes.value_based)
 
     share_policies = MultiAgentRLAlgorithm.share_policies.with_default(True)
     gamma = DQN.gamma.with_default(
         0.95, search=RLParameter(0.9, 0.99, 0.6, 1.6, scale="horizon"), wide=DQN.gamma.wide
     )
-    gain = Hyperparameter(1.0,"x")
+    batch_size = DQN.batch_size.with_default(128)
+    learn_step = DQN.learn_step.with_default(4.0)
+    temperature = Hyperparameter(
+        0.7,
+        "Of the softmax by which an agent explores, in deviations of its actions' values.",
+        low=0,
+        search=RLParameter(0.3, 1.2, 0.7, 1.4),
+        wide=Wide("exploration", 0.3, 2),
+    )
+    weight_decay = WEIGHT_DECAY
     recurrent = PPO.recurrent.with_default(False, help="Whether each agent has an LSTM.")
     max_seq_len = PPO.max_seq_len.with_default(
         16, help="The steps of an episode from which it learns at once."
@@ -201,9 +245,10 @@ class VDN(MultiAgentRLAlgorithm, DQN):
         if any(part.critic.critic_network is not None for part in parts):
             raise UsageError(f"{self.algo} has no critics. Leave critic_network out.")
         self.build_with_memory()
+        self._is_built_in = parts[0].actor.actor_network is None
         networks = {
             group.network_name("actor"): self.make_actor(
-                self.team.widths[group.indices[0]], soft=True, part=actor
+                self.team.widths[group.indices[0]] + self._is_built_in, soft=True, part=actor
             )
             for group, actor, _ in parts
         }
@@ -211,9 +256,11 @@ class VDN(MultiAgentRLAlgorithm, DQN):
         return networks
 
     def connect(self, networks: tuple[str, ...]) -> None:
-        values = TeamValues(self.team, self.policy_groups, "mixer" in networks)
+        values = TeamValues(self.team, self.policy_groups, "mixer" in networks, self._is_built_in)
         loss = values.sequence_loss if self.recurrent else values.step_loss
-        phase = Phase("loss", networks, loss, targets=networks)
+        phase = Phase(
+            "loss", networks, loss, targets=networks, optimizer=Adam(weight_decay="weight_decay")
+        )
         self.learn_by(VDN, (phase,), Policy(values.policy, self.network_names("actor")))
 
     @property
@@ -239,19 +286,31 @@ class VDN(MultiAgentRLAlgorithm, DQN):
         memory: dict[str, Array],
         rng: np.random.Generator,
     ) -> Array:
-        options = self.team.options
-        assert options is not None
-        values, is_own = output[:, options], np.diff(options, prepend=-1) > 0
-        return self._flat(epsilon_greedy(values, is_own & (values > _FORBIDDEN), hp, memory, rng))
+        values, is_legal = self._by_agent(output)
+        noisy = _with_noise(values, is_legal, hp.temperature.reshape(-1, 1, 1), rng)
+        return self._flat(epsilon_greedy(noisy, is_legal, hp, memory, rng))
+
+    def drawing(self, forward: Forward, rng: np.random.Generator) -> Forward:
+        def noisy(owners: Array, obs: Array, **inputs: Array) -> Array:
+            output = forward(owners, obs, **inputs)
+            output[:, : self.team.width] = self._drawn(output, rng)
+            return output
+
+        return noisy
 
     def _sample(self, inputs: dict[str, Tensor], mask: Array) -> Array:
-        return self.explore_at(self.eps_end, self.next_output(inputs))
+        return self._drawn(self.next_output(inputs), self.rng)
 
-    def explore_at(self, epsilon: float, output: Array) -> Array:
-        """Each agent takes a random legal action with this chance, and otherwise its best."""
-        ones = np.ones(len(output))
-        hp = ByRow(eps_start=0, eps_decay=0, age=1, eps_end=epsilon * ones, eps_hold=ones)
-        return self.explore(output, ones, hp, {}, self.rng)
+    def _drawn(self, output: Array, rng: np.random.Generator) -> Array:
+        noisy = _with_noise(*self._by_agent(output), self.temperature, rng)
+        return self._flat(noisy.argmax(2))
+
+    def _by_agent(self, output: Array) -> tuple[Array, Array]:
+        """The values as [rows, agents, actions], and which of them are of a legal action."""
+        options = self.team.options
+        assert options is not None
+        values = output[:, options]
+        return values, (np.diff(options, prepend=-1) > 0) & (values > _FORBIDDEN)
 
     def _flat(self, choices: Array) -> Array:
         """One-hot, from [rows, agents]."""
@@ -259,6 +318,18 @@ class VDN(MultiAgentRLAlgorithm, DQN):
         flat = np.zeros((len(choices), self.team.width), np.float32)
         flat[np.arange(len(choices))[:, None], choices + self.team.options[:, 0]] = 1
         return flat
+
+
+def _with_noise(
+    values: Array, is_legal: Array, temperature: Array | float, rng: np.random.Generator
+) -> Array:
+    """The largest is then a draw from the legal actions' softmax."""
+    count = np.maximum(is_legal.sum(2, keepdims=True), 1)
+    centred = (values - (values * is_legal).sum(2, keepdims=True) / count) * is_legal
+    deviation = np.sqrt(np.square(centred).sum(2, keepdims=True) / count)
+    return np.where(
+        is_legal, centred + temperature * deviation * rng.gumbel(size=values.shape), -np.inf
+    )
 
 
 class QMIX(VDN):
@@ -277,4 +348,7 @@ class QMIX(VDN):
 
 
 class Hyperparameters(AsTensors, VDN):
-    """As the losses read them."""
+    """As the losses read them, with the statistics of rewards."""
+
+    mean_rewards: Tensor
+    extreme_rewards: Tensor

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from pettingzoo import ParallelEnv
 
-from agilerl.plugin_api import PLAYERS, AfterReset, Array, Players, UsageError, infer, number
+from agilerl.plugin_api import PLAYERS, AfterReset, Array, ByRow, Players, UsageError, infer, number
 from agilerl.protocols import Score
 from agilerl_marl.algorithms.base import MultiAgentRLAlgorithm, for_observed
 from agilerl_marl.algorithms.ippo import IPPO
@@ -102,12 +102,16 @@ def maddpg_get_action(
 def vdn_get_action(
     self: VDN, obs: ByAgent[object], infos: ByAgent[Info] | None = None, epsilon: float = 0.0
 ) -> tuple[dict[AgentID, object], dict[AgentID, Array]]:
-    """As MADDPG's. Each agent takes a random legal action with the chance `epsilon`."""
+    """As MADDPG's. In training each agent draws its action, at random with the chance `epsilon`."""
     _refuse_memory(self)
     joint = _observed(self, obs, infos)
-    output = infer(self.learner, self.read_inputs(joint, None)[0])
-    epsilon = number("epsilon", epsilon, 0, 1) * self.training
-    return _both_forms(self.team, obs, joint, self.explore_at(epsilon, output))
+    inputs, mask = self.read_inputs(joint, None)
+    ones = np.ones(len(mask))
+    hp = ByRow(age=ones, eps_start=0, eps_decay=0, eps_hold=ones)
+    hp.eps_end = number("epsilon", epsilon, 0, 1) * ones * self.training
+    hp.temperature = self.temperature * ones * self.training
+    chosen = self.explore(infer(self.learner, inputs), mask, hp, {}, self.rng)
+    return _both_forms(self.team, obs, joint, chosen)
 
 
 def vdn_learn(self: VDN, experiences: object) -> float:

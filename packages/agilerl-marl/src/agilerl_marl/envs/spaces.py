@@ -94,7 +94,7 @@ class FlatActions:
         self.space, self.spans, self.width = space, list[Span](), 0
         self.action_dim = 0
         """The numbers in an action, where a choice counts as one."""
-        bounds = []
+        self.leaves, bounds = len(list(leaves(space))), []
         for leaf in leaves(space):
             for kind, size in _spans(leaf):
                 self.spans.append(Span(kind, slice(self.width, self.width + size)))
