@@ -17,6 +17,7 @@ from teams_scripted import SCRIPTS, mean_return
 
 import agilerl
 from agilerl.runs.folder import RunFolder
+from agilerl.training.run import Run
 from agilerl_marl.algorithms.base import MultiAgentRLAlgorithm
 from agilerl_marl.champions import take_sides
 
@@ -87,7 +88,7 @@ def self_play(algorithm: str, task: str, seed: int, out: str) -> Figures:
     return _costs(run) | {f"wins, {n}": example["wins"](run.best, example[n]) for n in players}
 
 
-def _costs(run: agilerl.Run) -> Figures:
+def _costs(run: Run) -> Figures:
     return {"steps": run.steps, "evaluation steps": run.evaluation_steps, "seconds": run.seconds}
 
 

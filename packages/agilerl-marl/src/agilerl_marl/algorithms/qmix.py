@@ -216,7 +216,7 @@ class VDN(MultiAgentRLAlgorithm, DQN):
 
     share_policies = MultiAgentRLAlgorithm.share_policies.with_default(True)
     gamma = DQN.gamma.with_default(
-        0.95, search=RLParameter(0.9, 0.99, 0.6, 1.6, scale="horizon"), wide=DQN.gamma.wide
+        0.9, search=RLParameter(0.85, 0.99, 0.6, 1.6, scale="horizon"), wide=DQN.gamma.wide
     )
     batch_size = DQN.batch_size.with_default(128)
     learn_step = DQN.learn_step.with_default(4.0)
