@@ -31,7 +31,7 @@ def compare(workload: str, options: argparse.Namespace) -> dict[str, Runs]:
     set_ups = list(dict.fromkeys(options.set_ups or USUAL_SET_UPS[workload]))
     same = {"workload": workload, "steps": 1 + options.steps, "model": options.model}
     runs: dict[str, Runs] = {}
-    for side in [*OURS, *[*set_ups, *OURS] * options.repeats]:
+    for side in [*options.ours, *[*set_ups, *options.ours] * options.repeats]:
         if side in OURS:
             result = measure("grpo_step", sys.executable, side=side, **same)
         else:
@@ -133,6 +133,7 @@ def main() -> None:
         choices=SET_UPS,
         help="the peer's; unless given, some that are fast or lean",
     )
+    parser.add_argument("--ours", nargs="+", choices=OURS, default=list(OURS))
     parser.add_argument("--peer-threads", type=int, help="one for each core, unless given")
     parser.add_argument("--steps", type=int, default=3, help="in each run, after the first")
     parser.add_argument("--repeats", type=int, default=1, help="runs of each of the peer's set-ups")
@@ -151,7 +152,7 @@ def main() -> None:
             else:
                 runs = compare(workload, options)
                 steps += [step_row(workload, side, done) for side, done in runs.items()]
-                ratios += [ratio_row(workload, own, runs) for own in OURS]
+                ratios += [ratio_row(workload, own, runs) for own in options.ours]
         except ChildProcessError as failure:
             print(f"{workload} is left out: {failure}", file=sys.stderr)
             failed = True
