@@ -12,6 +12,8 @@ ON_POLICY = {"update_epochs": 1, "batch_size": 48}
 CASES = {
     "MADDPG": (BOX, OFF_POLICY),
     "MATD3": (THREE, OFF_POLICY),
+    "VDN": (THREE, {"batch_size": 16, "learn_step": 32}),
+    "QMIX": (THREE, {"batch_size": 16, "learn_step": 32, "recurrent": True, "max_seq_len": 4}),
     "IPPO": (THREE, ON_POLICY),
     "MAPPO": (BOX, ON_POLICY),
 }
@@ -28,6 +30,8 @@ def test_it_learns(name):
     quick = {"learn_step": 8, "batch_size": 128, "lr_actor": 2e-3, "lr_critic": 1e-2, "n_step": 1}
     quick |= {"random_steps": 400}
     quick = {"lr": 5e-3, "update_epochs": 4} if name.endswith("PPO") else quick
+    if name in ("VDN", "QMIX"):
+        quick = {"lr": 5e-3, "learn_step": 8, "batch_size": 64, "recurrent": False}
     settings = {"training.evo_steps": 192, "training.eval_episodes": 6}
     given = options(name, gamma=0.1, **quick) | {"network": None}
     testing.check_learns(name, **given, settings=settings)
@@ -49,3 +53,8 @@ def test_its_state_is_whole(name, check):
 def test_it_compiles_with_masks_and_dictated_actions_and_learns_as_when_plain(name, monkeypatch):
     monkeypatch.setattr(getattr(algorithms, name), "probe_task", lambda make: Ruled())
     testing.check_engines(name, ("compiled",), **options(name))
+
+
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_qmix_compiles_with_masks_and_learns_as_when_plain(recurrent):
+    testing.check_engines("QMIX", ("compiled",), **options("QMIX", recurrent=recurrent))

@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,8 +12,14 @@ from torch import nn
 
 import agilerl
 from agilerl.algorithms import IPPO, MADDPG
+from agilerl.envs.vectorize import make_vec_env
+from agilerl.protocols import average
 from agilerl.runs.folder import RunFolder
 from agilerl.training.train_multi_agent_on_policy import train_multi_agent_on_policy
+from agilerl_marl.champions import PastChampions, take_sides
+from agilerl_marl.envs.joint import Form, Scoring
+from agilerl_marl.envs.tasks import TeamTask
+from agilerl_marl.population import OnPolicyTeams
 from agilerl_marl.sides import sides_from_returns, sides_from_rewards
 from support import assert_same
 from teams import BOX, HEAD, SMALL_RUN, THREE, Ruled, Team, built
@@ -201,3 +208,93 @@ def test_sides_by_id_prefix_or_text():
 def test_a_team_of_the_first_format_stays_on_one_side():
     shutil.copytree(Path(__file__).with_name("stored") / "format-1" / "mappo", "run")
     assert len(agilerl.load("run").sides) == 1
+
+
+def test_each_side_of_the_past_champions_is_the_best_of_its_ranking():
+    members, champions = [bidding(IPPO, *bids) for bids in ((2, 0), (0, 1))], PastChampions()
+    sides, obs = ((0, 1), (2,)), Bids().reset()[0]
+    for generation in range(1, 10):
+        champions.begin_ranking()
+        champions.note(generation, members, np.array([[[5.0, 3]], [[0, 2]]]), sides)
+        champions.note(generation, members, np.array([[[0.0, 0]], [[1, 2]]]), sides)
+    assert champions.teams[-1].act(obs) == {"hunter_0": 2, "hunter_1": 2, "hare": 1}
+    assert [generation for generation, _ in champions.state_dict()["teams"]] == [1, 3, 5, 8, 9]
+
+
+def test_a_side_brings_its_inputs_statistics_along():
+    teams = [built(IPPO, Bids(), seed=seed, standardise=True) for seed in (0, 1)]
+    for team, size in zip(teams, (1, 50), strict=True):
+        seen = size * np.random.default_rng(size).random((3, 40, 3))
+        team.learner.normalizer.add(team.learner.normalizer.measure(list(seen)))
+    mixed, obs = teams[0].clone(), Bids().reset()[0]
+    take_sides(mixed, teams[1], [(2,)])
+
+    def logits(team, agent):
+        return team.actors[agent](team.preprocess_observation(obs)[agent]).tolist()
+
+    assert logits(mixed, "hare") == logits(teams[1], "hare") != logits(teams[0], "hare")
+    assert logits(mixed, "hunter_1") == logits(teams[0], "hunter_1")
+
+
+@pytest.fixture
+def bidders():
+    """A population of fixed bids: (1, 1) in its first ranking, and then (2, 0) and (0, 2)."""
+    envs = make_vec_env(TeamTask(Bids, Form(), Scoring()), 4, "sync")
+    population = OnPolicyTeams([bidding(IPPO, 1, 1)], envs, seed=0, planned_steps=1)
+    task = SimpleNamespace(scoring=Scoring(sides="hare"))
+    population._find_sides(SimpleNamespace(task=task, manifest={"training": {}}))
+    population.evaluate(population.members, 2, "select", [1])
+    population.members = [bidding(IPPO, 2, 0), bidding(IPPO, 0, 2)]
+    return population
+
+
+def test_a_ranking_meets_past_champions_and_the_final_score_does_not(bidders):
+    first, second = map(average, bidders.evaluate(bidders.members, 6, "select", [2]))
+    for score, hunters, hare in ((first, 1, -1), (second, -1, 1)):
+        assert score.parts["hunter against past champions"] == hunters
+        assert score.parts["hare against past champions"] == hare
+    lead = {name: first.parts[name] - second.parts[name] for name in first.parts}
+    assert lead["hunter against random play"] == pytest.approx(2)
+    assert first - second == pytest.approx((2 + 2 - 2) / 3)
+    ((final,),) = bidders.evaluate(bidders.members[:1], 1, "score", [])
+    assert list(final.parts) == ["hunter_0", "hunter_1", "hare"]
+
+
+def test_the_last_champion_takes_each_side_from_its_best_player(bidders):
+    champion, obs = bidders.members[0], Bids().reset()[0]
+    assert bidders.assemble(champion, 4) is champion  # too short a run to pay for a playoff
+    bidders.steps = 10_000
+    best = bidders.assemble(champion, 4)
+    assert best.act(obs) == {"hunter_0": 2, "hunter_1": 2, "hare": 2} and not best.draws_actions
+
+
+class Doorway(Team):
+    """Two who are alike get through only if they choose differently."""
+
+    def __init__(self):
+        super().__init__(dict.fromkeys(["a_0", "a_1"], (BOX, THREE)), length=1)
+
+    def step(self, actions):
+        observations, _, *rest = super().step(actions)
+        return observations, dict.fromkeys(actions, float(len(set(actions.values())) - 1)), *rest
+
+
+@pytest.mark.parametrize("algorithm", ["IPPO", "VDN"])
+def test_a_champion_that_does_clearly_better_by_drawing_its_actions_does_so(algorithm):
+    quick = {"batch_size": 2000, "learn_step": 2000, "lr": 1e-9}
+    result = agilerl.train(
+        *(algorithm, Doorway),
+        steps=6000,
+        population=1,
+        seed=0,
+        out="run",
+        progress=False,
+        actor_network=Always(0),
+        hyperparameters=quick,
+        settings={"training.engine": "plain"},
+    )
+    team, obs = agilerl.load("run", actor_network=Always(0)), Doorway().reset()[0]
+    assert team.draws_actions and result.score > 0.1
+    assert agilerl.evaluate(team, Doorway, episodes=50).mean > 0.1
+    assert len({team.act(obs)["a_0"] for _ in range(50)}) > 1
+    assert {team.act(obs, deterministic=True)["a_0"] for _ in range(20)} == {0}

@@ -216,7 +216,7 @@ class TeamPopulation(EpisodicPopulation):
         """Agents that always take their best action can block each other, or go round for ever."""
         if type(champion).drawing is MultiAgentRLAlgorithm.drawing:
             return champion
-        leader = max(self.members, key=lambda member: member.fitness[-1])
+        leader = max(self.members, key=lambda member: member.fitness[-1:])
         teams = [champion, champion.clone(), *([] if len(self._sides) > 1 else [leader.clone()])]
         for team in teams[1:]:
             team.draws_actions = True

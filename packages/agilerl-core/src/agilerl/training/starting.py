@@ -52,12 +52,14 @@ def inherited_values(algorithm: type[Algorithm], start: State) -> dict[str, obje
     with storage.interpreting("The agent to start from"):
         registry().require("algorithm", start["algo"], start.get("plugin"))
         saved = saved_values(algorithm, start)
+    specs = declared(algorithm)
     if start["algo"] == algorithm.algo:
-        values = {name: value for name, value in saved.items() if name not in _OF_THE_BUDGET}
+        values = {name: spec.default for name, spec in specs.items() if spec.fixed}
+        values |= {name: value for name, value in saved.items() if name not in _OF_THE_BUDGET}
     else:
         values = {name: saved[name] for name in _OF_THE_VALUES if name in saved}
         values["share_encoders"] = False  # a new critic could not read a mutated encoder
-    specs, inherited = declared(algorithm), {}
+    inherited = {}
     for name, value in (values | _WARM).items():
         with contextlib.suppress(KeyError, UsageError):  # another algorithm may have no such value
             inherited[name] = specs[name].check(value)

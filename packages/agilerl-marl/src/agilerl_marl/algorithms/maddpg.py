@@ -94,17 +94,17 @@ class RelaxedActions:
 
     def action(
         self,
-        index: int,
+        group: Group,
         output: Tensor,
         obs: JointObservation[Tensor],
         sampling: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
-        """One agent's action as a critic reads it, after masks and forced values.
+        """A group's rows of actions as a critic reads them, after masks and forced values.
 
-        With `sampling`, a noise and a temperature, it is drawn and has the soft sample's gradient.
+        With `sampling`, a noise and a temperature, each is drawn, with a soft sample's gradient.
         """
-        actions, entries = self._team.actions[index], self._team.entries[index]
-        allowed, forced = obs.limits[..., entries].unbind(0)
+        actions, entries = self._team.actions[group.indices[0]], self._team.entries
+        allowed, forced = (group.rows(limit, entries) for limit in obs.limits.unbind(0))
         parts = []
         for kind, span in actions.spans:
             logits = output[:, span]
@@ -113,7 +113,7 @@ class RelaxedActions:
                 continue
             if sampling:
                 noise, temperature = sampling
-                logits = logits / temperature + noise[:, entries][:, span]
+                logits = logits / temperature + group.rows(noise, entries)[:, span]
             logits = torch.where(allowed[:, span] > 0, logits, _FORBIDDEN)
             options = torch.arange(logits.shape[1], device=logits.device)
             hard = logits.argmax(1, keepdim=True) == options if kind == "choice" else logits > 0
@@ -175,13 +175,16 @@ class CentralisedCritics:
 
         def values(group: Group, _: Observation, outputs: Tensor) -> Tensor:
             """Each agent's value if it alone changed its action."""
-            size, joint = len(group.indices), []
-            for index, output in zip(group.indices, outputs.chunk(size), strict=True):
-                action = self.relaxed.action(index, output, obs, sampling)
-                joint.append(torch.cat([*stored[:index], action, *stored[index + 1 :]], 1))
-            critic = group.network(networks, self.critics[0])
-            blocks = critic(concatenate([seen] * size), concatenate(joint)).chunk(size)
-            return concatenate([block[:, i, None] for i, block in enumerate(blocks)])
+            size, action = len(group.indices), self.relaxed.action(group, outputs, obs, sampling)
+            fresh = side_by_side(self.groups, (stored | {group: action}).values())
+            if size > 1:
+                owners = np.repeat(np.arange(len(self.team.ids)), self.team.widths)
+                is_own = fresh.new_tensor(owners == np.array(group.indices)[:, None, None]) > 0
+                joint = side_by_side(self.groups, stored.values())
+                fresh = torch.where(is_own, fresh, joint).flatten(0, 1)
+            every = group.network(networks, self.critics[0])(concatenate([seen] * size), fresh)
+            own = torch.eye(size, device=every.device)[:, None]
+            return (every.view(size, -1, size) * own).sum(2).view(-1, 1)
 
         def loss(group: Group) -> Tensor:
             critic = {self.critics[0]: functools.partial(values, group)}
@@ -200,11 +203,13 @@ class CentralisedCritics:
 
     def _actions(
         self, outputs: Tensor, obs: JointObservation[Tensor], present: Tensor
-    ) -> list[Tensor]:
-        return [
-            self.relaxed.action(index, outputs[:, entries], obs) * present[:, index, None]
-            for index, entries in enumerate(self.team.entries)
-        ]
+    ) -> dict[Group, Tensor]:
+        """Each group's rows, with zeros for an agent that is not `present`."""
+        return {
+            group: self.relaxed.action(group, group.rows(outputs, self.team.entries), obs)
+            * group.rows(present)[:, None]
+            for group in self.groups
+        }
 
     def _values(
         self, networks: object, obs: JointObservation[Tensor], present: Tensor
@@ -214,7 +219,7 @@ class CentralisedCritics:
 
         @functools.cache  # twin critics are given the same outputs
         def joint_action(outputs: Tensor) -> Tensor:
-            return torch.cat(self._actions(outputs, obs, present), 1)
+            return side_by_side(self.groups, self._actions(outputs, obs, present).values())
 
         def values(role: str, _: Observation, outputs: Tensor) -> Tensor:
             critics = (group.network(networks, role) for group in self.groups)
