@@ -289,8 +289,15 @@ def chat_templates(session: nox.Session) -> None:
 
 @nox.session(python=False)
 def teams_learning(session: nox.Session) -> None:
-    """Train each multi-agent algorithm on two tasks, and play Connect Four. About an hour."""
+    """Foraging, particles, tag and Connect Four. About five hours a seed, but it resumes."""
+    session.run(sys.executable, "-m", "pip", "install", "--quiet", "lbforaging==2.0.0")
     session.run(sys.executable, "benchmarks/teams_learning.py", *session.posargs)
+
+
+@nox.session(python=False)
+def team_sizes(session: nox.Session) -> None:
+    """Time a step with 3 and with 30 agents that share a policy. About five minutes."""
+    session.run(sys.executable, "benchmarks/team_sizes.py", *session.posargs)
 
 
 @nox.session(python=False)

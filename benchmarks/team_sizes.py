@@ -19,7 +19,7 @@ ALGORITHMS = ["IPPO", "MAPPO", "VDN", "QMIX", "MADDPG"]
 SIZES, GENERATIONS, STEPS = (3, 30), 3, 2048
 
 
-class Crowd(ParallelEnv):  # type: ignore[misc]
+class Crowd(ParallelEnv):
     """Each agent observes 16 random numbers, and earns the one that it picks of the first five."""
 
     def __init__(self, size: int) -> None:

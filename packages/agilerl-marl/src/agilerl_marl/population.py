@@ -47,8 +47,8 @@ class TeamPopulation(EpisodicPopulation):
 
     @classmethod
     def create(cls, setup: Setup) -> Self:
-        tasks = [task and _formed(task, setup) for task in (setup.task, setup.eval_task)]
-        setup = replace(setup, task=tasks[0], eval_task=tasks[1])
+        judged = None if setup.eval_task is None else _formed(setup.eval_task, setup)
+        setup = replace(setup, task=_formed(setup.task, setup), eval_task=judged)
         population: Self = super().create(setup)  # type: ignore[misc]
         try:
             population._find_sides(setup)
@@ -276,8 +276,8 @@ def _clear_winner(returns: Array) -> int:
     return int(np.argmax(np.where(mean > 2 * error, mean, 0)))
 
 
-def _formed(task: TeamTask | MadeTask, setup: Setup) -> TeamTask:
-    if isinstance(task, MadeTask):
+def _formed(task: object, setup: Setup) -> TeamTask:
+    if not isinstance(task, TeamTask):
         raise UsageError(
             "A run needs several environments, so pass a function that makes one, as in "
             "`lambda: make_my_env()`."

@@ -108,7 +108,7 @@ class ReplayStorage:
 
     def predecessors(self, indices: Indices) -> Indices:
         """Each row's last one in its episode. It is negative where none is held."""
-        before = self._links.predecessor.take(indices)
+        before = self._links.predecessor.take(indices).astype(np.int64)
         return np.where(self.successors(before) == indices, before, -1)
 
     def windows(

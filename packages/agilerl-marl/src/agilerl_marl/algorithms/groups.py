@@ -96,7 +96,7 @@ def concatenate(parts: Sequence[_Value]) -> _Value:
 
 def side_by_side(groups: Sequence[Group], rows: Iterable[Tensor]) -> Tensor:
     """[batch, joint width] in the team's order, from each group's [agents * batch, ...]."""
-    pieces = {}
+    pieces: dict[int, Tensor] = {}
     for group, joined in zip(groups, rows, strict=True):
         size, runs = len(group.indices), group.runs
         by_agent = joined.reshape(size, len(joined) // size, -1).split(list(map(len, runs)))

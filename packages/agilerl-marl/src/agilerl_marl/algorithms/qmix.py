@@ -108,8 +108,10 @@ class TeamValues:
         obs, next_obs = (JointObservation[Tensor](x) for x in (batch.obs, batch.next_obs))
         taken = self._taken(networks, obs, self._values(networks, "actor", obs), batch.action)
         with torch.no_grad():
-            later = (self._values(networks, role, next_obs) for role in ("actor", "actor_target"))
-            best = self._best(networks, next_obs, *later, hp=hp)
+            online, target = (
+                self._values(networks, r, next_obs) for r in ("actor", "actor_target")
+            )
+            best = self._best(networks, next_obs, online, target, hp)
         return (taken - batch.reward / self._unit(hp) - batch.discount * best) ** 2
 
     def sequence_loss(self, networks: object, batch: TeamSequences, hp: Hyperparameters) -> Tensor:
@@ -121,7 +123,7 @@ class TeamValues:
         taken = self._taken(networks, obs, online, action).view(count, -1)[:, :-1]
         with torch.no_grad():
             target, _ = self._unrolled(networks, "actor_target", obs, blank)
-            best = self._best(networks, obs, online, target, hp=hp).view(count, -1)
+            best = self._best(networks, obs, online, target, hp).view(count, -1)
         errors = (
             taken - batch.reward / self._unit(hp) - batch.discount * best.gather(1, batch.ahead)
         )

@@ -66,6 +66,6 @@ def _extended(
     base = single(largest)
     if largest.has_large_images:
         return replace(base, network={})
-    width = 128 if problem.steps >= _MILLION and largest.numbers < 100 else 64
+    width = 128 if problem.steps >= _MILLION and largest.numbers < 100 else 64  # or it is doubled
     network = {} if problem.images else network_for(replace(largest, steps=1), width)
     return Recipe({**base.hyperparameters, **values}, {**base.ranges, **ranges}, network)

@@ -123,7 +123,7 @@ def _train(
     if len(known := {member.side_indices for member in pop} - {None}) > 1:
         raise UsageError("The members have different `sides`, so their scores would not compare.")
     evaluator = Evaluator(as_vec_env(joint, swap_channels), eval_steps)
-    sides = known.pop() if known else first.detect_sides(evaluator).sides
+    sides = next(iter(known), None) or first.detect_sides(evaluator).sides
     first.check_sides(sides)
     for member in pop:
         member.side_indices, member.aggregate = sides, first.aggregate

@@ -48,6 +48,8 @@ def joint_env(env: ParallelEnv, form: Form, scoring: Scoring) -> "JointEnv | Joi
 
 
 class JointEnv(gymnasium.Env[object, Array | Mapping[str, object]]):
+    _obs: JointObservation[Array]
+
     def __init__(self, env: ParallelEnv, form: Form, scoring: Scoring) -> None:
         self._stepper, self.scoring = TeamStepper(env, form.ids, scoring.strict), scoring
         team, self._state = self._stepper.team, None
@@ -58,7 +60,7 @@ class JointEnv(gymnasium.Env[object, Array | Mapping[str, object]]):
             observed = list(team.observation_spaces.values())
             self._state = global_state(self._stepper.env, observed, required=bool(form.state))
         self._team = team = team.with_state(self._state.space if self._state else None)
-        self._weight = AGGREGATES[scoring.aggregate](np.ones(len(team.ids))) / len(team.ids)
+        self._weight = float(AGGREGATES[scoring.aggregate](np.ones(len(team.ids)))) / len(team.ids)
         self.observation_space, self.action_space = team.joint_spaces(form.flat)
 
     def reset(
