@@ -298,3 +298,9 @@ def test_a_champion_that_does_clearly_better_by_drawing_its_actions_does_so(algo
     assert agilerl.evaluate(team, Doorway, episodes=50).mean > 0.1
     assert len({team.act(obs)["a_0"] for _ in range(50)}) > 1
     assert {team.act(obs, deterministic=True)["a_0"] for _ in range(20)} == {0}
+
+
+def test_a_run_that_is_given_a_target_later_keeps_its_opponents(caplog):
+    run(Bids, steps=16)
+    result = agilerl.resume("run", task=Bids, steps=24, target=99, progress=False)
+    assert "past champions" in result.measure and "seems to have changed" not in caplog.text

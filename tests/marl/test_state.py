@@ -119,3 +119,45 @@ def test_a_team_of_the_first_format_loads_into_a_new_one_and_starts_a_run():
     task = json.loads((STORED / "expected.json").read_text())["mappo"][0]
     started = run("MAPPO", task, start_from="old").best
     assert list(started.networks()) == list(old.networks())
+
+
+class Fickle(Blind):
+    def state(self):
+        return [[7.0, self.time], [1, 2, 3], [np.inf, 0], None][self.time] or self.missing
+
+
+def test_a_state_that_fails_keeps_its_last_value(caplog):
+    env = joint_env(Fickle(), Form(state=None), Scoring())
+    env.reset(seed=0)
+    assert [env.step({"a_0": 0, "a_1": 0})[0][STATE].tolist() for _ in range(3)] == [[7, 0]] * 3
+    assert caplog.text.count("its last value is kept") == 1
+    assert not run("MAPPO", lambda: Hidden([np.nan])).best.global_state
+
+
+def test_a_state_of_one_number_suits_recurrent_agents_and_an_evaluation_task_needs_none():
+    options = {"recurrent": True, "max_seq_len": 2}
+    best = run("QMIX", lambda: Hidden([1.0]), hyperparameters=options, eval_task=Blind).best
+    assert best.global_state and best.updates
+
+
+@pytest.mark.parametrize(("first", "second"), [("IPPO", "MAPPO"), ("VDN", "QMIX")])
+def test_a_central_algorithm_starts_from_the_others_actors_and_their_way_to_act(first, second):
+    source = run(first, out="first").best
+    source.draws_actions = True
+    best = run(second, start_from=source, hyperparameters={"lr": 1e-12}).best
+    for own, theirs in zip(
+        *(team.actors["a_0"].parameters() for team in (best, source)), strict=True
+    ):
+        assert torch.allclose(own, theirs)
+    assert best.draws_actions
+
+
+def test_mappos_critic_takes_its_agents_observation_and_everyones():
+    team, obs = built(MAPPO, Blind()), Blind().reset()[0]
+    values, seen = team.get_action(obs)[3], team.preprocess_observation(obs)
+    for agent, critic in team.networks_by_agent("critic").items():
+        mean, deviation = team.value_scale()
+        assert mean + deviation * critic((seen[agent], seen)).item() == pytest.approx(
+            values[agent][0]
+        )
+    assert team.actor["a"](seen["a_0"]).shape == (1, 3)

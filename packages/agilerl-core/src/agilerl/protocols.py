@@ -58,6 +58,7 @@ __all__ = [
     "State",
     "Strategy",
     "UnequalShares",
+    "parts_of",
 ]
 
 State = dict[str, Any]

@@ -8,7 +8,7 @@ import numpy as np
 
 from agilerl.plugin_api import Array
 from agilerl.protocols import State
-from agilerl_marl.algorithms.base import MultiAgentRLAlgorithm
+from agilerl_marl.algorithms.base import ACTING_ROLES, MultiAgentRLAlgorithm
 from agilerl_marl.envs.team import AGENTS
 from agilerl_marl.opponents import Sides
 
@@ -83,7 +83,7 @@ def take_sides(
     """These sides of `team` then act as those of `source` do."""
     agents = {index for side in sides for index in side}
     groups = [group for group in team.policy_groups if agents.issuperset(group.indices)]
-    networks = [group.network_name(role) for group in groups for role in ("actor", "log_std")]
+    networks = [group.network_name(role) for group in groups for role in ACTING_ROLES]
     owners = [[AGENTS, team.players[index]] for index in agents]
     leaves = [path for path in team.encoding.leaves if json.loads(path)[:2] in owners]
     team.take_from(source, networks, leaves)

@@ -1,5 +1,6 @@
 """The core's populations, for teams. They know whether the agents' interests are opposed."""
 
+import contextlib
 import logging
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -40,15 +41,20 @@ class TeamPopulation(EpisodicPopulation):
     """Finds the sides by random play before training or, if that earns nothing, in a ranking.
 
     Opposed sides are ranked against random opponents and past champions. The final score is against
-    random ones alone, so that it compares between runs, and so is every score if there is a target.
+    random ones alone, so that it compares between runs, and so is every score if it begins with a
+    target.
     """
 
     drifting_scores = False
 
     @classmethod
     def create(cls, setup: Setup) -> Self:
+        task = _formed(setup.task, setup)
         judged = None if setup.eval_task is None else _formed(setup.eval_task, setup)
-        setup = replace(setup, task=_formed(setup.task, setup), eval_task=judged)
+        if judged and task.form.state is not False:  # it only needs blanks of the task's state
+            with contextlib.closing(task()) as env:
+                judged = replace(judged, form=env.form)
+        setup = replace(setup, task=task, eval_task=judged)
         population: Self = super().create(setup)  # type: ignore[misc]
         try:
             population._find_sides(setup)
@@ -263,7 +269,9 @@ class TeamPopulation(EpisodicPopulation):
         sides = tuple(map(tuple, state.get("sides", one_side(len(self._team.ids)))))
         if self._scoring.sides is not None and sides != self._sides:
             raise UsageError("A resumed run keeps its sides, since its scores depend on them.")
-        if self._champions and "champions" in state:
+        # Its scores compare only if it keeps its opponents, whatever target it is given now.
+        self._champions = PastChampions() if "champions" in state else None
+        if self._champions:
             self._champions.load_state_dict(state["champions"], self.members[0])
         # The task may have changed, so that random play now shows sides.
         self._set_sides(max(sides, self._first_sides, key=len))
@@ -284,7 +292,9 @@ def _formed(task: object, setup: Setup) -> TeamTask:
         )
     options, is_new = setup.agent_options, setup.manifest["format"] > 1
     state = options.get("global_state", False)
-    if state is None and (not is_new or options.get("critic_network") is not None):
+    has_own = options.get("critic_network") is not None
+    cannot_look = setup.eval_task is not None and setup.manifest["environment"].get("instances")
+    if state is None and (not is_new or has_own or cannot_look):
         state = False
     form = Form(setup.algorithm.flat_actions, state)
     return replace(task, form=form, scoring=replace(task.scoring, strict=is_new))

@@ -511,6 +511,11 @@ class RLAlgorithm(EvolvableAlgorithm):
         """What each network gives. Another algorithm may start from those that it has alike."""
         return {}
 
+    @staticmethod
+    def role_of(network: str) -> str:
+        """Its key in `network_roles`."""
+        return network.removesuffix("_target")
+
     def start_from(self, state: State, source: type["RLAlgorithm"]) -> None:
         """Take the networks and statistics of a saved `source`. All else stays its own."""
         names, present = usable_networks(self, state, source), self.learner.networks

@@ -46,4 +46,4 @@ def usable_networks(agent: "RLAlgorithm", state: State, source: type["RLAlgorith
             raise UsageError(
                 f"The agent to start from was built with {name}={before}, which cannot change."
             )
-    return [n for n in state["networks"] if is_alike or n.removesuffix("_target") in shared]
+    return [n for n in state["networks"] if is_alike or source.role_of(n) in shared]

@@ -93,7 +93,7 @@ class Leaf:
                     # Torch convolves faster with channels last in memory, and bytes move faster.
                     raw = torch.stack(raw.unbind(1), -1).movedim(-1, 1)
             return raw.to(torch.float32, copy=True).mul_(1 / (self.largest_code or 1))
-        if raw.ndim != 2 or len(self.shape) != 1:
+        if len(self.shape) != 1 or raw.shape[1:] != self.shape:
             raw = raw.reshape(-1, math.prod(self.shape))
         if not self._categories:
             return raw.float()

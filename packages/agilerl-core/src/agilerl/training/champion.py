@@ -97,22 +97,12 @@ def challenge(
     bar = goal if target_only or not incumbent else min(incumbent.bound(-1), goal)
     if incumbent and max(fitness) < bar and not last:
         return incumbent
-    challenger = Champion(
-        _best_member(population, fitness, goal, generation).clone(), [], generation
-    )
-    for stage in _STAGES:
-        more = stage - len(challenger.scores)
-        if challenger.scores and not has_time_for(more + FIRST_STAGE):
-            break
-        challenger.scores += population.evaluate(
-            [challenger.agent], more, "confirm", [generation, stage]
-        )[0]
-        if not all(map(math.isfinite, challenger.scores)):
-            return incumbent
-        if challenger.meets(target):
-            return challenger
-        if challenger.mean < goal:
-            break
+    best = _best_member(population, fitness, goal, generation).clone()
+    challenger = confirm(best, population, target, generation, has_time_for)
+    if not all(map(math.isfinite, challenger.scores)):
+        return incumbent
+    if challenger.meets(target):
+        return challenger
     if incumbent is None:
         return challenger
     close = abs(challenger.mean - incumbent.mean) < 2 * math.hypot(
@@ -127,6 +117,26 @@ def challenge(
             if abs(lead := statistics.fmean(leads)) > 2 * standard_error(leads):
                 return challenger if lead > 0 else incumbent
     return challenger if challenger.bound(-1) >= incumbent.bound(-1) else incumbent
+
+
+def confirm(
+    agent: Algorithm,
+    population: Trainable,
+    target: float | None,
+    generation: int,
+    has_time_for: Callable[[int], bool],
+) -> Champion:
+    """Score it in stages, for as long as it may yet turn out to meet the target."""
+    tried = Champion(agent, [], generation)
+    for stage in _STAGES:
+        more = stage - len(tried.scores)
+        if tried.scores and not has_time_for(more + FIRST_STAGE):
+            break
+        tried.scores += population.evaluate([agent], more, "confirm", [generation, stage])[0]
+        is_finite = all(map(math.isfinite, tried.scores))
+        if target is None or not is_finite or tried.meets(target) or tried.mean < target:
+            break
+    return tried
 
 
 def standard_error(scores: Sequence[float]) -> float:

@@ -31,7 +31,7 @@ from agilerl.protocols import (
 from agilerl.redaction import without_secret_text, without_secrets
 from agilerl.runs.history import History
 from agilerl.runs.journal import ANNEALED, Totals, jsonable
-from agilerl.training.champion import FIRST_STAGE, LEAST_CHALLENGE, Champion, challenge, succeed
+from agilerl.training.champion import LEAST_CHALLENGE, Champion, challenge, confirm, succeed
 from agilerl.training.clock import Clock
 from agilerl.training.ranking import Referee, Scores, lead_of
 
@@ -201,9 +201,13 @@ class Loop:
         if assemble and champion and not self.solved and self._referee.has_time_for(_PLAYOFF):
             if (agent := assemble(champion.agent, self._referee.episode_steps)) is champion.agent:
                 return
-            key = [self.generation, FIRST_STAGE]
-            (scores,) = self.population.evaluate([agent], FIRST_STAGE, "confirm", key)
-            self.champion = Champion(agent, scores, self.generation)
+            self.champion = confirm(
+                agent,
+                self.population,
+                self.plan.target,
+                self.generation,
+                self._referee.has_time_for,
+            )
 
     def run_and_score(self, checkpoint: Callable[[], None], episodes: int) -> list[float]:
         """The champion's final scores. While they fall short of a target, training goes on."""

@@ -57,7 +57,8 @@ def inherited_values(algorithm: type[Algorithm], start: State) -> dict[str, obje
         values = {name: spec.default for name, spec in specs.items() if spec.fixed}
         values |= {name: value for name, value in saved.items() if name not in _OF_THE_BUDGET}
     else:
-        values = {name: saved[name] for name in _OF_THE_VALUES if name in saved}
+        of_the_form = (name for name, spec in specs.items() if spec.unsaved is not None)
+        values = {name: saved[name] for name in (*_OF_THE_VALUES, *of_the_form) if name in saved}
         values["share_encoders"] = False  # a new critic could not read a mutated encoder
     inherited = {}
     for name, value in (values | _WARM).items():

@@ -67,9 +67,12 @@ class Conversations(Layout):
     """The prompt's column has messages, perhaps with their system message in another."""
 
     def fits(self, table: Table) -> bool:
-        prompt = table.rows[0].get(next(iter(self.sources.values())))
-        messages = messages_in(prompt, "A conversation") or []
-        return super().fits(table) and any(message["role"] == "user" for message in messages)
+        column = next(iter(self.sources.values()))
+        messages = messages_in(table.rows[0].get(column), "A conversation") or []
+        # Without a user's turn, `chosen` is only a response, and its prompt is elsewhere.
+        return super().fits(table) and any(
+            column != "chosen" or m["role"] == "user" for m in messages
+        )
 
     def convert(self, table: Table, optional: Sequence[str]) -> Table:
         prompt = next(iter(self.sources.values()))

@@ -12,6 +12,7 @@ import transformers
 from peft import LoraConfig
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.modeling_utils import set_zero3_state
 
 from agilerl_llm.model.loading import dtype_for
 from agilerl_llm.model.lora import LINEAR
@@ -53,7 +54,8 @@ class Footprint:
                 return None
             dtype, remote = dtype_for(config, settings, device), settings.get("trust_remote_code")
             method = settings.get(QUANTISATION) or getattr(config, QUANTISATION, None) or {}
-            with contextlib.suppress(ValueError), torch.device("meta"):
+            # Under ZeRO 3, transformers would otherwise divide and fill even these empty weights.
+            with contextlib.suppress(ValueError), torch.device("meta"), set_zero3_state():
                 make = transformers.AutoModelForCausalLM.from_config
                 model = make(config, dtype=dtype, trust_remote_code=bool(remote))
             if isinstance(model, str):

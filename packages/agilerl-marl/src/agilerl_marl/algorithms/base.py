@@ -81,6 +81,7 @@ GLOBAL_STATE = Hyperparameter[bool | None](
     fixed=True,
     unsaved=False,
 )
+ACTING_ROLES = "actor", "log_std"
 WEIGHT_DECAY = Hyperparameter(0.0, "Adam's decoupled weight decay.", low=0)
 
 
@@ -272,9 +273,11 @@ class MultiAgentRLAlgorithm(RLAlgorithm):
 
     @property
     def actor(self) -> nn.ModuleDict:
-        """Each group's actor."""
-        names = {g.name.replace(".", "_"): g.network_name("actor") for g in self.policy_groups}
-        return nn.ModuleDict({key: self.network(name) for key, name in names.items()})
+        """Each group's actor, as its first agent has it."""
+        actors = list(self.actors.values())
+        return nn.ModuleDict(
+            {g.name.replace(".", "_"): actors[g.indices[0]] for g in self.policy_groups}
+        )
 
     @property
     def actors(self) -> dict[AgentID, nn.Module]:
@@ -285,9 +288,14 @@ class MultiAgentRLAlgorithm(RLAlgorithm):
         found = {}
         for group in self.policy_groups:
             network = getattr(self, group.network_name(role))
-            is_told = group.identities and role.removesuffix("_target") in self.local_roles
+            context = None
+            if role == "critic" and group.network_name("context") in self.networks():
+                context = self.network(group.network_name("context"))
+            is_told = context is not None or (
+                group.identities and role.removesuffix("_target") in self.local_roles
+            )
             for place, index in enumerate(group.indices):
-                found[index] = as_agent(network, place, group.identities) if is_told else network
+                found[index] = as_agent(network, group, place, context) if is_told else network
         return {agent: found[index] for index, agent in enumerate(self.team.ids)}
 
     # Acting
@@ -416,7 +424,26 @@ class MultiAgentRLAlgorithm(RLAlgorithm):
     def start_from(self, state: State, source: type[RLAlgorithm]) -> None:
         if source.algo == self.algo and set(_trained(state)) < set(self.networks()):
             self._take_structure(state, self.team.state_space)
+        if issubclass(source, MultiAgentRLAlgorithm):
+            saved = _saved_team(state).state_space
+            if saved != self.team.state_space:
+                raise UsageError(
+                    f"The team to start from reads the state {saved}, but this {self.algo} reads "
+                    f"{self.team.state_space}. Both need the same global_state."
+                )
         super().start_from(state, source)
+        self.draws_actions = bool(state.get("draws_actions"))
+
+    @classmethod
+    def network_roles(cls, hyperparameters: Mapping[str, object]) -> dict[str, str]:
+        """Only what acts passes from one algorithm to another, and only between like groups."""
+        groups = [hyperparameters.get(name) for name in ("share_policies", "identify_agents")]
+        roles = super().network_roles(hyperparameters).items()
+        return {name: f"{role}, for {groups}" for name, role in roles if name in ACTING_ROLES}
+
+    @staticmethod
+    def role_of(network: str) -> str:
+        return network.partition("_[")[0]
 
     def _take_structure(self, state: State, state_space: Space | None) -> None:
         """A saved team may differ from this one in what its networks read."""

@@ -77,16 +77,29 @@ class Group(NamedTuple):
         return concatenate(list(map(of, self.runs)))
 
 
-def as_agent(network: nn.Module, place: int, size: int) -> nn.Module:
-    """The same parameters, as a module that adds one agent's identity to what it is given."""
-    view = copy.copy(network)
-    vars(view)["forward"] = functools.partial(_identified, network, torch.eye(size)[place])
+def as_agent(network: nn.Module, group: Group, place: int, context: nn.Module | None) -> nn.Module:
+    """The same parameters, as a module that adds one agent's identity to what it is given.
+
+    With a `context` network, it takes a pair of the agent's observation and a central view.
+    """
+    view, identity = copy.copy(network), (torch.arange(group.identities) == place).float()
+    vars(view)["forward"] = functools.partial(_as_agent, network, identity, context)
     return view
 
 
-def _identified(network: nn.Module, identity: Tensor, obs: Observation, **state: Tensor) -> Tensor:
+def _as_agent(
+    network: nn.Module,
+    identity: Tensor,
+    context: nn.Module | None,
+    obs: Observation,
+    **state: Tensor,
+) -> Tensor:
     like = next(leaves(obs))
-    return network(obs, identity.to(like.device).expand(len(like), -1), **state)
+    extras = identity.to(like.device).expand(len(like), -1)
+    if context is not None:
+        assert isinstance(obs, tuple)
+        obs, extras = obs[0], torch.cat([extras, context(obs[1])], 1)
+    return network(obs, extras, **state)
 
 
 def concatenate(parts: Sequence[_Value]) -> _Value:

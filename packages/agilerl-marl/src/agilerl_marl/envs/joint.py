@@ -1,7 +1,7 @@
 """PettingZoo's environments as Gymnasium's, whose one agent is the whole team."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import gymnasium
 import numpy as np
@@ -60,6 +60,8 @@ class JointEnv(gymnasium.Env[object, Array | Mapping[str, object]]):
             observed = list(team.observation_spaces.values())
             self._state = global_state(self._stepper.env, observed, required=bool(form.state))
         self._team = team = team.with_state(self._state.space if self._state else None)
+        self.form = replace(form, state=self._state.space if self._state else False)
+        """That of another environment with the same spaces, which need not have the state."""
         self._weight = float(AGGREGATES[scoring.aggregate](np.ones(len(team.ids)))) / len(team.ids)
         self.observation_space, self.action_space = team.joint_spaces(form.flat)
 
@@ -67,7 +69,8 @@ class JointEnv(gymnasium.Env[object, Array | Mapping[str, object]]):
         self, *, seed: int | None = None, options: Options = None
     ) -> tuple[JointObservation[Array], dict[str, object]]:
         self._latest = dict(zip(self._team.ids, self._team.blanks.values(), strict=True))
-        return self._observe(self._stepper.reset(seed, options), terminated=False), {}
+        self._last_state = self._state and self._state.blank
+        return self._observe(self._stepper.reset(seed, options)), {}
 
     def step(
         self, action: Array | Mapping[str, object]
@@ -75,17 +78,17 @@ class JointEnv(gymnasium.Env[object, Array | Mapping[str, object]]):
         result = self._stepper.step(self._team.legal_actions(action, self._obs))
         truncated = result.over and bool(result.players.truncated.any())
         terminated, reward = result.over and not truncated, sum(result.table[0].tolist())
-        return self._observe(result, terminated), self._weight * reward, terminated, truncated, {}
+        return self._observe(result), self._weight * reward, terminated, truncated, {}
 
-    def _observe(self, result: TeamStep, terminated: bool) -> JointObservation[Array]:
+    def _observe(self, result: TeamStep) -> JointObservation[Array]:
         # An absent agent keeps its last observation, whose array the environment may reuse.
         for agent, obs in result.observations.items():
             self._latest[agent] = (
                 obs.copy() if type(obs) is np.ndarray else map_leaves(_copied, obs)
             )
         joint = self._team.observe_one(self._latest, result.infos, result.table)
-        if self._state:  # a terminal state has no value, and the environment may no longer have one
-            joint[STATE] = self._obs[STATE] if terminated else self._state.read()
+        if self._state:
+            joint[STATE] = self._last_state = self._state.read(self._last_state, result.over)
         self._obs = joint
         return joint
 

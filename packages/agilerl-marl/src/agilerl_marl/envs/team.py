@@ -261,9 +261,7 @@ class TeamSpec:
             # A forced choice is the only one that is allowed.
             legal = action if is_free else np.where(observation.limits[0], action, -np.inf)
             chosen = legal.take(self.options, -1).argmax(-1) + self._starts
-            return dict(
-                zip(self.ids, chosen.T if chosen.ndim > 1 else chosen.tolist(), strict=False)
-            )
+            return dict(zip(self.ids, chosen.T, strict=False))
         if is_free and isinstance(action, dict):
             return dict(zip(self.ids, map(action.__getitem__, self.names), strict=False))
         limits, result = observation.limits, {}
