@@ -271,10 +271,6 @@ class Capabilities(OptionalAttributes):
     """
     drifting_scores: bool = False
     """Its episodes change as it trains, so its champion is scored anew in each generation."""
-    assemble: Callable[[Algorithm, float], Algorithm] | None = None
-    """A method that returns a run's last champion, or a better agent that it has made from that and
-    others. It is also told the steps that one score costs.
-    """
     measure: str = ""
     """What a score is, in words, unless it is simply a return."""
     forget_experience: Callable[[], None] | None = None
@@ -293,6 +289,10 @@ class Capabilities(OptionalAttributes):
     """How often its simulator has crashed or hung."""
     is_sharded: bool = False
     """Its members' states hold a `Shard`, so every process takes part in saving one."""
+    assemble: Callable[[Algorithm, float], Algorithm] | None = None
+    """A method that returns a run's last champion, or a better agent that it has made from that and
+    others. It is also told the steps that one score costs.
+    """
 
 
 OPTIONAL_SETTINGS = (
