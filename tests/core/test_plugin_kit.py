@@ -8,6 +8,8 @@ import pytest
 from hatchling.builders.wheel import WheelBuilder
 
 import agilerl
+from agilerl.cli import main
+from agilerl.cli.scaffold import write_plugin
 from support import ROOT, environment, python
 
 KIT = ROOT / "examples" / "plugin"
@@ -62,3 +64,21 @@ def test_the_manual_shows_the_example_as_it_is():
     blocks = re.findall(r"```(?:python|toml)\n(.*?)```", page, re.DOTALL)
     assert len(blocks) >= 5
     assert [block for block in blocks if not any(block in source for source in sources)] == []
+
+
+def test_a_new_plugin_installs_and_passes_the_contract():
+    main(["plugins", "new", "my-learner"])
+    (wheel,) = WheelBuilder("agilerl-my-learner").build(directory="dist", versions=["standard"])
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall("site")
+    tests = "-m", "pytest", "-q", "-p", "no:cacheprovider", "agilerl-my-learner"
+    assert "5 passed" in python(*tests, env=environment(Path("site").absolute())).stdout
+    with pytest.raises(ValueError, match="already exists"):
+        write_plugin("My_Learner")
+
+
+@pytest.mark.parametrize("name", ["dqn", "llm", "tensor", "None", "../up", "2d", "a b", "a" * 65])
+def test_a_name_that_could_not_work_is_refused(name):
+    with pytest.raises(ValueError, match=r"is taken|letters and digits"):
+        write_plugin(name)
+    assert not list(Path().iterdir())

@@ -71,9 +71,9 @@ class Hyperparameter(Generic[T]):
         unsaved: T | None = None,
     ) -> None:
         self.unsaved = unsaved
-        self._kind, self.fixed = kind if default is None else type(default), fixed
+        self.kind, self.fixed = kind if default is None else type(default), fixed
         self.default, self.help, self.search, self.wide = default, help, search, wide
-        self.low, self.high, self.above, self._words = low, high, above, words
+        self.low, self.high, self.above, self.words = low, high, above, words
 
     def with_default(self, default: T, **changes: object) -> Self:
         """The same for a subclass, with another default. A new `search` unsets `wide`."""
@@ -110,17 +110,17 @@ class Hyperparameter(Generic[T]):
             return None
         if isinstance(value, np.ndarray) and len(np.unique(value)) == 1:
             value = value.flat[0].item()
-        if self._kind is bool:
+        if self.kind is bool:
             return truth(self.name, value)
-        if self._words:
+        if self.words:
             word = re.sub(r"[\s.-]+", "_", str(value).strip().lower())
-            if word not in self._words:
-                raise unknown(self.name, value, self._words)
+            if word not in self.words:
+                raise unknown(self.name, value, self.words)
             return word
         if isinstance(self.default, list):
             elements = np.broadcast_to(value, len(self.default)) if np.size(value) == 1 else value
             return [number(self.name, element, self.low, self.high) for element in elements]
-        convert = integer if self._kind is int else number
+        convert = integer if self.kind is int else number
         result = convert(self.name, value, self.low, self.high)
         if self.above is not None and result <= self.above:
             raise UsageError(f"{self.name} must be above {self.above:g}, not {value!r}.")
@@ -130,14 +130,14 @@ class Hyperparameter(Generic[T]):
         """A range of valid values, from a range object, a [min, max] pair or a mapping."""
         if self.fixed:
             raise UsageError(f"{self.name} is used in building an agent, so it cannot be searched.")
-        if isinstance(given, list | tuple) and self._words:
+        if isinstance(given, list | tuple) and self.words:
             given = Choice(given)
         if isinstance(given, list | tuple):
             if len(given) != 2:
                 raise UsageError(
                     f"A range for {self.name} is [min, max] or {{choices: [...]}}, not {given!r}."
                 )
-            given = Choice(given) if self._kind is bool else {"min": given[0], "max": given[1]}
+            given = Choice(given) if self.kind is bool else {"min": given[0], "max": given[1]}
         if isinstance(given, Mapping):
             given = self._complete(given)
         if isinstance(given, Choice):
@@ -146,10 +146,10 @@ class Hyperparameter(Generic[T]):
             raise UsageError(
                 f"Expected a range for {self.name}, such as [min, max], not {given!r}."
             )
-        if self._kind is bool or self._words:
+        if self.kind is bool or self.words:
             valid = " or ".join(self.describe_valid().split(", "))
             raise UsageError(f"{self.name} is {valid}. Search it with choices, not a range.")
-        whole = self._kind is int
+        whole = self.kind is int
         given = dataclasses.replace(given, dtype=int if whole else given.dtype)
         self.check(given.min)
         self.check(given.max)
@@ -184,8 +184,8 @@ class Hyperparameter(Generic[T]):
         return listed or isinstance(given, Mapping | RLParameter | Choice)
 
     def describe_valid(self) -> str:
-        if self._kind is bool or self._words:
-            return ", ".join(self._words or ("true", "false"))
+        if self.kind is bool or self.words:
+            return ", ".join(self.words or ("true", "false"))
         low = f"[{self.low:g}" if self.above is None else f"({self.above:g}"
         return f"{low}, {self.high:g}{')' if math.isinf(self.high) else ']'}"
 
@@ -208,7 +208,7 @@ class Ratio(Hyperparameter[float]):
 
 
 def declared(algorithm: type) -> dict[str, Hyperparameter[Any]]:
-    return {field.name: field for field in _attributes(algorithm).values()}
+    return {field.name: field for field in attributes(algorithm).values()}
 
 
 def saved_values(algorithm: type, state: State) -> State:
@@ -220,12 +220,12 @@ def saved_values(algorithm: type, state: State) -> State:
 
 def spellings(algorithm: type) -> dict[str, str]:
     """From every name of a hyperparameter, in lower case, to its own."""
-    return {name.lower(): field.name for name, field in _attributes(algorithm).items()}
+    return {name.lower(): field.name for name, field in attributes(algorithm).items()}
 
 
 def by_own_names(algorithm: type, given: Mapping[str, T]) -> dict[str, T]:
     """`given`, with each hyperparameter under its own name. Any other key is refused."""
-    fields, keys = _attributes(algorithm), dict[str, str]()
+    fields, keys = attributes(algorithm), dict[str, str]()
     refuse_unknown(f"{getattr(algorithm, 'algo', '')} hyperparameter", given, fields)
     for key in given:
         if (first := keys.setdefault(fields[key].name, key)) != key:
@@ -233,6 +233,7 @@ def by_own_names(algorithm: type, given: Mapping[str, T]) -> dict[str, T]:
     return {name: given[key] for name, key in keys.items()}
 
 
-def _attributes(algorithm: type) -> dict[str, Hyperparameter[Any]]:
-    attributes = {k: v for base in reversed(algorithm.__mro__) for k, v in vars(base).items()}
-    return {name: value for name, value in attributes.items() if isinstance(value, Hyperparameter)}
+def attributes(algorithm: type) -> dict[str, Hyperparameter[Any]]:
+    """The declarations, each under every name that it has."""
+    every = {k: v for base in reversed(algorithm.__mro__) for k, v in vars(base).items()}
+    return {name: value for name, value in every.items() if isinstance(value, Hyperparameter)}

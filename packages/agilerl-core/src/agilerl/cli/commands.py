@@ -219,13 +219,49 @@ def algorithms(name: str | None) -> None:
 
 
 @command.command()
+@click.argument("file")
+def validate(file: str) -> None:
+    """List all of a manifest's problems. This makes its task and its agents, but trains nothing."""
+    from agilerl.training.validation import problems_of
+
+    problems = _printing_to_stderr(lambda: problems_of(file))
+    for line, message in problems:
+        click.echo(f"{file}:{line}: {message}")
+    if problems:
+        raise UsageError(f"{file} has {len(problems)} problem{'s' * (len(problems) > 1)}.")
+    click.echo(f"{file} is valid.")
+
+
+@command.command()
+def schema() -> None:
+    """Print a JSON Schema of manifests, with the installed plugins' keys, for an editor."""
+    from agilerl.cli.schema import manifest_schema
+
+    click.echo(json.dumps(_printing_to_stderr(manifest_schema), indent=1, allow_nan=False))
+
+
+@command.group(invoke_without_command=True)
 @_json
-def plugins(as_json: bool) -> None:
+@click.pass_context
+def plugins(context: click.Context, as_json: bool) -> None:
     """List the installed plugins, what each offers, and any that failed to load."""
-    if as_json:
+    if context.invoked_subcommand:
+        if as_json:
+            raise UsageError("--json is only for the list of plugins.")
+    elif as_json:
         click.echo(json.dumps({"api": API_VERSION, "plugins": listings.plugin_rows()}))
     else:
         click.echo(listings.plugins())
+
+
+@plugins.command()
+@click.argument("name")
+def new(name: str) -> None:
+    """Write a package that registers an algorithm of this name, with its tests."""
+    from agilerl.cli.scaffold import write_plugin
+
+    folder = write_plugin(name)
+    click.echo(f"Saved in {folder}. Next: pip install -e ./{folder} pytest && pytest {folder}")
 
 
 def _printing_to_stderr(work: Callable[[], T]) -> T:

@@ -58,10 +58,23 @@ _TypedLoader.add_implicit_resolver(
 
 
 def read(path: Path) -> object:
+    return parse(_text(path), str(path))
+
+
+def key_lines(path: Path) -> dict[tuple[str, ...], int]:
+    """Of a file that `read` accepts: the line of each key, by the keys that lead to it."""
+    lines, pending = {}, [(tuple[str, ...](), _Loader(_text(path), str(path)).get_single_node())]
+    for keys, node in pending:
+        for key, child in node.value if isinstance(node, yaml.MappingNode) else ():
+            lines[own := (*keys, str(key.value))] = key.start_mark.line + 1
+            pending.append((own, child))
+    return lines
+
+
+def _text(path: Path) -> str:
     text = read_text(path, str(path), MAX_BYTES)
-    if path.suffix.lower() == ".json":  # which may be indented with tabs, and has none in its text
-        text = text.replace("\t", " ")
-    return parse(text, str(path))
+    # JSON may be indented with tabs, and has none in its text.
+    return text.replace("\t", " ") if path.suffix.lower() == ".json" else text
 
 
 def parse(content: str, source: str) -> object:

@@ -162,14 +162,14 @@ class Config:
     is_resumed: bool = False
 
     @classmethod
-    def parse(cls, algorithm: str | PathLike, keywords: Keywords) -> Self:
-        """For a new run. `algorithm` is a name or a manifest's path."""
+    def parse(cls, algorithm: str | PathLike, keywords: Keywords, content: object = None) -> Self:
+        """For a new run. `algorithm` is a name, or the path of a manifest with this `content`."""
         if isinstance(network := keywords.network, Mapping) and isinstance(
             network.get("encoder_cls"), type
         ):
             network = dict(network)
             keywords = replace(keywords, encoder_cls=network.pop("encoder_cls"), network=network)
-        manifest, is_record = _new_manifest(algorithm, keywords)
+        manifest, is_record = _new_manifest(algorithm, keywords, content)
         manifest = with_current_doubts(manifest, keywords.objects()) if is_record else manifest
         start, training = None, manifest.training
         given = training.start_from if keywords.start_from is None else keywords.start_from
@@ -386,12 +386,14 @@ def _object_name(value: object) -> str:
 # From keywords to a manifest
 
 
-def _new_manifest(algorithm: str | PathLike, keywords: Keywords) -> tuple[Manifest, bool]:
+def _new_manifest(
+    algorithm: str | PathLike, keywords: Keywords, content: object
+) -> tuple[Manifest, bool]:
     """Also whether a run wrote it. Such a manifest is complete, so nothing is chosen for it."""
     if not isinstance(algorithm, str | os.PathLike):
         raise UsageError(f"Expected an algorithm's name or a manifest's path, not {algorithm!r}.")
-    if Path(algorithm).suffix.lower() in (".yaml", ".yml", ".json"):
-        source, given = str(algorithm), read_yaml(Path(algorithm).expanduser())
+    if content or Path(algorithm).suffix.lower() in (".yaml", ".yml", ".json"):
+        source, given = str(algorithm), content or read_yaml(Path(algorithm).expanduser())
         if not isinstance(given, dict):
             raise UsageError(f"{source} must hold the sections `algorithm` and `environment`.")
     else:
