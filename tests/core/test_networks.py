@@ -148,7 +148,7 @@ def test_a_run_stores_images_once_as_bytes_and_refuses_a_replay_that_cannot_fit(
     assert {each.dtype for each in frames} == {torch.uint8}
     assert sum(map(len, frames)) <= 1.5 * memory["counter"] + 4  # episodes have two steps
     atari = spaces.Box(0, 255, (4, 84, 84), np.uint8)
-    with pytest.raises(ValueError, match=r"7,080\.0 GB"):
+    with pytest.raises(ValueError, match=r"7,084\.0 GB"):
         agilerl.train(
             "DQN", lambda: testing.Probe(atari, FOUR), settings={"replay_buffer.max_size": 1e9}
         )

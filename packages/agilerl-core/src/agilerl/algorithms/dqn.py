@@ -138,7 +138,7 @@ def epsilon_greedy(
     is_legal = mask.reshape(action.size, -1)[np.arange(action.size), action.ravel()].reshape(shape)
     holding = memory.get("exploring", np.zeros(shape, bool)) & is_legal
     epsilon = widened(np.maximum(hp.eps_end, hp.eps_start * hp.eps_decay**hp.age), action)
-    hold = widened(hp.eps_hold, action)
+    hold = widened(np.asarray(hp.eps_hold), action)
     # Held actions start more rarely, so that epsilon is still the share of random steps.
     chance = epsilon / (epsilon + hold * (1 - epsilon))
     release, start = rng.random((2, *shape))

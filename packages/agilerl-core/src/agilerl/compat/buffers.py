@@ -82,7 +82,7 @@ class Sample(dict[str, Any]):
         self.update(_nested({name: value.to(device) for name, value in _flat(self).items()}))
         return self
 
-    def lengthened(self, n_step: int, gamma: float, by_player: bool) -> dict[str, Tensor]:
+    def lengthened(self, n_step: int, gamma: float, by_player: bool = True) -> dict[str, Tensor]:
         """The fields, by flat name, that change when each step becomes a window of `n_step`."""
         current = _flat(self)
         for name, value in self.buffer.rows(self.indices).items():
