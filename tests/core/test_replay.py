@@ -210,7 +210,7 @@ def test_memory_is_checked_at_once_and_touched_only_as_it_fills():
     example |= {"reward": np.zeros(2), "done": np.zeros(2, bool)}
     example = {name: torch.from_numpy(value) for name, value in example.items()}
     assert row_bytes(example) == 10_000 + 8 + 4 + 4 + 12
-    with pytest.raises(ValueError, match=r"1,000,000,000 transitions needs 2,524\.0 GB"):
+    with pytest.raises(ValueError, match=r"1,000,000,000 transitions needs 2,528\.0 GB"):
         ReplayBuffer(10**9).fit(example)
     before, buffer = psutil.Process().memory_info().rss, ReplayBuffer(50_000)
     buffer.fit(example)

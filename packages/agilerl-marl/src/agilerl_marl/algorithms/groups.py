@@ -97,8 +97,8 @@ def _as_agent(
     like = next(leaves(obs))
     extras = identity.to(like.device).expand(len(like), -1)
     if context is not None:
-        assert isinstance(obs, tuple)
-        obs, extras = obs[0], torch.cat([extras, context(obs[1])], 1)
+        own, everyone = obs
+        return network(own, torch.cat([extras, context(everyone)], 1), **state)
     return network(obs, extras, **state)
 
 
