@@ -18,10 +18,11 @@ from agilerl.plugin_api import (
 )
 from agilerl.protocols import Purpose, Score, Setup, State, parts_of
 from agilerl_marl.algorithms.base import MultiAgentRLAlgorithm
-from agilerl_marl.champions import PastChampions, separable, take_sides
+from agilerl_marl.champions import PastChampions
 from agilerl_marl.envs.joint import AGGREGATES, Form, Scoring, joint_env
 from agilerl_marl.envs.tasks import MadeTask, TeamTask, load_team_task
 from agilerl_marl.opponents import play_sides, with_rivals
+from agilerl_marl.playoff import Playoff
 from agilerl_marl.sides import (
     Sides,
     describe_sides,
@@ -33,8 +34,6 @@ from agilerl_marl.sides import (
 )
 
 _log = logging.getLogger("agilerl")
-_PLAYOFF_SHARE, _LEAST_EPISODES, _MOST_EPISODES = 0.04, 16, 100
-"""A playoff at a run's end may take this share of its steps, in so many episodes for each team."""
 
 
 class TeamPopulation(EpisodicPopulation):
@@ -155,7 +154,7 @@ class TeamPopulation(EpisodicPopulation):
         if purpose == "select" and len(key) == 1:
             champions.begin_ranking()
         played = self._against_all(agents, episodes, purpose, key)
-        by_side = self._by_side(played)
+        by_side = np.stack([aggregate(played[..., side], -1) for side in self._sides], -1)
         if purpose == "select":
             champions.note(key[0], agents, by_side.mean(2), self._sides)
         names = [side_name(side, self._team.names) for side in self._sides]
@@ -195,52 +194,19 @@ class TeamPopulation(EpisodicPopulation):
             self.evaluation_steps += evaluator.steps - before
         return np.array(kinds).transpose(1, 2, 0, 3)
 
-    def _by_side(self, returns: Array) -> Array:
-        aggregate = AGGREGATES[self._scoring.aggregate]
-        return np.stack([aggregate(returns[..., side], -1) for side in self._sides], -1)
-
     def assemble(
         self, champion: MultiAgentRLAlgorithm, episode_steps: float
     ) -> MultiAgentRLAlgorithm:
-        self._affordable = _PLAYOFF_SHARE * self.steps / max(episode_steps, 1)
-        return self._drawing_if_better(self._with_best_sides(champion))
+        def play(team: MultiAgentRLAlgorithm, episodes: int, number: int) -> Array:
+            self._update_agents([team])
+            return self._against_all([team], episodes, "confirm", [0, number])[0].mean(1)
 
-    def _with_best_sides(self, champion: MultiAgentRLAlgorithm) -> MultiAgentRLAlgorithm:
-        """Each side comes from whoever plays it clearly better, of the members and champions."""
-        if not (self._meets_champions and self._champions):
-            return champion
-        others = (team for team in (*self.members, *self._champions.teams) if team.is_finite())
-        if (returns := self._playoff(teams := [champion, *others], 0)) is None:
-            return champion
-        for part in separable(champion, self._sides):
-            if best := _clear_winner(self._by_side(returns)[..., part].sum(2)):
-                champion = champion.clone()
-                take_sides(champion, teams[best], [self._sides[i] for i in part])
-        return champion
-
-    def _drawing_if_better(self, champion: MultiAgentRLAlgorithm) -> MultiAgentRLAlgorithm:
-        """Agents that always take their best action can block each other, or go round for ever."""
-        if type(champion).drawing is MultiAgentRLAlgorithm.drawing:
-            return champion
+        playoff = Playoff(play, self.steps, episode_steps)
+        if self._meets_champions and self._champions:
+            others = [*self.members, *self._champions.teams]
+            champion = playoff.with_best_sides(champion, others, self._sides)
         leader = max(self.members, key=lambda member: member.fitness[-1:])
-        teams = [champion, champion.clone(), *([] if len(self._sides) > 1 else [leader.clone()])]
-        for team in teams[1:]:
-            team.draws_actions = True
-        returns = self._playoff(teams, 1)
-        if returns is None or not (best := _clear_winner(returns.sum(2))):
-            return champion
-        _log.info("The champion scores clearly higher when it draws its actions, so it does.")
-        return teams[best]
-
-    def _playoff(self, teams: Sequence[MultiAgentRLAlgorithm], number: int) -> Array | None:
-        """Returns as [teams, episodes, agents], or None if the run is too short to pay for them."""
-        if (episodes := min(int(self._affordable / len(teams)), _MOST_EPISODES)) < _LEAST_EPISODES:
-            return None
-        self._update_agents(teams)
-        key = [0, number]
-        return np.concatenate(
-            [self._against_all([t], episodes, "confirm", key) for t in teams]
-        ).mean(2)
+        return playoff.drawing_if_better(champion, [leader] if len(self._sides) == 1 else [])
 
     def _split_if_opposed(self, scores: Sequence[Sequence[float]]) -> bool:
         if np.isnan(self._constant_returns).all() or self.members[0].has_one_reward:
@@ -275,13 +241,6 @@ class TeamPopulation(EpisodicPopulation):
             self._champions.load_state_dict(state["champions"], self.members[0])
         # The task may have changed, so that random play now shows sides.
         self._set_sides(max(sides, self._first_sides, key=len))
-
-
-def _clear_winner(returns: Array) -> int:
-    """Of [teams, episodes], the best of those that lead the first by two standard errors, or 0."""
-    leads = np.nan_to_num(returns - returns[0], nan=0, posinf=0, neginf=0)
-    mean, error = leads.mean(1), leads.std(1, ddof=1) / leads.shape[1] ** 0.5
-    return int(np.argmax(np.where(mean > 2 * error, mean, 0)))
 
 
 def _formed(task: object, setup: Setup) -> TeamTask:

@@ -46,7 +46,9 @@ def _checked(space: Space, state: object) -> object:
 
 def global_state(env: ParallelEnv, observed: list[Space], required: bool) -> GlobalState | None:
     """This resets an environment that has the method, since only a call shows what it gives."""
-    holder: ParallelEnv | None = next((layer for layer in layers(env) if _has_own_state(layer)), None)
+    holder: ParallelEnv | None = next(
+        (layer for layer in layers(env) if _has_own_state(layer)), None
+    )
     found, cause = None, "It has none."
     if holder is not None:
         env.reset(seed=0)
