@@ -36,7 +36,7 @@ from agilerl.envs.spaces import (
     widest_action,
 )
 from agilerl.envs.text import with_words
-from agilerl.errors import UsageError, number, truth
+from agilerl.errors import UsageError, number, refuse_unknown, truth
 from agilerl.modules.init import weight_limit
 from agilerl.networks.builder import Builder, Part
 from agilerl.networks.distributions import Distribution, Draws
@@ -47,6 +47,7 @@ from agilerl.reopening import is_reopening
 
 _log = logging.getLogger("agilerl")
 _WIDE_ACTION = 2000
+_COMPILER_MODES = "default", "reduce-overhead", "max-autotune"
 NEEDS_A_MASK = (
     "This agent has learned with action masks, so it knows nothing of illegal actions. Give "
     'the mask too, as in `act(obs, action_mask=info["action_mask"])`.'
@@ -138,8 +139,14 @@ class RLAlgorithm(EvolvableAlgorithm):
         mut: str | None = None,
         wrap: bool = True,
         torch_compiler: str | None = None,
+        cudagraphs: bool = False,
         **hyperparameters: object,
     ) -> None:
+        refuse_unknown(
+            "torch_compiler", [torch_compiler] if torch_compiler else [], _COMPILER_MODES
+        )
+        self.always_compiles = truth("cudagraphs", cudagraphs) or bool(torch_compiler)
+        """Whether `engine="auto"` compiles however short the run: on a GPU, to a CUDA graph."""
         self.ranks = Ranks(accelerator)
         device = device if accelerator is None else _device_of(self.ranks)
         super().__init__(

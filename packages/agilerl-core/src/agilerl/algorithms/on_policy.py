@@ -15,8 +15,8 @@ from agilerl.algorithms.hyperparameter import DISCOUNT, Hyperparameter
 from agilerl.batch import Observation, PolicyBatch, RolloutBatch
 from agilerl.engine.inference import ActionFunction, Forward, infer
 from agilerl.engine.learner import Tensors
-from agilerl.envs.spaces import Array
-from agilerl.errors import integer
+from agilerl.envs.spaces import Array, Space
+from agilerl.errors import UsageError, integer
 from agilerl.hpo.ranges import RLParameter, Wide
 from agilerl.networks.builder import Part
 from agilerl.networks.distributions import NO_BOUNDS, Distribution, Draws, Reading
@@ -130,6 +130,9 @@ class OnPolicyAlgorithm(RLAlgorithm):
         high=20,
         fixed=True,
     )
+    squash_output = Hyperparameter(
+        False, "Whether Box actions go through a tanh, and are not cut at the bounds.", fixed=True
+    )
     share_encoders = Hyperparameter[bool | None](None, SHARE_ENCODERS, kind=bool, fixed=True)
     recurrent = Hyperparameter(False, "Whether actor and critic each have an LSTM.", fixed=True)
     max_seq_len = Hyperparameter(
@@ -143,11 +146,15 @@ class OnPolicyAlgorithm(RLAlgorithm):
         self.reset_memory()
 
     def load_state_dict(self, state: State) -> None:
+        if (saved := state["hyperparameters"].get("squash_output", False)) != self.squash_output:
+            raise UsageError(f"The saved agent has squash_output={saved}. Build this one alike.")
         super().load_state_dict(state)
         self.reset_memory()
 
     @classmethod
     def network_roles(cls, hyperparameters: Mapping[str, object]) -> dict[str, str]:
+        if hyperparameters.get("squash_output"):
+            return {"actor": "means before a tanh", "critic": "a state's value"}
         return {"actor": "means or logits", "critic": "a state's value", "log_std": "deviations"}
 
     def start_from(self, state: State, source: type[RLAlgorithm]) -> None:
@@ -157,6 +164,14 @@ class OnPolicyAlgorithm(RLAlgorithm):
     @functools.cached_property
     def distribution(self) -> Distribution:
         return Distribution(self.action_space)
+
+    def make_distribution(self, action_space: Space) -> Distribution:
+        """It squashes if `squash_output` is true here or in net_config."""
+        self._values["squash_output"] |= self._builder.config.get("squash_output") is True
+        self._builder.squashes = self.squash_output
+        if self.squash_output and not self.distribution.deviations:
+            raise UsageError(f"squash_output is for Box actions, not {self.action_space}.")
+        return Distribution(action_space, self.squash_output)
 
     def make_networks(
         self, distribution: Distribution, actor: Part | None, critic: Part | None
@@ -174,6 +189,9 @@ class OnPolicyAlgorithm(RLAlgorithm):
     @property
     def sequence_length(self) -> int:
         return self.max_seq_len if self.recurrent else 1
+
+    def structure(self) -> dict[str, object]:
+        return super().structure() | {"squash_output": self.squash_output}
 
     def value_scale(self) -> tuple[float, float]:
         """A value is the first plus the second times the critic's output."""

@@ -85,7 +85,7 @@ class PPO(OnPolicyAlgorithm):
         self, action_space: Space, actor: Part | None = None, critic: Part | None = None
     ) -> ActorCritic:
         """For `build_networks`: all of PPO for these actions, which may be one player's."""
-        distribution = Distribution(action_space)
+        distribution = self.make_distribution(action_space)
         policy = functools.partial(decide, distribution)
         loss = functools.partial(clipped_loss, distribution)
         return ActorCritic(self.make_networks(distribution, actor, critic), policy, loss)

@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from agilerl.algorithms import recipes
 from agilerl.algorithms.categorical import RewardStatistics
@@ -26,7 +25,7 @@ from agilerl.batch import Batch, Observation
 from agilerl.engine.phase import Network, Phase, Policy
 from agilerl.envs.spaces import Array
 from agilerl.hpo.ranges import RLParameter, Wide
-from agilerl.networks.distributions import LOG_ROOT_TAU, Draws
+from agilerl.networks.distributions import LOG_ROOT_TAU, Draws, log_tanh_slope
 from agilerl.networks.parameter import LearnedVector
 
 __all__ = ["SAC"]
@@ -48,8 +47,7 @@ def gaussian(actor: Network, obs: Observation) -> tuple[Tensor, Tensor]:
 def squashed(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     """An action between -1 and 1, and its log density."""
     u = mean + log_std.exp() * noise
-    log_slope = 2 * (math.log(2) - u - functional.softplus(-2 * u))  # of tanh, without overflow
-    return u.tanh(), (-0.5 * noise**2 - log_std - LOG_ROOT_TAU - log_slope).sum(1)
+    return u.tanh(), (-0.5 * noise**2 - log_std - LOG_ROOT_TAU - log_tanh_slope(u)).sum(1)
 
 
 def critic_loss(networks: Networks, batch: NoisyBatch, hp: Hyperparameters) -> Tensor:
@@ -101,6 +99,7 @@ class SAC(ContinuousAlgorithm):
 
     def build_networks(self) -> dict[str, nn.Module]:
         actions = self.count_actions()
+        self._builder.squashes = True
         meaning = "These are each action's mean, and then each one's spread."
         networks = {"actor": self.make_actor(2 * actions, soft=True, meaning=meaning)}
         networks |= self.make_critics(*_CRITICS)

@@ -39,6 +39,17 @@ class Block(EvolvableModule):
     def num_outputs(self) -> int:
         return len(self.output.weight)
 
+    def initialise(
+        self, rng: np.random.Generator, init_layers: bool, output_vanish: bool = False
+    ) -> None:
+        """Orthogonal weights in every layer, and a last layer that starts a tenth as large."""
+        if flag("init_layers", init_layers):
+            for layer in self.modules():
+                if isinstance(layer, Dense):
+                    layer.make_orthogonal(rng)
+        if flag("output_vanish", output_vanish):
+            self.output.scale(0.1)
+
     def attributes(self, names: str) -> State:
         """The attributes of these space-separated names, which are also constructor keywords."""
         return {name: getattr(self, name) for name in names.split()}

@@ -50,6 +50,7 @@ class EvolvableCNN(SequentialBlock):
         output_activation: str | None = None,
         layer_norm: bool = False,
         output_layernorm: bool = False,
+        init_layers: bool = False,
         min_hidden_layers: int = 1,
         max_hidden_layers: int = 6,
         min_channel_size: int = 8,
@@ -113,6 +114,7 @@ class EvolvableCNN(SequentialBlock):
         inputs *= math.prod(size) + global_max
         last = (output_eps or EPS) if flag("output_layernorm", output_layernorm) else None
         self.output = Dense(inputs, integer("num_outputs", num_outputs), rng, last)
+        self.initialise(rng, init_layers)
         self.to(device)
 
     @property

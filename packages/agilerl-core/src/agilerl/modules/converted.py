@@ -70,6 +70,8 @@ class MakeEvolvable(SequentialBlock):
         max_mlp_nodes: int = 512,
         min_channel_size: int = 8,
         max_channel_size: int = 256,
+        init_layers: bool = False,
+        output_vanish: bool = False,
         layers: Sequence[Step] | None = None,
         input_shape: Sequence[int] = (),
         device: str | torch.device = "cpu",
@@ -93,6 +95,8 @@ class MakeEvolvable(SequentialBlock):
             self.train(network.training)
         else:
             raise UsageError("MakeEvolvable takes a torch module and a tensor that it accepts.")
+        if init_layers or output_vanish:
+            self.initialise(generator(seed), init_layers, output_vanish)
         self.to(device)
 
     def _assemble(

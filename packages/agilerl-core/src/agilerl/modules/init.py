@@ -55,6 +55,14 @@ def generator(seed: int | None) -> np.random.Generator:
     return np.random.default_rng(seed_or_draw(seed))
 
 
+def orthogonal(rng: np.random.Generator, rows: int, columns: int) -> Tensor:
+    """A matrix whose rows are orthonormal, or its columns if they are fewer."""
+    normal = rng.standard_normal((max(rows, columns), min(rows, columns)), np.float32)
+    q, r = torch.linalg.qr(torch.from_numpy(normal))
+    q = q * r.diagonal().sign()  # or some directions would be favoured
+    return q if rows >= columns else q.T
+
+
 def uniform(rng: np.random.Generator, bound: float, *shape: int) -> Tensor:
     count_weights(math.prod(shape))
     return torch.from_numpy(rng.uniform(-bound, bound, shape).astype(np.float32))

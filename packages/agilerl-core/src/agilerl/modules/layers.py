@@ -18,7 +18,7 @@ from torch.overrides import wrap_torch_function
 
 from agilerl.errors import unknown
 from agilerl.modules.base import crop_parameter, extend_parameter
-from agilerl.modules.init import generator, uniform
+from agilerl.modules.init import generator, orthogonal, uniform
 
 __all__ = ["Dense", "Norm"]
 
@@ -179,6 +179,20 @@ class Dense(Layer):
         outputs, inputs = self.weight.shape[:2]
         extras = {"normalised": self.eps, "residual": self.gate, "noisy": self.noise_std}
         return ", ".join([f"{inputs} -> {outputs}", *(k for k in extras if extras[k] is not None)])
+
+    @torch.no_grad()
+    def make_orthogonal(self, rng: np.random.Generator) -> None:
+        """Orthogonal weights with ReLU's gain of √2 (Saxe et al., 2014), and no bias."""
+        matrix = orthogonal(rng, *self.weight.flatten(1).shape)
+        self.weight.copy_(2**0.5 * matrix.reshape(self.weight.shape))
+        self.bias.zero_()
+
+    @torch.no_grad()
+    def scale(self, factor: float) -> None:
+        """Multiply what it computes before any LayerNorm, noise included."""
+        noise = () if self.noise_std is None else (self.weight_scale, self.bias_scale)
+        for parameter in (self.weight, self.bias, *noise):
+            parameter.mul_(factor)
 
     @torch.no_grad()
     def make_constant(self, rng: np.random.Generator) -> None:

@@ -38,6 +38,8 @@ class EvolvableMLP(SequentialBlock):
         output_layernorm: bool = False,
         noisy: bool = False,
         noise_std: float = 0.5,
+        init_layers: bool = False,
+        output_vanish: bool = False,
         min_hidden_layers: int = 1,
         max_hidden_layers: int = 3,
         min_mlp_nodes: int = 16,
@@ -69,6 +71,7 @@ class EvolvableMLP(SequentialBlock):
         )
         last = (output_eps or EPS) if flag("output_layernorm", output_layernorm) else None
         self.output = Dense(widths[-1], integer("num_outputs", num_outputs), rng, last, False, std)
+        self.initialise(rng, init_layers, output_vanish)
         self.to(device)
 
     @property

@@ -56,6 +56,8 @@ class Builder:
         self._factory: NetworkFactory | None = None
         self.remembers = False
         """Set before the first network, for networks that carry an LSTM's state."""
+        self.squashes = False
+        """Set by an algorithm whose actions go through a tanh, as `squash_output` may ask."""
         self._extra_inputs = 0
         self._parts: dict[Part, Builder] = {}
 
@@ -87,11 +89,9 @@ class Builder:
         if self._given_actor is not None:
             self._actor = self._checked("actor", self._given_actor, outputs, meaning=meaning)
         else:
-            self._actor = actor = self.factory.network(
-                outputs, self._seed(), actions=self._extra_inputs, head=head_options
+            self._actor = self.factory.network(
+                outputs, self._seed(), actions=self._extra_inputs, head=head_options, soft=soft
             )
-            if soft:
-                actor.soften(0.05)
         return self._actor
 
     def critic(self, actions: int, shared: bool | None, outputs: int = 1) -> nn.Module:
@@ -155,8 +155,14 @@ class Builder:
 
     def refuse_unused(self, algorithm: str) -> None:
         for builder in self._parts.values():
+            builder.squashes = self.squashes
             builder.refuse_unused(algorithm)
-        if self.config and self._factory is None and not self._parts:
+        if self.config.get("squash_output", self.squashes) != self.squashes:
+            raise UsageError(
+                f"This {algorithm} has squash_output={self.squashes}. Only PPO, IPPO and MAPPO "
+                "have the choice, and a team makes it for all its agents."
+            )
+        if self.config.keys() - {"squash_output"} and self._factory is None and not self._parts:
             raise UsageError("Pass net_config or actor_network, not both.")
         if len(self._given_critics) > self._critics_made:
             given = len(self._given_critics)

@@ -167,17 +167,48 @@ class ClippedGaussian:
         return log_p.sum(1), (log_width + 0.5).expand_as(z).sum(1)
 
 
+class SquashedGaussian(ClippedGaussian):
+    """A draw goes through a tanh, whose range is stretched to the bounds."""
+
+    def __init__(self, space: spaces.Box) -> None:
+        super().__init__(space)
+        low, high = self._table[:2]
+        if self._whole or not ((low < high) & (high - low < NO_BOUNDS)).all():
+            raise UsageError(f"squash_output needs real numbers in finite bounds, not {space}.")
+
+    def sample(self, params: _Parameters, noise: Tensor) -> Tensor:
+        low, high, centre, half = noise.new_tensor(self._table)
+        action = centre + half * (params.output + params.log_std.exp() * noise).tanh()
+        return torch.where(action == action, action, centre).maximum(low).minimum(high)
+
+    def score(self, params: _Parameters, action: Tensor) -> tuple[Tensor, Tensor]:
+        """The entropy has no closed form, so Gauss-Hermite quadrature at three points gives it."""
+        _, _, centre, half = action.new_tensor(self._table)
+        unit = ((action - centre) / half).clamp(-1 + 1e-6, 1 - 1e-6)
+        drawn = 0.5 * ((1 + unit) / (1 - unit)).log()
+        mean, deviation = params.output, params.log_std.exp()
+        z, log_width = (drawn - mean) / deviation, params.log_std + half.log() + LOG_ROOT_TAU
+        below, above = (log_tanh_slope(mean + side * 3**0.5 * deviation) for side in (-1, 1))
+        entropy = log_width + 0.5 + (below + 4 * log_tanh_slope(mean) + above) / 6
+        return (-0.5 * z * z - log_width - log_tanh_slope(drawn)).sum(1), entropy.sum(1)
+
+
+def log_tanh_slope(x: Tensor) -> Tensor:
+    """log(1 - tanh(x)²), without overflow."""
+    return 2 * (math.log(2) - x - functional.softplus(-2 * x))
+
+
 def _normal_logit(z: Tensor) -> Tensor:
     """Its sigmoid is the normal distribution function to 1.4e-4 (Page, 1977), with finite logs."""
     return z * (1.5976 + 0.070566 * z * z)
 
 
 class Distribution:
-    """The product of one factor for each part of the space."""
+    """The product of one factor for each part of the space. `squash` concerns its Boxes."""
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, squash: bool = False) -> None:
         self._space, self._leaves = space, flatten(space)
-        self._factors = [f for leaf in self._leaves.values() for f in _factors(leaf)]
+        self._factors = [f for leaf in self._leaves.values() for f in _factors(leaf, squash)]
         if not self._factors:
             raise UsageError(f"The action space {space} is empty.")
         self._sizes = {
@@ -239,9 +270,9 @@ class Distribution:
         return np.concatenate(parts, 1).astype(np.float32)
 
 
-def _factors(leaf: Space) -> list[Categorical | Bernoulli | ClippedGaussian]:
+def _factors(leaf: Space, squash: bool) -> list[Categorical | Bernoulli | ClippedGaussian]:
     if isinstance(leaf, spaces.Box):
-        return [ClippedGaussian(leaf)]
+        return [SquashedGaussian(leaf) if squash else ClippedGaussian(leaf)]
     if isinstance(leaf, spaces.MultiBinary):
         return [Bernoulli(math.prod(leaf.shape))]
     if not isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):

@@ -18,7 +18,7 @@ from agilerl.networks.encoder_head import BLOCKS, EncoderHead, InputFormat, as_v
 from agilerl.protocols import State
 
 _KEYS = ["latent_dim", "min_latent_dim", "max_latent_dim", "encoder_config", "head_config"]
-_KEYS += ["simba", "recurrent", "encoder_cls"]
+_KEYS += ["simba", "recurrent", "encoder_cls", "squash_output"]
 _NOT_CONFIGURABLE = """
     num_inputs input_size input_shape observation_space num_outputs residual norm_eps output_eps
     state_shape window_size init_dicts noisy noise_std device seed
@@ -66,7 +66,7 @@ class NetworkFactory:
     def _choose_encoder(self) -> str | type[nn.Module]:
         """A built-in block by name, or a user's class."""
         config, encoding = self._config, self._encoding
-        for key in ("simba", "recurrent"):
+        for key in ("simba", "recurrent", "squash_output"):
             if not isinstance(config.get(key, False), bool):
                 raise UsageError(f"{key} must be true or false, not {config[key]!r}.")
         chosen = [config.get("encoder_cls"), config.get("simba") and "EvolvableSimBa"]
@@ -98,8 +98,12 @@ class NetworkFactory:
         encoder_of: EncoderHead | None = None,
         evolve_depth: bool = True,
         head: Mapping[str, object] | None = None,
+        soft: bool = False,
     ) -> EncoderHead:
-        """A critic also takes `actions` numbers. With `encoder_of`, it shares that encoder."""
+        """A critic also takes `actions` numbers. With `encoder_of`, it shares that encoder.
+
+        A `soft` network's outputs start near 0, unless `output_vanish` says how they start.
+        """
         config = self._config
         if "latent_dim" in config or self._large:
             latent = config.get("latent_dim", _LARGE_IMAGE_LATENT)
@@ -129,7 +133,10 @@ class NetworkFactory:
             memory, inputs = memory | {"output_activation": "ReLU"} | self._memory, size
         head |= {"num_inputs": inputs, "num_outputs": outputs}
         bounds = config.get("min_latent_dim", low), config.get("max_latent_dim", high)
-        return EncoderHead(encoder, head, *bounds, memory, form, seed)
+        network = EncoderHead(encoder, head, *bounds, memory, form, seed)
+        if soft and "output_vanish" not in head:
+            network.soften(0.05)
+        return network
 
     def _block(self, kind: str, latent: int, actions: int) -> tuple[State, InputFormat]:
         encoding = self._encoding

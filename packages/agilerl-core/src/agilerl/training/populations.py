@@ -66,7 +66,8 @@ class EnginePopulation(Generic[Member]):
         self.threads: int | None = None
         """The number of torch's threads, if the user has chosen it."""
         self.rng = np.random.default_rng([seed, *b"train"])
-        self.engine = Engine(choose_path(engine, [m.learner for m in members], planned_updates))
+        updates = np.inf if members[0].always_compiles else planned_updates
+        self.engine = Engine(choose_path(engine, [m.learner for m in members], updates))
         """All acting and updates go through it. It may be replaced between generations."""
         self.branch_key: list[int] = []
         """What sets this population's training apart from that of others with its seed."""
