@@ -7,6 +7,7 @@ _OPTIONS = tuple(
     Option(name, f"environment.config.{name}", text, data=True, lasting=lasting)
     for name, text, lasting in (
         ("label", "A table's column that names each row's right arm.", False),
+        ("targets", "In place of label, a file with that column alone.", False),
         ("action", "A log's column that names the arm that was pulled.", False),
         ("reward", "A log's column with what that arm paid.", False),
         ("propensity", "A log's column with the probability that it was pulled.", False),

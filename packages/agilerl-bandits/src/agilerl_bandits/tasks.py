@@ -20,12 +20,12 @@ from agilerl_bandits.tables.doubly_robust import Estimate, doubly_robust, estima
 from agilerl_bandits.tables.encoding import Contexts, TableEncoding, TrainingLog
 from agilerl_bandits.tables.logs import ROLES, Events, ParsedLog
 from agilerl_bandits.tables.parsing import ParsedTable
-from agilerl_bandits.tables.raw import listed, read_raw_table
+from agilerl_bandits.tables.raw import RawTable, listed, read_raw_table
 from agilerl_bandits.tables.reward_model import RewardModel, cross_fitted
 from agilerl_bandits.tables.splitting import Split, event_groups, split, split_events
 
 _log = logging.getLogger("agilerl")
-_OPTIONS = ("label", "ignore", "categorical", "numeric", "decimal", "dates", "held_out")
+_OPTIONS = ("label", "targets", "ignore", "categorical", "numeric", "decimal", "dates", "held_out")
 _RUN_OPTIONS = ("split_seed", "fingerprint")
 _FEWEST_EVENTS = 20
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
@@ -57,7 +57,7 @@ def load_task(task: object, environment: Mapping[str, Any]) -> "EnvTask | TableT
 def _is_table(task: object, options: Mapping[str, object]) -> bool:
     if isinstance(task, str):
         suffix = Path(task).suffix[1:]
-        named = "label" in options or options.keys() >= set(ROLES)
+        named = bool(options.keys() & {"label", "targets"}) or options.keys() >= set(ROLES)
         return named or suffix.isalpha() or os.path.isfile(task)  # noqa: PTH113
     return isinstance(task, os.PathLike | pd.DataFrame)
 
@@ -165,8 +165,8 @@ class TableTask(_HeldOutTask):
         return self.runner.spec
 
     def _read(self, format: int) -> Split:
-        options = self._options
-        raw = read_raw_table(self._source, [options.get("label")], every_row=format == 1)
+        raw = read_raw_table(self._source, [self._options.get("label")], every_row=format == 1)
+        raw, options = self._with_targets(raw, self._options)
         table = ParsedTable.of(raw, options, format=format)
         seed = integer("split_seed", options["split_seed"], low=0)
         parts = split(table, options.get("held_out"), seed)
@@ -179,6 +179,18 @@ class TableTask(_HeldOutTask):
             checksum = zlib.crc32(parts.train.astype(np.int64).data, checksum)
         self.fingerprint = f"crc32 {checksum}"
         return parts
+
+    def _with_targets(
+        self, raw: RawTable, options: dict[str, object]
+    ) -> tuple[RawTable, dict[str, object]]:
+        """With the column of any `targets` file as the label."""
+        if "targets" not in options:
+            return raw, options
+        if "label" in self._options:
+            raise UsageError("Give label or targets, not both.")
+        path = self._options["targets"] = str(Path(str(options["targets"])).expanduser().absolute())
+        joined = raw.beside(read_raw_table(path, []))
+        return joined, options | {"label": joined.columns[-1].name}
 
     def score(self, agent: NeuralBandit, purpose: Purpose, episodes: int) -> list[float]:
         rows = self._held_out[purpose][:episodes]
@@ -202,6 +214,7 @@ class TableTask(_HeldOutTask):
     def _read_like(self, encoding: TableEncoding) -> tuple[Contexts, Array]:
         options = {"label": encoding.label.name} | self._options
         raw = read_raw_table(self._source, [options["label"], *(f.name for f in encoding.features)])
+        raw, options = self._with_targets(raw, options)
         table = ParsedTable.of(raw, options, encoding, encoding.format)
         arms = encoding.label.arms_of(table.label)
         if strange := [table.label.arms[arm] for arm in np.flatnonzero(arms < 0)]:
@@ -216,7 +229,7 @@ class LogTask(_HeldOutTask):
 
     def __init__(self, source: Source, options: dict[str, object]) -> None:
         super().__init__(source, options)
-        if "label" in options:
+        if options.keys() & {"label", "targets"}:
             raise UsageError(
                 "Give --label for a table of right arms, or --action, --reward and --propensity "
                 "for a log, but not both."

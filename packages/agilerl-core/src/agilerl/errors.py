@@ -41,7 +41,11 @@ class UsageError(ValueError):
     """Bad input. The message names the cause; the command line prints it and exits with 2."""
 
 
-class MissingPluginError(UsageError, ImportError):
+class NotFoundError(UsageError):
+    """A file, dataset, model or package is not on this machine, though its name may be right."""
+
+
+class MissingPluginError(NotFoundError, ImportError):
     """What was asked for lives in a distribution that is absent or broken."""
 
 

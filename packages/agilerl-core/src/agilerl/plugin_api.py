@@ -74,6 +74,7 @@ if TYPE_CHECKING:
     from agilerl.envs.vec import Step as Step, VecEnv as VecEnv
     from agilerl.envs.vectorize import as_vec_env as as_vec_env
     from agilerl.errors import (
+        NotFoundError as NotFoundError,
         RunError as RunError,
         UsageError as UsageError,
         integer as integer,
@@ -139,7 +140,8 @@ _MODULES = {
     "envs.workers": "Workers",
     "envs.vec": "Step VecEnv",
     "envs.vectorize": "as_vec_env",
-    "errors": "RunError UsageError integer number refuse_unbuilt refuse_unknown truth",
+    "errors": "NotFoundError RunError UsageError integer number refuse_unbuilt refuse_unknown "
+    "truth",
     "hpo.ranges": "Choice RLParameter Wide range_state",
     "networks.builder": "Part",
     "networks.last_layer": "last_layer",

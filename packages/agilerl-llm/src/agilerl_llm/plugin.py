@@ -54,6 +54,7 @@ _MAX_TURNS = _lasting("max_turns", "Of an episode in an environment, or with too
 _SAMPLING = (
     _lasting("reward", "FILE.py:FUNCTION, in our manner or TRL's, or a reward model; or several."),
     _lasting("reward_weights", "One for each reward, as in 1,0.5."),
+    Option("max_reward", f"{_DATA}.max_reward", "It counts toward `accuracy`.", data=True),
     _lasting("environment_factory", "FILE.py:CLASS whose methods are tools, as in TRL."),
     _lasting("overlap", "false keeps slow rewards, tools and environments in the main thread."),
     _STREAMING,

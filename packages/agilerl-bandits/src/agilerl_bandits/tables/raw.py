@@ -14,6 +14,7 @@ import pandas as pd
 from agilerl.plugin_api import (
     TABLE_SUFFIXES,
     Array,
+    NotFoundError,
     UsageError,
     read_table,
     suffix_of,
@@ -56,6 +57,27 @@ class RawTable:
     def take(self, rows: Array) -> "RawTable":
         columns = [column.take(rows) for column in self.columns]
         return replace(self, columns=columns, row_numbers=self.row_numbers[rows])
+
+    def beside(self, targets: "RawTable") -> "RawTable":
+        """With the one column of `targets` as its last. A column with no name numbers the rows."""
+        columns = [column for column in targets.columns if column.name] or targets.columns
+        if len(columns) != 1:
+            raise UsageError(f"{targets.name} must have one column, not {len(columns)}.")
+        if (own := len(self.row_numbers)) != (other := len(targets.row_numbers)):
+            raise UsageError(
+                f"{self.name} has {own:,} rows, but {targets.name} has {other:,}. Each needs a "
+                "header, and empty rows do not count."
+            )
+        gaps = [np.diff(table.row_numbers) > 1 for table in (self, targets)]
+        if gaps[0].any() and gaps[1].any() and (gaps[0] != gaps[1]).any():
+            raise UsageError(
+                f"{self.name} and {targets.name} have empty rows in different places, so it is "
+                "not clear which rows belong together."
+            )
+        name = columns[0].name
+        while not name or normalized(name) in self._indices:
+            name = f"target {name}".strip()
+        return replace(self, columns=[*self.columns, replace(columns[0], name=name)])
 
     def where(self, column: Column, value: int) -> str:
         """For a message: a value, and where it first occurs."""
@@ -102,7 +124,7 @@ def read_raw_table(
         return _from_frame(source, "the data frame", every_row)
     path, names = Path(source), set(map(normalized, expected))
     if not path.is_file():
-        raise UsageError(f"There is no such file: {source!r}.")
+        raise NotFoundError(f"There is no such file: {source!r}.")
     if suffix_of(path.name) in _PARQUET:
         return _from_parquet(path, every_row)
     if suffix_of(path.name) not in TABLE_SUFFIXES:

@@ -220,16 +220,18 @@ def algorithms(name: str | None) -> None:
 
 @command.command()
 @click.argument("file")
-def validate(file: str) -> None:
+@click.option("--strict", is_flag=True, help="Also fail if this machine lacks what it names.")
+def validate(file: str, strict: bool) -> None:
     """List all of a manifest's problems. This makes its task and its agents, but trains nothing."""
     from agilerl.training.validation import problems_of
 
     problems = _printing_to_stderr(lambda: problems_of(file))
-    for line, message in problems:
-        click.echo(f"{file}:{line}: {message}")
-    if problems:
-        raise UsageError(f"{file} has {len(problems)} problem{'s' * (len(problems) > 1)}.")
-    click.echo(f"{file} is valid.")
+    for line, message, is_absent in problems:
+        click.echo(f"{file}:{line}: {'not on this machine: ' * is_absent}{message}")
+    if count := sum(strict or not problem.is_absent for problem in problems):
+        raise UsageError(f"{file} has {count} problem{'s' * (count > 1)}.")
+    rest = " Its task and its agents could not be made here, so they are not checked."
+    click.echo(f"{file} is valid.{rest * bool(problems)}")
 
 
 @command.command()

@@ -93,11 +93,16 @@ class Evolution:
         if self._start:
             self.begin(replace(self._start[0], steps=steps), self._start[1])
 
-    def initialize(self, members: Sequence[Algorithm]) -> None:
+    def initialize(self, members: Sequence[Algorithm], spread: bool = True) -> None:
+        """Unless they are `spread` over the ranges, the first members take one mutation each."""
+        rng = self._rng(0)
         if isinstance(self._strategy, Initializer):
-            self._strategy.initialize(members, self._rng(0))
+            self._strategy.initialize(members, rng)
+        elif len(members) > 1 and spread:
+            self._mutator.spread(members, rng)
         elif len(members) > 1:
-            self._mutator.spread(members, self._rng(0))
+            for member in members:
+                self._mutator.mutate(member, rng, always=True)
 
     def next_generation(
         self, history: History, members: Sequence[AgentT], generation: int, max_size: int
@@ -169,15 +174,23 @@ def _normalized(shares: Sequence[Share]) -> list[Share] | None:
 
 @dataclass
 class MutateCopies:
-    """A `Selection` as a strategy: a parent goes on unchanged, and further copies are mutated."""
+    """A `Selection` as a strategy: a parent goes on unchanged, and further copies are mutated.
+
+    With `mutate_all`, parents are too. It selects once in every `period` generations.
+    """
 
     selection: Selection
+    mutate_all: bool = False
+    period: int = 1
 
     def propose(
         self, history: History, members: Sequence[Algorithm], rng: np.random.Generator
     ) -> list[Proposal]:
+        if len(members[0].fitness) % self.period:
+            return list(map(Proposal, range(len(members))))
         parents = [int(parent) for parent in self.selection.parents(members, rng)]
+        everyone = self.mutate_all and len(parents) > 1
         return [
-            Proposal(parent, mutation=DRAW_MUTATION if parent in parents[:i] else None)
+            Proposal(parent, mutation=DRAW_MUTATION if everyone or parent in parents[:i] else None)
             for i, parent in enumerate(parents)
         ]

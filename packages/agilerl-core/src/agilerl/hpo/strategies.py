@@ -98,21 +98,50 @@ class MultiFrequency:
     """Multiple-frequencies PBT (Doulazmi et al., 2025): subpopulations with paces of their own.
 
     With k `periods`, position i belongs to subpopulation i mod k, which evolves in every so many
-    generations. Its worst quarter then gives way to mutated copies of its best quarter, and its
-    third quarter to any fitter members of the others. A migrant from a faster subpopulation brings
-    only its networks, so that short-sighted hyperparameters do not spread to the slow ones.
+    generations. By rank, its members are then `winners`, `survivors`, `migrants` and `losers`, by
+    default a quarter each. Losers give way to mutated copies of winners, and the migrants' places
+    go to any fitter members of the others. One from a faster subpopulation brings only its
+    networks, so that short-sighted hyperparameters do not spread to the slow ones.
     """
 
     places: int
     periods: Sequence[int] = (1, 5)
+    winners: int | None = None
+    survivors: int | None = None
+    migrants: int | None = None
+    losers: int | None = None
 
     def __post_init__(self) -> None:
         self.periods = [integer("A period", period) for period in self.periods]
-        if not 0 < 2 * len(self.periods) <= self.places:
+        if not 0 < 2 * (count := len(self.periods)) <= self.places:
             raise UsageError(
-                f"Each subpopulation needs 2 members, but there are {len(self.periods)} periods "
+                f"Each subpopulation needs 2 members, but there are {count} periods "
                 f"for a population of {self.places}."
             )
+        for size in {self.places // count, -(-self.places // count)}:
+            if (
+                min(brackets := self._brackets(size)) < 0
+                or sum(brackets) != size
+                or not brackets[3]
+            ):
+                raise UsageError(
+                    f"A subpopulation has {size} members, so its winners, survivors, migrants and "
+                    f"losers cannot be {', '.join(str(max(n, 0)) for n in brackets)}."
+                )
+
+    def _brackets(self, size: int) -> tuple[int, int, int, int]:
+        """The members that are not counted otherwise survive, or if that number is given, lose."""
+        quarter = max(1, size // 4)
+        winners = self.winners or quarter
+        migrants = size // 4 if self.migrants is None else self.migrants
+        rest = size - winners - migrants
+        losers = self.losers or (quarter if self.survivors is None else rest - self.survivors)
+        return (
+            winners,
+            rest - losers if self.survivors is None else self.survivors,
+            migrants,
+            losers,
+        )
 
     def propose(
         self, history: History, members: Sequence[Algorithm], rng: np.random.Generator
@@ -124,15 +153,16 @@ class MultiFrequency:
             own = [i for i in ranked if i % count == group]
             chosen = list(map(Proposal, own))
             if len(members[0].fitness) % period == 0:
-                quarter, outside = max(1, len(own) // 4), [i for i in ranked if i not in own]
-                for rank in range(max(len(own) - 2 * quarter, 2), len(own) - quarter):
+                winners, survivors, _, losers = self._brackets(len(own))
+                outside = [i for i in ranked if i not in own]
+                for rank in range(winners + survivors, len(own) - losers):
                     if outside and scores[outside[0]] > scores[own[rank]]:
                         migrant, elite = outside.pop(0), members[own[0]]
                         is_faster = self.periods[migrant % count] < period
                         kept = {n: getattr(elite, n) for n in elite.search_space() if is_faster}
                         chosen[rank] = Proposal(migrant, hyperparameters=kept)
-                for rank in range(len(own) - quarter, len(own)):
-                    chosen[rank] = Proposal(own[rng.integers(quarter)], mutation=DRAW_MUTATION)
+                for rank in range(len(own) - losers, len(own)):
+                    chosen[rank] = Proposal(own[rng.integers(winners)], mutation=DRAW_MUTATION)
             proposals[group::count] = chosen
         return proposals
 

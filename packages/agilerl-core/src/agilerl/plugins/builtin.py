@@ -73,6 +73,11 @@ def agilerl_task_loaders() -> list[Entry]:
 
 
 @hookimpl
+def agilerl_manifest_formats() -> list[Entry]:
+    return [Entry("AgileRL", "agilerl.compat.manifests")]
+
+
+@hookimpl
 def agilerl_reporters() -> list[Entry]:
     board = "agilerl.report.tensorboard:TensorBoardReporter"
     return [

@@ -117,6 +117,13 @@ class Hooks:
         raise NotImplementedError
 
     @hookspec
+    def agilerl_manifest_formats(self) -> Iterable[Entry]:
+        """Modules that read another library's manifests. `claims(content)` says whether a file's
+        content is one, and `translate(content)` returns the same run as a manifest of ours.
+        """
+        raise NotImplementedError
+
+    @hookspec
     def agilerl_import_paths(self) -> Iterable[Entry]:
         """Modules, or single attributes, that also answer to a name under `agilerl.`."""
         raise NotImplementedError

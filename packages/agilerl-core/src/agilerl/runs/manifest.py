@@ -178,6 +178,7 @@ class Mutation(_Section):
     mutation_sd: Number = 0.1
     activation_selection: list[str] = ["ReLU", "ELU", "GELU"]
     rand_seed: Natural | None = None
+    spread: bool | None = None
 
 
 class Replay(_Section):
@@ -188,6 +189,16 @@ class TournamentSettings(_Section):
     tournament_size: Count = 3
     elitism: bool = True
     turnover: Share = 0.25
+    mutate_all: bool | None = None
+    period: Count | None = None
+
+
+class MultiFrequencySettings(_Section):
+    periods: list[Count] = [1, 5]
+    winners: Count | None = None
+    survivors: Natural | None = None
+    migrants: Natural | None = None
+    losers: Count | None = None
 
 
 class ArchitectureChange(_Section):
@@ -211,6 +222,7 @@ class Manifest(_Section):
     mutation: Mutation = Field(default_factory=Mutation)
     replay_buffer: Replay = Field(default_factory=Replay)
     tournament_selection: TournamentSettings = Field(default_factory=TournamentSettings)
+    multi_frequency: MultiFrequencySettings | None = None
     schedule: list[ScheduleEntry] | None = None
     reporters: dict[str, dict[str, object] | None] = {}
     objects: Annotated[dict[str, str], BeforeValidator(plain_keys)] = {}

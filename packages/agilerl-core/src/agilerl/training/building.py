@@ -11,10 +11,10 @@ from agilerl.algorithms.agent import RLAlgorithm
 from agilerl.algorithms.base import resolve_device
 from agilerl.envs.randomness import own_randomness
 from agilerl.errors import UsageError, refuse_unknown
-from agilerl.hpo.evolution import Evolution
+from agilerl.hpo.evolution import Evolution, MutateCopies
 from agilerl.hpo.leader import Leader
 from agilerl.hpo.mutations import NO_MUTATION, Mutator
-from agilerl.hpo.strategies import Schedule, Tournament
+from agilerl.hpo.strategies import MultiFrequency, Schedule, Tournament
 from agilerl.plugins.registry import registry
 from agilerl.protocols import (
     Budget,
@@ -61,7 +61,7 @@ def build(config: Config, progress: bool = False) -> tuple[Loop, Config]:
         if evolution.starts_alone:
             config = config.resolved(setup, population.resolved())
             config = _start_alone(evolution, population, mutator, config)
-        evolution.initialize(population.members)
+        evolution.initialize(population.members, mutation.spread is not False)
         if not evolution.starts_alone:  # its choice of threads follows the members' first changes
             config = config.resolved(setup, population.resolved())
         training = config.manifest.training
@@ -208,7 +208,9 @@ def _make_strategy(config: Config) -> Strategy | Selection:
         return Schedule(manifest.data()["schedule"])
     if manifest.mutation.try_first and not config.starts_alone:
         raise UsageError("mutation.try_first applies only when selection is leader.")
-    for name in ("hyperparameter_share", "redraw") if isinstance(strategy, Leader) else ():
+    for name in (
+        ("hyperparameter_share", "redraw", "spread") if isinstance(strategy, Leader) else ()
+    ):
         if getattr(manifest.mutation, name) != getattr(Mutation(), name):
             raise UsageError(f"mutation.{name} does not apply when selection is leader.")
     return strategy
@@ -216,13 +218,19 @@ def _make_strategy(config: Config) -> Strategy | Selection:
 
 def _selected_strategy(config: Config) -> Strategy | Selection:
     training, settings = config.manifest.training, config.manifest.tournament_selection
-    if (strategy := config.objects.get("selection")) is None:
-        kind = registry().load("selection", str(training.selection))
-        if kind is Tournament:
-            return Tournament(settings.tournament_size, settings.elitism, settings.turnover)
+    strategy, frequencies = config.objects.get("selection"), config.manifest.multi_frequency
+    kind = registry().load("selection", str(training.selection)) if strategy is None else None
+    if frequencies and kind is not MultiFrequency:
+        raise UsageError("The section multi_frequency applies only when that is the selection.")
+    if kind is Tournament:
+        rule = Tournament(settings.tournament_size, settings.elitism, settings.turnover)
+        return MutateCopies(rule, bool(settings.mutate_all), settings.period or 1)
+    if kind:
+        options = frequencies.model_dump() if frequencies else {}
         places = inspect.signature(kind).parameters.get("places")
-        needs_places = places is not None and places.default is places.empty
-        strategy = kind(places=training.pop_size) if needs_places else kind()
+        if places is not None and places.default is places.empty:
+            options["places"] = training.pop_size
+        strategy = kind(**options)
     if not isinstance(strategy, Strategy | Selection):
         raise UsageError(
             f"selection must be a name, or have a `parents` method or a `propose` method: "

@@ -46,6 +46,7 @@ from agilerl.training.defaults import (
     with_search_defaults,
     with_strategy,
 )
+from agilerl.training.formats import format_of
 from agilerl.training.starting import inherited_values, read_start
 from agilerl.training.tasks import load_task
 
@@ -56,6 +57,7 @@ _KEYWORDS = "The settings"
 """The source that errors name, unless a file is to blame."""
 _COMPILES = 30
 """The seconds from which a budget has room for a cold compile."""
+_SHAPING = ("environment.dataset", "training.steps", "training.pop_size", "training.selection")
 _FITNESS = Option("fitness", "training.fitness", "")
 
 
@@ -412,6 +414,7 @@ def _new_manifest(
     if keywords.fitness is not None:
         changes |= {"training.fitness": _as_text(keywords.fitness), "objects.fitness": None}
     changes |= {f"objects.{keyword}": _object_name(value) for keyword, value in objects.items()}
+    settings: dict[str, object] = {}
     for prefix, entries in (
         ("network.", keywords.network or {}),
         ("algorithm.", keywords.hyperparameters or {}),
@@ -419,7 +422,16 @@ def _new_manifest(
     ):
         if not isinstance(entries, Mapping):
             raise UsageError(f"Expected a mapping of settings, not {entries!r}.")
-        changes |= {f"{prefix}{key}": value for key, value in entries.items()}
+        settings |= {f"{prefix}{key}": value for key, value in entries.items()}
+    if source != _KEYWORDS and (foreign := format_of(given)):
+        # Settings are in the file's terms. These keywords decide how its other keys are read.
+        early = {path: changes.pop(path) for path in _SHAPING if path in changes}
+        try:
+            given = foreign.translate(override(given, early | settings))
+        except UsageError as error:
+            raise type(error)(f"{source}: {error}") from None
+        settings = {}
+    changes |= settings
     manifest = Manifest.check(override(given, changes, lambda key: _aliases(given, key)), source)
     is_record, environment = "format" in manifest.model_fields_set, manifest.environment
     if not is_record and "wrappers" not in environment.model_fields_set and "task" not in objects:

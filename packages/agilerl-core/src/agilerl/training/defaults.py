@@ -124,6 +124,8 @@ def with_strategy(manifest: Manifest, objects: Mapping[str, object]) -> Manifest
         )
         if "tournament_selection" in manifest.model_fields_set:
             manifest = manifest.updated(training={"selection": "tournament"})
+        elif manifest.multi_frequency:
+            manifest = manifest.updated(training={"selection": "multi_frequency"})
         elif not any(of_a_population):
             manifest = manifest.updated(training={"selection": "leader"})
     if "pop_size" not in given and starts_alone(manifest, objects):

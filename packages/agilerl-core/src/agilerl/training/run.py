@@ -115,16 +115,27 @@ def start_run(
     with contextlib.closing(loop.population):
         if not has_had_a_trial:
             _try_fitness(loop, config)
-        reporters = [*_named_reporters(config), *callbacks]
-        folder = folder or claim_folder(config)
-        with folder.locked():
-            folder.refuse_if_taken()  # another run may have begun meanwhile
-            if config.start:
-                folder.save_start(config.start)
-                own = {"start_from": str(folder.start.absolute())}
-                config = replace(config, manifest=config.manifest.updated(training=own))
-            folder.write_manifest(config.manifest)
-            return _finish(loop, config, folder, progress, reporters)
+        return launch(loop, config, folder, progress, callbacks)
+
+
+def launch(
+    loop: Loop,
+    config: Config,
+    folder: RunFolder | None,
+    progress: bool,
+    callbacks: Sequence[Reporter],
+) -> Run:
+    """Run what `build` gave, in a folder that holds no run yet."""
+    reporters = [*_named_reporters(config), *callbacks]
+    folder = folder or claim_folder(config)
+    with folder.locked():
+        folder.refuse_if_taken()  # another run may have begun meanwhile
+        if config.start:
+            folder.save_start(config.start)
+            own = {"start_from": str(folder.start.absolute())}
+            config = replace(config, manifest=config.manifest.updated(training=own))
+        folder.write_manifest(config.manifest)
+        return _finish(loop, config, folder, progress, reporters)
 
 
 def claim_folder(config: Config) -> RunFolder:

@@ -12,12 +12,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from agilerl.errors import RunError, UsageError
+from agilerl.errors import NotFoundError, RunError, UsageError
 from agilerl.runs import yaml
 from agilerl.runs.manifest import plain_key
 from agilerl.storage import PathLike
 from agilerl.training.building import build
 from agilerl.training.config import Config, Keywords
+from agilerl.training.formats import ManifestFormat, format_of
 
 MAX_ENTRIES = 1000
 _OF_ENTRIES = {"probabilities", "rl_hp_selection", "encoder_config", "head_config"}
@@ -35,13 +36,21 @@ class Entry(NamedTuple):
         return tuple(map(plain_key, self.keys))
 
 
+class Fault(NamedTuple):
+    message: str
+    is_absent: bool = False
+
+
 class Problem(NamedTuple):
     line: int
     message: str
+    is_absent: bool
+    """It is something that this machine lacks, such as a file, so the manifest may be right."""
 
 
-Check = Callable[[Sequence[Entry]], str | None]
+Check = Callable[[Sequence[Entry]], Fault | None]
 """Gives the first fault of a manifest that has these entries."""
+Faults = dict[tuple[str, ...], Fault]
 
 
 def problems_of(file: PathLike) -> list[Problem]:
@@ -51,11 +60,12 @@ def problems_of(file: PathLike) -> list[Problem]:
         raise UsageError(f"{file} must hold the sections `algorithm` and `environment`.")
     if len(entries := list(_entries(content, ()))) > MAX_ENTRIES:
         raise UsageError(f"{file} has more than {MAX_ENTRIES:,} entries.")
-    good, faults, can_build = _sort_settings(entries, functools.partial(_fault, path, False))
+    check = functools.partial(_fault, path, format_of(content))
+    good, faults, can_build = _sort_settings(entries, functools.partial(check, False))
     if can_build:
-        faults |= _building_faults(good, functools.partial(_fault, path, True))
+        faults |= _building_faults(good, functools.partial(check, True))
     lines = yaml.key_lines(path)
-    return sorted({Problem(_line(keys, lines), message) for keys, message in faults.items()})
+    return sorted({Problem(_line(keys, lines), *fault) for keys, fault in faults.items()})
 
 
 def _entries(mapping: Mapping[object, object], above: tuple[str, ...]) -> Iterator[Entry]:
@@ -68,9 +78,7 @@ def _entries(mapping: Mapping[object, object], above: tuple[str, ...]) -> Iterat
             yield Entry(keys, value)
 
 
-def _sort_settings(
-    entries: Sequence[Entry], check: Check
-) -> tuple[list[Entry], dict[tuple[str, ...], str], bool]:
+def _sort_settings(entries: Sequence[Entry], check: Check) -> tuple[list[Entry], Faults, bool]:
     """The entries that pass, the others' faults, and whether those name an algorithm and a task."""
     if check(entries) is None:
         return list(entries), {}, True
@@ -78,6 +86,8 @@ def _sort_settings(
     for place, section in enumerate(_STAND_INS):
         wanted = [(section, "name"), *[("environment", "dataset")] * place]
         own = [entry for entry in entries if entry.path in wanted and entry.value is not None]
+        if place and not own:  # another format may name the task otherwise
+            own = [e for e in entries if e.path[0] == section and not check([e, base[0]])]
         if fault := check([*own[:1], base[1 - place]]):
             faults[own[0].keys if own else (section,)] = fault
             # What belongs to an unknown algorithm cannot be judged.
@@ -92,23 +102,26 @@ def _is_algorithms(entry: Entry) -> bool:
     return entry.path[0] == "algorithm" or entry.path[1:2] == ("rl_hp_selection",)
 
 
-def _building_faults(entries: Sequence[Entry], check: Check) -> dict[tuple[str, ...], str]:
+def _building_faults(entries: Sequence[Entry], check: Check) -> Faults:
     """Those that show only when the task and the agents are made."""
     if (fault := check(entries)) is None:
         return {}
     network = [entry for entry in entries if entry.path[0] == "network"]
     rest = [entry for entry in entries if entry not in network]
-    if network and check(rest) is None:
+    if network and not fault.is_absent and check(rest) is None:
         return _grow(rest, network, check)[1]
-    words = set(re.findall(r"\w+", fault.partition(" Available:")[0]))
-    named = (entry.keys for entry in entries if entry.path[-1] in words - {"name"})
-    task = (entry.keys for entry in entries if entry.path == ("environment", "name"))
-    return {next(named, None) or next(task, ()): fault}
+    message = fault.message.partition(" Available:")[0]
+    words = set(re.findall(r"\w+", message)) - {"name"}
+    quoted = (e for e in entries if isinstance(e.value, str) and fault.is_absent)
+    suspects = [
+        *(e for e in quoted if e.path[0] != "algorithm" and str(e.value) in message),
+        *(e for e in entries if e.path[-1] in words),
+        *(e for e in entries if e.path == ("environment", "name")),
+    ]
+    return {suspects[0].keys if suspects else (): fault}
 
 
-def _grow(
-    good: list[Entry], others: Sequence[Entry], check: Check
-) -> tuple[list[Entry], dict[tuple[str, ...], str]]:
+def _grow(good: list[Entry], others: Sequence[Entry], check: Check) -> tuple[list[Entry], Faults]:
     """An entry may need a later one, so those that fail are tried again while any other passes."""
     faults = {}
     for entry in others:
@@ -121,7 +134,9 @@ def _grow(
     return good, faults
 
 
-def _fault(path: Path, builds: bool, entries: Sequence[Entry]) -> str | None:
+def _fault(
+    path: Path, format: ManifestFormat | None, builds: bool, entries: Sequence[Entry]
+) -> Fault | None:
     content: dict[str, object] = {}
     for keys, value in entries:
         level = content
@@ -134,11 +149,13 @@ def _fault(path: Path, builds: bool, entries: Sequence[Entry]) -> str | None:
             level[keys[-1]] = value
     try:
         with _quiet():
+            content = format.translate(content) if format else content
             config = Config.parse(path, Keywords(workers=0 if builds else None), content)
             if builds:
                 build(config)[0].population.close()
     except (UsageError, RunError) as error:
-        return str(error).removeprefix(f"{path}: ")
+        is_absent = builds and isinstance(error, NotFoundError)
+        return Fault(str(error).removeprefix(f"{path}: "), is_absent)
     return None
 
 

@@ -17,6 +17,7 @@ from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 from agilerl.plugin_api import (
     TABLE_SUFFIXES,
+    NotFoundError,
     UsageError,
     read_table,
     read_text,
@@ -176,8 +177,8 @@ def _named(source: str | os.PathLike[str], subset: str | None, wanted: Columns) 
     is_file = suffix_of(given) in _FILES
     if is_file or not isinstance(source, str) or not _HUB_ID.fullmatch(source):
         hint = "" if is_file else " A dataset on the hub is a string such as 'openai/gsm8k'."
-        raise UsageError(f"There is no such file or folder: {str(path.absolute())!r}.{hint}")
-    with reading(f"{source}, which is no file or folder here, from the Hugging Face hub"):
+        raise NotFoundError(f"There is no such file or folder: {str(path.absolute())!r}.{hint}")
+    with reading(f"{source}, which is no file or folder here, from the Hugging Face hub", True):
         return _repository(source, source, subset, wanted)
 
 
@@ -374,13 +375,14 @@ def refuse_subset(subset: str | None, name: str) -> None:
 
 
 @contextmanager
-def reading(what: str) -> Iterator[None]:
+def reading(what: str, is_remote: bool = False) -> Iterator[None]:
     try:
         yield
     except (UsageError, MemoryError):
         raise
     except Exception as error:  # datasets, Arrow and the hub's client share no base class
-        raise UsageError(f"Cannot read {what}: {error.__cause__ or error}") from error
+        kind = NotFoundError if is_remote else UsageError
+        raise kind(f"Cannot read {what}: {error.__cause__ or error}") from error
 
 
 def _listed(names: Sequence[object]) -> str:

@@ -13,7 +13,7 @@ from typing import Self
 import numpy as np
 import torch
 
-from agilerl.plugin_api import UsageError
+from agilerl.plugin_api import NotFoundError, UsageError
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 120
@@ -49,7 +49,7 @@ def import_code(name: str, what: str, files: dict[Path, str] | None = None) -> o
     source, _, attribute = name.rpartition(":")
     file = Path(source) if source.lower().endswith(".py") else None
     if file and not file.is_file():
-        raise UsageError(f"There is no {what} file {file}.")
+        raise NotFoundError(f"There is no {what} file {file}.")
     # So that it can import its neighbours, as a script does.
     if (folder := str(file.parent if file else Path.cwd())) not in sys.path:
         sys.path.append(folder)

@@ -96,9 +96,9 @@ class LanguagePopulation:
         ranking_rows = min(wanted, len(selecting))
         score_rows = min(training["score_episodes"], len(scoring))
         confirming = selecting[ranking_rows:] if len(selecting) >= 2 * ranking_rows else selecting
-        population = cls(
-            members, data, {"select": selecting, "confirm": confirming, "score": scoring}
-        )
+        held_out: dict[Purpose, Sequence[Row]]
+        held_out = {"select": selecting, "confirm": confirming, "score": scoring}
+        population = cls(members, data, held_out, task.config.get("max_reward"))
         population.pools_experience = setup.pooled
         members[0].processor.warn_if_changed()
         _log.info(

@@ -31,9 +31,9 @@ from agilerl_llm.model.loading import locate
 from agilerl_llm.training.splits import TableSource
 
 _log = logging.getLogger("agilerl")
-_OF_AN_ENVIRONMENT = ("chat", "template", "max_turns", "overlap", "epochs")
-_MAY_BE_THEIRS = ("epochs", "overlap", "tools", "streaming", "reward_weights")
-_OF_PROMPTS = ("reward", "reward_weights", "environment_factory", "overlap")
+_OF_AN_ENVIRONMENT = ("chat", "template", "max_turns", "overlap", "epochs", "max_reward")
+_MAY_BE_THEIRS = ("max_reward", "epochs", "overlap", "tools", "streaming", "reward_weights")
+_OF_PROMPTS = ("reward", "max_reward", "reward_weights", "environment_factory", "overlap")
 
 
 @dataclass
@@ -294,6 +294,7 @@ _READERS: dict[str, Callable[[object], object]] = {
         for name in ("overlap", "streaming", "assistant_only_loss")
     },
     "test": locate,
+    "max_reward": lambda value: number("max_reward", value),
     "held_out": lambda value: number("held_out", value),
     "columns": _columns,
     "subset": str,

@@ -39,7 +39,7 @@ from agilerl.data.datasets.logged import LoggedSteps
 from agilerl.data.replay import refuse_beyond_memory
 from agilerl.data.tables import TABLE_SUFFIXES, suffix_of
 from agilerl.envs.spaces import Array, flatten, raw_dtype
-from agilerl.errors import UsageError
+from agilerl.errors import NotFoundError, UsageError
 
 if TYPE_CHECKING:
     from minari import EpisodeData, MinariDataset
@@ -115,7 +115,9 @@ def _open(source: str | os.PathLike[str], files: contextlib.ExitStack) -> object
         return LoggedSteps(path)
     if isinstance(source, str) and not (suffix or path.is_absolute() or path.exists()):
         return _load_minari(_locate_minari(source))
-    raise UsageError(f"Expected {_KINDS}." if path.exists() else "There is no such file or folder.")
+    if not path.exists():
+        raise NotFoundError("There is no such file or folder.")
+    raise UsageError(f"Expected {_KINDS}.")
 
 
 # A table of steps, in which episodes follow each other and flags mark their ends
@@ -231,7 +233,7 @@ def _locate_minari(name: str) -> Path:
         root = get_dataset_path()
     if folder := _minari_folder(root / name):
         return folder
-    raise UsageError(
+    raise NotFoundError(
         f"There is no such file, and no Minari dataset of that id in {root}. Nothing is "
         f"downloaded unasked; to fetch it, run: minari download {name}"
     )
