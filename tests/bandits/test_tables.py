@@ -340,3 +340,19 @@ def test_an_agent_reads_as_it_learned_to():
     Path("t.tsv").write_text("load\tzip\tnew\tflag\toffer\n" + 6 * rows)
     with pytest.raises(ValueError, match="has changed since the run"):
         evaluate_run(run.out, None, None, 0)
+
+
+def test_the_labels_may_be_a_file_of_their_own():
+    frame = pd.DataFrame({"0": np.linspace(-1, 1, 40), "label": ["low"] * 20 + ["high"] * 20})
+    frame.to_csv("whole.csv", index=False)
+    frame[["0"]].to_csv("x.csv", index=False)
+    frame["label"].rename("0").to_csv("y.csv")  # with row numbers, and a name that is taken
+    options = {"steps": 60, "population": 1, "seed": 0, "engine": "plain", "progress": False}
+    whole = agilerl.train("NeuralUCB", "whole.csv", label="label", **options)
+    apart = agilerl.train("NeuralUCB", "x.csv", targets="y.csv", **options)
+    assert apart.best.arms == whole.best.arms
+    assert apart.best.fitness == whole.best.fitness
+    assert evaluate_run(apart.out, None, None, 0).mean == whole.score
+    frame["label"][:-1].to_csv("y.csv")
+    with pytest.raises(UsageError, match=r"40 rows, but y\.csv has 39"):
+        agilerl.train("NeuralUCB", "x.csv", targets="y.csv", **options)

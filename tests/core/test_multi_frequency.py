@@ -15,12 +15,12 @@ from support import BOX, FOUR, SMALL_RUN, assert_same_runs, dqn, random_batch, t
 RNG = np.random.default_rng
 
 
-def proposed(fast, slow, generation):
+def proposed(fast, slow, generation, **brackets):
     """(parent, whether it is mutated, any step size that it is given), for each subpopulation."""
     members = DQN.population(8, BOX, FOUR, seed=0)
     for i, (member, score) in enumerate(zip(members, np.ravel([fast, slow], "F"), strict=True)):
         member.fitness, member.lr = [score] * generation, i + 1
-    proposals = MultiFrequency(8).propose([], members, RNG(0))
+    proposals = MultiFrequency(8, **brackets).propose([], members, RNG(0))
     rows = [(p.parent, bool(p.mutation), p.hyperparameters.get("lr")) for p in proposals]
     return rows[::2], rows[1::2]
 
@@ -33,6 +33,11 @@ def test_only_the_fast_subpopulation_evolves_at_first():
     fast, slow = proposed([1, 4, 3, 2], [5, 6, 7, 8], generation=1)
     assert fast == [*kept(2, 4, 7), (2, True, None)]  # 7 migrates whole
     assert slow == kept(7, 5, 3, 1)
+
+
+def test_with_no_survivors_the_rest_lose():
+    fast, _ = proposed([1, 4, 3, 2], [5, 6, 7, 8], generation=1, survivors=0)
+    assert fast == [*kept(2, 7), (2, True, None), (2, True, None)]
 
 
 def test_a_migrant_from_the_fast_one_takes_the_slow_elites_values():

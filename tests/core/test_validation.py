@@ -48,7 +48,7 @@ def problems(text, name="run.yaml"):
 
 
 def test_every_problem_is_listed_with_its_line():
-    found = dict(problems(FAULTY))
+    found = {problem.line: problem.message for problem in problems(FAULTY)}
     words = {3: "'lr'", 4: "gamma", 8: "num_envs", 13: "not both", 18: "min and max"}
     words |= {23: "Relax", 24: "widht", 25: "replay_buffer"}
     assert found.keys() == words.keys()

@@ -189,7 +189,7 @@ class TableTask(_HeldOutTask):
         if "label" in self._options:
             raise UsageError("Give label or targets, not both.")
         path = self._options["targets"] = str(Path(str(options["targets"])).expanduser().absolute())
-        joined = raw.beside(read_raw_table(path, []))
+        joined = raw.beside(read_raw_table(path, [""]))  # the header of pandas' row numbers
         return joined, options | {"label": joined.columns[-1].name}
 
     def score(self, agent: NeuralBandit, purpose: Purpose, episodes: int) -> list[float]:

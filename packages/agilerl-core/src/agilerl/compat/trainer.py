@@ -9,8 +9,8 @@ from typing import Self
 import torch
 from torch import nn
 
-from agilerl.compat.generations import MemberFiles
 from agilerl.compat.manifests import API_VERSION
+from agilerl.compat.member_files import MemberFiles
 from agilerl.compat.specs import Spec, as_data
 from agilerl.errors import UsageError, refuse_unknown
 from agilerl.plugins.registry import registry

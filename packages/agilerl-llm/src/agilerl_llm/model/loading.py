@@ -23,7 +23,7 @@ from torch import nn
 from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import find_adapter_config_file
 
-from agilerl.plugin_api import UsageError, import_extra, integer, read_agent
+from agilerl.plugin_api import NotFoundError, UsageError, import_extra, integer, read_agent
 from agilerl.protocols import State
 from agilerl_llm.model.backbone import Backbone, Sharder, shallow_copy
 from agilerl_llm.model.lora import Lora
@@ -217,7 +217,8 @@ def base_of(name: str, settings: Mapping[str, object]) -> tuple[str, dict[str, o
 
 def _unreadable(what: str, name: str, error: Exception, remedy: str = "") -> UsageError:
     cause = str(error).strip().partition("\n")[0].rstrip(".")
-    return UsageError(f"Cannot load a {what} from {name!r}: {cause}.{remedy}")
+    kind = UsageError if Path(name).exists() else NotFoundError
+    return kind(f"Cannot load a {what} from {name!r}: {cause}.{remedy}")
 
 
 def _agent_in(name: str) -> State | None:

@@ -103,9 +103,9 @@ def _network(draft: Draft, has_memory: bool) -> None:
 
 
 def _engine(draft: Draft) -> None:
-    """Their keys for speed ask for what the engine does by itself."""
-    keys = ("cudagraphs", "torch_compiler")
-    draft.drop("the engine compiles and captures by itself", *(f"algorithm.{key}" for key in keys))
+    graphs, mode = draft.take("algorithm.cudagraphs"), draft.take("algorithm.torch_compiler")
+    if truth("cudagraphs", graphs or False) or mode:
+        draft.default("training.engine", "compiled")
     draft.drop("all agents act in one pass", "algorithm.action_batch_size")
     draft.only("algorithm.bptt_sequence_type", ["chunked"], "Sequences never overlap.")
     draft.refuse("Give max_seq_len and learn_step.", "algorithm.rollout_buffer_config")

@@ -1,11 +1,14 @@
 """The sections `selection_strategy` and `mutation`."""
 
+from collections.abc import Mapping
+
 from agilerl.compat.manifests.draft import Draft
 from agilerl.errors import UsageError, integer, refuse_unknown, truth
 from agilerl.runs.manifest import plain_key
 
 _PROBABILITIES = {"no_mut": 0.4, "arch_mut": 0.2, "new_layer": 0.2}
 _PROBABILITIES |= {"params_mut": 0.2, "act_mut": 0.0, "rl_hp_mut": 0.2}
+_FACTORS: dict[str, object] = {"shrink_factor": 0.8, "grow_factor": 1.2, "scale": None}
 _BRACKETS = {
     "n_winners": "winners",
     "n_survivors": "survivors",
@@ -70,6 +73,9 @@ def _mutation(draft: Draft) -> None:
     for name, weight in weights.items():
         draft.default(f"mutation.probabilities.{name}", weight)
     draft.default("mutation.rl_hp_selection", {})
+    for name, bounds in draft.mapping("mutation.rl_hp_selection").items():
+        if isinstance(bounds, Mapping) and "min" in bounds:
+            draft.set(f"mutation.rl_hp_selection.{name}", _FACTORS | dict(bounds))
     for key, value in {"hyperparameter_share": 0, "redraw": 0, "spread": False}.items():
         if draft.get("training.selection") != "leader":
             draft.default(f"mutation.{key}", value)
