@@ -353,6 +353,9 @@ def test_the_labels_may_be_a_file_of_their_own():
     assert apart.best.arms == whole.best.arms
     assert apart.best.fitness == whole.best.fitness
     assert evaluate_run(apart.out, None, None, 0).mean == whole.score
+    Path("y.csv").write_text("Labels of May\n\n" + frame["label"].to_csv(index=False))
+    joined = read_raw_table("x.csv", []).beside(read_raw_table("y.csv", [""])).columns[-1]
+    assert (joined.name, list(joined.values[joined.codes])) == ("label", list(frame["label"]))
     frame["label"][:-1].to_csv("y.csv")
     with pytest.raises(UsageError, match=r"40 rows, but y\.csv has 39"):
         agilerl.train("NeuralUCB", "x.csv", targets="y.csv", **options)

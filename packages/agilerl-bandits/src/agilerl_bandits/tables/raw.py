@@ -26,7 +26,7 @@ TOTAL = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt\w*|ergebnis|average|
 MAX_CELLS, MAX_COLUMNS = 200_000_000, 20_000
 _PARQUET = (".parquet", ".pq")
 _NESTED = list | tuple | set | dict | bytes | np.ndarray
-_ROWS_AT_ONCE = 50_000
+_ROWS_AT_ONCE, _TITLE_ROWS = 50_000, 10
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,15 @@ class RawTable:
         columns = [column for column in targets.columns if column.name] or targets.columns
         if len(columns) != 1:
             raise UsageError(f"{targets.name} must have one column, not {len(columns)}.")
+        extra, (column,) = len(targets.row_numbers) - len(self.row_numbers), columns
+        # Above a single column, a title differs from the header only in being no row's label.
+        if (
+            0 < extra < _TITLE_ROWS
+            and not np.isin(column.codes[:extra], column.codes[extra:]).any()
+        ):
+            column = replace(column, name=str(column.values[column.codes[extra - 1]]))
+            targets = replace(targets, columns=[column]).take(np.arange(extra, len(column.codes)))
+            columns = targets.columns
         if (own := len(self.row_numbers)) != (other := len(targets.row_numbers)):
             raise UsageError(
                 f"{self.name} has {own:,} rows, but {targets.name} has {other:,}. Each needs a "

@@ -61,7 +61,7 @@ def _translate(draft: Draft) -> None:
     draft.move("training.metrics_interval", "training.evo_steps")
     draft.move("training.max_wall_seconds", "training.seconds")
     if (name := draft.get("algorithm.name")) is None:
-        return
+        raise UsageError("algorithm.name is required.")
     entry = registry().find("algorithm", str(name))
     draft.hyperparameters = spellings(registry().load("algorithm", entry.name))
     add_defaults(draft, entry.name)
