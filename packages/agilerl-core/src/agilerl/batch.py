@@ -31,6 +31,7 @@ class Batch:
         vars(self).update(fields)
 
     def replace(self, **fields: "Observation | None") -> Self:
+        """A copy with these fields changed."""
         return type(self)(**vars(self) | fields)
 
 
@@ -85,13 +86,20 @@ class PolicyBatch(Batch):
 class RolloutBatch(PolicyBatch):
     """Steps of a rollout. A recurrent agent's rows are sequences, each with its first `state`."""
 
+    reward_fields = ()
+
     action: Tensor
+    """Choices count from 0. It has the space's shape, or for PPO and for Dict and Tuple spaces
+    all the numbers side by side.
+    """
+    output: Tensor
+    """The policy's, when it acted. PPO has `log_prob` instead."""
     log_prob: Tensor
-    """Of `action`, when it was taken."""
+    """PPO's: of `action`, when it was taken."""
     advantage: Tensor
-    """Standardised over the rollout."""
+    """If `targets` gives one. PPO's is standardised over the rollout."""
     target: Tensor
-    """For the critic, in its own scale."""
+    """If `targets` gives one. PPO's is for the critic, in its own scale."""
     starts: Tensor | None = None
     """[sequences, steps]: true where an episode begins."""
     real: Tensor | None = None

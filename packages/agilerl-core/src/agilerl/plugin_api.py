@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         Recipe as Recipe,
         network_for as network_for,
     )
+    from agilerl.algorithms.rollout import RolloutAlgorithm as RolloutAlgorithm
     from agilerl.algorithms.supervised import EngineAlgorithm as EngineAlgorithm
     from agilerl.batch import (
         Batch as Batch,
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
         run_generations as run_generations,
     )
     from agilerl.data.replay import ReplayStorage as ReplayStorage
+    from agilerl.data.rollout import Rollout as Rollout
     from agilerl.data.tables import (
         TABLE_SUFFIXES as TABLE_SUFFIXES,
         read_csv as read_csv,
@@ -73,6 +75,7 @@ if TYPE_CHECKING:
     from agilerl.envs.workers import Workers as Workers
     from agilerl.envs.vec import Step as Step, VecEnv as VecEnv
     from agilerl.envs.vectorize import as_vec_env as as_vec_env
+    from agilerl.envs.wrappers import EnvProperties as EnvProperties
     from agilerl.errors import (
         NotFoundError as NotFoundError,
         RunError as RunError,
@@ -123,11 +126,13 @@ _MODULES = {
     "algorithms.hyperparameter": "AsTensors ByRow Hyperparameter",
     "algorithms.off_policy": "OffPolicyAlgorithm",
     "algorithms.recipes": "Problem Recipe network_for",
+    "algorithms.rollout": "RolloutAlgorithm",
     "algorithms.supervised": "EngineAlgorithm",
     "batch": "Batch Observation PolicyBatch ReplayBatch RolloutBatch SequenceBatch",
     "compat.final_obs": "AfterReset",
     "compat.generations": "ClassicCall run_generations",
     "data.replay": "ReplayStorage",
+    "data.rollout": "Rollout",
     "data.tables": "TABLE_SUFFIXES read_csv read_table read_text suffix_of",
     "distributed": "Ranks Shard",
     "engine.inference": "ActionFunction Forward infer",
@@ -140,6 +145,7 @@ _MODULES = {
     "envs.workers": "Workers",
     "envs.vec": "Step VecEnv",
     "envs.vectorize": "as_vec_env",
+    "envs.wrappers": "EnvProperties",
     "errors": "NotFoundError RunError UsageError integer number refuse_unbuilt refuse_unknown "
     "truth",
     "hpo.ranges": "Choice RLParameter Wide range_state",

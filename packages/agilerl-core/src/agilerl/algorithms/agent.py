@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from agilerl.algorithms.base import EvolvableAlgorithm, resolve_device
 from agilerl.algorithms.hyperparameter import Hyperparameter, declared, saved_values
+from agilerl.algorithms.net_config import block_name, load_block, with_defaults
 from agilerl.algorithms.recipes import Problem, Recipe
 from agilerl.algorithms.transfer import usable_networks
 from agilerl.batch import Batch, Observation
@@ -170,11 +171,17 @@ class RLAlgorithm(EvolvableAlgorithm):
         if not is_reopening() and not index:
             self._warn_of_costs(encoding)
 
+        if actor_network is None:
+            net_config = with_defaults(net_config, self.default_network())
+        if block := block_name(net_config):
+            net_config = {**(net_config or {}), "encoder_cls": load_block(block)}
         self._builder = Builder(encoding, net_config, actor_network, critic_network, self.rng)
         with weight_limit(), own_randomness(self._seed_key):
             networks = {name: net.to(self.device) for name, net in self.build_networks().items()}
         self._builder.refuse_unused(self.algo)
-        self._net_config = self._builder.config_as_data()
+        self._net_config = self._builder.config_as_data() | (
+            {"encoder_cls": block} if block else {}
+        )
         del self._builder
 
         self._make_learner(networks, encoding, own_networks=not encoding.arrange)
@@ -223,6 +230,10 @@ class RLAlgorithm(EvolvableAlgorithm):
     @abstractmethod
     def choose(self, output: Array, mask: Array) -> Array:
         """Greedy actions from a batch of the policy's outputs. `mask` is true where legal."""
+
+    def default_network(self) -> Mapping[str, object]:
+        """Settings that lie beneath the user's `net_config`, key by key. It may read the spaces."""
+        return {}
 
     def make_actor(
         self,
@@ -564,6 +575,8 @@ class RLAlgorithm(EvolvableAlgorithm):
         observed, actions = (restore_space(state[k]) for k in ("observation_space", "action_space"))
         specs = declared(cls)
         fixed = {k: v for k, v in saved_values(cls, state).items() if specs[k].fixed}
+        if block := block_name(state["net_config"]):
+            objects["encoder_cls"] = block
         options = objects_for(state["networks"], state["net_config"], objects)
         return cls(observed, actions, device=device, seed=0, **fixed, **options)
 

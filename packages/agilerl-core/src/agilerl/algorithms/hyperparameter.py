@@ -33,8 +33,10 @@ class AsTensors:
 class ByRow(SimpleNamespace):
     """Each hyperparameter as an array, with an entry for each row's member."""
 
+    steps: np.ndarray
+    """While exploring: the member's own transitions so far."""
     age: np.ndarray
-    """The member's transitions so far, divided by the number of rows."""
+    """The same, divided by the number of the run's environments."""
 
     if TYPE_CHECKING:
 

@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple, Protocol, overload
+from typing import Any, NamedTuple, Protocol, final, overload
 
 import numpy as np
 import torch
@@ -11,8 +11,11 @@ from torch import Tensor, nn
 
 from agilerl.algorithms.agent import RLAlgorithm
 from agilerl.algorithms.continuous import SHARE_ENCODERS
-from agilerl.algorithms.hyperparameter import DISCOUNT, Hyperparameter
-from agilerl.batch import Observation, PolicyBatch, RolloutBatch
+from agilerl.algorithms.hyperparameter import ByRow, Hyperparameter
+from agilerl.algorithms.rollout import RolloutAlgorithm
+from agilerl.batch import Observation, PolicyBatch
+from agilerl.data.normalizer import RunningMeanStd
+from agilerl.data.rollout import Rollout
 from agilerl.engine.inference import ActionFunction, Forward, infer
 from agilerl.engine.learner import Tensors
 from agilerl.envs.spaces import Array, Space
@@ -80,26 +83,14 @@ def decide(distribution: Distribution, networks: Networks, batch: PolicyBatch) -
     return torch.cat([action, scalars, *states], 1)
 
 
-class OnPolicyAlgorithm(RLAlgorithm):
-    """Its loss gets a `RolloutBatch`. Its error is the divergence that `target_kl` limits."""
+class OnPolicyAlgorithm(RolloutAlgorithm):
+    """An actor-critic with generalised advantages. Its policy draws the actions, from `noise`.
 
-    schedule = (4_000_000, 4_096)
-    batch_type: ClassVar[type[RolloutBatch]] = RolloutBatch
+    Its loss's error is the divergence that `target_kl` limits.
+    """
+
     unbounded_from = NO_BOUNDS
 
-    batch_size = Hyperparameter(128, "Transitions in one update.", low=1, high=1_000_000)
-    learn_step = Hyperparameter(1024, "Transitions in a member's rollout.", low=1, high=10**8)
-    update_epochs = Hyperparameter(
-        10, "Passes over each rollout.", low=1, wide=Wide("updates", 0.3, 2)
-    )
-    gamma = Hyperparameter(
-        0.99,
-        "Discount.",
-        low=0,
-        high=1,
-        search=RLParameter(0.9, 0.999, 0.5, 2, scale="horizon"),
-        wide=DISCOUNT,
-    )
     gae_lambda = Hyperparameter(
         0.95,
         "How far advantages look ahead.",
@@ -197,6 +188,23 @@ class OnPolicyAlgorithm(RLAlgorithm):
         """A value is the first plus the second times the critic's output."""
         return self.learner.normalizer.returns() if self.learner.rescales else (0, 1)
 
+    def observe_rewards(self, rewards: Array, terminated: Array) -> float:
+        return 1  # it rescales the returns instead
+
+    def targets(self, rollout: Rollout, hp: ByRow) -> dict[str, Array]:
+        advantage = rollout.advantages(hp.gamma, hp.gae_lambda)
+        return {"advantage": advantage, "target": advantage + rollout.value}
+
+    def scaled_targets(self, targets: Mapping[str, Array], acting: Array) -> Mapping[str, Array]:
+        self.learner.normalizer.add(returns=RunningMeanStd.of([targets["target"][acting][:, None]]))
+        mean, deviation = self.value_scale()
+        advantage = _standardised(targets["advantage"], acting)
+        return {**targets, "advantage": advantage, "target": (targets["target"] - mean) / deviation}
+
+    @property
+    def error_limit(self) -> float | None:
+        return self.target_kl
+
     def leaves_a_choice(self, mask: Array) -> bool:
         return self.distribution.leaves_a_choice(mask)
 
@@ -218,7 +226,6 @@ class OnPolicyAlgorithm(RLAlgorithm):
     def policy_inputs(
         self, mask: Array, state: Array, rng: np.random.Generator | None = None
     ) -> dict[str, Array]:
-        """The policy's inputs beside the observation. Without `rng`, it acts greedily."""
         distribution = self.distribution
         shape = len(mask), distribution.outputs
         noise = distribution.noise(rng, len(mask)) if rng else np.zeros(shape, np.float32)
@@ -233,6 +240,25 @@ class OnPolicyAlgorithm(RLAlgorithm):
 
     def choose(self, output: Array, mask: Array) -> Array:
         return self.distribution.to_env(self.decision(output).action)
+
+    @final
+    def explore(
+        self,
+        output: Array,
+        mask: Array,
+        hp: ByRow,
+        memory: dict[str, Array],
+        rng: np.random.Generator,
+    ) -> Array:
+        """The policy has already drawn them, and `log_prob` is theirs."""
+        return self.choose(output, mask)
+
+    def state_values(self, output: Array, mask: Array) -> Array:
+        return self.decision(output).value
+
+    def step_fields(self, output: Array, mask: Array, actions: Array) -> dict[str, Array]:
+        decision = self.decision(output)
+        return {"action": decision.action, "log_prob": decision.log_prob}
 
     def _act(self, inputs: Tensors, mask: Array, rng: np.random.Generator | None = None) -> Array:
         output = infer(self.learner, inputs | self.policy_inputs(mask, self._memory, rng))
@@ -269,3 +295,11 @@ class OnPolicyAlgorithm(RLAlgorithm):
             return self.choose(output, mask)
 
         return policy
+
+
+def _standardised(values: Array, counted: Array) -> Array:
+    """Along the first axis, by the entries that are `counted`. The others become zero."""
+    count = np.maximum(counted.sum(0), 1)
+    centred = (values - (values * counted).sum(0) / count) * counted
+    deviation = np.sqrt((centred**2).sum(0) / count)
+    return centred / np.where(deviation > 0, deviation, 1)

@@ -12,14 +12,19 @@ from agilerl.envs.vec import Array as Array
 
 @dataclass
 class Rollout:
-    """Every array is [steps, envs, ...]. From `reward` on, they end in an axis for any players."""
+    """The members' latest steps. Every array is [steps, envs, ...].
+
+    From `reward` on, they end in an axis for any players.
+    """
 
     fields: dict[str, Array]
-    """For the loss: `obs` leaves, `action`, `log_prob`, and any `mask`, `state`, `starts`."""
+    """For the loss: the leaves of `obs`, and the fields of a `RolloutBatch` that acting gave."""
     owner: Array
     """The member that took each step, or -1 where the environment took none."""
     reward: Array
+    """What each step earned."""
     value: Array
+    """Of the observation that each step acted on."""
     stops: Array
     """Where the environment's next step does not continue this one, as after the last."""
     final_value: Array
@@ -31,6 +36,11 @@ class Rollout:
         if (leaf := self.fields.get(f"obs{PATH}")) is None:
             return np.ones(self.reward.shape, bool)
         return Players.of(leaf).acting > 0
+
+    @property
+    def next_value(self) -> Array:
+        """Of the observation that each step led to. It is 0 after a termination."""
+        return np.where(self.stops, self.final_value, np.roll(self.value, -1, axis=0))
 
     def finite(self, arrays: Iterable[Array]) -> Array:
         """[steps, envs]: where none of these arrays holds NaN or infinity."""
@@ -46,10 +56,9 @@ class Rollout:
         return int(np.count_nonzero(~finite & (self.owner >= 0)))
 
     def advantages(self, gamma: Array, lam: Array) -> Array:
-        """Generalised advantage estimates (Schulman et al., 2016). The rates are by member."""
-        gamma, lam = (widened(rate[self.owner], self.reward) for rate in (gamma, lam))
-        next_value = np.where(self.stops, self.final_value, np.roll(self.value, -1, axis=0))
-        result = self.reward + gamma * next_value - self.value
+        """Generalised advantage estimates (Schulman et al., 2016). Plus `value`, the λ-returns."""
+        gamma, lam = widened(gamma, self.reward), widened(lam, self.reward)
+        result = self.reward + gamma * self.next_value - self.value
         # With a lambda of 1, the value at a step where the player does not act cancels out.
         decay = gamma * np.where(np.roll(self.acting, -1, axis=0), lam, 1)
         for step in reversed(range(len(result) - 1)):

@@ -1,6 +1,7 @@
 """From what a user names as the task to single environments."""
 
 import contextlib
+import inspect
 import pkgutil
 import random
 import sys
@@ -8,7 +9,7 @@ import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import gymnasium
 from gymnasium.vector import VectorEnv
@@ -17,6 +18,7 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 from agilerl.envs.families import quiet_loading, register_family, repeatable
 from agilerl.envs.faults import FAULT_RATE, Handling
 from agilerl.envs.spaces import Env
+from agilerl.envs.vec import VecEnv
 from agilerl.envs.wrappers import Bypass
 from agilerl.errors import MissingPluginError, UsageError
 from agilerl.reopening import is_reopening
@@ -60,8 +62,15 @@ class Task:
     def id(self) -> str | None:
         return self.source if isinstance(self.source, str) else None
 
+    @property
+    def is_vec_env(self) -> bool:
+        """Whether its source is a `VecEnv` class, which is built for a number of environments."""
+        return isinstance(self.source, type) and issubclass(self.source, VecEnv)
+
     def __call__(self, *, checked: bool = True) -> Env:
         """Gymnasium's checks cost time at every step, and one environment of many can make them."""
+        if self.is_vec_env:
+            raise UsageError("The task is a VecEnv, but a single environment is needed here.")
         env = self.vector_envs.pop() if self.vector_envs else self.build(checked)
         if isinstance(env, VectorEnv):
             self.vector_envs.append(env)
@@ -105,7 +114,11 @@ class Task:
 
 
 def gymnasium_task(task: object, environment: Mapping[str, Any]) -> Task:
-    """`task` is an id, a factory, an environment, or None beside a manifest's `entrypoint`."""
+    """The core's task loader, whose result makes the environments.
+
+    `task` is an id, a factory, an environment, a `VecEnv` class, or None beside a manifest's
+    `entrypoint`.
+    """
     if entrypoint := environment.get("entrypoint"):
         task = resolve(entrypoint)
     elif isinstance(task, str) and ":" in task:
@@ -121,6 +134,12 @@ def gymnasium_task(task: object, environment: Mapping[str, Any]) -> Task:
     result.num_envs = environment.get("num_envs") or result.num_envs
     rate = environment.get("max_fault_rate", FAULT_RATE if "vectorization" in environment else 0)
     result.handling = Handling(environment.get("seeded", True), environment.get("timeout"), rate)
+    if result.is_vec_env and (
+        result.wrappers or result.handling.timeout or result.vectorization not in ("auto", "sync")
+    ):
+        raise UsageError(
+            "A VecEnv steps itself, so it takes no wrappers, timeout or vectorization."
+        )
     if result.is_lent:
         if config or result.vectorization not in ("auto", "sync") or (result.instances or 1) > 1:
             raise UsageError(
@@ -170,6 +189,19 @@ def refuse_repeats(envs: Iterable[Env], seen: set[int] | None = None) -> None:
                 "one at each call. If there is only one, pass that itself, or instances=1."
             )
         seen.add(id(env.unwrapped))
+
+
+def build_vec_env(task: Task, count: int) -> VecEnv:
+    """For a task that `is_vec_env`."""
+    kind = cast(Callable[..., VecEnv], task.source)
+    try:
+        inspect.signature(kind).bind(count, **task.config)
+    except TypeError as error:
+        raise UsageError(
+            f"{kind.__name__} must take the number of environments, and then the keywords of "
+            f"environment.config: {error}."
+        ) from None
+    return kind(count, **task.config)
 
 
 def close_all(envs: Iterable[Closable]) -> None:

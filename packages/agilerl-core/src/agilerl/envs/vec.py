@@ -69,6 +69,7 @@ class VecEnv(ABC):
 
     A subclass writes `reset_simulator`, `step_simulator` and `close`. This class checks the
     observations, replaces NaN in them, builds each `Step`, and keeps the log for an exact resume.
+    If its constructor takes the number of environments first, the class itself can be a run's task.
     Observations and actions of Dict and Tuple spaces are record arrays, with a field for each leaf.
     """
 
@@ -127,7 +128,8 @@ class VecEnv(ABC):
         """
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release the simulator."""
 
     def stepping(self, active: Array) -> Array:
         """The indices that the next step gives a transition. Override it if none can sit out."""

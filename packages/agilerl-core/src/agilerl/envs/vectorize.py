@@ -17,7 +17,15 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from agilerl.envs.envpool import EnvPoolVecEnv, envpool_spec
 from agilerl.envs.gymnasium_vec import GymnasiumVecEnv, NativeVecEnv, NoNativeError, SyncVecEnv
-from agilerl.envs.make import EnvFactory, Task, VectorOnlyError, as_task, close_all, make_envs
+from agilerl.envs.make import (
+    EnvFactory,
+    Task,
+    VectorOnlyError,
+    as_task,
+    build_vec_env,
+    close_all,
+    make_envs,
+)
 from agilerl.envs.masks import mask_width
 from agilerl.envs.randomness import undisturbed
 from agilerl.envs.spaces import Array, Env, categories, empty_actions, flatten
@@ -45,6 +53,8 @@ def make_vec_env(task: EnvFactory, num_envs: int, kind: str, *, evaluation: bool
     """
     refuse_unknown("vectorization", [kind], KINDS)
     task, num_envs = as_task(task), integer("num_envs", num_envs)
+    if task.is_vec_env:
+        return build_vec_env(task, num_envs)
     if kind == "subprocess" or (kind == "shared" and worker_count(num_envs) > 1):
         return SubprocVecEnv(task, num_envs, share=kind == "shared")
     if kind == "envpool":
@@ -94,7 +104,7 @@ def choose_vectorization(task: EnvFactory, wanted: str, num_envs: int, steps: in
     task, num_envs = as_task(task), integer("num_envs", num_envs)
     if wanted == "auto" and task.handling.timeout and not (task.is_lent or task.instances):
         return "subprocess"  # only a process can be ended from any kind of hang
-    if wanted == "auto" and (task.instances or not task.handling.seeded):
+    if wanted == "auto" and (task.is_vec_env or task.instances or not task.handling.seeded):
         return "sync"
     if wanted == "auto":
         with contextlib.suppress(NoNativeError, VectorOnlyError):

@@ -39,7 +39,7 @@ from agilerl.training.parallel import DataParallel
 from agilerl.training.ray.population import RayPopulation
 from agilerl.training.run_envs import keeping_simulators
 from agilerl.training.starting import start_members
-from agilerl.training.tasks import claimant_of, evaluation_section, load_task, population_class
+from agilerl.training.tasks import evaluation_section, load_task, population_class, trainer_of
 
 _log = logging.getLogger("agilerl")
 
@@ -132,7 +132,7 @@ def make_population(config: Config, size: int | None = None) -> tuple[Population
 
     given, size = config.task, size or config.first_size
     sections["training"]["pop_size"] = config.first_size
-    if (claimant := claimant_of(config.entry, given)) and training.recipe:
+    if (claimant := trainer_of(config.entry, given)) and training.recipe:
         raise UsageError(f"There is no recipe for {claimant.name}. Leave training.recipe out.")
     with reopening(config.manifest.format < FORMAT):
         environment, eval_task = sections["environment"], None

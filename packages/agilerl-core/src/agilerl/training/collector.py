@@ -20,6 +20,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from agilerl.algorithms.agent import RLAlgorithm
 from agilerl.algorithms.hyperparameter import ByRow
 from agilerl.algorithms.off_policy import OffPolicyAlgorithm
 from agilerl.data.normalizer import RewardGuard
@@ -218,6 +219,28 @@ class QuotaSchedule(Schedule):
             self.owners = np.array(owners)
 
 
+class HyperparameterTable:
+    """The members' hyperparameters as a generation begins, for rows that belong to any of them."""
+
+    def __init__(self, members: Sequence[RLAlgorithm]) -> None:
+        values = [member.hyperparameters() for member in members]
+        self.by_member = {name: np.array([row[name] for row in values]) for name in values[0]}
+        self._owners: Indices | None = None
+
+    def rows(self, owners: Indices) -> ByRow:
+        if owners is not self._owners:
+            self._owners = owners
+            self._rows = ByRow(**{name: x[owners] for name, x in self.by_member.items()})
+        return self._rows
+
+    def exploring(self, owners: Indices, steps: Indices, envs: int) -> ByRow:
+        """With `steps`, which are given by member, and `age`."""
+        hp = self.rows(owners)
+        hp.steps = steps[owners]
+        hp.age = hp.steps / envs
+        return hp
+
+
 class Explorer(Actor):
     """Off-policy training actions: each member's `explore`, under its own hyperparameters."""
 
@@ -232,17 +255,13 @@ class Explorer(Actor):
     ) -> None:
         self._members, self._engine, self._schedule = members, engine, schedule
         self._final_steps = np.array([member.steps[-1] for member in members]) + schedule.remaining
-        values = [member.hyperparameters() for member in members]
-        self._by_member = {name: np.array([row[name] for row in values]) for name in values[0]}
-        self._owners: Indices | None = None
+        self._table = HyperparameterTable(members)
         if size := members[0].state_size:
             self._memory.setdefault("state", np.zeros((len(schedule.active), size), np.float32))
 
     def act(self, owners: Indices, obs: Array, mask: Array) -> Array:
-        if owners is not self._owners:
-            self._owners = owners
-            self._hp = ByRow(**{name: values[owners] for name, values in self._by_member.items()})
-        self._hp.age = (self._final_steps - self._schedule.remaining)[owners] / self.total_envs
+        steps = self._final_steps - self._schedule.remaining
+        hp = self._table.exploring(owners, steps, self.total_envs)
         agent = self._members[0]
         noise = agent.acting_noise(self._members, self._rng)
         if (state := self._memory.get("state")) is None:
@@ -251,7 +270,7 @@ class Explorer(Actor):
             forward = functools.partial(self._engine.forward, owners, obs, **noise)
             output, following = agent.remembering(forward, state)
             np.copyto(state, following, where=self._schedule.active[:, None])
-        return agent.explore(output, mask, self._hp, self._memory, self._rng)
+        return agent.explore(output, mask, hp, self._memory, self._rng)
 
     def reset(self, indices: Indices) -> None:
         for values in self._memory.values():

@@ -85,6 +85,11 @@ class OffPolicyPopulation(EpisodicPopulation[OffPolicyAlgorithm]):
 
     @classmethod
     def create(cls, setup: Setup) -> EnginePopulation[OffPolicyAlgorithm]:
+        if not issubclass(setup.algorithm, OffPolicyAlgorithm):
+            raise UsageError(
+                f"{setup.algorithm.algo} is no OffPolicyAlgorithm, so its AlgorithmEntry needs a "
+                "population, such as ON_POLICY."
+            )
         if setup.dataset is not None:
             return create_offline(setup)
         if setup.algorithm.needs_dataset:

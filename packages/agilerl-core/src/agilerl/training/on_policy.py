@@ -1,6 +1,7 @@
 """A population whose members each collect their own rollouts, and learn from them in epochs."""
 
 import contextlib
+import dataclasses
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,8 +10,8 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 
-from agilerl.algorithms.on_policy import OnPolicyAlgorithm
-from agilerl.data.normalizer import Observed, RewardGuard, RunningMeanStd
+from agilerl.algorithms.rollout import RolloutAlgorithm
+from agilerl.data.normalizer import Observed, RewardGuard
 from agilerl.data.replay import Indices
 from agilerl.data.rollout import Rollout
 from agilerl.engine.engine import Engine
@@ -20,7 +21,7 @@ from agilerl.envs.spaces import flatten, leaves_of
 from agilerl.envs.vec import Array, Step, VecEnv
 from agilerl.errors import UsageError
 from agilerl.protocols import Purpose, Setup, Share, State
-from agilerl.training.collector import Actor, Collector, Schedule, Writer
+from agilerl.training.collector import Actor, Collector, HyperparameterTable, Schedule, Writer
 from agilerl.training.populations import (
     EpisodicPopulation,
     Quotas,
@@ -34,12 +35,15 @@ _log = logging.getLogger("agilerl")
 _ENVS_PER_MEMBER = 8
 
 
-class OnPolicyPopulation(EpisodicPopulation[OnPolicyAlgorithm]):
-    """Without `evaluation_envs`, evaluation borrows `envs`, whose episodes then start again."""
+class OnPolicyPopulation(EpisodicPopulation[RolloutAlgorithm]):
+    """Trains any `RolloutAlgorithm`.
+
+    Without `evaluation_envs`, evaluation borrows `envs`, whose episodes then start again.
+    """
 
     def __init__(
         self,
-        members: Sequence[OnPolicyAlgorithm],
+        members: Sequence[RolloutAlgorithm],
         envs: VecEnv,
         *,
         seed: int,
@@ -64,6 +68,10 @@ class OnPolicyPopulation(EpisodicPopulation[OnPolicyAlgorithm]):
 
     @classmethod
     def create(cls, setup: Setup) -> Self:
+        if not issubclass(setup.algorithm, RolloutAlgorithm):
+            raise UsageError(
+                f"{setup.algorithm.algo} is registered as on-policy, but is no RolloutAlgorithm."
+            )
         if setup.dataset is not None or setup.manifest["replay_buffer"]:
             raise UsageError(f"{setup.algorithm.algo} is on-policy: it has no dataset or replay.")
         if setup.manifest["training"]["learning_delay"]:
@@ -75,10 +83,11 @@ class OnPolicyPopulation(EpisodicPopulation[OnPolicyAlgorithm]):
             population = cls(
                 members, envs.open_training(), evaluation_envs=envs.evaluation, **run_options(setup)
             )
+            population._source.sampler.total_envs = envs.count
             return population.take_over(envs)
 
     def needs_errors(self) -> bool:
-        return _limits_divergence(self.members)
+        return _limits_errors(self.members)
 
     def check_share(self, share: Share) -> None:
         if share.updates and not share.steps:
@@ -132,41 +141,42 @@ class RolloutSource:
     """The order in which checkpoints list the collector's arrays."""
 
     def __init__(self, envs: VecEnv, rng: np.random.Generator, guard: RewardGuard) -> None:
-        self.envs, self._sampler = envs, PolicySampler(envs.num_envs, rng)
-        self._writer = RolloutWriter(envs, self._sampler, guard)
-        self.collector = Collector(envs, self._sampler, self._writer, rng)
+        self.envs, self.sampler = envs, PolicySampler(envs.num_envs, rng)
+        self._writer = RolloutWriter(envs, self.sampler, guard)
+        self.collector = Collector(envs, self.sampler, self._writer, rng)
 
     @property
     def rng(self) -> np.random.Generator:
-        return self._sampler.rng
+        return self.sampler.rng
 
     @rng.setter
     def rng(self, rng: np.random.Generator) -> None:
-        self._sampler.rng = self.collector.rng = rng
+        self.sampler.rng = self.collector.rng = rng
 
-    def begin(self, members: Sequence[OnPolicyAlgorithm]) -> None:
+    def begin(self, members: Sequence[RolloutAlgorithm]) -> None:
         self.collector.begin()
-        self._sampler.begin(members)
+        self.sampler.begin(members)
 
     def collect(self, forward: Forward, quotas: Indices) -> Rollout:
         """Exactly `quotas[i]` transitions for member i."""
-        self._sampler.forward = forward
         self._writer.schedule = schedule = RolloutSchedule(self.envs.num_envs, quotas)
+        self.sampler.begin_rollout(forward, schedule)
         while np.count_nonzero(schedule.active):
             self.collector.step(schedule)
         return self._writer.take_rollout()
 
     def finished_returns(self) -> list[list[float]]:
         """By member, of the episodes that have ended since `begin`."""
-        return self.collector.returns_by_member(len(self._sampler.members))
+        return self.collector.returns_by_member(len(self.sampler.members))
 
     def clear_states(self) -> None:
         """Recurrent states start from zero, though the episodes go on."""
-        self._sampler.reset(np.arange(self.envs.num_envs))
+        self.sampler.reset(np.arange(self.envs.num_envs))
 
     def state_dict(self) -> State:
         state = self.collector.state_dict()
-        return state and {"lanes": state["lanes"], "arrays": [state[key] for key in self._STORED]}
+        arrays = [state.pop(key) for key in self._STORED if state]
+        return state and state | {"arrays": arrays}
 
     def load_state_dict(self, state: State) -> None:
         arrays = dict(zip(self._STORED, state["arrays"], strict=True)) if state else {}
@@ -180,7 +190,7 @@ class RolloutSchedule(Schedule):
     """[envs] the member whose quota the last step counted toward, or -1."""
 
     def __init__(self, envs: int, quotas: Indices) -> None:
-        self._remaining, self._envs = quotas.copy(), np.arange(envs)
+        self.remaining, self._envs = quotas.copy(), np.arange(envs)
         self._rank, self.owners = np.divmod(self._envs, len(quotas))
         self._assign()
 
@@ -188,88 +198,111 @@ class RolloutSchedule(Schedule):
         wanted = step.indices[self.active[step.indices]]
         members, self.counted = self.owners[wanted], np.full(len(self._envs), -1)
         self.counted[wanted] = members
-        self._remaining -= np.bincount(members, minlength=len(self._remaining))
+        self.remaining -= np.bincount(members, minlength=len(self.remaining))
         self._assign()
         return step
 
     def _assign(self) -> None:
-        members, envs = len(self._remaining), len(self._envs)
+        members, envs = len(self.remaining), len(self._envs)
         if members <= envs:
-            self.active = self._rank < self._remaining[self.owners]
+            self.active = self._rank < self.remaining[self.owners]
         else:
-            waiting = np.append(self._remaining, np.zeros(-members % envs)).reshape(-1, envs) > 0
+            waiting = np.append(self.remaining, np.zeros(-members % envs)).reshape(-1, envs) > 0
             self.owners, self.active = self._envs + envs * waiting.argmax(0), waiting.max(0)
 
 
 class PolicySampler(Actor):
-    """Draws actions from the members' policies, and carries their recurrent states."""
+    """Each member's `explore` on its policy's output. It carries any recurrent states."""
 
-    forward: Forward
     obs: Array
     """What the last actions were drawn for."""
-    inputs: dict[str, Array]
-    """What else the loss needs to repeat that: any `mask`, `state` and `starts`."""
+    fields: dict[str, Array]
+    """What else the loss gets of that step."""
+    value: Array
+    """Of `obs`, in the members' own scales."""
 
     def __init__(self, envs: int, rng: np.random.Generator) -> None:
         self.rng = rng
+        self.total_envs = envs
+        """With those of any other workers."""
+        self._memory: dict[str, Array] = {}
         self._states = np.zeros((envs, 0), np.float32)
         self._state_owners = np.full(envs, -1)
-        """The `index` of the member whose state each environment holds, or -1 to clear it."""
+        """The `index` of the member whose state and memory each environment holds, or -1."""
 
-    def begin(self, members: Sequence[OnPolicyAlgorithm]) -> None:
-        blank = members[0].get_initial_hidden_state(len(self._states))
-        if blank.shape != self._states.shape:
-            self._states, self._state_owners[:] = blank, -1
+    def begin(self, members: Sequence[RolloutAlgorithm]) -> None:
+        if (size := members[0].state_size) != self._states.shape[1]:
+            self._states = np.zeros((len(self._states), size), np.float32)
+            self._state_owners[:] = -1
         self.members, self._member_indices = members, np.array([m.index for m in members])
-        holds = np.array([member.noise_hold for member in members])
+        self._table = HyperparameterTable(members)
+        self._final_steps = np.array([member.steps[-1] for member in members])
+        holds = self._table.by_member.get("noise_hold", np.ones(1))
         self._holds = holds if holds.max() > 1 else None
         self._noise: Array | None = None
+
+    def begin_rollout(self, forward: Forward, schedule: RolloutSchedule) -> None:
+        self._forward, self._schedule = forward, schedule
+        self._final_steps += schedule.remaining
 
     def act(self, owners: Indices, obs: Array, mask: Array) -> Array:
         agent, self._owners, self._acting = self.members[0], owners, self._member_indices[owners]
         starts = self._state_owners != self._acting
         if np.count_nonzero(starts):
-            self._states[starts], self._state_owners[starts] = 0, -1
-        self.obs, self.inputs = obs.copy(), agent.policy_inputs(mask.copy(), self._states, self.rng)
-        self._noise = self._held(self.inputs.pop("noise"), starts)
-        output = self.forward(owners, self.obs, noise=self._noise, **self.inputs)
-        self.decision = agent.decision(output)
-        if "state" in self.inputs:
-            self.inputs["starts"] = starts
-        return agent.choose(output, mask)
+            self._state_owners[starts] = -1
+            for rows in (self._states, *self._memory.values()):
+                rows[starts] = 0
+        self.obs, mask = obs.copy(), mask.copy()
+        inputs = agent.policy_inputs(mask, self._states, self.rng)
+        noise = {"noise": self._held(inputs.pop("noise"), starts)} if "noise" in inputs else {}
+        output = self._forward(owners, self.obs, **noise, **inputs)
+        self._next_states = output[:, output.shape[1] - self._states.shape[1] :]
+        steps = self._final_steps - self._schedule.remaining
+        hp = self._table.exploring(owners, steps, self.total_envs)
+        actions = agent.explore(output, mask, hp, self._memory, self.rng)
+        inputs |= {"starts": starts} if "state" in inputs else {}
+        self.fields = inputs | agent.step_fields(output, mask, actions)
+        self.value = agent.state_values(output, mask)
+        if self.value.shape != (shape := (len(obs), *agent.reward_shape)):
+            raise UsageError(f"{agent.algo}.state_values gave {self.value.shape}, not {shape}.")
+        return actions
 
     def _held(self, fresh: Array, starts: Array) -> Array:
         """Noise that is held explores further, since a policy strays one way for longer."""
-        if self._noise is None or self._holds is None:
-            return fresh
-        kept = ~starts & (self.rng.random(len(fresh)) * self._holds[self._owners] >= 1)
-        return np.where(kept[:, None], self._noise, fresh)
+        if self._noise is not None and self._holds is not None:
+            kept = ~starts & (self.rng.random(len(fresh)) * self._holds[self._owners] >= 1)
+            fresh = np.where(kept[:, None], self._noise, fresh)
+        self._noise = fresh
+        return fresh
 
     def carry_states(self, moved: Indices) -> None:
         """These environments have taken the last actions."""
         if self._states.size:
             self._states = self._states.copy()  # the old ones are now part of the rollout
-            self._states[moved] = self.decision.state[moved]
+            self._states[moved] = self._next_states[moved]
         self._state_owners[moved] = self._acting[moved]
 
     def next_values(self, reached: Array, mask: Array) -> Array:
-        """The critics' outputs for the observations that the last actions led to."""
+        """The values of the observations that the last actions led to."""
         agent = self.members[0]
-        inputs = agent.policy_inputs(mask, self.decision.state)
-        return agent.decision(self.forward(self._owners, reached, **inputs)).value
+        inputs = agent.policy_inputs(mask, self._next_states)
+        return agent.state_values(self._forward(self._owners, reached, **inputs), mask)
 
     def reset(self, indices: Indices) -> None:
         self._state_owners[indices] = -1
 
     def state_dict(self) -> State:
-        return {"states": self._states.copy(), "state_owners": self._state_owners.copy()}
+        state = {"states": self._states.copy(), "state_owners": self._state_owners.copy()}
+        memory = {name: rows.copy() for name, rows in self._memory.items()}
+        return state | ({"memory": memory} if memory else {})
 
     def load_state_dict(self, state: State) -> None:
         self._states, self._state_owners = state["states"].copy(), state["state_owners"].copy()
+        self._memory = {name: rows.copy() for name, rows in state.get("memory", {}).items()}
 
 
 class _Row(NamedTuple):
-    """One step of every environment, named as in `Rollout`. Values are in the critics' scales."""
+    """One step of every environment, named as in `Rollout`. Values are in the members' scales."""
 
     obs: Array
     owner: Indices
@@ -293,21 +326,18 @@ class RolloutWriter(Writer):
 
     def write(self, step: Step) -> None:
         sampler, schedule = self._sampler, self.schedule
-        decision, owner, shape = sampler.decision, schedule.counted, sampler.decision.value.shape
+        value, owner, shape = sampler.value, schedule.counted, sampler.value.shape
         reward, (terminated, ended) = np.zeros(shape), np.zeros((2, *shape), bool)
         reward[step.indices], terminated[step.indices], ended[step.indices] = step.by_player()
         stops = ended | widened(~schedule.active | (schedule.owners != owner), ended)
-        bootstrapped, final = stops & widened(owner >= 0, stops) & ~terminated, decision.value
+        bootstrapped, final = stops & widened(owner >= 0, stops) & ~terminated, value
         if np.count_nonzero(bootstrapped):  # an episode has a future that this rollout will not see
             reached = sampler.obs.copy()
             reached[step.indices] = step.next_obs
             final = sampler.next_values(reached, self._envs.mask)
         sampler.carry_states(step.indices)
-        row = _Row(sampler.obs, owner, reward, decision.value, stops, bootstrapped, final)
-        self._rows.append(row)
-        self._fields.append(
-            sampler.inputs | {"action": decision.action, "log_prob": decision.log_prob}
-        )
+        self._rows.append(_Row(sampler.obs, owner, reward, value, stops, bootstrapped, final))
+        self._fields.append(sampler.fields)
 
     def cut(self, indices: Indices) -> None:
         if len(self._rows) > 1:
@@ -337,13 +367,13 @@ class RolloutWriter(Writer):
 
 def learn_from(
     rollout: Rollout,
-    members: Sequence[OnPolicyAlgorithm],
+    members: Sequence[RolloutAlgorithm],
     engine: Engine,
     epochs: Sequence[float] | None = None,
 ) -> None:
     """Pass over it in shuffled minibatches: `epochs[i]` times, or else `update_epochs` times.
 
-    The engine has begun with these members, keeping errors if any has a `target_kl`.
+    The engine has begun with these members, keeping errors if any has an `error_limit`.
     """
     fields, rows, observed = _training_data(rollout, members)
     # Processes that pool their gradients must take the same updates.
@@ -356,46 +386,44 @@ def learn_from(
     epochs = epochs or [member.update_epochs for member in members]
     left = [count if len(usable) else 0 for count, usable in zip(epochs, rows, strict=True)]
     # Unless a member may stop early, all epochs go at once, which makes fuller blocks.
-    stride = 1 if (measure := _limits_divergence(members)) else max(*left, 1)
+    stride = 1 if (measure := _limits_errors(members)) else max(*left, 1)
     while any(left):
         plans = [
             _minibatches(member, usable, min(stride, count))
             for member, usable, count in zip(members, rows, left, strict=True)
         ]
-        divergences = np.mean(ranks.each(_update(plans, fields, engine, measure)), 0)
+        errors = np.mean(ranks.each(_update(plans, fields, engine, measure)), 0)
         for i, member in enumerate(members):
-            too_far = member.target_kl is not None and divergences[i] > member.target_kl
+            too_far = member.error_limit is not None and errors[i] > member.error_limit
             left[i] = 0 if too_far else max(0, left[i] - stride)
-    # Only now, since the stored log-probabilities rest on the earlier statistics.
+    # Only now, since the stored outputs rest on the earlier statistics.
     for member, observations in zip(members, observed, strict=True):
         member.learner.normalizer.add(observations)
     engine.catch_up(statistics=True)
 
 
-def _limits_divergence(members: Sequence[OnPolicyAlgorithm]) -> bool:
-    return any(member.target_kl is not None for member in members)
+def _limits_errors(members: Sequence[RolloutAlgorithm]) -> bool:
+    return any(member.error_limit is not None for member in members)
 
 
 def _training_data(
-    rollout: Rollout, members: Sequence[OnPolicyAlgorithm]
+    rollout: Rollout, members: Sequence[RolloutAlgorithm]
 ) -> tuple[dict[str, Array], list[Indices], list[Observed]]:
     """The loss's fields as [steps * envs, ...], and each member's indices and observations.
 
     A recurrent member's indices are [sequences, length].
     """
-    gamma, gae_lambda = (
-        np.array([m.gamma for m in members]),
-        np.array([m.gae_lambda for m in members]),
+    size, targets = rollout.owner.size, _targets(rollout, members)
+    acting = rollout.acting.reshape(size, *rollout.reward.shape[2:])
+    fields, targets = (
+        {name: x.reshape(size, *x.shape[2:]) for name, x in table.items()}
+        for table in (rollout.fields, targets)
     )
-    size, players = rollout.owner.size, rollout.reward.shape[2:]
-    advantages = rollout.advantages(gamma, gae_lambda).reshape(size, *players)
-    returns = advantages + rollout.value.reshape(size, *players)
-    acting = rollout.acting.reshape(size, *players)
-    fields = {name: x.reshape(size, *x.shape[2:]) for name, x in rollout.fields.items()}
-    finite = rollout.finite([advantages, *fields.values()])
+    finite = rollout.finite([*targets.values(), *fields.values()])
     if not finite[rollout.owner >= 0].all():
         _log.warning("Steps that hold or lead to NaN or infinity are left out of the rollout.")
-    fields["advantage"], fields["target"] = np.zeros((2, size, *players), np.float32)
+    for name, x in targets.items():
+        fields[name] = np.zeros(x.shape, np.float32 if x.dtype.kind == "f" else x.dtype)
     observations, rows, observed = leaves_of(fields, "obs"), [], []
     for i, member in enumerate(members):
         learner, steps = member.learner, np.flatnonzero((rollout.owner == i) & finite)
@@ -403,23 +431,30 @@ def _training_data(
         rows.append(rollout.sequences(i, finite, learner.sequence_length) if recurrent else steps)
         observed.append(learner.normalizer.measure(learner.encoding.samples(observations, steps)))
         if len(steps):
-            fields["advantage"][steps] = _standardised(advantages[steps], acting[steps])
-            seen = returns[steps][acting[steps]]
-            learner.normalizer.add(returns=RunningMeanStd.of([seen[:, None]]))
-            mean, deviation = member.value_scale()
-            fields["target"][steps] = (returns[steps] - mean) / deviation
+            own = {name: x[steps] for name, x in targets.items()}
+            for name, x in member.scaled_targets(own, acting[steps]).items():
+                fields[name][steps] = x
     return fields, rows, observed
 
 
-def _standardised(values: Array, counted: Array) -> Array:
-    """Along the first axis, by the entries that are `counted`. The others become zero."""
-    count = np.maximum(counted.sum(0), 1)
-    centred = (values - (values * counted).sum(0) / count) * counted
-    deviation = np.sqrt((centred**2).sum(0) / count)
-    return centred / np.where(deviation > 0, deviation, 1)
+def _targets(rollout: Rollout, members: Sequence[RolloutAlgorithm]) -> dict[str, Array]:
+    """What the algorithm makes of a rollout, once each member's rewards are in its scale."""
+    terminated, scales = rollout.stops & (rollout.final_value == 0), np.ones(rollout.owner.shape)
+    for i, member in enumerate(members):
+        own = rollout.owner == i
+        scales[own] = member.observe_rewards(rollout.reward[own], terminated[own])
+    scaled = dataclasses.replace(rollout, reward=rollout.reward / widened(scales, rollout.reward))
+    targets = members[0].targets(scaled, HyperparameterTable(members).rows(rollout.owner))
+    for name, x in targets.items():
+        if not isinstance(x, np.ndarray) or x.shape[:2] != rollout.owner.shape:
+            raise UsageError(
+                f"{members[0].algo}.targets must give {name} as a NumPy array whose first axes are "
+                f"{rollout.owner.shape}, not as a {type(x).__name__} of shape {np.shape(x)}."
+            )
+    return targets
 
 
-def _minibatches(member: OnPolicyAlgorithm, rows: Indices, epochs: float) -> Indices:
+def _minibatches(member: RolloutAlgorithm, rows: Indices, epochs: float) -> Indices:
     """[updates, batch, ...]. An epoch's last batch is filled up from its first."""
     size = member.learner.batch_rows
     per_epoch = -(-len(rows) // size)

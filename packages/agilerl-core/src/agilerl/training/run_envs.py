@@ -67,7 +67,8 @@ class RunEnvs:
         if wanted in ("native", "envpool") and (task.handling.timeout or not task.handling.seeded):
             raise UsageError(f"The vectorization {wanted} takes no timeout, and is always seeded.")
         self._kind = choose_vectorization(task, wanted, self.count, training["steps"])
-        is_usual = not (task.instances or task.handling.timeout) and task.handling.seeded
+        is_usual = not (task.is_vec_env or task.instances or task.handling.timeout)
+        is_usual &= task.handling.seeded
         tried = wanted == "auto" and self._kind != "native" and is_usual
         self.trial_steps = trial_steps(self.count) if tried and not task.vector_envs else 0
         """Taken in choosing a vectorization."""

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from agilerl.algorithms.hyperparameter import by_own_names, declared
+from agilerl.algorithms.net_config import ENCODER_CHOICES
 from agilerl.algorithms.recipes import Problem, Recipe
 from agilerl.envs.families import usual_preparation
 from agilerl.envs.spaces import HasSpaces
@@ -20,7 +21,7 @@ _GENERATIONS, _ALONE, _WITH_TARGET, _LONGEST = 12, 40, 48, 100_000
 them, unless a member's would be longer.
 """
 _OWN_NETWORKS = ("net_config", "actor_network", "critic_network")
-_ENCODERS, _SIZES = ("encoder_cls", "simba", "recurrent"), {"latent_dim", "hidden_size"}
+_SIZES = {"latent_dim", "hidden_size"}
 
 
 def fit_to_problem(
@@ -91,7 +92,7 @@ def _is_step_size(name: str) -> bool:
 def _merged(beneath: Mapping[str, object], given: Mapping[str, object]) -> dict[str, object]:
     """Two descriptions of a network. A size that is given has no use for the other's bounds."""
     dropped: tuple[str, ...] = ("min_", "max_") if given.keys() & _SIZES else ()
-    if any(given.get(key) for key in _ENCODERS) or _has_layers(given.get("encoder_config")):
+    if any(given.get(key) for key in ENCODER_CHOICES) or _has_layers(given.get("encoder_config")):
         dropped += ("encoder_config",)
     result = {key: value for key, value in beneath.items() if not key.startswith(dropped)}
     for key, top in given.items():

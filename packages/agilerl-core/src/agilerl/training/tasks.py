@@ -26,7 +26,13 @@ def load_task(entry: AlgorithmEntry, task: object, environment: Mapping[str, obj
 
 
 def population_class(entry: AlgorithmEntry, task: object) -> type[Population]:
-    return pkgutil.resolve_name((claimant_of(entry, task) or entry).population)
+    return pkgutil.resolve_name((trainer_of(entry, task) or entry).population)
+
+
+def trainer_of(entry: AlgorithmEntry, task: object) -> TaskEntry | None:
+    """The claimant of this task, if it brings a population of its own."""
+    claimant = claimant_of(entry, task)
+    return claimant if claimant and claimant.population else None
 
 
 def claimant_of(entry: AlgorithmEntry, task: object) -> TaskEntry | None:
