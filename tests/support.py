@@ -1,5 +1,6 @@
 """Tiny tasks with known answers, and comparisons that several test files share."""
 
+import contextlib
 import os
 import socket
 import subprocess
@@ -218,3 +219,20 @@ def play(envs, policy, agents, seeds, limit=None):
     evaluator = Evaluator(envs, limit)
     episodes = evaluator.play(policy, agents, seeds)
     return [[episode.total for episode in row] for row in episodes], evaluator.steps
+
+
+@contextlib.contextmanager
+def installed(site, *plugins):
+    """Packages of tests/plugins, each as a distribution with an entry point, in this process."""
+    for name in plugins:
+        (metadata := site / f"{name}-1.0.dist-info").mkdir()
+        (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
+        (metadata / "entry_points.txt").write_text(f"[agilerl]\n{name} = {name}.hooks\n")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(site)
+        patch.syspath_prepend(ROOT / "tests/plugins")
+        registry.cache_clear()
+        try:
+            yield
+        finally:
+            registry.cache_clear()

@@ -9,6 +9,7 @@ from agilerl import testing
 from agilerl.algorithms import DQN, PPO
 from agilerl.hpo.mutation import Mutations
 from agilerl.plugin_api import Phase
+from agilerl.plugins.registry import registry
 from support import FOR_DATASETS, ON_GYMNASIUM, SMALL_RUN, with_slow
 
 MIXED = spaces.Dict(
@@ -99,3 +100,17 @@ def test_the_probe_pays_by_cue_and_refuses_illegal_actions():
     assert (reward, *env.step([2.0])[1:3]) == (0.5, 0.25, True)
     with pytest.raises(AssertionError, match="is not in"):
         env.step([4.5])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("check", "name"),
+    [
+        *((testing.check_mutation, entry.name) for _, entry in registry().entries("mutation")),
+        *((testing.check_strategy, entry.name) for _, entry in registry().entries("selection")),
+        (testing.check_block, "simba"),
+        (testing.check_environment, "CartPole-v1"),
+    ],
+)
+def test_the_cores_other_parts_keep_their_contracts(check, name):
+    check(name)

@@ -8,9 +8,11 @@ import pytest
 from hatchling.builders.wheel import WheelBuilder
 
 import agilerl
+import manual
+from agilerl import testing
 from agilerl.cli import main
 from agilerl.cli.scaffold import write_plugin
-from support import ROOT, environment, python
+from support import ROOT, environment, installed, python
 
 KIT = ROOT / "examples" / "plugin"
 USE = """
@@ -28,7 +30,7 @@ main(
 )
 main("resume run --steps 480 --quiet".split())
 testing.check_learns("MunchausenDQN")
-manual.run_page("docs/plugins.md", replace=("--selection", "--quiet --selection"))
+manual.run_page("docs/plugins.md", replace=("--set", "--quiet --set"))
 
 # Equal values make π a half, and the soft value 0.1 ln 2 more than either.
 given = types.SimpleNamespace
@@ -61,7 +63,8 @@ def test_the_manual_shows_the_example_as_it_is():
     page = (ROOT / "docs" / "plugins.md").read_text(encoding="utf-8")
     files = [path for path in KIT.rglob("*") if path.suffix in (".py", ".toml")]
     sources = [path.read_text(encoding="utf-8") for path in files]
-    blocks = re.findall(r"```(?:python|toml)\n(.*?)```", page, re.DOTALL)
+    steps = page.partition("## An on-policy algorithm")[0]
+    blocks = re.findall(r"```(?:python|toml)\n(.*?)```", steps, re.DOTALL)
     assert len(blocks) >= 5
     assert [block for block in blocks if not any(block in source for source in sources)] == []
 
@@ -72,7 +75,7 @@ def test_a_new_plugin_installs_and_passes_the_contract():
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall("site")
     tests = "-m", "pytest", "-q", "-p", "no:cacheprovider", "agilerl-my-learner"
-    assert "5 passed" in python(*tests, env=environment(Path("site").absolute())).stdout
+    assert "6 passed" in python(*tests, env=environment(Path("site").absolute())).stdout
     with pytest.raises(ValueError, match="already exists"):
         write_plugin("My_Learner")
 
@@ -82,3 +85,25 @@ def test_a_name_that_could_not_work_is_refused(name):
     with pytest.raises(ValueError, match=r"is taken|letters and digits"):
         write_plugin(name)
     assert not list(Path().iterdir())
+
+
+HOOKS = """
+from agilerl.plugin_api import ON_POLICY, AlgorithmEntry, hookimpl
+
+@hookimpl
+def agilerl_algorithms():
+    return [AlgorithmEntry("Reinforce", "reinforce:Reinforce", population=ON_POLICY)]
+"""
+
+
+def test_the_manuals_on_policy_algorithm_and_environment_keep_the_contract(tmp_path, caplog):
+    for _, block in manual.blocks("docs/plugins.md"):
+        if name := re.match(r"# (\S+)\n", block):
+            Path(name[1]).write_text(block)
+    Path("from_the_manual").mkdir()
+    Path("from_the_manual/hooks.py").write_text(HOOKS)
+    with installed(tmp_path, "from_the_manual"):
+        testing.check_learns("Reinforce")
+        testing.check_engines("Reinforce", ("compiled",))
+        testing.check_environment("walks:Walks")
+    assert "torch" not in caplog.text  # so every operator was compiled

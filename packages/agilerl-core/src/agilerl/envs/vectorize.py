@@ -201,7 +201,7 @@ def seconds_per_step(task: Task, num_envs: int, kind: str) -> float:
     with contextlib.closing(make_vec_env(task, num_envs, kind)) as envs:
         envs.reset(list(range(num_envs)), list(range(num_envs)))
         for seed in range(2 * _TIMED_STEPS):
-            actions = np.concatenate([_legal_action(envs, seed, i) for i in range(num_envs)])
+            actions = np.concatenate([legal_action(envs, seed, i) for i in range(num_envs)])
             began = time.perf_counter()
             step = envs.step(actions, np.ones(num_envs, bool))
             times.append(time.perf_counter() - began)
@@ -217,7 +217,7 @@ def _random_steps(source: Env | VecEnv, enough: Callable[[int], bool]) -> list[l
         envs = source if isinstance(source, VecEnv) else SyncVecEnv([source])
         envs.reset([0], [0])
         while not enough(len(seen)):
-            step = envs.step(_legal_action(envs, len(seen)), np.ones(1, bool))
+            step = envs.step(legal_action(envs, len(seen)), np.ones(1, bool))
             leaves = [*flatten(step.next_obs).values(), step.reward, step.ended]
             seen.append([leaf.tobytes() for leaf in leaves])
             if step.ended[0]:
@@ -225,7 +225,7 @@ def _random_steps(source: Env | VecEnv, enough: Callable[[int], bool]) -> list[l
     return seen
 
 
-def _legal_action(envs: VecEnv, seed: int, index: int = 0) -> Array:
+def legal_action(envs: VecEnv, seed: int, index: int = 0) -> Array:
     action = empty_actions(envs.action_space, 1)
     rng, mask, columns = np.random.default_rng(seed), envs.mask[index], flatten(action)
     for name, leaf in flatten(envs.action_space).items():

@@ -1,0 +1,1 @@
+"""A plugin in which each part has one common mistake."""

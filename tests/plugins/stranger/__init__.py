@@ -1,0 +1,1 @@
+"""A plugin with one of everything, written from the manual alone."""
