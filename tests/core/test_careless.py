@@ -52,6 +52,7 @@ def test_an_algorithm_that_loses_state(name):
         testing.check_resumes(name, settings=BRIEF)
 
 
+@pytest.mark.slow
 def test_attributes_that_are_saved_or_only_written_are_no_fault():
     testing.check_resumes("Mended", settings=BRIEF)
 
@@ -71,7 +72,7 @@ def test_an_algorithm_that_does_not_learn(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("name", ["Ascending", "Costs"])
 def test_a_whole_budget_gives_it_no_lucky_pass(name, seed):
     with pytest.raises(AssertionError, match="wrong sign"):

@@ -38,7 +38,11 @@ def test_it_learns(name):
 
 
 @pytest.mark.parametrize(
-    "check", [testing.check_mutations, testing.check_clones, testing.check_resumes]
+    "check",
+    [
+        *(testing.check_mutations, testing.check_clones, testing.check_resumes),
+        pytest.param(testing.check_seeds, marks=pytest.mark.slow),
+    ],
 )
 @pytest.mark.parametrize("name", CASES)
 def test_its_state_is_whole(name, check):

@@ -61,7 +61,7 @@ def _play(envs: VecEnv, start: int) -> list[object]:
         envs.reset(everyone.tolist(), everyone.tolist())
     for time in range(start, start + _STEPS):
         seeds, before = (time + 1) * envs.num_envs + everyone, envs.obs.copy()
-        actions = np.concatenate([legal_action(envs, int(seeds[i]), i) for i in everyone])
+        actions = np.concatenate([legal_action(envs, int(x), i) for i, x in enumerate(seeds)])
         step = envs.step(actions, everyone != time % (envs.num_envs + 1))
         seen.append(as_data(step))
         ended = step.indices[step.ended]

@@ -19,7 +19,7 @@ from agilerl.testing.harness import (
     train_keywords,
 )
 from agilerl.testing.seeds import UNSEEDED, intercepting
-from agilerl.testing.snapshots import ProcessState, Snapshot, attributes, differing
+from agilerl.testing.snapshots import ProcessState, Snapshot, as_data, attributes, differing
 from agilerl.training import api
 
 _Moment = tuple[str | int, ...]
@@ -109,7 +109,7 @@ class _Stop(BaseException):
 
 
 class _Watcher:
-    """Looks at the agents as they are saved, the strategy as it is asked, and the process."""
+    """Looks at agents as they are saved or loaded, the strategy as it is asked, and the process."""
 
     def __init__(self, algorithm: type, strategy: type, process: ProcessState) -> None:
         self._algorithm, self._strategy, self._process = algorithm, strategy, process
@@ -124,7 +124,7 @@ class _Watcher:
         self._process.reset()
         self._see_process()
         with (
-            intercepting(self._algorithm, ("state_dict",), self._saving),
+            intercepting(self._algorithm, ("state_dict", "load_state_dict"), self._copying),
             intercepting(self._strategy, ("propose", "parents"), self._proposing),
             contextlib.suppress(_Stop),
         ):
@@ -137,17 +137,18 @@ class _Watcher:
         if self._generation == self._stop:
             raise _Stop
 
-    def _saving(self, method: Callable[..., State], agent: Algorithm) -> State:
-        own = {k: v for k, v in attributes(agent).items() if k not in _NOT_STATE}
+    def _copying(self, method: Callable[..., object], agent: Algorithm, *args: object) -> object:
+        result, own = method(agent, *args), attributes(agent)
+        defaults = {name: as_data(getattr(type(agent), name, None)) for name in own}
+        own = {name: own[name] for name in differing(own, defaults) - _NOT_STATE}
         self._see(("agent", agent.index, agent.steps[-1]), "the agent's `{}`", own)
-        return method(agent)
+        return result
 
     def _proposing(self, method: Callable[..., object], strategy: object, *args: object) -> object:
-        self._see(("strategy", self._generation), "the strategy's `{}`", attributes(strategy))
+        label = "the strategy's `{}`"
+        self._see(("strategy", self._generation), label, attributes(strategy))
         result = method(strategy, *args)
-        self.last["strategy", self._generation + 1] = _named(
-            "the strategy's `{}`", attributes(strategy)
-        )
+        self.last["strategy", self._generation + 1] = _named(label, attributes(strategy))
         return result
 
     def _see_process(self) -> None:
