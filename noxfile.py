@@ -22,7 +22,7 @@ TRL = "1.20.0"
 VLLM = "0.32.0"
 _WORKERS = ("--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal")
 
-nox.options.sessions = ["lint", "tests"]
+nox.options.sessions = ["lint", "docs", "tests"]
 
 CORE_ONLY = """
 import sys, agilerl
@@ -68,6 +68,12 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "check")
     session.run("mypy")
     session.run("lint-imports")
+
+
+@nox.session(python=False)
+def docs(session: nox.Session) -> None:
+    """Build the manual and the API reference into build/site. `-- serve` shows them instead."""
+    session.run("mkdocs", *(session.posargs or ["build"]), env={"NO_MKDOCS_2_WARNING": "1"})
 
 
 @nox.session(python=False)

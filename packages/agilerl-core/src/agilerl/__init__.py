@@ -15,12 +15,19 @@ if TYPE_CHECKING:
     from agilerl.training.api import evaluate, history, load, resume, train
 
     HAS_BANDIT_DEPENDENCIES: bool
+    """Whether the extra `bandits` is installed."""
     HAS_DEEPSPEED: bool
+    """Whether DeepSpeed is installed."""
     HAS_LIGER_KERNEL: bool
+    """Whether Liger Kernel is installed."""
     HAS_LLM_DEPENDENCIES: bool
+    """Whether the extra `llm` is installed."""
     HAS_MARL_DEPENDENCIES: bool
+    """Whether the extra `marl` is installed."""
     HAS_VLLM: bool
+    """Whether vLLM is installed."""
     LLM_PACKAGES: list[str]
+    """The packages that the extra `llm` adds."""
 
 __all__ = [
     "HAS_BANDIT_DEPENDENCIES",

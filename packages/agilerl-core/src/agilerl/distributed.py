@@ -88,6 +88,7 @@ class Ranks:
         return values
 
     def joined(self, items: Iterable[T]) -> list[T]:
+        """The items of all the processes, in their order."""
         return [item for part in self.each(list(items)) for item in part]
 
     def on_main(self, work: Callable[[], T]) -> T:
@@ -161,4 +162,5 @@ class Ranks:
         return whole.copy_(torch.cat(parts)[: shard.rows])
 
     def wait(self) -> None:
+        """Return once every process has come here."""
         self.each(None)

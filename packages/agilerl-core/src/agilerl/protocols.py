@@ -104,6 +104,7 @@ def average(scores: Sequence[float]) -> float:
 
 
 def parts_of(score: float) -> Mapping[str, float]:
+    """The named parts of a `Score`. A plain number has none."""
     return score.parts if isinstance(score, Score) else {}
 
 
@@ -137,7 +138,8 @@ class Algorithm(Protocol):
     def act(self, observation: Any) -> Any:
         """The greedy action for one observation, ready for the environment."""
 
-    def hyperparameters(self) -> dict[str, Any]: ...
+    def hyperparameters(self) -> dict[str, Any]:
+        """Their present values, by name."""
 
     def search_space(self) -> dict[str, Range]:
         """The hyperparameters that may evolve."""
@@ -148,13 +150,17 @@ class Algorithm(Protocol):
     def is_finite(self) -> bool:
         """False once training has diverged."""
 
-    def clone(self, index: int | None = None) -> Self: ...
+    def clone(self, index: int | None = None) -> Self:
+        """A copy that shares nothing. Under a new index, it draws other random numbers."""
 
-    def state_dict(self) -> State: ...
+    def state_dict(self) -> State:
+        """A copy of everything that a clone or a resumed run needs."""
 
-    def load_state_dict(self, state: State) -> None: ...
+    def load_state_dict(self, state: State) -> None:
+        """Take back what `state_dict` gave."""
 
-    def save_checkpoint(self, path: str | os.PathLike[str]) -> None: ...
+    def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        """Write its state, for `agilerl.load`."""
 
 
 @runtime_checkable
@@ -231,9 +237,11 @@ class Trainable(Protocol):
     def state_dict(self) -> State:
         """Everything but the members, which the loop saves itself."""
 
-    def load_state_dict(self, state: State) -> None: ...
+    def load_state_dict(self, state: State) -> None:
+        """Take back what `state_dict` gave."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release its environments and whatever else it has opened."""
 
 
 class Population(Trainable, Protocol):
@@ -415,6 +423,8 @@ class MemberRecord:
 
 @dataclass(frozen=True)
 class ChampionRecord:
+    """The best agent so far, as the journal has it."""
+
     index: int
     generation: int
     """The one in which it was copied from the member with that index."""
@@ -549,6 +559,8 @@ class Selection(Protocol):
 class Reporter(Protocol):
     """Follows a run through the rows of its journal."""
 
-    def record(self, event: JournalRow) -> None: ...
+    def record(self, event: JournalRow) -> None:
+        """Called with each row, as it is written."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Called when the run ends, also by an error."""

@@ -89,6 +89,7 @@ class RLAlgorithm(EvolvableAlgorithm):
     """
 
     phases: tuple[Phase, ...]
+    """The optimiser steps of one update, in order."""
     policy = Policy(_actor_output)
     batch_type: ClassVar[type[Batch]] = Batch
     recipe: Callable[[Problem], Recipe]
@@ -117,8 +118,11 @@ class RLAlgorithm(EvolvableAlgorithm):
 
     if TYPE_CHECKING:
         get_action: Callable[..., Any]
+        """For a hand-written loop: actions for a batch of observations."""
         learn: Callable[..., Any]
+        """For a hand-written loop: update on a batch or a rollout, and return the loss."""
         test: Callable[..., Any]
+        """For a hand-written loop: play greedy episodes, and return their mean score."""
         reset_action_noise: Callable[..., None]
     else:
         get_action, learn, test, reset_action_noise = (_LoopMethod() for _ in range(4))

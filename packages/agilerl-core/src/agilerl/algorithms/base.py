@@ -95,6 +95,7 @@ class EvolvableAlgorithm(ABC):
         self._hp_config = HyperparameterConfig(**checked)
 
     def hyperparameters(self) -> dict[str, Any]:
+        """A copy of their present values, by name."""
         return copy.deepcopy(self._values)
 
     def search_space(self) -> dict[str, Range]:
@@ -121,7 +122,8 @@ class EvolvableAlgorithm(ABC):
         """The trained networks, without their targets."""
 
     @abstractmethod
-    def is_finite(self) -> bool: ...
+    def is_finite(self) -> bool:
+        """False once training has diverged."""
 
     @abstractmethod
     def blank(self) -> Self:
@@ -145,6 +147,7 @@ class EvolvableAlgorithm(ABC):
         }
 
     def load_state_dict(self, state: State) -> None:
+        """Take back what `state_dict` gave."""
         self._check_kind(state)
         defaults = {name: field.default for name, field in declared(type(self)).items()}
         for name, value in (defaults | saved_values(type(self), state)).items():
@@ -164,6 +167,7 @@ class EvolvableAlgorithm(ABC):
         return twin
 
     def save_checkpoint(self, path: storage.PathLike) -> None:
+        """Write its whole state, for `load` or `load_checkpoint`."""
         self.write_state(self.state_dict(), path)
 
     @staticmethod
@@ -172,6 +176,7 @@ class EvolvableAlgorithm(ABC):
         storage.save(path, "agent", state, private=holds_secrets(state.get("net_config")))
 
     def load_checkpoint(self, path: storage.PathLike) -> None:
+        """Replace its state by a saved agent's of the same algorithm."""
         with storage.interpreting(path):
             self.load_state_dict(storage.read(path, "agent"))
 

@@ -232,6 +232,7 @@ class OnPolicyAlgorithm(RolloutAlgorithm):
         return {k: v for k, v in {"noise": noise, "mask": mask, "state": state}.items() if v.size}
 
     def decision(self, output: Array) -> Decision:
+        """The policy's output, taken apart."""
         width = self.distribution.width
         end = width + 3 * (len(self.players) or 1)
         scalars = output[:, width:end].reshape(len(output), 3, *self.reward_shape)

@@ -28,6 +28,8 @@ _CODES = 12
 
 @dataclass(frozen=True)
 class Problem:
+    """What a recipe may go by: a run's spaces and its budget."""
+
     observation_space: Space
     action_space: Space
     steps: int

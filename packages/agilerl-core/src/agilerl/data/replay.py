@@ -84,6 +84,7 @@ class ReplayStorage:
         return indices
 
     def draw(self, rng: np.random.Generator, *shape: int) -> Indices:
+        """Indices of stored rows, drawn evenly with replacement."""
         self.refuse_empty()
         return rng.integers(len(self), size=shape)
 
@@ -100,6 +101,7 @@ class ReplayStorage:
         return self._gather(self.columns, indices, indices)
 
     def next_obs(self, indices: Indices) -> Table:
+        """The observations that these rows led to."""
         return self._links.next_obs(self._stored, indices)
 
     def successors(self, indices: Indices) -> Indices:

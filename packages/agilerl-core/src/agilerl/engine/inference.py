@@ -35,6 +35,8 @@ ActionFunction = Callable[[Array, Array, Array, Array], Array]
 
 
 class Forward(Protocol):
+    """Runs the members' policies on a row of environments."""
+
     def __call__(self, owners: Array, obs: Array, **inputs: Array) -> Array:
         """The output of each row's policy, from its member, raw observation and other inputs."""
 

@@ -36,6 +36,7 @@ class Players(NamedTuple, Generic[_Values]):
 
     @classmethod
     def of(cls, leaf: _Values) -> "Players[_Values]":
+        """Take apart the observation's leaf under `PLAYERS`."""
         size = leaf.shape[-1] // len(cls._fields)
         return cls(*(leaf[..., i * size : (i + 1) * size] for i in range(len(cls._fields))))
 

@@ -20,6 +20,7 @@ from agilerl.protocols import State
 
 Array = NDArray[Any]
 Space = spaces.Space[Any]
+"""Any Gymnasium space."""
 Env = gymnasium.Env[Any, Any]
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -233,6 +234,7 @@ def widest_action(actions: Space, harmless_from: float) -> float:
 
 
 def space_state(space: Space) -> State:
+    """A space as data that a checkpoint can hold."""
     if isinstance(space, spaces.Dict):
         return {"type": "Dict", "parts": [[k, space_state(part)] for k, part in space.items()]}
     if isinstance(space, spaces.Tuple):
@@ -255,6 +257,7 @@ def space_state(space: Space) -> State:
 
 
 def restore_space(state: State) -> Space:
+    """The space that `space_state` has described."""
     if state["type"] == "Dict":
         return spaces.Dict([(key, restore_space(part)) for key, part in state["parts"]])
     if state["type"] == "Tuple":

@@ -290,6 +290,7 @@ class VecEnv(ABC):
         return self._resume_log.is_long(self.time_limit)
 
     def state_dict(self) -> State:
+        """The seeds and actions from which the open episodes can be played again."""
         if not self.resumable:
             return {"restart": list(self._resume_log.seeds)}
         return self._resume_log.state_dict() | {"obs": to_state(self.obs)}

@@ -114,6 +114,7 @@ class Workers:
             _kill(worker)
 
     def close(self) -> None:
+        """End the worker processes."""
         self._stop()
 
     def _ask(

@@ -65,6 +65,7 @@ class EnvProperties:
 
     @classmethod
     def of(cls, env: Env | VectorEnv) -> Self:
+        """Read them from a Gymnasium environment and its wrappers."""
         if isinstance(env, VectorEnv):
             spaces = env.single_observation_space, env.single_action_space
         else:

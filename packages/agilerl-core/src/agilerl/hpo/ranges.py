@@ -58,6 +58,7 @@ class RLParameter:
         return all(element is not None and self.min <= element <= self.max for element in elements)
 
     def at(self, quantile: float) -> float:
+        """The value that lies this far, from 0 to 1, through the range."""
         reach = 0.499 if self.dtype is int else 0  # so that rounding favours no inner value
         low, high = self._warp(self.min - reach), self._warp(self.max + reach)
         if self.scale == "linear":
@@ -65,6 +66,7 @@ class RLParameter:
         return self._clipped(self._warp(low * (high / low) ** quantile))
 
     def perturb(self, value: Any, rng: np.random.Generator) -> Any:
+        """Another value in the range, if it has one."""
         if np.ndim(value):
             return [self.perturb(element, rng) for element in value]
         factors = rng.permutation([self.shrink_factor, self.grow_factor]).tolist()
@@ -137,9 +139,11 @@ class Choice:
         return value in self.values
 
     def at(self, quantile: float) -> Any:
+        """The value that lies this far, from 0 to 1, through the range."""
         return self.values[min(int(quantile * len(self.values)), len(self.values) - 1)]
 
     def perturb(self, value: object, rng: np.random.Generator) -> object:
+        """Another value in the range, if it has one."""
         rest = [other for other in self.values if other != value] or [value]
         return rest[rng.integers(len(rest))]
 

@@ -24,11 +24,13 @@ class Probe(gymnasium.Env[object, object]):
     def reset(
         self, *, seed: int | None = None, options: object = None
     ) -> tuple[object, dict[str, object]]:
+        """Show the first cue."""
         super().reset(seed=seed)
         self._steps = 0
         return self._show(), {}
 
     def step(self, action: object) -> tuple[object, float, bool, bool, dict[str, object]]:
+        """Pay for the action, and show another cue."""
         if not self.action_space.contains(action):
             raise AssertionError(f"The action {action!r} is not in {self.action_space}.")
         misses = []

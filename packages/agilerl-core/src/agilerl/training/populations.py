@@ -154,6 +154,7 @@ class EnginePopulation(Generic[Member]):
             self._shared_rows = self._replay.counter
 
     def state_dict(self) -> State:
+        """Everything but the members, which the loop saves itself."""
         return {
             "counts": [self.steps, self.evaluation_steps, self.updates],
             "rng": self.rng.bit_generator.state,
@@ -163,6 +164,7 @@ class EnginePopulation(Generic[Member]):
         }
 
     def load_state_dict(self, state: State) -> None:
+        """Take back what `state_dict` gave."""
         self.steps, self.evaluation_steps, self.updates = (
             integer("A count", count, low=0) for count in state["counts"]
         )
@@ -275,6 +277,7 @@ class EpisodicPopulation(EnginePopulation[Member], ABC):
         return {name: own.get(name, {}) | others.get(name, {}) for name in own | others}
 
     def close(self) -> None:
+        """Close the environments that a run has opened."""
         if self._run_envs:
             self._run_envs.close()
 
@@ -288,6 +291,7 @@ class EpisodicPopulation(EnginePopulation[Member], ABC):
         """Raise a `UsageError` if a member cannot train by this share."""
 
     def train(self, steps: int) -> list[dict[str, float]]:
+        """Share these steps equally among the members, and return each one's metrics."""
         equal = apportion(steps, [1] * len(self.members))
         return self._train(Quotas(equal, equal))
 
@@ -331,6 +335,7 @@ class EpisodicPopulation(EnginePopulation[Member], ABC):
     def evaluate(
         self, agents: Sequence[Member], episodes: int, purpose: Purpose, key: Sequence[int]
     ) -> list[list[float]]:
+        """Each agent's scores on the same episodes, which depend on `purpose` and `key`."""
         forward = self.engine.forward_for([agent.learner for agent in agents])
         seeds = self.episode_seeds(episodes, purpose, key)
         evaluator, before = self.evaluator, self.evaluator.steps

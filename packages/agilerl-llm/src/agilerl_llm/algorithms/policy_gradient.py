@@ -97,7 +97,8 @@ class PolicyGradient(LLMAlgorithm):
     vllm_importance_sampling_cap = Hyperparameter(2.0, "The largest such weight.", low=1)
 
     @abstractmethod
-    def advantages(self, batch: RolloutBatch) -> Advantages: ...
+    def advantages(self, batch: RolloutBatch) -> Advantages:
+        """What the policy's loss weights the batch's tokens by."""
 
     @property
     def loss(self) -> losses.PolicyLoss:

@@ -26,6 +26,7 @@ _log = logging.getLogger("agilerl")
 
 _SEPARATORS = {".csv": ",", ".txt": ",", ".data": ",", ".tsv": "\t", ".tab": "\t"}
 TABLE_SUFFIXES = (*_SEPARATORS, ".xlsx", ".xlsm")
+"""Of the files that `read_table` takes."""
 _HEADER_WITHIN = 50  # rows that are not empty
 _SUMMARY_RATIO = 5
 """A smaller sheet is taken for a summary if the data has this many times its rows."""
