@@ -35,6 +35,7 @@ from agilerl.plugin_api import (
     integer,
     last_layer,
     number,
+    translated,
 )
 from agilerl.protocols import State
 from agilerl_bandits.envs import BanditSpec, EnvRunner
@@ -320,6 +321,7 @@ class NeuralBandit(EngineAlgorithm):
 
     # Hand-written loops
 
+    @translated
     def get_action(self, context: object, action_mask: object = None) -> int:
         """Pull an arm, which makes the agent surer of it. In the mask, 1 marks a legal one."""
         if self.training:

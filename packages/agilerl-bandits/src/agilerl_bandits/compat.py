@@ -17,7 +17,7 @@ from agilerl.components.replay_buffer import (
 )
 from agilerl.hpo.mutation import Mutations
 from agilerl.hpo.tournament import TournamentSelection
-from agilerl.plugin_api import Array, ClassicCall, UsageError, integer
+from agilerl.plugin_api import Array, ClassicCall, UsageError, integer, translated
 from agilerl_bandits.algorithms import NeuralBandit
 from agilerl_bandits.population import BanditPopulation
 from agilerl_bandits.tasks import EnvTask
@@ -59,6 +59,7 @@ class BanditEnv:
             self._rng = np.random.default_rng(seed)
         return self._next_context()
 
+    @translated
     def step(self, arm: ArrayLike) -> tuple[Array, float]:
         """The next context, and the reward for the last one."""
         if self._row is None:

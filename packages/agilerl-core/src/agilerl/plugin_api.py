@@ -104,6 +104,11 @@ if TYPE_CHECKING:
         TaskEntry as TaskEntry,
         hookimpl as hookimpl,
     )
+    from agilerl.plugins.translation import (
+        HasAgileRLMembers as HasAgileRLMembers,
+        UnsupportedError as UnsupportedError,
+        translated as translated,
+    )
     from agilerl.protocols import State
     from agilerl.redaction import without_secrets as without_secrets
     from agilerl.storage import PathLike, write_atomically as write_atomically
@@ -153,6 +158,7 @@ _MODULES = {
     "networks.last_layer": "last_layer",
     "plugins.extras": "import_extra",
     "plugins.hooks": "API_VERSION AlgorithmEntry Entry ON_POLICY Option TaskEntry hookimpl",
+    "plugins.translation": "HasAgileRLMembers UnsupportedError translated",
     "redaction": "without_secrets",
     "storage": "write_atomically",
     "training.evaluation": "Episode Evaluator Lineup",

@@ -67,12 +67,14 @@ _ALGORITHM_MODULES = "grpo gspo cispo dpo sft ppo_llm reinforce_llm ilql bc_lm"
 _PATHS = {
     **{f"algorithms.{module}": "compat.agents" for module in _ALGORITHM_MODULES.split()},
     "algorithms.core.LLMAlgorithm": "compat.agents:LLMAlgorithm",
-    "llm_envs": "compat.gyms",
+    "algorithms.core.base.LLMAlgorithm": "compat.agents:LLMAlgorithm",
+    "llm_envs": "compat.llm_envs",
     "training.train_llm": "compat.train_llm",
-    "utils.llm_utils": "compat.gyms",
-    "utils.algo_utils.VLLMConfig": "backends.vllm:VLLMConfig",
+    "utils.llm_utils": "compat.llm_utils",
+    "utils.algo_utils.VLLMConfig": "compat.agents:VLLMConfig",
     "utils.algo_utils.CosineLRScheduleConfig": "compat.agents:CosineLRScheduleConfig",
     "utils.utils.save_llm_checkpoint": "compat.agents:save_llm_checkpoint",
+    "wrappers.llm_envs": "compat.llm_envs",
 }
 
 

@@ -1,0 +1,2 @@
+from agilerl.compat.rollouts import collect_rollouts as collect_rollouts
+from agilerl.compat.rollouts import collect_rollouts_recurrent as collect_rollouts_recurrent

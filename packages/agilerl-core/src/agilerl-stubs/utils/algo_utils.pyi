@@ -1,1 +1,10 @@
+from agilerl.compat.modules import make_safe_deepcopies as make_safe_deepcopies
+from agilerl.compat.spaces import get_input_size_from_space as get_input_size_from_space
+from agilerl.compat.spaces import get_num_actions as get_num_actions
+from agilerl.compat.spaces import get_obs_shape as get_obs_shape
+from agilerl.compat.spaces import get_output_size_from_space as get_output_size_from_space
+from agilerl.compat.spaces import get_vect_dim as get_vect_dim
+from agilerl.compat.spaces import is_image_space as is_image_space
+from agilerl.compat.spaces import obs_to_tensor as obs_to_tensor
+from agilerl.compat.spaces import preprocess_observation as preprocess_observation
 from agilerl.compat.vector_env import obs_channels_to_first as obs_channels_to_first

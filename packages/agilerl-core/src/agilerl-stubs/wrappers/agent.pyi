@@ -1,1 +1,2 @@
+from agilerl.compat.wrappers import AsyncAgentsWrapper as AsyncAgentsWrapper
 from agilerl.compat.wrappers import RSNorm as RSNorm

@@ -43,6 +43,7 @@ from agilerl.networks.builder import Builder, Part
 from agilerl.networks.distributions import Distribution, Draws
 from agilerl.networks.state import objects_for, restore_network
 from agilerl.networks.wiring import SharedEncoderView
+from agilerl.plugins.translation import translated
 from agilerl.protocols import State
 from agilerl.reopening import is_reopening
 
@@ -127,6 +128,7 @@ class RLAlgorithm(EvolvableAlgorithm):
     else:
         get_action, learn, test, reset_action_noise = (_LoopMethod() for _ in range(4))
 
+    @translated
     def __init__(
         self,
         observation_space: Space,
@@ -193,6 +195,8 @@ class RLAlgorithm(EvolvableAlgorithm):
             self.learner.normalizer.load_state_dict(origin.normalizer.state_dict())
         self.learner.normalizer.standardise |= self.standardise
         self.reseed_for_rank()
+        if not truth("wrap", wrap):
+            self.leave()
 
     def _warn_of_costs(self, encoding: Encoding) -> None:
         if (width := widest_action(self.action_space, self.unbounded_from)) >= _WIDE_ACTION:
@@ -464,7 +468,7 @@ class RLAlgorithm(EvolvableAlgorithm):
 
         def __getattr__(self, name: str) -> nn.Module:
             if "learner" not in vars(self) or name not in self.learner.networks:
-                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+                return super().__getattr__(name)
             return self.network(name)
 
         def __setattr__(self, name: str, value: object) -> None:
@@ -490,6 +494,10 @@ class RLAlgorithm(EvolvableAlgorithm):
         """As if it had been built with their accelerator."""
         self.ranks, self.device = ranks, resolve_device(_device_of(ranks))
         self.load_state_dict(self.state_dict())
+
+    def leave(self) -> None:
+        self.ranks = self.learner.ranks = copy.copy(self.ranks)
+        self.ranks.index, self.ranks.count = 0, 1
 
     def reseed_for_rank(self) -> None:
         """Make each process's copy draw other random numbers than the main one's."""

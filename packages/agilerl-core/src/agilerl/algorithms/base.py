@@ -16,6 +16,7 @@ from agilerl.data.replay import refuse_beyond_memory
 from agilerl.errors import UsageError, integer, refuse_unbuilt
 from agilerl.hpo.ranges import HyperparameterConfig, range_state, restore_range
 from agilerl.plugins.registry import registry
+from agilerl.plugins.translation import HasAgileRLMembers, translated
 from agilerl.protocols import Range, State
 from agilerl.redaction import holds_secrets
 from agilerl.reopening import reopening
@@ -37,7 +38,7 @@ def resolve_device(name: str | torch.device) -> torch.device:
     return device
 
 
-class EvolvableAlgorithm(ABC):
+class EvolvableAlgorithm(HasAgileRLMembers, ABC):
     """Subclasses declare `Hyperparameter` attributes, and add their networks to the state."""
 
     algo: ClassVar[str]
@@ -109,6 +110,7 @@ class EvolvableAlgorithm(ABC):
             if spec.wide
         }
 
+    @translated
     def set_training_mode(self, flag: bool) -> None:
         """False stops exploration."""
         self.training = flag
@@ -157,14 +159,23 @@ class EvolvableAlgorithm(ABC):
         for name in _RECORDS:
             setattr(self, name, copy.copy(state[name]))
 
+    @translated
     def clone(self, index: int | None = None, wrap: bool = True) -> Self:
-        """A copy that shares nothing. Under a new index, it draws other random numbers."""
+        """A copy that shares nothing. Under a new index, it draws other random numbers.
+
+        Without `wrap`, it does not learn with its accelerator's other processes.
+        """
         twin = self.blank()
         twin.load_state_dict(self.state_dict())
         if index is not None and index != self.index:
             twin.index, twin.lineage = index, {"parent": self.index, "mutation": None}
             twin.rng = np.random.default_rng([int(twin.rng.integers(2**63)), index])
+        if not wrap:
+            twin.leave()
         return twin
+
+    def leave(self) -> None:
+        """Stop learning together with any other processes."""
 
     def save_checkpoint(self, path: storage.PathLike) -> None:
         """Write its whole state, for `load` or `load_checkpoint`."""

@@ -41,7 +41,7 @@ class OffPolicyAlgorithm(RLAlgorithm):
     needs_dataset: ClassVar[bool] = False
     """Whether it can learn nothing from steps of its own."""
     exploration_hyperparameters: ClassVar[tuple[str, ...]] = ("learn_step",)
-    action_noise: Array | None = None
+    noise_state: Array | None = None
     """The state of any noise process, between a hand-written loop's calls of `get_action`."""
     _memory: Array | float = 0.0
 
@@ -155,12 +155,12 @@ class OffPolicyAlgorithm(RLAlgorithm):
         return seen, reward_moments(steps["reward"].cpu(), steps["discount"].cpu() == 0)
 
     def state_dict(self) -> State:
-        noise = {} if self.action_noise is None else {"noise": self.action_noise.copy()}
+        noise = {} if self.noise_state is None else {"noise": self.noise_state.copy()}
         return super().state_dict() | noise
 
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
-        self.action_noise = state["noise"].copy() if "noise" in state else None
+        self.noise_state = state["noise"].copy() if "noise" in state else None
         self.reset_memory()
 
 

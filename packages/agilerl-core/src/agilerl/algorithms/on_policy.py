@@ -19,7 +19,7 @@ from agilerl.data.rollout import Rollout
 from agilerl.engine.inference import ActionFunction, Forward, infer
 from agilerl.engine.learner import Tensors
 from agilerl.envs.spaces import Array, Space
-from agilerl.errors import UsageError, integer
+from agilerl.errors import UsageError, integer, truth
 from agilerl.hpo.ranges import RLParameter, Wide
 from agilerl.networks.builder import Part
 from agilerl.networks.distributions import NO_BOUNDS, Distribution, Draws, Reading
@@ -134,6 +134,8 @@ class OnPolicyAlgorithm(RolloutAlgorithm):
         if options.get("max_seq_len", 0) is None:
             del options["max_seq_len"]
         super().__init__(*arguments, **options)
+        self.use_rollout_buffer = truth("use_rollout_buffer", use_rollout_buffer)
+        """Whether `collect_rollouts` may leave a rollout with it."""
         self.reset_memory()
 
     def load_state_dict(self, state: State) -> None:
@@ -171,7 +173,7 @@ class OnPolicyAlgorithm(RolloutAlgorithm):
         networks = {"actor": self.make_actor(distribution.outputs, soft=True, part=actor)}
         if distribution.masks > 1 and self._builder.of(actor).gives_probabilities():
             message = "actor_network seems to end in a softmax. Its outputs are read as logits, so"
-            warnings.warn(f"{message} the policy can never be sure. Leave it out.", stacklevel=6)
+            warnings.warn(f"{message} the policy can never be sure. Leave it out.", stacklevel=7)
         networks["critic"] = self.make_critic(part=critic)
         if distribution.deviations:
             networks["log_std"] = LearnedVector(distribution.deviations, self.action_std_init)

@@ -30,6 +30,7 @@ from agilerl.envs.masks import as_mask, in_observation, key_in_space
 from agilerl.envs.players import PATH, Players
 from agilerl.envs.spaces import Array, leaves_of, nest, vector_value
 from agilerl.errors import UsageError, integer, number
+from agilerl.plugins.translation import translated
 from agilerl.protocols import average
 from agilerl.training.evaluation import Evaluator, episode_seeds, vec_env_for
 from agilerl.training.on_policy import learn_from
@@ -43,7 +44,7 @@ _METHODS: dict[tuple[type, str], Callable[..., object]] = {}
 def _method(kind: type, name: str) -> Callable[[_Method], _Method]:
     def register(function: _Method) -> _Method:
         function.__name__, function.__qualname__ = name, f"{kind.__name__}.{name}"
-        _METHODS[kind, name] = function
+        _METHODS[kind, name] = translated(function)
         return function
 
     return register
@@ -64,8 +65,14 @@ def _test(
     swap_channels: bool = False,
     max_steps: int | None = None,
     loop: int = 1,
+    vectorized: bool | None = None,
 ) -> float:
-    """Append to `fitness` the mean return of `loop` greedy episodes in each sub-environment."""
+    """Append to `fitness` the mean return of `loop` greedy episodes in each sub-environment.
+
+    `vectorized=False` asks for one episode at a time, which takes a single environment.
+    """
+    if vectorized is False and getattr(env, "num_envs", 1) > 1:
+        raise UsageError("vectorized=False needs a single environment, not a vector of them.")
     envs = vec_env_for(self, env, swap_channels, training=False)
     seeds = episode_seeds(integer("loop", loop) * envs.num_envs, int(self.rng.integers(2**31)))
     self.fitness.append(average(Evaluator(envs, max_steps).score_agent(self, seeds)))
@@ -120,18 +127,18 @@ def _ddpg_action(self: DDPG, obs: object, training: bool = True) -> Array:
     if not (training and self.training):
         return self.choose(output, mask)
     memory = {"noise": np.zeros(output.shape)}
-    if (before := self.action_noise) is not None:
+    if (before := self.noise_state) is not None:
         memory["noise"][: len(before)] = before[: len(output)]
     hp = ByRow(**self.learner.hyperparameters, age=np.full(len(output), np.inf))
     action = self.explore(output, mask, hp, memory, self.rng)
-    self.action_noise = memory["noise"]
+    self.noise_state = memory["noise"]
     return action
 
 
 @_method(DDPG, "reset_action_noise")
 def _reset_noise(self: DDPG, indices: Sequence[int]) -> None:
     """Start the noise again for the environments whose episodes have ended."""
-    if (noise := self.action_noise) is not None:
+    if (noise := self.noise_state) is not None:
         ended = np.flatnonzero(indices) if np.asarray(indices).dtype == bool else indices
         noise[np.isin(np.arange(len(noise)), ended)] = 0
 

@@ -17,6 +17,7 @@ from agilerl.data.replay import Indices, ReplayStorage
 from agilerl.envs.players import RESERVED
 from agilerl.envs.spaces import field_of, flatten, leaves_of, nest
 from agilerl.errors import UsageError, integer, number
+from agilerl.plugins.translation import HasAgileRLMembers, translated
 from agilerl.protocols import State
 
 REQUIRED = ("obs", "action", "reward", "next_obs", "done")
@@ -30,6 +31,7 @@ class Transition(Mapping[str, Any]):
     only cut short is `truncated`. Observations may be dicts or tuples of arrays.
     """
 
+    @translated
     def __init__(
         self,
         obs: object,
@@ -95,7 +97,7 @@ class Sample(dict[str, Any]):
         return {name: v for name, v in window.items() if field_of(name) not in ("obs", "action")}
 
 
-class ReplayBuffer(ReplayStorage):
+class ReplayBuffer(HasAgileRLMembers, ReplayStorage):
     """Keeps the newest `max_size` transitions, each linked to the next one of its episode.
 
     n-step returns are computed along those links when sampling, so each learner has its own
@@ -103,6 +105,7 @@ class ReplayBuffer(ReplayStorage):
     episode's last observation.
     """
 
+    @translated
     def __init__(
         self, max_size: int, device: str | torch.device = "cpu", *, seed: int | None = None
     ) -> None:
@@ -116,6 +119,11 @@ class ReplayBuffer(ReplayStorage):
     def size(self) -> int:
         return len(self)
 
+    @property
+    def is_full(self) -> bool:
+        return len(self) == self.max_size
+
+    @translated
     def add(self, batch: Mapping[str, object]) -> None:
         """Store a mapping of batched arrays. Further fields, such as `next_action_mask`, are kept.
 
@@ -159,7 +167,7 @@ class ReplayBuffer(ReplayStorage):
                 previous = np.where(same.reshape(count, -1).all(1), previous, -1)
         return previous
 
-    def sample(self, batch_size: int, *, return_idx: bool = False) -> dict[str, Any]:
+    def sample(self, batch_size: int, return_idx: bool = False) -> dict[str, Any]:
         """Uniform draws with replacement. Scalar fields have shape (batch_size, 1)."""
         indices = self.draw(self._generator(), integer("batch_size", batch_size))
         sample = self._sample(indices)
@@ -207,6 +215,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     A new transition has the largest priority so far, so it is soon seen.
     """
 
+    @translated
     def __init__(
         self,
         max_size: int,
@@ -219,7 +228,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         self.alpha = number("alpha", alpha, 0, 1)
         self._priorities = Priorities(1, self.max_size)
 
-    def sample(self, batch_size: int, beta: float = 0.4) -> dict[str, Any]:  # type: ignore[override]
+    def sample(self, batch_size: int, beta: float = 0.4) -> dict[str, Any]:
         """Stratified draws, with their `idxs` and importance `weights`, whose largest is 1."""
         count, beta = integer("batch_size", batch_size), number("beta", beta, 0)
         uniforms = (np.arange(count) + self._generator().random(count)) / count
@@ -229,6 +238,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             sample[name] = torch.tensor(value[:, None], device=self.device)
         return sample
 
+    @translated
     def update_priorities(self, idxs: ArrayLike | Tensor, priorities: ArrayLike | Tensor) -> None:
         """Set the priorities of sampled rows, before the power `alpha`."""
         indices, values = self._checked(idxs), _vector("priorities", priorities)
@@ -265,6 +275,7 @@ class MultiStepReplayBuffer(ReplayBuffer):
     value of `next_obs`: `gamma` to the power of the window's length, or 0 if it terminated.
     """
 
+    @translated
     def __init__(
         self,
         max_size: int,
@@ -277,6 +288,7 @@ class MultiStepReplayBuffer(ReplayBuffer):
         super().__init__(max_size, device, seed=seed)
         self.n_step, self.gamma = integer("n_step", n_step, high=1000), number("gamma", gamma, 0, 1)
 
+    @translated
     def add(self, batch: Mapping[str, object]) -> Mapping[str, object]:  # type: ignore[override]
         """Store `batch` and return it. Another buffer of this size gives it the same indices."""
         super().add(batch)
@@ -387,7 +399,8 @@ def _finite_final_obs(rows: Mapping[str, Tensor], ended: Tensor) -> dict[str, Te
 
 
 def _presented(table: Mapping[str, Tensor]) -> dict[str, Any]:
-    """A batch as callers get it: observations nested, and scalars as columns."""
+    """A batch as callers get it: observations nested, scalars as columns, and `done` as floats."""
+    table = {**table, "done": table["done"].float()} if "done" in table else table
     return _nested({name: v[:, None] if v.ndim == 1 else v for name, v in table.items()})
 
 

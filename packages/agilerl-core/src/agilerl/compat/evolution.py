@@ -12,17 +12,27 @@ from torch import nn
 from agilerl.algorithms.agent import RLAlgorithm
 from agilerl.algorithms.base import EvolvableAlgorithm
 from agilerl.algorithms.hyperparameter import declared, spellings
+from agilerl.algorithms.on_policy import OnPolicyAlgorithm
 from agilerl.distributed import Ranks
 from agilerl.errors import UsageError, integer, nearest, number
 from agilerl.hpo.evolution import evolve
 from agilerl.hpo.mutations import NO_MUTATION, Mutator
 from agilerl.hpo.strategies import Tournament, recent_fitness
 from agilerl.plugins.registry import registry
+from agilerl.plugins.translation import rules_for
 from agilerl.protocols import Algorithm, MutationSettings, Proposal
+from agilerl.storage import PathLike
 from agilerl.training.parallel import sync_members
 
 _Agent = TypeVar("_Agent", bound=Algorithm)
 _SPELLINGS = {"lambda": "lamb"}
+_IN_INIT_HP = {
+    RLAlgorithm: "cudagraphs",
+    OnPolicyAlgorithm: "use_rollout_buffer",
+}
+"""The constructors' keywords, other than hyperparameters, that `INIT_HP` may hold."""
+_NOT_IN_INIT_HP = {"name", "dataset", "mutation", "clone", "wrap"}
+"""Of the keywords that `compat/keywords.py` knows. Scripts use these words for other things."""
 
 
 def create_population(
@@ -55,6 +65,11 @@ def create_population(
     algorithm = registry().load("algorithm", algo)
     options: dict[str, object] = {"num_envs": num_envs} if "num_envs" in declared(algorithm) else {}
     options |= _keywords_from(INIT_HP or {}, algorithm)
+    has_critics = {"share_encoders", "share_policies"} & declared(algorithm).keys()
+    needs_config = actor_network is None or (critic_network is None and has_critics)
+    if net_config and not needs_config and issubclass(algorithm, RLAlgorithm):
+        warnings.warn("The networks that were given take the place of net_config.", stacklevel=2)
+        net_config = None
     parts = {
         "observation_space": observation_space,
         "action_space": action_space,
@@ -84,10 +99,12 @@ def _keywords_from(
     fields, names = declared(algorithm), _SPELLINGS | spellings(algorithm)
     keywords: dict[str, object] = {}
     mappings: dict[str, dict[str, object]] = {}
+    others = {name for kind, name in _IN_INIT_HP.items() if issubclass(algorithm, kind)}
+    others |= rules_for(algorithm, "__init__").keys() - _NOT_IN_INIT_HP
     for key, value in init_hp.items():
         name = names.get(str(key).lower(), str(key).lower())
         keyword, _, entry = algorithm.init_hp_keywords.get(name, "").partition(".")
-        if name in fields:
+        if name in fields or name in others:
             keywords[name] = value
         elif entry:
             mappings.setdefault(keyword, {})[entry] = value
@@ -190,3 +207,59 @@ class Mutations:
                 self._mutator.mutate(member, self._rng or member.rng, always=pre_training_mut)
         sync_members(population)
         return list(population)
+
+    def no_mutation(self, individual: _Agent) -> _Agent:
+        return self._apply(NO_MUTATION, individual)
+
+    def architecture_mutate(self, individual: _Agent) -> _Agent:
+        return self._apply("arch_mut", individual)
+
+    def parameter_mutation(self, individual: _Agent) -> _Agent:
+        return self._apply("params_mut", individual)
+
+    def activation_mutation(self, individual: _Agent) -> _Agent:
+        return self._apply("act_mut", individual)
+
+    def rl_hyperparam_mutation(self, individual: _Agent) -> _Agent:
+        return self._apply("rl_hp_mut", individual)
+
+    def _apply(self, kind: str, member: _Agent) -> _Agent:
+        self._mutator.apply(kind, member, self._rng or member.rng)
+        sync_members([member])
+        return member
+
+
+def tournament_selection_and_mutation(
+    population: Sequence[_Agent],
+    tournament: TournamentSelection,
+    mutation: Mutations,
+    env_name: str,
+    algo: str | None = None,
+    elite_path: PathLike | None = None,
+    save_elite: bool = False,
+    accelerator: object = None,
+    language_model: bool | None = False,
+) -> list[_Agent]:
+    """The next generation. Every process calls it. A language agent is saved as a folder."""
+    elite, winners = tournament.select(population)
+    if save_elite:
+        path = str(elite_path or f"{env_name}-elite_{algo or elite.algo}".replace("/", "-"))
+        path = path if language_model else f"{path.removesuffix('.pt')}.pt"
+        Ranks(accelerator).on_main(lambda: elite.save_checkpoint(path))
+    return mutation.mutation(winners)
+
+
+def save_population_checkpoint(
+    population: Sequence[Algorithm],
+    save_path: PathLike,
+    overwrite_checkpoints: bool,
+    accelerator: object = None,
+) -> None:
+    """To `SAVE_PATH_PLACE.pt`, with each member's steps before the suffix unless overwriting."""
+
+    def save() -> None:
+        for place, member in enumerate(population):
+            steps = "" if overwrite_checkpoints else f"_{member.steps[-1]}"
+            member.save_checkpoint(f"{save_path}_{place}{steps}.pt")
+
+    Ranks(accelerator).on_main(save)

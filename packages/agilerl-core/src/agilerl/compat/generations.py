@@ -9,11 +9,13 @@ from typing import Any, Generic, Self, TypeVar
 import numpy as np
 
 from agilerl.algorithms.agent import RLAlgorithm
-from agilerl.compat.evolution import Mutations, TournamentSelection
+from agilerl.compat.custom import is_custom
+from agilerl.compat.evolution import Mutations, TournamentSelection, save_population_checkpoint
 from agilerl.distributed import Ranks
 from agilerl.errors import UsageError, integer, number
 from agilerl.hpo.evolution import Evolution
 from agilerl.plugins.registry import registry
+from agilerl.plugins.translation import translate
 from agilerl.protocols import Algorithm, GenerationRecord, Proposal, Reporter, Trainable
 from agilerl.report.console import ConsoleReporter
 from agilerl.report.guard import Guarded
@@ -136,16 +138,18 @@ class ClassicCall(Generic[_Agent]):
     def of(cls, arguments: Mapping[str, Any], kind: type, description: str) -> Self:
         """A checked call from a mapping of its arguments, such as a function's `locals()`."""
         call = cls(**{field.name: arguments[field.name] for field in fields(cls)})
-        call.check(kind, description, stacklevel=4)
+        call.check(kind, description)
         return call
 
-    def check(self, kind: type, description: str, stacklevel: int = 3) -> None:
+    def check(self, kind: type, description: str) -> None:
         """The members must be of this `kind`. Warnings point at the caller of `train_*`."""
-        if not len(self.pop) or not all(isinstance(member, kind) for member in self.pop):
+        fits = all(kind in type(member).__mro__ for member in self.pop)
+        if not len(self.pop) or not fits:
             raise UsageError(f"`pop` must be a list of one or more {description} agents.")
         _refuse_other_size(self.tournament, len(self.pop))
-        for message in (*self._unused_paths(), *_ignored_overrides(type(self.pop[0]))):
-            warnings.warn(message, stacklevel=stacklevel)
+        overrides = () if is_custom(self.pop[0]) else _ignored_overrides(type(self.pop[0]))
+        for message in (*self._unused_paths(), *overrides):
+            warnings.warn(message, stacklevel=4)
         for name in ("max_steps", "evo_steps", "eval_loop", "eval_steps", "checkpoint"):
             if getattr(self, name) is not None:
                 setattr(self, name, integer(name, getattr(self, name)))
@@ -166,6 +170,8 @@ class ClassicCall(Generic[_Agent]):
         """
         pop = self.pop
         ranks = Ranks(self.accelerator or pop[0].accelerator)
+        if is_custom(pop[0]):
+            translate(type(pop[0]), "__init__", {"accelerator": ranks.accelerator})
         for member in pop if ranks.accelerator else ():
             member.join(ranks)
         sync_members(pop)
@@ -173,7 +179,7 @@ class ClassicCall(Generic[_Agent]):
         steps = max(0, self.max_steps - taken) * len(pop)
         if not steps:
             warnings.warn(
-                f"The members have already taken max_steps={self.max_steps}.", stacklevel=3
+                f"The members have already taken max_steps={self.max_steps}.", stacklevel=4
             )
         options = {"planned_steps": steps, "eval_steps": self.eval_steps, "engine": self.engine}
         seed = ranks.on_main(lambda: int(pop[0].rng.integers(2**31)))
@@ -204,9 +210,8 @@ class ClassicCall(Generic[_Agent]):
             elite.save_checkpoint(f"{_stem(self.elite_path or f'{label}-elite')}.pt")
         before, now = members[0].steps[-2:]
         if self.checkpoint and now // self.checkpoint > before // self.checkpoint:
-            suffix = "" if self.overwrite_checkpoints else f"_{now}"
-            for index, member in enumerate(members):
-                member.save_checkpoint(f"{_stem(self.checkpoint_path or label)}_{index}{suffix}.pt")
+            path = _stem(self.checkpoint_path or label)
+            save_population_checkpoint(members, path, self.overwrite_checkpoints)
 
 
 def _ignored_overrides(algorithm: type) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypedDict, Unpack, cast
 
 import numpy as np
 import torch
@@ -15,10 +15,10 @@ from agilerl.data.normalizer import RewardGuard
 from agilerl.data.rollout import Rollout
 from agilerl.engine.inference import infer, member_by_member
 from agilerl.engine.learner import Tensors
-from agilerl.envs.spaces import Array, Space, flatten, nest
+from agilerl.envs.spaces import Array, Space, flatten, nest, vector_value
 from agilerl.envs.vectorize import OPEN_EPISODES
 from agilerl.envs.wrappers import warn_bypassed
-from agilerl.errors import UsageError, integer
+from agilerl.errors import UsageError, integer, refuse_unknown
 from agilerl.training.evaluation import adopt_statistics, vec_env_for
 from agilerl.training.on_policy import RolloutSource
 
@@ -155,18 +155,37 @@ def _matching_calls(
             yield None
 
 
+class _Position(TypedDict, total=False):
+    """Where the last call of `collect_rollouts` left the episodes. None starts new ones."""
+
+    last_obs: object
+    last_done: Array | None
+    last_scores: Array | None
+    last_info: Mapping[str, object] | None
+
+
+_LAST_OBS = "_agilerl_last_obs"
+
+
 def collect_rollouts(
-    agent: OnPolicyAlgorithm, env: object, n_steps: int | None = None
-) -> list[float]:
+    agent: OnPolicyAlgorithm, env: object, n_steps: int | None = None, **last: Unpack[_Position]
+) -> list[float] | tuple[list[float], object, Array, Array, dict[str, Array]]:
     """Collect `learn_step` transitions, or `n_steps` in each sub-environment, for `agent.learn()`.
 
     Returns the scores of the episodes that ended. The others go on in the next call, unless `test`
     or a training loop has used the environment meanwhile. Do not step or reset it yourself.
+
+    Given any of the `last_*` keywords, it adds those scores to the agent's, and also returns the
+    keywords' values for the next call. Episodes then go on only if `last_obs` is that value.
     """
+    refuse_unknown("keyword of collect_rollouts", last, _Position.__annotations__)
     if not isinstance(agent, OnPolicyAlgorithm):
         raise UsageError(f"Rollouts are for on-policy agents such as PPO, not {agent!r}.")
-    source = getattr(env, "__dict__", {}).get(OPEN_EPISODES)
-    if source is None:
+    if not agent.use_rollout_buffer:
+        raise UsageError("This agent has use_rollout_buffer=False. Pass your lists to `learn`.")
+    held = getattr(env, "__dict__", {})
+    source = held.get(OPEN_EPISODES)
+    if source is None or (last and last.get("last_obs") is not held.get(_LAST_OBS, ...)):
         source = RolloutSource(vec_env_for(agent, env), agent.rng, RewardGuard())
         warn_bypassed(source.envs.bypassed)
     envs = source.envs
@@ -179,7 +198,14 @@ def collect_rollouts(
     source.begin([agent])
     agent.scratch["rollout"] = source.collect(member_by_member([agent.learner]), np.array([steps]))
     agent.note_masks(envs.masked)
-    return source.finished_returns()[0]
+    scores = source.finished_returns()[0]
+    if not last:
+        return scores
+    agent.scores += scores
+    state = source.collector.state_dict()
+    held[_LAST_OBS] = obs = vector_value(envs.observation_space, envs.obs.copy())
+    info = {} if envs.mask.all() else {"action_mask": envs.mask.astype(np.int8)}
+    return scores, obs, state["state_owners"] < 0, state["returns"], info
 
 
 collect_rollouts_recurrent = collect_rollouts

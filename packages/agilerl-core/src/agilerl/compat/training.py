@@ -1,5 +1,6 @@
 """The `train_*` functions: the generation loop, for parts that the caller has built."""
 
+import functools
 import warnings
 from collections.abc import Mapping, Sequence, Sized
 from typing import TypeVar
@@ -12,10 +13,14 @@ from agilerl.compat.buffers import (
     PrioritizedReplayBuffer,
     ReplayBuffer,
 )
+from agilerl.compat.custom import CustomAlgorithm, is_custom
+from agilerl.compat.custom_loops import CustomOffline, CustomOffPolicy, CustomOnPolicy, Replay
 from agilerl.compat.evolution import Mutations, TournamentSelection
 from agilerl.compat.generations import ClassicCall
 from agilerl.data.datasets import Context, read_dataset
-from agilerl.errors import UsageError, integer
+from agilerl.envs.vectorize import as_vec_env
+from agilerl.errors import UsageError, integer, refuse_unbuilt
+from agilerl.plugins.translation import translated
 from agilerl.storage import PathLike
 from agilerl.training.evaluation import vec_env_for
 from agilerl.training.off_policy import OffPolicyPopulation
@@ -26,6 +31,7 @@ _OffPolicy = TypeVar("_OffPolicy", bound=OffPolicyAlgorithm)
 _OnPolicy = TypeVar("_OnPolicy", bound=OnPolicyAlgorithm)
 
 
+@translated
 def train_off_policy(
     env: object,
     env_name: str,
@@ -99,19 +105,24 @@ def train_off_policy(
         wandb_kwargs=wandb_kwargs,
         engine=engine,
     )
-    call.check(OffPolicyAlgorithm, "off-policy")
+    call.check(_kind(pop, OffPolicyAlgorithm), "off-policy")
     if not isinstance(memory, ReplayBuffer):
         raise UsageError(f"`memory` must be a ReplayBuffer, not {memory!r}.")
     if per and not isinstance(memory, PrioritizedReplayBuffer):
         raise UsageError("per=True needs a PrioritizedReplayBuffer as `memory`.")
     if not isinstance(n_step_memory, MultiStepReplayBuffer | None):
         raise UsageError(f"n_step_memory must be a MultiStepReplayBuffer, not {n_step_memory!r}.")
+    delay = integer("learning_delay", learning_delay, low=0)
+    if is_custom(pop[0]):
+        if n_step or n_step_memory is not None:
+            raise UsageError("For n-step returns, give a MultiStepReplayBuffer as `memory`.")
+        replay = Replay(memory, delay, (eps_start, eps_end, eps_decay))
+        return call.run(functools.partial(CustomOffPolicy, env, swap_channels, replay))
     fixed = {"eps_start": eps_start, "eps_end": eps_end, "eps_decay": eps_decay}
     for buffer in (memory, n_step_memory):
         fixed |= {"n_step": buffer.n_step} if isinstance(buffer, MultiStepReplayBuffer) else {}
     if n_step and "n_step" not in fixed and all(member.n_step == 1 for member in pop):
         raise UsageError("n_step=True needs an n_step_memory, or the agents' own `n_step` above 1.")
-    delay = integer("learning_delay", learning_delay, low=0)
     for member in pop:
         _set_and_freeze(member, fixed)
     envs = vec_env_for(pop[0], env, swap_channels)
@@ -121,6 +132,10 @@ def train_off_policy(
         ),
         envs.num_envs,
     )
+
+
+def _kind(pop: Sequence[object], built_in: type) -> type:
+    return CustomAlgorithm if len(pop) and is_custom(pop[0]) else built_in
 
 
 def _alpha(memory: ReplayBuffer) -> float:
@@ -136,12 +151,13 @@ def _set_and_freeze(member: OffPolicyAlgorithm, values: Mapping[str, float]) -> 
         ) and not member.steps[-1]:
             warnings.warn(
                 f"The agents' own {name} gives way to this function's, {values[name]}.",
-                stacklevel=3,
+                stacklevel=4,
             )
         setattr(member, name, values[name])
     member.hp_config = {k: v for k, v in member.hp_config.items() if k not in fields}
 
 
+@translated
 def train_on_policy(
     env: object,
     env_name: str,
@@ -201,13 +217,16 @@ def train_on_policy(
         wandb_kwargs=wandb_kwargs,
         engine=engine,
     )
-    call.check(OnPolicyAlgorithm, "on-policy")
+    call.check(_kind(pop, OnPolicyAlgorithm), "on-policy")
+    if is_custom(pop[0]):
+        return call.run(functools.partial(CustomOnPolicy, env, swap_channels, None))
     envs = vec_env_for(pop[0], env, swap_channels)
     return call.run(
         lambda members, **options: OnPolicyPopulation(members, envs, **options), envs.num_envs
     )
 
 
+@translated
 def train_offline(
     env: object,
     env_name: str,
@@ -272,17 +291,21 @@ def train_offline(
         wandb_kwargs=wandb_kwargs,
         engine=engine,
     )
-    call.check(OffPolicyAlgorithm, "off-policy")
+    call.check(_kind(pop, OffPolicyAlgorithm), "off-policy")
     if not isinstance(memory, ReplayBuffer):
         raise UsageError(f"`memory` must be a ReplayBuffer, not {memory!r}.")
     if minari_dataset_id is not None and dataset is not None and not _is_empty(dataset):
         raise UsageError("Give dataset or minari_dataset_id, not both.")
-    envs = vec_env_for(pop[0], env, swap_channels)
+    own_loop = is_custom(pop[0])
+    envs = as_vec_env(env, swap_channels) if own_loop else vec_env_for(pop[0], env, swap_channels)
     if (source := minari_dataset_id or dataset) is not None:
         context = Context(envs.time_limit)
         read_dataset(source, pop[0].observation_space, pop[0].action_space, context).fill(memory)
     if not len(memory):
         raise UsageError("There is no data: give dataset or minari_dataset_id.")
+    if own_loop:
+        refuse_unbuilt(conservative=conservative)
+        return call.run(functools.partial(CustomOffline, env, swap_channels, Replay(memory)))
     return call.run(
         lambda members, **options: OfflinePopulation(
             members, envs, memory, alpha=_alpha(memory), conservative=conservative, **options

@@ -16,6 +16,8 @@ from agilerl.envs.checks import OLD_TRUNCATION, Precision, WholeNumbers
 from agilerl.envs.make import make_registered
 from agilerl.envs.spaces import ARRAY_SPACES, Array, Env, channels_first, flatten, pick
 from agilerl.errors import UsageError, integer
+from agilerl.plugins.extras import import_extra
+from agilerl.plugins.translation import translated
 
 _Step = tuple[object, Array, Array, Array, dict[str, Any]]
 
@@ -42,6 +44,11 @@ def make_vect_envs(
     return kind([make] * integer("num_envs", num_envs), autoreset_mode=AutoresetMode.SAME_STEP)
 
 
+def _check_box2d_available(env_name: str) -> None:
+    if env_name.startswith(("BipedalWalker", "CarRacing", "LunarLander")):
+        import_extra("Box2D", env_name, "box2d")
+
+
 def make_skill_vect_envs(env_name: str, skill: Callable[..., Env], num_envs: int = 1) -> VectorEnv:
     """As `make_vect_envs`, with each environment wrapped in `skill`, a subclass of `Skill`."""
     if not callable(skill):
@@ -51,13 +58,20 @@ def make_skill_vect_envs(env_name: str, skill: Callable[..., Env], num_envs: int
     return make_vect_envs(num_envs=num_envs, make_env=lambda: skill(make_registered(env_name)))
 
 
+@translated
 def observation_space_channels_to_first(space: spaces.Space[object]) -> spaces.Space[object]:
     """Image spaces from [H, W, C] to [C, H, W], also inside Dict and Tuple."""
     return channels_first(space)
 
 
-def obs_channels_to_first(obs: Any) -> Any:
-    """Images, batched or not, from [..., H, W, C] to [..., C, H, W]. Anything else is unchanged."""
+@translated
+def obs_channels_to_first(obs: Any, expand_dims: bool = False) -> Any:
+    """Images, batched or not, from [..., H, W, C] to [..., C, H, W]. Anything else is unchanged.
+
+    `expand_dims` first gives an array a batch axis.
+    """
+    if expand_dims and isinstance(obs, np.ndarray):
+        obs = obs[None]
     if isinstance(obs, Mapping):
         return {key: obs_channels_to_first(part) for key, part in obs.items()}
     if isinstance(obs, tuple):

@@ -6,6 +6,7 @@ import gymnasium
 
 from agilerl.algorithms.agent import RLAlgorithm
 from agilerl.errors import UsageError
+from agilerl.plugins.translation import translated
 
 
 class _IsStandardised(type):
@@ -20,10 +21,20 @@ class RSNorm(metaclass=_IsStandardised):
     They are cloned and saved with it, and every training loop takes it.
     """
 
+    @translated
     def __new__(cls, agent: RLAlgorithm) -> Any:
         if not isinstance(agent, RLAlgorithm):
             raise UsageError(f"RSNorm takes an agent, not {agent!r}.")
         agent.learner.normalizer.standardise = True
+        return agent
+
+
+class AsyncAgentsWrapper:
+    """It returns the team itself, since any team takes agents that join and leave."""
+
+    def __new__(cls, agent: RLAlgorithm) -> RLAlgorithm:  # type: ignore[misc]
+        if not (isinstance(agent, RLAlgorithm) and agent.players):
+            raise UsageError(f"AsyncAgentsWrapper takes a multi-agent algorithm, not {agent!r}.")
         return agent
 
 
@@ -40,6 +51,7 @@ class Skill(gymnasium.Wrapper):
         obs, reward, terminated, truncated, info = result
         return obs, reward, terminated, truncated, info
 
+    @translated
     def skill_reward(
         self, obs: Any, reward: Any, terminated: bool, truncated: bool, info: dict[str, Any]
     ) -> tuple[Any, Any, bool, bool, dict[str, Any]]:

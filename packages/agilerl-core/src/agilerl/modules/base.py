@@ -4,12 +4,21 @@ import functools
 from collections.abc import Callable, Collection
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import ClassVar, Concatenate, Literal, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, ClassVar, Concatenate, Literal, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
+from agilerl.errors import UsageError
+from agilerl.plugins.paths import lazy_attributes
+from agilerl.plugins.translation import HasAgileRLMembers, translated
 from agilerl.protocols import State
+
+if TYPE_CHECKING:
+    from agilerl.compat.modules import ModuleDict as ModuleDict
+    from agilerl.compat.modules import MutationType as MutationType
+else:
+    __getattr__ = lazy_attributes(__name__, from_plugins=False)
 
 __all__ = ["EvolvableModule", "mutation"]
 
@@ -37,7 +46,7 @@ class Change:
 _current: ContextVar[Change | None] = ContextVar("mutation in progress", default=None)
 
 
-class EvolvableModule(nn.Module):
+class EvolvableModule(HasAgileRLMembers, nn.Module):
     """A module with `@mutation()` methods. Subclasses also provide `init_dict`.
 
     A population trains stacked or compiled through one *template*: a module of this class that is
@@ -51,9 +60,19 @@ class EvolvableModule(nn.Module):
     change no output. A subclass may compute anything, so it inherits neither this nor the
     `template` methods unless it states `padded_sizes` again.
     """
+    is_container: ClassVar[bool] = False
+    """Whether only its parts change. It then needs no `init_dict`."""
     is_template = False
     listener: Callable[[Change], None] | None = None
     """Set by the agent that owns this module, so that its target and optimiser follow."""
+
+    def __init__(
+        self, device: str | torch.device | None = None, random_seed: int | None = None
+    ) -> None:
+        """With a `device`, as in AgileRL, `init_dict` reads the attributes named like keywords."""
+        super().__init__()
+        if device is not None:
+            self.given_device, self.random_seed = device, random_seed
 
     def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
@@ -64,11 +83,11 @@ class EvolvableModule(nn.Module):
     @property
     def init_dict(self) -> State:
         """JSON keywords that construct a module of the present architecture."""
-        raise NotImplementedError(f"{type(self).__name__} must define `init_dict`.")
+        return self.get_init_dict()  # type: ignore[operator]
 
     def template_args(self) -> State | None:
         """JSON for the smallest template that holds this module, or None if there is none."""
-        return self.init_dict
+        return None if self.is_container else self.init_dict
 
     def merge_template_args(self, a: State, b: State) -> State | None:
         """Those of a template that holds both, or None if there is none."""
@@ -76,6 +95,17 @@ class EvolvableModule(nn.Module):
 
     def build_template(self, args: State) -> "EvolvableModule":
         return type(self)(**args)
+
+    @staticmethod
+    @torch.no_grad()
+    def preserve_parameters(old_net: nn.Module, new_net: nn.Module) -> nn.Module:
+        """`new_net`, with the leading corner of each of `old_net`'s parameters of the same name."""
+        old = dict(old_net.named_parameters())
+        for name, parameter in new_net.named_parameters():
+            if name in old:
+                shared = tuple(map(slice, map(min, old[name].shape, parameter.shape)))
+                parameter[shared] = old[name][shared]
+        return new_net
 
     def __getstate__(self) -> dict[str, object]:
         # A copy belongs to no agent.
@@ -109,8 +139,9 @@ def merge_sizes(a: State, b: State, padded: Collection[str]) -> State | None:
     return merged
 
 
+@translated
 def mutation(
-    kind: MutationKind = "node",
+    kind: "MutationKind | MutationType" = "node", **recreate_kwargs: object
 ) -> Callable[
     [Callable[Concatenate[_Module, _Arguments], _Result]],
     Callable[Concatenate[_Module, _Arguments], _Result],
@@ -120,6 +151,10 @@ def mutation(
     The method must be callable with no argument but `seed`. It returns the keywords that repeat
     the change on a twin of the module, or None if it changed nothing.
     """
+    if not isinstance(kind, str):
+        return functools.partial(kind.mark, options=recreate_kwargs)  # type: ignore[return-value]
+    if recreate_kwargs:
+        raise UsageError(f"`{min(recreate_kwargs)}` is for a mutation that has a MutationType.")
 
     def mark(
         method: Callable[Concatenate[_Module, _Arguments], _Result],

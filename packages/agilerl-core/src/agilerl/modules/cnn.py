@@ -14,6 +14,7 @@ from agilerl.modules.block import MAX_DEPTH, MAX_WIDTH, bounds, by_layer, flag, 
 from agilerl.modules.init import generator
 from agilerl.modules.layers import EPS, Conv, Dense
 from agilerl.modules.sequential import SequentialBlock, at_equal_depth
+from agilerl.plugins.translation import translated
 from agilerl.protocols import State
 
 __all__ = ["EvolvableCNN"]
@@ -35,6 +36,7 @@ class EvolvableCNN(SequentialBlock):
 
     padded_sizes = ("channel_size", "num_outputs")
 
+    @translated
     def __init__(
         self,
         input_shape: Sequence[int],

@@ -16,6 +16,7 @@ from agilerl.modules.layers import ACTIVATIONS, Dense, activation_name
 from agilerl.modules.mlp import EvolvableMLP
 from agilerl.modules.sequential import SequentialBlock, at_equal_depth
 from agilerl.modules.steps import POINTWISE, UNITWISE, Step, build, describe, read
+from agilerl.plugins.translation import translated
 from agilerl.protocols import State
 
 
@@ -59,6 +60,7 @@ class MakeEvolvable(SequentialBlock):
 
     output: _Layer
 
+    @translated
     def __init__(
         self,
         network: nn.Module | None = None,
@@ -191,6 +193,7 @@ class MakeEvolvable(SequentialBlock):
     def build_template(self, args: State) -> EvolvableMLP:
         return EvolvableMLP(**args)
 
+    @translated
     def forward(self, x: Tensor) -> Tensor:
         x = self.before(x)
         for layer in self.layers:
@@ -251,6 +254,7 @@ class MakeEvolvable(SequentialBlock):
         room = self._room(True, [width - self.min_channel_size for width in self.widths])
         return self.narrow(room, hidden_layer, "numb_new_channels", numb_new_channels, seed, units)
 
+    @translated
     @mutation("activation")
     def change_activation(
         self, activation: str = "ReLU", seed: int | None = None

@@ -21,6 +21,7 @@ from agilerl.modules.block import (
 )
 from agilerl.modules.init import generator, seed_or_draw, uniform
 from agilerl.modules.layers import Dense, Layer, pad_to
+from agilerl.plugins.translation import translated
 from agilerl.protocols import State
 
 __all__ = ["EvolvableLSTM"]
@@ -118,6 +119,7 @@ class EvolvableLSTM(Block):
 
     padded_sizes = ("input_size", "hidden_state_size", "num_outputs")
 
+    @translated
     def __init__(
         self,
         input_size: int,
@@ -209,6 +211,7 @@ class EvolvableLSTM(Block):
             return merged | {"hidden_state_size": width}
         return None
 
+    @translated
     def forward(self, x: Tensor) -> Tensor:
         """The last output for `x` [B, T, F], or [B, F] as one step, from a state of zero."""
         x = x[:, None] if x.ndim == 2 else x

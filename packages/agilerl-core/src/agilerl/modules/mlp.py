@@ -11,6 +11,7 @@ from agilerl.modules.block import MAX_DEPTH, MAX_WIDTH, bounds, by_layer, flag, 
 from agilerl.modules.init import generator
 from agilerl.modules.layers import EPS, Dense, pad_to
 from agilerl.modules.sequential import SequentialBlock, at_equal_depth
+from agilerl.plugins.translation import translated
 from agilerl.protocols import State
 
 __all__ = ["EvolvableMLP"]
@@ -26,6 +27,7 @@ class EvolvableMLP(SequentialBlock):
 
     padded_sizes = ("num_inputs", "hidden_size", "num_outputs")
 
+    @translated
     def __init__(
         self,
         num_inputs: int,

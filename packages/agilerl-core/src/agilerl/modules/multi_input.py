@@ -17,6 +17,7 @@ from agilerl.modules.cnn import EvolvableCNN, default_cnn
 from agilerl.modules.init import generator
 from agilerl.modules.layers import Dense
 from agilerl.modules.mlp import EvolvableMLP
+from agilerl.plugins.translation import translate, translated
 from agilerl.protocols import State
 
 __all__ = ["EvolvableMultiInput"]
@@ -43,6 +44,7 @@ class EvolvableMultiInput(Block):
 
     padded_sizes = ("num_outputs",)
 
+    @translated
     def __init__(
         self,
         observation_space: spaces.Space[object] | Mapping[str, object],
@@ -153,6 +155,7 @@ def _config(name: str, given: object, kind: type, reads: str, present: bool) -> 
         raise UsageError(f"{name} must be a mapping of settings, not {given!r}.")
     if not present:
         raise UsageError(f"{name} was given, but the observation has no {reads}.")
+    given = translate(kind, "__init__", given)
     refuse_unknown(
         f"{name} key", given, set(inspect.signature(kind).parameters) - _NOT_CONFIGURABLE
     )

@@ -14,6 +14,7 @@ from agilerl.modules.cnn import image_batch, image_shape
 from agilerl.modules.init import generator
 from agilerl.modules.layers import Conv, Dense
 from agilerl.modules.residual import Residual, ResidualNetwork
+from agilerl.plugins.translation import translated
 from agilerl.protocols import State
 
 __all__ = ["EvolvableResNet"]
@@ -28,6 +29,7 @@ class EvolvableResNet(ResidualNetwork):
     padded_sizes = ("channel_size", "num_outputs")
     stem: Conv
 
+    @translated
     def __init__(
         self,
         input_shape: Sequence[int],

@@ -8,6 +8,7 @@ from agilerl.modules.base import Keywords, mutation
 from agilerl.modules.block import Block, draw_count, pixels_of, remaining_units, weakest_units
 from agilerl.modules.init import seed_or_draw
 from agilerl.modules.layers import EPS, Activation, Dense, activation_name
+from agilerl.plugins.translation import translated
 from agilerl.protocols import State
 
 
@@ -80,6 +81,7 @@ class SequentialBlock(Block):
         del self.hidden[-1]
         return {}
 
+    @translated
     @mutation("activation")
     def change_activation(
         self, activation: str = "ReLU", seed: int | None = None

@@ -12,6 +12,7 @@ from agilerl.modules.block import MAX_DEPTH, MAX_WIDTH, bounds, by_layer
 from agilerl.modules.init import generator
 from agilerl.modules.layers import EPS, Dense, Norm
 from agilerl.modules.residual import Residual, ResidualNetwork
+from agilerl.plugins.translation import translated
 from agilerl.protocols import State
 
 __all__ = ["EvolvableSimBa"]
@@ -26,6 +27,7 @@ class EvolvableSimBa(ResidualNetwork):
 
     padded_sizes = ("num_inputs", "hidden_size", "num_outputs")
 
+    @translated
     def __init__(
         self,
         num_inputs: int,

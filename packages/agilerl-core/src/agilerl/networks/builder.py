@@ -108,7 +108,7 @@ class Builder:
             actor = self._actor if shared and isinstance(self._actor, EncoderHead) else None
             actions += self._extra_inputs
             return self.factory.network(
-                outputs, self._seed(), actions=actions, encoder_of=actor, evolve_depth=False
+                outputs, self._seed(), actions=actions, encoder_of=actor, is_critic=True
             )
         critic = self._checked(
             "critic", self._given_critics[: self._critics_made][-1], outputs, actions

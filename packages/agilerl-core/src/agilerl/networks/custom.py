@@ -45,7 +45,7 @@ def full_name(kind: type) -> str:
 
 def architectures(module: nn.Module, path: str = "") -> State:
     """The `init_dict` of each outermost evolvable part, by its path."""
-    if isinstance(module, EvolvableModule):
+    if isinstance(module, EvolvableModule) and not module.is_container:
         return {path: module.init_dict}
     children = (architectures(c, f"{path}.{n}".lstrip(".")) for n, c in module.named_children())
     return {key: init for found in children for key, init in found.items()}

@@ -15,6 +15,7 @@ from agilerl.modules.block import MAX_WIDTH
 from agilerl.modules.cnn import default_cnn
 from agilerl.networks.custom import note_inputs
 from agilerl.networks.encoder_head import BLOCKS, EncoderHead, InputFormat, as_vector
+from agilerl.plugins.translation import translate
 from agilerl.protocols import State
 
 _KEYS = ["latent_dim", "min_latent_dim", "max_latent_dim", "encoder_config", "head_config"]
@@ -55,6 +56,7 @@ class NetworkFactory:
         self._memory: State | None = None
         self._memory_keys = set[str]()
         if recurrent:
+            self._encoder = translate(BLOCKS["EvolvableLSTM"], "__init__", self._encoder)
             keys = _keys("EvolvableLSTM") - _keys("EvolvableMLP")
             self._memory_keys = keys
             given = {key: self._encoder.pop(key) for key in list(self._encoder) if key in keys}
@@ -77,7 +79,8 @@ class NetworkFactory:
             return "EvolvableCNN" if "" in encoding.leaves else "EvolvableMultiInput"
         if not chosen:
             nested_keys = self._encoder.keys() - _keys("EvolvableMLP")
-            nested = "" not in encoding.leaves and nested_keys & _keys("EvolvableMultiInput")
+            of_nested = _keys("EvolvableMultiInput") | {"vector_space_mlp"}
+            nested = "" not in encoding.leaves and nested_keys & of_nested
             return "EvolvableMultiInput" if nested else "EvolvableMLP"
         if isinstance(chosen[0], str):
             names = {name.removeprefix("Evolvable").lower(): name for name in BLOCKS}
@@ -96,7 +99,7 @@ class NetworkFactory:
         *,
         actions: int = 0,
         encoder_of: EncoderHead | None = None,
-        evolve_depth: bool = True,
+        is_critic: bool = False,
         head: Mapping[str, object] | None = None,
         soft: bool = False,
     ) -> EncoderHead:
@@ -120,10 +123,11 @@ class NetworkFactory:
             form = InputFormat(flat=False, actions=actions)
 
         default: State = {"hidden_size": []} if self._large and not form.actions else _HEAD
-        default = (
-            default if evolve_depth and not self._memory else default | {"max_hidden_layers": 1}
-        )
-        given = _section("head_config", config.get("head_config"), _keys("EvolvableMLP"))
+        default = default | {"max_hidden_layers": 1} if is_critic or self._memory else default
+        given = _section("head_config", config.get("head_config"))
+        if is_critic:  # a value has no bounds
+            given.pop("output_activation", None)
+        given = _block_section("head_config", given, "EvolvableMLP")
         head = _completed(given, default, "hidden_size") | dict(head or {})
         memory: State | None = None
         inputs = latent + form.actions
@@ -140,7 +144,7 @@ class NetworkFactory:
 
     def _block(self, kind: str, latent: int, actions: int) -> tuple[State, InputFormat]:
         encoding = self._encoding
-        given = _section("encoder_config", self._encoder, _keys(kind) | self._memory_keys)
+        given = _block_section("encoder_config", self._encoder, kind, self._memory_keys)
         leaf, form = encoding.leaves.get(""), InputFormat(flat=False, actions=actions)
         block: State
         default: State
@@ -211,6 +215,10 @@ def _keys(kind: str) -> set[str]:
 def _completed(given: State, default: State, size: str) -> State:
     """The narrow default bounds go with the default size. Given a size, the block's own apply."""
     return given if size in given else default | given
+
+
+def _block_section(name: str, given: State, kind: str, more: Collection[str] = ()) -> State:
+    return _section(name, translate(BLOCKS[kind], "__init__", given), _keys(kind) | set(more))
 
 
 def _section(name: str, given: object, keys: Collection[str] | None = None) -> State:

@@ -6,14 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from agilerl.errors import UsageError
-from agilerl.modules.base import EvolvableModule
 from agilerl.modules.init import weight_limit
 from agilerl.networks.custom import architectures, full_name, rebuild
 from agilerl.networks.encoder_head import BLOCKS, EncoderHead
 from agilerl.networks.parameter import LearnedVector
 from agilerl.protocols import State
 
-STORABLE: dict[str, type[EvolvableModule]] = {
+STORABLE: dict[str, type] = {
     **BLOCKS,
     "EncoderHead": EncoderHead,
     "Free": LearnedVector,
@@ -54,7 +53,7 @@ def restore_network(name: str, saved: State, present: nn.Module | None) -> nn.Mo
                 )
             # Twice the stored count, since a constructor may draw some weights again.
             with weight_limit(2 * sum(tensor.numel() for tensor in saved["tensors"].values())):
-                network: nn.Module = STORABLE[saved["type"]](**init, seed=0)
+                network: nn.Module = STORABLE[saved["type"]](**init | {"seed": 0})
         else:
             network = rebuild(_given(present), saved["init"])
         network.load_state_dict(saved["tensors"])

@@ -17,7 +17,7 @@ _ALGORITHMS = {
 _MODULES = {
     "llm": "algorithms.grpo algorithms.gspo algorithms.cispo algorithms.dpo algorithms.sft "
     "algorithms.ppo_llm algorithms.reinforce_llm algorithms.ilql algorithms.bc_lm llm_envs "
-    "utils.llm_utils training.train_llm",
+    "utils.llm_utils training.train_llm wrappers.llm_envs",
     "marl": "algorithms.maddpg algorithms.matd3 algorithms.ippo algorithms.mappo vector "
     "self_play "
     "components.multi_agent_replay_buffer training.train_multi_agent_off_policy "
@@ -26,8 +26,9 @@ _MODULES = {
 }
 _ATTRIBUTES = {
     "llm": "algorithms.core.LLMAlgorithm utils.algo_utils.CosineLRScheduleConfig "
-    "utils.algo_utils.VLLMConfig utils.utils.save_llm_checkpoint",
-    "marl": "algorithms.core.MultiAgentRLAlgorithm utils.utils.make_multi_agent_vect_envs",
+    "algorithms.core.base.LLMAlgorithm utils.algo_utils.VLLMConfig utils.utils.save_llm_checkpoint",
+    "marl": "algorithms.core.MultiAgentRLAlgorithm algorithms.core.base.MultiAgentRLAlgorithm "
+    "components.MultiAgentReplayBuffer utils.utils.make_multi_agent_vect_envs",
     "bandits": "wrappers.learning.BanditEnv",
 }
 _LLM_PACKAGES = ["accelerate", "datasets", "peft", "transformers"]

@@ -42,10 +42,11 @@ class Registry:
         return [(plugin, entry) for plugin in self.plugins for entry in plugin.offers.get(kind, [])]
 
     def claims(self, kind: str, name: str) -> list[tuple[Plugin, Entry]]:
+        spell = str if kind == "import_path" else canonical  # Python tells `a_b` from `AB`
         return [
             (plugin, entry)
             for plugin, entry in self.entries(kind)
-            if canonical(name) in map(canonical, (entry.name, *entry.aliases))
+            if spell(name) in map(spell, (entry.name, *entry.aliases))
         ]
 
     def provider(self, kind: str, name: str) -> str | None:

@@ -1,5 +1,6 @@
 """The algorithms as users import them, with the methods that a hand-written loop calls."""
 
+import math
 import statistics
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -10,17 +11,18 @@ import torch
 from peft import LoraConfig
 from torch import Tensor
 
-from agilerl.plugin_api import UsageError, integer, refuse_unbuilt
+from agilerl.plugin_api import UsageError, integer, refuse_unbuilt, translated
 from agilerl.protocols import State
 from agilerl_llm.algorithms import base, dpo, grpo, ilql, ppo_llm, reinforce_llm, sft
 from agilerl_llm.algorithms.policy_gradient import PolicyGradient
 from agilerl_llm.algorithms.processor import TokenizerSource
 from agilerl_llm.algorithms.rollout import Trajectory, padded_rewards
 from agilerl_llm.algorithms.supervised import SupervisedAlgorithm
-from agilerl_llm.backends.vllm import VLLMConfig
-from agilerl_llm.batch import Sample
+from agilerl_llm.backends import vllm
+from agilerl_llm.batch import DatasetBatch, Sample
 from agilerl_llm.compat.gyms import Gym, MultiTurnGym
 from agilerl_llm.compat.tensors import (
+    Completions,
     Experiences,
     PaddedBatch,
     dataset_batch,
@@ -50,6 +52,23 @@ class CosineLRScheduleConfig:
     warmup_proportion: float
 
 
+class VLLMConfig(vllm.VLLMConfig):
+    __doc__ = vllm.VLLMConfig.__doc__
+    __init__ = translated(vllm.VLLMConfig.__init__)
+
+
+class Metrics(dict[str, float]):
+    """Each can also be read as AgileRL names it, with `mean_` before it."""
+
+    def __missing__(self, key: str) -> float:
+        name = {"mean_vf_loss": "value_loss"}.get(key, str(key).removeprefix("mean_"))
+        if name in self:
+            return self[name]
+        if key == "mean_kl":  # with a beta of 0 it is not measured
+            return math.nan
+        raise KeyError(f"{key!r} is not among the metrics {list(self)}")
+
+
 def _schedule_hyperparameters(given: object) -> dict[str, object]:
     """From the configuration, or a mapping of its two fields."""
     fields = vars(given) if isinstance(given, CosineLRScheduleConfig) else given
@@ -68,12 +87,15 @@ class LLMAlgorithm(base.LLMAlgorithm):
 
     init_hp_keywords: ClassVar[Mapping[str, str]] = {
         **{name: name for name in ("pad_token_id", "pad_token", "use_vllm", "use_liger_loss")},
+        "model_name": "model_name",
+        "quantization": "quantization_config",
         **dict.fromkeys(("cosine_lr_scheduler", _COSINE), _COSINE),
         **{name: f"lora_config.{name}" for name in ("lora_alpha", "lora_dropout")},
         **dict.fromkeys(("target_modules", "lora_target_modules"), "lora_config.target_modules"),
         "lora_r": "lora_config.r",
     }
 
+    @translated
     def __init__(
         self,
         pad_token_id: int | None = None,
@@ -99,10 +121,9 @@ class LLMAlgorithm(base.LLMAlgorithm):
         net_config: Mapping[str, object] | None = None,
         device: str | torch.device | None = None,
         use_vllm: bool = False,
-        vllm_config: VLLMConfig | Mapping[str, object] | None = None,
+        vllm_config: vllm.VLLMConfig | Mapping[str, object] | None = None,
         torch_compiler: None = None,
         calc_position_embeddings: bool = True,
-        wrap: bool = True,
         **options: Any,
     ) -> None:
         refuse_unbuilt(torch_compiler=torch_compiler)
@@ -169,6 +190,21 @@ class LLMAlgorithm(base.LLMAlgorithm):
         if isinstance(batch, Mapping) and isinstance(format := batch.get("chat"), ChatFormat):
             self.processor.adopt(format)
 
+    @translated
+    def save_checkpoint(self, path: PathLike, weights_only: bool = False) -> None:
+        super().save_checkpoint(path, weights_only)
+
+    @translated
+    def load_checkpoint(
+        self, path: PathLike, load_optimizer: bool = True, overwrite_reference_adapter: bool = False
+    ) -> None:
+        """With `overwrite_reference_adapter`, the loaded policy becomes the reference."""
+        super().load_checkpoint(path)
+        for network, _ in () if load_optimizer else self.trainable().values():
+            network.moments = []
+        if overwrite_reference_adapter:
+            self.set_reference_policy()
+
     def state_dict(self) -> State:
         return super().state_dict() | {"pad_token_id": self.pad_token_id}
 
@@ -178,9 +214,10 @@ class LLMAlgorithm(base.LLMAlgorithm):
 
 
 class _PolicyGradient(LLMAlgorithm, PolicyGradient):
+    @translated
     def get_action(
         self, prompts: Sequence[PaddedBatch] | PaddedBatch, training: bool = True
-    ) -> tuple[list[Tensor], list[Tensor]]:
+    ) -> Completions:
         """For each prompt, [group, length] tokens of prompt and completion, and a mask that is one
         shorter and true where the next token is the completion's. Out of training, one greedy row.
         """
@@ -205,7 +242,7 @@ class _PolicyGradient(LLMAlgorithm, PolicyGradient):
         if training:
             logprobs = (completion.logprobs for completion in completions)
             self.record_logprobs(self.ranks.joined(zip(samples, logprobs, strict=True)))
-        return self._padded(samples, count, end)
+        return Completions(*self._padded(samples, count, end))
 
     def play(self, env: Gym) -> Experiences:
         """Play the gym's next batch, a group for each row, and return what `learn` takes. Masks are
@@ -217,12 +254,14 @@ class _PolicyGradient(LLMAlgorithm, PolicyGradient):
         (trajectories,) = self.collect([self], env, [env.next_rows(self.ranks)])
         return self._experiences(trajectories)
 
+    @translated
     def learn(self, experiences: Sequence[object]) -> dict[str, float]:
         """Takes `(completion_ids, action_masks, rewards)`. Rewards are [prompts, group], or
         [prompts, group, turns] with zeros after an episode's end.
         """
         limit = self.max_length()
-        return self.update(rollout_batch(experiences, limit, self.min_group_size, self.ranks))
+        batch = rollout_batch(experiences, limit, self.min_group_size, self.ranks)
+        return Metrics(self.update(batch))
 
     def train_on(self, trajectories: Sequence[Trajectory]) -> dict[str, float]:
         if _is_overridden(self.learn, _PolicyGradient.learn):
@@ -246,13 +285,14 @@ class _PolicyGradient(LLMAlgorithm, PolicyGradient):
 
 
 class _Supervised(LLMAlgorithm, SupervisedAlgorithm):
+    @translated
     def learn(self, batch: Mapping[str, object], training: bool = True) -> dict[str, float]:
         """Takes a batch of its gym. Out of training it only measures."""
         typed = dataset_batch(batch, self.loaders[0], self.max_length(), self.ranks)
         if not training:
-            return self.measure(typed)
+            return Metrics(self.measure(typed))
         self._adopt_format(batch)
-        return self.update(typed)
+        return Metrics(self.update(typed))
 
     def train_on(self, data: DataLoader, rows: Sequence[Row]) -> dict[str, float]:
         if _is_overridden(self.learn, _Supervised.learn):
@@ -300,6 +340,15 @@ class BC_LM(SFT, sft.BC_LM):
 class ILQL(BC_LM, ilql.ILQL):
     __doc__ = ilql.ILQL.__doc__
 
+    @translated
+    def score(self, batch: DatasetBatch) -> list[float]:
+        return super().score(batch)
 
+
+PPO, REINFORCE = LLMPPO, LLMREINFORCE
+"""Their names within `agilerl.algorithms.ppo_llm` and `reinforce_llm`."""
+
+
+@translated
 def save_llm_checkpoint(agent: LLMAlgorithm, path: PathLike, weights_only: bool = False) -> None:
     agent.save_checkpoint(path, weights_only)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from agilerl.plugin_api import Ranks, UsageError, integer
+from agilerl.plugin_api import HasAgileRLMembers, Ranks, UsageError, integer, translated
 from agilerl_llm.compat.tensors import PaddedBatch, padded_prompt, padded_rows
 from agilerl_llm.data.dialogues import DialogueLoader
 from agilerl_llm.data.environments import SEEDS_PER_EPOCH, EnvLoader
@@ -36,7 +36,7 @@ __all__ = ["DialogueGym", "MultiTurnGym", "PreferenceGym", "ReasoningGym", "SFTG
 Template = Sequence[Mapping[str, str]] | str
 
 
-class Gym(DataLoader):
+class Gym(HasAgileRLMembers, DataLoader):
     """With an `accelerator`, each process is served its own part of a batch."""
 
     def _start_serving(self, batch_size: int, accelerator: Accelerator | None) -> None:
@@ -122,6 +122,7 @@ class ReasoningGym(Gym, PromptLoader):
         """The next prompts, or with `reset_dataloaders` the very first."""
         return [padded_prompt(self, row) for row in self._next_local_rows(reset_dataloaders)]
 
+    @translated
     def step(self, completion_ids: Sequence[Tensor]) -> tuple[list[PaddedBatch], Tensor]:
         """Takes what `get_action` gave. Returns the next prompts, and [prompts, group] rewards."""
         if (rows := self._awaiting_step) is None:

@@ -1,7 +1,7 @@
 """Between the padded tensors that a hand-written loop holds, and the typed batches."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +21,17 @@ PaddedBatch = dict[str, Any]
 """What a gym serves. `action_mask` is one shorter than `input_ids`."""
 Experiences = tuple[list[Tensor], list[Tensor], Tensor]
 """For each prompt, [group, length] tokens and their masks; and all the rewards."""
+
+
+class Completions(NamedTuple):
+    """For each prompt, [group, length] tokens, and masks that are one shorter."""
+
+    completion_ids: list[Tensor]
+    action_masks: list[Tensor]
+
+    @property
+    def sampling_logps(self) -> None:
+        """The agent keeps them itself."""
 
 
 def padded_prompt(data: DataLoader, row: Row) -> PaddedBatch:

@@ -1,16 +1,18 @@
 """The generation loop, for language agents and a gym that the caller has built."""
 
 import contextlib
+import functools
+import inspect
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from transformers import PreTrainedTokenizerBase
 
 from agilerl.hpo import Mutations, TournamentSelection
-from agilerl.plugin_api import Ranks, UsageError, integer, number, run_generations
+from agilerl.plugin_api import Ranks, UsageError, integer, number, run_generations, translated
 from agilerl_llm.algorithms.base import LLMAlgorithm
 from agilerl_llm.compat.gyms import (
     DialogueGym,
@@ -20,6 +22,7 @@ from agilerl_llm.compat.gyms import (
     ReasoningGym,
     SFTGym,
 )
+from agilerl_llm.compat.llm_envs import TokenObservationWrapper
 from agilerl_llm.model.loading import PathLike
 from agilerl_llm.training.population import RANKING_ROWS, LanguagePopulation
 
@@ -107,7 +110,7 @@ def _finetuner(name: str, kind: type[Gym]) -> Callable[..., list[LLMAlgorithm]]:
             (checkpoint_path, "checkpoint_steps", checkpoint_steps),
         ):
             if path is not None and not on:
-                warnings.warn(f"Nothing is saved to {path} without `{switch}`.", stacklevel=2)
+                warnings.warn(f"Nothing is saved to {path} without `{switch}`.", stacklevel=3)
         interval = integer("evaluation_interval", evaluation_interval)
         evolution = interval if evo_steps is None else integer("evo_steps", evo_steps)
         every = None if checkpoint_steps is None else integer("checkpoint_steps", checkpoint_steps)
@@ -150,7 +153,7 @@ def _finetuner(name: str, kind: type[Gym]) -> Callable[..., list[LLMAlgorithm]]:
         return population.members
 
     finetune.__name__ = finetune.__qualname__ = name
-    return finetune
+    return translated(finetune)
 
 
 def _ranks_of(pop: Sequence[LLMAlgorithm], accelerator: object) -> Ranks:
@@ -168,7 +171,7 @@ def _budget(
     if max_steps is not None:
         limits.append(integer("max_steps", max_steps) - sum(member.steps[-1] for member in pop))
         if limits[0] <= 0:
-            warnings.warn(f"The members have already taken max_steps={max_steps}.", stacklevel=3)
+            warnings.warn(f"The members have already taken max_steps={max_steps}.", stacklevel=4)
     if num_epochs is not None or not limits:
         epochs = 1 if num_epochs is None else integer("num_epochs", num_epochs)
         limits.append(epochs * len(env) * len(pop))
@@ -182,6 +185,7 @@ finetune_llm_dialogue = _finetuner("finetune_llm_dialogue", DialogueGym)
 _finetune_multiturn = _finetuner("finetune_llm_multiturn", MultiTurnGym)
 
 
+@translated
 def finetune_llm_multiturn(
     pop: Sequence[LLMAlgorithm],
     max_turns: int,
@@ -197,15 +201,26 @@ def finetune_llm_multiturn(
 ) -> list[LLMAlgorithm]:
     """As `finetune_llm_reasoning`, with its `options`, in a `MultiTurnGym`. A row is a seed, which
     a member plays `group_size` times. By default a batch has the rows of one optimiser step.
+
+    If the factory makes a `TokenObservationWrapper`, the environment within it is played, with the
+    wrapper's tokenizer and limits.
     """
     count = _ranks_of(pop, options.get("accelerator")).count
     if data_batch_size_per_gpu is None:
         data_batch_size_per_gpu = math.ceil(pop[0].rows_per_step() / count)
+    max_length = None
+    if callable(env_factory) and (wrapper := _wrapper_from(env_factory, env_config)):
+        env_factory = _unwrapping(env_factory)
+        tokenizer, chat = tokenizer or wrapper.tokenizer, wrapper.apply_chat_template
+        max_turns, max_length = min(max_turns, wrapper.max_turns), wrapper.max_model_len
+        for member in pop if wrapper.max_output_tokens else ():
+            member.max_output_tokens = member.max_output_tokens or wrapper.max_output_tokens
     gym = MultiTurnGym(
         env_factory,
         pop[0].tokenizer if tokenizer is None else tokenizer,
         max_turns,
         data_batch_size_per_gpu,
+        max_length,
         env_config=env_config,
         seed=seed,
         chat=chat,
@@ -214,3 +229,25 @@ def finetune_llm_multiturn(
     )
     with contextlib.closing(gym):
         return _finetune_multiturn(pop, gym, **options)
+
+
+def _wrapper_from(
+    factory: Callable[..., object], config: Mapping[str, object] | None
+) -> TokenObservationWrapper | None:
+    """What a factory makes, if that is one. The gym reports a factory that fails."""
+    make = factory
+    if inspect.isclass(factory) and not issubclass(factory, TokenObservationWrapper):
+        return None
+    with contextlib.suppress(Exception):
+        made = make(**config or {})
+        getattr(made, "close", lambda: None)()
+        return made if isinstance(made, TokenObservationWrapper) else None
+    return None
+
+
+def _unwrapping(factory: Callable[..., object]) -> Callable[..., object]:
+    @functools.wraps(factory)
+    def make(**config: object) -> object:
+        return cast(TokenObservationWrapper, factory(**config)).env
+
+    return make

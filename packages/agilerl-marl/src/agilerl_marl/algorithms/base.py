@@ -27,6 +27,7 @@ from agilerl.plugin_api import (
     UsageError,
     restore_space,
     space_state,
+    translated,
 )
 from agilerl.protocols import State
 from agilerl_marl.algorithms.configuration import (
@@ -146,6 +147,7 @@ class MultiAgentRLAlgorithm(RLAlgorithm):
     if not TYPE_CHECKING:
         test = LoopMethod("team_test")
 
+    @translated
     def __init__(
         self,
         observation_spaces: object = None,
@@ -300,6 +302,7 @@ class MultiAgentRLAlgorithm(RLAlgorithm):
 
     # Acting
 
+    @translated
     def preprocess_observation(  # type: ignore[override]
         self, observation: ByAgent[object]
     ) -> dict[AgentID, object]:

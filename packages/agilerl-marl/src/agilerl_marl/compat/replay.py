@@ -10,7 +10,7 @@ import torch
 from gymnasium import spaces
 
 from agilerl.components.replay_buffer import ReplayBuffer
-from agilerl.plugin_api import PLAYERS, Array, Players, UsageError
+from agilerl.plugin_api import PLAYERS, Array, HasAgileRLMembers, Players, UsageError
 from agilerl.protocols import State
 from agilerl_marl.compat.vector_env import (
     hide_nonfinite,
@@ -84,7 +84,7 @@ class TeamSample(tuple[dict[AgentID, object], ...]):
         return [fields[role] for role in ROLES if role in fields]
 
 
-class MultiAgentReplayBuffer:
+class MultiAgentReplayBuffer(HasAgileRLMembers):
     """Keeps the newest `memory_size` steps of a whole team.
 
     `field_names` are usually `obs, action, reward, next_obs, done`; `state` may stand for `obs`.
@@ -160,6 +160,12 @@ class MultiAgentReplayBuffer:
         self._waiting.append((step, truncations_of(given.get("next_obs", {})), rules))
         while self._waiting and not self._unseen():
             self._add(*self._waiting.popleft())
+
+    def save_to_memory_single_env(self, *fields: ByAgent[object]) -> None:
+        self.save_to_memory(*fields)
+
+    def save_to_memory_vect_envs(self, *fields: ByAgent[object]) -> None:
+        self.save_to_memory(*fields, is_vectorised=True)
 
     def sample(self, batch_size: int) -> tuple[dict[AgentID, object], ...]:
         """Uniform draws: for each field, a dict of tensors.

@@ -17,11 +17,13 @@ from pettingzoo import ParallelEnv
 from agilerl.plugin_api import (
     AfterReset,
     Array,
+    HasAgileRLMembers,
     Players,
     Space,
     UsageError,
     Workers,
     integer,
+    translated,
 )
 from agilerl_marl.envs.joint import final_observations
 from agilerl_marl.envs.spaces import (
@@ -81,7 +83,7 @@ class _InProcess:
         return [getattr(self._slots[index], method)(*given) for index, given in arguments.items()]
 
 
-class SyncPettingZooVecEnv:
+class SyncPettingZooVecEnv(HasAgileRLMembers):
     """Takes and gives dicts, by agent, of arrays with a row for each environment.
 
     An environment is reset within the step in which its last agent ends. An agent that has ended
@@ -160,6 +162,13 @@ class SyncPettingZooVecEnv:
         """The result of each environment's method of this name, or its attribute."""
         return tuple(self._call_all("call", name, arguments, options))
 
+    def get_attr(self, name: str) -> tuple[object, ...]:
+        return self.call(name)
+
+    @property
+    def unwrapped(self) -> Self:
+        return self
+
     def render(self) -> tuple[object, ...]:
         return self.call("render")
 
@@ -228,6 +237,7 @@ class AsyncPettingZooVecEnv(SyncPettingZooVecEnv):
     They start afresh, as under `spawn`, and never import the main script.
     """
 
+    @translated
     def __init__(
         self, env_fns: Sequence[Callable[[], ParallelEnv]], *, workers: int | None = None
     ) -> None:

@@ -1,2 +1,3 @@
-from agilerl.algorithms.agent import RLAlgorithm as RLAlgorithm
-from agilerl.algorithms.base import EvolvableAlgorithm as EvolvableAlgorithm
+from agilerl.compat.custom import RLAlgorithm as RLAlgorithm
+from agilerl.compat.members import EvolvableAlgorithm as EvolvableAlgorithm
+from agilerl.compat.optimizers import OptimizerWrapper as OptimizerWrapper

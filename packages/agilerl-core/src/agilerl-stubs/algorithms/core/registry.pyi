@@ -1,3 +1,4 @@
-from agilerl.hpo.ranges import Choice as Choice
-from agilerl.hpo.ranges import HyperparameterConfig as HyperparameterConfig
-from agilerl.hpo.ranges import RLParameter as RLParameter
+from agilerl.compat.optimizers import NetworkGroup as NetworkGroup
+from agilerl.compat.ranges import Choice as Choice
+from agilerl.compat.ranges import HyperparameterConfig as HyperparameterConfig
+from agilerl.compat.ranges import RLParameter as RLParameter

@@ -1,0 +1,2 @@
+from agilerl.compat.custom import RLAlgorithm as RLAlgorithm
+from agilerl.compat.members import EvolvableAlgorithm as EvolvableAlgorithm

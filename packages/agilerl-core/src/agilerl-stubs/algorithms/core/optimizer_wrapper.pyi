@@ -1,0 +1,1 @@
+from agilerl.compat.optimizers import OptimizerWrapper as OptimizerWrapper

@@ -1,0 +1,1 @@
+from agilerl.compat.sampling import Sampler as Sampler

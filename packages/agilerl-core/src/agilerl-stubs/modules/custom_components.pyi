@@ -1,0 +1,1 @@
+from agilerl.compat.modules import GumbelSoftmax as GumbelSoftmax

@@ -1,0 +1,1 @@
+from agilerl.compat.modules import DummyEvolvable as DummyEvolvable

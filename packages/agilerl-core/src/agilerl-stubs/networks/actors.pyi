@@ -1,0 +1,2 @@
+from agilerl.compat.networks import DeterministicActor as DeterministicActor
+from agilerl.compat.networks import StochasticActor as StochasticActor

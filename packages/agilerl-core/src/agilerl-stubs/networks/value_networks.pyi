@@ -1,0 +1,1 @@
+from agilerl.compat.networks import ValueNetwork as ValueNetwork
