@@ -13,6 +13,7 @@ from torch import nn
 from agilerl import storage
 from agilerl.algorithms.hyperparameter import by_own_names, declared, saved_values
 from agilerl.data.replay import refuse_beyond_memory
+from agilerl.devices import release_memory, resolve_device
 from agilerl.errors import UsageError, integer, refuse_unbuilt
 from agilerl.hpo.ranges import HyperparameterConfig, range_state, restore_range
 from agilerl.plugins.registry import registry
@@ -22,20 +23,6 @@ from agilerl.redaction import holds_secrets
 from agilerl.reopening import reopening
 
 _RECORDS = ("index", "mut", "lineage", "fitness", "scores", "steps", "training")
-
-
-def resolve_device(name: str | torch.device) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        device = torch.device(name.lower() if isinstance(name, str) else name)
-    except (RuntimeError, TypeError):
-        device = None
-    if device is None or device.type not in ("cpu", "cuda"):
-        raise UsageError(f"The device must be auto, cpu, cuda or cuda:N, not {name!r}.")
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise UsageError(f"The device {name} was asked for, but torch sees no such GPU.")
-    return device
 
 
 class EvolvableAlgorithm(HasAgileRLMembers, ABC):
@@ -245,5 +232,4 @@ class EvolvableAlgorithm(HasAgileRLMembers, ABC):
 
     def clean_up(self) -> None:
         """Hand cached GPU memory back. An agent holds nothing else that needs releasing."""
-        if self.device.type == "cuda":
-            torch.cuda.empty_cache()
+        release_memory(self.device)

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from agilerl.batch import WEIGHT_NOISE
-from agilerl.cores import cores
 from agilerl.engine.bucket import Group, group_members, remembered
 from agilerl.engine.codegen.compiler import CompileError
 from agilerl.engine.codegen.library import Threads, Work
@@ -27,6 +26,7 @@ from agilerl.engine.runners import CompiledRunner, CudaGraphRunner, Runner, Stac
 from agilerl.engine.stack import Stack
 from agilerl.engine.trace import ImpureError, leaves
 from agilerl.errors import UsageError, unknown
+from agilerl.limits import cores
 from agilerl.protocols import State
 
 _log = logging.getLogger("agilerl")

@@ -4,14 +4,14 @@ A block's batches are [updates, members, batch, ...] for the whole population. T
 takes the first `counts[i]` of its own.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from agilerl.batch import WEIGHT_NOISE
-from agilerl.engine.codegen.compiler import CompileError
+from agilerl.devices import capture
 from agilerl.engine.codegen.library import Job, Library, Stage
 from agilerl.engine.learner import Tensors
 from agilerl.engine.phase import Phase
@@ -47,7 +47,7 @@ class CudaGraphRunner(StackedRunner):
         first = next(_each_update(stack, [1] * len(stack.learners), batches))
         self._held = [leaf.clone() for leaf in leaves([stack.state, stack.fixed])]
         self._inputs = [leaf.clone() for leaf in first]
-        self._replay = _capture(
+        self._replay = capture(
             lambda: _copy(self._graph(*self._held, *self._inputs), self._held), first[0].device
         )
 
@@ -106,23 +106,3 @@ def _each_update(
 def _copy(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
     for source, target in zip(sources, targets, strict=False):
         target.copy_(source)
-
-
-def _capture(function: Callable[[], None], device: torch.device) -> Callable[[], None]:
-    if device.type != "cuda":
-        return function
-    with torch.cuda.device(device):
-        # Libraries set themselves up on first use, which must not happen during the capture.
-        side = torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            for _ in range(3):
-                function()
-        torch.cuda.current_stream().wait_stream(side)
-        graph = torch.cuda.CUDAGraph()
-        try:
-            with torch.cuda.graph(graph):
-                function()
-        except RuntimeError as error:
-            raise CompileError("The update could not be captured as a CUDA graph") from error
-    return graph.replay

@@ -25,10 +25,10 @@ import gymnasium
 import psutil
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from agilerl.cores import cores
 from agilerl.envs.make import Closable, Task, close_all
 from agilerl.envs.spaces import Env
 from agilerl.errors import RunError, UsageError, integer
+from agilerl.limits import cores
 
 _MOST_WORKERS = 16
 _SECONDS_TO_START, _SECONDS_TO_CLOSE = 300, 5

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from agilerl.algorithms.agent import RLAlgorithm
-from agilerl.algorithms.base import resolve_device
+from agilerl.devices import resolve_device
 from agilerl.envs.randomness import own_randomness
 from agilerl.errors import UsageError, refuse_unknown
 from agilerl.hpo.evolution import Evolution, MutateCopies

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 
-from agilerl.cores import cores
+from agilerl.limits import cores
 
 # Not -ffast-math: NaN must stay NaN, or a diverged member would go unnoticed. No contraction:
 # a loop's remainder might round otherwise than its body, and so depend on how threads share it.

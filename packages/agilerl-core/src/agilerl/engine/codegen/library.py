@@ -11,7 +11,6 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from agilerl.cores import cores
 from agilerl.engine.codegen.compiler import CompileError, address_of, compiler
 from agilerl.engine.codegen.loops import Generated, generate
 from agilerl.engine.codegen.lowering import lower
@@ -20,6 +19,7 @@ from agilerl.engine.codegen.schedule import fused, lay_out
 from agilerl.engine.codegen.steps import Call, Loop
 from agilerl.engine.codegen.values import Array, Buffer
 from agilerl.engine.trace import leaves, trace
+from agilerl.limits import cores
 
 _Kernel = ctypes.CFUNCTYPE(
     None, ctypes.POINTER(ctypes.c_int64), ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64

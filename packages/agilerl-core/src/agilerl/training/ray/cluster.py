@@ -14,8 +14,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
-from agilerl.cores import cores
 from agilerl.errors import UsageError
+from agilerl.limits import cores
 from agilerl.plugins.extras import import_extra
 from agilerl.runs.manifest import Training
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from agilerl.cores import LIMIT
 from agilerl.distributed import spans
 from agilerl.envs.make import Task
 from agilerl.envs.workers import pack
 from agilerl.errors import UsageError
+from agilerl.limits import LIMIT
 from agilerl.protocols import Algorithm, Divisible, Metrics, Purpose, Share, State, Trainable
 from agilerl.storage import dumps, loads
 from agilerl.training.config import Config
