@@ -72,7 +72,7 @@ def _run(operator, args, kwargs):
 
 def _launch(operator, args, kwargs, written):
     if Graph.capturing:
-        Graph.capturing.before += [(tensor, tensor.clone()) for tensor in written]
+        Graph.capturing.before += [(tensor, tensor.clone()) for tensor in written if tensor.numel()]
     result = _run(operator, args, kwargs)
     if Graph.capturing:
         Graph.capturing.kernels.append((operator, args, kwargs, () if written else result))

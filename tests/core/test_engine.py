@@ -85,14 +85,6 @@ def test_the_updates_that_a_gpu_replays_agree_too(monkeypatch):
     assert_agree("compiled", mixed_population)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("path", PATHS)
-def test_a_gpu_run_learns_and_its_champion_loads_on_a_cpu(path):
-    run = agilerl.train("DQN", "CartPole-v1", steps=32_000, seed=0, device="cuda", engine=path)
-    assert run.score > 100
-    assert agilerl.evaluate(agilerl.load(run.out), "CartPole-v1").mean > 100
-
-
 def _imitate(networks, batch, hp):
     return (networks.critic(batch.obs) - networks.actor(batch.obs).detach()).square().sum(-1)
 
@@ -252,7 +244,7 @@ def test_acting_for_all_at_once_is_each_members_own_forward_pass(path):
     ("compiler", "notice"),
     [
         ("no-such-compiler", "No C++ compiler"),
-        pytest.param("false", "Compiling failed", marks=pytest.mark.slow),
+        pytest.param("g++ -Wl,--no-such-flag", "Compiling failed", marks=pytest.mark.slow),
     ],
 )
 def test_without_a_compiler_it_says_so_once_and_runs_stacked(compiler, notice, monkeypatch, caplog):

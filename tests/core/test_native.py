@@ -9,8 +9,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from agilerl.engine.codegen.compiler import CompileError
 from agilerl.engine.codegen.library import Job, Library, Work
+from agilerl.engine.codegen.toolchain import CompileError
 from agilerl.modules.layers import ACTIVATIONS
 from support import with_slow
 

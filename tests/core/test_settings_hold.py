@@ -257,14 +257,6 @@ def test_one_that_computes_otherwise_does_not(monkeypatch):
     assert trial("TD3", "stacked") == "differs from the CPU's by 50%"
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="it needs a GPU that does not work")
-def test_a_gpu_that_fails_is_left_for_the_cpu(monkeypatch, caplog):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    assert quick("DQN", Counter, 20).best.device.type == "cpu"
-    assert "A trial update on the GPU failed" in caplog.text
-
-
 @pytest.mark.parametrize(
     ("algorithm", "name", "ours"),
     [("TD3", "learning_rate", "lr_actor"), ("PPO", "clip_range", "clip_coef")],

@@ -85,7 +85,7 @@ CASES = {
     "MATD3": lambda: off_policy(SPREAD, CONTINUOUS, random_steps=2),
     "VDN": lambda: off_policy(SPREAD),
     "QMIX": lambda: off_policy(SPREAD),
-    "QMIX recurrent": lambda: off_policy(SPREAD, recurrent=True, max_seq_len=4, burn_in=1),
+    "QMIX recurrent": lambda: off_policy(SPREAD, recurrent=True, max_seq_len=4),
     "IPPO": lambda: on_policy(SPREAD, CONTINUOUS),
     "MAPPO": lambda: on_policy(SPREAD),
     "NeuralUCB": bandit,

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import torch
 
-from agilerl.plugin_api import Array, EnginePopulation, ReplayStorage, UsageError
+from agilerl.plugin_api import Array, EnginePopulation, ReplayStorage, UsageError, total_memory
 from agilerl.protocols import Purpose, Setup, State
 from agilerl_bandits.algorithms import NeuralBandit, pulls_until_refit
 from agilerl_bandits.memory import History
@@ -75,7 +75,8 @@ class BanditPopulation(EnginePopulation):
             for member in members:
                 member.table_encoding = task.encoding
             size = setup.manifest["replay_buffer"].get("max_size")
-            size = size or min(_REPLAY_ROWS, _REPLAY_BYTES // spec.example.nbytes)
+            room = min(_REPLAY_BYTES, total_memory(torch.device("cpu")) // 4)
+            size = size or min(_REPLAY_ROWS, room // spec.example.nbytes)
             population: BanditPopulation | LogPopulation
             if isinstance(task, LogTask):
                 resolved["training"] |= (budget := _log_budget(setup, task, members[0].batch_size))
@@ -91,7 +92,7 @@ class BanditPopulation(EnginePopulation):
                 population = cls(
                     members,
                     task,
-                    ReplayStorage(size, members[0].device),
+                    ReplayStorage(size, members[0].device, may_move=True),
                     seed=setup.seed,
                     planned_steps=training["steps"],
                     eval_steps=training.get("eval_steps"),
@@ -287,7 +288,7 @@ class LogPopulation(EnginePopulation[NeuralBandit]):
     def train(self, steps: int) -> list[dict[str, float]]:
         """On all training rows, or on a new sample if the replay is too small for them."""
         members, task = self.members, self._task
-        replay = ReplayStorage(self._replay_size, members[0].device)
+        replay = ReplayStorage(self._replay_size, members[0].device, may_move=True)
         _store(replay, task.pulls(self.rng.choice(task.training_rows, replay.max_size, False)))
         shares = np.bincount(np.arange(steps) % len(members), minlength=len(members))
         counts = np.full(len(members), steps) if self.pools_experience else shares

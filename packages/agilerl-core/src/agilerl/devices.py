@@ -50,6 +50,10 @@ def total_memory(device: torch.device) -> int:
     return torch.get_device_module(device).get_device_properties(device).total_memory
 
 
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float64 if device.type in ("cpu", "cuda") else torch.float32
+
+
 def release_memory(device: torch.device) -> None:
     """Give back what torch has set aside."""
     if device.type != "cpu":
@@ -90,5 +94,6 @@ def capture(function: Callable[[], None], device: torch.device) -> Callable[[], 
             with module.graph(graph, stream=side, capture_error_mode="thread_local"):
                 function()
         except RuntimeError as error:
-            raise CaptureError(str(error).strip().partition("\n")[0]) from error
+            cause = str(error).strip().partition("\n")[0]
+            raise CaptureError(f"Capturing a graph failed ({cause})") from error
     return graph.replay

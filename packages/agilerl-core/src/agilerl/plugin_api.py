@@ -44,6 +44,11 @@ if TYPE_CHECKING:
         read_text as read_text,
         suffix_of as suffix_of,
     )
+    from agilerl.devices import (
+        gpu as gpu,
+        total_memory as total_memory,
+        widest_float as widest_float,
+    )
     from agilerl.distributed import Ranks as Ranks, Shard as Shard
     from agilerl.engine.inference import (
         ActionFunction as ActionFunction,
@@ -92,6 +97,7 @@ if TYPE_CHECKING:
         Wide as Wide,
         range_state as range_state,
     )
+    from agilerl.limits import cores as cores
     from agilerl.networks.builder import Part as Part
     from agilerl.networks.last_layer import last_layer as last_layer
     from agilerl.plugins.extras import import_extra as import_extra
@@ -139,6 +145,7 @@ _MODULES = {
     "data.replay": "ReplayStorage",
     "data.rollout": "Rollout",
     "data.tables": "TABLE_SUFFIXES read_csv read_table read_text suffix_of",
+    "devices": "gpu total_memory widest_float",
     "distributed": "Ranks Shard",
     "engine.inference": "ActionFunction Forward infer",
     "engine.optim": "Adam Optimizer",
@@ -154,6 +161,7 @@ _MODULES = {
     "errors": "NotFoundError RunError UsageError integer number refuse_unbuilt refuse_unknown "
     "truth",
     "hpo.ranges": "Choice RLParameter Wide range_state",
+    "limits": "cores",
     "networks.builder": "Part",
     "networks.last_layer": "last_layer",
     "plugins.extras": "import_extra",

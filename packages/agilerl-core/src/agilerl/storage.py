@@ -8,6 +8,7 @@ import functools
 import json
 import os
 import shutil
+import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -32,6 +33,7 @@ _LAYOUT_ERRORS = (
 )
 Tensors = dict[str, torch.Tensor]
 PathLike = str | os.PathLike[str]
+_RETRIES = (0.01, 0.05, 0.2, 1, 2, 5)
 
 
 class DamagedFileError(UsageError):
@@ -61,11 +63,21 @@ def write_atomically(
         temporary.chmod(0o600 if private else default_mode)  # safetensors lets only the owner read
         with temporary.open("r+b") as file:
             os.fsync(file.fileno())
-        temporary.replace(path)
+        _replace(temporary, path)
     except (OSError, safetensors.SafetensorError) as error:
         raise WriteError.of(path, error) from error
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _replace(source: Path, target: Path) -> None:
+    """Windows refuses while a reader, such as a virus scanner, has either open."""
+    for seconds in _RETRIES if os.name == "nt" else ():
+        with contextlib.suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(seconds)
+    source.replace(target)
 
 
 def save(

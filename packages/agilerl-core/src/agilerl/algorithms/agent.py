@@ -13,13 +13,14 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from agilerl.algorithms.base import EvolvableAlgorithm, resolve_device
+from agilerl.algorithms.base import EvolvableAlgorithm
 from agilerl.algorithms.hyperparameter import Hyperparameter, declared, saved_values
 from agilerl.algorithms.net_config import block_name, load_block, with_defaults
 from agilerl.algorithms.recipes import Problem, Recipe
 from agilerl.algorithms.transfer import usable_networks
 from agilerl.batch import Batch, Observation
 from agilerl.data.normalizer import Normalizer
+from agilerl.devices import resolve_device
 from agilerl.distributed import Ranks
 from agilerl.engine.inference import ActionFunction, Forward, infer
 from agilerl.engine.learner import Learner, Tensors

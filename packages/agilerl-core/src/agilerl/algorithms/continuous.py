@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from agilerl.algorithms.hyperparameter import STEP_SIZE, ByRow, Hyperparameter
 from agilerl.algorithms.off_policy import OffPolicyAlgorithm
 from agilerl.batch import ReplayBatch
+from agilerl.devices import upload
 from agilerl.envs.spaces import Array
 from agilerl.errors import UsageError
 from agilerl.hpo.ranges import RLParameter, Wide
@@ -103,7 +104,7 @@ class ContinuousAlgorithm(OffPolicyAlgorithm):
         return action if dtype.kind == "f" else action.round(), state
 
     def network_actions(self, stored: Tensor, *batch_shape: int) -> Tensor:
-        centre, half = torch.tensor(self._range, device=stored.device)
+        centre, half = upload(self._range, stored.device)
         return ((stored.reshape(*batch_shape, -1) - centre) / half.clamp(min=1e-30)).float()
 
     def repeated(

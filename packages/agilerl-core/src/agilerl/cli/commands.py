@@ -29,7 +29,7 @@ _fitness = click.option(
     "--fitness", metavar="KEY", help="Judge by a key of the last info, or by `module:function`."
 )
 _target = click.option("--target", metavar="X", help="Stop once this score is confirmed.")
-_device = click.option("--device", metavar="D", help="auto, cpu, cuda or cuda:N.")
+_device = click.option("--device", metavar="D", help="auto, cpu, cuda, cuda:N or mps.")
 _dataset = click.option(
     "--dataset", metavar="DATA", help="Learn offline: a Minari id, HDF5 or npz, or dialogues."
 )

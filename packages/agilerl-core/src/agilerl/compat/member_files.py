@@ -1,5 +1,6 @@
 """The files that AgileRL's loops save between generations: checkpoints, and the best member."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,7 +35,7 @@ class MemberFiles:
 
     def save(self, members: Sequence[Algorithm]) -> None:
         """Once they have been scored."""
-        label = self.label.replace("/", "-")
+        label = re.sub(r'[\\/:*?"<>|]', "-", self.label)
         if self.save_elite:
             elite = max(members, key=lambda member: member.fitness[-1])
             elite.save_checkpoint(f"{_stem(self.elite_path or f'{label}-elite')}.pt")

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from agilerl.devices import upload
 from agilerl.errors import UsageError
 from agilerl.protocols import State
 
@@ -37,14 +38,14 @@ def take(column: "Tensor | FrameStacks", indices: Indices) -> Tensor:
         return column.take(indices)
     if column.is_cpu:  # NumPy is several times as fast as torch for short rows
         return torch.from_numpy(column.numpy().take(indices, axis=0))
-    return column[torch.from_numpy(indices).to(column.device)]
+    return column[upload(indices, column.device)]
 
 
 def put(column: Tensor, indices: Indices, values: Tensor) -> None:
     if column.is_cpu:
         column.numpy()[indices] = values.numpy(force=True)
     else:
-        column[torch.from_numpy(indices).to(column.device)] = values.to(column)
+        column[upload(indices, column.device)] = upload(values, column.device).to(column.dtype)
 
 
 class Pool:

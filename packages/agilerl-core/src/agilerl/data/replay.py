@@ -12,13 +12,13 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import psutil
 import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from agilerl.data.columns import FrameStacks, Pool, frame_axis, put, resized, take
 from agilerl.data.columns import Indices as Indices
+from agilerl.devices import total_memory, upload
 from agilerl.envs.players import PATH, Players
 from agilerl.envs.spaces import field_of, leaves_of
 from agilerl.errors import UsageError, integer
@@ -36,6 +36,7 @@ _MAX_PIECES = 256
 _SCALARS = ("reward", "done")
 """Kept as float32 on the host, where n-step windows are worked out."""
 _PLAYERS = f"obs{PATH}"
+"""Also on the host, since who acts decides how long a window is."""
 _MAX_WINDOW = 1000
 
 
@@ -51,10 +52,14 @@ class ReplayStorage:
     """Keeps the newest `max_size` transitions, each linked to the next one of its episode.
 
     n-step returns follow those links when they are sampled, so members that share the buffer may
-    each have their own `n_step` and `gamma`.
+    each have their own `n_step` and `gamma`. If it `may_move`, it lies on the host when it would
+    take over half of a GPU.
     """
 
-    def __init__(self, max_size: int, device: str | torch.device = "cpu") -> None:
+    def __init__(
+        self, max_size: int, device: str | torch.device = "cpu", *, may_move: bool = False
+    ) -> None:
+        self._may_move = may_move
         self.max_size = integer("max_size", max_size, high=1_000_000_000)
         self.device = torch.device(device)
         self.counter = 0
@@ -132,8 +137,8 @@ class ReplayStorage:
         last, reward, discount = follow(first, np.asarray(n_step), np.asarray(gamma, np.float32))
         names = [n for n in self.columns if all_columns or field_of(n) in ("obs", "action", MASK)]
         return self._gather(names, first, last) | {
-            "reward": torch.from_numpy(np.ascontiguousarray(reward)).to(self.device),
-            "discount": torch.from_numpy(np.ascontiguousarray(discount)).to(self.device),
+            "reward": upload(np.ascontiguousarray(reward), self.device),
+            "discount": upload(np.ascontiguousarray(discount), self.device),
         }
 
     def _follow(
@@ -183,8 +188,7 @@ class ReplayStorage:
         """The named columns and `next_obs`. What describes an outcome is taken from `last`."""
         stored = self._stored
         batch = {n: take(stored[n], last if n in ("done", MASK) else first) for n in names}
-        batch |= {name: batch[name].to(self.device) for name in _SCALARS if name in batch}
-        return batch | self.next_obs(last)
+        return {name: upload(x, self.device) for name, x in (batch | self.next_obs(last)).items()}
 
     # Storing
 
@@ -270,17 +274,14 @@ class ReplayStorage:
         self.counter = 0
 
     def _allocate(self, example: Mapping[str, Tensor], stacked: Container[str]) -> None:
-        columns = {
-            name: value[:0].to("cpu" if name in _SCALARS else self.device)
-            for name, value in example.items()
-            if field_of(name) != "next_obs"
-        }
-        observations = {name: leaf for name, leaf in columns.items() if f"next_{name}" in example}
-        axes = {
-            name: axis
-            for name, x in observations.items()
-            if name in stacked and (axis := frame_axis(x))
-        }
+        columns = {k: v[:0].cpu() for k, v in example.items() if field_of(k) != "next_obs"}
+        observed = [name for name in columns if f"next_{name}" in example]
+        axes = {k: axis for k in observed if k in stacked and (axis := frame_axis(columns[k]))}
+        if self._may_move and self._bytes(columns, axes) > total_memory(self.device) / 2:
+            self.device = torch.device("cpu")
+        on_host = (*_SCALARS, _PLAYERS)
+        columns = {k: v if k in on_host else upload(v, self.device) for k, v in columns.items()}
+        observations = {name: columns[name] for name in observed}
         self._refuse_oversize(columns, axes)
         self._stacks = {
             name: FrameStacks(columns[name], axes[name], self.max_size) for name in axes
@@ -290,11 +291,13 @@ class ReplayStorage:
         }
         self._links = _NStepIndex(self.max_size, observations)
 
-    def _refuse_oversize(self, example: Mapping[str, Tensor], stacked: Iterable[str]) -> None:
+    def _bytes(self, example: Mapping[str, Tensor], stacked: Iterable[str]) -> int:
         frames = {name: example[name].select(frame_axis(example[name]) or 1, 0) for name in stacked}
+        return row_bytes({**example, **frames}) * self.max_size
+
+    def _refuse_oversize(self, example: Mapping[str, Tensor], stacked: Iterable[str]) -> None:
         what = f"A replay buffer of {self.max_size:,} transitions"
-        size = row_bytes({**example, **frames}) * self.max_size
-        refuse_beyond_memory(what, size, "Lower max_size.", self.device)
+        refuse_beyond_memory(what, self._bytes(example, stacked), "Lower max_size.", self.device)
 
     def _widen(self, name: str, value: Tensor) -> None:
         """Integers that came first must not round the values that follow."""
@@ -505,10 +508,8 @@ def refuse_beyond_memory(
     what: str, size: int, advice: str, device: torch.device | None = None
 ) -> None:
     """Allocation is lazy, so it would succeed, and the process would be killed hours later."""
-    if device is not None and device.type == "cuda":
-        owner, total = "the GPU", torch.cuda.get_device_properties(device).total_memory
-    else:
-        owner, total = "this machine", psutil.virtual_memory().total
+    device = device or torch.device("cpu")
+    owner, total = "this machine" if device.type == "cpu" else "the GPU", total_memory(device)
     if size > total:
         raise UsageError(
             f"{what} needs {size / 1e9:,.1f} GB, but {owner} has {total / 1e9:,.1f} GB. {advice}"

@@ -26,7 +26,7 @@ def sequences(
     is_cut = memory.predecessors(rows[..., :1]) >= 0
     learned = (time < count[..., None]) & (time >= burn_in * is_cut)
 
-    rewards, done = (steps[name].numpy(force=True) for name in ("reward", "done"))
+    rewards, done = (memory.columns[name].numpy().take(rows) for name in ("reward", "done"))
     gamma = np.asarray(gamma, np.float32)[..., None]
     ahead = np.minimum(time + np.asarray(n_step)[..., None], count[..., None])
     reward, discount = np.zeros(rows.shape, np.float32), np.ones(rows.shape, np.float32)

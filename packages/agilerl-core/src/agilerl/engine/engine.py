@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from agilerl.batch import WEIGHT_NOISE
+from agilerl.devices import CaptureError
 from agilerl.engine.bucket import Group, group_members, remembered
-from agilerl.engine.codegen.compiler import CompileError
 from agilerl.engine.codegen.library import Threads, Work
+from agilerl.engine.codegen.toolchain import CompileError
 from agilerl.engine.inference import (
     Array,
     Forward,
@@ -22,7 +23,7 @@ from agilerl.engine.inference import (
     member_by_member,
 )
 from agilerl.engine.learner import Learner, Tensors
-from agilerl.engine.runners import CompiledRunner, CudaGraphRunner, Runner, StackedRunner
+from agilerl.engine.runners import CompiledRunner, GraphRunner, Runner, StackedRunner
 from agilerl.engine.stack import Stack
 from agilerl.engine.trace import ImpureError, leaves
 from agilerl.errors import UsageError, unknown
@@ -70,7 +71,8 @@ def choose_threads(path: str, learners: Sequence[Learner]) -> int:
     """Torch's own threads. They only cost time unless it has heavy work and too few members."""
     if path.startswith("compiled") or not _heavy(learners):
         return 1
-    return max(1, torch.get_num_threads() // (len(learners) if _thread_safe(learners) else 1))
+    threads = min(torch.get_num_threads(), cores())
+    return max(1, threads // (len(learners) if _thread_safe(learners) else 1))
 
 
 def _is_slow_stacked(learners: Sequence[Learner]) -> bool:
@@ -147,7 +149,8 @@ class Engine:
             if any(jobs):
                 self._finish_block = self._threads.start(Work(*filter(None, jobs)))
         else:
-            self._errors = torch.zeros(len(counts), max(counts), self.batch_size)
+            shape = len(counts), max(counts), self.batch_size
+            self._errors = torch.zeros(shape, device=self.device)
             list(self._each(lambda i: self._update_one(i, batches, counts[i]), range(len(counts))))
 
     def _update_one(self, i: int, batches: Tensors, count: int) -> None:
@@ -228,6 +231,7 @@ class Engine:
             scales = [learners[i].statistics()["observation_scales"] for i in members]
             weights.append(Weights(networks, torch.stack(scales)))
         self._programs.threads = self._threads if self._generates_code(learners[0]) else None
+        self._programs.captures = self.path == "compiled"
         return StackedForward(learners, groups, weights, self._programs)
 
     def _wait(self) -> None:
@@ -239,7 +243,7 @@ class Engine:
         """One for each stack. There are none if the engine is on the plain path, or goes there."""
         try:
             return [self._runner(stack, batches) for stack in self._stacks]
-        except CompileError as error:
+        except (CaptureError, CompileError) as error:
             self._stop_compiling(error)
             return self._runners_for(batches)
         except Exception as error:
@@ -258,7 +262,7 @@ class Engine:
             if generates_code:
                 self._runners[key] = CompiledRunner(stack, batches, self.path == "compiled_bf16")
             elif self.path == "compiled":
-                self._runners[key] = CudaGraphRunner(stack, batches)
+                self._runners[key] = GraphRunner(stack, batches)
             else:
                 self._runners[key] = StackedRunner(stack, batches)
         return self._runners[key]
@@ -268,6 +272,7 @@ class Engine:
         _log.debug("The failure in full:", exc_info=error)
         self._wait()
         self.path, self._programs.threads, self._lacks_compiler = "stacked", None, True
+        self._programs.captures = False
 
     def _stop_tracing(self, error: Exception) -> None:
         """Go on by the plain path. A fault in the loss or the network is then raised there."""

@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from agilerl.batch import WEIGHT_NOISE
+from agilerl.devices import CaptureError, capture, upload
 from agilerl.engine.bucket import Bucket, Group
-from agilerl.engine.codegen.compiler import CompileError
 from agilerl.engine.codegen.library import Job, Library, Threads, Work
+from agilerl.engine.codegen.toolchain import CompileError
 from agilerl.engine.learner import Learner, Tensors
 from agilerl.engine.torch_private import foreach
 from agilerl.engine.trace import leaves, trace, transform
@@ -46,7 +47,7 @@ def infer(learner: Learner, raw: Mapping[str, Array | Tensor]) -> Array:
     """One member's output, with dropout and batch statistics switched off."""
     networks = {name: learner.networks[name] for name in learner.policy.networks}
     training = [part for net in networks.values() for part in net.modules() if part.training]
-    table = {name: torch.as_tensor(value, device=learner.device) for name, value in raw.items()}
+    table = {name: upload(torch.as_tensor(value), learner.device) for name, value in raw.items()}
     try:
         for module in training:
             vars(module)["training"] = False  # a module's own __setattr__ is slow
@@ -101,6 +102,8 @@ class Programs:
     """Given if they are compiled."""
     stop_compiling: Callable[[Exception], None]
     stop_tracing: Callable[[Exception], None]
+    captures: bool = False
+    """Whether traced ones are captured, on a GPU."""
     libraries: dict[object, tuple[Library, Tensor]] = field(default_factory=dict)
     """Each with an example of one row's output."""
     graphs: dict[object, Callable[..., Sequence[Tensor]]] = field(default_factory=dict)
@@ -145,7 +148,7 @@ class StackedForward:
     def _tensors(self, table: dict[str, Array], rows: int) -> Tensors:
         device = self._learners[0].device
         return {
-            name: torch.tensor(np.array([v] * rows if name == WEIGHT_NOISE else v), device=device)
+            name: upload(np.array([v] * rows if name == WEIGHT_NOISE else v), device)
             for name, v in table.items()
         }
 
@@ -168,27 +171,39 @@ class StackedForward:
             own = transform(held, lambda value: value[owners])
             return torch.vmap(functools.partial(self._one_row, bucket))(own, raw)
 
-        rows, graphs = len(leaves(raw)[0]), []
-        as_tensor = functools.partial(torch.as_tensor, device=self._learners[0].device)
-        for (bucket, _), held in zip(self._groups, self._held, strict=True):
+        rows, graphs, device = len(leaves(raw)[0]), [], self._learners[0].device
+        places = torch.zeros(len(self._groups), rows, dtype=torch.int64, device=device)
+        for (bucket, _), held, own in zip(self._groups, self._held, places, strict=True):
             if (key := (self._key(bucket, [held, raw]), *raw)) not in self._shared.graphs:
-                examples = held, as_tensor(np.zeros(rows, np.int64)), raw
-                self._shared.graphs[key] = trace(
-                    functools.partial(by_row, bucket), *examples
-                ).forward
-            graphs.append(functools.partial(self._shared.graphs[key], *leaves(held)))
+                function = functools.partial(by_row, bucket)
+                self._shared.graphs[key] = trace(function, held, own, raw).forward
+            graphs.append(functools.partial(self._shared.graphs[key], *leaves([held, own, raw])))
+        results: list[Tensor] = []
+
+        def compute() -> None:
+            outputs = [graph()[0] for graph in graphs]
+            widest = max(output.shape[1] for output in outputs)
+            results[:] = [torch.stack([pad_to(x, rows, widest, *x.shape[2:]) for x in outputs])]
+
+        replay, numbers = self._captured(compute, device), np.arange(len(graphs))[:, None]
 
         def run(owners: Array, table: dict[str, Array]) -> Array:
-            inputs, groups = self._tensors(table, rows).values(), self._group_of[owners]
-            outputs = [
-                graph(as_tensor(self._row_of[owners] * (groups == number)), *inputs)[0]
-                for number, graph in enumerate(graphs)
-            ]
-            widest = max(output.shape[1] for output in outputs)
-            outputs = [pad_to(output, rows, widest, *output.shape[2:]) for output in outputs]
-            return torch.stack(outputs).cpu().numpy()[groups, np.arange(rows)]
+            groups = self._group_of[owners]
+            values = self._row_of[owners] * (groups == numbers), *table.values()
+            sources = list(map(torch.tensor, values))  # they outlive the wait for the result
+            for buffer, source in zip((places, *raw.values()), sources, strict=True):
+                buffer.copy_(source, non_blocking=True)
+            replay()
+            return results[0].cpu().numpy()[groups, np.arange(rows)]
 
         return run
+
+    def _captured(self, function: Callable[[], None], device: torch.device) -> Callable[[], None]:
+        try:
+            return capture(function, device) if self._shared.captures else function
+        except CaptureError as error:
+            self._shared.stop_compiling(error)
+            return function
 
     def _library(self, bucket: Bucket, held: Weights, raw: Tensors) -> tuple[Library, Tensor]:
         row, own = transform([raw, held], lambda value: value[0])

@@ -1,5 +1,6 @@
 """The optimiser interface that the plain, stacked and compiled paths share, and Adam."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -84,7 +85,11 @@ class Adam(Optimizer):
         self, gradient: Tensor, state: Sequence[Tensor], lr: Tensor, count: Tensor
     ) -> tuple[Tensor, Sequence[Tensor]]:
         (beta1, beta2), (mean, square) = self.betas, state
-        rate, unbias = (x.float() for x in self._corrected(lr, count.double()))
+        if count.is_cpu:
+            rate, unbias = (x.float() for x in self._corrected(lr, count.double()))
+        else:  # not every GPU has float64, and in float32 1 - beta**count would lose digits
+            first, second = (-(count * math.log(max(b, 1e-30))).expm1() for b in self.betas)
+            rate, unbias = lr / first, second.rsqrt()
         mean = beta1 * mean + (1 - beta1) * gradient
         square = beta2 * square + (1 - beta2) * gradient * gradient
         return rate * mean / (square.sqrt() * unbias + self.eps), (mean, square)

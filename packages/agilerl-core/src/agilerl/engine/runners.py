@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from agilerl.batch import WEIGHT_NOISE
-from agilerl.devices import capture
+from agilerl.devices import capture, upload
 from agilerl.engine.codegen.library import Job, Library, Stage
 from agilerl.engine.learner import Tensors
 from agilerl.engine.phase import Phase
 from agilerl.engine.stack import Fixed, Stack
+from agilerl.engine.torch_private import foreach
 from agilerl.engine.trace import leaves, trace, transform
 
 
@@ -39,7 +40,7 @@ class StackedRunner:
         stack.state = dict(zip(stack.state, state, strict=True))
 
 
-class CudaGraphRunner(StackedRunner):
+class GraphRunner(StackedRunner):
     """The compiled path on a GPU: that graph, captured over fixed storage as a CUDA graph."""
 
     def __init__(self, stack: Stack, batches: Tensors) -> None:
@@ -87,7 +88,8 @@ class CompiledRunner:
 def _own_batches(stack: Stack, batches: Tensors) -> Tensors:
     """The stack's members' part of them, without the padding that only others need."""
     everyone = len(leaves(batches)[0][0]) == len(stack.members)
-    members, rows = slice(None) if everyone else stack.members, slice(stack.bucket.batch_size)
+    device, rows = stack.learners[0].device, slice(stack.bucket.batch_size)
+    members = slice(None) if everyone else upload(torch.tensor(stack.members), device)
     return {
         k: v[:, members, slice(None) if k == WEIGHT_NOISE else rows] for k, v in batches.items()
     }
@@ -99,10 +101,10 @@ def _each_update(
     """For each update, which members take it, and then its batch."""
     on = torch.arange(max(counts))[:, None] < torch.tensor(counts)
     return zip(
-        on.to(stack.learners[0].device), *_own_batches(stack, batches).values(), strict=False
+        upload(on, stack.learners[0].device), *_own_batches(stack, batches).values(), strict=False
     )
 
 
 def _copy(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
-    for source, target in zip(sources, targets, strict=False):
-        target.copy_(source)
+    count = min(len(sources), len(targets))
+    foreach("copy_", targets[:count], sources[:count])

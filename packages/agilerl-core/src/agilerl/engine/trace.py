@@ -98,8 +98,11 @@ class _Recorder:
         if func in (aten.detach.default, aten.alias.default):
             self._nodes[result] = self._node(args[0])
             return result
+        if isinstance(result, Tensor) and not result.is_cpu:
+            func, args, kwargs = self._off_the_host(func, args, kwargs, result)
         node = self._graph.call_function(func, *map_aggregate((args, kwargs), self._node))
-        if not self._varying.isdisjoint(node.all_input_nodes):
+        is_random = torch.Tag.nondeterministic_seeded in func.tags
+        if is_random or not self._varying.isdisjoint(node.all_input_nodes):
             if torch.Tag.data_dependent_output in func.tags:
                 raise ImpureError("A loss or policy must not branch on a tensor's value.")
             self._varying.add(node)
@@ -110,6 +113,26 @@ class _Recorder:
             self._nodes[part] = self._graph.call_function(operator.getitem, (node, i))
             self._varying |= {self._nodes[part]} if node in self._varying else set()
         return result
+
+    def _off_the_host(
+        self, func: Any, args: Any, kwargs: Any, result: Tensor
+    ) -> tuple[Any, Any, Any]:
+        """The same call, with the host's constants on the device once and for all.
+
+        A captured graph cannot copy from the host, as `new_tensor` and a list of indices do.
+        """
+
+        def is_fixed(x: object) -> bool:
+            return isinstance(x, Tensor) and x.is_cpu and self._nodes.get(x) not in self._varying
+
+        if func is aten._to_copy.default and is_fixed(args[0]):
+            return aten.clone.default, (result.clone(),), {}
+        copies = func in (aten.copy.default, aten.copy_.default)  # others take a host's scalar
+        args, kwargs = map_aggregate(
+            (args, kwargs),
+            lambda x: x.to(result.device) if is_fixed(x) and (x.ndim or copies) else x,
+        )
+        return func, args, kwargs
 
     def _is_faithful(self, func: Any, args: Any, kwargs: Any, result: Any) -> bool:
         """Whether a rewrite's results have the shapes and types of the operator's own."""

@@ -5,6 +5,7 @@ import random
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
+from types import ModuleType
 
 import numpy as np
 
@@ -16,6 +17,18 @@ def seed_globals(key: Sequence[int]) -> None:
     np.random.seed(numpy)  # noqa: NPY002
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(torch_seed)
+        if gpus := _gpus_in_use():
+            getattr(gpus, "manual_seed_all", gpus.manual_seed)(torch_seed)
+
+
+def _gpus_in_use() -> ModuleType | None:
+    """Torch's module for them. One that nothing has used yet is not woken."""
+    import torch
+
+    if (device := torch.accelerator.current_accelerator()) is None:
+        return None
+    module = torch.get_device_module(device)
+    return module if getattr(module, "is_initialized", module.is_available)() else None
 
 
 @contextlib.contextmanager
@@ -24,6 +37,8 @@ def own_randomness(key: Sequence[int] | None = None) -> Iterator[None]:
     import torch
 
     python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
+    gpus = _gpus_in_use()
+    states = [gpus.get_rng_state(i) for i in range(gpus.device_count())] if gpus else []
     try:
         with torch.random.fork_rng(devices=[]):
             if key is not None:
@@ -32,6 +47,8 @@ def own_randomness(key: Sequence[int] | None = None) -> Iterator[None]:
     finally:
         random.setstate(python)
         np.random.set_state(numpy)  # noqa: NPY002
+        for index, state in enumerate(states) if gpus else ():
+            gpus.set_rng_state(state, index)  # type: ignore[union-attr]
 
 
 @contextlib.contextmanager

@@ -218,10 +218,13 @@ def _reply_of(worker: _Worker, timeout: float | None) -> dict[int, object] | Exc
 
 def _kill(worker: _Worker) -> None:
     """With the processes that its environments have started, which are in its group."""
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, psutil.Error):
         if hasattr(os, "killpg"):
             os.killpg(worker.process.pid, signal.SIGKILL)
-        worker.process.kill()
+        elif worker.process.poll() is None:
+            for child in psutil.Process(worker.process.pid).children(recursive=True):
+                child.kill()
+    worker.process.kill()
 
 
 def _stop(workers: list[_Worker], owner: int) -> None:

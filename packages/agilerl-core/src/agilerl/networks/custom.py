@@ -229,7 +229,7 @@ def compare_with_template(module: nn.Module, example: tuple[Inputs, ...], traced
     ]
     new = repeated(1)
     pairs = [(actual[0], expected), tuple(torch.cat([x.flatten() for x in g]) for g in gradients)]
-    pairs += [(value.double(), new[name].double()) for name, value in buffers.items()]
+    pairs += [(value.cpu().double(), new[name].cpu().double()) for name, value in buffers.items()]
     if not all(_are_close(*pair) for pair in pairs):
         raise NotStackableError("its outputs, gradients or buffers depend on padding")
 

@@ -45,11 +45,11 @@ class Checkpoints:
         newest = self.path / f"generation-{generation:06}.safetensors"
         storage.save(newest, "checkpoint", state, save_piece)
         saved = self._saved()
-        for old in saved[saved.index(newest) + _KEPT :]:
-            old.unlink()
         needed = set(map(self._file, [*used, *self._known]))
-        for old in set(self._pieces.glob("*.safetensors")) - needed:
-            old.unlink()
+        unused = set(self._pieces.glob("*.safetensors")) - needed
+        for old in (*saved[saved.index(newest) + _KEPT :], *unused):
+            with contextlib.suppress(PermissionError):  # on Windows it stays while it is open
+                old.unlink()
         for abandoned in list(self.path.glob("**/.*.writing*")):
             shutil.rmtree(abandoned, ignore_errors=True)
         self.current, self._known = newest, used

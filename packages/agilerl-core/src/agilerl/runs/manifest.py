@@ -134,6 +134,7 @@ class Training(_Section):
     ray: str | None = None
     worker_cpus: Annotated[int, _whole(1, 4096)] | None = None
     worker_gpus: Share | None = None
+    worker_timeout: Seconds | None = None
 
     @pydantic.model_validator(mode="after")
     def _one_of_each(self) -> Self:
@@ -150,6 +151,8 @@ class Training(_Section):
             raise UsageError(f"{self.workers} workers need as many members, not {self.pop_size}.")
         if self.on_workers and self.device not in ("auto", "cpu", "cuda"):
             raise UsageError(f"On workers the device is auto, cpu or cuda, not {self.device!r}.")
+        if self.worker_gpus == 0 and self.device == "cuda":
+            raise UsageError("Workers with worker_gpus of 0 cannot use the device cuda.")
         for name in () if self.on_workers else FOR_WORKERS:
             if getattr(self, name) is not None:
                 raise UsageError(f"{name} has no meaning without workers.")
@@ -165,7 +168,7 @@ class Training(_Section):
         return bool(self.ray if self.workers is None else self.workers)
 
 
-FOR_WORKERS = ("ray", "worker_cpus", "worker_gpus")
+FOR_WORKERS = ("ray", "worker_cpus", "worker_gpus", "worker_timeout")
 ALTERNATIVES = [("steps", "max_steps"), ("eval_episodes", "eval_loop")]
 
 

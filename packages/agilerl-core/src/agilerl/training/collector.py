@@ -305,7 +305,7 @@ class ReplayWriter(Writer):
             return
         previous, *columns = map(np.concatenate, zip(*self._steps, strict=True))
         step, first = Step(*columns), self._memory.counter
-        rows = _table(step._replace(reward=self._guard(step.reward)), self._memory.device)
+        rows = _table(step._replace(reward=self._guard(step.reward)))
         numbers = self._memory.append(rows, previous)
         recent = self._tails >= first
         self._tails[recent] = numbers[self._tails[recent] - first]
@@ -329,16 +329,16 @@ def example_row(envs: VecEnv) -> Table:
     """A transition of the shapes and types that these environments give."""
     obs, action, flag = envs.obs[:1], empty_actions(envs.action_space, 1), np.zeros(1, bool)
     step = Step(np.zeros(1), obs, action, np.zeros(1), obs, np.ones(1, bool), flag, flag)
-    return _table(step, torch.device("cpu"))
+    return _table(step)
 
 
-def _table(step: Step, device: torch.device) -> Table:
+def _table(step: Step) -> Table:
     """Masks take no room in the replay until one forbids an action."""
     rows = flatten(step.obs, "obs") | flatten(step.next_obs, "next_obs")
     rows |= {"action": step.action, "reward": step.reward, "done": step.terminated}
     rows |= {} if step.next_mask.all() else {MASK: step.next_mask}
     # A field of a record array has strides that torch refuses, even if it has only one row.
     return {
-        name: torch.from_numpy(value if value.flags.owndata else value.copy()).to(device)
+        name: torch.from_numpy(value if value.flags.owndata else value.copy())
         for name, value in rows.items()
     }

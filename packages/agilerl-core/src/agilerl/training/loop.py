@@ -468,6 +468,9 @@ class Loop:
             for reporter in self.reporters:
                 undo.callback(reporter.close)
             undo.callback(torch.set_num_threads, torch.get_num_threads())
+            cudnn = torch.backends.cudnn  # or a resumed run's convolutions could round otherwise
+            undo.callback(setattr, cudnn, "deterministic", cudnn.deterministic)
+            cudnn.deterministic = True
             undo.callback(_log.removeFilter, once)
             torch.set_num_threads(self.plan.threads)
             _log.addFilter(once)

@@ -18,6 +18,7 @@ from agilerl.envs.goals import ACHIEVED, DESIRED, has_goals
 from agilerl.envs.spaces import flatten
 from agilerl.envs.vec import Array, Step, VecEnv
 from agilerl.errors import UsageError
+from agilerl.limits import memory as total_memory
 from agilerl.protocols import Purpose, Setup, State
 from agilerl.training.collector import Collector, Explorer, QuotaSchedule, ReplayWriter, example_row
 from agilerl.training.evaluation import Watcher
@@ -98,7 +99,8 @@ class OffPolicyPopulation(EpisodicPopulation[OffPolicyAlgorithm]):
             _log.warning("%s has no dataset, so it gathers its own.", setup.algorithm.algo)
         with RunEnvs(setup, _DEFAULT_ENVS, beside=True) as envs:
             members = build_members(envs.fitted(setup), envs.spaces)
-            fitting = _REPLAY_BYTES // row_bytes(example_row(envs.evaluation))
+            room = min(_REPLAY_BYTES, total_memory() // 4)
+            fitting = max(1, room // row_bytes(example_row(envs.evaluation)))
             training = setup.manifest["training"]
             wanted = training["steps"] // 2 if envs.choices else 0
             rows = min(max(_FEWEST_ROWS, wanted), _MOST_ROWS)
@@ -106,7 +108,7 @@ class OffPolicyPopulation(EpisodicPopulation[OffPolicyAlgorithm]):
             population = cls(
                 members,
                 envs.open_training(),
-                ReplayStorage(size, members[0].device),
+                ReplayStorage(size, members[0].device, may_move=True),
                 evaluation_envs=envs.evaluation,
                 learning_delay=training["learning_delay"],
                 **run_options(setup),

@@ -244,7 +244,7 @@ def _refuse_unused(setup: Setup) -> None:
 
 def _filled(setup: Setup, data: Dataset, member: OffPolicyAlgorithm) -> ReplayStorage:
     size = setup.manifest["replay_buffer"].get("max_size") or len(data)
-    data.fill(memory := ReplayStorage(size, member.device))
+    data.fill(memory := ReplayStorage(size, member.device, may_move=True))
     return memory
 
 

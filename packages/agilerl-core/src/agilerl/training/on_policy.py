@@ -8,12 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
-import torch
 
 from agilerl.algorithms.rollout import RolloutAlgorithm
 from agilerl.data.normalizer import Observed, RewardGuard
 from agilerl.data.replay import Indices
 from agilerl.data.rollout import Rollout
+from agilerl.devices import upload
 from agilerl.engine.engine import Engine
 from agilerl.engine.inference import Forward
 from agilerl.envs.players import widened
@@ -486,7 +486,7 @@ def _update(
             for name, value in fields.items()
         }
         batches |= {"real": real} if "state" in fields else {}
-        engine.update({k: torch.from_numpy(v).to(device) for k, v in batches.items()}, counts)
+        engine.update({k: upload(v, device) for k, v in batches.items()}, counts)
         for i, errors in enumerate(engine.errors() if measure else ()):
             latest = errors[len(errors) - counts[i] :, : plans[i].shape[1]]
             means[i] += latest.sum() / max(1, len(plans[i]) * plans[i].shape[1])

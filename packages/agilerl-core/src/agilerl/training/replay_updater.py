@@ -14,6 +14,7 @@ from agilerl.data.hindsight import Hindsight
 from agilerl.data.priorities import PrioritizedSampler
 from agilerl.data.replay import ReplayStorage, Table
 from agilerl.data.sequences import sequences
+from agilerl.devices import upload
 from agilerl.engine.engine import Engine
 from agilerl.envs.vec import Array
 from agilerl.modules.layers import corner
@@ -91,7 +92,7 @@ class ReplayUpdater:
         batches["action"] = first.network_actions(batches["action"], *shape)
         batches |= {name: torch.from_numpy(value) for name, value in extras.items()}
         device = members[0].device
-        self._engine.update({name: value.to(device) for name, value in batches.items()}, counts)
+        self._engine.update({name: upload(x, device) for name, x in batches.items()}, counts)
 
     def _windows(self, indices: Array, n_step: ArrayLike, gamma: ArrayLike) -> Table:
         by_player = bool(self._members[0].reward_shape)

@@ -13,7 +13,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from agilerl.plugin_api import Ranks, UsageError, import_extra, truth
+from agilerl.plugin_api import Ranks, UsageError, gpu, import_extra, truth
 from agilerl_llm.backends.deepspeed import zero_of
 from agilerl_llm.backends.fsdp import FSDPSharder
 from agilerl_llm.backends.vllm import VLLMConfig, VLLMEngine, vllm_config_of
@@ -89,15 +89,17 @@ class Backend:
             return "cpu" if accelerator.device.type == "cpu" else accelerator.device
         if given is None:
             given = getattr(model, "device", "auto") if isinstance(model, nn.Module) else "auto"
-        if not (isinstance(given, str) and given.lower() == "auto" and torch.cuda.is_available()):
+        if not (isinstance(given, str) and given.lower() == "auto"):
             return given
-        if (fault := device_fault(torch.device("cuda"))) and not quiet:
+        if (device := gpu()) is None:
+            return "cpu"
+        if (fault := device_fault(device)) and not quiet:
             _log.warning(
                 "The GPU failed a trial update (%s), so the CPU is used. To use the GPU all the "
-                'same, give device="cuda".',
-                fault,
+                'same, give device="%s".',
+                *(fault, device),
             )
-        return "cpu" if fault else "cuda"
+        return "cpu" if fault else device
 
     def load(
         self, model: ModelSource, config: object, device: torch.device, full: bool

@@ -243,7 +243,8 @@ def _repository(
             cache = stack.enter_context(TemporaryDirectory())  # so that it is never stale
             # `datasets` would take such a name for a pattern.
             if glob.escape(str(location)) != str(location):
-                location = shutil.copytree(location, Path(cache, "links"), copy_function=os.symlink)
+                link = shutil.copy if os.name == "nt" else os.symlink  # there it needs a privilege
+                location = shutil.copytree(location, Path(cache, "links"), copy_function=link)
         builder = datasets.load_dataset_builder(str(location), subset, cache_dir=cache)
         if builder.name in ("csv", "json"):  # whose readers change values: see _json_lines
             splits = splits_of(builder.config.data_files, name)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from agilerl.plugin_api import UsageError
+from agilerl.plugin_api import UsageError, widest_float
 from agilerl.protocols import State
 
 LINEAR = (nn.Linear, Conv1D)
@@ -134,7 +134,9 @@ class Lora:
 
     def signature(self) -> list[float]:
         """A few numbers that any step of training changes."""
-        return [float(part.detach().sum(dtype=torch.float64)) for part in self.tensors]
+        has_doubles = widest_float(self.tensors[0].device) == torch.float64
+        parts = (part.detach() if has_doubles else part.detach().cpu() for part in self.tensors)
+        return [float(part.sum(dtype=torch.float64)) for part in parts]
 
     @functools.cached_property
     def checksum(self) -> int:

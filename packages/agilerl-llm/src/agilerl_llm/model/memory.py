@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
-import psutil
 import torch
 import transformers
 from peft import LoraConfig
@@ -14,6 +13,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.modeling_utils import set_zero3_state
 
+from agilerl.plugin_api import total_memory
 from agilerl_llm.model.loading import dtype_for
 from agilerl_llm.model.lora import LINEAR
 from agilerl_llm.model.origin import QUANTISATION, saved_config
@@ -98,11 +98,8 @@ def _bits(method: object) -> float | None:
 
 def device_memory(device: torch.device, processes: int) -> int:
     """The whole of it and not what is free now, so that one machine always makes one plan."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    return psutil.virtual_memory().total // min(
-        processes, int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    )
+    sharing = min(processes, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    return total_memory(device) // (sharing if device.type in ("cpu", "mps") else 1)
 
 
 def pass_bytes(gibibytes: float | None, device: torch.device) -> int:

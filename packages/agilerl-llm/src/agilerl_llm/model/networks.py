@@ -165,10 +165,10 @@ def _leading_directions(down: Tensor, up: Tensor, kept: int) -> tuple[Tensor, Te
 
     The rows of P @ down come out orthogonal, and as long as the rows of `down` were on average.
     """
-    squares, axes = torch.linalg.eigh((down @ down.mT).double())
+    squares, axes = torch.linalg.eigh((down @ down.mT).cpu().double())
     length = squares.mean(-1, keepdim=True).clamp(min=1e-30)
     stretch = (squares / length).clamp(min=1e-6).sqrt()[:, None]
-    whitened = up.double() @ (axes * stretch)
+    whitened = up.cpu().double() @ (axes * stretch)
     leading = torch.linalg.eigh(whitened.mT @ whitened)[1][..., -kept:]
     return ((axes / stretch) @ leading).mT.to(down), ((axes * stretch) @ leading).to(down)
 

@@ -120,7 +120,8 @@ def _as_keywords(config: PretrainedConfig, changes: State) -> State:
 
 def without_home(name: str | None) -> str | None:
     """A path in the home folder begins with ~, which `locate` reads."""
-    for home in {Path.home(), Path.home().resolve()} if name else ():
+    own = Path(os.path.expanduser("~"))  # noqa: PTH111, as Path raises for a user with no home
+    for home in {own, own.resolve()} if name else ():
         if home != home.parent and Path(str(name)).is_relative_to(home):
             return Path("~", Path(str(name)).relative_to(home)).as_posix()
     return name

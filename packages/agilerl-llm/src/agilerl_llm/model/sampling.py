@@ -8,6 +8,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from agilerl.plugin_api import widest_float
 from agilerl_llm.batch import Tokens
 from agilerl_llm.model.trie import padded
 
@@ -53,7 +54,8 @@ class Decoding:
         self._lengths, self._uniforms = torch.zeros_like(self._limits), None
         if seeds is not None:
             drawn = np.stack([np.random.default_rng(seed).random(steps) for seed in seeds])
-            self._uniforms = torch.from_numpy(drawn).to(device)
+            self._uniforms = torch.from_numpy(drawn).to(device, kind := widest_float(device))
+            self._uniforms.clamp_(max=1 - 2 * torch.finfo(kind).eps)  # it may have rounded to 1
         self._ends = torch.tensor(sorted(settings.end_tokens), dtype=torch.int64, device=device)
         self._prompts = torch.from_numpy(padded(prompts)).to(device, torch.int64)
         self._tokens = self._prompts[:, -1:].repeat(1, steps)  # so that it holds only seen tokens
@@ -90,7 +92,7 @@ class Decoding:
         if self._uniforms is None:
             return logits.argmax(-1)
         logits = logits if settings.temperature == 1 else logits / settings.temperature
-        totals = self._filters(None, logits).softmax(-1).cumsum(-1, dtype=torch.float64)
+        totals = self._filters(None, logits).softmax(-1).cumsum(-1, dtype=self._uniforms.dtype)
         thresholds = self._uniforms[rows, steps, None] * totals[:, -1:]
         # The clamp is for a diverged member, whose logits are NaN.
         chosen = torch.searchsorted(totals, thresholds, right=True)[:, 0]

@@ -10,7 +10,7 @@ from typing import Self
 
 import torch
 
-from agilerl.plugin_api import UsageError
+from agilerl.plugin_api import UsageError, cores
 from agilerl.protocols import Purpose, Setup, State
 from agilerl_llm.algorithms.base import LLMAlgorithm, TrainResult, evaluate_agents, mean_metrics
 from agilerl_llm.data.environments import EnvLoader
@@ -120,7 +120,7 @@ class LanguagePopulation:
                 "whole ones, raise steps or training.evo_steps.",
                 *(batch, budget["evo_steps"]),
             )
-        threads = training.get("threads") or torch.get_num_threads()
+        threads = training.get("threads") or min(torch.get_num_threads(), cores())
         stored = {
             k: v for k, v in task.config.items() if k not in (*setup.manifest["objects"], "epochs")
         }

@@ -1,14 +1,14 @@
 """Builds C++ into shared libraries, and keeps them on disk."""
 
+import atexit
 import contextlib
 import ctypes
 import functools
 import hashlib
+import logging
 import os
 import platform
-import shlex
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,26 +16,18 @@ from pathlib import Path
 
 import torch
 
+from agilerl.engine.codegen.toolchain import CompileError, Toolchain, find_toolchain, run
 from agilerl.limits import cores
 
-# Not -ffast-math: NaN must stay NaN, or a diverged member would go unnoticed. No contraction:
-# a loop's remainder might round otherwise than its body, and so depend on how threads share it.
-_FLAGS = (
-    "-std=c++17 -O2 -shared -fPIC -fopenmp-simd -ffp-contract=off -fno-math-errno "
-    "-fno-trapping-math -fno-strict-aliasing"
-)
+_log = logging.getLogger("agilerl")
 _PARTS = {"core": ("threads", "vectors", "copies"), "products": ("vectors", "products")}
 _KERNELS_PER_LIBRARY = 12
 """The fewest that are worth another compiler process."""
 
 
-class CompileError(Exception):
-    """This machine, or this function, allows no compiled code."""
-
-
 class Compiler:
-    def __init__(self, command: tuple[str, ...], folder: Path) -> None:
-        self._command, self._folder = [*command[:1], *_flags(command[1:])], folder
+    def __init__(self, toolchain: Toolchain, folder: Path) -> None:
+        self._toolchain, self._folder = toolchain, folder
         self._threads = ThreadPoolExecutor(cores() + len(_PARTS), "agilerl-compiler")
         self._runtimes: dict[tuple[str, bool], Future[ctypes.CDLL]] = {}
         self._kernels: dict[str, tuple[Future[ctypes.CDLL], str]] = {}
@@ -66,49 +58,66 @@ class Compiler:
     def _built(self, source: str) -> Path:
         # The code is for this very processor, and a cluster's machines may share a home folder.
         processor = platform.platform(), sorted(torch.cpu.get_capabilities().items())
-        key = hashlib.sha256(repr((source, self._command, processor)).encode()).hexdigest()[:32]
+        key = hashlib.sha256(repr((source, self._toolchain, processor)).encode()).hexdigest()[:32]
+        suffix = self._toolchain.suffix
 
         def named(library: Path) -> Path:
             """By its content too, since loading a damaged library can end the process."""
             digest = hashlib.sha256(library.read_bytes()).hexdigest()[:16]
-            return self._folder / f"{key}-{digest}.so"
+            return self._folder / f"{key}-{digest}{suffix}"
 
-        for path in self._folder.glob(f"{key}-*.so"):
+        for path in self._folder.glob(f"{key}-*{suffix}"):
             with contextlib.suppress(OSError):
                 if named(path) == path:
                     return path
         self._folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self._folder) as aside:
             Path(aside, "code.cpp").write_text(source, encoding="utf-8")
-            arguments = [*self._command, "code.cpp", "-o", "code.so"]
-            done = subprocess.run(arguments, cwd=aside, capture_output=True, text=True)
-            if done.returncode:
-                raise RuntimeError(f"{arguments[0]} exited with {done.returncode}. {done.stderr}")
-            return (built := Path(aside, "code.so")).replace(named(built))
+            command = (*self._toolchain.command, "code.cpp", "-o", f"code{suffix}")
+            if (done := run(command, self._folder, Path(aside))).returncode:
+                raise RuntimeError(f"{command[0]} exited with {done.returncode}. {done.stderr}")
+            path = named(built := Path(aside, f"code{suffix}"))
+            # Windows refuses if another process has just built and loaded the same.
+            with contextlib.suppress(PermissionError):
+                built.replace(path)
+            return path
 
 
 def compiler() -> Compiler:
     """The one for the present `$CXX` and cache folder."""
-    commands = [shlex.split(os.environ["CXX"])] if os.environ.get("CXX") else [["g++"], ["clang++"]]
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = Path(os.environ.get("AGILERL_CACHE") or home / "agilerl").absolute()
-    for command in commands:
-        if shutil.which(command[0]):
-            return _shared(tuple(command), folder, os.getpid())
-    raise CompileError("No C++ compiler was found")
+    home = os.environ.get("LOCALAPPDATA" if os.name == "nt" else "XDG_CACHE_HOME") or "~/.cache"
+    wanted = os.path.expanduser(os.environ.get("AGILERL_CACHE") or Path(home, "agilerl"))  # noqa: PTH111
+    folder = _usable_folder(wanted, Path.cwd())
+    return _shared(find_toolchain(folder), folder, os.getpid())
 
 
 @functools.cache
-def _shared(command: tuple[str, ...], folder: Path, process: int) -> Compiler:
+def _shared(toolchain: Toolchain, folder: Path, process: int) -> Compiler:
     """A forked process has none of its parent's threads, so it makes its own."""
-    return Compiler(command, folder)
+    return Compiler(toolchain, folder)
 
 
-def _flags(given: tuple[str, ...]) -> list[str]:
-    """Those in `$CXX` come first, since one may be the compiler behind a launcher like ccache."""
-    target = [] if any(flag.startswith("-march=") for flag in given) else ["-march=native"]
-    wide = ["-mprefer-vector-width=512"] * (platform.machine() in ("x86_64", "AMD64"))
-    return [*given, *target, *wide, *_FLAGS.split()]
+@functools.cache
+def _usable_folder(wanted: str, here: Path) -> Path:
+    """In its place, a temporary one that lasts as long as this process."""
+    if not wanted.startswith("~") and _holds_code(folder := here / wanted):
+        return folder
+    with contextlib.suppress(OSError):
+        folder = Path(tempfile.mkdtemp(prefix="agilerl-"))
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        if _holds_code(folder):
+            _log.info("Code cannot be kept in %s, so each run compiles. Set AGILERL_CACHE.", wanted)
+            return folder
+    raise CompileError("No folder can be written and run from (AGILERL_CACHE names one)")
+
+
+def _holds_code(folder: Path) -> bool:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        return False
+    return not (hasattr(os, "ST_NOEXEC") and os.statvfs(folder).f_flag & os.ST_NOEXEC)
 
 
 def _read(*headers: str) -> str:

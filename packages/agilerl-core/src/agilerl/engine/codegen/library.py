@@ -11,12 +11,13 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from agilerl.engine.codegen.compiler import CompileError, address_of, compiler
+from agilerl.engine.codegen.compiler import address_of, compiler
 from agilerl.engine.codegen.loops import Generated, generate
 from agilerl.engine.codegen.lowering import lower
 from agilerl.engine.codegen.rewrites import rewrites
 from agilerl.engine.codegen.schedule import fused, lay_out
 from agilerl.engine.codegen.steps import Call, Loop
+from agilerl.engine.codegen.toolchain import CompileError
 from agilerl.engine.codegen.values import Array, Buffer
 from agilerl.engine.trace import leaves, trace
 from agilerl.limits import cores

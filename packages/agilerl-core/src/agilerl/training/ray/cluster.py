@@ -10,7 +10,7 @@ import site
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from unittest import mock
 
@@ -21,6 +21,8 @@ from agilerl.runs.manifest import Training
 
 _log = logging.getLogger("agilerl")
 LOCAL = "local"
+_PATIENCE = 600.0
+_UV = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
 _HOMES = ("HOME", "USERPROFILE")
 
 
@@ -47,16 +49,27 @@ class Cluster:
                 _log.warning(
                     "Ray is already initialised at %s, so %s is not used.", used, training.ray
                 )
+            if local and training.device == "cuda" and "GPU" not in ray.cluster_resources():
+                raise UsageError("The device cuda was asked for, but Ray sees no GPU here.")
             self.close = undo.pop_all().close
-        offered = ray.cluster_resources()
-        fitting = max(1, int(offered.get("CPU", 0)) // cpus)
-        self.workers: int = training.workers or min(training.pop_size, fitting)
-        gpus = 0 if training.device == "cpu" else offered.get("GPU", 0)
-        even = gpus and math.floor(1e4 / math.ceil(self.workers / gpus)) / 1e4  # Ray's precision
-        gpus = even if training.worker_gpus is None else training.worker_gpus
+        self.workers, gpus = _shares(training, ray.cluster_resources(), cpus)
         self.resources: dict[str, float] = {"num_cpus": cpus, "num_gpus": gpus}
+        self.patience = training.worker_timeout or _PATIENCE
+        if not gpus:  # Ray leaves all of a node's visible to a worker that was given none
+            self.variables["CUDA_VISIBLE_DEVICES"] = ""
+
+    def on_this_node(self) -> object:
+        """A scheduling strategy for an actor."""
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        return NodeAffinitySchedulingStrategy(self.ray.get_runtime_context().get_node_id(), True)
 
     def _start(self, undo: contextlib.ExitStack, **options: object) -> None:
+        from ray._private import ray_constants
+
+        # Under `uv run`, Ray would upload the working folder, runs and all, and install anew.
+        if _UV not in os.environ:
+            undo.enter_context(mock.patch.object(ray_constants, _UV, False, create=True))
         if options["address"] == LOCAL:
             options |= {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
         handler = signal.getsignal(signal.SIGTERM)
@@ -70,6 +83,17 @@ class Cluster:
                 signal.signal(signal.SIGTERM, handler)  # Ray has put in its own
 
 
+def _shares(training: Training, offered: Mapping[str, float], cpus: int) -> tuple[int, float]:
+    """The number of workers, and each one's GPUs. A cluster that offers none is taken to grow."""
+    fitting = int(offered.get("CPU", 0)) // cpus or training.pop_size
+    workers = training.workers or min(training.pop_size, fitting)
+    if training.worker_gpus is not None:
+        return workers, training.worker_gpus
+    if not (gpus := offered.get("GPU", 0)) or training.device == "cpu":
+        return workers, float(training.device == "cuda")
+    return workers, math.floor(1e4 / math.ceil(workers / gpus)) / 1e4  # Ray's precision
+
+
 @contextlib.contextmanager
 def on_loopback(home: Path) -> Iterator[None]:
     """A Ray that starts within this contacts no other address. `home` stands in for the user's.
@@ -80,7 +104,7 @@ def on_loopback(home: Path) -> Iterator[None]:
     """
     from ray._private import ray_constants
 
-    original, copied = Path.home() / ".ray", home / ".ray"  # where its token is kept
+    original, copied = Path(os.path.expanduser("~/.ray")), home / ".ray"  # noqa: PTH111, for its token
     if had_token := (original / "auth_token").exists():
         shutil.copytree(original, copied)
     (home / "ray_bootstrap_config.yaml").write_text("{}")

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from typing import Any
 
 from agilerl.errors import RunError
 from agilerl.training.ray.cluster import Cluster
+from agilerl.training.ray.heartbeat import Heartbeats
 from agilerl.training.ray.worker import Reply, Worker, WorkerSpec
 
 _log = logging.getLogger("agilerl")
@@ -16,6 +18,8 @@ _RESTARTS = 3
 """Of one worker in one generation."""
 _NOTICE_AFTER, _GIVE_UP_AFTER, _TO_CLOSE = 30, 600, 10
 """Seconds."""
+_BEATS = 10
+"""Within the time after which a worker counts as hanging."""
 Call = tuple[str, *tuple[object, ...]]
 """The name of one of `Worker`'s methods, and its arguments."""
 
@@ -45,6 +49,9 @@ class WorkerPool:
         self._ray, self._cluster, self._merged = cluster.ray, cluster, merged
         self._spec, self._actor_class = self._ray.put(spec), self._ray.remote(Worker)
         self._workers = list(map(_Slot, sizes, states))
+        here = cluster.on_this_node()
+        heartbeats = self._ray.remote(num_cpus=0, max_restarts=-1, scheduling_strategy=here)
+        self._heartbeats = heartbeats(Heartbeats).remote()
         self.traffic = collections.Counter[str]()
         """Bytes of state that went to and from the workers, by the call that moved them."""
 
@@ -62,12 +69,19 @@ class WorkerPool:
         pending |= self._start([index for index in calls if not self._workers[index].actor])
         replies: dict[int, Reply] = {}
         while pending:
-            (done,), _ = self._ray.wait(list(pending))
-            index = pending.pop(done)
+            finished, _ = self._ray.wait(list(pending), timeout=self._cluster.patience / _BEATS)
+            if not finished:
+                pending = self._without_hanging(pending)
+                continue
+            index = pending.pop(done := finished[0])
             try:
                 reply = replies[index] = self._ray.get(done)
             except deaths as error:
-                self._note_death(index, error)
+                self._note_loss(
+                    index,
+                    "has died",
+                    f"Its environment may crash, or its memory run out. Ray says: {error}",
+                )
                 pending |= self._start([index])
                 continue
             except errors.RayError as error:
@@ -99,23 +113,35 @@ class WorkerPool:
         with contextlib.suppress(self._ray.exceptions.RayError):
             closing = [actor.finish.remote() for actor in actors]
             self._ray.wait(closing, num_returns=len(actors), timeout=_TO_CLOSE)
-            for actor in actors:
+            for actor in (*actors, self._heartbeats):
                 self._ray.kill(actor)
 
     def _send(self, index: int, method: str, *arguments: object) -> Any:
         self.traffic[method] += _bytes_in(arguments)
         return self._workers[index].actor.call.remote(method, *arguments)
 
-    def _note_death(self, index: int, error: Exception) -> None:
+    def _without_hanging(self, pending: dict[Any, int]) -> dict[Any, int]:
+        """Workers that have not moved for too long are replaced."""
+        patience, indices = self._cluster.patience, list(pending.values())
+        try:
+            silences = self._ray.get(self._heartbeats.silences.remote(indices), timeout=patience)
+        except self._ray.exceptions.RayError:  # then nothing is known against any of them
+            return pending
+        hanging = [i for i, seconds in zip(indices, silences, strict=True) if seconds > patience]
+        for index in hanging:
+            advice = "If one step can take so long, raise training.worker_timeout."
+            self._note_loss(index, f"has hung for {patience:g} s", advice)
+        return {ref: i for ref, i in pending.items() if i not in hanging} | self._start(hanging)
+
+    def _note_loss(self, index: int, what: str, advice: str) -> None:
         worker = self._workers[index]
         self._ray.kill(worker.actor)  # it may only be out of reach
         worker.actor, worker.deaths = None, worker.deaths + 1
         if worker.deaths > _RESTARTS:
             raise RunError(
-                f"Worker {index} has died {worker.deaths} times in one generation. Its environment "
-                f"may crash, or its memory run out. Ray says: {error}"
+                f"Worker {index} {what} {worker.deaths} times in one generation. {advice}"
             )
-        _log.warning("Worker %d has died. It starts again from the last generation.", index)
+        _log.warning("Worker %d %s. It starts again from the last generation.", index, what)
 
     def _start(self, indices: Sequence[int]) -> dict[Any, int]:
         """Start actors and repeat their calls. Returns the pending reply to each one's last."""
@@ -125,8 +151,13 @@ class WorkerPool:
         for index in indices:
             self._workers[index].actor = self._actor_class.options(**resources).remote()
         merged = self._ray.put(self._merged())
-        self._await_resources([self._workers[index].actor.ready.remote() for index in indices])
-        for index in indices:
+        every = self._cluster.patience / _BEATS
+        beats = {index: functools.partial(_beat, self._heartbeats, index) for index in indices}
+        self._await_resources(
+            [self._workers[index].actor.ready.remote(beat, every) for index, beat in beats.items()]
+        )
+        for index, beat in beats.items():
+            beat()
             worker = self._workers[index]
             self._send(index, "build", self._spec, worker.size, resources["num_cpus"])
             self._send(index, "restore", merged, worker.state, index)
@@ -143,6 +174,10 @@ class WorkerPool:
             _log.warning("Waiting for Ray to start %d workers, with %s.", count, need)
         if count := missing(_GIVE_UP_AFTER - _NOTICE_AFTER):
             raise RunError(f"Ray has found no room for {count} workers with {need}. Ask for fewer.")
+
+
+def _beat(heartbeats: Any, worker: int) -> None:
+    heartbeats.beat.remote(worker)
 
 
 def _bytes_in(values: object) -> int:

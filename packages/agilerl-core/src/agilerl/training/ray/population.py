@@ -49,6 +49,7 @@ class RayPopulation(PopulationWrapper):
         self._cluster = cluster = Cluster(manifest.training, manifest.environment.folder)
         data = manifest.data()
         data["reporters"] = {}
+        data["training"] |= {} if cluster.resources["num_gpus"] else {"device": "cpu"}
         data["objects"].pop("selection", None)
         self._spec = WorkerSpec(
             make_population=factory,

@@ -28,6 +28,7 @@ from agilerl.runs.manifest import Manifest
 from agilerl.storage import dumps, loads
 from agilerl.training.config import Config
 from agilerl.training.parallel import Scores, branch
+from agilerl.training.ray.heartbeat import beat_while_moving
 
 _log = logging.getLogger("agilerl")
 PopulationFactory = Callable[[Config, int], tuple[Population, Setup]]
@@ -80,8 +81,9 @@ class Worker(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         self._notices.append(record.getMessage())
 
-    def ready(self) -> None:
-        """Returns once Ray has scheduled the actor."""
+    def ready(self, beat: Callable[[], object], every: float) -> None:
+        """Returns once Ray has scheduled the actor. Building may wait long, as for a download."""
+        beat_while_moving(beat, every, lambda: not self._built)
 
     def call(self, method: str, *arguments: object) -> Reply:
         """After one has failed, the calls that were queued behind it fail in the same way."""

@@ -1,7 +1,12 @@
 // Runs programs. Threads first take whole rows of a job, such as members, and when none is left they
 // help with the steps of those in progress. Any number may join at any time, to the same result.
 
+#ifdef _WIN32
+extern "C" __declspec(dllimport) int SwitchToThread();
+#define sched_yield SwitchToThread
+#else
 extern "C" int sched_yield();
+#endif
 
 #define LOAD(x) __atomic_load_n(&(x), __ATOMIC_ACQUIRE)
 #define STORE(x, value) __atomic_store_n(&(x), value, __ATOMIC_RELEASE)
@@ -41,6 +46,8 @@ INLINE void pause(int& waited) {
     if (++waited > 200) sched_yield();
 #ifdef __SSE__
     __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
 #endif
 }
 
@@ -107,14 +114,26 @@ static Team* neediest(Job* const* jobs, i64 count) {
     return found;
 }
 
-extern "C" i64 team_bytes() { return sizeof(Team); }
+EXPORT i64 team_bytes() { return sizeof(Team); }
 
-extern "C" void run(Job* const* jobs, i64 count, char* scratch) {
+// The moments of dead units decay into denormal numbers, which are slow. This mode takes them for 0.
 #ifdef __SSE__
-    // The moments of dead units decay into denormal numbers, which are slow. Treat those as zero.
-    const unsigned mode = __builtin_ia32_stmxcsr();
-    __builtin_ia32_ldmxcsr(mode | 0x8040);
+constexpr i64 FLUSHING = 0x8040;
+INLINE i64 float_mode() { return __builtin_ia32_stmxcsr(); }
+INLINE void set_float_mode(i64 mode) { __builtin_ia32_ldmxcsr(mode); }
+#elif defined(__aarch64__)
+constexpr i64 FLUSHING = 1 << 24;
+INLINE i64 float_mode() { i64 mode; asm volatile("mrs %0, fpcr" : "=r"(mode)); return mode; }
+INLINE void set_float_mode(i64 mode) { asm volatile("msr fpcr, %0" : : "r"(mode)); }
+#else
+constexpr i64 FLUSHING = 0;
+INLINE i64 float_mode() { return 0; }
+INLINE void set_float_mode(i64) {}
 #endif
+
+EXPORT void run(Job* const* jobs, i64 count, char* scratch) {
+    const i64 mode = float_mode();
+    set_float_mode(mode | FLUSHING);
     for (i64 i = 0; i < count; i++)
         for (i64 row; (row = TAKE(jobs[i]->taken)) < jobs[i]->rows;) lead(*jobs[i], row, scratch);
     while (Team* team = neediest(jobs, count))
@@ -122,7 +141,5 @@ extern "C" void run(Job* const* jobs, i64 count, char* scratch) {
             for (int waited = 0; !LOAD(team->finished);)
                 if (accept(team->offers[rank])) waited = 0;
                 else pause(waited);
-#ifdef __SSE__
-    __builtin_ia32_ldmxcsr(mode);
-#endif
+    set_float_mode(mode);
 }
