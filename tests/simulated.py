@@ -9,11 +9,11 @@ A graph repeats the recorded kernels on the recorded memory, and the capture its
 import collections
 import contextlib
 import ctypes
+import functools
 import types
 
 import torch
 from torch.utils import dlpack
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 aten = torch.ops.aten
@@ -22,8 +22,9 @@ counts = collections.Counter()
 _DLPACK_CPU, _DLPACK_OTHER = 1, 12
 _CPU_KERNEL = torch.DispatchKeySet(torch.DispatchKey.CPU)
 _VIEWS = "as_strided view _reshape_alias unfold view_as_real view_as_complex"
-_INDEXING = {aten.index.Tensor, aten.index_put_.default, aten._index_put_impl_.default}
+_INDEXING = {aten.index, aten.index_put_, aten._index_put_impl_}
 _READING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_Device = ctypes.c_int32 * 2
 _generator = torch.Generator()
 _pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -33,7 +34,7 @@ _pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
 def _relabelled(tensor, kind):
     """The same memory as another device's."""
     capsule = dlpack.to_dlpack(tensor)
-    (ctypes.c_int32 * 2).from_address(_pointer(capsule, b"dltensor") + 8)[:] = kind, 0
+    _Device.from_address(_pointer(capsule, b"dltensor") + 8)[:] = kind, 0
     return torch._C._from_dlpack(capsule)
 
 
@@ -65,8 +66,9 @@ def _own_generator():
 
 
 def _run(operator, args, kwargs):
-    is_random = torch.Tag.nondeterministic_seeded in operator.tags
-    with _own_generator() if is_random else contextlib.nullcontext(), torch.no_grad():
+    if not _traits(operator)[1]:
+        return operator(*args, **kwargs)
+    with _own_generator():
         return operator(*args, **kwargs)
 
 
@@ -81,41 +83,50 @@ def _launch(operator, args, kwargs, written):
     return result
 
 
+def _tensors(value):
+    if isinstance(value, list | tuple):
+        return [tensor for part in value for tensor in _tensors(part)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
+def _mapped(function, value):
+    if isinstance(value, list | tuple):
+        return type(value)(_mapped(function, part) for part in value)
+    return function(value) if isinstance(value, torch.Tensor) else value
+
+
+@functools.cache
+def _traits(operator):
+    """Whether it reads a value or draws one, and the places and names of what it writes to."""
+    arguments = enumerate(operator._schema.arguments)
+    written = [(i, x.name) for i, x in arguments if x.alias_info and x.alias_info.is_write]
+    is_random = torch.Tag.nondeterministic_seeded in operator.tags
+    return bool(_READING.intersection(operator.tags)), is_random, written
+
+
 def _kernel(operator, *args, **kwargs):
-    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-    indices = [x for x in args[1] if x is not None] if operator in _INDEXING else []
-    for tensor in (x for x in tensors if x.is_cpu and x.ndim):
-        if not any(tensor is index for index in indices):
+    tensors, (reads, _, written) = _tensors([*args, *kwargs.values()]), _traits(operator)
+    indices = _tensors(args[1]) if operator.overloadpacket in _INDEXING else []
+    outs = _tensors([args[i] if i < len(args) else kwargs.get(name) for i, name in written])
+    for tensor in (x for x in tensors if x.is_cpu and (x.ndim or _among(x, outs))):
+        if not _among(tensor, indices):
             raise RuntimeError(f"Expected all tensors to be on the same device, in {operator}.")
         _talk_to_host("An index on the host")
-    if indices and args[0].is_cpu:
-        raise RuntimeError("Indices must be on the device of the indexed tensor, or on the host.")
-    masks = any(index.dtype == torch.bool for index in indices)
-    if masks or (not indices and _READING.intersection(operator.tags)):
+    if any(index.dtype == torch.bool for index in indices) or (reads and not indices):
         _talk_to_host(f"Reading a value ({operator})")
-    names = [argument.name for argument in operator._schema.arguments]
-    given = dict(zip(names, args, strict=False)) | kwargs
-    outs = [
-        given.get(argument.name)
-        for argument in operator._schema.arguments
-        if argument.alias_info and argument.alias_info.is_write
-    ]
-    outs = [x for x in tree_leaves(outs) if x is not None]
-    if any(out.is_cpu for out in outs):
-        raise RuntimeError(f"Expected all tensors to be on the same device, in {operator}.")
-    on_host = {
-        id(x): _host(x) if x.numel() else x.new_empty(x.shape, device="cpu") for x in tensors
-    }
-    args, kwargs = tree_map_only(torch.Tensor, lambda x: on_host[id(x)], (args, kwargs))
-    kwargs = kwargs | {"device": "cpu"} if "device" in kwargs else kwargs
-    result = _launch(operator, args, kwargs, [on_host[id(out)] for out in outs])
-    originals = {id(on_host[id(out)]): out for out in outs}
+    hosts = {id(x): _host(x) if x.numel() else x.new_empty(x.shape, device="cpu") for x in tensors}
+    args, values = _mapped(lambda x: hosts[id(x)], (args, list(kwargs.values())))
+    kwargs = dict(zip(kwargs, values, strict=True)) | {k: "cpu" for k in kwargs if k == "device"}
+    result = _launch(operator, args, kwargs, [hosts[id(out)] for out in outs])
+    originals = {id(hosts[id(out)]): out for out in outs}
     for out in outs:
-        if out.shape != on_host[id(out)].shape:  # the kernel has resized it
-            _adopt(out, _device(on_host[id(out)]))
-    return tree_map_only(
-        torch.Tensor, lambda x: originals[id(x)] if id(x) in originals else _device(x), result
-    )
+        if out.shape != hosts[id(out)].shape:  # the kernel has resized it
+            _adopt(out, _device(hosts[id(out)]))
+    return _mapped(lambda x: originals[id(x)] if id(x) in originals else _device(x), result)
+
+
+def _among(tensor, others):
+    return any(tensor is other for other in others)
 
 
 def _adopt(tensor, other):
@@ -155,14 +166,14 @@ class Graph:
     def __init__(self):
         self.kernels, self.before = [], []
 
+    @torch.no_grad()
     def replay(self):
         counts["launches"] += 1
         counts["replays"] += 1
         for operator, args, kwargs, outputs in self.kernels:
             found = _run(operator, args, kwargs)
-            for output, value in zip(tree_leaves(outputs), tree_leaves(found), strict=False):
-                if output is not None:
-                    output.copy_(value)
+            for output, value in zip(_tensors(outputs), _tensors(found), strict=False):
+                output.copy_(value)
 
 
 @contextlib.contextmanager
@@ -222,3 +233,23 @@ for _name, _function in _OWN.items():
 for _name in _VIEWS.split():
     _view = getattr(aten, _name).default
     _aten.impl(_name, lambda *a, _view=_view: _view.redispatch(_CPU_KERNEL, *a), "PrivateUse1")
+
+
+def _deep_copy(tensor, memo, usual=torch.Tensor.__deepcopy__):
+    """Torch's would allocate a bare storage, which a backend in Python cannot."""
+    if tensor.device.type != "sim":
+        return usual(tensor, memo)
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
+torch.Tensor.__deepcopy__ = _deep_copy
+
+
+class _Generator(torch.Generator):
+    """The kernels are the CPU's, and so are their generators."""
+
+    def __new__(cls, device="cpu", make=torch.Generator):
+        return make("cpu" if torch.device(device).type == "sim" else device)
+
+
+torch.Generator = _Generator

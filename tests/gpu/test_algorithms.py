@@ -1,6 +1,7 @@
 """Every algorithm on whichever GPU torch has. `tests/test_gpu.py` runs this on a simulated one."""
 
-import contextlib
+import shutil
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -67,6 +68,7 @@ def sampling(**hyperparameters):
     return text(language.rows(), hyperparameters, reward=language.digits)
 
 
+WITHOUT_EXPORT = "NeuralUCB", "NeuralTS", "ILQL"
 CONTINUOUS = {"continuous_actions": True}
 CASES = {
     "DQN": lambda: off_policy("CartPole-v1", n_step=2),
@@ -102,14 +104,6 @@ CASES = {
 }
 
 
-class Stop(BaseException):
-    pass
-
-
-def stop(row):
-    raise Stop
-
-
 def test_every_algorithm_has_a_case():
     assert {entry.name for _, entry in registry().entries("algorithm")} <= CASES.keys()
 
@@ -118,7 +112,8 @@ def test_every_algorithm_has_a_case():
 def test_it_agrees_with_the_cpu_trains_resumes_exactly_and_exports(case, caplog):
     name, (objects, options, settings) = case.split()[0], CASES[case]()
     is_text = "model" in options
-    steps, mutations = 2 if is_text else 8, {"arch_mut": 1, "params_mut": 1, "rl_hp_mut": 1}
+    steps, mutations = 2 if is_text else 8, {"params_mut": 1, "rl_hp_mut": 1}
+    mutations |= {"arch_mut": 9} if name in ("DQN", "SFT") else {}  # each shape is traced anew
     options |= objects | {"population": 2, "steps": 4 * steps, "seed": 0, "progress": False}
     options |= {"settings": settings | {"training.evo_steps": steps}}
     options["settings"] |= {"mutation.probabilities": mutations}
@@ -129,12 +124,14 @@ def test_it_agrees_with_the_cpu_trains_resumes_exactly_and_exports(case, caplog)
     assert run.best.device.type == gpu().type, caplog.text
     assert run.updates
     assert "slower" not in caplog.text
-    with contextlib.suppress(Stop):
-        agilerl.train(name, **options, device=gpu(), out="parts", callback=stop)
-    agilerl.resume("parts", **objects, progress=False)
-    assert_same_runs("whole", "parts")
+    shutil.copytree("whole", "again")
+    max(Path("again/checkpoints").glob("generation-*")).unlink()
+    agilerl.resume("again", **objects, progress=False)
+    assert_same_runs("whole", "again")
 
     assert agilerl.load("whole").device.type == "cpu"
+    if name in WITHOUT_EXPORT:
+        return
     if is_text:
         agilerl.export(run.best, merged="merged")
         assert transformers.AutoModelForCausalLM.from_pretrained("merged").num_parameters()

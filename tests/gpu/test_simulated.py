@@ -16,8 +16,9 @@ from agilerl.devices import CaptureError, capture
 from agilerl.engine.engine import Engine
 from agilerl.engine.inference import StackedForward
 from agilerl.engine.trace import trace
+from agilerl.runs.folder import RunFolder
 from agilerl.training.replay_updater import ReplayUpdater
-from support import Counter, assert_same_runs, quick
+from support import Counter, assert_same, quick
 
 if not (simulated := sys.modules.get("simulated")):
     pytest.skip("needs `pytest -p simulated`", allow_module_level=True)
@@ -110,7 +111,7 @@ def test_dropout_resumes_exactly_and_leaves_the_generator_alone():
     before = torch.sim.get_rng_state()
     agilerl.resume("parts", steps=160, **objects, progress=False)
     assert torch.equal(torch.sim.get_rng_state(), before)
-    assert_same_runs("whole", "parts")
+    assert_same(*(RunFolder(name).read_checkpoint() for name in ("whole", "parts")))
 
 
 @pytest.fixture
