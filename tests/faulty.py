@@ -1,7 +1,10 @@
 """Environments that fail on cue. Files in the working folder give the cues, in any process."""
 
+import contextlib
+import itertools
 import os
 import signal
+import time
 from pathlib import Path
 
 import gymnasium
@@ -9,7 +12,9 @@ import numpy as np
 
 
 class Pole(gymnasium.Wrapper):
-    """At its `after`th step it does what a file says: `die-once`, `die`, `raise` or `nan`."""
+    """At its `after`th step it does what a file says: `die-once`, `die`, `raise` or `nan`; or
+    `sleep-once`, `spin-once` or `freeze-once`.
+    """
 
     def __init__(self, after=30):
         super().__init__(gymnasium.make("CartPole-v1"))
@@ -22,6 +27,7 @@ class Pole(gymnasium.Wrapper):
             if node := os.environ.get("RAY_RAYLET_PID"):
                 Path(f"node-{node}").touch()
             die_on_cue()
+            hang_on_cue()
             if Path("raise").exists():
                 raise KeyError("wheel")
         if self.left <= 0 and Path("nan").exists():
@@ -36,3 +42,16 @@ def die_on_cue():
         if not Path("die").exists():
             return
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def hang_on_cue():
+    ways = {
+        "sleep": lambda: time.sleep(1000),
+        "spin": lambda: sum(itertools.repeat(0)),  # in C, with the interpreter's lock held
+        "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+    }
+    for name, hang in ways.items():
+        with contextlib.suppress(FileNotFoundError):
+            Path(f"{name}-once").unlink()
+            Path("hanging").write_text(str(os.getpid()))
+            hang()

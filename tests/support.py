@@ -173,7 +173,7 @@ def environment(*paths, **variables):
 def python(*arguments, env=None, check=True):
     command = [sys.executable, *map(str, arguments)]
     done = subprocess.run(
-        command, capture_output=True, text=True, env=env or environment(), timeout=300
+        command, capture_output=True, text=True, env=env or environment(), timeout=600
     )
     assert not check or done.returncode == 0, done.stderr
     return done

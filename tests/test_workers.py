@@ -250,6 +250,7 @@ def test_the_command_line_starts_a_ray_of_its_own_and_leaves_nothing_running():
         ({"workers": -1}, "at least 0"),
         ({"workers": 0, "ray": "auto"}, "ray has no meaning without workers"),
         ({"settings": {"training.worker_cpus": 2}}, "worker_cpus has no meaning"),
+        ({"workers": 2, "device": "cuda", "settings": {"training.worker_gpus": 0}}, "cannot use"),
         ({"workers": 2, "device": "cuda:1"}, "auto, cpu or cuda"),
     ],
 )
