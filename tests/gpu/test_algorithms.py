@@ -13,7 +13,7 @@ import agilerl
 import language
 from agilerl.devices import captures_graphs, gpu
 from agilerl.plugins.registry import registry
-from support import assert_same_runs
+from support import assert_same_runs, with_slow
 
 pytestmark = pytest.mark.skipif(gpu() is None, reason="needs a GPU")
 SETTINGS = {f"training.{key}": 2 for key in ("score_episodes", "eval_episodes")}
@@ -68,8 +68,8 @@ def sampling(**hyperparameters):
     return text(language.rows(), hyperparameters, reward=language.digits)
 
 
-WITHOUT_EXPORT = "NeuralUCB", "NeuralTS", "ILQL"
-CONTINUOUS = {"continuous_actions": True}
+PAIR = {"N": 2}
+CONTINUOUS = PAIR | {"continuous_actions": True}
 CASES = {
     "DQN": lambda: off_policy("CartPole-v1", n_step=2),
     "RainbowDQN": lambda: off_policy("CartPole-v1"),
@@ -83,13 +83,13 @@ CASES = {
     "TD3BC": torques,
     "IQL": torques,
     "ContinuousCQL": torques,
-    "MADDPG": lambda: off_policy(SPREAD, random_steps=2),
-    "MATD3": lambda: off_policy(SPREAD, CONTINUOUS, random_steps=2),
-    "VDN": lambda: off_policy(SPREAD),
-    "QMIX": lambda: off_policy(SPREAD),
-    "QMIX recurrent": lambda: off_policy(SPREAD, recurrent=True, max_seq_len=4),
+    "MADDPG": lambda: off_policy(SPREAD, PAIR, random_steps=2),
+    "MATD3": lambda: off_policy(SPREAD, CONTINUOUS, random_steps=2, share_policies=True),
+    "VDN": lambda: off_policy(SPREAD, PAIR),
+    "QMIX": lambda: off_policy(SPREAD, PAIR),
+    "QMIX recurrent": lambda: off_policy(SPREAD, PAIR, recurrent=True, max_seq_len=4),
     "IPPO": lambda: on_policy(SPREAD, CONTINUOUS),
-    "MAPPO": lambda: on_policy(SPREAD),
+    "MAPPO": lambda: on_policy(SPREAD, PAIR),
     "NeuralUCB": bandit,
     "NeuralTS": bandit,
     "GRPO": lambda: sampling(group_size=2, beta=0.1),
@@ -108,7 +108,7 @@ def test_every_algorithm_has_a_case():
     assert {entry.name for _, entry in registry().entries("algorithm")} <= CASES.keys()
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", with_slow(CASES, "PPO recurrent", "QMIX recurrent"))
 def test_it_agrees_with_the_cpu_trains_resumes_exactly_and_exports(case, caplog):
     name, (objects, options, settings) = case.split()[0], CASES[case]()
     is_text = "model" in options
@@ -130,7 +130,8 @@ def test_it_agrees_with_the_cpu_trains_resumes_exactly_and_exports(case, caplog)
     assert_same_runs("whole", "again")
 
     assert agilerl.load("whole").device.type == "cpu"
-    if name in WITHOUT_EXPORT:
+    if name == "ILQL" or registry().find("algorithm", name).task_loader in ("bandit", "pettingzoo"):
+        # These have no export but the saved agent.
         return
     if is_text:
         agilerl.export(run.best, merged="merged")
