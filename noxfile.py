@@ -163,6 +163,14 @@ def benchmark(session: nox.Session) -> None:
 
 
 @nox.session(python=False)
+def api(session: nox.Session) -> None:
+    """Compare names and keywords with AgileRL 2.7.1, and run the same programs on both."""
+    peer = _peer(session, "agilerl-2.7.1", "agilerl==2.7.1", "datasets", "mpe2", "pandas", "peft")
+    session.run(sys.executable, "benchmarks/api.py", "--peer", peer, *session.posargs)
+    session.run(sys.executable, "benchmarks/programs.py", "--peer", peer)
+
+
+@nox.session(python=False)
 def throughput(session: nox.Session) -> None:
     """Time PPO and TD3 populations against Stable-Baselines3. About 12 minutes a repeat."""
     peer = _peer(session, "stable-baselines3", f"stable-baselines3=={STABLE_BASELINES}")

@@ -23,8 +23,6 @@ _RESULTS = {
     "Evaluation": "agilerl.training.assessment.Evaluation",
 }
 _ONLY_IN_THE_MANUAL = {
-    "agilerl.plugins.hooks.hookimpl",
-    "agilerl_llm.compat.agents.save_llm_checkpoint",
     "agilerl_llm.compat.train_llm.finetune_llm_dialogue",
     "agilerl_llm.compat.train_llm.finetune_llm_reasoning",
     "agilerl_llm.compat.train_llm.finetune_llm_sft",

@@ -8,10 +8,10 @@ import yaml
 
 import agilerl
 import language
+from agilerl import LocalTrainer
 from agilerl.cli import main
 from agilerl.compat.manifests import claims, translate
-from agilerl.compat.specs import DQNSpec, MlpSpec, MutationSpec, NetworkSpec, TrainingSpec
-from agilerl.compat.trainer import LocalTrainer
+from agilerl.models import DQNSpec, MlpSpec, MutationSpec, NetworkSpec, TrainingSpec
 from agilerl.training.validation import problems_of
 from support import ROOT
 

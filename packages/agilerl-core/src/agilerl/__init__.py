@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from agilerl.plugins import paths
 
 if TYPE_CHECKING:
+    from agilerl.compat.trainer import LocalTrainer
     from agilerl.exporters import export
     from agilerl.plugins.extras import get_extra_dependencies
     from agilerl.report.page import write_report
@@ -37,6 +38,7 @@ __all__ = [
     "HAS_MARL_DEPENDENCIES",
     "HAS_VLLM",
     "LLM_PACKAGES",
+    "LocalTrainer",
     "evaluate",
     "export",
     "get_extra_dependencies",
@@ -53,6 +55,8 @@ def __getattr__(name: str) -> Any:
         value = getattr(import_module("agilerl.training.api"), name)
     elif name == "write_report":
         value = import_module("agilerl.report.page").write_report
+    elif name == "LocalTrainer":
+        value = import_module("agilerl.training.trainer").LocalTrainer
     elif name == "export":
         value = import_module("agilerl.exporters").export
     elif name in __all__ or name == "__version__":

@@ -96,6 +96,12 @@ def kl(logp: Tensor, reference: Tensor) -> Tensor:
     return difference.expm1() - difference
 
 
+def below_the_mean(tokens: Tensor, mask: Tensor) -> Tensor:
+    """How far each token's value lies below the mean of its completion's."""
+    own = tokens.masked_fill(~mask, 0)
+    return own.sum(1, keepdim=True) / mask.sum(1, keepdim=True).clamp(min=1) - own
+
+
 def per_completion(lengths: Tensor, limit: int) -> Tensor:
     return 1 / (len(lengths) * lengths)
 

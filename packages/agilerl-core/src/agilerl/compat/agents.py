@@ -129,7 +129,7 @@ def _ddpg_action(self: DDPG, obs: object, training: bool = True) -> Array:
     memory = {"noise": np.zeros(output.shape)}
     if (before := self.noise_state) is not None:
         memory["noise"][: len(before)] = before[: len(output)]
-    hp = ByRow(**self.learner.hyperparameters, age=np.full(len(output), np.inf))
+    hp = ByRow(**self.learner.hyperparameters, age=(old := np.full(len(output), np.inf)), steps=old)
     action = self.explore(output, mask, hp, memory, self.rng)
     self.noise_state = memory["noise"]
     return action

@@ -10,7 +10,8 @@ import numpy as np
 
 from agilerl.algorithms.agent import RLAlgorithm
 from agilerl.compat.custom import is_custom
-from agilerl.compat.evolution import Mutations, TournamentSelection, save_population_checkpoint
+from agilerl.compat.evolution import Mutations, TournamentSelection
+from agilerl.compat.member_files import MemberFiles
 from agilerl.distributed import Ranks
 from agilerl.errors import UsageError, integer, number
 from agilerl.hpo.evolution import Evolution
@@ -148,18 +149,24 @@ class ClassicCall(Generic[_Agent]):
             raise UsageError(f"`pop` must be a list of one or more {description} agents.")
         _refuse_other_size(self.tournament, len(self.pop))
         overrides = () if is_custom(self.pop[0]) else _ignored_overrides(type(self.pop[0]))
-        for message in (*self._unused_paths(), *overrides):
+        self._files.warn_of_unused_paths(stacklevel=4)
+        for message in overrides:
             warnings.warn(message, stacklevel=4)
         for name in ("max_steps", "evo_steps", "eval_loop", "eval_steps", "checkpoint"):
             if getattr(self, name) is not None:
                 setattr(self, name, integer(name, getattr(self, name)))
         self.target = None if self.target is None else number("target", self.target)
 
-    def _unused_paths(self) -> Iterator[str]:
-        if self.elite_path is not None and not self.save_elite:
-            yield f"Nothing is saved to {self.elite_path} without `save_elite`."
-        if self.checkpoint_path is not None and not self.checkpoint:
-            yield f"Nothing is saved to {self.checkpoint_path} without `checkpoint`."
+    @property
+    def _files(self) -> MemberFiles:
+        return MemberFiles(
+            f"{self.env_name}-{self.algo}",
+            self.checkpoint,
+            self.checkpoint_path,
+            self.overwrite_checkpoints,
+            self.save_elite,
+            self.elite_path,
+        )
 
     def run(
         self, make: Callable[..., Trainable], episodes: int = 1
@@ -199,19 +206,9 @@ class ClassicCall(Generic[_Agent]):
             settings={**(self.INIT_HP or {}), **(self.MUT_P or {})},
             wandb=wandb if self.wb and ranks.is_main else None,
             verbose=self.verbose and ranks.is_main,
-            after=lambda: ranks.on_main(lambda: self._save(population.members)),
+            after=lambda: ranks.on_main(lambda: self._files.save(population.members)),
         )
         return population.members, fitnesses
-
-    def _save(self, members: Sequence[_Agent]) -> None:
-        label = f"{self.env_name}-{self.algo}".replace("/", "-")
-        if self.save_elite:
-            elite = max(members, key=lambda member: member.fitness[-1])
-            elite.save_checkpoint(f"{_stem(self.elite_path or f'{label}-elite')}.pt")
-        before, now = members[0].steps[-2:]
-        if self.checkpoint and now // self.checkpoint > before // self.checkpoint:
-            path = _stem(self.checkpoint_path or label)
-            save_population_checkpoint(members, path, self.overwrite_checkpoints)
 
 
 def _ignored_overrides(algorithm: type) -> Iterator[str]:
@@ -224,7 +221,3 @@ def _ignored_overrides(algorithm: type) -> Iterator[str]:
         owner = next((c for c in subclasses if {method, hook} & set(vars(c))), None)
         if owner and hook not in vars(owner) and not owner.__module__.startswith("agilerl."):
             yield f"The loop does not call {owner.__name__}.{method}. Override `{hook}` instead."
-
-
-def _stem(path: PathLike) -> str:
-    return str(path).removesuffix(".pt")

@@ -310,9 +310,7 @@ KEYWORDS: dict[str, dict[str, Rule]] = {
         "advantage_granularity": Only(
             "auto", "trajectory", advice="LLMREINFORCE and LLMPPO give each turn an advantage."
         ),
-        "adv_norm": Only("mean_std", advice="loss_type='dr_grpo' only subtracts the mean."),
         "whiten_advantages adv_clip_range": Only(False, None, advice=_GROUP_ADVANTAGE),
-        "use_kl_advantage_shaping": Only(False, advice="beta weighs a KL term in the loss."),
         "filter_zero_adv adv_filter_eps": Only(
             False, 0, 0.0, advice="With beta=0, groups of equal rewards are skipped anyway."
         ),

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from agilerl.compat.evolution import save_population_checkpoint
 from agilerl.errors import integer
 from agilerl.protocols import Algorithm
 from agilerl.storage import PathLike
@@ -41,9 +42,9 @@ class MemberFiles:
             elite.save_checkpoint(f"{_stem(self.elite_path or f'{label}-elite')}.pt")
         before, now = members[0].steps[-2:]
         if self.every and now // self.every > before // self.every:
-            suffix = "" if self.overwrite else f"_{now}"
-            for index, member in enumerate(members):
-                member.save_checkpoint(f"{_stem(self.checkpoint_path or label)}_{index}{suffix}.pt")
+            save_population_checkpoint(
+                members, _stem(self.checkpoint_path or label), self.overwrite
+            )
 
 
 def _stem(path: PathLike) -> str:

@@ -7,6 +7,7 @@ import pluggy
 
 hookspec = pluggy.HookspecMarker("agilerl")
 hookimpl = pluggy.HookimplMarker("agilerl")
+"""Marks a plugin's function as one of `Hooks`."""
 
 API_VERSION = 2
 """It rises when `plugin_api` or the hooks gain something. Each version includes all earlier ones.
@@ -78,7 +79,7 @@ class TaskEntry(Entry):
 
     claims: Callable[[object], bool]
     """Whether what the user gave is such a task. It is asked of every one, so it must be quick."""
-    population: str
+    population: str = ""
     instead_of: str = "gymnasium"
     """The task loader of the algorithms that it serves."""
 

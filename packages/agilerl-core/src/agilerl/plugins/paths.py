@@ -15,6 +15,19 @@ _ROLLOUTS = {"compat.rollouts": "collect_rollouts collect_rollouts_recurrent"}
 _BASES = {"compat.members": "EvolvableAlgorithm", "compat.custom": "RLAlgorithm"}
 _ACTORS = "DeterministicActor StochasticActor"
 _Q_NETWORKS = "ContinuousQNetwork QNetwork RainbowQNetwork"
+_SPECS = {
+    "algorithms": "CISPOSpec CQNSpec DDPGSpec DPOSpec DQNSpec GRPOSpec GSPOSpec IPPOSpec "
+    "LLMPPOSpec LLMREINFORCESpec MADDPGSpec MATD3Spec NeuralTSSpec NeuralUCBSpec PPOSpec "
+    "RainbowDQNSpec RecurrentPPOSpec SFTSpec TD3Spec",
+    "env": "BanditEnvSpec GymEnvSpec LLMEnvSpec LLMEnvType OfflineEnvSpec PzEnvSpec",
+    "hpo": "MultiFrequencySelectionSpec MutationProbabilities MutationSpec NetworkMutationRanges "
+    "RLHyperparameter TournamentSelectionSpec",
+    "manifest": "TrainingManifest",
+    "networks": "CnnLstmSpec CnnSpec ContinuousQNetworkSpec DeterministicActorSpec "
+    "FinetuningNetworkSpec LoraConfigDict LstmSpec MlpSpec MultiInputSpec NetworkSpec QNetworkSpec "
+    "RainbowQNetworkSpec SimbaSpec StochasticActorSpec ValueNetworkSpec",
+    "training": "NStepBufferArgs PerBufferArgs ReplayBufferSpec TrainingSpec",
+}
 COMPAT_PATHS = {
     "algorithms.core": _BASES | {"compat.optimizers": "OptimizerWrapper"},
     "algorithms.core.base": _BASES,
@@ -34,6 +47,8 @@ COMPAT_PATHS = {
     "hpo": {"compat.evolution": "Mutations TournamentSelection"},
     "hpo.mutation": {"compat.evolution": "Mutations"},
     "hpo.tournament": {"compat.evolution": "TournamentSelection"},
+    "models": {"compat.specs": " ".join(_SPECS.values())},
+    **{f"models.{part}": {"compat.specs": names} for part, names in _SPECS.items()},
     "modules": {"compat.modules": "GumbelSoftmax ModuleDict"},
     "modules.base": {"compat.modules": "ModuleDict MutationType"},
     "modules.custom_components": {"compat.modules": "GumbelSoftmax"},
@@ -48,6 +63,7 @@ COMPAT_PATHS = {
     "training.train_off_policy": {"compat.training": "train_off_policy"},
     "training.train_offline": {"compat.training": "train_offline"},
     "training.train_on_policy": {"compat.training": "train_on_policy"},
+    "training.trainer": {"compat.trainer": "LocalTrainer"},
     "typing": {
         "compat.type_aliases": "ActionType ArrayDict ArrayOrTensor BPTTSequenceType ConfigType "
         "DeviceType ExperiencesType GymEnvType InfosDict KernelSizeType MultiAgentObservationType "

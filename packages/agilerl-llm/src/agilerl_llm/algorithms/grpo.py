@@ -16,16 +16,25 @@ class GRPO(PolicyGradient):
 
     loss_type = Hyperparameter("grpo", "The loss.", words=tuple(losses.POLICY_LOSSES))
     group_size = PolicyGradient.group_size.with_default(8, low=min_group_size)
+    adv_norm = Hyperparameter(
+        "auto",
+        "Whether advantages are divided by their deviation. auto: unless dr_grpo.",
+        words=("auto", "mean_std", "mean_only"),
+    )
+    use_kl_advantage_shaping = Hyperparameter(False, "Put the KL term into the advantages.")
 
     @property
     def loss(self) -> losses.PolicyLoss:
         return losses.POLICY_LOSSES[self.loss_type]
 
+    @property
+    def shapes_by_kl(self) -> bool:
+        return self.use_kl_advantage_shaping
+
     def advantages(self, batch: RolloutBatch) -> Advantages:
+        scaled = self.loss.scaled if self.adv_norm == "auto" else self.adv_norm == "mean_std"
         advantages = (
-            losses.group_advantages(batch.returns, self.loss.scaled, batch.unscored)
-            .flatten()
-            .tolist()
+            losses.group_advantages(batch.returns, scaled, batch.unscored).flatten().tolist()
         )
         lengths = [len(sample.scored) for sample in batch.samples]
         return Advantages(list(map(np.full, lengths, advantages)))

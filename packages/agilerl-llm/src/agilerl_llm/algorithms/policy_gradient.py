@@ -205,11 +205,17 @@ class PolicyGradient(LLMAlgorithm):
         old.update(zip(missing, computed, strict=True))
         return _Logprobs(old, vllm=recorded if from_vllm and not weights_changed else {})
 
+    @property
+    def shapes_by_kl(self) -> bool:
+        """Whether the KL term changes the advantages, in place of the loss."""
+        return False
+
     def _objective(self) -> losses.Objective:
         high = self.clip_high
         if high is None:
             high = self.loss.clip_high_factor * self.clip_coef
-        return losses.Objective(self.loss, (1 - self.clip_coef, 1 + high), self.beta)
+        beta = 0 if self.shapes_by_kl else self.beta
+        return losses.Objective(self.loss, (1 - self.clip_coef, 1 + high), beta)
 
     def _step(
         self,
@@ -252,7 +258,10 @@ class PolicyGradient(LLMAlgorithm):
                 output.mask, weights[part], output.pad(rows), old, reference, correction
             )
             if reference is not None:
-                metrics["kl"] = inputs.total(losses.kl(logp, reference))
+                metrics["kl"] = inputs.total(divergence := losses.kl(logp, reference))
+                if self.shapes_by_kl:
+                    bonus = self.beta * losses.below_the_mean(divergence.detach(), output.mask)
+                    inputs = replace(inputs, advantages=inputs.advantages + bonus)
             if self.liger:
                 loss = self.liger.policy(output, inputs, objective)
             else:

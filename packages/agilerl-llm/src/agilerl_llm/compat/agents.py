@@ -351,4 +351,5 @@ PPO, REINFORCE = LLMPPO, LLMREINFORCE
 
 @translated
 def save_llm_checkpoint(agent: LLMAlgorithm, path: PathLike, weights_only: bool = False) -> None:
+    """Write the agent as a folder. `weights_only` leaves out Adam's moments."""
     agent.save_checkpoint(path, weights_only)

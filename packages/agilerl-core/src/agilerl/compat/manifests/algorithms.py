@@ -13,6 +13,7 @@ _PPO |= {"action_std_init": 0.6, "ent_coef": 0.01, "update_epochs": 4}
 _LANGUAGE: Values = {"batch_size": 16, "max_grad_norm": 0.1}
 _SAMPLING: Values = _LANGUAGE | {"beta": 1e-3, "top_k": 50, "use_separate_reference_adapter": True}
 _GRPO: Values = _SAMPLING | {"temperature": 0.9, "lr": 5e-7, "clip_coef": 0.2, "group_size": 8}
+_GRPO |= {"adv_norm": "mean_only"}
 _DEFAULTS: dict[str, Values] = {
     "DQN": _DQN,
     "RainbowDQN": _DQN | {"beta": 0.4, "v_min": -10, "v_max": 10},

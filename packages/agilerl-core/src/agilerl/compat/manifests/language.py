@@ -2,13 +2,17 @@
 
 import logging
 import math
+import pkgutil
 from collections.abc import Mapping
 
 import agilerl
+from agilerl.compat.keywords import Only
 from agilerl.compat.manifests.draft import Draft
 from agilerl.compat.manifests.search import generation_steps
 from agilerl.errors import UsageError, integer, number, truth
+from agilerl.plugins import translation
 from agilerl.plugins.hooks import AlgorithmEntry
+from agilerl.plugins.registry import registry
 
 _log = logging.getLogger("agilerl")
 _DATA = "environment.config"
@@ -20,8 +24,8 @@ _FOR_SPEED = """
 """
 _FOR_VLLM = "vllm_lora_export_dir vllm_max_logprob_gap vllm_max_clip_fraction"
 _OTHER_LOSSES = """
-    use_kl_advantage_shaping adv_clip_range adv_filter_eps mini_batch_size critic_warmup_steps
-    off_policy_token_mask_bounds off_policy_sequence_mask_threshold use_bias_correction_kl kl_clamp
+    mini_batch_size critic_warmup_steps share_grad_clip use_bias_correction_kl kl_clamp
+    off_policy_token_mask_bounds off_policy_sequence_mask_threshold profiling_config
 """
 _OTHER_SAMPLING = (
     "thinking_token_budget constrain_answer_pattern answer_pattern answer_continuation"
@@ -34,6 +38,7 @@ def translate(draft: Draft, entry: AlgorithmEntry, kind: object) -> None:
     samples = any(option.name == "reward" for option in entry.options)
     _model(draft)
     _algorithm(draft)
+    _as_in_constructors(draft, entry)
     if samples:
         _generation(draft)
     _data(draft, samples)
@@ -73,7 +78,11 @@ def _algorithm(draft: Draft) -> None:
     draft.move("algorithm.seed", "training.seed")
     draft.drop("they change no result, and passes are packed and sized", *paths(_FOR_SPEED))
     draft.drop("vLLM gets its adapters and its correction without them", *paths(_FOR_VLLM))
-    draft.drop("groups with no advantage are always left out", "algorithm.filter_zero_adv")
+    if not draft.get("algorithm.beta"):
+        draft.drop(
+            "with no KL term, groups of equal rewards are skipped", *paths("filter_zero_adv")
+        )
+    draft.drop("a completion has one advantage", *paths("turn_advantage_trajectory_fallback"))
     draft.refuse("docs/llm-algorithms.md has the losses that there are.", *paths(_OTHER_LOSSES))
     draft.refuse("Limit a completion with max_output_tokens.", *paths(_OTHER_SAMPLING))
     schedule = "algorithm.cosine_lr_schedule_config"
@@ -82,6 +91,23 @@ def _algorithm(draft: Draft) -> None:
     draft.move(f"{schedule}.warmup_proportion", "algorithm.warmup_proportion")
     draft.refuse("The step size falls to 0.", f"{schedule}.min_lr_ratio")
     draft.refuse("It has num_steps and warmup_proportion.", schedule)
+
+
+def _as_in_constructors(draft: Draft, entry: AlgorithmEntry) -> None:
+    """The other keys of `algorithm` are keywords that AgileRL 2.7 had too."""
+    if (granularity := draft.take("algorithm.action_granularity")) is not None:
+        draft.set("algorithm.advantage_granularity", granularity)
+    for key in ("advantage_granularity", "importance_sampling_level"):
+        if draft.get(f"algorithm.{key}") == "auto":
+            draft.has_their_keys = True
+            draft.remove(f"algorithm.{key}")
+    rules = translation.rules_for(registry().load("algorithm", entry.name), "__init__")
+    for key, rule in rules.items():
+        if isinstance(rule, Only) and (value := draft.take(f"algorithm.{key}")) is not None:
+            rule(key, {key: value}, None)
+    if isinstance(pair := draft.get("algorithm.clip_coef"), list) and len(pair) == 2:
+        rules["clip_coef"]("clip_coef", bounds := dict[str, object](clip_coef=pair), None)
+        draft.set("algorithm", draft.mapping("algorithm") | bounds)
 
 
 def _generation(draft: Draft) -> None:
@@ -93,7 +119,9 @@ def _generation(draft: Draft) -> None:
         return
     if agilerl.HAS_VLLM:
         draft.default("network.use_vllm", True)
-        draft.default("network.vllm_config", {k: v for k, v in config.items() if v is not None})
+        given = {key: value for key, value in config.items() if value is not None}
+        kind = pkgutil.resolve_name("agilerl.utils.algo_utils:VLLMConfig")
+        draft.default("network.vllm_config", translation.translate(kind, "__init__", given))
     else:
         _log.warning("vLLM is not installed, so the completions are sampled without it.")
 

@@ -1,0 +1,1 @@
+from agilerl.compat.specs import TrainingManifest as TrainingManifest

@@ -1,0 +1,15 @@
+from agilerl.compat.specs import CnnLstmSpec as CnnLstmSpec
+from agilerl.compat.specs import CnnSpec as CnnSpec
+from agilerl.compat.specs import ContinuousQNetworkSpec as ContinuousQNetworkSpec
+from agilerl.compat.specs import DeterministicActorSpec as DeterministicActorSpec
+from agilerl.compat.specs import FinetuningNetworkSpec as FinetuningNetworkSpec
+from agilerl.compat.specs import LoraConfigDict as LoraConfigDict
+from agilerl.compat.specs import LstmSpec as LstmSpec
+from agilerl.compat.specs import MlpSpec as MlpSpec
+from agilerl.compat.specs import MultiInputSpec as MultiInputSpec
+from agilerl.compat.specs import NetworkSpec as NetworkSpec
+from agilerl.compat.specs import QNetworkSpec as QNetworkSpec
+from agilerl.compat.specs import RainbowQNetworkSpec as RainbowQNetworkSpec
+from agilerl.compat.specs import SimbaSpec as SimbaSpec
+from agilerl.compat.specs import StochasticActorSpec as StochasticActorSpec
+from agilerl.compat.specs import ValueNetworkSpec as ValueNetworkSpec

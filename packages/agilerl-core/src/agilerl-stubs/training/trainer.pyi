@@ -1,0 +1,1 @@
+from agilerl.compat.trainer import LocalTrainer as LocalTrainer
