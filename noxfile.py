@@ -1,6 +1,7 @@
 """`nox` runs the checks and the tests. The other sessions are long, and run only when named."""
 
 import itertools
+import re
 import shutil
 import sys
 import tempfile
@@ -20,10 +21,12 @@ D3RLPY = "2.8.1"
 OPTUNA = "5.1.0"
 TRL = "1.20.0"
 VLLM = "0.32.0"
+OLDEST_PYTHON, NEWEST_PYTHON = "3.11", "3.14"
 _WORKERS = ("--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal")
 
 nox.options.sessions = ["lint", "docs", "tests"]
 
+HAS_GPU = "from agilerl.devices import gpu; assert gpu(), 'Torch sees no GPU.'"
 CORE_ONLY = """
 import sys, agilerl
 assert not (agilerl.HAS_LLM_DEPENDENCIES or agilerl.HAS_MARL_DEPENDENCIES)
@@ -82,15 +85,47 @@ def tests(session: nox.Session) -> None:
     session.run("pytest", *_WORKERS, *session.posargs)
 
 
-@nox.session
-def newest(session: nox.Session) -> None:
-    """The test suite with the newest torch, and all else as pinned."""
+@nox.session(venv_backend="uv", python=OLDEST_PYTHON)
+def oldest(session: nox.Session) -> None:
+    """The test suite with the lowest version that each of our distributions declares."""
+    needs = [
+        need.replace(">=", "==")
+        for file in ROOT.glob("packages/*/pyproject.toml")
+        for project in [tomllib.loads(file.read_text(encoding="utf-8"))["project"]]
+        for needs in (project["dependencies"], *project.get("optional-dependencies", {}).values())
+        for need in needs
+        if ">=" in need
+    ]
     pins = Path(session.create_tmp(), "constraints.txt")
-    lines = CONSTRAINTS.read_text(encoding="utf-8").splitlines(keepends=True)
-    pins.write_text("".join(line for line in lines if not line.startswith("torch==")))
-    session.install("-c", str(pins), "-e", ".[dev]")
+    pins.write_text("\n".join(re.sub(r"\[.*\]", "", need) for need in needs), encoding="utf-8")
+    _test_with(session, "-c", str(pins))
+
+
+@nox.session(venv_backend="uv", python=NEWEST_PYTHON)
+def newest(session: nox.Session) -> None:
+    """The test suite with the newest of everything, on the newest Python that torch supports."""
+    _test_with(session)
+
+
+def _test_with(session: nox.Session, *options: str) -> None:
+    session.install(*options, "-e", ".[dev]")
     outside = {"TMPDIR": tempfile.gettempdir()}  # Ray refuses a folder within the environment
     session.run("pytest", *_WORKERS, *session.posargs, env=outside)
+
+
+@nox.session(python=False)
+def gpu(session: nox.Session) -> None:
+    """On a GPU: every algorithm agrees with the CPU, resumes and exports; then speed."""
+    session.run(sys.executable, "-c", HAS_GPU)
+    session.run("pytest", "-m", "", "tests/gpu")
+    session.run(sys.executable, "benchmarks/gpu.py", *session.posargs)
+
+
+@nox.session(python=False)
+def cross(session: nox.Session) -> None:
+    """Build the kernels for Windows, macOS and ARM, with whichever compilers are installed."""
+    session.run(sys.executable, "-m", "pip", "install", "--quiet", "ziglang")
+    session.run("pytest", "-m", "", "-rs", "tests/core/test_toolchains.py", *session.posargs)
 
 
 @nox.session(python=False)

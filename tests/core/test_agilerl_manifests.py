@@ -148,6 +148,13 @@ def test_a_language_models_batches_become_rows_and_completions():
     }
 
 
+def test_a_pair_of_ratios_is_no_range():
+    keys = {"name": "CISPO", "clip_coef": [0.8, 2.0], "advantage_granularity": "auto"}
+    found = translate(changed(GRPO, algorithm=keys))["algorithm"]
+    assert (found["clip_coef"], found["clip_high"], found["adv_norm"]) == (0.2, 1, "mean_only")
+    assert "advantage_granularity" not in found
+
+
 def test_a_language_model_is_scored_more_often_than_it_evolves():
     language.saved_model()
     Path("judge.py").write_text("def right(completion, answer, question):\n    return 2.0\n")
@@ -204,6 +211,7 @@ def test_the_buffers_keys_become_hyperparameters(buffer, n_step, alpha):
         (POLE, {"network": {"arch": "transformer"}}, "arch"),
         (POLE, {"replay_buffer": {"per_buffer": True}}, "Only RainbowDQN"),
         (GRPO, {"algorithm": {"thinking_token_budget": 5}}, "max_output_tokens"),
+        (GRPO, {"algorithm": {"whiten_advantages": True}}, "override `advantages`"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(text, changes, message):

@@ -23,8 +23,8 @@ def test_keywords_are_converted_to_ours():
 
 
 def test_what_cannot_be_honoured_is_refused_with_advice():
-    with pytest.raises(UnsupportedError, match="loss_type='dr_grpo'"):
-        language.agent(GRPO, adv_norm="mean_only")
+    with pytest.raises(UnsupportedError, match="override `advantages`"):
+        language.agent(GRPO, whiten_advantages=True)
     with pytest.raises(UnsupportedError, match=r"`act\(text\)`"):
         language.agent(DPO).get_action("1+1")
 

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -66,6 +67,31 @@ def test_the_kl_term_and_its_slope():
     kl.sum().backward()
     assert kl.tolist() == pytest.approx([1 - LN2, LN2 - 0.5, 0])  # exp(d) - d - 1
     assert logp.grad.tolist() == pytest.approx([-1, 0.5, 0])  # 1 - exp(d)
+
+
+def test_kl_shaping_favours_the_tokens_that_strayed_least():
+    kl, mask = torch.tensor([[1.0, 3, 9], [2, 2, 5]]), torch.tensor([[1, 1, 0], [1, 1, 1]]).bool()
+    assert losses.below_the_mean(kl, mask)[mask].tolist() == [1, -1, 1, 1, -2]
+
+
+def test_kl_shaping_takes_the_term_out_of_the_loss():
+    def metrics(**options):
+        learner = shaken(agent(GRPO, beta=100.0, loss_type="dapo", batch_size=999, **options))
+        ids, masks, rewards = experience(learner, gym(GRPO))
+        return learner.learn((ids, masks, torch.zeros_like(torch.as_tensor(rewards))))
+
+    usual, shaped = metrics(), metrics(use_kl_advantage_shaping=True)
+    assert usual["loss"] == pytest.approx(100 * usual["kl"], rel=1e-3)
+    assert abs(shaped["loss"]) < 1e-3 * usual["loss"]  # a completion's bonuses sum to zero
+    assert shaped["grad_norm"] > 0
+
+
+@pytest.mark.parametrize(("norm", "expected"), [("auto", 0.5**0.5), ("mean_only", 2)])
+def test_adv_norm_says_whether_the_deviation_divides(norm, expected):
+    sample = SimpleNamespace(scored=[0])
+    batch = SimpleNamespace(returns=torch.tensor([[1.0, 5]]), unscored=None, samples=[sample] * 2)
+    found = agent(GRPO, adv_norm=norm).advantages(batch).per_token
+    assert np.concatenate(found) == pytest.approx([-expected, expected], rel=1e-3)
 
 
 def test_dpo_and_its_slope():

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -122,7 +122,7 @@ class _Recorder:
         A captured graph cannot copy from the host, as `new_tensor` and a list of indices do.
         """
 
-        def is_fixed(x: object) -> bool:
+        def is_fixed(x: object) -> TypeGuard[Tensor]:
             return isinstance(x, Tensor) and x.is_cpu and self._nodes.get(x) not in self._varying
 
         if func is aten._to_copy.default and is_fixed(args[0]):
