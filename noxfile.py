@@ -98,6 +98,7 @@ def oldest(session: nox.Session) -> None:
     ]
     pins = Path(session.create_tmp(), "constraints.txt")
     pins.write_text("\n".join(re.sub(r"\[.*\]", "", need) for need in needs), encoding="utf-8")
+    session.install("swig")  # that Gymnasium's Box2D is built from source
     _test_with(session, "-c", str(pins))
 
 

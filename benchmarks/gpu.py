@@ -38,8 +38,16 @@ def transitions() -> dict[str, Tensor]:
 def ours(size: int, device: torch.device) -> Updates:
     network = {"latent_dim": WIDTH, "head_config": {"hidden_size": [WIDTH]}}
     boxes = spaces.Box(-9, 9, (OBS,)), spaces.Box(-1, 1, (ACTIONS,))
-    settings = {"batch_size": BATCH, "policy_freq": 1, "n_step": 1, "share_encoders": False}
-    members = SAC.population(size, *boxes, net_config=network, device=device, **settings)
+    members = SAC.population(
+        size,
+        *boxes,
+        net_config=network,
+        device=device,
+        batch_size=BATCH,
+        policy_freq=1,
+        n_step=1,
+        share_encoders=False,
+    )
     memory = ReplayStorage(ROWS, device)
     memory.append(transitions(), np.arange(-1, ROWS - 1))
     engine, updater = Engine("compiled"), ReplayUpdater(memory, members, None)

@@ -132,8 +132,7 @@ class ConsoleReporter(logging.Handler):
         if event["event"] == "start":
             self._start = event
             self._print(
-                f"{event['algorithm']} on {event['task']}: population {event['population']}, "
-                f"{_budget(event)}."
+                f"{event['algorithm']} on {event['task']}: {_members(event)}, {_budget(event)}."
                 + (f" A score is {event['measure']}." if "measure" in event else "")
             )
             self._live = self._start_live()
@@ -164,6 +163,14 @@ class ConsoleReporter(logging.Handler):
 
     def _print(self, message: str) -> None:
         self._console.print(Text(message), soft_wrap=True)
+
+
+def _members(start: StartRow) -> str:
+    training, size = start["settings"].get("training", {}), start["population"]
+    is_led = training.get("selection") == "leader" and size > 1
+    members = f"a leader and up to {size - 1} challengers" if is_led else f"population {size}"
+    engine = training.get("engine", "auto")
+    return members if engine == "auto" else f"{members}, {engine} engine"
 
 
 def _budget(start: StartRow) -> str:
