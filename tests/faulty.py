@@ -3,12 +3,12 @@
 import contextlib
 import itertools
 import os
-import signal
 import time
 from pathlib import Path
 
 import gymnasium
 import numpy as np
+import psutil
 
 
 class Pole(gymnasium.Wrapper):
@@ -41,14 +41,14 @@ def die_on_cue():
     except FileNotFoundError:
         if not Path("die").exists():
             return
-    os.kill(os.getpid(), signal.SIGKILL)
+    psutil.Process().kill()
 
 
 def hang_on_cue():
     ways = {
         "sleep": lambda: time.sleep(1000),
         "spin": lambda: sum(itertools.repeat(0)),  # in C, with the interpreter's lock held
-        "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+        "freeze": psutil.Process().suspend,
     }
     for name, hang in ways.items():
         with contextlib.suppress(FileNotFoundError):

@@ -1,13 +1,12 @@
 """Small simulators whose every number is known, and which count how they are used."""
 
-import os
-import signal
 import time
 from pathlib import Path
 from typing import ClassVar
 
 import gymnasium
 import numpy as np
+import psutil
 from gymnasium import spaces
 
 QUICK = {"progress": False, "engine": "plain", "seed": 0}
@@ -79,7 +78,7 @@ class Flaky(Choice):
         with Path("faults").open("a") as file:
             file.write("x")
         if self.how == "die":
-            os.kill(os.getpid(), signal.SIGKILL)
+            psutil.Process().kill()
         if self.how == "hang":
             time.sleep(3600)
         raise ConnectionError("the socket is gone")

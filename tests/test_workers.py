@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import signal
 from pathlib import Path
 
 import numpy as np
@@ -112,9 +111,9 @@ def killing(monkeypatch):
         if index != 1 or moments[method]:
             return send(workers, index, method, *arguments)
         pid = ray.get(workers._workers[index].actor.__ray_call__.remote(lambda _: os.getpid()))
-        os.kill(pid, signal.SIGSTOP)
+        psutil.Process(pid).suspend()
         sent = send(workers, index, method, *arguments)
-        os.kill(pid, signal.SIGKILL)
+        psutil.Process(pid).kill()
         return sent
 
     monkeypatch.setattr(pool.WorkerPool, "_send", sending)

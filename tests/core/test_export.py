@@ -88,7 +88,7 @@ def check(agent, observations=None, masks=None, path=None):
         outputs = runtime.run(None, {name: column[:rows] for name, column in feed.items()})
         leaves = flatten(agent.action_space).values()
         for found, wanted, leaf in zip(outputs, own.values(), leaves, strict=True):
-            np.testing.assert_allclose(found, wanted[:rows], atol=2e-4, rtol=0, strict=True)
+            torch.testing.assert_close(found, wanted[:rows], atol=2e-4, rtol=0)
             assert all(leaf.contains(np.asarray(action)) for action in found)
             assert len(np.unique(wanted, axis=0)) > 1
     return runtime

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import resource
 import shutil
 from pathlib import Path
 
@@ -72,6 +71,7 @@ def test_a_few_nan_rewards_are_left_out_with_a_notice(caplog):
 @contextlib.contextmanager
 def room(size):
     """As on a full disk, writes stop part of the way."""
+    resource = pytest.importorskip("resource")
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
     try:

@@ -4,6 +4,7 @@ import datetime
 import gzip
 import random
 import re
+import tracemalloc
 import zipfile
 from pathlib import Path
 
@@ -55,6 +56,16 @@ def test_short_texts_with_few_accents_are_read_back(encoding):
     for _ in range(100):
         text = "a,b\r\n" * rng.choice([1, 40]) + " ".join(rng.sample(words, rng.randint(1, 3)))
         assert read_text(write("t.txt", text.encode(encoding))) == text
+
+
+def test_a_short_file_takes_little_memory():
+    path = write("t.txt", "a,b")
+    read_text(path)
+    tracemalloc.start()
+    read_text(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**22
 
 
 def test_only_a_guess_at_the_encoding_is_announced(caplog):

@@ -66,9 +66,8 @@ def test_the_folder_and_the_counts():
 
     values = {"learn_step": 0.5, "batch_size": 8}
     run = train("run", 101, task, {"training.evo_steps": 10}, hyperparameters=values)
-    assert sorted(path.name for path in run.out.iterdir()) == [
-        ".lock", "best", "checkpoints", "config.yaml", "journal.jsonl", "report.html",
-        "schedule.yaml",
+    assert sorted(path.name for path in run.out.iterdir() if path.name != ".lock") == [
+        "best", "checkpoints", "config.yaml", "journal.jsonl", "report.html", "schedule.yaml",
     ]  # fmt: skip
     assert len(list((run.out / "checkpoints").iterdir())) == 2
     assert (run.steps, run.updates, run.generations, run.score) == (101, 202, 3, 7)

@@ -1,5 +1,6 @@
 """Simulators that are scarce, that exist only as a vector, or that crash and hang."""
 
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -126,7 +127,12 @@ def faults():
         ("PPO", Flaky, {"vectorization": "subprocess"}),
         ("DQN", lambda: Flaky("die", 0.02), {"vectorization": "subprocess", "num_envs": 3}),
         ("PPO", lambda: Flaky("hang", 0.015), {"timeout": 1, "num_envs": 1}),
-        ("DQN", Flaky("hang", 0.02), {"timeout": 0.5}),
+        pytest.param(
+            "DQN",
+            Flaky("hang", 0.02),
+            {"timeout": 0.5},
+            marks=pytest.mark.skipif(sys.platform == "win32", reason="needs signals"),
+        ),
         ("DQN", lambda: SyncVectorEnv([lambda: Flaky(share=0.03)] * 3), {}),
         ("PPO", lambda: SyncVectorEnv([lambda: Flaky(share=0.03)] * 3), {}),
     ],

@@ -229,6 +229,7 @@ def test_preferences_in_each_usual_layout_are_the_same():
 def test_conversations_are_the_same_from_every_source():
     other = assistant(None, tool_calls=[call("rain", {"days": 2})])
     rows = [{"messages": [user("a"), reply], "tools": TOOLS} for reply in (CALLS, other, THINKS[1])]
+    rows = json.loads(json.dumps(rows, sort_keys=True))  # as some versions of Arrow store them
     frame = pd.DataFrame(rows)
     frame.to_csv("pandas.csv", index=False)
     frame.map(json.dumps).to_csv("json.csv", index=False)

@@ -245,7 +245,7 @@ def space_state(space: Space) -> State:
         arguments: State = {"low": space.low, "high": space.high}
     elif isinstance(space, spaces.Discrete):
         arguments = {"n": int(space.n), "start": int(space.start)}
-        if space.dtype == np.int64:  # the only type that Gymnasium 1.1 has for it
+        if space.dtype == np.int64:  # the only type that older Gymnasium has for it
             return {"type": "Discrete", **arguments}
     elif isinstance(space, spaces.MultiDiscrete):
         arguments = {"nvec": space.nvec, "start": space.start}

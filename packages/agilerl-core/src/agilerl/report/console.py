@@ -166,7 +166,7 @@ class ConsoleReporter(logging.Handler):
 
 
 def _members(start: StartRow) -> str:
-    training, size = start["settings"].get("training", {}), start["population"]
+    training, size = start.get("settings", {}).get("training", {}), start["population"]
     is_led = training.get("selection") == "leader" and size > 1
     members = f"a leader and up to {size - 1} challengers" if is_led else f"population {size}"
     engine = training.get("engine", "auto")

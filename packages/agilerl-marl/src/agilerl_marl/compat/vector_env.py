@@ -292,7 +292,7 @@ def _stack_infos(infos: Sequence[Mapping[_Key, object]]) -> dict[_Key, Array]:
     result = {}
     for key in dict.fromkeys(key for info in infos for key in info):
         values = [info.get(key) for info in infos]
-        numeric = all(isinstance(v, int | float | np.number | np.bool | np.ndarray) for v in values)
+        numeric = all(isinstance(v, (int, float, np.number, np.bool_, np.ndarray)) for v in values)
         alike = numeric and len(set(map(np.shape, values))) == 1  # type: ignore[arg-type]
         result[key] = np.array(values) if alike else np.fromiter(values, object, len(values))
     return result

@@ -24,11 +24,14 @@ def read_bytes(path: Path, name: str, most: int = MAX_BYTES) -> bytes:
     try:
         size = path.stat().st_size
         with gzip.open(path) if name.lower().endswith(".gz") else path.open("rb") as file:
-            data = b"" if size > most else file.read(most + 1)
+            # One read of `most` bytes would reserve them all, however short the file is.
+            data = bytearray()
+            while max(size, len(data)) <= most and (piece := file.read(2**20)):
+                data += piece
     except (OSError, EOFError, zlib.error) as error:
         raise UsageError(f"Cannot read {name}: {getattr(error, 'strerror', 0) or error}.") from None
     refuse_size(name, max(size, len(data)), most)
-    return data
+    return bytes(data)
 
 
 def refuse_size(name: str, size: int, most: int = MAX_BYTES) -> None:
