@@ -98,17 +98,17 @@ def oldest(session: nox.Session) -> None:
     ]
     pins = Path(session.create_tmp(), "constraints.txt")
     pins.write_text("\n".join(re.sub(r"\[.*\]", "", need) for need in needs), encoding="utf-8")
-    session.install("swig")  # that Gymnasium's Box2D is built from source
     _test_with(session, "-c", str(pins))
 
 
 @nox.session(venv_backend="uv", python=NEWEST_PYTHON)
 def newest(session: nox.Session) -> None:
-    """The test suite with the newest of everything, on the newest Python that torch supports."""
+    """The test suite with the newest of everything, on the newest Python that has all extras."""
     _test_with(session)
 
 
 def _test_with(session: nox.Session, *options: str) -> None:
+    session.install("swig")  # Box2D is built from source at both ends
     session.install(*options, "-e", ".[dev]")
     outside = {"TMPDIR": tempfile.gettempdir()}  # Ray refuses a folder within the environment
     session.run("pytest", *_WORKERS, *session.posargs, env=outside)

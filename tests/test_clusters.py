@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import shutil
 import subprocess
@@ -18,7 +19,7 @@ import pytest
 import agilerl
 import faulty
 from agilerl.runs.manifest import Training
-from agilerl.training.ray import heartbeat
+from agilerl.training.ray import heartbeat, pool
 from agilerl.training.ray.cluster import _shares, on_loopback
 from support import SMALL_RUN, assert_same_runs, environment
 
@@ -100,20 +101,24 @@ def test_a_thread_beats_while_it_moves_and_not_while_it_waits():
 
 @pytest.mark.slow
 def test_a_cluster_grows_from_no_workers_to_unlike_ones_with_gpus_that_are_not_wanted(
-    tmp_path, caplog
+    tmp_path, caplog, monkeypatch
 ):
     gpu = {"num_cpus": 1, "num_gpus": 1}
     older = {"CXX": "none-here", "ATEN_CPU_CAPABILITY": "default"}
 
-    def grow(row):
-        if row["event"] == "start":
-            threading.Timer(3, lambda: [add(gpu, {}), add(gpu, older)]).start()
+    def grow(record):
+        if "Waiting for Ray to start 2 workers" in record.getMessage():
+            add(gpu, {})
+            add(gpu, older)
+        return True
 
-    growing = mock.Mock(record=grow, spec=["record", "close"])
+    monkeypatch.setattr(pool, "_NOTICE_AFTER", 2)
+    monkeypatch.setattr(logging.getLogger("agilerl"), "filters", [grow])
     settings = SHORT | {"training.worker_gpus": 0}
     with cluster_of(tmp_path) as (address, add):
         options = RUN | {"ray": address, "engine": "compiled", "settings": settings}
-        run = agilerl.train("DQN", telling, **options, callback=growing)
+        run = agilerl.train("DQN", telling, **options)
+        logging.getLogger("agilerl").removeFilter(grow)
         assert [note[0] for note in notes()] == ["", ""]
         assert "DEFAULT" in {note[1] for note in notes()}
         assert "No C++ compiler" in caplog.text

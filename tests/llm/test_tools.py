@@ -99,7 +99,9 @@ def up(n: int):
     Args:
         n: N.
     """
-    return 6 // n and n + 1
+    if not n:
+        raise ZeroDivisionError("integer division or modulo by zero")
+    return n + 1
 
 
 def demonstration(n):

@@ -447,6 +447,7 @@ class Loop:
         if (size := state.get("places", len(state["members"]))) != self._full_size:
             raise UsageError(f"This run has {size} members, and keeps that number.")
         if saved := state["champion"]:
+            integer("The champion's generation", saved["generation"], low=0)
             self.champion = Champion(**{**saved, "agent": restore(saved["agent"])})
         self.evolution.state.restore(state.get("evolution", {}))
         self.population.members = list(map(restore, state["members"]))
