@@ -108,6 +108,7 @@ class GumbelSoftmax(nn.Module):
 
 
 def get_activation(activation_name: str | None, new_gelu: bool = False) -> nn.Module:
+    """The activation of that name. With `new_gelu`, GELU is its approximation by tanh."""
     if activation_name == "GELU" and new_gelu:
         return nn.GELU("tanh")
     others = {"GumbelSoftmax": GumbelSoftmax(), "Softmax": nn.Softmax(-1)}

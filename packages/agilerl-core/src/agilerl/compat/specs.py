@@ -54,6 +54,7 @@ CQNSpec = _spec("CQNSpec", name="CQN")
 DDPGSpec = _spec("DDPGSpec", name="DDPG")
 DPOSpec = _spec("DPOSpec", name="DPO")
 DQNSpec = _spec("DQNSpec", name="DQN")
+"""A manifest's `algorithm`, with its keys as keywords. The other algorithms' specs are alike."""
 GRPOSpec = _spec("GRPOSpec", name="GRPO")
 GSPOSpec = _spec("GSPOSpec", name="GSPO")
 IPPOSpec = _spec("IPPOSpec", name="IPPO")
