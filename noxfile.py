@@ -24,7 +24,7 @@ VLLM = "0.32.0"
 OLDEST_PYTHON, NEWEST_PYTHON = "3.11", "3.14"
 _WORKERS = ("--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal")
 
-nox.options.sessions = ["lint", "docs", "tests"]
+nox.options.sessions = ["docs", "tests", "lint"]
 
 HAS_GPU = "from agilerl.devices import gpu; assert gpu(), 'Torch sees no GPU.'"
 CORE_ONLY = """
@@ -131,7 +131,7 @@ def cross(session: nox.Session) -> None:
 
 @nox.session(python=False)
 def slow(session: nox.Session) -> None:
-    """The tests that the suite leaves out to stay short. About a quarter of an hour."""
+    """The tests that the suite leaves out to stay short. About half an hour."""
     session.run("pytest", "-m", "slow", *_WORKERS, *session.posargs)
 
 

@@ -43,6 +43,7 @@ def generations(out):
     return [row["generation"] for row in RunFolder(out).journal.events() if "generation" in row]
 
 
+@pytest.mark.slow
 def test_two_nodes_solve_cartpole_though_a_worker_is_killed(address, caplog):
     Path("die-once").touch()
     options = {"target": 475, "seed": 0, "engine": "plain", "progress": False}

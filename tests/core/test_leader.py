@@ -19,7 +19,7 @@ from agilerl.training.config import Config, Keywords
 from agilerl.training.defaults import widen_ranges
 from agilerl.training.loop import Loop, Plan
 from agilerl.training.ranking import Referee, lead_of
-from support import BOX, FOUR, Counter, Patience, assert_same, assert_same_runs, dqn
+from support import BOX, FOUR, Counter, Patience, assert_same, assert_same_runs, dqn, with_slow
 
 STEPS, GENERATION = 400_000, 10_000
 
@@ -234,7 +234,7 @@ class Stop(BaseException):
     pass
 
 
-@pytest.mark.parametrize("name", OWN)
+@pytest.mark.parametrize("name", with_slow(OWN, "DQN"))
 def test_a_wrong_discount_is_put_right_and_the_run_resumes_exactly(name):
     options = QUICK | {"steps": 4800, "settings": SHORT_SIGHTED | OWN[name]}
     single = agilerl.train(name, Patience, population=1, **options)

@@ -46,6 +46,7 @@ def test_a_migrant_from_the_fast_one_takes_the_slow_elites_values():
     assert slow == [*kept(3, 5), (6, False, 4), (3, True, None)]
 
 
+@pytest.mark.slow
 def test_a_run_with_dormant_resets_resumes_exactly():
     settings = SMALL_RUN | {"training.evo_steps": 40, "learn_step": 4, "batch_size": 16}
     settings |= {"mutation.probabilities": {"dormant_mut": 1, "rl_hp_mut": 1}}

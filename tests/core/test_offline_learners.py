@@ -120,6 +120,7 @@ def test_without_a_task_a_run_estimates_its_score_and_says_how_far_to_trust_it()
     assert agilerl.resume(run.out, progress=False).score == run.score
 
 
+@pytest.mark.slow
 def test_a_policy_that_the_log_hardly_shows_is_not_trusted():
     data = read_dataset(choices(ones=0.9), Choice.observation_space, Choice.action_space)
     _, caveat = HeldOut(data, always(0), 0.5, "plain", 0).final_values(always(0), 100)

@@ -42,6 +42,7 @@ assert abs(loss(networks, batch, given(heat=0.1, habit=0.9)) - error**2) < 1e-5
 """
 
 
+@pytest.mark.slow
 def test_the_example_plugin_trains_and_is_named_once_it_is_gone():
     (wheel,) = WheelBuilder(str(KIT)).build(directory="dist", versions=["standard"])
     with zipfile.ZipFile(wheel) as archive:

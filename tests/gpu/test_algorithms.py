@@ -1,4 +1,4 @@
-"""Every algorithm on whichever GPU torch has. `tests/test_gpu.py` runs this on a simulated one."""
+"""Every algorithm on whichever GPU torch has. `test_without_one.py` simulates one."""
 
 import shutil
 from pathlib import Path

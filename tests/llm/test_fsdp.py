@@ -15,6 +15,7 @@ from agilerl.runs.folder import RunFolder
 from support import assert_close, assert_same, launch
 
 
+@pytest.mark.slow
 def test_two_processes_do_what_one_does_and_resume_exactly():
     language.shaken(SFT(model_name=language.saved_model())).save_checkpoint("start")
     language.saved_model("gpt2", "gpt2")

@@ -18,7 +18,8 @@ pytest.importorskip("deepspeed")
 TOKENS = torch.arange(3, 20)[None]
 
 
-@pytest.mark.parametrize("stages", [(0, 3), pytest.param((1, 2), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize("stages", [(0, 3), (1, 2)], ids=str)
 def test_two_processes_do_what_one_does(stages):
     language.saved_model()
     with ThreadPoolExecutor(1) as pool:
