@@ -60,7 +60,7 @@ class CustomPopulation(ABC):
         each = self._rounded(math.ceil(steps / len(self.members)))
         for member in self.members:
             member.set_training_mode(True)
-            self._restart()
+            self._begin_turn(member)
             known = len(member.scores)
             results = list(self.learn(member, each))
             member.steps.append(member.steps[-1] + each)
@@ -73,7 +73,8 @@ class CustomPopulation(ABC):
     def _rounded(self, steps: int) -> int:
         return steps + -steps % self._envs.num_envs
 
-    def _restart(self) -> None:
+    def _begin_turn(self, member: CustomAlgorithm) -> None:
+        self._action_keywords = inspect.signature(member.get_action).parameters
         count = self._envs.num_envs
         self._envs.reset(range(count), self._seeds(count))
         self._returns = np.zeros(count)
@@ -87,7 +88,7 @@ class CustomPopulation(ABC):
 
     def _get_action(self, member: CustomAlgorithm, **offers: object) -> object:
         """It is given those of the mask and the `offers` for which it has a keyword."""
-        mask, wanted = self._envs.mask, inspect.signature(member.get_action).parameters
+        mask, wanted = self._envs.mask, self._action_keywords
         offers |= {} if mask.all() else {"action_mask": mask.astype(np.int8)}
         return member.get_action(self._observed(), **{k: offers[k] for k in offers.keys() & wanted})
 

@@ -47,8 +47,9 @@ def own_randomness(key: Sequence[int] | None = None) -> Iterator[None]:
     finally:
         random.setstate(python)
         np.random.set_state(numpy)  # noqa: NPY002
-        for index, state in enumerate(states) if gpus else ():
-            gpus.set_rng_state(state, index)  # type: ignore[union-attr]
+        if gpus:
+            for index, state in enumerate(states):
+                gpus.set_rng_state(state, index)
 
 
 @contextlib.contextmanager

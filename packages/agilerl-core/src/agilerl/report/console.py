@@ -13,6 +13,7 @@ from rich.progress_bar import ProgressBar
 from rich.spinner import Spinner
 from rich.text import Text
 
+from agilerl.protocols import State
 from agilerl.report.scalars import ranked_members
 from agilerl.runs.journal import GenerationRow, JournalRow, StartRow
 
@@ -165,8 +166,12 @@ class ConsoleReporter(logging.Handler):
         self._console.print(Text(message), soft_wrap=True)
 
 
+def _training(start: StartRow) -> State:
+    return start.get("settings", {}).get("training", {})
+
+
 def _members(start: StartRow) -> str:
-    training, size = start.get("settings", {}).get("training", {}), start["population"]
+    training, size = _training(start), start["population"]
     is_led = training.get("selection") == "leader" and size > 1
     members = f"a leader and up to {size - 1} challengers" if is_led else f"population {size}"
     engine = training.get("engine", "auto")
@@ -174,7 +179,7 @@ def _members(start: StartRow) -> str:
 
 
 def _budget(start: StartRow) -> str:
-    if seconds := start.get("settings", {}).get("training", {}).get("seconds"):
+    if seconds := _training(start).get("seconds"):
         return f"for {seconds:,g} s, or about {start['budget']:,} steps"
     return f"up to {start['budget']:,} steps"
 

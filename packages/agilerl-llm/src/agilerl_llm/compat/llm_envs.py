@@ -59,10 +59,8 @@ class TokenObservationWrapper(HasAgileRLMembers):
         max_output_tokens: int | None = None,
     ) -> None:
         self.env, self.tokenizer, self.pad_id = env, tokenizer, pad_id
-        self.max_turns, self.apply_chat_template = (
-            integer("max_turns", max_turns),
-            apply_chat_template,
-        )
+        self.max_turns = integer("max_turns", max_turns)
+        self.apply_chat_template = apply_chat_template
         self.max_model_len, self.max_output_tokens = max_model_len, max_output_tokens
         self._text: TextEnv | None = None
         self._tokens: np.ndarray | None = None

@@ -6,12 +6,16 @@ import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from agilerl.errors import RunError
 from agilerl.training.ray.cluster import Cluster
 from agilerl.training.ray.heartbeat import Heartbeats
 from agilerl.training.ray.worker import Reply, Worker, WorkerSpec
+
+if TYPE_CHECKING:
+    from ray import ObjectRef
+    from ray.actor import ActorHandle
 
 _log = logging.getLogger("agilerl")
 _RESTARTS = 3
@@ -22,6 +26,8 @@ _BEATS = 10
 """Within the time after which a worker counts as hanging."""
 Call = tuple[str, *tuple[object, ...]]
 """The name of one of `Worker`'s methods, and its arguments."""
+_Pending = dict["ObjectRef[Reply]", int]
+"""The worker from which each reply is awaited."""
 
 
 @dataclass
@@ -120,7 +126,7 @@ class WorkerPool:
         self.traffic[method] += _bytes_in(arguments)
         return self._workers[index].actor.call.remote(method, *arguments)
 
-    def _without_hanging(self, pending: dict[Any, int]) -> dict[Any, int]:
+    def _without_hanging(self, pending: _Pending) -> _Pending:
         """Workers that have not moved for too long are replaced."""
         patience, indices = self._cluster.patience, list(pending.values())
         try:
@@ -143,7 +149,7 @@ class WorkerPool:
             )
         _log.warning("Worker %d %s. It starts again from the last generation.", index, what)
 
-    def _start(self, indices: Sequence[int]) -> dict[Any, int]:
+    def _start(self, indices: Sequence[int]) -> _Pending:
         """Start actors and repeat their calls. Returns the pending reply to each one's last."""
         if not indices:
             return {}
@@ -176,7 +182,7 @@ class WorkerPool:
             raise RunError(f"Ray has found no room for {count} workers with {need}. Ask for fewer.")
 
 
-def _beat(heartbeats: Any, worker: int) -> None:
+def _beat(heartbeats: "ActorHandle[Heartbeats]", worker: int) -> None:
     heartbeats.beat.remote(worker)
 
 
